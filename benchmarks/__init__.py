@@ -1,0 +1,1 @@
+"""Speed beside the peers, and long learning runs."""

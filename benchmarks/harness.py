@@ -1,0 +1,76 @@
+"""Times contestants side by side.
+
+Each contestant lives in its own process, so that no thread pool disturbs another's. They take
+turns, round after round, so that a drift in the machine's speed falls on all alike.
+"""
+
+import multiprocessing
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+Work = Callable[[], float]
+"""Does one round of work, and returns how many units (env steps, say) that was."""
+Contestant = Callable[[], Work]
+"""Sets up, and returns its work."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    rates: list[float]
+    """Units a second, in each round."""
+    startup: float
+    """The seconds of imports, set-up and compilation: the first round, less a usual one."""
+
+    @property
+    def rate(self) -> float:
+        return statistics.median(self.rates)
+
+
+def race(contestants: Mapping[str, Contestant], rounds: int) -> dict[str, Timing]:
+    context = multiprocessing.get_context("spawn")
+    pipes, processes, first = {}, [], {}
+    results: dict[str, list[tuple[float, float]]] = {name: [] for name in contestants}
+    try:
+        for name, contestant in contestants.items():
+            pipes[name], theirs = context.Pipe()
+            processes.append(context.Process(target=_serve, args=(contestant, theirs)))
+            processes[-1].start()
+            theirs.close()
+            first[name] = pipes[name].recv()
+        for _ in range(rounds):
+            for name, pipe in pipes.items():
+                time.sleep(0.1)  # lets the last one's threads stop spinning
+                pipe.send(True)
+                results[name].append(pipe.recv())
+    finally:
+        for pipe in pipes.values():
+            pipe.close()
+        for process in processes:
+            process.join(10)
+            process.kill()
+    return {
+        name: Timing(
+            [units / seconds for units, seconds in timed],
+            first[name] - statistics.median(seconds for _, seconds in timed),
+        )
+        for name, timed in results.items()
+    }
+
+
+def _serve(contestant: Contestant, pipe: Connection) -> None:
+    warnings.simplefilter("ignore")
+    start = time.perf_counter()
+    work = contestant()
+    work()
+    pipe.send(time.perf_counter() - start)
+    try:
+        while pipe.recv():
+            start = time.perf_counter()
+            units = work()
+            pipe.send((units, time.perf_counter() - start))
+    except EOFError:
+        pass

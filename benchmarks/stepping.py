@@ -1,0 +1,73 @@
+"""Contestants that step 16 envs with the same random actions."""
+
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import Work
+
+NUM_ENVS = 16
+
+
+def _actions(space: Any, steps: int, num_envs: int = NUM_ENVS) -> np.ndarray:
+    random = np.random.default_rng(0)
+    if hasattr(space, "n"):
+        return random.integers(space.n, size=(steps, num_envs))
+    return random.uniform(space.low, space.high, (steps, num_envs, *space.shape)).astype(np.float32)
+
+
+def surefoot(task: str, steps: int, device: str, num_envs: int = NUM_ENVS, **options: Any) -> Work:
+    """Tensors in and tensors out."""
+    import torch
+
+    import surefoot as sf
+
+    env = sf.make(task, num_envs, device=device, seed=0, **options)
+    actions = torch.from_numpy(_actions(env.action_space, steps, num_envs)).to(device).unbind()
+    env.reset()
+
+    def work() -> float:
+        for action in actions:
+            env.step(action)
+        env.check()
+        return steps * num_envs
+
+    return work
+
+
+def gymnasium(task: str, steps: int, mode: str) -> Work:
+    """Arrays in and arrays out, with same-step restarts so that every step is a transition."""
+    import gymnasium as gym
+
+    options = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+    env = gym.make_vec(task, NUM_ENVS, vectorization_mode=mode, vector_kwargs=options)
+    actions = _actions(env.single_action_space, steps)
+    env.reset(seed=0)
+
+    def work() -> float:
+        for action in actions:
+            env.step(action)
+        return steps * NUM_ENVS
+
+    return work
+
+
+def envpool(task: str, steps: int) -> Work:
+    """Arrays in and arrays out, one thread a core.
+
+    EnvPool spends the step after an episode's end on the reset and simulates nothing in it, so
+    that step is not counted.
+    """
+    import envpool
+
+    from surefoot.core.ranks import cores
+
+    env = envpool.make_gymnasium(task, num_envs=NUM_ENVS, num_threads=min(cores(), NUM_ENVS), seed=0)
+    actions = _actions(env.action_space, steps).astype(env.action_space.dtype)
+    env.reset()
+
+    def work() -> float:
+        elapsed = [env.step(action)[4]["elapsed_step"] for action in actions]
+        return np.count_nonzero(elapsed)
+
+    return work

@@ -1,0 +1,28 @@
+"""Surefoot: reinforcement learning in PyTorch, on any simulator and any device.
+
+Names load on first use, so that importing this costs nothing and pulls in no optional package.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from surefoot._public import *  # noqa: F403
+
+_SUBMODULES = ("bridge", "nn", "tree")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"surefoot.{name}")
+    if name == "__all__" or not name.startswith("_"):
+        public = importlib.import_module("surefoot._public")
+        if name == "__all__" or name in public.__all__:
+            return getattr(public, name)
+    raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __getattr__("__all__")

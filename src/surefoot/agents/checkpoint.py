@@ -1,0 +1,134 @@
+"""The checkpoint file: one safetensors file with a JSON tree that refers to its tensors.
+
+The format is described in docs/runs.md. Reading one runs and imports nothing that it names.
+"""
+
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from surefoot.core.errors import CheckpointError, brief
+from surefoot.core.files import replacing
+from surefoot.core.tree import Tree
+
+FORMAT_VERSION = 1
+
+PathLike = str | os.PathLike[str]
+
+
+def write(path: PathLike, content: Tree) -> None:
+    """Write a tree of tensors, arrays and JSON values. On any failure the old file stays whole."""
+    tensors: dict[str, Tensor] = {}
+    text = json.dumps(_encode(content, "", tensors, {}))
+    metadata = {
+        "format": "surefoot",
+        "version": str(FORMAT_VERSION),
+        "content": text,
+        "crc32": _checksum(text, tensors),
+    }
+    try:
+        with replacing(Path(path)) as temporary:
+            save_file(tensors, temporary, metadata)
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(
+            f"{path} could not be written ({brief(error)}). Any earlier file there is intact. "
+            "Free some disk space, or choose another path."
+        ) from error
+
+
+def read(path: PathLike) -> Tree:
+    """The tree that `write` stored, with its tensors on the CPU."""
+    if not os.path.isfile(path):
+        raise CheckpointError(f"There is no checkpoint file at {path}. Check the path.")
+    try:
+        with safe_open(os.fspath(path), "pt") as file:
+            metadata = file.metadata() or {}
+            _check_format(path, metadata)
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if metadata["crc32"] != _checksum(metadata["content"], tensors):
+            raise ValueError("its checksum does not match")
+        return _decode(json.loads(metadata["content"]), tensors)
+    except CheckpointError:
+        raise
+    except (SafetensorError, OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise damaged(path, error) from error
+
+
+def damaged(path: PathLike, error: Exception) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is damaged, cut short, or not a Surefoot checkpoint ({brief(error)}). Copy it "
+        "again from its source, or use an earlier checkpoint."
+    )
+
+
+def _check_format(path: PathLike, metadata: dict[str, str]) -> None:
+    if metadata.get("format") != "surefoot":
+        raise CheckpointError(
+            f"{path} is a safetensors file, but not a Surefoot checkpoint. Give a file written by "
+            "agent.save() or by a run."
+        )
+    if int(metadata["version"]) > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has format version {metadata['version']}, which is newer than this "
+            f"Surefoot's {FORMAT_VERSION}. Upgrade Surefoot."
+        )
+
+
+def _checksum(text: str, tensors: dict[str, Tensor]) -> str:
+    crc = zlib.crc32(text.encode())
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"
+
+
+def _encode(value: Any, path: str, tensors: dict[str, Tensor], seen: dict[Any, str]) -> Any:
+    def child(key: Any, item: Any) -> Any:
+        return _encode(item, f"{path}/{key}" if path else str(key), tensors, seen)
+
+    if isinstance(value, Tensor):
+        # A module that is reachable by two names is stored once.
+        identity = (value.device, value.data_ptr() or path, value.shape, value.stride(), value.dtype)
+        if identity not in seen:
+            seen[identity] = path if path not in tensors else f"{path}#{len(tensors)}"
+            stored = value.detach().cpu().clone(memory_format=torch.contiguous_format)
+            tensors[seen[identity]] = stored
+        return {"$tensor": seen[identity]}
+    if isinstance(value, np.ndarray):
+        return {"$array": _encode(torch.tensor(value.copy()), path, tensors, {})}
+    if isinstance(value, dict):
+        if all(isinstance(key, str) and not key.startswith("$") for key in value):
+            return {key: child(key, item) for key, item in value.items()}
+        return {"$items": [[child("key", key), child(key, item)] for key, item in value.items()]}
+    if isinstance(value, (list, tuple)):
+        items = [child(index, item) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"$tuple": items}
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    raise CheckpointError(f"{path} cannot be saved: a {type(value).__name__} is not plain data.")
+
+
+def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
+    match value:
+        case {"$tensor": name}:
+            return tensors[name]
+        case {"$array": tensor}:
+            return _decode(tensor, tensors).numpy()
+        case {"$tuple": items}:
+            return tuple(_decode(items, tensors))
+        case {"$items": pairs}:
+            return dict(_decode(pairs, tensors))
+        case dict():
+            return {key: _decode(item, tensors) for key, item in value.items()}
+        case list():
+            return [_decode(item, tensors) for item in value]
+    return value

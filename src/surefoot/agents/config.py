@@ -1,0 +1,52 @@
+"""The settings that every agent has."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from surefoot.core import settings
+from surefoot.core.errors import ConfigError
+from surefoot.core.settings import setting
+from surefoot.nn.layers import Activation
+
+_DEEPEST = 100
+
+
+class _SuggestsNames(type):
+    def __call__(cls, *args: object, **kwargs: object) -> object:
+        settings.check_names(kwargs, settings.field_types(cls), cls.__name__)
+        return super().__call__(*args, **kwargs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentConfig(metaclass=_SuggestsNames):
+    """Flat JSON values, checked against their annotations. Each field is also a flag.
+
+    Subclass it as a `@dataclass(frozen=True, kw_only=True)`.
+    """
+
+    learning_rate: float = setting(3e-4, "Adam's step size, at the start of any schedule.", above=0)
+    lr_schedule: Literal["constant", "linear"] = setting(
+        "constant", "'linear' lowers the rate to 0 at schedule_steps."
+    )
+    schedule_steps: int | None = setting(
+        None, "The env steps over which schedules run. The command line sets it to --steps.", above=0
+    )
+    gamma: float = setting(0.99, "The discount.", at_least=0, at_most=1)
+    net_arch: tuple[int, ...] = setting((64, 64), "Hidden layer sizes of each network.", above=0)
+    activation: Activation = setting("tanh", "The hidden layers' activation.")
+    normalize_observations: bool = setting(True, "Standardise by running statistics.")
+    reward_scale: float = setting(1.0, "Multiplies the rewards that are learnt from.", above=0)
+    actor_keys: tuple[str, ...] | None = setting(None, "The dict entries that the actor sees.")
+    critic_keys: tuple[str, ...] | None = setting(None, "The dict entries that the critic sees.")
+    compile: bool | Literal["auto"] = setting(
+        "auto", "Compile acting and updating. 'auto' does once a run has proved long."
+    )
+
+    def __post_init__(self) -> None:
+        settings.validate(self)
+        if self.lr_schedule == "linear" and self.schedule_steps is None:
+            raise ConfigError(
+                "lr_schedule='linear' needs schedule_steps, the step at which the rate reaches 0."
+            )
+        if len(self.net_arch) > _DEEPEST:
+            raise ConfigError(f"net_arch has {len(self.net_arch)} layers. Use at most {_DEEPEST}.")

@@ -1,0 +1,122 @@
+"""Turns a function of tensors, with its gradients and in-place updates, into one compiled graph.
+
+The function is traced to ATen operations with `make_fx`, backward pass included, and handed to
+Inductor. Unlike `torch.compile`, that has no guards to evaluate on each call, which for small
+networks cost as much as the arithmetic.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import shutil
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.agents import streams
+from surefoot.core import tree
+from surefoot.core.tree import Tree
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why nothing can be compiled for this device here, if that is so."""
+    if device.type not in ("cpu", "cuda"):
+        return f"compiling is not supported on {device.type}"
+    if device.type == "cuda" and importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    compiler = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    if shutil.which(compiler) is None:
+        return f"there is no C++ compiler (install {compiler}, or name one in CXX)"
+    return None
+
+
+class Graph:
+    """`fn(*args)` for arguments of one shape. `state` is every tensor that it reads or updates."""
+
+    def __init__(
+        self, fn: Callable[..., Tree], args: Tree, state: Sequence[Tensor], device: torch.device
+    ) -> None:
+        from torch._inductor import compile as compile_graph
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        self._state = list(state)
+        leaves = tree.leaves(args)
+        inputs = [
+            x.detach().clone(memory_format=torch.contiguous_format)
+            for x in leaves
+            if isinstance(x, Tensor)
+        ]
+
+        def flat(*tensors: Tensor) -> list[Tensor]:
+            # `fn` reaches the state through its closure. The tracer knows those very tensors.
+            given = iter(tensors[len(state) :])
+            result = fn(*tree.map(lambda x: next(given) if isinstance(x, Tensor) else x, args))
+            self._result = tree.map(lambda _: 0, result)
+            return [x.detach().clone() for x in tree.leaves(result)]
+
+        with _undone(state, device), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # deprecations and hints from within PyTorch
+            traced = make_fx(flat)(*state, *inputs)
+            for node in traced.graph.nodes:
+                node.meta.clear()  # Inductor works out its own
+            with torch.no_grad():
+                examples = [x.detach() for x in (*state, *inputs)]
+                self._run: Any = compile_graph(traced, examples, options=_options(device))
+                if device.type == "cuda":
+                    self._run = _Replay(self._run, self._state, inputs)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Tree:
+        with torch.no_grad():
+            outputs = self._run(*self._state, *[x.contiguous() for x in tensors])
+        return tree.unflatten(self._result, outputs)
+
+
+class _Replay:
+    """Records a compiled function as a CUDA graph, so that a call is one launch."""
+
+    def __init__(self, run: Callable[..., Any], state: list[Tensor], inputs: list[Tensor]) -> None:
+        self._inputs, self._graph = inputs, torch.cuda.CUDAGraph()
+        self._sources: list[tuple[Tensor | None, int]] = [(None, 0)] * len(inputs)
+        stream = torch.cuda.Stream(state[0].device)
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(2):  # tunes the kernels and sets up cuBLAS
+                run(*state, *inputs)
+        # JAX's threads may use the GPU meanwhile, which the default mode forbids.
+        with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+            self._outputs = run(*state, *inputs)
+        torch.cuda.current_stream().wait_stream(stream)
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        for index, given in enumerate(tensors[len(tensors) - len(self._inputs) :]):
+            source, version = self._sources[index]
+            if given is not source or given._version != version:
+                self._inputs[index].copy_(given)
+                self._sources[index] = given, given._version
+        self._graph.replay()
+        return [output.clone() for output in self._outputs]
+
+
+@functools.cache
+def _options(device: torch.device) -> dict[str, Any]:
+    if device.type != "cpu":
+        return {}
+    return {"cpp_wrapper": True, "cpp.use_decompose_tanh": True}
+
+
+@contextlib.contextmanager
+def _undone(state: Sequence[Tensor], device: torch.device) -> Iterator[None]:
+    """Tracing and warming up run the function. Leave no mark of that."""
+    saved = [x.detach().clone() for x in state]
+    try:
+        with streams.Stream(0, device):
+            yield
+    finally:
+        with torch.no_grad():
+            for tensor, value in zip(state, saved, strict=True):
+                tensor.copy_(value)

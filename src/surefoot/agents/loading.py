@@ -1,0 +1,108 @@
+"""`load`: from a checkpoint to an agent."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import surefoot.agents.shipped  # noqa: F401
+from surefoot.agents import checkpoint
+from surefoot.agents.agent import AGENTS, Agent
+from surefoot.bridge import host
+from surefoot.core import spaces, tree
+from surefoot.core.errors import CheckpointError, ConfigError, SurefootError
+from surefoot.envs.env import Env
+
+LATEST = "checkpoint.safetensors"
+_LARGEST_LEAF = 2**26
+
+
+def load(
+    path: checkpoint.PathLike,
+    env: Env | None = None,
+    *,
+    networks: Mapping[str, nn.Module] | None = None,
+    device: host.Device | None = None,
+) -> Agent:
+    """Load a checkpoint, or a run folder's latest. No code that it names is run or imported.
+
+    Args:
+        path: The file, or a run folder.
+        env: The env to train on in. Prediction needs none, and one that was made from a name is
+            rebuilt when it is needed.
+        networks: Modules like those that the agent was built with, if it had any.
+        device: By default the env's, or the CPU.
+    """
+    path = Path(path, LATEST) if os.path.isdir(path) else path
+    device = host.resolve_device(device or (env.device if env else "cpu"))
+    content = checkpoint.read(path)
+    try:
+        agent = _rebuild(path, content, env, networks, device)
+    except SurefootError:
+        raise
+    except (KeyError, TypeError, ValueError, RuntimeError, IndexError, AttributeError) as error:
+        if networks:
+            raise CheckpointError(
+                f"{path} does not fit the networks given: {' '.join(str(error).split())}"
+            ) from error
+        raise checkpoint.damaged(path, error) from error
+    if env is not None:
+        agent._attach(env)
+    return agent
+
+
+def _rebuild(
+    path: checkpoint.PathLike,
+    content: dict[str, Any],
+    env: Env | None,
+    networks: Mapping[str, nn.Module] | None,
+    device: torch.device,
+) -> Agent:
+    if content["agent"] not in AGENTS:
+        raise CheckpointError(
+            f"{path} holds a {content['agent']!r}, which this process does not know. Import the "
+            "module that defines it first (on the command line: --import MODULE)."
+        )
+    if content["networks"] != sorted(networks or {}):
+        raise CheckpointError(
+            f"{path} was saved with the networks {content['networks']} of your own, and a "
+            "checkpoint holds no code. Pass modules like them, and no others, as networks={...}."
+        )
+    cls = AGENTS[content["agent"]]
+    config = cls.Config(**content["config"])
+    kinds = ("observation_space", "action_space")
+    saved = [spaces.from_json(content[kind], _LARGEST_LEAF) for kind in kinds]
+    for kind, space in zip(kinds, saved, strict=True):
+        if env is not None and not spaces.same(space, getattr(env, kind)):
+            raise ConfigError(
+                f"{path} was trained with the {kind} {space}, but {env.name} has "
+                f"{getattr(env, kind)}. Pass an env like the one that it was trained in."
+            )
+    num_envs = content["env"]["num_envs"]
+
+    def build(num_envs: int, device: torch.device) -> Agent:
+        agent = cls.__new__(cls)
+        agent._setup(config, saved[0], saved[1], num_envs, networks, device, content["seed"])
+        return agent
+
+    if not networks:  # a dry run, so that the metadata cannot ask for more than the file holds
+        with torch.device("meta") as meta:
+            _check_sizes(build(num_envs, meta), content)
+    agent = build(env.num_envs if env else num_envs, device)
+    agent._restore(content)
+    return agent
+
+
+def _check_sizes(empty: Agent, content: dict[str, Any]) -> None:
+    def shapes(state: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: getattr(value, "shape", None) for name, value in state.items()}
+
+    if shapes(empty.policy.state_dict()) != shapes(content["policy"]):
+        raise ValueError("its settings ask for other sizes than its tensors have")
+    stored = sum(x.numel() for x in tree.leaves(content) if torch.is_tensor(x))
+    wanted = sum(x.numel() for x in empty._inventory.tensors)
+    if wanted > (stored if content["training"] else 1000 * stored) + 2**26:
+        raise ValueError(f"its settings ask for {wanted:,} numbers, and it holds {stored:,}")

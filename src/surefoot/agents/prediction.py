@@ -1,0 +1,65 @@
+"""Runs a policy on observations as users hold them, and answers in kind."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from gymnasium import Space
+from torch import nn
+
+from surefoot.bridge import host
+from surefoot.core import spaces, tree
+from surefoot.core.errors import ConfigError
+from surefoot.core.tree import Tree
+from surefoot.nn.encoder import is_image, subspace
+
+
+def predict(
+    policy: nn.Module, space: Space, keys: Sequence[str] | None, obs: Tree, deterministic: bool
+) -> Any:
+    """Entries outside `keys`, which the actor does not see, may be missing."""
+    space = subspace(space, keys)
+    leaf_spaces, device = spaces.as_tree(space), device_of(policy)
+    try:
+        given = tree.leaves(tree.map(lambda _, x: _Held(x), leaf_spaces, obs))
+        tensors = [host.to_tensor(held.value, device) for held in given]
+    except (KeyError, TypeError, ValueError, IndexError) as error:
+        raise ConfigError(
+            f"The observation does not have the structure of {space} ({error!r})."
+        ) from error
+    batches = set()
+    for tensor, leaf in zip(tensors, tree.leaves(leaf_spaces), strict=True):
+        split = tensor.ndim - len(leaf.shape)
+        if split < 0 or tensor.shape[split:] != leaf.shape:
+            raise ConfigError(
+                f"The observation has shape {tuple(tensor.shape)}, but the agent takes "
+                f"{leaf.shape}, with or without batch axes before it."
+            )
+        if is_image(leaf) and tensor.is_floating_point():
+            raise ConfigError("The agent takes images as uint8, unscaled, but these are floats.")
+        batches.add(tensor.shape[:split])
+    if len(batches) > 1:
+        raise ConfigError(f"The observation's entries differ in batch shape: {list(batches)}.")
+    (batch,) = batches
+    rows = tree.map(
+        lambda leaf, x: x.reshape(batch.numel(), *leaf.shape),
+        leaf_spaces,
+        tree.unflatten(leaf_spaces, tensors),
+    )
+    action = policy(rows) if deterministic else policy(rows, deterministic=False)
+    action = action.reshape(batch + action.shape[1:])
+    first = given[0].value
+    return host.to_tensor(action, first.device) if torch.is_tensor(first) else host.to_host(action)[()]
+
+
+def device_of(module: nn.Module) -> torch.device:
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    return next((tensor.device for tensor in tensors), host.CPU)
+
+
+class _Held:
+    """Keeps a list of numbers from being taken for a tree."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value

@@ -1,0 +1,1 @@
+"""Trees, records, spaces, settings and errors. Nothing here imports PyTorch."""

@@ -1,0 +1,124 @@
+"""Settings as people write them: one reader for Python arguments, config files and flags."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import numbers
+import operator
+import re
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from decimal import Decimal, InvalidOperation
+from typing import Any, Literal, TypeVar
+
+from surefoot.core.errors import ConfigError, suggest
+
+T = TypeVar("T")
+
+_SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
+
+
+def setting(
+    default: T,
+    doc: str,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+) -> T:
+    """A config field with its help text and its bounds, which apply to each item of a tuple."""
+    metadata = {"doc": doc, "at_least": at_least, "above": above, "at_most": at_most}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def whole_number(name: str, value: Any, at_least: int) -> int:
+    """Read `1000000`, `1e6`, `"1_000_000"` or `"1M"`, and check it."""
+    number = coerce(name, value, int)
+    _check_bounds(name, number, {"at_least": at_least})
+    return int(number)
+
+
+def coerce(name: str, value: Any, kind: Any) -> Any:
+    """`value` as a plain value of the annotated type `kind`, or an error that names the setting."""
+    try:
+        return _convert(value, kind)
+    except (ValueError, TypeError, OverflowError, InvalidOperation):
+        raise ConfigError(f"{name} must be {describe(kind)}, not {value!r}.") from None
+
+
+def validate(config: Any) -> None:
+    """Convert and check every field of a frozen dataclass, in place."""
+    kinds = field_types(type(config))
+    for field in dataclasses.fields(config):
+        value = coerce(field.name, getattr(config, field.name), kinds[field.name])
+        for item in value if isinstance(value, tuple) else [value]:
+            _check_bounds(field.name, item, field.metadata)
+        object.__setattr__(config, field.name, value)
+
+
+def check_names(given: Iterable[str], known: Iterable[str], where: str) -> None:
+    """Refuse a misspelt setting, and suggest the right one."""
+    known = list(known)
+    for name in given:
+        if name not in known:
+            raise ConfigError(f"{where} has no setting {name!r}. {suggest(name, known)}")
+
+
+@functools.cache
+def field_types(cls: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+def describe(kind: Any) -> str:
+    """An annotated type in words."""
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Literal:
+        return " or ".join(map(repr, args))
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(map(describe, args))
+    if origin in (tuple, list):
+        return f"a list, each item {describe(args[0])}"
+    words = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+    return {**words, type(None): "none"}.get(kind, f"a JSON value (annotated as {kind})")
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if hasattr(value, "tolist"):  # NumPy scalars and arrays, and tensors
+        value = value.tolist()
+    word = value.strip().lower() if isinstance(value, str) else None
+    if origin in (typing.Union, types.UnionType):
+        for option in sorted(args, key=lambda option: option is not type(None)):
+            with contextlib.suppress(ValueError, TypeError, OverflowError, InvalidOperation):
+                return _convert(value, option)
+    elif origin is Literal:
+        return args[args.index(value if word is None else word)]
+    elif origin in (tuple, list):
+        if isinstance(value, str):
+            value = [item for item in re.split(r"[\s,\[\]()]+", value) if item]
+        if isinstance(value, (list, tuple)):
+            return tuple(_convert(item, args[0]) for item in value)
+    elif kind is type(None) and (value is None or word == "none"):
+        return None
+    elif kind is bool and (isinstance(value, bool) or word in _WORDS):
+        return value if word is None else _WORDS[word]
+    elif kind is str and isinstance(value, str):
+        return value
+    elif kind in (int, float) and isinstance(value, (str, numbers.Real)):
+        scale = _SUFFIXES.get(word[-1:], 1) if word and kind is int else 1
+        number = Decimal(word[:-1] if word and scale > 1 else str(value)) * scale
+        if math.isfinite(number) and (kind is float or number == int(number)):
+            return kind(number)
+    raise ValueError(value)
+
+
+def _check_bounds(name: str, value: Any, bounds: Mapping[str, Any]) -> None:
+    for relation, holds in _BOUNDS.items():
+        bound = bounds.get(relation)
+        if bound is not None and isinstance(value, (int, float)) and not holds(value, bound):
+            raise ConfigError(f"{name} must be {relation.replace('_', ' ')} {bound}, not {value}.")

@@ -1,0 +1,51 @@
+"""Trees: a leaf, or dicts, tuples, lists and dataclasses of trees. `None` holds no leaf."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+Tree = Any
+
+
+def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    """Apply `fn` to each leaf of `tree` and the matching leaves of `rest`, matched by key."""
+    if isinstance(tree, dict):
+        return {key: map(fn, value, *[r[key] for r in rest]) for key, value in tree.items()}
+    if isinstance(tree, (tuple, list)):
+        parts = [map(fn, *children) for children in zip(tree, *rest, strict=True)]
+        return tree._make(parts) if hasattr(tree, "_make") else type(tree)(parts)
+    if hasattr(tree, "__dataclass_fields__"):
+        return type(tree)(**map(fn, _fields(tree), *[_fields(r) for r in rest]))
+    return None if tree is None else fn(tree, *rest)
+
+
+def leaves(tree: Tree) -> list[Any]:
+    """The leaves, in the order that `map` visits them."""
+    found: list[Any] = []
+    map(found.append, tree)
+    return found
+
+
+def unflatten(like: Tree, new_leaves: Iterable[Any]) -> Tree:
+    """A tree shaped as `like` that holds `new_leaves`: the inverse of `leaves`."""
+    remaining = iter(new_leaves)
+    return map(lambda _: next(remaining), like)
+
+
+def paths(tree: Tree) -> dict[str, Any]:
+    """The leaves by path, such as `"camera/left"` or `"0"`, in the order of `leaves`."""
+    return {"/".join(path): leaf for path, leaf in _walk(tree, ())}
+
+
+def _walk(tree: Tree, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if hasattr(tree, "__dataclass_fields__"):
+        tree = _fields(tree)
+    if isinstance(tree, (dict, tuple, list)):
+        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from _walk(child, (*path, str(key)))
+    elif tree is not None:
+        yield path, tree
+
+
+def _fields(record: Any) -> Mapping[str, Any]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}

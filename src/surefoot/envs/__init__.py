@@ -1,0 +1,1 @@
+"""Batched environments, their engines and their transforms."""

@@ -1,0 +1,90 @@
+"""What counts as an action, for every engine and transform."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiBinary
+
+from surefoot.bridge.host import to_host
+from surefoot.core import spaces
+from surefoot.core.errors import ActionError
+from surefoot.core.tree import Tree
+
+NON_FINITE = (
+    "The action for slot {slot} holds NaN or infinity. Look for the cause in the policy: its "
+    "inputs, its weights or a learning rate that is too high."
+)
+
+
+def batched(action: Tree, space: Space, num_envs: int) -> Tree:
+    """The action with its structure and shapes checked and a batch axis. Reads no values."""
+    return _batched(action, spaces.as_tree(space), num_envs)
+
+
+def _batched(action: Any, space: Any, num_envs: int) -> Tree:
+    if isinstance(space, dict):
+        if not hasattr(action, "keys") or action.keys() != space.keys():
+            raise ActionError(f"The action must be a dict with the keys {list(space)}.")
+        return {key: _batched(action[key], child, num_envs) for key, child in space.items()}
+    if isinstance(space, tuple):
+        if not isinstance(action, (tuple, list)) or len(action) != len(space):
+            raise ActionError(f"The action must be a tuple of {len(space)} batches.")
+        return tuple(_batched(a, s, num_envs) for a, s in zip(action, space, strict=True))
+    if not isinstance(action, torch.Tensor):
+        action = _as_array(action)
+    shape, expected = tuple(action.shape), (num_envs, *space.shape)
+    if shape == expected:
+        return action
+    if num_envs == 1 and shape == space.shape:
+        return action[None]
+    cure = "Nothing is broadcast: pass one action a slot."
+    if isinstance(space, Discrete) and shape[-1:] == (space.n,) and space.n > 1:
+        cure = "Discrete actions are integers, not one-hot rows or logits: take argmax(-1)."
+    raise ActionError(
+        f"The action has shape {shape}, but {num_envs} envs of {space} need {expected}. {cure}"
+    )
+
+
+def _as_array(action: Any) -> np.ndarray:
+    try:
+        array = np.asarray(action)
+        if array.dtype.kind in "biuf":
+            return array
+    except (ValueError, TypeError, RuntimeError):
+        pass
+    raise ActionError(
+        f"The action must be one tensor or array of real numbers, not this {type(action).__name__}."
+    )
+
+
+def checked(space: Any, action: Any) -> np.ndarray:
+    """A private host copy of one batched leaf, in the space's type, with its values checked."""
+    values = to_host(action)
+    if values.dtype.kind == "c":
+        raise ActionError("The action is complex. Pass real numbers.")
+    if isinstance(space, Box) and space.dtype.kind == "f":
+        if values.dtype != space.dtype:
+            with np.errstate(over="ignore"):
+                values = values.astype(space.dtype)
+        finite = np.isfinite(values)
+        if np.count_nonzero(finite) != finite.size:
+            raise ActionError(NON_FINITE.format(slot=np.argwhere(~finite)[0, 0]))
+        return values
+    if values.dtype.kind == "f" and not isinstance(space, MultiBinary):
+        raise ActionError(
+            f"Actions of {space} are integers, but these are {values.dtype}. Pass indices, such "
+            "as the argmax of logits or of a one-hot row, as an integer tensor."
+        )
+    low, high = spaces.integer_range(space)
+    valid = (values >= low) & (values <= high)
+    if values.dtype.kind == "f":
+        valid &= values == np.round(values)
+    if np.count_nonzero(valid) != valid.size:
+        slot = np.argwhere(~valid)[0, 0]
+        raise ActionError(
+            f"The action {values[slot].tolist()} for slot {slot} is out of range for {space}. "
+            f"Pass integers from {low.tolist()} to {high.tolist()}."
+        )
+    return values.astype(space.dtype, copy=False)

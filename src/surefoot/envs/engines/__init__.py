@@ -1,0 +1,1 @@
+"""Engines only simulate. The rules that they share live in `envs.episodes`."""

@@ -1,0 +1,256 @@
+"""Gymnasium envs, stepped one after another. Each worker of `parallel` runs one of these too."""
+
+import contextlib
+import copy
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from surefoot.core import spaces, tree
+from surefoot.core.errors import ConfigError, SimulatorError, suggest
+from surefoot.core.memory import require_memory
+from surefoot.core.tree import Tree
+from surefoot.envs import infos, rendering
+from surefoot.envs.episodes import Tick
+
+Factory = Callable[[], gym.Env]
+
+LONGEST_REPLAY = 100_000
+"""A longer episode stops recording its actions, so that memory stays flat, and cannot resume."""
+MUJOCO_RESETS = slice(3, 6)
+"""MuJoCo's counters of bad positions, velocities and accelerations, on which it resets itself."""
+
+
+class Slot:
+    """One env, and what it takes to replay its current episode."""
+
+    def __init__(self, env: gym.Env) -> None:
+        self.env = env
+        self.start: dict[str, Any] = {}
+        self.actions: list[Any] | None = None
+        self.alarms: np.ndarray | None = None
+
+    def reset(self, seed: int | None) -> Any:
+        self.start = {"seed": seed, "random": self.random_state() if seed is None else None}
+        self.actions = []
+        obs, _ = self.env.reset(seed=seed)
+        data = mujoco_data(self.env)
+        self.alarms = None if data is None else data.warning.number[MUJOCO_RESETS]
+        if self.alarms is not None:
+            self.alarms[:] = 0
+        return obs
+
+    def random_state(self) -> Any:
+        return getattr(getattr(self.env.unwrapped.np_random, "bit_generator", None), "state", None)
+
+    def set_random_state(self, state: Any) -> None:
+        if state is not None:
+            self.env.unwrapped.np_random.bit_generator.state = state
+
+
+class GymSimulator:
+    """A `Simulator` of one Gymnasium env a factory."""
+
+    def __init__(self, factories: Sequence[Factory], first_slot: int = 0) -> None:
+        self.size, self.first_slot = len(factories), first_slot
+        self._slots: list[Slot] = []
+        self._camera = rendering.Camera()
+        try:
+            for index, factory in enumerate(factories):
+                with self._blame(index):
+                    self._slots.append(Slot(factory()))
+                self._admit(index)
+        except BaseException:
+            self.close()
+            raise
+        first = self._slots[0].env
+        self.observation_space = spaces.as_delivered(first.observation_space)
+        self.action_space = first.action_space
+        fps = first.metadata.get("render_fps")
+        self.dt = 1 / fps if fps else None
+        self._observation_spaces = spaces.as_tree(self.observation_space)
+        self._nested_action = isinstance(spaces.as_tree(self.action_space), (dict, tuple))
+
+    def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
+        observations = []
+        for row, index in enumerate(ids):
+            try:
+                observations.append(
+                    self._slots[index].reset(None if seeds is None else int(seeds[row]))
+                )
+            except Exception as error:
+                self._name_slot(error, index)
+                raise
+        with np.errstate(over="ignore"):
+            return self._stack(observations)
+
+    def step(self, ids: np.ndarray | None, action: Tree) -> Tick:
+        slots = self._slots if ids is None else [self._slots[index] for index in ids]
+        # An env may write to its action, so it gets a copy of the one recorded for replay.
+        given, recorded = self._rows(tree.map(np.copy, action)), self._rows(action)
+        results = []
+        diverged = np.zeros(len(slots), bool)
+        try:
+            for row, slot in enumerate(slots):
+                results.append(slot.env.step(given[row]))
+                if slot.alarms is not None and np.count_nonzero(slot.alarms):
+                    diverged[row] = True
+                if slot.actions is not None:
+                    slot.actions.append(recorded[row])
+                    if len(slot.actions) > LONGEST_REPLAY:
+                        slot.actions = None
+        except Exception as error:
+            self._name_slot(error, self._slots.index(slot))
+            raise
+        try:
+            obs, reward, terminated, truncated, info = zip(*results, strict=True)
+            with np.errstate(over="ignore"):
+                obs, reward = self._stack(obs), np.array(reward, np.float32).reshape(len(slots))
+            terminated = np.array(terminated, bool).reshape(len(slots))
+            truncated = np.array(truncated, bool).reshape(len(slots))
+        except (ValueError, TypeError) as error:
+            raise SimulatorError(
+                "An env's step must return (observation, reward, terminated, truncated, info), "
+                f"with one number for the reward and for each flag ({error})."
+            ) from error
+        return Tick(obs, reward, terminated, truncated, diverged, infos.gather(info))
+
+    def render(self, slot: int) -> np.ndarray:
+        env = self._slots[slot].env
+        data = mujoco_data(env)
+        if data is not None:
+            return self._camera.shoot(data.model, data)
+        return rendering.gymnasium_frame(env)
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        results = []
+        for index, slot in enumerate(self._slots):
+            value = _attribute(slot.env, name)
+            with self._blame(index):
+                results.append(value(*args, **kwargs) if callable(value) else value)
+        return [x.copy() if isinstance(x, np.ndarray) else x for x in results]
+
+    def set_attr(self, name: str, value: Any) -> None:
+        for slot in self._slots:
+            _attribute(slot.env, name)
+        for slot in self._slots:
+            slot.env.set_wrapper_attr(name, copy.copy(value))
+
+    def save(self) -> Tree:
+        return [
+            {
+                "start": slot.start,
+                "random": slot.random_state(),
+                "steps": None if slot.actions is None else len(slot.actions),
+                "actions": tree.map(_stack_rows, *slot.actions) if slot.actions else None,
+            }
+            for slot in self._slots
+        ]
+
+    def load(self, state: Tree, obs: Tree) -> np.ndarray:
+        lost = np.ones(self.size, bool)
+        for index, (slot, saved) in enumerate(zip(self._slots, state, strict=True)):
+            if saved["steps"] is not None:
+                with self._blame(index):
+                    replayed = self._replay(index, saved)
+                pairs = tree.map(lambda a, b, i=index: np.array_equal(a[0], b[i]), replayed, obs)
+                lost[index] = replayed is None or not all(tree.leaves(pairs))
+            slot.set_random_state(saved["random"])
+        return lost
+
+    def close(self) -> None:
+        self._camera.close()
+        for slot in self._slots:
+            if isinstance(slot.env, gym.Env):
+                slot.env.close()
+
+    def _replay(self, index: int, saved: dict[str, Any]) -> Tree:
+        """The observation that the saved episode's actions lead to, or None if it ends early."""
+        ids, seed = np.array([index]), saved["start"]["seed"]
+        self._slots[index].set_random_state(saved["start"]["random"])
+        obs = self.reset(ids, None if seed is None else np.array([seed]))
+        for step in range(saved["steps"]):
+            result = self.step(ids, tree.map(lambda x, t=step: x[t : t + 1], saved["actions"]))
+            if result.terminated[0] or result.truncated[0]:
+                return None
+            obs = result.obs
+        return obs
+
+    def _admit(self, index: int) -> None:
+        env, first = self._slots[index].env, self._slots[0].env
+        if not isinstance(env, gym.Env):
+            raise ConfigError(f"A factory must return a gymnasium.Env, not {type(env).__name__}.")
+        if index == 0:
+            data = mujoco_data(env)
+            each = 4096 + 8 * spaces.nbytes(env.observation_space)
+            each += 0 if data is None else data.nbuffer + data.model.nbuffer
+            require_memory(each * self.size, f"{self.size:,} envs", "Lower num_envs.")
+            return
+        if env.unwrapped is first.unwrapped:
+            raise ConfigError("The factory returned the same env twice. It must build a new one.")
+        check_alike(first, env, self.first_slot, self.first_slot + index)
+
+    def _rows(self, action: Tree) -> Any:
+        if not self._nested_action:
+            return action
+        columns = zip(*tree.leaves(action), strict=True)
+        return [tree.unflatten(action, row) for row in columns]
+
+    def _stack(self, observations: Sequence[Any]) -> Tree:
+        def stack(space: gym.Space, *rows: Any) -> np.ndarray:
+            batch = np.array(rows)
+            if batch.shape[1:] != space.shape:
+                raise ValueError(f"it has shape {batch.shape[1:]}, not {space.shape}")
+            converted = batch.astype(space.dtype, copy=False)
+            if converted.dtype.kind != "f" and converted is not batch and (converted != batch).any():
+                raise ValueError(f"its values do not fit in {space.dtype}")
+            return converted
+
+        try:
+            return tree.map(stack, self._observation_spaces, *observations)
+        except (ValueError, TypeError, KeyError, IndexError) as error:
+            raise SimulatorError(
+                f"An observation does not fit the space {self.observation_space}: {error}. Mend "
+                "the env or its observation_space."
+            ) from error
+
+    @contextlib.contextmanager
+    def _blame(self, index: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._name_slot(error, index)
+            raise
+
+    def _name_slot(self, error: Exception, index: int) -> None:
+        error.add_note(f"This was raised by the env in slot {self.first_slot + index}.")
+
+
+def check_alike(first: Any, other: Any, first_slot: int, other_slot: int) -> None:
+    """Refuse two envs, or two groups of them, whose spaces differ."""
+    for kind in ("observation_space", "action_space"):
+        if not spaces.same(getattr(first, kind), getattr(other, kind)):
+            raise ConfigError(
+                f"Slot {other_slot} has the {kind} {getattr(other, kind)}, but slot {first_slot} "
+                f"has {getattr(first, kind)}. All envs of a batch need the same spaces."
+            )
+
+
+def mujoco_data(env: gym.Env) -> Any:
+    """The `MjData` of an env that runs on MuJoCo, else None."""
+    mujoco, data = sys.modules.get("mujoco"), getattr(env.unwrapped, "data", None)
+    return data if mujoco and isinstance(data, mujoco.MjData) else None
+
+
+def _attribute(env: gym.Env, name: str) -> Any:
+    if not env.has_wrapper_attr(name):
+        hint = suggest(name, dir(env.unwrapped), "Check its spelling.")
+        raise ConfigError(f"{type(env.unwrapped).__name__} has no attribute {name!r}. {hint}")
+    return env.get_wrapper_attr(name)
+
+
+def _stack_rows(*rows: Any) -> np.ndarray:
+    return np.stack(rows)

@@ -1,0 +1,154 @@
+"""`Env`: a batch of environments that takes and returns tensors."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.vector.utils import batch_space
+
+from surefoot.bridge import host
+from surefoot.core import spaces, tree
+from surefoot.core.memory import require_memory
+from surefoot.core.records import Act, Rollout, Step
+from surefoot.core.settings import whole_number
+from surefoot.core.tree import Tree
+from surefoot.envs import actions, infos
+
+PolicyFn = Callable[[Tree], Tree | Act]
+
+
+class Env(ABC):
+    """A batch of `num_envs` environments, or slots. Build one with `surefoot.make`.
+
+    Every tensor has a leading `num_envs`, arrives on `device`, and is the caller's to keep or
+    change. A slot whose episode ends restarts within the same `step`.
+    """
+
+    name: str
+    num_envs: int
+    device: torch.device
+    engine: str
+    observation_space: Space
+    action_space: Space
+    requires_grad: bool = False
+    dt: float | None = None
+    """The simulated seconds that a step takes, where the simulator says."""
+
+    _arguments: dict[str, Any] | None = None
+    """What `make` needs to build this env again, if JSON values can say it."""
+    _sampler: Space | None = None
+
+    @abstractmethod
+    def reset(self, seed: int | None = None, mask: Any = None) -> Tree:
+        """Restart every slot, or those where `mask` is true, and return all observations."""
+
+    @abstractmethod
+    def step(self, action: Tree) -> Step:
+        """Advance every slot by one transition."""
+
+    @abstractmethod
+    def observe(self) -> Tree:
+        """The observations to act on next. Resets first if nothing has yet."""
+
+    def detach(self) -> Tree:
+        """Cut the gradient graph, keep the state, and return the current observations."""
+        return self.observe()
+
+    @abstractmethod
+    def check(self) -> dict[str, int]:
+        """Synchronise, raise deferred errors, and count `diverged` and `bad_gradients` so far."""
+
+    @abstractmethod
+    def render(self, slot: int = 0) -> np.ndarray:
+        """A picture of one slot, as `[height, width, 3]` uint8."""
+
+    @abstractmethod
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of the simulator, or read an attribute. Returns one result a slot."""
+
+    @abstractmethod
+    def set_attr(self, name: str, value: Any) -> None:
+        """Set an existing attribute of the simulator, in every slot."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """Everything needed to go on from here, as a tree of tensors and JSON values."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a state that an env built the same way has saved."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free the simulator. Closing twice is safe."""
+
+    def rollout(self, steps: int, policy: PolicyFn | None = None) -> Rollout:
+        """Take `steps` steps from where the env stands. Without a policy, actions are random."""
+        steps = whole_number("steps", steps, 1)
+        require_memory(
+            4 * steps * self.num_envs * spaces.nbytes(self.observation_space),
+            f"A rollout of {steps:,} steps of {self.num_envs:,} envs",
+            "Take fewer steps at a time.",
+            host.capacity(self.device),
+        )
+        seen, acts, results = [], [], []
+        obs = self.observe()
+        for _ in range(steps):
+            seen.append(tree.map(torch.clone, obs))  # the policy may write to its input
+            act = self._random_action() if policy is None else policy(obs)
+            action, extras = (act.action, act.extras) if isinstance(act, Act) else (act, {})
+            action = actions.batched(action, self.action_space, self.num_envs)
+            result = self.step(action)
+            acts.append(tree.map(self._keep, (action, extras)))
+            results.append(result)
+            obs = result.obs
+        self.check()
+        done = [result.done for result in results]
+        info = infos.align(torch, [result.info for result in results], done)
+        action, extras = _stack(acts)
+        return Rollout(
+            obs=_stack(seen),
+            action=action,
+            reward=torch.stack([result.reward for result in results]),
+            terminated=torch.stack([result.terminated for result in results]),
+            truncated=torch.stack([result.truncated for result in results]),
+            done=torch.stack(done),
+            final_obs=_stack([result.final_obs for result in results]),
+            info={key: torch.stack(column) for key, column in info.items()},
+            extras=extras,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Env {self.name}: {self.num_envs} slots on {self.engine}, to {self.device}>"
+
+    @property
+    def _root(self) -> Any:
+        """The env beneath any transforms."""
+        return self
+
+    def _keep(self, value: Any) -> torch.Tensor:
+        """A copy, since a policy may reuse the memory of its outputs."""
+        kept = host.to_tensor(value, self.device)
+        return kept.clone() if kept is value else kept
+
+    def _random_action(self) -> Tree:
+        if self._sampler is None:
+            self._sampler = batch_space(self.action_space, self.num_envs)
+        # Seeded anew from the root's stream, so that its state is saved along with the env's.
+        self._sampler.seed(int(self._root._random.integers(2**63)))
+        return self._sampler.sample()
+
+
+def _stack(trees: list[Tree]) -> Tree:
+    return tree.map(lambda *leaves: torch.stack(leaves), *trees)

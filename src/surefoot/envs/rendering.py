@@ -1,0 +1,117 @@
+"""Pictures of simulations, with or without a display. Nothing here runs until one is asked for."""
+
+import functools
+import importlib
+import os
+import subprocess
+import sys
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from surefoot.core.errors import ConfigError, DependencyError
+
+WIDTH, HEIGHT = 480, 360
+
+_PROBE = """
+import mujoco
+context = mujoco.GLContext(16, 16)
+context.make_current()
+mujoco.MjrContext(mujoco.MjModel.from_xml_string("<mujoco/>"), 100).free()
+context.free()
+"""
+
+
+@functools.cache
+def gl_backend() -> str:
+    """The first of MuJoCo's OpenGL back ends that works here. `MUJOCO_GL` chooses, if set.
+
+    Each is tried in a process of its own, since a broken driver can crash its caller and
+    PyOpenGL binds to one platform for good.
+    """
+    chosen = os.environ.get("MUJOCO_GL")
+    defaults = {"linux": ["egl", "osmesa", "glfw"], "darwin": ["cgl", "glfw"]}
+    candidates = [chosen] if chosen else defaults.get(sys.platform, ["glfw"])
+    for backend in candidates:
+        environment = {**os.environ, "MUJOCO_GL": backend}
+        probe = subprocess.run([sys.executable, "-c", _PROBE], env=environment, capture_output=True)
+        if probe.returncode == 0:
+            return backend
+    raise DependencyError(
+        f"Rendering needs OpenGL, and no back end works here (tried {', '.join(candidates)}). "
+        + ("Unset MUJOCO_GL to try the others. " if chosen else "")
+        + "On Debian or Ubuntu, run: apt-get install libosmesa6"
+    )
+
+
+class Camera:
+    """Draws MuJoCo scenes, following the first body that moves."""
+
+    def __init__(self) -> None:
+        self._gl: Any = None
+        self._model: Any = None
+
+    def shoot(self, model: Any, data: Any) -> np.ndarray:
+        import mujoco
+
+        if model is not self._model:
+            self._open(mujoco, model)
+        self._gl.make_current()
+        camera = mujoco.MjvCamera()
+        mujoco.mjv_defaultFreeCamera(model, camera)
+        camera.azimuth, camera.elevation = 110, -20
+        if model.njnt:
+            root = model.body_rootid[model.jnt_bodyid[0]]
+            parts = model.body_rootid[model.geom_bodyid] == root
+            if self._reach is None:
+                spread = np.linalg.norm(data.geom_xpos[parts] - data.subtree_com[root], axis=1)
+                self._reach = np.max(spread + model.geom_rbound[parts], initial=0.05)
+            camera.lookat[:], camera.distance = data.subtree_com[root], 3.5 * self._reach
+        everything = mujoco.mjtCatBit.mjCAT_ALL
+        mujoco.mjv_updateScene(
+            model, data, mujoco.MjvOption(), None, camera, everything, self._scene
+        )
+        frame = np.empty((HEIGHT, WIDTH, 3), np.uint8)
+        viewport = mujoco.MjrRect(0, 0, WIDTH, HEIGHT)
+        mujoco.mjr_render(viewport, self._scene, self._context)
+        mujoco.mjr_readPixels(frame, None, viewport, self._context)
+        return frame[::-1].copy()
+
+    def close(self) -> None:
+        if self._model is not None:
+            self._gl.make_current()
+            self._context.free()
+            self._gl.free()
+            self._model = None
+
+    def _open(self, mujoco: Any, model: Any) -> None:
+        self.close()
+        backend = gl_backend()
+        if backend in ("egl", "osmesa"):
+            os.environ.setdefault("PYOPENGL_PLATFORM", backend)
+        self._gl = importlib.import_module(f"mujoco.{backend}").GLContext(WIDTH, HEIGHT)
+        self._gl.make_current()
+        self._scene = mujoco.MjvScene(model, maxgeom=model.ngeom + 1000)
+        self._scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
+        self._context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_100)
+        mujoco.mjr_resizeOffscreen(WIDTH, HEIGHT, self._context)
+        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
+        self._model = model
+        self._reach: float | None = None
+
+
+def gymnasium_frame(env: gym.Env) -> np.ndarray:
+    """A picture from an env's own `render`, whatever mode it was built with."""
+    inner = env.unwrapped
+    if "rgb_array" not in inner.metadata.get("render_modes", ()):
+        raise ConfigError(f"{type(inner).__name__} cannot be drawn: it has no 'rgb_array' mode.")
+    mode, inner.render_mode = inner.render_mode, "rgb_array"
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    try:
+        return np.array(inner.render(), np.uint8)
+    except gym.error.DependencyNotInstalled as error:
+        raise DependencyError(f"{type(inner).__name__} cannot be drawn: {error}") from error
+    finally:
+        inner.render_mode = mode

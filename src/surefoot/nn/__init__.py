@@ -1,0 +1,33 @@
+"""The parts that agents are built from: networks, distributions, normalisers and Adam."""
+
+from surefoot.nn.actions import ActionMap
+from surefoot.nn.distributions import (
+    Bernoulli,
+    Categorical,
+    Distribution,
+    Gaussian,
+    SquashedGaussian,
+)
+from surefoot.nn.encoder import Encoder
+from surefoot.nn.layers import EnsembleLinear, mlp, soft_update
+from surefoot.nn.normalizer import Normalizer, RewardNormalizer
+from surefoot.nn.optimizer import Adam
+from surefoot.nn.policy import Actor, Policy
+
+__all__ = [
+    "ActionMap",
+    "Actor",
+    "Adam",
+    "Bernoulli",
+    "Categorical",
+    "Distribution",
+    "Encoder",
+    "EnsembleLinear",
+    "Gaussian",
+    "Normalizer",
+    "Policy",
+    "RewardNormalizer",
+    "SquashedGaussian",
+    "mlp",
+    "soft_update",
+]

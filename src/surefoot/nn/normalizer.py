@@ -1,0 +1,103 @@
+"""Running statistics of observations and returns, kept in buffers so that they move and save."""
+
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+from surefoot.core import spaces, tree
+from surefoot.core.records import Rollout
+from surefoot.core.tree import Tree
+from surefoot.nn import parallel
+from surefoot.nn.encoder import is_image
+from surefoot.nn.scan import linear_scan
+
+CLIP = 10.0
+"""Normalised values stay within this many standard deviations."""
+
+
+class Moments(nn.Module):
+    """A running mean and variance, by the pairwise update of Chan et al., over all processes."""
+
+    mean: Tensor
+    var: Tensor
+    count: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("var", torch.ones(shape))
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.mean) * torch.rsqrt(self.var + 1e-8)).clamp(-CLIP, CLIP)
+
+    @torch.no_grad()
+    def update(self, x: Tensor, valid: Tensor | None) -> None:
+        x = x.reshape(-1, *self.mean.shape).float()
+        rows = x.new_ones(len(x), dtype=torch.bool) if valid is None else valid.reshape(-1)
+        rows = rows.reshape(-1, *[1] * self.mean.ndim)
+        added = parallel.total(rows.sum())
+        mean = parallel.total(torch.where(rows, x, 0).sum(0)) / added
+        var = parallel.total(torch.where(rows, x - mean, 0).square().sum(0)) / added
+        share, shift = added / (self.count + added), mean - self.mean
+        var = self.var.lerp(var, share) + shift.square() * (share * (1 - share))
+        usable = var.isfinite()  # not with no valid rows, or with squares beyond float32
+        self.mean.copy_(torch.where(usable, self.mean + share * shift, self.mean))
+        self.var.copy_(torch.where(usable, var, self.var))
+        self.count.add_(added)
+
+
+class Normalizer(nn.Module):
+    """Standardises the Box leaves of an observation. Images and discrete leaves pass unchanged.
+
+    Calling it never changes its statistics: only `update` does.
+    """
+
+    def __init__(self, space: Space, enabled: bool = True) -> None:
+        super().__init__()
+        leaves = tree.paths(spaces.as_tree(space)) if enabled else {}
+        chosen = [p for p in sorted(leaves) if isinstance(leaves[p], Box) and not is_image(leaves[p])]
+        self.index = {path: index for index, path in enumerate(chosen)}
+        self.moments = nn.ModuleList(Moments(leaves[path].shape) for path in chosen)
+
+    def forward(self, obs: Tree) -> Tree:
+        """Normalise an observation with any leading axes, or some entries of one."""
+        if not self.index:
+            return obs
+        leaves = tree.paths(obs).items()
+        return tree.unflatten(
+            obs, [self.moments[self.index[p]](x) if p in self.index else x for p, x in leaves]
+        )
+
+    def update(self, obs: Tree, valid: Tensor | None = None) -> None:
+        """Take in observations with any leading axes, leaving out those not marked `valid`."""
+        leaves = tree.paths(obs)
+        for path, moments in zip(self.index, self.moments, strict=True):
+            assert isinstance(moments, Moments)
+            moments.update(leaves[path], valid)
+
+
+class RewardNormalizer(nn.Module):
+    """Divides rewards by the running standard deviation of the discounted return."""
+
+    running_return: Tensor
+
+    def __init__(self, num_envs: int, gamma: float) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.moments = Moments(())
+        self.register_buffer("running_return", torch.zeros(num_envs))
+
+    def forward(self, reward: Tensor) -> Tensor:
+        return (reward * torch.rsqrt(self.moments.var + 1e-8)).clamp(-CLIP, CLIP)
+
+    @torch.no_grad()
+    def update(self, rollout: Rollout) -> None:
+        """Take in the next rollout. The running return starts afresh with each episode."""
+        decay = self.gamma * (rollout.info["step_count"] > 1)
+        reward = rollout.reward.clone()
+        reward[0] += decay[0] * self.running_return
+        returns = linear_scan(reward.flip(0), decay.flip(0)).flip(0)
+        self.running_return.copy_(torch.where(rollout.done[-1], 0, returns[-1]))
+        self.moments.update(returns, ~rollout.info["diverged"])

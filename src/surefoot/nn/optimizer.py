@@ -1,0 +1,75 @@
+"""Adam as pure tensor arithmetic, so that a whole update compiles as one graph."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.nn import parallel
+
+
+class Adam(nn.Module):
+    """Adam with gradient clipping, which never applies an update that is not finite.
+
+    Its state is a few flat buffers, so it moves and saves like any module. Gradients are averaged
+    over the processes of a `torchrun` job. To change the rate, write to `lr` in place.
+    """
+
+    lr: Tensor
+    first_moment: Tensor
+    second_moment: Tensor
+    steps: Tensor
+    skipped: Tensor
+    """How many updates were left out because their gradient was not finite."""
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        lr: float,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.params = list(dict.fromkeys(parameters))  # a plain list: their modules own them
+        self.betas, self.eps, self.max_grad_norm = betas, eps, max_grad_norm
+        size, device = sum(p.numel() for p in self.params), self.params[0].device
+        self.register_buffer("lr", torch.tensor(float(lr), device=device))
+        for name in ("first_moment", "second_moment"):
+            self.register_buffer(name, torch.zeros(size, device=device))
+        for name in ("steps", "skipped"):
+            self.register_buffer(name, torch.zeros((), dtype=torch.int64, device=device))
+
+    def minimize(self, loss: Tensor, *, when: Tensor | None = None) -> Tensor:
+        """Take one step down `loss`, unless `when` is false. Returns the gradient's norm."""
+        trained = [p for p in self.params if p.requires_grad]
+        found = iter(torch.autograd.grad(loss, trained, allow_unused=True))
+        with torch.no_grad():
+            grads = [next(found) if p.requires_grad else None for p in self.params]
+            flat = [
+                p.new_zeros(p.numel()) if grad is None else grad.reshape(-1)
+                for p, grad in zip(self.params, grads, strict=True)
+            ]
+            return self._step(parallel.mean(torch.cat(flat)), when)
+
+    def _step(self, grad: Tensor, when: Tensor | None) -> Tensor:
+        norm = torch.linalg.vector_norm(grad)
+        finite = norm.isfinite()
+        apply = finite if when is None else finite & when
+        if self.max_grad_norm is not None:
+            grad = grad * (self.max_grad_norm / (norm + 1e-6)).clamp(max=1)
+        grad = torch.where(apply, grad, 0)
+        self.skipped.add_(~finite)
+        self.steps.add_(apply)
+        beta1, beta2 = self.betas
+        count = self.steps.clamp(min=1).float()
+        self.first_moment.lerp_(grad, apply * (1 - beta1))
+        self.second_moment.lerp_(grad.square(), apply * (1 - beta2))
+        rate = apply * self.lr / (1 - beta1**count)
+        spread = (self.second_moment / (1 - beta2**count)).sqrt() + self.eps
+        change = (rate * self.first_moment / spread).split([p.numel() for p in self.params])
+        for param, part in zip(self.params, change, strict=True):
+            if param.requires_grad:
+                param.sub_(part.view_as(param))
+        return norm

@@ -1,0 +1,136 @@
+"""The actor, which gives a distribution, and the policy, which gives an env's actions."""
+
+from collections.abc import Sequence
+
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, MultiBinary
+from torch import Tensor, nn
+
+from surefoot.core import spaces
+from surefoot.core.errors import ConfigError
+from surefoot.core.tree import Tree
+from surefoot.nn.actions import ActionMap
+from surefoot.nn.distributions import (
+    LOG_STD_RANGE,
+    Bernoulli,
+    Categorical,
+    Distribution,
+    Gaussian,
+    SquashedGaussian,
+)
+from surefoot.nn.encoder import Encoder
+from surefoot.nn.layers import Activation, linear, mlp
+from surefoot.nn.normalizer import Normalizer
+
+
+class Actor(nn.Module):
+    """From normalised observations to a distribution over flat actions.
+
+    Args:
+        encoder: Makes features of observations.
+        action_space: Chooses a Gaussian, a categorical or a Bernoulli distribution.
+        hidden: The sizes of the layers between the encoder and the output.
+        squash: Pass the Gaussian through tanh and let its spread depend on the state, as in SAC.
+        log_std_init: Where the spread starts. A squashed actor uses it only with gSDE.
+        sde_slots: Explore with gSDE (arXiv 2005.05719), with a noise matrix for this many slots.
+        members: Be this many independent actors, whose distributions are `[members, B, A]`.
+    """
+
+    noise: Tensor
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        action_space: Space,
+        hidden: Sequence[int],
+        *,
+        activation: Activation = "tanh",
+        squash: bool = False,
+        log_std_init: float = 0.0,
+        sde_slots: int | None = None,
+        members: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.encoder, self.squash, self.sde = encoder, squash, sde_slots is not None
+        self.continuous = isinstance(action_space, Box)
+        self.sizes: list[int] | None = None
+        size = outputs = ActionMap(action_space).size
+        if not self.continuous and (squash or self.sde):
+            raise ConfigError(f"gSDE and tanh squashing need Box actions, not {action_space}.")
+        if not self.continuous and not isinstance(action_space, MultiBinary):
+            low, high = spaces.integer_range(action_space)
+            self.sizes = [int(count) + 1 for count in (high - low).ravel()]
+            outputs = sum(self.sizes)
+        width = hidden[-1] if hidden else encoder.features
+        ensemble = () if members is None else (members,)
+        self.body = mlp(encoder.features, hidden, activation=activation, members=members)
+        self.head = linear(width, 2 * size if squash and not self.sde else outputs, members)
+        if sde_slots is not None:
+            self.log_std = nn.Parameter(torch.full((*ensemble, width, size), float(log_std_init)))
+            self.register_buffer("noise", torch.randn(*ensemble, sde_slots, width, size))
+        elif self.continuous and not squash:
+            shape = (size,) if members is None else (members, 1, size)
+            self.log_std = nn.Parameter(torch.full(shape, float(log_std_init)))
+
+    def forward(self, obs: Tree) -> Distribution:
+        features = self.body(self.encoder(obs))
+        output = self.head(features)
+        if not self.continuous:
+            return Bernoulli(output) if self.sizes is None else Categorical(output, self.sizes)
+        if self.sde:
+            mean = self._sde_mean(output)
+            log_std = self._sde_log_std(features if self.squash else features.detach())
+        else:
+            mean, log_std = output.chunk(2, -1) if self.squash else (output, self.log_std)
+        return SquashedGaussian(mean, log_std) if self.squash else Gaussian(mean, log_std)
+
+    def explore(self, obs: Tree) -> Tensor:
+        """A random action for each slot of the training env, with gSDE's noise if that is on."""
+        if not self.sde:
+            return self(obs).sample()
+        features = self.body(self.encoder(obs))
+        matrices = self.noise * self.log_std.clamp(*LOG_STD_RANGE).exp().unsqueeze(-3)
+        action = self._sde_mean(self.head(features)) + (features.unsqueeze(-1) * matrices).sum(-2)
+        return action.tanh() if self.squash else action
+
+    def resample_noise(self) -> None:
+        """Draw new gSDE matrices."""
+        if self.sde:
+            self.noise.normal_()
+
+    def _sde_mean(self, output: Tensor) -> Tensor:
+        return output.clamp(-2, 2) if self.squash else output
+
+    def _sde_log_std(self, features: Tensor) -> Tensor:
+        """The variance is features² times sigma², with bounds that keep it finite and positive."""
+        squares = features.clamp(-1e12, 1e12).square()
+        variance = squares @ (2 * self.log_std.clamp(*LOG_STD_RANGE)).exp()
+        return 0.5 * (variance + 1e-6).log()
+
+
+class Policy(nn.Module):
+    """From an env's observations to actions in the env's units.
+
+    `actor` takes normalised observations, and returns a `Distribution` or flat actions in ±1.
+    If it is an ensemble, the policy's action is the mean of its members'.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        actor: nn.Module,
+        *,
+        normalize_observations: bool = True,
+    ) -> None:
+        super().__init__()
+        self.normalizer = Normalizer(observation_space, normalize_observations)
+        self.actor = actor
+        self.to_env = ActionMap(action_space)
+
+    def forward(self, obs: Tree, deterministic: bool = True) -> Tensor:
+        action = self.actor(self.normalizer(obs))
+        if isinstance(action, Distribution):
+            action = action.mode() if deterministic else action.sample()
+        return self.to_env(action.mean(0) if action.ndim == 3 else action)

@@ -1,0 +1,1 @@
+"""Run folders, recipes and what is made from a trained agent."""

@@ -1,0 +1,1 @@
+"""Tasks: MuJoCo problems written as batched array code."""

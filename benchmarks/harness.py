@@ -29,6 +29,10 @@ class Timing:
     def rate(self) -> float:
         return statistics.median(self.rates)
 
+    def ratio_to(self, other: "Timing") -> float:
+        """The median of the ratios within each round."""
+        return statistics.median(a / b for a, b in zip(self.rates, other.rates, strict=True))
+
 
 def race(contestants: Mapping[str, Contestant], rounds: int) -> dict[str, Timing]:
     context = multiprocessing.get_context("spawn")
@@ -55,7 +59,7 @@ def race(contestants: Mapping[str, Contestant], rounds: int) -> dict[str, Timing
     return {
         name: Timing(
             [units / seconds for units, seconds in timed],
-            first[name] - statistics.median(seconds for _, seconds in timed),
+            max(0, first[name] - statistics.median(seconds for _, seconds in timed)),
         )
         for name, timed in results.items()
     }

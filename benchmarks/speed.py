@@ -27,7 +27,10 @@ def workloads(device: str) -> dict[str, Workload]:
 
     def ppo(name: str, steps: int, sb3: float, sbx: float) -> Workload:
         peers = {
-            "Stable-Baselines3": (partial(training.peer_ppo, "stable_baselines3", name, steps, device), sb3),
+            "Stable-Baselines3": (
+                partial(training.peer_ppo, "stable_baselines3", name, steps, device),
+                sb3,
+            ),
             "SBX": (partial(training.peer_ppo, "sbx", name, steps, device), sbx),
         }
         title = f"{name.upper()}: PPO on {training.PPO_WORKLOADS[name][0]}"
@@ -51,7 +54,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", metavar="WORKLOAD", help=", ".join(workloads("cpu")))
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--without", nargs="*", default=[], metavar="PEER", help="peers to skip")
     args = parser.parse_args()
     known = workloads(args.device)
@@ -64,7 +67,7 @@ def main() -> int:
         peers = {name: peer for name, peer in workload.peers.items() if name not in args.without}
         timings = race({OURS: workload.ours} | {n: p[0] for n, p in peers.items()}, args.rounds)
         for name, timing in timings.items():
-            ratio, goal = timings[OURS].rate / timing.rate, peers.get(name, (None, None))[1]
+            ratio, goal = timings[OURS].ratio_to(timing), peers.get(name, (None, None))[1]
             goal = goal if args.device == "cpu" else None
             missed += bool(goal and ratio < goal)
             cells = [

@@ -62,7 +62,9 @@ def envpool(task: str, steps: int) -> Work:
 
     from surefoot.core.ranks import cores
 
-    env = envpool.make_gymnasium(task, num_envs=NUM_ENVS, num_threads=min(cores(), NUM_ENVS), seed=0)
+    env = envpool.make_gymnasium(
+        task, num_envs=NUM_ENVS, num_threads=min(cores(), NUM_ENVS), seed=0
+    )
     actions = _actions(env.action_space, steps).astype(env.action_space.dtype)
     env.reset()
 

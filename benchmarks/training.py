@@ -17,7 +17,9 @@ def surefoot_ppo(workload: str, steps: int, device: str) -> Work:
     task, num_envs, settings = PPO_WORKLOADS[workload]
     plain = {"normalize_observations": False, "normalize_rewards": False}
     config = sf.PPOConfig(**settings, **plain, net_arch=(64, 64), activation="tanh", compile=True)
-    return _surefoot_work(sf.PPO(sf.make(task, num_envs, seed=0), config, device=device, seed=0), steps)
+    return _surefoot_work(
+        sf.PPO(sf.make(task, num_envs, seed=0), config, device=device, seed=0), steps
+    )
 
 
 def peer_ppo(library: str, workload: str, steps: int, device: str) -> Work:

@@ -23,6 +23,8 @@ from surefoot.core.records import Act, Rollout, Step
 from surefoot.core.settings import setting
 from surefoot.envs.env import Env
 from surefoot.envs.make import make
+from surefoot.runs.plots import plot
+from surefoot.runs.training import train
 
 __all__ = [
     "Act",
@@ -50,6 +52,8 @@ __all__ = [
     "load",
     "make",
     "nn",
+    "plot",
     "setting",
+    "train",
     "tree",
 ]

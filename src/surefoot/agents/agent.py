@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 from abc import ABC, abstractmethod
@@ -15,7 +16,8 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from surefoot.agents import checkpoint, state
+from surefoot import __version__
+from surefoot.agents import checkpoint, state, threads
 from surefoot.agents.compiler import Compiler
 from surefoot.agents.config import AgentConfig
 from surefoot.agents.prediction import predict
@@ -74,7 +76,9 @@ class Agent(ABC):
             raise ConfigError(f"{name} takes an env from surefoot.make(...), not {env!r}.")
         config = self.Config() if config is None else config
         if not isinstance(config, self.Config):
-            raise ConfigError(f"{name} takes a {self.Config.__name__}, not {type(config).__name__}.")
+            raise ConfigError(
+                f"{name} takes a {self.Config.__name__}, not {type(config).__name__}."
+            )
         self.accept(env)
         sizes = (env.observation_space, env.action_space, env.num_envs)
         self._setup(config, *sizes, networks, host.resolve_device(device or env.device), seed)
@@ -116,13 +120,16 @@ class Agent(ABC):
             def acting(obs: Tree) -> Tree | Act:
                 return policy(host.move(obs, self.device))
 
-        with contextlib.nullcontext() if grad else self.inference():
+        mode = contextlib.nullcontext() if grad else self.inference()
+        with mode, threads.suited_to(self._inventory.weight * env.num_envs // 2):
             rollout = env.rollout(steps, acting)
         self.steps += steps * env.num_envs * parallel.processes()
         done = host.to_host(rollout.done)
         if done.any():
             done &= ~host.to_host(rollout.info["diverged"])
-            columns = [host.to_host(rollout.info[k])[done] for k in ("episode_return", "step_count")]
+            columns = [
+                host.to_host(rollout.info[k])[done] for k in ("episode_return", "step_count")
+            ]
             self._recent.extend(zip(*(column.tolist() for column in columns), strict=True))
             self._episodes += int(done.sum())
         return rollout if env.device == self.device else host.move(rollout, self.device)
@@ -252,7 +259,8 @@ class Agent(ABC):
         self._compiler.prepare(self._inventory)
         self._inventory.set_training(True)
         try:
-            with self._stream, torch.enable_grad():
+            work = self._inventory.weight * getattr(self.config, "batch_size", self.num_envs)
+            with self._stream, torch.enable_grad(), threads.suited_to(work):
                 diagnostics = self.iterate()
         finally:
             self._inventory.set_training(False)
@@ -296,7 +304,7 @@ class Agent(ABC):
             "seed": self.seed,
             "steps": self.steps,
             "compiled": self._compiler.active,
-            "versions": {name: metadata.version(name) for name in ("torch", "numpy", "mujoco")},
+            "versions": _versions(),
             "policy": dict(self.policy.state_dict()),
             "training": None,
         }
@@ -364,7 +372,16 @@ def env_identity(described: Mapping[str, Any]) -> dict[str, Any]:
     identity = {**(described["arguments"] or {}), "task": described["name"]}
     engine = "serial" if described["engine"] == "parallel" else described["engine"]
     identity.update(engine=engine, num_envs=described["num_envs"])
-    return {key: value for key, value in identity.items() if key not in ("source", "seed", "workers")}
+    return {
+        key: value for key, value in identity.items() if key not in ("source", "seed", "workers")
+    }
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    """An exact resume holds only on these."""
+    packages = ("torch", "numpy", "gymnasium", "mujoco")
+    return {"surefoot": __version__} | {name: metadata.version(name) for name in packages}
 
 
 def _to_floats(values: Mapping[str, Tensor | float]) -> Metrics:

@@ -96,7 +96,13 @@ def _encode(value: Any, path: str, tensors: dict[str, Tensor], seen: dict[Any, s
 
     if isinstance(value, Tensor):
         # A module that is reachable by two names is stored once.
-        identity = (value.device, value.data_ptr() or path, value.shape, value.stride(), value.dtype)
+        identity = (
+            value.device,
+            value.data_ptr() or path,
+            value.shape,
+            value.stride(),
+            value.dtype,
+        )
         if identity not in seen:
             seen[identity] = path if path not in tensors else f"{path}#{len(tensors)}"
             stored = value.detach().cpu().clone(memory_format=torch.contiguous_format)

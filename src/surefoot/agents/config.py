@@ -29,7 +29,9 @@ class AgentConfig(metaclass=_SuggestsNames):
         "constant", "'linear' lowers the rate to 0 at schedule_steps."
     )
     schedule_steps: int | None = setting(
-        None, "The env steps over which schedules run. The command line sets it to --steps.", above=0
+        None,
+        "The env steps over which schedules run. The command line sets it to --steps.",
+        above=0,
     )
     gamma: float = setting(0.99, "The discount.", at_least=0, at_most=1)
     net_arch: tuple[int, ...] = setting((64, 64), "Hidden layer sizes of each network.", above=0)

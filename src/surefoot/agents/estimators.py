@@ -29,7 +29,9 @@ def gae(
     """
     shapes = {x.shape for x in (reward, value, final_value, terminated, done)}
     if len(shapes) > 1:
-        raise ValueError(f"gae needs tensors of one shape [T, N], not {sorted(map(tuple, shapes))}.")
+        raise ValueError(
+            f"gae needs tensors of one shape [T, N], not {sorted(map(tuple, shapes))}."
+        )
     delta = reward + gamma * torch.where(terminated, 0, final_value) - value
     if valid is not None:
         delta, done = torch.where(valid, delta, 0), done | ~valid

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot.agents import streams
+from surefoot.agents import matmul, streams
 from surefoot.core import tree
 from surefoot.core.tree import Tree
 
@@ -29,7 +29,9 @@ def obstacle(device: torch.device) -> str | None:
         return f"compiling is not supported on {device.type}"
     if device.type == "cuda" and importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
-    compiler = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    compiler = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(
+        sys.platform, "g++"
+    )
     if shutil.which(compiler) is None:
         return f"there is no C++ compiler (install {compiler}, or name one in CXX)"
     return None
@@ -44,7 +46,6 @@ class Graph:
         from torch._inductor import compile as compile_graph
         from torch.fx.experimental.proxy_tensor import make_fx
 
-        self._state = list(state)
         leaves = tree.leaves(args)
         inputs = [
             x.detach().clone(memory_format=torch.contiguous_format)
@@ -61,18 +62,20 @@ class Graph:
 
         with _undone(state, device), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # deprecations and hints from within PyTorch
-            traced = make_fx(flat)(*state, *inputs)
+            traced = make_fx(flat, matmul.replacements() if device.type == "cpu" else {})(
+                *state, *inputs
+            )
             for node in traced.graph.nodes:
                 node.meta.clear()  # Inductor works out its own
+            self._state = _drop_unused(traced, state)
             with torch.no_grad():
-                examples = [x.detach() for x in (*state, *inputs)]
+                examples = [x.detach() for x in (*self._state, *inputs)]
                 self._run: Any = compile_graph(traced, examples, options=_options(device))
                 if device.type == "cuda":
                     self._run = _Replay(self._run, self._state, inputs)
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tree:
-        with torch.no_grad():
-            outputs = self._run(*self._state, *[x.contiguous() for x in tensors])
+        outputs = self._run(*self._state, *[x.contiguous() for x in tensors])
         return tree.unflatten(self._result, outputs)
 
 
@@ -82,7 +85,7 @@ class _Replay:
     def __init__(self, run: Callable[..., Any], state: list[Tensor], inputs: list[Tensor]) -> None:
         self._inputs, self._graph = inputs, torch.cuda.CUDAGraph()
         self._sources: list[tuple[Tensor | None, int]] = [(None, 0)] * len(inputs)
-        stream = torch.cuda.Stream(state[0].device)
+        stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for _ in range(2):  # tunes the kernels and sets up cuBLAS
@@ -102,11 +105,24 @@ class _Replay:
         return [output.clone() for output in self._outputs]
 
 
+def _drop_unused(traced: Any, state: Sequence[Tensor]) -> list[Tensor]:
+    """Remove the state that a graph never touches from its inputs, and return the rest."""
+    used = []
+    for node, tensor in zip(traced.graph.find_nodes(op="placeholder"), state, strict=False):
+        if node.users:
+            used.append(tensor)
+        else:
+            traced.graph.erase_node(node)
+    traced.graph.set_codegen(torch.fx.graph.CodeGen())
+    traced.recompile()
+    return used
+
+
 @functools.cache
 def _options(device: torch.device) -> dict[str, Any]:
     if device.type != "cpu":
         return {}
-    return {"cpp_wrapper": True, "cpp.use_decompose_tanh": True}
+    return {"cpp_wrapper": True, "size_asserts": False, "cpp.use_decompose_tanh": True}
 
 
 @contextlib.contextmanager

@@ -82,7 +82,9 @@ def ppo_loss(
     if config.clip_range_vf is not None:
         value = value.clamp(batch.value - config.clip_range_vf, batch.value + config.clip_range_vf)
     terms = {
-        "policy_loss": -mean(torch.min(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)),
+        "policy_loss": -mean(
+            torch.min(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+        ),
         "value_loss": mean((value - batch.target).square()),
         "entropy": mean(entropy),
         "approx_kl": mean(ratio - 1 - log_ratio),
@@ -137,6 +139,7 @@ class PPO(Agent):
         )
         self._within_kl = torch.ones((), dtype=torch.bool)
         self._act, self._update = self.compiled(self._explore), self.compiled(self._minimize)
+        self._score = self.compiled(self._evaluate)
 
     def iterate(self) -> dict[str, Tensor]:
         config = self.config
@@ -197,8 +200,10 @@ class PPO(Agent):
         size = max(config.batch_size, 2**22 // spaces.nbytes(self.observation_space))
         judged = []
         for start in range(0, len(action), size):
-            now, then, taken = tree.map(lambda x, i=start: x[i : i + size], (obs, final_obs, action))
-            judged.append((self.policy.actor(now).log_prob(taken), self.critic(now), self.critic(then)))
+            now, then, taken = tree.map(
+                lambda x, i=start: x[i : i + size], (obs, final_obs, action)
+            )
+            judged.append(self._score(now, then, taken))
         log_prob, value, final_value = (torch.cat(column) for column in zip(*judged, strict=True))
         advantage, target = gae(
             reward * config.reward_scale,
@@ -212,11 +217,18 @@ class PPO(Agent):
         )
         return Batch(obs, action, log_prob, value, advantage.ravel(), target.ravel(), valid.ravel())
 
+    def _evaluate(self, obs: Tree, final_obs: Tree, action: Tensor) -> tuple[Tensor, ...]:
+        return self.policy.actor(obs).log_prob(action), self.critic(obs), self.critic(final_obs)
+
     def _minimize(self, data: Batch, rows: Tensor) -> dict[str, Tensor]:
         batch = tree.map(lambda x: x[rows], data)
         choice = self.policy.actor(batch.obs)
         loss, terms = ppo_loss(
-            choice.log_prob(batch.action), choice.entropy(), self.critic(batch.obs), batch, self.config
+            choice.log_prob(batch.action),
+            choice.entropy(),
+            self.critic(batch.obs),
+            batch,
+            self.config,
         )
         terms = tree.map(torch.detach, terms)
         if self.config.target_kl is not None:

@@ -50,7 +50,9 @@ def predict(
     action = policy(rows) if deterministic else policy(rows, deterministic=False)
     action = action.reshape(batch + action.shape[1:])
     first = given[0].value
-    return host.to_tensor(action, first.device) if torch.is_tensor(first) else host.to_host(action)[()]
+    return (
+        host.to_tensor(action, first.device) if torch.is_tensor(first) else host.to_host(action)[()]
+    )
 
 
 def device_of(module: nn.Module) -> torch.device:

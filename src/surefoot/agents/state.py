@@ -8,6 +8,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from surefoot.agents import threads
 from surefoot.bridge import host
 from surefoot.core import tree
 from surefoot.core.errors import warn
@@ -29,6 +30,7 @@ class Inventory:
             tensors += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
             tables += [module._modules, module._parameters, module._buffers]
         self.tensors = list(dict.fromkeys(tensors))
+        self.weight = threads.weight(self.modules)
         self._owner, self._size = owner, len(owner)
         self._trained = [tensor.requires_grad for tensor in self.tensors]
         self._entries = [
@@ -88,7 +90,9 @@ def restore(current: Any, saved: Tree, device: torch.device, *, resized: bool = 
     """
     if isinstance(current, nn.Module):
         fresh = {name: x for name, x in current.named_buffers(remove_duplicate=False) if resized}
-        kept = {name: x for name, x in fresh.items() if name in saved and x.shape != saved[name].shape}
+        kept = {
+            name: x for name, x in fresh.items() if name in saved and x.shape != saved[name].shape
+        }
         current.load_state_dict(saved | kept)
     elif _stateful(current):
         current.load_state_dict(saved)

@@ -6,6 +6,7 @@ source is reused and no result is read too early. Nothing float64 reaches a devi
 
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -56,16 +57,19 @@ def capacity(device: torch.device) -> float:
     return torch.mps.recommended_max_memory() if device.type == "mps" else host_memory()
 
 
-def to_device(array: Any, device: torch.device) -> torch.Tensor:
-    """A new tensor with a NumPy array's values. Floats become float32."""
-    tensor = torch.from_numpy(np.array(array, _tensor_dtype(array.dtype), order="C"))
-    return tensor if device.type == "cpu" else tensor.to(device)
+def sender(device: torch.device) -> Callable[[np.ndarray], torch.Tensor]:
+    """A function that makes a new tensor on `device` from an array. Floats become float32."""
+
+    def copy(array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array.astype(_tensor_dtype(array.dtype), "C"))
+
+    return copy if device == CPU else lambda array: copy(array).to(device)
 
 
 def to_host(value: Any) -> np.ndarray:
     """A new array with the values of any tensor, array or nested list."""
     if isinstance(value, torch.Tensor):
-        if value.dtype.is_floating_point and value.dtype.itemsize < 4:  # NumPy has no bfloat16
+        if value.dtype.itemsize < 4 and value.is_floating_point():  # NumPy has no bfloat16
             value = value.float()
         if not value.is_cpu:
             value = value.detach().contiguous().cpu()
@@ -76,7 +80,7 @@ def to_host(value: Any) -> np.ndarray:
 def to_tensor(value: Any, device: torch.device) -> torch.Tensor:
     """A tensor or array as a tensor on `device`, with its graph. Floats become float32."""
     if not isinstance(value, torch.Tensor):
-        return to_device(np.asarray(value), device)
+        return sender(device)(np.asarray(value))
     if value.dtype is not torch.float32 and value.is_floating_point():
         value = value.float()
     if value.device == device:

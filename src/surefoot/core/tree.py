@@ -1,26 +1,37 @@
 """Trees: a leaf, or dicts, tuples, lists and dataclasses of trees. `None` holds no leaf."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 Tree = Any
 
+_LEAF_TYPES: set[type] = set()
+"""Types already known to be leaves. Trees are walked on every env step, so this is worth it."""
+
 
 def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     """Apply `fn` to each leaf of `tree` and the matching leaves of `rest`, matched by key."""
+    if type(tree) in _LEAF_TYPES:
+        return fn(tree, *rest)
     if isinstance(tree, dict):
         return {key: map(fn, value, *[r[key] for r in rest]) for key, value in tree.items()}
     if isinstance(tree, (tuple, list)):
         parts = [map(fn, *children) for children in zip(tree, *rest, strict=True)]
         return tree._make(parts) if hasattr(tree, "_make") else type(tree)(parts)
-    if hasattr(tree, "__dataclass_fields__"):
+    if hasattr(type(tree), "__dataclass_fields__"):
         return type(tree)(**map(fn, _fields(tree), *[_fields(r) for r in rest]))
-    return None if tree is None else fn(tree, *rest)
+    if tree is None:
+        return None
+    _LEAF_TYPES.add(type(tree))
+    return fn(tree, *rest)
 
 
 def leaves(tree: Tree) -> list[Any]:
     """The leaves, in the order that `map` visits them."""
+    if type(tree) in _LEAF_TYPES:
+        return [tree]
     found: list[Any] = []
     map(found.append, tree)
     return found
@@ -38,7 +49,7 @@ def paths(tree: Tree) -> dict[str, Any]:
 
 
 def _walk(tree: Tree, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    if hasattr(tree, "__dataclass_fields__"):
+    if hasattr(type(tree), "__dataclass_fields__"):
         tree = _fields(tree)
     if isinstance(tree, (dict, tuple, list)):
         for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
@@ -48,4 +59,9 @@ def _walk(tree: Tree, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], 
 
 
 def _fields(record: Any) -> Mapping[str, Any]:
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    return {name: getattr(record, name) for name in _field_names(type(record))}  # type: ignore[arg-type]
+
+
+@functools.cache
+def _field_names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]

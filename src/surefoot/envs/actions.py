@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary
 
 from surefoot.bridge.host import to_host
 from surefoot.core import spaces
 from surefoot.core.errors import ActionError
 from surefoot.core.tree import Tree
+from surefoot.envs.episodes import NUMPY
 
 NON_FINITE = (
     "The action for slot {slot} holds NaN or infinity. Look for the cause in the policy: its "
@@ -18,23 +18,19 @@ NON_FINITE = (
 )
 
 
-def batched(action: Tree, space: Space, num_envs: int) -> Tree:
-    """The action with its structure and shapes checked and a batch axis. Reads no values."""
-    return _batched(action, spaces.as_tree(space), num_envs)
-
-
-def _batched(action: Any, space: Any, num_envs: int) -> Tree:
+def batched(action: Tree, space: Tree, num_envs: int) -> Tree:
+    """The action with a batch axis, checked against a tree of spaces. Reads no values."""
     if isinstance(space, dict):
         if not hasattr(action, "keys") or action.keys() != space.keys():
             raise ActionError(f"The action must be a dict with the keys {list(space)}.")
-        return {key: _batched(action[key], child, num_envs) for key, child in space.items()}
+        return {key: batched(action[key], child, num_envs) for key, child in space.items()}
     if isinstance(space, tuple):
         if not isinstance(action, (tuple, list)) or len(action) != len(space):
             raise ActionError(f"The action must be a tuple of {len(space)} batches.")
-        return tuple(_batched(a, s, num_envs) for a, s in zip(action, space, strict=True))
+        return tuple(batched(a, s, num_envs) for a, s in zip(action, space, strict=True))
     if not isinstance(action, torch.Tensor):
         action = _as_array(action)
-    shape, expected = tuple(action.shape), (num_envs, *space.shape)
+    shape, expected = action.shape, (num_envs, *space.shape)
     if shape == expected:
         return action
     if num_envs == 1 and shape == space.shape:
@@ -43,7 +39,7 @@ def _batched(action: Any, space: Any, num_envs: int) -> Tree:
     if isinstance(space, Discrete) and shape[-1:] == (space.n,) and space.n > 1:
         cure = "Discrete actions are integers, not one-hot rows or logits: take argmax(-1)."
     raise ActionError(
-        f"The action has shape {shape}, but {num_envs} envs of {space} need {expected}. {cure}"
+        f"The action has shape {tuple(shape)}, but {num_envs} envs of {space} need {expected}. {cure}"
     )
 
 
@@ -69,7 +65,7 @@ def checked(space: Any, action: Any) -> np.ndarray:
             with np.errstate(over="ignore"):
                 values = values.astype(space.dtype)
         finite = np.isfinite(values)
-        if np.count_nonzero(finite) != finite.size:
+        if not NUMPY.surely(finite):
             raise ActionError(NON_FINITE.format(slot=np.argwhere(~finite)[0, 0]))
         return values
     if values.dtype.kind == "f" and not isinstance(space, MultiBinary):
@@ -77,11 +73,15 @@ def checked(space: Any, action: Any) -> np.ndarray:
             f"Actions of {space} are integers, but these are {values.dtype}. Pass indices, such "
             "as the argmax of logits or of a one-hot row, as an integer tensor."
         )
+    if isinstance(space, Discrete):  # the usual case, where Python is quicker than NumPy
+        chosen, start = values.tolist(), int(space.start)
+        if start <= min(chosen) and max(chosen) < start + int(space.n):
+            return values.astype(space.dtype, copy=False)
     low, high = spaces.integer_range(space)
     valid = (values >= low) & (values <= high)
     if values.dtype.kind == "f":
         valid &= values == np.round(values)
-    if np.count_nonzero(valid) != valid.size:
+    if not valid.all():
         slot = np.argwhere(~valid)[0, 0]
         raise ActionError(
             f"The action {values[slot].tolist()} for slot {slot} is out of range for {space}. "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Self
@@ -96,32 +97,20 @@ class Env(ABC):
             "Take fewer steps at a time.",
             host.capacity(self.device),
         )
-        seen, acts, results = [], [], []
-        obs = self.observe()
+        first, acts, results = self.observe(), [], []
+        obs = tree.map(torch.clone, first)  # the policy may write to its input
         for _ in range(steps):
-            seen.append(tree.map(torch.clone, obs))  # the policy may write to its input
             act = self._random_action() if policy is None else policy(obs)
             action, extras = (act.action, act.extras) if isinstance(act, Act) else (act, {})
-            action = actions.batched(action, self.action_space, self.num_envs)
-            result = self.step(action)
-            acts.append(tree.map(self._keep, (action, extras)))
+            action = actions.batched(action, self._action_spaces, self.num_envs)
+            result, obs = self._advance(action)
+            acts.append((tree.map(self._keep, action), tree.map(self._keep, extras)))
             results.append(result)
-            obs = result.obs
         self.check()
-        done = [result.done for result in results]
-        info = infos.align(torch, [result.info for result in results], done)
-        action, extras = _stack(acts)
-        return Rollout(
-            obs=_stack(seen),
-            action=action,
-            reward=torch.stack([result.reward for result in results]),
-            terminated=torch.stack([result.terminated for result in results]),
-            truncated=torch.stack([result.truncated for result in results]),
-            done=torch.stack(done),
-            final_obs=_stack([result.final_obs for result in results]),
-            info={key: torch.stack(column) for key, column in info.items()},
-            extras=extras,
-        )
+        action, extras = tree.map(lambda *leaves: torch.stack(leaves), *acts)
+        stacked = self._stack(results)
+        stacked.obs = tree.map(lambda a, b: torch.cat([a[None], b[:-1]]), first, stacked.obs)
+        return Rollout(**vars(stacked), action=action, extras=extras)
 
     def __enter__(self) -> Self:
         return self
@@ -132,10 +121,22 @@ class Env(ABC):
     def __repr__(self) -> str:
         return f"<Env {self.name}: {self.num_envs} slots on {self.engine}, to {self.device}>"
 
+    @functools.cached_property
+    def _action_spaces(self) -> Tree:
+        return spaces.as_tree(self.action_space)
+
     @property
     def _root(self) -> Any:
         """The env beneath any transforms."""
         return self
+
+    def _advance(self, action: Tree) -> tuple[Step, Tree]:
+        """One step of a rollout: a record for `_stack`, and observations for the policy to keep."""
+        step = self.step(action)
+        return step, tree.map(torch.clone, step.obs)
+
+    def _stack(self, steps: list[Step]) -> Step:
+        return stack_steps(torch, steps)
 
     def _keep(self, value: Any) -> torch.Tensor:
         """A copy, since a policy may reuse the memory of its outputs."""
@@ -150,5 +151,12 @@ class Env(ABC):
         return self._sampler.sample()
 
 
-def _stack(trees: list[Tree]) -> Tree:
-    return tree.map(lambda *leaves: torch.stack(leaves), *trees)
+def stack_steps(xp: Any, steps: list[Step]) -> Step:
+    """Steps of NumPy arrays or of tensors as one, time first."""
+    stack = np.array if xp is np else torch.stack
+    info = infos.align(xp, [step.info for step in steps], [step.done for step in steps])
+    columns = {
+        name: tree.map(lambda *leaves: stack(leaves), *[getattr(step, name) for step in steps])
+        for name in vars(steps[0]).keys() - {"info"}
+    }
+    return Step(**columns, info={key: stack(column) for key, column in info.items()})

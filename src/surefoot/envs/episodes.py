@@ -45,13 +45,19 @@ class Ops:
 
     def maybe(self, mask: Array) -> bool:
         """False only if no entry is set."""
-        return bool(np.count_nonzero(mask))
+        return b"\1" in mask.tobytes()  # on a small batch, several times quicker than any()
+
+    def surely(self, mask: Array) -> bool:
+        """True only if every entry is set."""
+        return b"\0" not in mask.tobytes()
 
     def repeat(self, times: int, body: Callable[[Any], Any], carry: Any) -> Any:
         for _ in range(times):
             carry = body(carry)
         return carry
 
+
+NUMPY = Ops()
 
 Simulate = Callable[[Any, Array | None], tuple[Any, Tick]]
 """Steps a state. Slots outside the mask have ended: what it gives for them is ignored."""
@@ -66,7 +72,7 @@ def advance(
     def tick(state: Any, last_obs: Tree, ticks: Array, live: Array | None) -> tuple[Any, Tick]:
         state, result = simulate(state, live)
         if limit is not None:
-            result = result._replace(truncated=result.truncated | (ticks >= limit))
+            result = Tick(*result[:3], result.truncated | (ticks >= limit), *result[4:])
         return state, _contain(ops, result, last_obs)
 
     def again(carry: tuple[Any, Array, Tick]) -> tuple[Any, Array, Tick]:
@@ -92,7 +98,11 @@ def advance(
 
 def restart(xp: Any, ledger: Ledger, mask: Array, obs: Tree) -> Ledger:
     """The ledger with new episodes, which start at `obs`, in the slots of `mask`."""
-    return Ledger(select(xp, mask, obs, ledger.obs), *(xp.where(mask, 0, x) for x in ledger[1:]))
+    going = ~mask
+    counts = (ledger.ticks * going, ledger.step_count * going)
+    return Ledger(
+        select(xp, mask, obs, ledger.obs), *counts, xp.where(mask, 0, ledger.episode_return)
+    )
 
 
 def report(result: Tick, ended: Ledger, next_obs: Tree) -> Step:
@@ -122,17 +132,15 @@ def per_row(mask: Array, like: Array) -> Array:
 def non_finite(ops: Ops, values: Tree, found: Array) -> Array:
     """`found`, with the slots added in which a leaf of `values` holds NaN or infinity."""
     for leaf in tree.leaves(values):
-        if leaf.dtype.kind == "f":
-            bad = ~ops.xp.isfinite(leaf)
-            if ops.maybe(bad):
-                found = found | bad.any(axis=tuple(range(1, bad.ndim)))
+        if leaf.dtype.kind == "f" and not ops.surely(finite := ops.xp.isfinite(leaf)):
+            found = found | ~finite.all(axis=tuple(range(1, leaf.ndim)))
     return found
 
 
 def _contain(ops: Ops, result: Tick, last_obs: Tree) -> Tick:
     """End each diverged episode as truncated, with no reward, on its last finite observation."""
     xp = ops.xp
-    diverged = non_finite(ops, (result.obs, result.reward), result.diverged)
+    diverged = non_finite(ops, result.reward, non_finite(ops, result.obs, result.diverged))
     if not ops.maybe(diverged):
         return result
     blank = tree.map(xp.zeros_like, result.info)

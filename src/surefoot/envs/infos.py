@@ -4,6 +4,7 @@ An entry that only some slots or steps report is zero elsewhere, and comes with 
 same name with a leading underscore, as in Gymnasium's vector envs.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ def flatten(info: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for key, value in info.items():
         name = f"{prefix}{key}"
-        if hasattr(value, "items"):
+        if type(value) is not np.ndarray and hasattr(value, "items"):
             flat.update(flatten(value, f"{name}/"))
         else:
             flat[f"sim/{name}" if name in RESERVED else name] = value
@@ -51,11 +52,11 @@ def align(xp: Any, parts: Sequence[Mapping[str, Any]], like: Sequence[Any]) -> d
     shape varies cannot be an array, and is left out.
     """
     columns: dict[str, list[Any]] = {}
-    for key in dict.fromkeys(key for part in parts for key in part):
+    for key in dict.fromkeys(itertools.chain.from_iterable(parts)):
         if key in columns:  # a mask, filled along with its entry
             continue
         present = [part[key] for part in parts if key in part]
-        if len({value.shape[1:] for value in present}) > 1:
+        if len({shape[1:] for shape in {value.shape for value in present}}) > 1:
             continue
         if len(present) == len(parts):
             columns[key] = present

@@ -29,6 +29,7 @@ class _Request:
     """The arguments of `make`, checked."""
 
     name: str
+    named: bool
     num_envs: int
     engine: str
     device: torch.device
@@ -104,13 +105,16 @@ def make(
     num_envs = whole_number("num_envs", num_envs, 1)
     if isinstance(source, (list, tuple)):
         if not source or num_envs not in (1, len(source)):
-            raise ConfigError(f"{len(source)} factories cannot fill {num_envs} slots: give one each.")
+            raise ConfigError(
+                f"{len(source)} factories cannot fill {num_envs} slots: give one each."
+            )
         num_envs = len(source)
     require_memory(1024 * num_envs, f"{num_envs:,} envs", "Lower num_envs.")
-    if max_episode_steps is not None and max_episode_steps != -1:
+    if max_episode_steps not in (None, -1):
         max_episode_steps = whole_number("max_episode_steps (-1 for none)", max_episode_steps, 1)
     request = _Request(
         name=_name(source),
+        named=isinstance(source, str),
         num_envs=num_envs,
         engine=engine,
         device=resolve_device(device),
@@ -155,7 +159,9 @@ def _from_gymnasium_id(name: str, request: _Request) -> Env:
     factory = functools.partial(gymnasium_ids.build, spec, request.env_kwargs)
     obstacle = gymnasium_v5.obstacle(spec, request.env_kwargs)
     if obstacle or request.engine in ("serial", "parallel"):
-        return _from_factories([factory] * request.num_envs, request, spec.max_episode_steps, obstacle)
+        return _from_factories(
+            [factory] * request.num_envs, request, spec.max_episode_steps, obstacle
+        )
     request.choose("native", ("native", "serial", "parallel"))
     with factory() as template:
         task = gymnasium_v5.from_env(spec, template.unwrapped, request.env_kwargs)
@@ -168,8 +174,10 @@ def _from_factories(
 ) -> Env:
     auto = "serial" if request.workers is None else "parallel"
     engine = request.choose(auto, ("serial", "parallel"), obstacle or "")
-    runner = Runner(GymSimulator(factories), request.limit(limit), request.action_repeat)
-    return HostEnv(runner, request.name, engine, request.num_envs, request.device, request.seed)
+    simulator = GymSimulator(factories)
+    runner = Runner(simulator, request.limit(limit), request.action_repeat)
+    name = request.name if request.named else simulator.name
+    return HostEnv(runner, name, engine, request.num_envs, request.device, request.seed)
 
 
 def _from_task(task: Task, request: _Request) -> Env:
@@ -200,7 +208,7 @@ def _name(source: Any) -> str:
 def _as_json(request: _Request, engine: str) -> dict[str, Any] | None:
     """The arguments that build the same env, less the device. None if JSON cannot hold them."""
     arguments = {**vars(request), "source": request.name, "engine": engine}
-    del arguments["name"], arguments["device"]
+    del arguments["name"], arguments["named"], arguments["device"]
     try:
         return json.loads(json.dumps(arguments, default=lambda value: value.item()))
     except (TypeError, ValueError, AttributeError):

@@ -36,7 +36,7 @@ class RootEnv(Env):
 
     def __init__(self, name: str, engine: str, num_envs: int, device: torch.device, seed: Any):
         self.name, self.engine, self.num_envs, self.device = name, engine, num_envs, device
-        self._seed = seeding.resolve(seed)
+        self._seed, self._seed_given = seeding.resolve(seed), seed is not None
         self._random = np.random.default_rng()
         self._seeded = self._running = self._closed = False
         self._moves = 0
@@ -90,17 +90,7 @@ class RootEnv(Env):
         return self._observe()
 
     def step(self, action: Tree) -> Step:
-        if not self._running:
-            self._require_open()
-            raise SimulatorError(
-                f"{self.name} has not been reset since it was made, or since a step failed. "
-                "Call env.reset() before env.step()."
-            )
-        step = self._step(actions.batched(action, self.action_space, self.num_envs))
-        self._moves += 1
-        if self._moves % CHECK_EVERY == 0:
-            self.check()
-        return step
+        return self._move(actions.batched(action, self._action_spaces, self.num_envs))
 
     def observe(self) -> Tree:
         return self._observe() if self._running else self.reset()
@@ -157,6 +147,19 @@ class RootEnv(Env):
         if not self._closed:
             self._closed, self._running = True, False
             self._close()
+
+    def _move(self, action: Tree) -> Step:
+        if not self._running:
+            self._require_open()
+            raise SimulatorError(
+                f"{self.name} has not been reset since it was made, or since a step failed. "
+                "Call env.reset() before env.step()."
+            )
+        step = self._step(action)
+        self._moves += 1
+        if self._moves % CHECK_EVERY == 0:
+            self.check()
+        return step
 
     def _count(self, kind: str, per_slot: np.ndarray) -> None:
         """Add to a count of faults, and warn of the first."""

@@ -40,7 +40,12 @@ class ActionMap(nn.Module):
         bounded = (low > -_UNBOUNDED) & (high < _UNBOUNDED)
         self.bounded = bool(bounded.all())
         start, end = np.where(bounded, low, -1), np.where(bounded, high, 1)
-        values = {"low": low, "high": high, "center": (start + end) / 2, "radius": (end - start) / 2}
+        values = {
+            "low": low,
+            "high": high,
+            "center": (start + end) / 2,
+            "radius": (end - start) / 2,
+        }
         dtype = torch.float32 if self.continuous else torch.int64
         for name, value in values.items():
             self.register_buffer(name, torch.tensor(value).to(dtype), persistent=False)

@@ -66,14 +66,18 @@ def mlp(
     With `members`, that many independent networks, whose output is `[members, B, ...]`.
     """
     sizes = [in_features, *hidden]
-    weights = (members or 1) * sum(a * b for a, b in itertools.pairwise([*sizes, out_features or 0]))
+    weights = (members or 1) * sum(
+        a * b for a, b in itertools.pairwise([*sizes, out_features or 0])
+    )
     # Weights, gradients, Adam's two moments and two temporaries, of four bytes each.
     require_memory(24 * weights, f"A network of {weights:,} weights", "Use a smaller net_arch.")
     layers = nn.Sequential()
     for fan_in, fan_out in itertools.pairwise(sizes):
         layers.append(linear(fan_in, fan_out, members))
         if layer_norm:
-            layers.append(_EnsembleLayerNorm(members, fan_out) if members else nn.LayerNorm(fan_out))
+            layers.append(
+                _EnsembleLayerNorm(members, fan_out) if members else nn.LayerNorm(fan_out)
+            )
         layers.append(ACTIVATIONS[activation]())
     if out_features is not None:
         layers.append(linear(sizes[-1], out_features, members))

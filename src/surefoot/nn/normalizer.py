@@ -57,7 +57,9 @@ class Normalizer(nn.Module):
     def __init__(self, space: Space, enabled: bool = True) -> None:
         super().__init__()
         leaves = tree.paths(spaces.as_tree(space)) if enabled else {}
-        chosen = [p for p in sorted(leaves) if isinstance(leaves[p], Box) and not is_image(leaves[p])]
+        chosen = [
+            p for p in sorted(leaves) if isinstance(leaves[p], Box) and not is_image(leaves[p])
+        ]
         self.index = {path: index for index, path in enumerate(chosen)}
         self.moments = nn.ModuleList(Moments(leaves[path].shape) for path in chosen)
 

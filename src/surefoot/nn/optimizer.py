@@ -18,6 +18,9 @@ class Adam(nn.Module):
     lr: Tensor
     first_moment: Tensor
     second_moment: Tensor
+    rates: Tensor
+    mass: Tensor
+    """1 - beta ** steps for each moment, which corrects for their start at zero."""
     steps: Tensor
     skipped: Tensor
     """How many updates were left out because their gradient was not finite."""
@@ -33,9 +36,11 @@ class Adam(nn.Module):
     ) -> None:
         super().__init__()
         self.params = list(dict.fromkeys(parameters))  # a plain list: their modules own them
-        self.betas, self.eps, self.max_grad_norm = betas, eps, max_grad_norm
+        self.eps, self.max_grad_norm = eps, max_grad_norm
         size, device = sum(p.numel() for p in self.params), self.params[0].device
         self.register_buffer("lr", torch.tensor(float(lr), device=device))
+        self.register_buffer("rates", torch.tensor([1 - b for b in betas], device=device), False)
+        self.register_buffer("mass", torch.zeros(2, device=device))
         for name in ("first_moment", "second_moment"):
             self.register_buffer(name, torch.zeros(size, device=device))
         for name in ("steps", "skipped"):
@@ -62,12 +67,12 @@ class Adam(nn.Module):
         grad = torch.where(apply, grad, 0)
         self.skipped.add_(~finite)
         self.steps.add_(apply)
-        beta1, beta2 = self.betas
-        count = self.steps.clamp(min=1).float()
-        self.first_moment.lerp_(grad, apply * (1 - beta1))
-        self.second_moment.lerp_(grad.square(), apply * (1 - beta2))
-        rate = apply * self.lr / (1 - beta1**count)
-        spread = (self.second_moment / (1 - beta2**count)).sqrt() + self.eps
+        self.mass.lerp_(torch.ones_like(self.mass), apply * self.rates)
+        first_mass, second_mass = self.mass.clamp(min=1e-12)
+        self.first_moment.lerp_(grad, apply * self.rates[0])
+        self.second_moment.lerp_(grad.square(), apply * self.rates[1])
+        rate = apply * self.lr / first_mass
+        spread = (self.second_moment / second_mass).sqrt() + self.eps
         change = (rate * self.first_moment / spread).split([p.numel() for p in self.params])
         for param, part in zip(self.params, change, strict=True):
             if param.requires_grad:

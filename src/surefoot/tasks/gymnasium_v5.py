@@ -289,12 +289,16 @@ def _body(sim: Sim, name: str) -> Array:
     return sim.xpos[:, sim.model.body(name).id]
 
 
+def _flat(x: Array) -> Array:
+    return x if x.ndim == 2 else x.reshape(len(x), -1)
+
+
 def _join(*parts: Array) -> Array:
-    return np.concatenate([x if x.ndim == 2 else x.reshape(len(x), -1) for x in parts], axis=1)
+    return np.concatenate([_flat(part) for part in parts], axis=1)
 
 
 def _sum_of_squares(x: Array) -> Array:
-    return np.add.reduce(np.square(x).reshape(len(x), -1), axis=1)
+    return np.add.reduce(_flat(x * x), axis=1)
 
 
 def _norm(x: Array) -> Array:

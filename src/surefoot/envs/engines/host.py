@@ -1,17 +1,18 @@
 """The `Env` of the CPU engines: the single hand-over between NumPy and tensors."""
 
-import functools
 from typing import Any
 
 import numpy as np
 import torch
 
-from surefoot.bridge.host import to_device
-from surefoot.core import spaces, tree
+from surefoot.bridge.host import sender
+from surefoot.core import tree
 from surefoot.core.errors import warn
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.envs import actions
+from surefoot.envs.env import stack_steps
+from surefoot.envs.episodes import NUMPY
 from surefoot.envs.root import RootEnv
 
 
@@ -26,8 +27,10 @@ class HostEnv(RootEnv):
         self.observation_space = runner.observation_space
         self.action_space = runner.action_space
         self.dt = runner.dt
-        self._action_spaces = spaces.as_tree(self.action_space)
-        self._deliver = functools.partial(to_device, device=device)
+        self._deliver = sender(device)
+
+    def step(self, action: Tree) -> Step:
+        return self._hand_over(super().step(action))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         self._require_open()
@@ -41,16 +44,24 @@ class HostEnv(RootEnv):
         self._running = False  # if this is interrupted, only some slots have moved
         step = self._runner.step(action)
         self._running = True
-        if np.count_nonzero(step.info["diverged"]):
+        if NUMPY.maybe(step.info["diverged"]):
             self._count("diverged", step.info["diverged"])
+        return step
+
+    def _advance(self, action: Tree) -> tuple[Step, Tree]:
+        # A rollout stays in NumPy, and crosses to the device whole. Only observations cross now.
+        step = self._move(action)
+        return step, tree.map(self._deliver, step.obs)
+
+    def _stack(self, steps: list[Step]) -> Step:
+        return self._hand_over(stack_steps(np, steps))
+
+    def _hand_over(self, step: Step) -> Step:
         deliver = self._deliver
         return Step(
             tree.map(deliver, step.obs),
             tree.map(deliver, step.final_obs),
-            deliver(step.reward),
-            deliver(step.terminated),
-            deliver(step.truncated),
-            deliver(step.done),
+            *map(deliver, (step.reward, step.terminated, step.truncated, step.done)),
             {key: deliver(value) for key, value in step.info.items()},
         )
 

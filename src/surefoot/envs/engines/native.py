@@ -12,6 +12,7 @@ from surefoot.core.errors import ConfigError, SimulatorError, suggest
 from surefoot.core.memory import require_memory
 from surefoot.core.tree import Tree
 from surefoot.envs import infos, rendering
+from surefoot.envs.engines.mujoco_timers import Untimed
 from surefoot.envs.engines.serial import MUJOCO_RESETS
 from surefoot.envs.episodes import Tick
 from surefoot.tasks.compiled import CompiledTask
@@ -20,6 +21,7 @@ from surefoot.tasks.task import Memory, Sim
 
 _FORCES = {"cfrc_ext", "cfrc_int", "cacc"}
 """Fields that `mj_step` leaves alone. They take an `MjData` a slot and one more pass over it."""
+_ALL = slice(None)
 _NO_STAGE = mujoco.mjtStage.mjSTAGE_NONE.value
 
 
@@ -72,9 +74,11 @@ class NativeSimulator:
             return self._observe(self._view(ids), start.memory, ids)
 
     def step(self, ids: np.ndarray | None, action: Tree) -> Tick:
-        rows = slice(None) if ids is None else ids
+        rows = _ALL if ids is None else ids
         sim = self._everything if ids is None else self._view(ids)
-        memory = tree.map(lambda x: x[rows], self._memory)
+        memory = (
+            tree.map(lambda x: x[rows], self._memory) if ids is not None else dict(self._memory)
+        )
         control = self._task.control(sim, memory, action)
         self._ctrl[rows] = control.ctrl
         if control.push is not None or self._pushed:
@@ -83,8 +87,8 @@ class NativeSimulator:
         with np.errstate(all="ignore"):
             outcome = self._task.reward(sim, memory, action)
             # Copies, since these may be views of arrays that are about to change.
-            reward = np.array(outcome.reward, np.float32)
-            info = {key: np.array(value) for key, value in infos.flatten(outcome.info).items()}
+            reward = outcome.reward.astype(np.float32)
+            info = {key: value.copy() for key, value in infos.flatten(outcome.info).items()}
             never = np.zeros(sim.size, bool)
             terminated = never if outcome.terminated is None else outcome.terminated.astype(bool)
             obs = self._observe(sim, memory if outcome.memory is None else outcome.memory, rows)
@@ -133,7 +137,8 @@ class NativeSimulator:
         """Run the physics. Returns a mask, over all slots, of where it failed."""
         failed = np.zeros(self.size, bool)
         try:
-            self._batch.step(ids, self._compiled.substeps)
+            with Untimed():
+                self._batch.step(ids, self._compiled.substeps)
         except SimulationError as error:
             failed[error.ids] = True
         if np.count_nonzero(self._alarms):
@@ -148,10 +153,12 @@ class NativeSimulator:
 
     def _observe(self, sim: Sim, memory: Memory, rows: Any) -> Tree:
         """Bring the memory up to date, store it, and observe."""
-        memory = tree.map(np.array, self._task.remember(sim, memory))
-        obs = self._task.observe(sim, memory)
-        obs = tree.map(lambda space, x: np.array(x, space.dtype), self._observation_spaces, obs)
-        tree.map(lambda stored, new: stored.__setitem__(rows, new), self._memory, memory)
+        memory = self._task.remember(sim, memory)
+        obs = tree.map(_convert, self._observation_spaces, self._task.observe(sim, memory))
+        if rows is _ALL:
+            self._memory = tree.map(_convert, self._memory, memory)
+        else:
+            tree.map(lambda stored, new: stored.__setitem__(rows, new), self._memory, memory)
         return obs
 
     def _view(self, ids: np.ndarray | None, read: Any = None) -> Sim:
@@ -179,6 +186,11 @@ def attribute(owner: Any, name: str) -> Any:
         hint = suggest(name, dir(owner), "Check its spelling.")
         raise ConfigError(f"{type(owner).__name__} has no attribute {name!r}. {hint}")
     return getattr(owner, name)
+
+
+def _convert(like: Any, value: np.ndarray) -> np.ndarray:
+    """A copy in the type of an array or a space."""
+    return value.astype(like.dtype)
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

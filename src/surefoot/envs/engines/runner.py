@@ -10,9 +10,7 @@ from surefoot.core.errors import SimulatorError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.envs import episodes
-from surefoot.envs.episodes import Ledger, Tick
-
-_OPS = episodes.Ops()
+from surefoot.envs.episodes import NUMPY, Ledger, Tick
 
 
 class Simulator(Protocol):
@@ -37,7 +35,7 @@ class Simulator(Protocol):
 
 
 class Runner:
-    """A simulator with limits, restarts and statistics. Callers copy what it returns."""
+    """A simulator with limits, restarts and statistics. It never writes to what it has returned."""
 
     def __init__(self, simulator: Simulator, limit: int | None, repeat: int) -> None:
         self.simulator, self.limit, self.repeat = simulator, limit, repeat
@@ -55,8 +53,8 @@ class Runner:
         if not len(ids):
             return
         obs = self.simulator.reset(ids, None if seeds is None else seeds[ids])
-        bad = episodes.non_finite(_OPS, obs, np.zeros(len(ids), bool))
-        if _OPS.maybe(bad):
+        bad = episodes.non_finite(NUMPY, obs, np.zeros(len(ids), bool))
+        if NUMPY.maybe(bad):
             raise SimulatorError(
                 f"The reset of slot {self.simulator.first_slot + ids[bad][0]} gave an observation "
                 "with NaN or infinity. Mend the env's reset."
@@ -72,11 +70,11 @@ class Runner:
             return None, self._spread(result, ids)
 
         _, ended, result = episodes.advance(
-            _OPS, simulate, None, self.ledger, self.limit, self.repeat
+            NUMPY, simulate, None, self.ledger, self.limit, self.repeat
         )
         self.ledger = ended
         done = result.terminated | result.truncated
-        if _OPS.maybe(done):
+        if NUMPY.maybe(done):
             self.reset(None, done)
         return episodes.report(result, ended, self.ledger.obs)
 

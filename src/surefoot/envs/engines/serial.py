@@ -1,5 +1,6 @@
 """Gymnasium envs, stepped one after another. Each worker of `parallel` runs one of these too."""
 
+import collections
 import contextlib
 import copy
 import sys
@@ -19,7 +20,7 @@ from surefoot.envs.episodes import Tick
 Factory = Callable[[], gym.Env]
 
 LONGEST_REPLAY = 100_000
-"""A longer episode stops recording its actions, so that memory stays flat, and cannot resume."""
+"""An episode this long cannot resume: its first actions are dropped, so that memory stays flat."""
 MUJOCO_RESETS = slice(3, 6)
 """MuJoCo's counters of bad positions, velocities and accelerations, on which it resets itself."""
 
@@ -30,21 +31,30 @@ class Slot:
     def __init__(self, env: gym.Env) -> None:
         self.env = env
         self.start: dict[str, Any] = {}
-        self.actions: list[Any] | None = None
+        self.actions = collections.deque[tuple[Tree, int]](maxlen=LONGEST_REPLAY)
+        """Each step's batch of actions, and this slot's row in it."""
         self.alarms: np.ndarray | None = None
 
     def reset(self, seed: int | None) -> Any:
         self.start = {"seed": seed, "random": self.random_state() if seed is None else None}
-        self.actions = []
+        self.actions.clear()
         obs, _ = self.env.reset(seed=seed)
-        data = mujoco_data(self.env)
-        self.alarms = None if data is None else data.warning.number[MUJOCO_RESETS]
-        if self.alarms is not None:
+        data = mujoco_data(self.env)  # looked up each time: some envs rebuild it at a reset
+        if data is not None:
+            self.alarms = data.warning.number[MUJOCO_RESETS]
             self.alarms[:] = 0
         return obs
 
+    def recorded(self) -> Tree:
+        """The episode's actions, time first."""
+        batches, rows = zip(*self.actions, strict=True)
+        return tree.map(
+            lambda *xs: np.stack([x[i] for x, i in zip(xs, rows, strict=True)]), *batches
+        )
+
     def random_state(self) -> Any:
-        return getattr(getattr(self.env.unwrapped.np_random, "bit_generator", None), "state", None)
+        source = getattr(self.env.unwrapped.np_random, "bit_generator", None)
+        return None if source is None else source.state
 
     def set_random_state(self, state: Any) -> None:
         if state is not None:
@@ -69,14 +79,15 @@ class GymSimulator:
         first = self._slots[0].env
         self.observation_space = spaces.as_delivered(first.observation_space)
         self.action_space = first.action_space
+        self.name = first.spec.id if first.spec else type(first.unwrapped).__name__
         fps = first.metadata.get("render_fps")
         self.dt = 1 / fps if fps else None
         self._observation_spaces = spaces.as_tree(self.observation_space)
-        self._nested_action = isinstance(spaces.as_tree(self.action_space), (dict, tuple))
+        self._on_mujoco = any(mujoco_data(slot.env) is not None for slot in self._slots)
 
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
         observations = []
-        for row, index in enumerate(ids):
+        for row, index in enumerate(ids.tolist()):
             try:
                 observations.append(
                     self._slots[index].reset(None if seeds is None else int(seeds[row]))
@@ -84,39 +95,33 @@ class GymSimulator:
             except Exception as error:
                 self._name_slot(error, index)
                 raise
-        with np.errstate(over="ignore"):
-            return self._stack(observations)
+        return self._stack(observations)
 
     def step(self, ids: np.ndarray | None, action: Tree) -> Tick:
         slots = self._slots if ids is None else [self._slots[index] for index in ids]
-        # An env may write to its action, so it gets a copy of the one recorded for replay.
-        given, recorded = self._rows(tree.map(np.copy, action)), self._rows(action)
-        results = []
-        diverged = np.zeros(len(slots), bool)
+        given, results = self._rows(action), []  # copies, since an env may write to its action
         try:
             for row, slot in enumerate(slots):
                 results.append(slot.env.step(given[row]))
-                if slot.alarms is not None and np.count_nonzero(slot.alarms):
-                    diverged[row] = True
-                if slot.actions is not None:
-                    slot.actions.append(recorded[row])
-                    if len(slot.actions) > LONGEST_REPLAY:
-                        slot.actions = None
+                slot.actions.append((action, row))
         except Exception as error:
             self._name_slot(error, self._slots.index(slot))
             raise
         try:
             obs, reward, terminated, truncated, info = zip(*results, strict=True)
-            with np.errstate(over="ignore"):
-                obs, reward = self._stack(obs), np.array(reward, np.float32).reshape(len(slots))
-            terminated = np.array(terminated, bool).reshape(len(slots))
-            truncated = np.array(truncated, bool).reshape(len(slots))
+            reward = _column(reward, np.float32)
+            terminated, truncated = _column(terminated, bool), _column(truncated, bool)
         except (ValueError, TypeError) as error:
             raise SimulatorError(
                 "An env's step must return (observation, reward, terminated, truncated, info), "
                 f"with one number for the reward and for each flag ({error})."
             ) from error
-        return Tick(obs, reward, terminated, truncated, diverged, infos.gather(info))
+        diverged = np.zeros(len(slots), bool)
+        if self._on_mujoco:
+            diverged[:] = [
+                slot.alarms is not None and np.count_nonzero(slot.alarms) for slot in slots
+            ]
+        return Tick(self._stack(obs), reward, terminated, truncated, diverged, infos.gather(info))
 
     def render(self, slot: int) -> np.ndarray:
         env = self._slots[slot].env
@@ -144,8 +149,8 @@ class GymSimulator:
             {
                 "start": slot.start,
                 "random": slot.random_state(),
-                "steps": None if slot.actions is None else len(slot.actions),
-                "actions": tree.map(_stack_rows, *slot.actions) if slot.actions else None,
+                "steps": len(slot.actions) if len(slot.actions) < LONGEST_REPLAY else None,
+                "actions": slot.recorded() if slot.actions else None,
             }
             for slot in self._slots
         ]
@@ -194,23 +199,15 @@ class GymSimulator:
         check_alike(first, env, self.first_slot, self.first_slot + index)
 
     def _rows(self, action: Tree) -> Any:
-        if not self._nested_action:
-            return action
-        columns = zip(*tree.leaves(action), strict=True)
+        """A copy of each slot's action."""
+        if isinstance(action, np.ndarray):
+            return action.copy()
+        columns = zip(*[leaf.copy() for leaf in tree.leaves(action)], strict=True)
         return [tree.unflatten(action, row) for row in columns]
 
     def _stack(self, observations: Sequence[Any]) -> Tree:
-        def stack(space: gym.Space, *rows: Any) -> np.ndarray:
-            batch = np.array(rows)
-            if batch.shape[1:] != space.shape:
-                raise ValueError(f"it has shape {batch.shape[1:]}, not {space.shape}")
-            converted = batch.astype(space.dtype, copy=False)
-            if converted.dtype.kind != "f" and converted is not batch and (converted != batch).any():
-                raise ValueError(f"its values do not fit in {space.dtype}")
-            return converted
-
         try:
-            return tree.map(stack, self._observation_spaces, *observations)
+            return tree.map(_stack_leaf, self._observation_spaces, *observations)
         except (ValueError, TypeError, KeyError, IndexError) as error:
             raise SimulatorError(
                 f"An observation does not fit the space {self.observation_space}: {error}. Mend "
@@ -245,12 +242,27 @@ def mujoco_data(env: gym.Env) -> Any:
     return data if mujoco and isinstance(data, mujoco.MjData) else None
 
 
+def _stack_leaf(space: gym.Space, *rows: Any) -> np.ndarray:
+    batch = np.array(rows)
+    if batch.shape[1:] != space.shape:
+        raise ValueError(f"it has shape {batch.shape[1:]}, not {space.shape}")
+    if batch.dtype == space.dtype:
+        return batch
+    with np.errstate(over="ignore"):  # too large for float32 becomes infinite, and so diverged
+        converted = batch.astype(space.dtype)
+    if converted.dtype.kind != "f" and (converted != batch).any():
+        raise ValueError(f"its values do not fit in {space.dtype}")
+    return converted
+
+
+def _column(values: Sequence[Any], dtype: Any) -> np.ndarray:
+    """One number a slot. Some envs wrap theirs in an array."""
+    column = np.array(values, dtype)
+    return column if column.ndim == 1 else column.reshape(len(values))
+
+
 def _attribute(env: gym.Env, name: str) -> Any:
     if not env.has_wrapper_attr(name):
         hint = suggest(name, dir(env.unwrapped), "Check its spelling.")
         raise ConfigError(f"{type(env.unwrapped).__name__} has no attribute {name!r}. {hint}")
     return env.get_wrapper_attr(name)
-
-
-def _stack_rows(*rows: Any) -> np.ndarray:
-    return np.stack(rows)

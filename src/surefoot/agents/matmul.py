@@ -1,0 +1,57 @@
+"""A faster matrix product for compiled graphs on AMD processors with AVX-512.
+
+There PyTorch's MKL keeps to AVX2 and reaches half the possible speed, and oneDNN's cost a call
+is as large as a small product. Everywhere else PyTorch's own product is used.
+"""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.core.errors import brief, notify
+
+aten = torch.ops.aten
+
+torch.library.define(
+    "surefoot::matmul", "(Tensor a, Tensor b) -> Tensor", tags=[torch.Tag.flexible_layout]
+)
+torch.library.register_fake("surefoot::matmul", lambda a, b: a.new_empty(*a.shape[:2], b.shape[2]))
+
+
+@functools.cache
+def replacements() -> dict[Any, Callable[..., Any]]:
+    """What to trace in place of PyTorch's products. Empty where those are as fast."""
+    if not (_on_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"):
+        return {}
+    from torch._inductor.codecache import CppCodeCache
+
+    try:
+        CppCodeCache.load(Path(__file__).with_suffix(".cpp").read_text())
+    except Exception as error:
+        notify(f"using PyTorch's matrix product, since ours did not build ({brief(error)})")
+        return {}
+    return {aten.mm.default: _product, aten.bmm.default: _product, aten.addmm.default: _affine}
+
+
+def _product(a: Tensor, b: Tensor) -> Any:
+    if a.dtype != torch.float32 or not (a.numel() and b.numel()):
+        return NotImplemented
+    matmul = torch.ops.surefoot.matmul
+    return matmul(a, b) if a.ndim == 3 else matmul(a[None], b[None])[0]
+
+
+def _affine(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Any:
+    product = NotImplemented if scales else _product(a, b)
+    return product if product is NotImplemented else product + bias
+
+
+def _on_amd() -> bool:
+    try:
+        with open("/proc/cpuinfo") as file:
+            return "AuthenticAMD" in file.read(256)
+    except OSError:
+        return False

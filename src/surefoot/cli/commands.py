@@ -1,0 +1,109 @@
+"""What each command does."""
+
+import json as json_format
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from surefoot.agents.agent import Agent
+from surefoot.agents.evaluation import evaluate
+from surefoot.agents.loading import LATEST, load
+from surefoot.agents.shipped import SHIPPED
+from surefoot.cli.flags import read_env_kwargs
+from surefoot.core.errors import ConfigError
+from surefoot.core.settings import whole_number
+from surefoot.envs import catalog
+from surefoot.envs.env import Env
+from surefoot.runs import experiment, folder, plots, tables
+from surefoot.runs.training import run_in_folder
+
+
+def train(config: str | None = None, **flags: Any) -> None:
+    if "env_kwargs" in flags:
+        flags["env_kwargs"] = read_env_kwargs(flags["env_kwargs"])
+    _train({} if config is None else tables.read(Path(config)), **flags)
+
+
+def resume(run: str, **flags: Any) -> None:
+    _train(folder.read_settings(Path(run)), out=run, **flags)
+
+
+def _train(
+    stored: dict[str, Any], out: Any = None, save_every: Any = 60, quiet: bool = False, **flags: Any
+) -> None:
+    run = experiment.resolve(stored, flags)
+    agent = experiment.build_agent(run)
+    with agent.env:
+        # What the user typed, such as module:name, is what rebuilds the run.
+        typed = {key: run[key] for key in ("task", *experiment.ENV_KEYS) if key in run}
+        record = typed | experiment.describe(agent, run["steps"]) | {"task": run["task"]}
+        record |= {"algorithm": run["algorithm"]} if ":" in run["algorithm"] else {}
+        record.pop("made_in_python", None)
+        if not tables.writable(record):
+            raise ConfigError("TOML has no null, so env_kwargs cannot hold one. Leave it out.")
+        path = run_in_folder(agent, record, out, save_every=save_every, progress=not quiet)
+    if not quiet:
+        print(f"Saved {path} at {agent.steps:,} steps. Its learning curve is {path / folder.CURVE}")
+
+
+def evaluate_run(
+    episodes: Any, json: bool, stochastic: bool, seed: Any, engine: Any, **which: Any
+) -> None:
+    episodes = whole_number("episodes", episodes, 1)
+    agent, run = _open(**which)
+    with _env_to_play(run, min(episodes, 64), engine) as env:
+        seed = whole_number("seed", seed, 0)
+        result = evaluate(agent, env, episodes, seed=seed, deterministic=not stochastic)
+    if json:
+        print(json_format.dumps({"mean": result.mean, "std": result.std, **vars(result)}))
+    else:
+        length = sum(result.lengths) / episodes
+        print(
+            f"Return {result.mean:,.1f} ± {result.std:,.1f} over {episodes} episodes of {length:,.0f} steps"
+        )
+
+
+def plot(runs: list[str], out: str, metric: str, x: str) -> None:
+    plots.plot(runs, out, metric=metric, x=x)
+    print(f"Saved {out}")
+
+
+def list_tasks(pattern: str) -> None:
+    print(f"Algorithms: {', '.join(SHIPPED)}\n")
+    print(f"{'Task':<44}{'Engines':<27}Recipes")
+    for name, engines in catalog.tasks().items():
+        if pattern.lower() in name.lower():
+            tuned = [algorithm for algorithm, known in tables.recipes().items() if name in known]
+            print(f"{name:<44}{', '.join(engines):<27}{', '.join(tuned)}".rstrip())
+
+
+def _open(
+    run: str, best: bool, imports: list[str], device: str = "cpu"
+) -> tuple[Agent, dict[str, Any]]:
+    """The agent of a run folder or a checkpoint, and the settings of its env."""
+    for module in imports:
+        experiment.import_module(module)
+    path = Path(run)
+    if path.is_dir():
+        stored = folder.read_settings(path)
+        settings = experiment.resolve(stored)  # also imports a user's own algorithm
+        return load(path / (folder.BEST if best else LATEST), device=device), settings
+    agent = load(path, device=device)
+    arguments = agent._saved_env["arguments"]
+    named = arguments is not None and ":" not in arguments["source"]
+    settings = {**(arguments or {}), "task": agent._saved_env["name"], "made_in_python": not named}
+    return agent, {"seed": None, **settings, "env_seed": None, "device": "cpu"}
+
+
+def _env_to_play(run: dict[str, Any], num_envs: int, engine: str | None) -> Env:
+    changes = {"num_envs": num_envs, "device": "cpu", "requires_grad": False, "workers": None}
+    return experiment.build_env(run, **changes, engine=engine or run.get("engine", "auto"))
+
+
+COMMANDS: dict[str, Callable[..., int | None]] = {
+    "train": train,
+    "resume": resume,
+    "eval": evaluate_run,
+    "plot": plot,
+    "list": list_tasks,
+}

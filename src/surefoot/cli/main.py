@@ -1,0 +1,160 @@
+"""Parses the command line. PyTorch is imported only once a command needs it."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from surefoot import __version__
+from surefoot.core.errors import ConfigError, SurefootError, SurefootWarning, notify, suggest
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake as one line."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See: {self.prog} --help")
+
+    def parse_all(self, argv: Sequence[str]) -> argparse.Namespace:
+        args, extra = self.parse_known_args(argv)
+        if extra:
+            flags = [flag for action in args.parser._actions for flag in action.option_strings]
+            hint = suggest(extra[0].partition("=")[0], flags, f"See: {args.parser.prog} --help")
+            raise ConfigError(f"{args.parser.prog} does not take {extra[0]!r}. {hint}")
+        return args
+
+
+def build_parser() -> tuple[Parser, Parser]:
+    """The whole parser, and that of `train`, to which an algorithm's flags are added later."""
+    parser = Parser(prog="surefoot", description="Reinforcement learning on any simulator.")
+    parser.add_argument("--version", action="version", version=f"surefoot {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str, **options: Any) -> Parser:
+        sub = commands.add_parser(name, help=summary, description=summary, **options)
+        sub.set_defaults(parser=sub)
+        return sub
+
+    def of_a_policy(name: str, summary: str) -> Parser:
+        sub = command(name, summary)
+        sub.add_argument("run", metavar="RUN", help="a run folder or a checkpoint")
+        sub.add_argument("--best", action="store_true", help="the run's best policy, not its last")
+        sub.add_argument(
+            "--import",
+            dest="imports",
+            action="append",
+            default=[],
+            metavar="MODULE",
+            help="a module that defines your algorithm or registers your env",
+        )
+        return sub
+
+    train = command(
+        "train",
+        "Train an agent, into a run folder.",
+        argument_default=argparse.SUPPRESS,
+        epilog="Settings come from the defaults, the shipped recipe, --config and the flags, each "
+        "overriding the last. `surefoot train ppo --help` adds that algorithm's settings.",
+    )
+    train.add_argument("algorithm", nargs="?", help="ppo, sac, sunrise, shac, or module:Class")
+    train.add_argument("task", nargs="?", help="a name from `surefoot list`, or module:name")
+    train.add_argument("--out", metavar="RUN", help="the run folder; resumes it if it exists")
+    train.add_argument("--config", metavar="FILE", help="a TOML file of settings")
+    train.add_argument("--seed", metavar="S", help="by default a random one, which is recorded")
+    train.add_argument("--num-envs", metavar="N", help="how many envs step together")
+    train.add_argument("--engine", metavar="E", help="auto, serial, parallel, native or jax")
+    train.add_argument("--max-episode-steps", metavar="N", help="the step limit; -1 for none")
+    train.add_argument("--action-repeat", metavar="N", help="simulator steps an action")
+    train.add_argument(
+        "--randomize",
+        action=argparse.BooleanOptionalAction,
+        help="use the task's domain randomization",
+    )
+    train.add_argument(
+        "--env-kwargs",
+        nargs="+",
+        action="extend",
+        metavar="KEY=VALUE",
+        help="options for the simulator, or one JSON object",
+    )
+    resume = command("resume", "Go on with a stopped run.", argument_default=argparse.SUPPRESS)
+    resume.add_argument("run", metavar="RUN", help="the run folder")
+    for sub in (train, resume):
+        sub.add_argument("--steps", metavar="N", help="env steps in all, such as 200k or 1e6")
+        sub.add_argument("--device", metavar="D", help="cpu, cuda, mps or auto")
+        sub.add_argument("--workers", metavar="N", help="processes, or native's threads")
+        sub.add_argument("--save-every", metavar="SECONDS", help="between checkpoints (60)")
+        sub.add_argument("--quiet", action="store_true", help="show no progress")
+
+    evaluate = of_a_policy("eval", "Score a trained policy.")
+    evaluate.add_argument("--episodes", default=10, metavar="N", help="how many to play (10)")
+    evaluate.add_argument("--json", action="store_true", help="print mean, std, returns, lengths")
+    evaluate.add_argument("--stochastic", action="store_true", help="sample the actions")
+    evaluate.add_argument("--device", default="cpu", metavar="D", help="cpu, cuda, mps or auto")
+    for sub in (evaluate,):
+        sub.add_argument("--seed", default=0, metavar="S", help="seeds the episodes (0)")
+        sub.add_argument("--engine", metavar="E", help="by default the one that it trained on")
+
+    plot = command("plot", "Chart runs together, with seeds as a median and a band.")
+    plot.add_argument("runs", nargs="+", metavar="RUN", help="run folders")
+    plot.add_argument("--out", default="plot.png", metavar="FILE", help="the picture (plot.png)")
+    plot.add_argument("--metric", default="episode_return", help="a column of metrics.csv")
+    plot.add_argument("--x", default="steps", choices=("steps", "seconds"), help="the x axis")
+
+    listing = command("list", "List the algorithms, the tasks and the shipped recipes.")
+    listing.add_argument("pattern", nargs="?", default="", help="only tasks that contain this")
+    return parser, train
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        with warnings.catch_warnings():
+            _show_our_warnings_briefly()
+            return _run(argv)
+    except SurefootError as error:
+        if os.environ.get("SUREFOOT_TRACEBACK"):
+            raise
+        notify(f"error: {' '.join(str(error).split())}")
+        return 2 if isinstance(error, ConfigError) else 1
+    except BrokenPipeError:  # as after `surefoot list | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        if error.filename is None:
+            raise
+        notify(f"error: {error.filename}: {error.strerror}. Check the path.")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(argv: list[str]) -> int:
+    parser, train = build_parser()
+    if argv[0] == "train" and argv[1:] not in ([], ["-h"], ["--help"]):
+        from surefoot.cli import flags
+
+        argv = flags.add_algorithm_flags(train, argv)
+    args = vars(parser.parse_all(argv))
+    del args["parser"]
+
+    from surefoot.cli import commands
+
+    return commands.COMMANDS[args.pop("command")](**args) or 0
+
+
+def _show_our_warnings_briefly() -> None:
+    usual = warnings.showwarning
+
+    def show(message: Any, category: type[Warning], *where: Any, **more: Any) -> None:
+        if issubclass(category, SurefootWarning):
+            notify(f"warning: {message}")
+        else:
+            usual(message, category, *where, **more)
+
+    warnings.showwarning = show

@@ -1,0 +1,142 @@
+"""A run described by settings: the flat table of `config.toml`, of recipes and of the flags."""
+
+import dataclasses
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from surefoot.agents.agent import AGENTS, Agent
+from surefoot.agents.shipped import SHIPPED
+from surefoot.core import settings
+from surefoot.core.errors import ConfigError, suggest
+from surefoot.envs.env import Env
+from surefoot.envs.make import make
+from surefoot.runs import tables
+
+ENV_KEYS = (
+    "num_envs",
+    "engine",
+    "max_episode_steps",
+    "action_repeat",
+    "randomize",
+    "requires_grad",
+    "workers",
+    "env_kwargs",
+)
+RUN_KEYS = ("algorithm", "task", "steps", "seed", "env_seed", "device", "made_in_python", *ENV_KEYS)
+
+
+def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """The shipped recipe, overridden by each layer in turn."""
+    given = {key: value for layer in layers for key, value in layer.items()}
+    if "algorithm" not in given or "task" not in given:
+        raise ConfigError("Name an algorithm and a task, as in: surefoot train ppo CartPole-v1")
+    algorithm = find_algorithm(settings.coerce("algorithm", given["algorithm"], str))
+    task = settings.coerce("task", given["task"], str)
+    recipes = tables.recipes().get(algorithm_name(algorithm), {})
+    merged: dict[str, Any] = {"steps": 1_000_000, "device": "cpu", "env_kwargs": {}}
+    for layer in (recipes.get("default", {}), recipes.get(task, {}), *layers):
+        settings.check_names(layer, [*RUN_KEYS, *settings.field_types(algorithm.Config)], "A run")
+        options = layer.get("env_kwargs", {})
+        if not isinstance(options, dict):
+            raise ConfigError(f"env_kwargs must be a table of options, not {options!r}.")
+        if "seed" in layer:
+            merged.pop("env_seed", None)  # a new seed is a new seed for the env too
+        merged |= {**layer, "env_kwargs": merged["env_kwargs"] | options}
+    merged["steps"] = settings.whole_number("steps", merged["steps"], 1)
+    for key in ("seed", "env_seed", "max_episode_steps", "workers"):
+        merged[key] = settings.coerce(key, merged.get(key), int | None)
+    if merged.get("lr_schedule") == "linear" and merged.get("schedule_steps") in (None, "none"):
+        merged["schedule_steps"] = merged["steps"]
+    return merged
+
+
+def build_agent(run: Mapping[str, Any]) -> Agent:
+    """The untrained agent, with its env, that resolved settings describe."""
+    algorithm = find_algorithm(run["algorithm"])
+    config = algorithm.Config(**{key: value for key, value in run.items() if key not in RUN_KEYS})
+    env = build_env(run)
+    try:
+        return algorithm(env, config, seed=run["seed"])
+    except BaseException:
+        env.close()
+        raise
+
+
+def build_env(run: Mapping[str, Any], **changes: Any) -> Env:
+    if run.get("made_in_python"):
+        raise ConfigError(
+            f"This run's env ({run['task']}) or networks were built in Python, so settings cannot "
+            "rebuild them. Use the script that made the run: surefoot.train resumes it."
+        )
+    arguments = {key: run[key] for key in ENV_KEYS if key in run}
+    if isinstance(arguments.get("randomize"), str):
+        arguments["randomize"] = settings.coerce("randomize", arguments["randomize"], bool | None)
+    seed = run["seed"] if run["env_seed"] is None else run["env_seed"]
+    source = run["task"]
+    if ":" in source and source.rpartition(":")[2].isidentifier():  # else Gymnasium's module:id
+        source = import_object(source)
+    return make(source, **{**arguments, "seed": seed, "device": run["device"], **changes})
+
+
+def describe(agent: Agent, steps: int) -> dict[str, Any]:
+    """The settings that would repeat an agent's run."""
+    env = agent.env
+    arguments = env._arguments if tables.writable(env._arguments) else None
+    run = {
+        "algorithm": algorithm_name(type(agent)),
+        "task": env.name,
+        "steps": steps,
+        "seed": agent.seed,
+        "env_seed": env._root._seed,
+        "device": agent.device.type,
+        "num_envs": env.num_envs,
+        "engine": env.engine,
+    }
+    run |= {key: arguments[key] for key in ENV_KEYS} if arguments else {}
+    run |= {"made_in_python": True} if agent._network_names or not arguments else {}
+    return run | dataclasses.asdict(agent.config)
+
+
+def find_algorithm(name: str) -> type[Agent]:
+    known = {algorithm_name(cls): cls for cls in (*AGENTS.values(), *SHIPPED.values())}
+    found = import_object(name) if ":" in name else known.get(name.lower())
+    if found is None:
+        raise ConfigError(
+            f"There is no algorithm {name!r}. {suggest(name, SHIPPED)} Name your own as "
+            "module:Class."
+        )
+    if not (isinstance(found, type) and issubclass(found, Agent)):
+        raise ConfigError(f"{name} is not a subclass of surefoot.Agent.")
+    return found
+
+
+def algorithm_name(cls: type[Agent]) -> str:
+    return cls.__name__.lower()
+
+
+def import_object(reference: str) -> Any:
+    """What `module:name` or `path/to/file.py:name` refers to."""
+    where, _, name = reference.rpartition(":")
+    module = import_module(where)
+    if not hasattr(module, name):
+        public = [known for known in vars(module) if not known.startswith("_")]
+        raise ConfigError(f"{where} defines no {name!r}. {suggest(name, public)}")
+    return getattr(module, name)
+
+
+def import_module(where: str) -> Any:
+    """Import a user's module by name, looking in the current folder too, or by its path."""
+    path = Path(where)
+    folder, name = (path.parent, path.stem) if where.endswith(".py") else (Path(), where)
+    if os.path.abspath(folder) not in sys.path:
+        sys.path.insert(0, os.path.abspath(folder))
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"{where} cannot be imported: {error}. Check its name, and run from its folder."
+        ) from error

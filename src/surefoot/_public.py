@@ -27,6 +27,7 @@ from surefoot.runs.plots import plot
 from surefoot.runs.training import train
 
 __all__ = [
+    "PPO",
     "Act",
     "ActionError",
     "Agent",
@@ -37,7 +38,6 @@ __all__ = [
     "DeviceError",
     "Env",
     "Evaluation",
-    "PPO",
     "PPOConfig",
     "Rollout",
     "SimulatorError",

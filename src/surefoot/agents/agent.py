@@ -53,6 +53,7 @@ class Agent(ABC):
     Config: ClassVar[type[AgentConfig]] = AgentConfig
     network_names: ClassVar[tuple[str, ...]] = ("actor", "critic")
 
+    _env: Env | None
     config: Any
     policy: Any
     """A plain `nn.Module` from the env's observations to actions in the env's units."""
@@ -171,7 +172,8 @@ class Agent(ABC):
                 )
             device = self.device if self._saved_env["on_agent_device"] else "cpu"
             self._attach(make(**arguments, device=device))
-        return cast(Env, self._env)
+        assert self._env is not None
+        return self._env
 
     def learn(self, steps: int, callback: Callable[[Metrics], Any] | None = None) -> Self:
         """Take `steps` more env steps, rounded up to whole iterations.
@@ -219,7 +221,7 @@ class Agent(ABC):
         self.seed, self._seed_given = seeding.resolve(seed), seed is not None
         self.steps, self._episodes, self._seconds = 0, 0, 0.0
         self._recent = collections.deque[tuple[float, int]](maxlen=max(10, num_envs))
-        self._env: Env | None = None
+        self._env = None
         self._saved_env: dict[str, Any] = {}
         self._env_state: dict[str, Any] | None = None
         self._network_names = sorted(networks or {})

@@ -100,11 +100,12 @@ def _numbers_read(agent: Any) -> Iterator[dict[str, Any]]:
             read.setdefault(name, value)
         return value
 
-    type(agent).__getattribute__ = spy
+    cls: Any = type(agent)
+    cls.__getattribute__ = spy
     try:
         yield read
     finally:
-        del type(agent).__getattribute__
+        del cls.__getattribute__
 
 
 def _stale(fn: Callable[..., Tree], constants: dict[str, Any], now: dict[str, Any]) -> ConfigError:

@@ -69,7 +69,7 @@ class Graph:
                 node.meta.clear()  # Inductor works out its own
             self._state = _drop_unused(traced, state)
             with torch.no_grad():
-                examples = [x.detach() for x in (*self._state, *inputs)]
+                examples: Any = [x.detach() for x in (*self._state, *inputs)]
                 self._run: Any = compile_graph(traced, examples, options=_options(device))
                 if device.type == "cuda":
                     self._run = _Replay(self._run, self._state, inputs)

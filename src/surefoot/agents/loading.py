@@ -13,7 +13,7 @@ from surefoot.agents import checkpoint
 from surefoot.agents.agent import AGENTS, Agent
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
-from surefoot.core.errors import CheckpointError, ConfigError, SurefootError
+from surefoot.core.errors import CheckpointError, TooLargeError, brief
 from surefoot.envs.env import Env
 
 LATEST = "checkpoint.safetensors"
@@ -41,13 +41,13 @@ def load(
     content = checkpoint.read(path)
     try:
         agent = _rebuild(path, content, env, networks, device)
-    except SurefootError:
+    except CheckpointError:
         raise
+    except TooLargeError as error:
+        raise CheckpointError(f"{path} is damaged, or too large to load here. {error}") from error
     except (KeyError, TypeError, ValueError, RuntimeError, IndexError, AttributeError) as error:
         if networks:
-            raise CheckpointError(
-                f"{path} does not fit the networks given: {' '.join(str(error).split())}"
-            ) from error
+            raise CheckpointError(f"{path} does not fit the networks given: {brief(error)}") from error
         raise checkpoint.damaged(path, error) from error
     if env is not None:
         agent._attach(env)
@@ -77,7 +77,7 @@ def _rebuild(
     saved = [spaces.from_json(content[kind], _LARGEST_LEAF) for kind in kinds]
     for kind, space in zip(kinds, saved, strict=True):
         if env is not None and not spaces.same(space, getattr(env, kind)):
-            raise ConfigError(
+            raise CheckpointError(
                 f"{path} was trained with the {kind} {space}, but {env.name} has "
                 f"{getattr(env, kind)}. Pass an env like the one that it was trained in."
             )

@@ -59,7 +59,8 @@ def evaluate_run(
     else:
         length = sum(result.lengths) / episodes
         print(
-            f"Return {result.mean:,.1f} ± {result.std:,.1f} over {episodes} episodes of {length:,.0f} steps"
+            f"Return {result.mean:,.1f} ± {result.std:,.1f} over {episodes} episodes "
+            f"of {length:,.0f} steps"
         )
 
 

@@ -52,7 +52,7 @@ def coerce(name: str, value: Any, kind: Any) -> Any:
 
 def validate(config: Any) -> None:
     """Convert and check every field of a frozen dataclass, in place."""
-    kinds = field_types(type(config))
+    kinds = field_types(config.__class__)
     for field in dataclasses.fields(config):
         value = coerce(field.name, getattr(config, field.name), kinds[field.name])
         for item in value if isinstance(value, tuple) else [value]:

@@ -39,7 +39,8 @@ def batched(action: Tree, space: Tree, num_envs: int) -> Tree:
     if isinstance(space, Discrete) and shape[-1:] == (space.n,) and space.n > 1:
         cure = "Discrete actions are integers, not one-hot rows or logits: take argmax(-1)."
     raise ActionError(
-        f"The action has shape {tuple(shape)}, but {num_envs} envs of {space} need {expected}. {cure}"
+        f"The action has shape {tuple(shape)}, but {num_envs} envs of {space} need {expected}. "
+        + cure
     )
 
 

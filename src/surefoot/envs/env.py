@@ -153,7 +153,7 @@ class Env(ABC):
 
 def stack_steps(xp: Any, steps: list[Step]) -> Step:
     """Steps of NumPy arrays or of tensors as one, time first."""
-    stack = np.array if xp is np else torch.stack
+    stack: Any = np.array if xp is np else torch.stack
     info = infos.align(xp, [step.info for step in steps], [step.done for step in steps])
     columns = {
         name: tree.map(lambda *leaves: stack(leaves), *[getattr(step, name) for step in steps])

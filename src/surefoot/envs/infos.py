@@ -52,13 +52,14 @@ def align(xp: Any, parts: Sequence[Mapping[str, Any]], like: Sequence[Any]) -> d
     shape varies cannot be an array, and is left out.
     """
     columns: dict[str, list[Any]] = {}
-    for key in dict.fromkeys(itertools.chain.from_iterable(parts)):
+    keys = dict.fromkeys(itertools.chain.from_iterable(parts))
+    for key in keys:
         if key in columns:  # a mask, filled along with its entry
             continue
         present = [part[key] for part in parts if key in part]
         if len({shape[1:] for shape in {value.shape for value in present}}) > 1:
             continue
-        if len(present) == len(parts):
+        if len(present) == len(parts) and f"_{key}" not in keys:
             columns[key] = present
             continue
         first = present[0]

@@ -51,6 +51,7 @@ class Camera:
     def __init__(self) -> None:
         self._gl: Any = None
         self._model: Any = None
+        self._reach: float | None = None
 
     def shoot(self, model: Any, data: Any) -> np.ndarray:
         import mujoco
@@ -98,7 +99,7 @@ class Camera:
         mujoco.mjr_resizeOffscreen(WIDTH, HEIGHT, self._context)
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
         self._model = model
-        self._reach: float | None = None
+        self._reach = None
 
 
 def gymnasium_frame(env: gym.Env) -> np.ndarray:

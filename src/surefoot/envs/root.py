@@ -34,7 +34,9 @@ _WARNINGS = {
 class RootEnv(Env):
     """An env that owns its simulator. Engines fill in the private methods."""
 
-    def __init__(self, name: str, engine: str, num_envs: int, device: torch.device, seed: Any):
+    def __init__(
+        self, name: str, engine: str, num_envs: int, device: torch.device, seed: Any
+    ) -> None:
         self.name, self.engine, self.num_envs, self.device = name, engine, num_envs, device
         self._seed, self._seed_given = seeding.resolve(seed), seed is not None
         self._random = np.random.default_rng()

@@ -102,7 +102,7 @@ def describe(agent: Agent, steps: int) -> dict[str, Any]:
 
 
 def find_algorithm(name: str) -> type[Agent]:
-    known = {algorithm_name(cls): cls for cls in (*AGENTS.values(), *SHIPPED.values())}
+    known = {algorithm_name(cls): cls for cls in AGENTS.values()} | SHIPPED
     found = import_object(name) if ":" in name else known.get(name.lower())
     if found is None:
         raise ConfigError(

@@ -230,7 +230,7 @@ class Pusher(V5Task):
         return _join(sim.qpos[:, :7], sim.qvel[:, :7], *bodies)
 
 
-TASKS: dict[str, type[V5Task]] = {
+TASKS: dict[str, Any] = {
     f"gymnasium.envs.mujoco.{module}_v5:{task.__name__}Env": task
     for module, task in {
         "ant": Ant,

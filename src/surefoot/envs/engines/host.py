@@ -56,12 +56,15 @@ class HostEnv(RootEnv):
     def _stack(self, steps: list[Step]) -> Step:
         return self._hand_over(stack_steps(np, steps))
 
-    def _hand_over(self, step: Step) -> Step:
+    def _hand_over(self, step: Any) -> Step:
         deliver = self._deliver
         return Step(
             tree.map(deliver, step.obs),
             tree.map(deliver, step.final_obs),
-            *map(deliver, (step.reward, step.terminated, step.truncated, step.done)),
+            deliver(step.reward),
+            deliver(step.terminated),
+            deliver(step.truncated),
+            deliver(step.done),
             {key: deliver(value) for key, value in step.info.items()},
         )
 

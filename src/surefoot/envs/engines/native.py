@@ -5,6 +5,7 @@ from typing import Any
 
 import mujoco
 import numpy as np
+from gymnasium import Space
 from mujoco.batch import Batch, SimulationError
 
 from surefoot.core import ranks, spaces, tree
@@ -33,7 +34,7 @@ class NativeSimulator:
     def __init__(self, compiled: CompiledTask, size: int, threads: int | None) -> None:
         self.size, self._compiled, self._task = size, compiled, compiled.task
         self.observation_space = compiled.observation_space
-        self.action_space = compiled.action_space
+        self.action_space: Space = compiled.action_space
         self.dt: float | None = compiled.dt
         model, forces = compiled.model, compiled.fields & _FORCES
         self._scratch = mujoco.MjData(model)

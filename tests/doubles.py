@@ -1,0 +1,154 @@
+"""Envs whose right answers are known."""
+
+import os
+import time
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+
+import surefoot as sf
+
+
+class Counter(gym.Env):
+    """Observes (slot, episode, step), pays 1 a step, and terminates after `length` steps."""
+
+    action_space = spaces.Box(-1, 1, (2,))
+
+    def __init__(self, slot=0, length=None, nested=False):
+        self.slot, self.length, self.nested = slot, length, nested
+        self.episode, self.t, self.pay = -1, 0, 1.0
+        box = spaces.Box(-np.inf, np.inf, (3,), np.float64)
+        pair = spaces.Tuple([spaces.Discrete(1000), box])
+        self.observation_space = spaces.Dict({"state": box, "pair": pair}) if nested else box
+        self.buffer = np.zeros(3)  # reused, as many envs do
+
+    def observe(self):
+        self.buffer[:] = self.slot, self.episode, self.t
+        return (
+            {"state": self.buffer, "pair": (self.t, -self.buffer)} if self.nested else self.buffer
+        )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episode, self.t = 0 if seed is not None else self.episode + 1, 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.t += 1
+        info = {"action": np.array(action), "name": "text"}
+        if isinstance(action, np.ndarray):
+            action[:] = 99
+        return self.observe(), self.pay, self.t == self.length, False, info
+
+
+def counters(*lengths, nested=False):
+    return [lambda i=i, n=n: Counter(i, n, nested) for i, n in enumerate(lengths)]
+
+
+class Faulty(Counter):
+    """Misbehaves in one way, in its constructor, in `reset`, or on the step numbered `when`."""
+
+    def __init__(self, slot=0, fault=None, when=3):
+        super().__init__(slot, length=5)
+        self.fault, self.when = fault, when
+        self.misbehave("constructor")
+
+    def misbehave(self, now):
+        fault = self.fault if now == self.when else None
+        if fault == "raise":
+            raise RuntimeError("the robot fell off the table")
+        if fault == "exit":
+            os._exit(3)
+        if fault == "stall":
+            time.sleep(600)
+        return fault
+
+    def reset(self, **options):
+        obs, info = super().reset(**options)
+        return (obs * np.nan if self.misbehave("reset") else obs), info
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = super().step(action)
+        match self.misbehave(self.t):
+            case "nan":
+                return (
+                    obs * np.nan,
+                    reward,
+                    True,
+                    truncated,
+                    {**info, "action": info["action"] * np.nan},
+                )
+            case "huge":
+                obs = obs + 1e300
+            case "reward":
+                reward = np.inf
+            case "shape":
+                obs = np.zeros(4)
+        return obs, reward, terminated, truncated, info
+
+
+def faulty(fault, when=3, slot=2, count=4):
+    return [lambda i=i: Faulty(i, fault if i == slot else None, when) for i in range(count)]
+
+
+class Match(gym.Env):
+    """Shows one of two cues, and pays for the action that belongs to it. One step an episode."""
+
+    def __init__(self, actions="discrete", observations="vector", offset=0.0):
+        self.kind, self.offset = observations, offset
+        self.action_space, self.answers = {
+            "discrete": (spaces.Discrete(3, start=-1), [-1, 1]),
+            "multidiscrete": (spaces.MultiDiscrete([2, 3], start=[5, 0]), [[5, 2], [6, 0]]),
+            "multibinary": (spaces.MultiBinary([2, 1]), [[[0], [1]], [[1], [0]]]),
+            "box": (spaces.Box(np.float32([0, -4]), np.float32([2, 0])), [[0.5, -1], [1.5, -3]]),
+        }[actions]
+        vector = spaces.Box(-np.inf, np.inf, (2,))
+        image = spaces.Box(0, 255, (12, 12, 3), np.uint8)
+        self.observation_space = {
+            "vector": vector,
+            "image": image,
+            "discrete": spaces.Discrete(2, start=7),
+            "dict": spaces.Dict({"cue": vector, "noise": vector, "extra": spaces.Discrete(4)}),
+        }[observations]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = int(self.np_random.integers(2))
+        vector = np.float32([self.cue, -self.cue]) + np.float32(self.offset)
+        image = np.zeros((12, 12, 3), np.uint8)
+        image[6 * self.cue : 6 * self.cue + 6] = 255
+        noise = self.np_random.normal(size=2).astype(np.float32)
+        nested = {"noise": noise, "cue": vector, "extra": 3}
+        self.obs = {"vector": vector, "image": image, "discrete": 7 + self.cue, "dict": nested}[
+            self.kind
+        ]
+        return self.obs, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        miss = np.abs(np.asarray(action, float) - self.answers[self.cue])
+        return self.obs, 1 - float(np.minimum(miss, 2).mean()), True, False, {}
+
+
+def zeros(env):
+    return torch.zeros(env.num_envs, *env.action_space.shape, device=env.device)
+
+
+def assert_same(a, b):
+    """Two trees of tensors and plain values are equal, bit for bit."""
+    a, b = sf.tree.paths(a), sf.tree.paths(b)
+    assert a.keys() == b.keys()
+    for path, value in a.items():
+        if torch.is_tensor(value):
+            assert value.dtype == b[path].dtype, path
+            assert torch.equal(value.cpu(), b[path].cpu()), path
+        else:
+            assert value == b[path], path
+
+
+def weights(agent):
+    """Every tensor of an agent's modules."""
+    modules = {k: v for k, v in vars(agent).items() if isinstance(v, torch.nn.Module)}
+    return {name: sf.tree.map(torch.clone, dict(m.state_dict())) for name, m in modules.items()}

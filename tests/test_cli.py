@@ -1,0 +1,142 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from doubles import assert_same, weights
+
+import surefoot as sf
+from surefoot.cli.main import main
+from surefoot.core import settings
+from surefoot.runs import experiment, folder, tables
+
+TRAIN = ["train", "ppo", "CartPole-v1", "--quiet", "--steps=256", "--seed=0"]
+
+
+def python(script):
+    return subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+
+
+def test_help_needs_no_torch_and_the_package_loads_no_extra():
+    show = "import sys, atexit; atexit.register(lambda: print(sorted({%s} & set(sys.modules))))\n"
+    helped = python(
+        show % "'torch', 'numpy'" + "from surefoot.cli.main import main; main(['--help'])"
+    )
+    assert "train" in helped.stdout and helped.stdout.endswith("[]\n")
+    extras = (
+        "'jax', 'brax', 'tensorboard', 'onnx', 'torchrl', 'stable_baselines3', 'gymnasium_robotics'"
+    )
+    used = python(show % extras + "from surefoot import *; PPO(make('HalfCheetah-v5')).learn(1)")
+    assert (used.stdout, used.stderr) == ("[]\n", "")
+    assert not list(Path().iterdir())
+
+
+def test_train_then_eval_resume_and_plot(capsys):
+    assert main([*TRAIN, "--out", "a run", "--lr-schedule", "constant"]) == 0
+    assert main(["resume", "a run", "--steps", "0.5k", "--quiet"]) == 0
+    assert sf.load("a run").steps == 512
+    assert main(["eval", "a run", "--episodes", "3", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    expected = sf.evaluate(sf.load("a run"), sf.make("CartPole-v1", 3), 3)
+    assert result == {"mean": expected.mean, "std": expected.std, **vars(expected)}
+    assert (
+        main(["eval", "a run/best.safetensors"]) == main(["plot", "a run", "--x", "seconds"]) == 0
+    )
+    assert "over 10 episodes" in capsys.readouterr().out and Path("plot.png").exists()
+
+
+def test_settings_come_from_the_recipe_then_the_file_then_the_flags():
+    Path("c.toml").write_text(
+        "gamma = 0.5\nclip_range = 0.3\n[env_kwargs]\nsutton_barto_reward = true"
+    )
+    flags = ["--gamma", "0.6", "--net_arch", "8", "4", "--no-ortho-init", "--max-grad-norm", "none"]
+    assert main([*TRAIN, "--config", "c.toml", *flags, "--out", "first"]) == 0
+    config = sf.load("first").config
+    assert (config.gamma, config.clip_range, config.net_arch) == (0.6, 0.3, (8, 4))
+    assert (config.ortho_init, config.max_grad_norm, config.schedule_steps) == (False, None, 256)
+    assert (
+        config.n_steps
+        == tables.recipes()["ppo"]["CartPole-v1"]["n_steps"]
+        != sf.PPOConfig().n_steps
+    )
+    assert main(["train", "--config", "first/config.toml", "--out", "again", "--quiet"]) == 0
+    assert_same(weights(sf.load("again")), weights(sf.load("first")))
+    assert sf.load("again").env.call("_sutton_barto_reward")[0] is True
+
+
+def test_a_users_module_names_the_task(capsys):
+    Path("my_envs.py").write_text(
+        "import gymnasium\ndef build(g): return gymnasium.make('Pendulum-v1', g=g)"
+    )
+    flags = ["--steps=64", "--n-steps=4", "--quiet", "--out=run", "--env-kwargs", "g=3.5"]
+    assert main(["train", "ppo", "my_envs:build", *flags]) == 0
+    assert (
+        main(["resume", "run", "--steps=128", "--quiet"])
+        == main(["eval", "run", "--episodes=1"])
+        == 0
+    )
+    assert folder.read_settings(Path("run"))["env_kwargs"] == {"g": 3.5}
+    assert sf.load("run").steps == 128 and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "text", ["1e6", "1_000_000", "1M", "1m", "1000k", '"1M"', "1.0E6  # a million", "1M # ok"]
+)
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_config_file_reads_as_people_write_it(text, encoding, newline):
+    Path("é.toml").write_text(f"steps = {text}\nn-steps = 4\n", encoding, newline=newline)
+    run = experiment.resolve({"algorithm": "PPO", "task": "Ant-v5"}, tables.read(Path("é.toml")))
+    assert (run["steps"], run["n_steps"]) == (1_000_000, 4)
+
+
+@pytest.mark.parametrize("text", ["1,000", "1.5", "", "M", "inf", "1e400", "ten"])
+def test_an_ambiguous_count_is_refused(text):
+    with pytest.raises(sf.ConfigError, match="steps must be a whole number"):
+        settings.whole_number("steps", text, 0)
+
+
+def test_every_recipe_is_valid_and_listed(capsys):
+    assert main(["list"]) == 0
+    listed = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line}
+    for algorithm, recipes in tables.recipes().items():
+        for task in recipes.keys() - {"default"}:
+            run = experiment.resolve({"algorithm": algorithm, "task": task})
+            own = {key: value for key, value in run.items() if key not in experiment.RUN_KEYS}
+            experiment.find_algorithm(algorithm).Config(**own)
+            assert algorithm in listed[task]
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["train", "ppo", "CartPol-v1"], "Did you mean 'CartPole-v1'"),
+        (["train", "pop", "CartPole-v1"], "no algorithm 'pop'"),
+        (["train", "ppo"], "Name an algorithm and a task"),
+        (["train", "ppo", "nowhere:env"], "cannot be imported"),
+        (["trian"], "invalid choice"),
+        ([*TRAIN, "--gama", "0.9"], "Did you mean '--gamma'"),
+        ([*TRAIN, "--gamma", "2"], "gamma must be at most 1"),
+        ([*TRAIN, "--device", "cuda:99"], "not available"),
+        ([*TRAIN, "--num-envs", "1e11"], "GiB"),
+        ([*TRAIN, "--config", "misspelt.toml"], "Did you mean 'gamma'"),
+        ([*TRAIN, "--config", "broken.toml"], "not valid TOML"),
+        ([*TRAIN, "--config", "missing.toml"], "cannot be read"),
+        ([*TRAIN, "--env-kwargs", "oops"], "key=value"),
+        ([*TRAIN, "--out", "broken.toml"], "cannot be used as a run folder"),
+        (["eval", "broken.toml"], "damaged"),
+        (["eval", "missing"], "no checkpoint"),
+        (["resume", "."], "not a run folder"),
+    ],
+)
+def test_bad_input_is_one_line_and_a_failure(argv, message, capsys):
+    Path("misspelt.toml").write_text("gama = 0.9")
+    Path("broken.toml").write_text("gamma: 0.9")
+    assert main(argv) != 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("surefoot: error: ") and message in line
+    assert not Path("runs").exists()

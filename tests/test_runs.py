@@ -1,0 +1,167 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from agents import small
+from doubles import assert_same, weights
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import surefoot as sf
+from surefoot.runs import folder
+from surefoot.runs.metrics import read_rows
+
+RUN = Path("my runs/essai n°1")
+
+
+def agent(seed=0, task="CartPole-v1", **settings):
+    return small("PPO", sf.make(task, 4, seed=seed), seed=seed, **settings)
+
+
+def train(learner, steps, out=RUN, **options):
+    return sf.train(learner, steps, out, **{"log_every": 1, "progress": False, **options})
+
+
+def rows(run):
+    """The metrics, less the timings. As text, so that NaN equals NaN."""
+    return [
+        str({k: v for k, v in row.items() if "seconds" not in k})
+        for row in read_rows(run / "metrics.csv")
+    ]
+
+
+def contents(run):
+    return {file.name: file.read_bytes() for file in run.iterdir()}
+
+
+def test_a_run_folder_holds_what_it_should():
+    trained = agent()
+    assert train(trained, 320) == RUN
+    table = list(read_rows(RUN / "metrics.csv"))
+    assert [row["steps"] for row in table] == list(range(32, 321, 32))
+    assert (RUN / "curve.png").read_bytes().startswith(b"\x89PNG")
+    assert_same(weights(sf.load(RUN)), weights(trained))
+    best = max((row for row in table if row["episodes"]), key=lambda row: row["episode_return"])
+    assert sf.load(RUN / "best.safetensors").steps == best["steps"]
+    events = EventAccumulator(str(RUN)).Reload().Scalars("entropy")
+    assert [event.value for event in events] == pytest.approx([row["entropy"] for row in table])
+
+
+def test_training_again_resumes_up_to_the_total():
+    unbroken = agent()
+    train(unbroken, 320, "unbroken")
+    train(agent(), 96)
+    with open(RUN / "metrics.csv", "a") as file:
+        file.write("128,1,2\n16")  # what a kill after the last checkpoint leaves
+    resumed = agent()
+    train(resumed, 200)
+    train(resumed, 320)
+    train(agent(), 100)
+    assert_same(weights(resumed), weights(unbroken))
+    assert_same(weights(sf.load(RUN)), weights(unbroken))
+    assert rows(RUN) == rows(Path("unbroken"))
+
+
+def test_an_unseeded_script_resumes_its_own_run():
+    first, second = agent(None), agent(None)
+    train(first, 64)
+    train(second, 128)
+    assert_same(weights(second), weights(first.learn(64)))
+    assert folder.read_settings(RUN)["seed"] == first.seed
+
+
+def test_a_different_run_never_overwrites_a_folder():
+    train(agent(), 32)
+    before = contents(RUN)
+    for other, difference in [
+        (agent(gamma=0.5), "gamma is 0.99, not 0.5"),
+        (agent(seed=1), "seed is 0, not 1"),
+        (agent(task="Acrobot-v1"), "task is 'CartPole-v1'"),
+        (agent(None).learn(64), "seed"),
+    ]:
+        with pytest.raises(sf.CheckpointError, match=f"different run.*{difference}"):
+            train(other, 96)
+    assert contents(RUN) == before
+
+
+@pytest.mark.parametrize("name", ["thesis.tex", "config.toml"])
+def test_a_folder_of_other_files_is_left_alone(name):
+    RUN.mkdir(parents=True)
+    (RUN / name).write_text("gamma = 0.9")
+    with pytest.raises(sf.CheckpointError, match="other files"):
+        train(agent(), 32)
+    assert contents(RUN) == {name: b"gamma = 0.9"}
+
+
+def test_each_run_without_a_name_gets_a_new_folder():
+    assert [train(agent(), 32, None).name for _ in range(2)] == [
+        "ppo-CartPole-v1-1",
+        "ppo-CartPole-v1-2",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("number", "exception"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_saves_and_then_ends_the_program(number, exception):
+    usual = signal.getsignal(number)
+    with pytest.raises(exception):
+        train(
+            agent(),
+            10**6,
+            callback=lambda m: os.kill(os.getpid(), number) if m["steps"] == 96 else None,
+        )
+    assert sf.load(RUN).steps == 96
+    assert signal.getsignal(number) == usual
+
+
+def test_a_killed_run_resumes_to_the_same_weights_and_rows():
+    settings = [
+        "ppo",
+        "Hopper-v5",
+        "--seed=0",
+        "--steps=12k",
+        "--num-envs=4",
+        "--n-steps=32",
+        "--n-epochs=1",
+        "--net-arch=8",
+        "--batch-size=128",
+        "--no-compile",
+        "--quiet",
+    ]
+    command = [sys.executable, "-m", "surefoot"]
+    subprocess.run([*command, "train", *settings, "--out=unbroken"], check=True)
+    start = [*command, "train", *settings, f"--out={RUN}", "--save-every=0.05"]
+    for moment in (".checkpoint*partial", ".curve*partial", "checkpoint.safetensors"):
+        with subprocess.Popen(start) as process:
+            marker = RUN / "metrics.csv"
+            size = marker.stat().st_size if marker.exists() else 0
+            while not (
+                marker.exists() and marker.stat().st_size > size + 200 and any(RUN.glob(moment))
+            ):
+                assert process.poll() is None
+                time.sleep(0.0002)
+            with pytest.raises(sf.CheckpointError, match="Another process"), folder.Claim(RUN):
+                pass
+            process.kill()
+    subprocess.run([*command, "resume", RUN, "--quiet"], check=True)
+    assert_same(weights(sf.load(RUN)), weights(sf.load("unbroken")))
+    assert rows(RUN) == rows(Path("unbroken"))
+    assert not list(RUN.glob(".*partial"))
+
+
+def test_seeds_are_plotted_as_one_median_in_a_band():
+    runs = [train(agent(seed), 320, f"seed {seed}") for seed in range(3)]
+    runs.append(train(agent(gamma=0.5), 320, "other"))
+    (axes,) = sf.plot(runs, "all.svg", metric="entropy").axes
+    labels = [line.get_label() for line in axes.lines]
+    assert labels == ["PPO on CartPole-v1, gamma=0.99 (3 seeds)", "PPO on CartPole-v1, gamma=0.5"]
+    finals = sorted(list(read_rows(run / "metrics.csv"))[-1]["entropy"] for run in runs[:3])
+    assert axes.lines[0].get_ydata()[-1] == finals[1] and len(axes.collections) == 1
+    assert Path("all.svg").stat().st_size > 1000
+    assert sf.plot(runs[0], x="seconds").axes[0].lines[0].get_xdata().max() < 100
+    with pytest.raises(sf.ConfigError, match="Did you mean 'entropy'"):
+        sf.plot(runs, metric="entropi")

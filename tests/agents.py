@@ -2,10 +2,20 @@
 
 import surefoot as sf
 
-SMALL = {
-    "PPO": {"n_steps": 8, "batch_size": 16, "n_epochs": 2},
+OFF_POLICY = {
+    "train_freq": 4,
+    "batch_size": 16,
+    "learning_starts": 16,
+    "buffer_size": 100,
+    "n_steps": 2,
 }
-ON_ANY_ENGINE = ["PPO"]
+SMALL = {
+    "SAC": {**OFF_POLICY, "gradient_steps": 3, "policy_delay": 2},
+    "Sunrise": {**OFF_POLICY, "n_members": 3},
+    "PPO": {"n_steps": 8, "batch_size": 16, "n_epochs": 2},
+    "SHAC": {"n_steps": 4, "batch_size": 32, "n_epochs": 2},
+}
+ON_ANY_ENGINE = ["PPO", "SAC", "Sunrise"]
 
 
 def small(name, env, *, seed=0, networks=None, device=None, **settings):

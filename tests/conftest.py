@@ -2,9 +2,30 @@ import pytest
 import torch
 from hypothesis import settings
 
+import surefoot as sf
+
+sf.testing.simulated_accelerator()  # before any backward pass, which fixes the list of devices
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # two test processes share the machine
+
+
+def _gpu(name, present):
+    return pytest.param(
+        name, marks=[pytest.mark.gpu, pytest.mark.skipif(not present, reason=f"no {name}")]
+    )
+
+
+@pytest.fixture(
+    params=[
+        "simulated",
+        _gpu("cuda", torch.cuda.is_available()),
+        _gpu("mps", torch.backends.mps.is_available()),
+    ]
+)
+def device(request):
+    """The simulated accelerator, and each real one."""
+    return torch.device(request.param, 0)
 
 
 @pytest.fixture(autouse=True)

@@ -114,9 +114,7 @@ def test_a_users_networks_are_trained_in_place_and_only_in_updates(name):
 
 
 def test_memory_levels_off(name):
-    agent = small(
-        name, sf.make("Hopper-v5", 4, seed=0), **({} if name == "PPO" else {"buffer_size": 64})
-    )
+    agent = small(name, sf.make("Hopper-v5", 4, seed=0))
     agent.learn(320)
 
     def held(steps):

@@ -12,7 +12,7 @@ from gymnasium import spaces
 import surefoot as sf
 
 
-@pytest.fixture(params=["serial"])
+@pytest.fixture(params=["serial", "parallel"])
 def make(request):
     envs = []
 

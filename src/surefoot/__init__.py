@@ -4,6 +4,7 @@ Names load on first use, so that importing this costs nothing and pulls in no op
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
@@ -11,7 +12,11 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from surefoot._public import *  # noqa: F403
 
-_SUBMODULES = ("bridge", "nn", "tree")
+# JAX takes three quarters of a GPU at its first operation, which leaves too little for PyTorch.
+if not any(name.startswith(("XLA_PYTHON_CLIENT_", "XLA_CLIENT_MEM_")) for name in os.environ):
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+_SUBMODULES = ("bridge", "nn", "testing", "transforms", "tree")
 
 
 def __getattr__(name: str) -> Any:

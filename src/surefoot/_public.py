@@ -1,12 +1,18 @@
 """The public interface. Whatever is not reachable from here is private and may change."""
 
-from surefoot import bridge, nn, tree
+from surefoot import bridge, nn, testing, transforms, tree
 from surefoot.agents.agent import Agent
 from surefoot.agents.config import AgentConfig
 from surefoot.agents.estimators import gae
 from surefoot.agents.evaluation import Evaluation, evaluate
 from surefoot.agents.loading import load
 from surefoot.agents.ppo import PPO, PPOConfig
+from surefoot.agents.shac import SHAC, SHACConfig
+from surefoot.core.randomization import Offset, Scale, Uniform
+from surefoot.tasks.task import Control, Outcome, Sim, Start, Task
+from surefoot.agents.sac import SAC, SACConfig
+from surefoot.agents.sunrise import Sunrise, SunriseConfig
+from surefoot.agents.replay import ReplayBuffer, Transitions
 from surefoot.bridge.host import best_device
 from surefoot.core.errors import (
     ActionError,
@@ -27,24 +33,40 @@ from surefoot.runs.plots import plot
 from surefoot.runs.training import train
 
 __all__ = [
-    "PPO",
     "Act",
     "ActionError",
     "Agent",
     "AgentConfig",
     "CheckpointError",
     "ConfigError",
+    "Control",
     "DependencyError",
     "DeviceError",
     "Env",
     "Evaluation",
+    "Offset",
+    "Outcome",
+    "PPO",
     "PPOConfig",
+    "ReplayBuffer",
     "Rollout",
+    "SAC",
+    "SACConfig",
+    "SHAC",
+    "SHACConfig",
+    "Scale",
+    "Sim",
     "SimulatorError",
+    "Start",
     "Step",
+    "Sunrise",
+    "SunriseConfig",
     "SurefootError",
     "SurefootWarning",
+    "Task",
     "TooLargeError",
+    "Transitions",
+    "Uniform",
     "best_device",
     "bridge",
     "evaluate",
@@ -54,6 +76,8 @@ __all__ = [
     "nn",
     "plot",
     "setting",
+    "testing",
     "train",
+    "transforms",
     "tree",
 ]

@@ -375,7 +375,9 @@ def env_identity(described: Mapping[str, Any]) -> dict[str, Any]:
     engine = "serial" if described["engine"] == "parallel" else described["engine"]
     identity.update(engine=engine, num_envs=described["num_envs"])
     return {
-        key: value for key, value in identity.items() if key not in ("source", "seed", "workers")
+        key: value
+        for key, value in identity.items()
+        if key not in ("source", "seed", "workers", "timeout")
     }
 
 

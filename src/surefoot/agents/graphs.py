@@ -12,11 +12,12 @@ import os
 import shutil
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from surefoot.agents import matmul, streams
 from surefoot.core import tree
@@ -53,15 +54,23 @@ class Graph:
             if isinstance(x, Tensor)
         ]
 
+        def with_tensors(tensors: Sequence[Tensor]) -> Tree:
+            given = iter(tensors)
+            return tree.map(lambda x: next(given) if isinstance(x, Tensor) else x, args)
+
         def flat(*tensors: Tensor) -> list[Tensor]:
             # `fn` reaches the state through its closure. The tracer knows those very tensors.
-            given = iter(tensors[len(state) :])
-            result = fn(*tree.map(lambda x: next(given) if isinstance(x, Tensor) else x, args))
+            result = fn(*with_tensors(tensors[len(state) :]))
             self._result = tree.map(lambda _: 0, result)
             return [x.detach().clone() for x in tree.leaves(result)]
 
-        with _undone(state, device), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # deprecations and hints from within PyTorch
+        undo = _Undo(state)
+        with contextlib.ExitStack() as stack:
+            stack.callback(undo.restore)
+            stack.enter_context(streams.Stream(0, device))
+            stack.enter_context(warnings.catch_warnings(action="ignore"))  # PyTorch's own hints
+            with undo:
+                fn(*with_tensors(inputs))
             traced = make_fx(flat, matmul.replacements() if device.type == "cpu" else {})(
                 *state, *inputs
             )
@@ -125,14 +134,31 @@ def _options(device: torch.device) -> dict[str, Any]:
     return {"cpp_wrapper": True, "size_asserts": False, "cpp.use_decompose_tanh": True}
 
 
-@contextlib.contextmanager
-def _undone(state: Sequence[Tensor], device: torch.device) -> Iterator[None]:
-    """Tracing and warming up run the function. Leave no mark of that."""
-    saved = [x.detach().clone() for x in state]
-    try:
-        with streams.Stream(0, device):
-            yield
-    finally:
-        with torch.no_grad():
-            for tensor, value in zip(state, saved, strict=True):
-                tensor.copy_(value)
+class _Undo(TorchDispatchMode):
+    """Tracing and warming up run the function. This notes what it writes to, to put it back.
+
+    Copying all the state beforehand would double a replay buffer.
+    """
+
+    def __init__(self, state: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._unwritten = {x.untyped_storage().data_ptr(): x for x in state}
+        self._saved: list[tuple[Tensor, Tensor]] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | (
+            kwargs or {}
+        )
+        for argument in op._schema.arguments:
+            # Batch normalisation updates its statistics without declaring it.
+            if argument.is_write or argument.name in ("running_mean", "running_var"):
+                for tensor in tree.leaves(given.get(argument.name)):
+                    owner = self._unwritten.pop(tensor.untyped_storage().data_ptr(), None)
+                    if owner is not None:
+                        self._saved.append((owner, owner.detach().clone()))
+        return op(*args, **(kwargs or {}))
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for tensor, value in self._saved:
+            tensor.copy_(value)

@@ -11,6 +11,7 @@ from torch import nn
 import surefoot.agents.shipped  # noqa: F401
 from surefoot.agents import checkpoint
 from surefoot.agents.agent import AGENTS, Agent
+from surefoot.agents.replay import ReplayBuffer
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
 from surefoot.core.errors import CheckpointError, TooLargeError, brief
@@ -47,7 +48,9 @@ def load(
         raise CheckpointError(f"{path} is damaged, or too large to load here. {error}") from error
     except (KeyError, TypeError, ValueError, RuntimeError, IndexError, AttributeError) as error:
         if networks:
-            raise CheckpointError(f"{path} does not fit the networks given: {brief(error)}") from error
+            raise CheckpointError(
+                f"{path} does not fit the networks given: {brief(error)}"
+            ) from error
         raise checkpoint.damaged(path, error) from error
     if env is not None:
         agent._attach(env)
@@ -103,6 +106,8 @@ def _check_sizes(empty: Agent, content: dict[str, Any]) -> None:
     if shapes(empty.policy.state_dict()) != shapes(content["policy"]):
         raise ValueError("its settings ask for other sizes than its tensors have")
     stored = sum(x.numel() for x in tree.leaves(content) if torch.is_tensor(x))
-    wanted = sum(x.numel() for x in empty._inventory.tensors)
+    # A replay buffer is stored only as far as it is filled, and checks its own size.
+    modules = [m for m in empty._inventory.modules if not isinstance(m, ReplayBuffer)]
+    wanted = sum(x.numel() for m in modules for x in (*m.parameters(False), *m.buffers(False)))
     if wanted > (stored if content["training"] else 1000 * stored) + 2**26:
         raise ValueError(f"its settings ask for {wanted:,} numbers, and it holds {stored:,}")

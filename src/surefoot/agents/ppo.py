@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al., arXiv 1707.06347)."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -167,13 +168,10 @@ class PPO(Agent):
         return metrics
 
     def _collect(self) -> Rollout:
-        period = self.config.sde_sample_freq
-        clock = iter(range(self.config.n_steps))
+        clock = itertools.count()
 
         def policy(obs: Tree) -> Act:
-            step = next(clock)
-            if step == 0 or (period > 0 and step % period == 0):
-                self.policy.actor.resample_noise()
+            self.policy.actor.resample_noise_at(next(clock), self.config.sde_sample_freq)
             return self._act(obs)
 
         return self.collect(self.config.n_steps, policy)

@@ -2,5 +2,8 @@
 
 from surefoot.agents.agent import Agent
 from surefoot.agents.ppo import PPO
+from surefoot.agents.sac import SAC
+from surefoot.agents.sunrise import Sunrise
+from surefoot.agents.shac import SHAC
 
-SHIPPED: dict[str, type[Agent]] = {"ppo": PPO}
+SHIPPED: dict[str, type[Agent]] = {"ppo": PPO, "sac": SAC, "sunrise": Sunrise, "shac": SHAC}

@@ -88,6 +88,7 @@ def build_parser() -> tuple[Parser, Parser]:
         sub.add_argument("--steps", metavar="N", help="env steps in all, such as 200k or 1e6")
         sub.add_argument("--device", metavar="D", help="cpu, cuda, mps or auto")
         sub.add_argument("--workers", metavar="N", help="processes, or native's threads")
+        sub.add_argument("--timeout", metavar="SECONDS", help="for a worker to answer (120)")
         sub.add_argument("--save-every", metavar="SECONDS", help="between checkpoints (60)")
         sub.add_argument("--quiet", action="store_true", help="show no progress")
 
@@ -120,7 +121,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SurefootError as error:
         if os.environ.get("SUREFOOT_TRACEBACK"):
             raise
-        notify(f"error: {' '.join(str(error).split())}")
+        notify(f"error: {error}")
         return 2 if isinstance(error, ConfigError) else 1
     except BrokenPipeError:  # as after `surefoot list | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

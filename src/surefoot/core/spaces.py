@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from surefoot.core import tree
 from surefoot.core.errors import ConfigError
+from surefoot.core.memory import require_memory
 from surefoot.core.tree import Tree
 
 _WIDER = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}  # PyTorch barely has these
@@ -88,6 +89,14 @@ def integer_range(leaf: Any) -> tuple[np.ndarray, np.ndarray]:
         return np.zeros(leaf.shape, np.int64), np.ones(leaf.shape, np.int64)
     count = leaf.n if isinstance(leaf, Discrete) else leaf.nvec
     return np.asarray(leaf.start), np.asarray(leaf.start + (count - 1))
+
+
+def one_hot_code(leaf: Any) -> tuple[np.ndarray, np.ndarray]:
+    """For a discrete leaf: feature i says whether its entry `source[i]` holds `value[i]`."""
+    low, high = (bound.ravel().astype(np.int64) for bound in integer_range(leaf))
+    require_memory(64 * int((high - low + 1).sum()), f"A one-hot code of {leaf}", "Use a Box.")
+    value = np.concatenate([np.arange(a, b + 1) for a, b in zip(low, high, strict=True)])
+    return np.repeat(np.arange(len(low)), high - low + 1), value
 
 
 def same(a: Space, b: Space) -> bool:

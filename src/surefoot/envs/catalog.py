@@ -1,9 +1,16 @@
 """The tasks that have names here."""
 
+import contextlib
+import importlib
+
 import gymnasium as gym
 
-from surefoot.envs import gymnasium_ids
+from surefoot.core.errors import ConfigError, DependencyError, suggest
+from surefoot.envs import gymnasium_ids, jax_names
 from surefoot.tasks import gymnasium_v5
+from surefoot.tasks.task import Task
+
+_SHIPPED = {"surefoot/Barkour": "surefoot.tasks.barkour:Barkour"}
 
 
 def tasks() -> dict[str, tuple[str, ...]]:
@@ -15,7 +22,17 @@ def tasks() -> dict[str, tuple[str, ...]]:
         if spec.namespace not in ("phys2d", "tabular") and not spec.id.startswith("GymV2"):
             native = () if gymnasium_v5.obstacle(spec, {}) else ("native",)
             found[spec.id] = (*native, "serial", "parallel")
-    return found
+    for family in ("brax", "playground"):
+        with contextlib.suppress(DependencyError):
+            found |= {f"{family}/{name}": ("jax",) for name in jax_names.names(family)}
+    return dict.fromkeys(_SHIPPED, ("native", "jax")) | found
+
+
+def shipped_task(name: str) -> type[Task]:
+    if name not in _SHIPPED:
+        raise ConfigError(f"There is no task {name!r}. {suggest(name, _SHIPPED)}")
+    module, _, cls = _SHIPPED[name].partition(":")
+    return getattr(importlib.import_module(module), cls)
 
 
 def _age(spec: gym.envs.registration.EnvSpec) -> int:

@@ -65,6 +65,10 @@ class Env(ABC):
         """Synchronise, raise deferred errors, and count `diverged` and `bad_gradients` so far."""
 
     @abstractmethod
+    def drawn(self) -> dict[str, torch.Tensor]:
+        """The value of each randomized model field in the current episodes, `[N, ...]`."""
+
+    @abstractmethod
     def render(self, slot: int = 0) -> np.ndarray:
         """A picture of one slot, as `[height, width, 3]` uint8."""
 
@@ -129,6 +133,10 @@ class Env(ABC):
     def _root(self) -> Any:
         """The env beneath any transforms."""
         return self
+
+    def _restart(self, mask: torch.Tensor, obs: Tree) -> Tree:
+        """A masked reset within a transform's step. `obs` is current, and serves if none is due."""
+        return self.reset(mask=mask) if host.to_host(mask).any() else obs
 
     def _advance(self, action: Tree) -> tuple[Step, Tree]:
         """One step of a rollout: a record for `_stack`, and observations for the policy to keep."""

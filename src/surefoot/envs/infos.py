@@ -4,6 +4,7 @@ An entry that only some slots or steps report is zero elsewhere, and comes with 
 same name with a leading underscore, as in Gymnasium's vector envs.
 """
 
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -41,6 +42,9 @@ def gather(infos: Sequence[Mapping[Any, Any]]) -> dict[str, np.ndarray]:
 
 def concatenate(parts: Sequence[Mapping[str, Any]], sizes: Sequence[int]) -> dict[str, np.ndarray]:
     """Join the infos of consecutive groups of slots."""
+    if all(part.keys() == parts[0].keys() for part in parts):
+        with contextlib.suppress(ValueError):  # unless a shape varies
+            return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
     columns = align(np, parts, [np.ones(size, bool) for size in sizes])
     return {key: np.concatenate(column) for key, column in columns.items()}
 

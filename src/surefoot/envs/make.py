@@ -10,11 +10,14 @@ import gymnasium as gym
 import torch
 
 from surefoot.bridge.host import Device, resolve_device
+from surefoot.bridge.jax_setup import cache_compilations, import_jax, import_simulator, jax_has_gpu
+from surefoot.core import randomization
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.memory import require_memory
 from surefoot.core.settings import coerce, whole_number
-from surefoot.envs import gymnasium_ids
+from surefoot.envs import catalog, gymnasium_ids, jax_names
 from surefoot.envs.engines.host import HostEnv
+from surefoot.envs.engines.parallel import WorkerPool
 from surefoot.envs.engines.runner import Runner
 from surefoot.envs.engines.serial import Factory, GymSimulator
 from surefoot.envs.env import Env
@@ -40,6 +43,7 @@ class _Request:
     requires_grad: bool
     workers: int | None
     env_kwargs: dict[str, Any]
+    timeout: float
 
     def limit(self, default: int | None) -> int | None:
         limit = default if self.max_episode_steps is None else self.max_episode_steps
@@ -80,6 +84,7 @@ def make(
     requires_grad: bool = False,
     workers: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    timeout: float = 120.0,
 ) -> Env:
     """Build a batch of environments.
 
@@ -97,11 +102,16 @@ def make(
         requires_grad: Let observations and rewards carry gradients to earlier actions.
         workers: The processes of `parallel`, or the threads of `native`. By default one a core.
         env_kwargs: Options for the simulator.
+        timeout: The seconds that a worker of `parallel` may take to answer.
     """
     if engine not in ENGINES:
         raise ConfigError(f"There is no engine {engine!r}. {suggest(engine, ENGINES)}")
+    if (timeout := coerce("timeout", timeout, float)) <= 0:
+        raise ConfigError(f"timeout must be above 0 seconds, not {timeout}.")
     if not isinstance(env_kwargs, Mapping | None):
         raise ConfigError(f"env_kwargs must be a dict, not {env_kwargs!r}.")
+    if not (isinstance(randomize, Mapping | bool | None) or callable(randomize)):
+        raise ConfigError(f"randomize must be a dict of model fields or True, not {randomize!r}.")
     num_envs = whole_number("num_envs", num_envs, 1)
     if isinstance(source, (list, tuple)):
         if not source or num_envs not in (1, len(source)):
@@ -125,6 +135,7 @@ def make(
         requires_grad=coerce("requires_grad", requires_grad, bool),
         workers=None if workers is None else whole_number("workers", workers, 1),
         env_kwargs=dict(env_kwargs or {}),
+        timeout=timeout,
     )
     env = _build(source, request)
     if isinstance(source, str):
@@ -134,13 +145,24 @@ def make(
 
 def _build(source: Any, request: _Request) -> Env:
     if isinstance(source, str):
-        return _from_gymnasium_id(source, request)
-    if isinstance(source, type) and issubclass(source, Task):
+        if source.startswith(("brax/", "playground/")):
+            request.choose("jax", ("jax",))
+            env = jax_names.build(source, request.env_kwargs)
+            own = request.randomize is True
+            return _from_jax_env(
+                env, request, jax_names.default_randomization(source) if own else request.randomize
+            )
+        if not source.startswith("surefoot/"):
+            return _from_gymnasium_id(source, request)
+        source = catalog.shipped_task(source)
+    if isinstance(source, type) and (issubclass(source, Task) or _is_jax_env(source)):
         source = _construct(source, request)
     elif request.env_kwargs and not (callable(source) or isinstance(source, (list, tuple))):
         raise ConfigError(f"{request.name} is already built. Give env_kwargs to its constructor.")
     if isinstance(source, Task):
         return _from_task(source, request)
+    if _is_jax_env(source):
+        return _from_jax_env(source, request, request.randomize)
     factories = list(source) if isinstance(source, (list, tuple)) else [source] * request.num_envs
     for factory in factories:
         if not callable(factory):
@@ -174,20 +196,73 @@ def _from_factories(
 ) -> Env:
     auto = "serial" if request.workers is None else "parallel"
     engine = request.choose(auto, ("serial", "parallel"), obstacle or "")
-    simulator = GymSimulator(factories)
-    runner = Runner(simulator, request.limit(limit), request.action_repeat)
-    name = request.name if request.named else simulator.name
+    rules = (request.limit(limit), request.action_repeat)
+    runner: Runner | WorkerPool
+    if engine == "parallel":
+        runner = WorkerPool(factories, request.workers, *rules, request.timeout)
+    else:
+        runner = Runner(GymSimulator(factories), *rules)
+    name = request.name if request.named else runner.name
     return HostEnv(runner, name, engine, request.num_envs, request.device, request.seed)
 
 
 def _from_task(task: Task, request: _Request) -> Env:
     from surefoot.envs.engines.native import NativeSimulator
     from surefoot.tasks.compiled import CompiledTask
+    from surefoot.tasks.randomizer import Randomizer
 
-    engine = request.choose("native", ("native",))
-    simulator = NativeSimulator(CompiledTask(task), request.num_envs, request.workers)
+    prefers_jax = request.engine == "auto" and (request.requires_grad or jax_has_gpu())
+    engine = request.choose("jax" if prefers_jax else "native", ("native", "jax"))
+    compiled, randomizer = CompiledTask(task), None
+    if request.randomize:
+        how = compiled.task.randomization if request.randomize is True else request.randomize
+        if not how:
+            raise ConfigError(
+                f"{request.name} has no randomization of its own. Pass a dict of model fields, as "
+                'in {"body_mass": sf.Scale(0.8, 1.2)}.'
+            )
+        if callable(request.randomize):
+            raise ConfigError(
+                "A function given as randomize fits only Brax and Playground envs. Give the task "
+                "a `randomization` method, and pass randomize=True."
+            )
+        randomizer = Randomizer(how, compiled.model, engine)
+    if engine == "jax":
+        import_simulator("mujoco.mjx")
+        from surefoot.envs.engines.jax.mjx_task import TaskSource
+
+        return _on_jax(TaskSource(compiled, randomizer), request)
+    simulator = NativeSimulator(compiled, request.num_envs, request.workers, randomizer)
     runner = Runner(simulator, request.limit(task.max_episode_steps), request.action_repeat)
     return HostEnv(runner, request.name, engine, request.num_envs, request.device, request.seed)
+
+
+def _from_jax_env(env: Any, request: _Request, randomize: Any) -> Env:
+    request.choose("jax", ("jax",))
+    import_jax()
+    cache_compilations()
+    from surefoot.envs.engines.jax.brax_style import BraxStyleSource
+
+    return _on_jax(BraxStyleSource(env, randomize), request)
+
+
+def _on_jax(source: Any, request: _Request) -> Env:
+    from surefoot.envs.engines.jax.env import JaxEnv
+
+    return JaxEnv(
+        source,
+        request.name,
+        request.num_envs,
+        request.device,
+        request.seed,
+        request.limit(source.limit),
+        request.action_repeat,
+        request.requires_grad,
+    )
+
+
+def _is_jax_env(source: Any) -> bool:
+    return all(hasattr(source, name) for name in ("reset", "step", "action_size"))
 
 
 def _construct(cls: Any, request: _Request) -> Any:
@@ -209,6 +284,9 @@ def _as_json(request: _Request, engine: str) -> dict[str, Any] | None:
     """The arguments that build the same env, less the device. None if JSON cannot hold them."""
     arguments = {**vars(request), "source": request.name, "engine": engine}
     del arguments["name"], arguments["named"], arguments["device"]
+    if isinstance(request.randomize, Mapping):
+        draws = randomization.parse(request.randomize).items()
+        arguments["randomize"] = {k: [randomization.as_table(x) for x in v] for k, v in draws}
     try:
         return json.loads(json.dumps(arguments, default=lambda value: value.item()))
     except (TypeError, ValueError, AttributeError):

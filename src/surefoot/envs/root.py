@@ -43,6 +43,10 @@ class RootEnv(Env):
         self._seeded = self._running = self._closed = False
         self._moves = 0
         """Counts steps, resets and loads, so that a transform can tell when it missed one."""
+        self._lost = np.zeros(num_envs, bool)
+        """The slots whose episodes the last load could not bring back."""
+        self._defers = False
+        """Masks and actions stay on a GPU, unread, so `_restart` needs no `obs`."""
         self._counts = dict.fromkeys(_WARNINGS, 0)
         self._attributes: dict[str, Any] = {}
 

@@ -1,6 +1,7 @@
 """The parts that agents are built from: networks, distributions, normalisers and Adam."""
 
 from surefoot.nn.actions import ActionMap
+from surefoot.nn.critic import Critics
 from surefoot.nn.distributions import (
     Bernoulli,
     Categorical,
@@ -13,6 +14,7 @@ from surefoot.nn.layers import EnsembleLinear, mlp, soft_update
 from surefoot.nn.normalizer import Normalizer, RewardNormalizer
 from surefoot.nn.optimizer import Adam
 from surefoot.nn.policy import Actor, Policy
+from surefoot.nn.scan import linear_scan
 
 __all__ = [
     "ActionMap",
@@ -20,6 +22,7 @@ __all__ = [
     "Adam",
     "Bernoulli",
     "Categorical",
+    "Critics",
     "Distribution",
     "Encoder",
     "EnsembleLinear",
@@ -28,6 +31,7 @@ __all__ = [
     "Policy",
     "RewardNormalizer",
     "SquashedGaussian",
+    "linear_scan",
     "mlp",
     "soft_update",
 ]

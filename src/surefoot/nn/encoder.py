@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError, brief, suggest
-from surefoot.core.memory import require_memory
 from surefoot.core.tree import Tree
 
 
@@ -85,12 +84,8 @@ class _OneHot(nn.Module):
 
     def __init__(self, leaf: Any) -> None:
         super().__init__()
-        low, high = (bound.ravel().astype(np.int64) for bound in spaces.integer_range(leaf))
-        self.features, self.width = int((high - low + 1).sum()), len(low)
-        require_memory(64 * self.features, f"A one-hot code of {leaf}", "Use a Box space.")
-        # Feature i says whether entry source[i] holds value[i].
-        value = np.concatenate([np.arange(a, b + 1) for a, b in zip(low, high, strict=True)])
-        source = np.repeat(np.arange(len(low)), high - low + 1)
+        source, value = spaces.one_hot_code(leaf)
+        self.features, self.width = len(value), math.prod(leaf.shape)
         self.register_buffer("source", torch.tensor(source), persistent=False)
         self.register_buffer("value", torch.tensor(value), persistent=False)
 

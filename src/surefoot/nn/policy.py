@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from typing import Any
+
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, MultiBinary
@@ -32,7 +34,7 @@ class Actor(nn.Module):
         action_space: Chooses a Gaussian, a categorical or a Bernoulli distribution.
         hidden: The sizes of the layers between the encoder and the output.
         squash: Pass the Gaussian through tanh and let its spread depend on the state, as in SAC.
-        log_std_init: Where the spread starts. A squashed actor uses it only with gSDE.
+        log_std_init: Where the spread starts, on average.
         sde_slots: Explore with gSDE (arXiv 2005.05719), with a noise matrix for this many slots.
         members: Be this many independent actors, whose distributions are `[members, B, A]`.
     """
@@ -65,11 +67,13 @@ class Actor(nn.Module):
         width = hidden[-1] if hidden else encoder.features
         ensemble = () if members is None else (members,)
         self.body = mlp(encoder.features, hidden, activation=activation, members=members)
-        self.head = linear(width, 2 * size if squash and not self.sde else outputs, members)
+        self.head: Any = linear(width, 2 * size if squash and not self.sde else outputs, members)
         if sde_slots is not None:
             self.log_std = nn.Parameter(torch.full((*ensemble, width, size), float(log_std_init)))
             self.register_buffer("noise", torch.randn(*ensemble, sde_slots, width, size))
-        elif self.continuous and not squash:
+        elif squash:
+            self.head.bias.data[..., size:] += log_std_init
+        elif self.continuous:
             shape = (size,) if members is None else (members, 1, size)
             self.log_std = nn.Parameter(torch.full(shape, float(log_std_init)))
 
@@ -98,6 +102,11 @@ class Actor(nn.Module):
         """Draw new gSDE matrices."""
         if self.sde:
             self.noise.normal_()
+
+    def resample_noise_at(self, step: int, period: int) -> None:
+        """Draw them at a rollout's step 0, and then every `period` steps if that is above 0."""
+        if step == 0 or (period > 0 and step % period == 0):
+            self.resample_noise()
 
     def _sde_mean(self, output: Tensor) -> Tensor:
         return output.clamp(-2, 2) if self.squash else output

@@ -24,6 +24,7 @@ ENV_KEYS = (
     "randomize",
     "requires_grad",
     "workers",
+    "timeout",
     "env_kwargs",
 )
 RUN_KEYS = ("algorithm", "task", "steps", "seed", "env_seed", "device", "made_in_python", *ENV_KEYS)

@@ -14,7 +14,7 @@ CONFIG, METRICS, CURVE = "config.toml", "metrics.csv", "curve.png"
 BEST = "best.safetensors"
 _LOCK = ".lock"
 
-_MAY_CHANGE = ("steps", "device", "workers")
+_MAY_CHANGE = ("steps", "device", "workers", "timeout")
 """A resumed run may differ from its folder's settings in these."""
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 _AXES = {"steps": "Environment steps", "seconds": "Training time (s)"}
-_INCIDENTAL = ("seed", "env_seed", "steps", "device", "workers")
+_INCIDENTAL = ("seed", "env_seed", "steps", "device", "workers", "timeout")
 
 
 def plot(

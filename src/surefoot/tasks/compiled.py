@@ -16,6 +16,8 @@ from surefoot.core.tree import Tree
 from surefoot.tasks.streams import SlotRandom
 from surefoot.tasks.task import Control, Outcome, Sim, Start, Task
 
+FORCES = {"cfrc_ext", "cfrc_int", "cacc"}
+"""Fields that `mj_step` leaves alone. They take one more pass after it."""
 _NEVER_COMPUTED = ("qfrc_inverse", "subtree_linvel", "subtree_angmom", "energy")
 
 
@@ -32,15 +34,16 @@ class CompiledTask:
         if not isinstance(self.action_space, Box):
             raise ConfigError(f"{self.name}.action_space must be a Box, not {self.action_space}.")
         self.fields: set[str] = set()
-        self.try_methods()
-
-    def try_methods(self) -> None:
-        """Run each method on a model at rest, at two batch sizes so that no shape fits by luck."""
+        # At two batch sizes, so that no shape fits by luck.
         data = mujoco.MjData(self.model)
         mujoco.mj_forward(self.model, data)
         with np.errstate(all="ignore"):
             for size in (2, 5):
                 self._try_methods(data, size)
+
+    def check_settable(self, name: str) -> None:
+        if name in ("model", "substeps", "max_episode_steps", "action_space", "randomization"):
+            raise ConfigError(f"A task's {name} is fixed once its env is made. Make a new env.")
 
     def start_reader(self, xp: Any, size: int) -> Any:
         """Reads the fields that exist before an episode has started."""

@@ -123,7 +123,7 @@ class Humanoid(Locomotion):
     hidden_positions = 2
 
     def point(self, sim: Sim) -> Array:
-        mass = sim.drawn.get("body_mass", sim.model.body_mass)[..., None]
+        mass = sim.parameter("body_mass")[..., None]
         return ((mass * sim.xipos).sum(axis=1) / mass.sum(axis=-2))[:, :2]
 
     def reward(self, sim: Sim, memory: Memory, action: Array) -> Outcome:

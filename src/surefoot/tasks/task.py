@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -37,8 +38,6 @@ class Sim:
     """The nominal `MjModel`, for names and constants."""
     dt: float
     """The seconds that one step of the task takes."""
-    drawn: Mapping[str, Array]
-    """This episode's value of each randomized model field, `[size, ...]`."""
 
     def __init__(
         self,
@@ -51,12 +50,24 @@ class Sim:
         read: Callable[[str], Array],
     ) -> None:
         self.xp, self.size, self.random, self.model, self.dt = xp, size, random, model, dt
-        self.drawn, self._read = drawn, read
+        self._drawn, self._read = drawn, read
+
+    def parameter(self, name: str) -> Array:
+        """A model field in this episode, `[size, ...]`: as drawn if it is randomized."""
+        if name in self._drawn:
+            return self._drawn[name]
+        nominal = self.xp.asarray(model_field(self.model, name))
+        return self.xp.broadcast_to(nominal, (self.size, *nominal.shape))
 
     def __getattr__(self, name: str) -> Array:
         if name.startswith("_"):
             raise AttributeError(name)
         return self._read(name)
+
+
+def model_field(model: Any, name: str) -> Array:
+    """A field of an `MjModel`, such as `body_mass` or `opt.gravity`."""
+    return operator.attrgetter(name)(model)
 
 
 @dataclass

@@ -36,6 +36,12 @@ class HostEnv(RootEnv):
         self._require_open()
         return self._runner.call(name, args, kwargs)
 
+    def drawn(self) -> dict[str, torch.Tensor]:
+        if self.engine != "native":
+            return {}
+        self.observe()
+        return tree.map(self._deliver, self._runner.simulator.drawn())
+
     def _reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
         self._runner.reset(seeds, mask)
 
@@ -81,7 +87,7 @@ class HostEnv(RootEnv):
         return self._runner.save()
 
     def _load(self, state: Tree) -> None:
-        lost = self._runner.load(state)
+        self._lost = lost = self._runner.load(state)
         if lost.any():
             warn(
                 f"The episodes in slots {np.flatnonzero(lost).tolist()} of {self.name} could not "

@@ -9,19 +9,19 @@ from gymnasium import Space
 from mujoco.batch import Batch, SimulationError
 
 from surefoot.core import ranks, spaces, tree
-from surefoot.core.errors import ConfigError, SimulatorError, suggest
+from surefoot.core.errors import SimulatorError
 from surefoot.core.memory import require_memory
 from surefoot.core.tree import Tree
 from surefoot.envs import infos, rendering
+from surefoot.envs.attributes import attribute
 from surefoot.envs.engines.mujoco_timers import Untimed
 from surefoot.envs.engines.serial import MUJOCO_RESETS
 from surefoot.envs.episodes import Tick
-from surefoot.tasks.compiled import CompiledTask
+from surefoot.tasks.compiled import FORCES, CompiledTask
+from surefoot.tasks.randomizer import Randomizer
 from surefoot.tasks.streams import SlotRandom
 from surefoot.tasks.task import Memory, Sim
 
-_FORCES = {"cfrc_ext", "cfrc_int", "cacc"}
-"""Fields that `mj_step` leaves alone. They take an `MjData` a slot and one more pass over it."""
 _ALL = slice(None)
 _NO_STAGE = mujoco.mjtStage.mjSTAGE_NONE.value
 
@@ -31,12 +31,15 @@ class NativeSimulator:
 
     first_slot = 0
 
-    def __init__(self, compiled: CompiledTask, size: int, threads: int | None) -> None:
+    def __init__(
+        self, compiled: CompiledTask, size: int, threads: int | None, randomizer: Randomizer | None
+    ) -> None:
+        self.name = compiled.name
         self.size, self._compiled, self._task = size, compiled, compiled.task
         self.observation_space = compiled.observation_space
         self.action_space: Space = compiled.action_space
         self.dt: float | None = compiled.dt
-        model, forces = compiled.model, compiled.fields & _FORCES
+        model, forces = compiled.model, compiled.fields & FORCES
         self._scratch = mujoco.MjData(model)
         each = 8 * mujoco.mj_stateSize(model, mujoco.mjtState.mjSTATE_INTEGRATION) + 2048
         each += 10 * spaces.nbytes(self.observation_space) + bool(forces) * self._scratch.nbuffer
@@ -49,6 +52,10 @@ class NativeSimulator:
         self._views = {name: _read_only(array) for name, array in self._fields.items()}
         self._ctrl, self._push = batch.bind("ctrl"), batch.bind("xfrc_applied")
         self._pushed = False
+        self._randomizer = randomizer
+        self._drawn = {
+            name: batch.expand(name) for name in (randomizer.fields if randomizer else ())
+        }
         self._alarms = batch.warning[:, MUJOCO_RESETS, 1]
         self._generators = [np.random.default_rng(0) for _ in range(size)]
         self._memory = tree.map(lambda x: np.zeros((size, *x.shape), x.dtype), compiled.memory)
@@ -60,6 +67,11 @@ class NativeSimulator:
         for index, seed in zip(ids, () if seeds is None else seeds, strict=False):
             self._generators[index] = np.random.default_rng(seed)
         batch = self._batch
+        if self._randomizer is not None:
+            random = SlotRandom([self._generators[index] for index in ids])
+            for name, value in self._randomizer.draw(np, len(ids), random).items():
+                self._drawn[name][ids] = value
+            batch.set_const(ids)
         start = self._task.reset(self._view(ids, self._compiled.start_reader(np, len(ids))))
         batch.reset(ids, stage=_NO_STAGE)
         batch.qpos[ids] = start.qpos
@@ -106,19 +118,26 @@ class NativeSimulator:
 
     def set_attr(self, name: str, value: Any) -> None:
         attribute(self._task, name)
-        if name in ("model", "substeps", "max_episode_steps", "action_space", "randomization"):
-            raise ConfigError(f"A task's {name} is fixed once its env is made. Make a new env.")
+        self._compiled.check_settable(name)
         setattr(self._task, name, copy.copy(value))
+
+    def drawn(self) -> dict[str, np.ndarray]:
+        return self._drawn
 
     def save(self) -> Tree:
         return {
             "state": self._batch.state,
             "fields": self._fields,
             "memory": self._memory,
+            "drawn": self._drawn,
             "random": [generator.bit_generator.state for generator in self._generators],
         }
 
     def load(self, state: Tree, obs: Tree) -> np.ndarray:
+        for name, array in self._drawn.items():
+            array[:] = state["drawn"][name]
+        if self._drawn:
+            self._batch.set_const()
         self._batch.reset(stage=_NO_STAGE)
         self._batch.state[:] = state["state"]
         self._pushed = bool(self._push.any())
@@ -175,18 +194,13 @@ class NativeSimulator:
 
         generators = self._generators if ids is None else [self._generators[i] for i in ids]
         random = SlotRandom(generators)
-        sim = Sim(np, len(generators), random, compiled.model, compiled.dt, {}, read or read_rows)
+        drawn = {k: _read_only(x) if ids is None else x[ids] for k, x in self._drawn.items()}
+        sim = Sim(
+            np, len(generators), random, compiled.model, compiled.dt, drawn, read or read_rows
+        )
         if ids is None:
             vars(sim).update(views)  # live views, so that a read costs no call
         return sim
-
-
-def attribute(owner: Any, name: str) -> Any:
-    """An attribute that must exist."""
-    if not hasattr(owner, name):
-        hint = suggest(name, dir(owner), "Check its spelling.")
-        raise ConfigError(f"{type(owner).__name__} has no attribute {name!r}. {hint}")
-    return getattr(owner, name)
 
 
 def _convert(like: Any, value: np.ndarray) -> np.ndarray:

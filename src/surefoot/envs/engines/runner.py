@@ -16,6 +16,7 @@ from surefoot.envs.episodes import NUMPY, Ledger, Tick
 class Simulator(Protocol):
     """`size` simulations. Given `ids`, a method takes and returns rows for those slots alone."""
 
+    name: str
     size: int
     first_slot: int
     observation_space: Space
@@ -39,6 +40,7 @@ class Runner:
 
     def __init__(self, simulator: Simulator, limit: int | None, repeat: int) -> None:
         self.simulator, self.limit, self.repeat = simulator, limit, repeat
+        self.name = simulator.name
         self.observation_space = simulator.observation_space
         self.action_space = simulator.action_space
         self.dt = simulator.dt and simulator.dt * repeat

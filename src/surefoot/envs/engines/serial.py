@@ -11,10 +11,11 @@ import gymnasium as gym
 import numpy as np
 
 from surefoot.core import spaces, tree
-from surefoot.core.errors import ConfigError, SimulatorError, suggest
+from surefoot.core.errors import ConfigError, SimulatorError
 from surefoot.core.memory import require_memory
 from surefoot.core.tree import Tree
 from surefoot.envs import infos, rendering
+from surefoot.envs.attributes import missing
 from surefoot.envs.episodes import Tick
 
 Factory = Callable[[], gym.Env]
@@ -28,8 +29,8 @@ MUJOCO_RESETS = slice(3, 6)
 class Slot:
     """One env, and what it takes to replay its current episode."""
 
-    def __init__(self, env: gym.Env) -> None:
-        self.env = env
+    def __init__(self, env: gym.Env, number: int) -> None:
+        self.env, self.number = env, number
         self.start: dict[str, Any] = {}
         self.actions = collections.deque[tuple[Tree, int]](maxlen=LONGEST_REPLAY)
         """Each step's batch of actions, and this slot's row in it."""
@@ -64,14 +65,18 @@ class Slot:
 class GymSimulator:
     """A `Simulator` of one Gymnasium env a factory."""
 
-    def __init__(self, factories: Sequence[Factory], first_slot: int = 0) -> None:
+    def __init__(
+        self, factories: Sequence[Factory], first_slot: int = 0, position: Any = None
+    ) -> None:
+        """`position[0]` is kept at the slot whose env is running, for another process to read."""
+        self._position = [0] if position is None else position.data
         self.size, self.first_slot = len(factories), first_slot
         self._slots: list[Slot] = []
         self._camera = rendering.Camera()
         try:
             for index, factory in enumerate(factories):
                 with self._blame(index):
-                    self._slots.append(Slot(factory()))
+                    self._slots.append(Slot(factory(), first_slot + index))
                 self._admit(index)
         except BaseException:
             self.close()
@@ -88,24 +93,27 @@ class GymSimulator:
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
         observations = []
         for row, index in enumerate(ids.tolist()):
+            self._position[0] = self.first_slot + index
             try:
                 observations.append(
                     self._slots[index].reset(None if seeds is None else int(seeds[row]))
                 )
             except Exception as error:
-                self._name_slot(error, index)
+                self._name_slot(error)
                 raise
         return self._stack(observations)
 
     def step(self, ids: np.ndarray | None, action: Tree) -> Tick:
         slots = self._slots if ids is None else [self._slots[index] for index in ids]
         given, results = self._rows(action), []  # copies, since an env may write to its action
+        position = self._position
         try:
             for row, slot in enumerate(slots):
+                position[0] = slot.number
                 results.append(slot.env.step(given[row]))
                 slot.actions.append((action, row))
         except Exception as error:
-            self._name_slot(error, self._slots.index(slot))
+            self._name_slot(error)
             raise
         try:
             obs, reward, terminated, truncated, info = zip(*results, strict=True)
@@ -216,14 +224,15 @@ class GymSimulator:
 
     @contextlib.contextmanager
     def _blame(self, index: int) -> Iterator[None]:
+        self._position[0] = self.first_slot + index
         try:
             yield
         except Exception as error:
-            self._name_slot(error, index)
+            self._name_slot(error)
             raise
 
-    def _name_slot(self, error: Exception, index: int) -> None:
-        error.add_note(f"This was raised by the env in slot {self.first_slot + index}.")
+    def _name_slot(self, error: Exception) -> None:
+        error.add_note(f"This was raised by the env in slot {self._position[0]}.")
 
 
 def check_alike(first: Any, other: Any, first_slot: int, other_slot: int) -> None:
@@ -263,6 +272,5 @@ def _column(values: Sequence[Any], dtype: Any) -> np.ndarray:
 
 def _attribute(env: gym.Env, name: str) -> Any:
     if not env.has_wrapper_attr(name):
-        hint = suggest(name, dir(env.unwrapped), "Check its spelling.")
-        raise ConfigError(f"{type(env.unwrapped).__name__} has no attribute {name!r}. {hint}")
+        raise missing(env.unwrapped, name)
     return env.get_wrapper_attr(name)

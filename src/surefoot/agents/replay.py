@@ -1,0 +1,223 @@
+"""`ReplayBuffer`: past transitions, for off-policy learning."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from surefoot.bridge import host
+from surefoot.core import spaces, tree
+from surefoot.core.errors import ConfigError
+from surefoot.core.memory import require_memory
+from surefoot.core.records import Rollout
+from surefoot.core.settings import coerce, whole_number
+from surefoot.core.tree import Tree
+
+
+@dataclass(eq=False)
+class Transitions:
+    """A sample, each tensor `[B, ...]`. Its target is `reward + discount * value(next_obs)`."""
+
+    obs: Tree
+    action: Tensor
+    reward: Tensor
+    """The discounted sum over up to `n_steps` steps, within one episode."""
+    next_obs: Tree
+    discount: Tensor
+    """Gamma to the power of the steps summed, or 0 where they ended in a termination."""
+    valid: Tensor
+    """False for a diverged step, which must be left out of a loss. Its other fields are 0."""
+    extras: dict[str, Tensor]
+
+
+class ReplayBuffer(nn.Module):
+    """The last `capacity` transitions of all slots, raw, on one device.
+
+    Each row holds its own next observation, so wrapping round can never pair two episodes. All
+    its state is in buffers, so `sample` can stand inside a compiled update.
+
+    Args:
+        capacity: The transitions to keep, over all slots.
+        observation_space: Observations are stored in its types, so images stay uint8.
+        action_space: The space of the actions to store.
+        gamma: The discount.
+        n_steps: The rewards that a sample sums, at most.
+        extras: The spaces of more per-step data to keep, by its name in `Rollout.extras`.
+        device: Where to keep it all.
+    """
+
+    action: Tensor
+    reward: Tensor
+    terminated: Tensor
+    valid: Tensor
+    successor: Tensor
+    """With `n_steps` above 1: the row that goes on from each, or -1."""
+    filled: Tensor
+
+    def __init__(
+        self,
+        capacity: int,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        gamma: float = 0.99,
+        n_steps: int = 1,
+        extras: dict[str, Space] | None = None,
+        device: host.Device = "cpu",
+    ) -> None:
+        super().__init__()
+        self.capacity = capacity = whole_number("capacity", capacity, 1)
+        self.gamma, self.n_steps = (
+            coerce("gamma", gamma, float),
+            whole_number("n_steps", n_steps, 1),
+        )
+        device = torch.device(device) if str(device) == "meta" else host.resolve_device(device)
+        observations = spaces.as_tree(observation_space)
+        layout = {"obs": observations, "next_obs": observations, "extras": extras or {}}
+        self._names = tree.unflatten(layout, map(_buffer_name, tree.paths(layout)))
+        columns = {_buffer_name(path): _kind(leaf) for path, leaf in tree.paths(layout).items()}
+        columns |= {"action": _kind(action_space), "reward": ((), torch.float32)}
+        columns |= dict.fromkeys(("terminated", "valid"), ((), torch.bool))
+        columns |= {"successor": ((), torch.int32)} if self.n_steps > 1 else {}
+        self.nbytes = capacity * sum(
+            math.prod(shape) * kind.itemsize for shape, kind in columns.values()
+        )
+        what = f"A replay buffer of {capacity:,} transitions"
+        require_memory(self.nbytes, what, "Lower buffer_size.", host.capacity(device))
+        if capacity >= 2**31:
+            raise ConfigError(f"{what} is too long to index. Keep buffer_size below 2**31.")
+        self._columns = list(columns)
+        for name, (shape, kind) in columns.items():  # untouched pages take no memory until filled
+            self.register_buffer(
+                name, torch.empty(capacity, *shape, dtype=kind, device=device), False
+            )
+        self.register_buffer("filled", torch.zeros((), dtype=torch.int64, device=device), False)
+        self._size = self._cursor = 0
+        self._last: dict[str, Tree] | None = None
+        """Where each slot's newest row is, and what a step that goes on from it looks like."""
+
+    def __len__(self) -> int:
+        return self._size
+
+    @torch.no_grad()
+    def add(self, rollout: Rollout, action: Tensor | None = None) -> None:
+        """Store a rollout. Give `action` to store other actions than the env's, such as unscaled."""
+        steps, slots = rollout.reward.shape
+        if slots > self.capacity:
+            raise ConfigError(
+                f"A capacity of {self.capacity} cannot hold one step of {slots} envs. Raise it."
+            )
+        if steps * slots > self.capacity or (self.n_steps > 1 and steps > 1):
+            for step in range(steps):
+                self.add(*tree.map(lambda x, t=step: x[t : t + 1], (rollout, action)))
+            return
+        rollout, action = host.move(
+            (rollout, rollout.action if action is None else action), self.reward.device
+        )
+        names, valid = self._names, ~rollout.info["diverged"]
+        for name, value in [
+            *zip(tree.leaves(names["obs"]), _matching(names["obs"], rollout.obs), strict=True),
+            *zip(
+                tree.leaves(names["next_obs"]),
+                _matching(names["obs"], rollout.final_obs),
+                strict=True,
+            ),
+            *((name, rollout.extras[key]) for key, name in names["extras"].items()),
+            ("action", action),
+            ("reward", rollout.reward),
+            ("terminated", rollout.terminated),
+            ("valid", valid),
+        ]:
+            self._write(name, value.flatten(0, 1))
+        if self.n_steps > 1:
+            self._link(tree.map(lambda x: x[0], rollout))
+        self._cursor = (self._cursor + steps * slots) % self.capacity
+        self._size = min(self.capacity, self._size + steps * slots)
+        self.filled.fill_(self._size)
+
+    def sample(self, batch_size: int) -> Transitions:
+        """Transitions drawn uniformly, with replacement. Observations come raw: normalise them."""
+        if not self._size:
+            raise ConfigError("The replay buffer is empty. Add a rollout before sampling.")
+        # The bound is a tensor, so that one compiled graph serves as the buffer fills.
+        return self.gather(
+            torch.randint(2**62, (batch_size,), device=self.filled.device) % self.filled
+        )
+
+    def gather(self, rows: Tensor) -> Transitions:
+        """The transitions that start at `rows`."""
+        valid, reward, last = self.valid[rows], self.reward[rows], rows
+        discount = torch.full_like(reward, self.gamma)
+        for _ in range(self.n_steps - 1):
+            following = self.successor[last].long()
+            going = following >= 0
+            last = torch.where(going, following, last)
+            reward = reward + torch.where(going, discount * self.reward[last], 0)
+            discount = torch.where(going, discount * self.gamma, discount)
+
+        def read(name: str, at: Tensor) -> Tensor:
+            value = self.get_buffer(name)[at]  # what a diverged slot saw may be huge, so blank it
+            return value.masked_fill(~valid.reshape(-1, *[1] * (value.ndim - 1)), 0)
+
+        return Transitions(
+            obs=tree.map(lambda name: read(name, rows), self._names["obs"]),
+            action=read("action", rows),
+            reward=reward,
+            next_obs=tree.map(lambda name: read(name, last), self._names["next_obs"]),
+            discount=torch.where(self.terminated[last] | ~valid, 0, discount),
+            valid=valid,
+            extras=tree.map(lambda name: read(name, rows), self._names["extras"]),
+        )
+
+    def get_extra_state(self) -> dict[str, Any]:
+        """Only the rows that are filled."""
+        columns = {name: self.get_buffer(name)[: self._size] for name in self._columns}
+        return {"columns": columns, "cursor": self._cursor, "last": self._last}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self._size, self._cursor = len(state["columns"]["reward"]), state["cursor"]
+        for name in self._columns:
+            self.get_buffer(name)[: self._size].copy_(state["columns"][name])
+        self._last = host.move(state["last"], self.reward.device)
+        self.filled.fill_(self._size)
+
+    def _write(self, name: str, values: Tensor) -> None:
+        column, start = self.get_buffer(name), self._cursor
+        if values.shape[1:] != column.shape[1:]:
+            raise ConfigError(
+                f"The replay buffer stores {name} of shape {tuple(column.shape[1:])}, not "
+                f"{tuple(values.shape[1:])}. Build it with the spaces of what is added."
+            )
+        fits = min(len(values), self.capacity - start)
+        column[start : start + fits] = values[:fits]
+        if fits < len(values):
+            column[: len(values) - fits] = values[fits:]
+
+    def _link(self, step: Rollout) -> None:
+        """Join each slot's last row to its new one, if this step truly goes on from there. It
+        does not after an end, a diverged step, or a reset or step that the buffer did not see."""
+        slots, count, last = len(step.reward), step.info["step_count"], self._last
+        rows = (self._cursor + torch.arange(slots, device=count.device)) % self.capacity
+        if last is not None and len(last["rows"]) == slots:
+            joined = (count == last["count"] + 1) & ~step.info["diverged"]
+            for same in tree.leaves(tree.map(torch.eq, last["obs"], step.obs)):
+                joined &= same.reshape(slots, -1).all(1)
+            self.successor[last["rows"]] = torch.where(joined, rows, -1).int()
+        self.successor[rows] = torch.full_like(rows, -1, dtype=torch.int32)
+        obs = tree.map(torch.clone, step.final_obs)
+        self._last = {"rows": rows, "count": torch.where(step.done, -1, count), "obs": obs}
+
+
+def _matching(like: Tree, values: Tree) -> list[Tensor]:
+    return tree.leaves(tree.map(lambda _, value: value, like, values))
+
+
+def _buffer_name(path: str) -> str:
+    return path.replace("%", "%25").replace(".", "%2E")
+
+
+def _kind(leaf: Any) -> tuple[tuple[int, ...], torch.dtype]:
+    return leaf.shape, getattr(torch, spaces.tensor_dtype(leaf.dtype).name)

@@ -1,0 +1,1 @@
+"""The `jax` engine: Brax, Playground and MJX under one jitted step."""

@@ -1,0 +1,296 @@
+"""Gymnasium envs in worker processes, several a worker, with one round trip a step.
+
+Workers are new interpreters, not forks, which hang once JAX or PyTorch's threads have run. They
+never import the user's script, so it needs no `__main__` guard: factories travel by cloudpickle.
+"""
+
+import contextlib
+import os
+import pickle
+import select
+import subprocess
+import sys
+import tempfile
+import time
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from multiprocessing import Pipe
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from surefoot.core import ranks, tree
+from surefoot.core.errors import ConfigError, SimulatorError, brief
+from surefoot.core.memory import require_memory
+from surefoot.core.records import Step
+from surefoot.core.tree import Tree
+from surefoot.envs import infos
+from surefoot.envs.engines import worker as protocol
+from surefoot.envs.engines.serial import Factory, check_alike
+
+_START_SECONDS = 60.0
+"""What starting an interpreter may take, on top of the timeout."""
+_SPIN_SECONDS = 5e-4
+_ONE_THREAD = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
+
+
+class _Worker:
+    """The parent's side of one process."""
+
+    def __init__(self, slots: range) -> None:
+        self.slots = slots
+        self.rows = slice(slots.start, slots.stop)
+        self.memory, self.stacks = _nameless_file(), _nameless_file()
+        os.ftruncate(self.memory, protocol.HEADER)
+        self.position = protocol.position(self.memory)
+        self.position[0] = -1
+        self.connection, theirs = Pipe()
+        lifeline, self._lifeline = os.pipe()
+        passed = (theirs.fileno(), self.memory, lifeline, self.stacks)
+        search_path = os.pathsep.join(path for path in sys.path if path)
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", protocol.__name__, *map(str, passed)],
+            pass_fds=passed,
+            stdin=subprocess.DEVNULL,
+            env={**os.environ, **dict.fromkeys(_ONE_THREAD, "1"), "PYTHONPATH": search_path},
+            start_new_session=True,  # a signal to the whole group is the parent's to act on
+        )
+        theirs.close()
+        os.close(lifeline)
+        self.poller = select.poll()
+        self.poller.register(self.connection, select.POLLIN)
+        self.actions: Any = None
+        self.step: Any = None
+
+    def where(self) -> str:
+        slot = int(self.position[0])
+        return (
+            f"slot {slot}" if slot in self.slots else f"slots {self.slots[0]} to {self.slots[-1]}"
+        )
+
+    def release(self) -> None:
+        self.connection.close()
+        for descriptor in (self._lifeline, self.memory, self.stacks):
+            os.close(descriptor)
+        self.position = self.actions = self.step = None  # type: ignore[assignment]
+
+
+class WorkerPool:
+    """Acts as one `Runner` over all the workers' slots. If a worker dies or stalls, all are stopped."""
+
+    def __init__(
+        self,
+        factories: Sequence[Factory],
+        workers: int | None,
+        limit: int | None,
+        repeat: int,
+        timeout: float,
+    ) -> None:
+        if os.name != "posix":
+            raise ConfigError("The 'parallel' engine needs Linux or macOS. Use engine='serial'.")
+        size, count = len(factories), min(workers or ranks.cores(), len(factories))
+        require_memory(
+            count * 2**26 + size * 4096, f"{size:,} envs in {count:,} workers", "Use fewer."
+        )
+        self._timeout, self._workers = timeout, list[_Worker]()
+        self.close = weakref.finalize(self, _stop, self._workers, os.getpid())
+        shares = [range(i * size // count, (i + 1) * size // count) for i in range(count)]
+        common = {"path": sys.path, "limit": limit, "repeat": repeat}
+        common["spin"] = _SPIN_SECONDS if count <= ranks.cores() else 0.0
+        requests = [
+            pickle.dumps(
+                {
+                    **common,
+                    "first_slot": share.start,
+                    "factories": _pickled(factories[share.start : share.stop]),
+                }
+            )
+            for share in shares
+        ]
+        try:
+            self._workers.extend(_Worker(share) for share in shares)
+            built = self._exchange(requests, grace=_START_SECONDS)
+            self.observation_space, self.action_space, self.dt, self.name = built[0]
+            for worker, (observations, actions, *_) in zip(self._workers, built, strict=True):
+                theirs = types.SimpleNamespace(observation_space=observations, action_space=actions)
+                check_alike(self, theirs, 0, worker.slots.start)
+                worker.actions = protocol.action_buffers(worker.memory, actions, len(worker.slots))
+        except BaseException:
+            self.close()
+            raise
+
+    def reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
+        self._ask("reset", lambda rows: (None if seeds is None else seeds[rows], mask[rows]))
+
+    def step(self, action: Tree) -> Step:
+        self._require_open()
+        workers = self._workers
+        for worker in workers:
+            tree.map(
+                lambda to, x, rows=worker.rows: np.copyto(to, x[rows]),
+                worker.actions.arrays,
+                action,
+            )
+        for worker, layout in zip(
+            workers, self._exchange([protocol.STEP] * len(workers)), strict=True
+        ):
+            if layout is not None:
+                worker.step = protocol.Buffers(worker.memory, layout, worker.actions.end).arrays
+        steps = [worker.step for worker in workers]
+        return Step(
+            tree.map(_joined, *[step.obs for step in steps]),
+            tree.map(_joined, *[step.final_obs for step in steps]),
+            _joined(*[step.reward for step in steps]),
+            _joined(*[step.terminated for step in steps]),
+            _joined(*[step.truncated for step in steps]),
+            _joined(*[step.done for step in steps]),
+            infos.concatenate([step.info for step in steps], [len(w.slots) for w in workers]),
+        )
+
+    def observe(self) -> Tree:
+        return tree.map(_joined, *self._ask("observe"))
+
+    def render(self, slot: int) -> np.ndarray:
+        worker = next(worker for worker in self._workers if slot in worker.slots)
+        message = pickle.dumps(("render", (slot - worker.slots.start,)))
+        return self._exchange([message], [worker], grace=_START_SECONDS)[0]
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return [x for results in self._ask("call", lambda _: (name, args, kwargs)) for x in results]
+
+    def set_attr(self, name: str, value: Any) -> None:
+        self._ask("set_attr", lambda _: (name, value))
+
+    def save(self) -> Tree:
+        """The state that `serial` would save, so it loads with any number of workers."""
+        parts = self._ask("save")
+        ledger = tree.map(_joined, *[part["ledger"] for part in parts])
+        return {"ledger": ledger, "slots": [slot for part in parts for slot in part["slots"]]}
+
+    def load(self, state: Tree) -> np.ndarray:
+        def share(rows: slice) -> tuple[Tree]:
+            return (
+                {
+                    "ledger": tree.map(lambda x: x[rows], state["ledger"]),
+                    "slots": state["slots"][rows],
+                },
+            )
+
+        steps = sum(slot["steps"] or 0 for slot in state["slots"])
+        return _joined(*self._ask("load", share, grace=steps * self._timeout))
+
+    def _ask(
+        self, method: str, args: Callable[[slice], Any] = lambda _: (), grace: float = 0
+    ) -> list[Any]:
+        return self._exchange(
+            [_pickled((method, args(w.rows))) for w in self._workers], grace=grace
+        )
+
+    def _exchange(
+        self, messages: Sequence[bytes], workers: Sequence[_Worker] | None = None, grace: float = 0
+    ) -> list[Any]:
+        """Send each worker its message, and return their answers."""
+        self._require_open()
+        workers = self._workers if workers is None else workers
+        try:
+            for worker, message in zip(workers, messages, strict=True):
+                with contextlib.suppress(ConnectionError):  # its death shows when we listen
+                    worker.connection.send_bytes(message)
+            deadline = time.monotonic() + self._timeout + grace
+            answers = [self._receive(worker, workers, deadline) for worker in workers]
+        except BaseException:  # Ctrl-C too: answers that are under way could never be matched up
+            self.close()
+            raise
+        for worker, (failure, _) in zip(workers, answers, strict=True):
+            if failure is not None:
+                kind, message, trace = failure
+                if kind is not None:  # one of our own errors, which says all there is to say
+                    raise kind(message)
+                raise SimulatorError(
+                    f"The env in {worker.where()} raised {message}.\nIn its worker:\n{trace}"
+                )
+        return [result for _, result in answers]
+
+    def _receive(
+        self, worker: _Worker, others: Sequence[_Worker], deadline: float
+    ) -> tuple[Any, Any]:
+        while not worker.poller.poll(200):
+            for other in others:  # do not let one that is slow hide one that has died
+                if other.process.poll() is not None:
+                    raise _died(other)
+            if time.monotonic() > deadline:
+                raise SimulatorError(
+                    f"The env in {worker.where()} did not answer in {self._timeout:g} seconds, so "
+                    "the workers were stopped. If it is only slow, pass make a longer timeout."
+                    f"{_stack_of(worker)}"
+                )
+        try:
+            reply = worker.connection.recv_bytes()
+        except (EOFError, ConnectionError):
+            raise _died(worker) from None
+        return (None, None) if reply == protocol.DONE else pickle.loads(reply)
+
+    def _require_open(self) -> None:
+        if not self.close.alive:
+            raise SimulatorError("This env's workers were stopped after a failure. Make a new env.")
+
+
+def _stop(workers: list[_Worker], owner: int) -> None:
+    if os.getpid() != owner:  # a fork of the parent
+        return
+    for worker in workers:
+        worker.release()
+    deadline = time.monotonic() + 2
+    for worker in workers:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            worker.process.wait(max(0, deadline - time.monotonic()))
+        worker.process.kill()
+        worker.process.wait()
+
+
+def _died(worker: _Worker) -> SimulatorError:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        worker.process.wait(1)
+    code = worker.process.returncode
+    how = f"was killed by signal {-code}" if code and code < 0 else f"exited with code {code}"
+    return SimulatorError(
+        f"The worker {how} in {worker.where()}. Look above for its output, check that memory has "
+        f"not run out, or use engine='serial' to debug the env.{_stack_of(worker)}"
+    )
+
+
+def _stack_of(worker: _Worker) -> str:
+    """Where a worker stands, or stood when it crashed, as its fault handler reports."""
+    if worker.process.poll() is None:
+        worker.process.send_signal(protocol.DUMP_STACK)
+        time.sleep(0.2)
+    text = os.pread(worker.stacks, 8192, 0).decode(errors="replace").strip()
+    return f"\nIn its worker:\n{text}" if text else ""
+
+
+def _pickled(value: Any) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise ConfigError(
+            f"This cannot be sent to a worker process ({brief(error)}). Build what cannot be "
+            "pickled inside the factory, or use engine='serial'."
+        ) from error
+
+
+def _nameless_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("surefoot")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def _joined(*parts: np.ndarray) -> np.ndarray:
+    return np.concatenate(parts)

@@ -1,0 +1,146 @@
+"""A worker of the `parallel` engine: `python -m surefoot.envs.engines.worker FD FD FD FD`.
+
+It runs its share of the slots by the same rules as `serial`, and imports no PyTorch of its own.
+"""
+
+import faulthandler
+import mmap
+import os
+import pickle
+import select
+import signal
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from gymnasium import Space
+
+from surefoot.core import spaces, tree
+from surefoot.core.errors import SurefootError
+from surefoot.core.records import Step
+from surefoot.core.tree import Tree
+from surefoot.envs.engines.runner import Runner
+from surefoot.envs.engines.serial import GymSimulator
+
+STEP, DONE = b"s", b"d"
+"""The whole message, each way, for a step whose data is all in shared memory."""
+HEADER = mmap.ALLOCATIONGRANULARITY
+"""The first bytes of shared memory, which say what slot the worker is at."""
+DUMP_STACK = getattr(signal, "SIGUSR1", 0)
+_ALIGNMENT = 64
+
+
+class Buffers:
+    """Arrays in one worker's shared memory, laid out alike in both processes.
+
+    The memory is a file with no name, so it goes when the last process that holds it does.
+    """
+
+    def __init__(self, descriptor: int, layout: Tree, offset: int = HEADER) -> None:
+        sizes = [-(-x.nbytes // _ALIGNMENT) * _ALIGNMENT for x in tree.leaves(layout)]
+        self.end = offset + (sum(sizes) // HEADER + 1) * HEADER
+        if os.fstat(descriptor).st_size < self.end:
+            os.ftruncate(descriptor, self.end)
+        memory = mmap.mmap(descriptor, self.end - offset, offset=offset)
+        starts = iter(np.cumsum([0, *sizes]))
+        self.arrays = tree.map(lambda x: np.ndarray(x.shape, x.dtype, memory, next(starts)), layout)
+
+
+def position(descriptor: int) -> np.ndarray:
+    """One shared integer: the slot whose env is running."""
+    return np.ndarray(1, np.int64, mmap.mmap(descriptor, HEADER))
+
+
+def action_buffers(descriptor: int, space: Space, size: int) -> Buffers:
+    return Buffers(descriptor, spaces.zeros(space, size))
+
+
+def wait(poller: Any, spin: float, timeout: float | None) -> bool:
+    """Wait for a message. Waking from sleep takes as long as a quick step, so first spin."""
+    until = time.perf_counter() + spin
+    while time.perf_counter() < until:
+        if poller.poll(0):
+            return True
+        os.sched_yield()
+    return bool(poller.poll(None if timeout is None else 1000 * max(0, timeout)))
+
+
+class _Server:
+    def __init__(self, descriptor: int, request: dict[str, Any]) -> None:
+        self._descriptor, first = descriptor, request["first_slot"]
+        simulator = GymSimulator(pickle.loads(request["factories"]), first, position(descriptor))
+        self.runner = Runner(simulator, request["limit"], request["repeat"])
+        self._actions = action_buffers(descriptor, simulator.action_space, simulator.size)
+        self._signature: Any = None
+
+    def step(self) -> Step | None:
+        """Step, into shared memory. Returns the step too when its layout is new to the parent."""
+        step = self.runner.step(tree.map(np.ndarray.copy, self._actions.arrays))
+        signature = [(key, value.dtype, value.shape) for key, value in step.info.items()]
+        changed = signature != self._signature
+        if changed:
+            self._signature = signature
+            self._results = Buffers(self._descriptor, step, self._actions.end).arrays
+        tree.map(np.copyto, vars(self._results), vars(step))
+        return step if changed else None
+
+
+def _serve(connection: Connection, descriptor: int) -> None:
+    server = None
+    poller, spin = select.poll(), 0.0
+    poller.register(connection, select.POLLIN)
+    try:
+        while wait(poller, spin, None):
+            message = connection.recv_bytes()
+            try:
+                if server is None:
+                    request = pickle.loads(message)
+                    sys.path[:], spin = request["path"], request["spin"]
+                    server = _Server(descriptor, request)
+                    runner = server.runner
+                    result: Any = (
+                        runner.observation_space,
+                        runner.action_space,
+                        runner.dt,
+                        runner.name,
+                    )
+                elif message == STEP:
+                    result = server.step()
+                else:
+                    method, args = pickle.loads(message)
+                    result = getattr(server.runner, method)(*args)
+                reply = DONE if result is None else cloudpickle.dumps((None, result))
+            except Exception as error:
+                ours = type(error) if isinstance(error, SurefootError) else None
+                failure = (ours, f"{error}" if ours else repr(error), traceback.format_exc())
+                reply = pickle.dumps((failure, None))
+            connection.send_bytes(reply)
+    except (EOFError, ConnectionError):
+        pass  # the parent has closed the env, or is gone
+    finally:
+        if server is not None:
+            server.runner.close()
+
+
+def _follow_parent(lifeline: int) -> None:
+    """End with the parent, even from within an env that has stalled."""
+    os.read(lifeline, 1)
+    time.sleep(1)  # for the envs to close, if they can
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the parent may want our state for a last save
+    channel, memory_file, parent, stacks = map(int, sys.argv[1:])
+    faulthandler.enable(stacks, all_threads=False)
+    faulthandler.register(DUMP_STACK, stacks, all_threads=True)
+    for inherited in (channel, memory_file, parent, stacks):
+        os.set_inheritable(inherited, False)
+    threading.Thread(target=_follow_parent, args=(parent,), daemon=True).start()
+    _serve(Connection(channel), memory_file)

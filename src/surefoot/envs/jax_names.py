@@ -1,0 +1,67 @@
+"""The envs behind the names `brax/...` and `playground/...`."""
+
+import contextlib
+import io
+import subprocess
+from collections.abc import Mapping
+from typing import Any
+
+from surefoot.bridge.jax_setup import import_simulator, quietly
+from surefoot.core.errors import ConfigError, DependencyError, brief, suggest
+
+BRAX_BACKENDS = ("generalized", "spring", "positional", "mjx")
+
+
+def names(family: str) -> list[str]:
+    if family == "brax":
+        return sorted(import_simulator("brax.envs")._envs)
+    return sorted(import_simulator("mujoco_playground", "playground").registry.ALL_ENVS)
+
+
+def build(source: str, env_kwargs: Mapping[str, Any]) -> Any:
+    family, _, name = source.partition("/")
+    if name not in names(family):
+        hint = suggest(
+            source, [f"{family}/{known}" for known in names(family)], "See `surefoot list`."
+        )
+        raise ConfigError(f"There is no task {source!r}. {hint}")
+    try:
+        with quietly():
+            return _brax(name, env_kwargs) if family == "brax" else _playground(name, env_kwargs)
+    except (TypeError, KeyError, ValueError, AttributeError) as error:
+        if not env_kwargs or isinstance(error, ConfigError):
+            raise
+        raise ConfigError(
+            f"{source} cannot be built with the env_kwargs {dict(env_kwargs)}: {brief(error)}"
+        ) from error
+
+
+def default_randomization(source: str) -> Any:
+    """The function that Playground randomizes a task with, or True if there is none."""
+    family, _, name = source.partition("/")
+    if family != "playground":
+        return True
+    with quietly():
+        return import_simulator("mujoco_playground").registry.get_domain_randomizer(name) or True
+
+
+def _brax(name: str, env_kwargs: Mapping[str, Any]) -> Any:
+    backend = env_kwargs.get("backend", BRAX_BACKENDS[0])
+    if backend not in BRAX_BACKENDS:
+        raise ConfigError(f"Brax has no backend {backend!r}. {suggest(backend, BRAX_BACKENDS)}")
+    return import_simulator("brax.envs").get_environment(name, **env_kwargs)
+
+
+def _playground(name: str, env_kwargs: Mapping[str, Any]) -> Any:
+    registry = import_simulator("mujoco_playground", "playground").registry
+    overrides = {"impl": "jax", **env_kwargs}  # Warp, the default, has no gradients and needs a GPU
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            return registry.load(name, config_overrides=overrides)
+    except (subprocess.CalledProcessError, OSError) as error:
+        folder = import_simulator("mujoco_playground._src.mjx_env").MENAGERIE_PATH
+        raise DependencyError(
+            f"playground/{name} needs the MuJoCo Menagerie's models, and they could not be fetched "
+            f"({brief(error)}). Run once with git and a network, or copy that repository to "
+            f"{folder}. The DM Control tasks need no download."
+        ) from error

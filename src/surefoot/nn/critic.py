@@ -1,0 +1,40 @@
+"""Action-value functions."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.core.tree import Tree
+from surefoot.nn.encoder import Encoder
+from surefoot.nn.layers import Activation, mlp
+
+
+class Critics(nn.Module):
+    """`members` action-value functions on one encoder, computed together. Returns `[members, B]`.
+
+    Actions are `[B, A]` for all, or `[G, B, A]` for G equal groups of consecutive members.
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        action_size: int,
+        hidden: Sequence[int],
+        *,
+        members: int = 2,
+        activation: Activation = "relu",
+        layer_norm: bool = False,
+    ) -> None:
+        super().__init__()
+        self.encoder, self.members = encoder, members
+        inputs = encoder.features + action_size
+        self.body = mlp(
+            inputs, hidden, 1, activation=activation, layer_norm=layer_norm, members=members
+        )
+
+    def forward(self, obs: Tree, action: Tensor) -> Tensor:
+        features = self.encoder(obs)
+        if action.ndim == 3 and len(action) > 1:
+            action = action[:, None].expand(-1, self.members // len(action), -1, -1).flatten(0, 1)
+        return self.body(torch.cat([features.expand(*action.shape[:-1], -1), action], -1))[..., 0]

@@ -1,0 +1,134 @@
+"""Worker processes. The rules that they share with `serial` are in test_env_rules.py."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import jax.numpy as jnp
+import pytest
+from doubles import Counter, assert_same, faulty
+
+import surefoot as sf
+
+
+def alive(pid):
+    try:
+        return "\nState:\tZ" not in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False
+
+
+def holdings():
+    """This process's children, open files and shared memory."""
+    files = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
+    maps = Path("/proc/self/maps").read_text().count("memfd:surefoot")
+    workers = [pid for pid in os.listdir("/proc") if pid.isdigit() and is_our_worker(pid)]
+    return workers, [file for file in files if "memfd:surefoot" in file], maps
+
+
+def is_our_worker(pid):
+    try:
+        ours = f"\nPPid:\t{os.getpid()}\n" in Path(f"/proc/{pid}/status").read_text()
+        return ours and b"engines.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        return False
+
+
+NOTHING = ([], [], 0)
+
+
+@pytest.mark.parametrize(
+    ("task", "workers"), [("Hopper-v5", 1), ("Hopper-v5", 3), ("FrozenLake-v1", 2)]
+)
+def test_any_number_of_workers_gives_serials_trajectory_and_state(task, workers):
+    serial = sf.make(task, 5, engine="serial", seed=0)
+    with sf.make(task, 5, engine="parallel", workers=workers, seed=0) as env:
+        assert len(holdings()[0]) == workers and holdings()[2]
+        assert_same(env.rollout(60), serial.rollout(60))
+        serial.rollout(7)
+        env.load_state_dict(serial.state_dict())
+        assert_same(env.rollout(20), serial.rollout(20))
+    env.close()
+    assert holdings() == NOTHING
+
+
+def test_lambdas_and_envs_registered_at_run_time_work_after_jax_has_run():
+    class Local(Counter):
+        def threads(self):
+            return os.environ["OMP_NUM_THREADS"], "torch" in sys.modules
+
+    assert jnp.ones(3).sum() == 3
+    gym.register("Local-v0", entry_point=Local, max_episode_steps=2, kwargs={"slot": 7})
+    for source in ("Local-v0", lambda: gym.wrappers.TimeLimit(Local(7), 2)):
+        with sf.make(source, 2, workers=2) as env:
+            assert env.engine == "parallel" and env.call("threads")[0][0] == "1"
+            assert env.rollout(3).obs[:, 1].tolist() == [[7, 0, 0], [7, 0, 1], [7, 1, 0]]
+    del gym.registry["Local-v0"]
+
+
+@pytest.mark.parametrize("when", ["constructor", "reset", 2])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("raise", r"slot 3 raised.*fell off(?s:.*)in misbehave"),
+        ("exit", "exited with code 3 in slot 3"),
+        ("stall", r"slot 3 did not answer in 1 seconds(?s:.*)in misbehave"),
+    ],
+)
+def test_a_failing_worker_names_its_slot_and_leaves_nothing(fault, when, message):
+    with (
+        pytest.raises(sf.SimulatorError, match=message),
+        sf.make(
+            faulty(fault, when, slot=3), workers=2, timeout=1 if fault == "stall" else 60
+        ) as env,
+    ):
+        env.rollout(3)
+    assert holdings()[:2] == NOTHING[:2]
+
+
+def test_an_env_that_is_dropped_takes_its_workers_along():
+    sf.make("CartPole-v1", 2, workers=2).rollout(2)
+    assert holdings()[:2] == NOTHING[:2]
+
+
+def test_a_factory_that_cannot_travel_is_explained():
+    lock = threading.Lock()
+    with pytest.raises(sf.ConfigError, match="inside the factory"):
+        sf.make(lambda: (lock, Counter())[1], workers=1)
+
+
+UNGUARDED = """
+import os, sys, time, gymnasium as gym, surefoot as sf
+class Stalling(gym.Wrapper):
+    def pid(self): return os.getpid()
+    def step(self, action):
+        print("stalling", flush=True)
+        time.sleep(600)
+env = sf.make(lambda: Stalling(gym.make("CartPole-v1")), 2, workers=2)
+print(*env.call("pid"), flush=True)
+1 / (sys.argv[1] != "raise")
+env.rollout(1)
+"""
+
+
+@pytest.mark.parametrize("ending", ["raise", "SIGINT", "SIGKILL"])
+def test_a_script_needs_no_guard_and_its_workers_end_with_it(ending):
+    Path("script.py").write_text(UNGUARDED)
+    command = [sys.executable, "script.py", ending]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as parent:
+        pids = parent.stdout.readline().split()
+        if ending != "raise":
+            assert "stalling" in parent.stdout.readline()
+            parent.send_signal(getattr(signal, ending))
+        assert parent.wait(60) != 0
+    deadline = time.monotonic() + 30
+    while any(map(alive, pids)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert len(pids) == 2 and not any(map(alive, pids))

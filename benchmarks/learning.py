@@ -81,6 +81,9 @@ def main() -> None:
         print(f"| Recipe | Steps | Return, seeds {args.seeds} | Median | Seconds a run |")
         print("|---|---|---|---|---|", flush=True)
         for job, runs in futures.items():
+            if error := next(filter(None, (run.exception() for run in runs)), None):
+                print(f"| {job} | failed: {error!r} | | | |", flush=True)
+                continue
             results = [run.result() for run in runs]
             returns = [result["return"] for result in results]
             cells = [

@@ -150,5 +150,9 @@ def assert_same(a, b):
 
 def weights(agent):
     """Every tensor of an agent's modules."""
+
+    def copy(value):
+        return torch.as_tensor(value, device=agent.device).clone()
+
     modules = {k: v for k, v in vars(agent).items() if isinstance(v, torch.nn.Module)}
-    return {name: sf.tree.map(torch.clone, dict(m.state_dict())) for name, m in modules.items()}
+    return {name: sf.tree.map(copy, dict(m.state_dict())) for name, m in modules.items()}

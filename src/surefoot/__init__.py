@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 if not any(name.startswith(("XLA_PYTHON_CLIENT_", "XLA_CLIENT_MEM_")) for name in os.environ):
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
-_SUBMODULES = ("bridge", "nn", "testing", "transforms", "tree")
+_SUBMODULES = ("adapters", "bridge", "nn", "testing", "transforms", "tree")
 
 
 def __getattr__(name: str) -> Any:

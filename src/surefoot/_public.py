@@ -1,6 +1,6 @@
 """The public interface. Whatever is not reachable from here is private and may change."""
 
-from surefoot import bridge, nn, testing, transforms, tree
+from surefoot import adapters, bridge, nn, testing, transforms, tree
 from surefoot.agents.agent import Agent
 from surefoot.agents.config import AgentConfig
 from surefoot.agents.estimators import gae
@@ -29,6 +29,8 @@ from surefoot.core.records import Act, Rollout, Step
 from surefoot.core.settings import setting
 from surefoot.envs.env import Env
 from surefoot.envs.make import make
+from surefoot.runs.export import export
+from surefoot.runs.video import record_video
 from surefoot.runs.plots import plot
 from surefoot.runs.training import train
 
@@ -67,14 +69,17 @@ __all__ = [
     "TooLargeError",
     "Transitions",
     "Uniform",
+    "adapters",
     "best_device",
     "bridge",
     "evaluate",
+    "export",
     "gae",
     "load",
     "make",
     "nn",
     "plot",
+    "record_video",
     "setting",
     "testing",
     "train",

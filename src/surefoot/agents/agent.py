@@ -17,13 +17,13 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from surefoot import __version__
-from surefoot.agents import checkpoint, state, threads
+from surefoot.agents import checkpoint, distributed, state, threads
 from surefoot.agents.compiler import Compiler
 from surefoot.agents.config import AgentConfig
 from surefoot.agents.prediction import predict
 from surefoot.agents.streams import Stream
 from surefoot.bridge import host
-from surefoot.core import ranks, seeding, settings, spaces
+from surefoot.core import ranks, seeding, settings, spaces, tree
 from surefoot.core.errors import ConfigError, DeviceError, warn
 from surefoot.core.records import Act, Rollout
 from surefoot.core.tree import Tree
@@ -121,6 +121,7 @@ class Agent(ABC):
             def acting(obs: Tree) -> Tree | Act:
                 return policy(host.move(obs, self.device))
 
+        self._stagger(steps)
         mode = contextlib.nullcontext() if grad else self.inference()
         with mode, threads.suited_to(self._inventory.weight * env.num_envs // 2):
             rollout = env.rollout(steps, acting)
@@ -181,10 +182,10 @@ class Agent(ABC):
         After each iteration `callback` gets its metrics, and may return `False` to stop.
         """
         target = self.steps + settings.whole_number("steps", steps, 0)
+        self._join()
         while self.steps < target:
             metrics = self._iteration()
-            answer = None if callback is None else callback(metrics)
-            if answer is not None and not answer:
+            if callback is not None and distributed.anywhere(says_stop(callback(metrics)))[0]:
                 break
         return self
 
@@ -195,11 +196,23 @@ class Agent(ABC):
             return predict(self.policy, space, keys, obs, deterministic)
 
     def save(self, path: checkpoint.PathLike, training_state: bool = True) -> None:
-        """Write one safetensors file, atomically. Without `training_state`, the policy alone."""
+        """Write one safetensors file, atomically. Without `training_state`, the policy alone.
+
+        Under `torchrun` every rank must call this, and rank 0 writes the file.
+        """
         content = self._describe()
         if training_state:
-            content["training"] = [self._training_state()]
-        checkpoint.write(path, content)
+            self._join()
+            own = self._training_state()
+            if (
+                parallel.processes() > 1
+            ):  # pickled, which takes a view's whole storage, on its device
+                own = tree.map(lambda x: x.cpu().clone() if isinstance(x, Tensor) else x, own)
+            content["training"] = distributed.to_first(own)
+        if ranks.rank() == 0:
+            checkpoint.write(path, content)
+        if training_state:
+            distributed.anywhere(False)  # no rank goes on to read the file before it is there
 
     # The inside.
 
@@ -225,6 +238,8 @@ class Agent(ABC):
         self._saved_env: dict[str, Any] = {}
         self._env_state: dict[str, Any] | None = None
         self._network_names = sorted(networks or {})
+        self._joined = False
+        self._notice: str | None = None
         self._warned: set[str] = set()
         self._compiler = Compiler(self, config.compile, device)
         self._stream = Stream(seeding.derive(self.seed, "learning", ranks.rank()), device)
@@ -249,12 +264,22 @@ class Agent(ABC):
         self._inventory = inventory
         inventory.set_training(False)
 
+    def _join(self) -> None:
+        """Under `torchrun`, start from rank 0's weights. Not before they are needed, so that a
+        rank can load an agent and predict by itself."""
+        if not self._joined:
+            distributed.join(self.device)
+            distributed.share(x for x in self._inventory.tensors if isinstance(x, nn.Parameter))
+            self.seed, self._joined = distributed.from_first(self.seed), True
+
     def _attributes(self) -> dict[str, Any]:
         """What the algorithm has set."""
         return {name: value for name, value in vars(self).items() if name not in self._own}
 
     def _iteration(self) -> Metrics:
         env, before = self.env, self.steps
+        if self._notice:
+            self._warn_once(self._notice)
         start = time.perf_counter()
         if not self._inventory.holds():
             self._take_inventory()
@@ -287,6 +312,19 @@ class Agent(ABC):
             **env.check(),
             "compile_seconds": self._compiler.seconds,
         }
+
+    def _stagger(self, steps: int) -> None:
+        """Episodes of one length stay in step, so a short rollout sees only one phase of them and
+        the policy forgets the others. Restart the slots whose turn comes in the next `steps`."""
+        span, taken = (
+            self.config.stagger_steps,
+            self.steps // (self.num_envs * parallel.processes()),
+        )
+        if 0 < taken < span:
+            turns = np.arange(self.num_envs) * span // self.num_envs
+            due = (taken <= turns) & (turns < taken + steps)
+            if due.any():
+                self.env.reset(mask=due)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -330,8 +368,16 @@ class Agent(ABC):
         self._stream = Stream(seeding.derive(self.seed, purpose, ranks.rank()), self.device)
         state.restore(self.policy, content["policy"], self.device, resized=resized)
         if content["training"] is None:
+            self._notice = "This checkpoint held the policy alone. All else starts afresh."
             return
-        saved = content["training"][0]
+        saved = content["training"][ranks.rank() % len(content["training"])]
+        if len(content["training"]) != ranks.world_size():
+            self._notice = (
+                f"This agent was trained by {len(content['training'])} processes, and goes on with "
+                f"{ranks.world_size()}, so it will differ from an unbroken run."
+            )
+        if ranks.rank() >= len(content["training"]):  # a new rank must not repeat another's steps
+            saved = saved | {"env": None, "random": {}}
         for name, value in saved["attributes"].items():
             if name in self._own or name.startswith("__") or hasattr(type(self), name):
                 raise ValueError(f"it sets the reserved attribute {name!r}")
@@ -357,6 +403,11 @@ class Agent(ABC):
                     "training goes on from new episodes."
                 )
         self._env, self._env_state = env, None
+
+
+def says_stop(answer: Any) -> bool:
+    """A callback stops learning by returning something false, other than None."""
+    return answer is not None and not answer
 
 
 def describe_env(env: Env, device: torch.device) -> dict[str, Any]:

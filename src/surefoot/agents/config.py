@@ -40,6 +40,11 @@ class AgentConfig(metaclass=_SuggestsNames):
     reward_scale: float = setting(1.0, "Multiplies the rewards that are learnt from.", above=0)
     actor_keys: tuple[str, ...] | None = setting(None, "The dict entries that the actor sees.")
     critic_keys: tuple[str, ...] | None = setting(None, "The dict entries that the critic sees.")
+    stagger_steps: int = setting(
+        0,
+        "Restart each slot once within its first so many steps, to spread episodes' phases.",
+        at_least=0,
+    )
     compile: bool | Literal["auto"] = setting(
         "auto", "Compile acting and updating. 'auto' does once a run has proved long."
     )

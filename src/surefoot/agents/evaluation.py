@@ -57,7 +57,7 @@ def evaluate(
     policy, device = as_policy(agent_or_policy, env, deterministic)
     owed = (episodes + np.arange(env.num_envs)[::-1]) // env.num_envs
     played: list[list[tuple[float, int]]] = [[] for _ in owed]
-    obs = env.reset(seed=seed)
+    obs = env.reset(seed)
     with Stream(seeding.derive(seeding.resolve(seed), "evaluation"), device):
         for count in itertools.count(1):
             if not owed.any():

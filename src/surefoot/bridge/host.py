@@ -24,11 +24,14 @@ CPU = torch.device("cpu")
 _tensor_dtype = functools.cache(tensor_dtype)
 
 
+def present_devices() -> list[torch.device]:
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return [CPU, *gpus, *[torch.device("mps", 0)] * torch.backends.mps.is_available()]
+
+
 def best_device() -> torch.device:
     """`cuda` if there is one, else `mps`, else the CPU."""
-    if torch.cuda.is_available():
-        return resolve_device("cuda")
-    return resolve_device("mps") if torch.backends.mps.is_available() else CPU
+    return resolve_device(present_devices()[-1].type)
 
 
 def resolve_device(device: Device) -> torch.device:
@@ -42,8 +45,7 @@ def resolve_device(device: Device) -> torch.device:
             raise ValueError("it holds no data")
         return torch.empty(1, device=device).device
     except Exception as error:
-        present = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
-        present += ["mps"] if torch.backends.mps.is_available() else []
+        present = map(str, present_devices())
         raise DeviceError(
             f"The device {str(device)!r} is not available ({brief(error)[:100]}). Use one of "
             f"{', '.join(present)}, or install a PyTorch build and a driver for it."

@@ -10,11 +10,15 @@ from surefoot.agents.evaluation import evaluate
 from surefoot.agents.loading import LATEST, load
 from surefoot.agents.shipped import SHIPPED
 from surefoot.cli.flags import read_env_kwargs
+from surefoot.core import ranks
 from surefoot.core.errors import ConfigError
 from surefoot.core.settings import whole_number
 from surefoot.envs import catalog
 from surefoot.envs.env import Env
 from surefoot.runs import experiment, folder, plots, tables
+from surefoot.cli.doctor import doctor
+from surefoot.runs.export import export
+from surefoot.runs.video import record_video
 from surefoot.runs.training import run_in_folder
 
 
@@ -42,17 +46,22 @@ def _train(
         if not tables.writable(record):
             raise ConfigError("TOML has no null, so env_kwargs cannot hold one. Leave it out.")
         path = run_in_folder(agent, record, out, save_every=save_every, progress=not quiet)
-    if not quiet:
+    if not quiet and ranks.rank() == 0:
         print(f"Saved {path} at {agent.steps:,} steps. Its learning curve is {path / folder.CURVE}")
 
 
 def evaluate_run(
-    episodes: Any, json: bool, stochastic: bool, seed: Any, engine: Any, **which: Any
+    episodes: Any,
+    json: bool,
+    stochastic: bool,
+    seed: Any,
+    engine: Any,
+    env_kwargs: list[str],
+    **which: Any,
 ) -> None:
     episodes = whole_number("episodes", episodes, 1)
     agent, run = _open(**which)
-    with _env_to_play(run, min(episodes, 64), engine) as env:
-        seed = whole_number("seed", seed, 0)
+    with _env_to_play(run, min(episodes, 64), engine, env_kwargs) as env:
         result = evaluate(agent, env, episodes, seed=seed, deterministic=not stochastic)
     if json:
         print(json_format.dumps({"mean": result.mean, "std": result.std, **vars(result)}))
@@ -62,6 +71,24 @@ def evaluate_run(
             f"Return {result.mean:,.1f} ± {result.std:,.1f} over {episodes} episodes "
             f"of {length:,.0f} steps"
         )
+
+
+def video(
+    run: str,
+    best: bool,
+    imports: list[str],
+    out: str | None,
+    engine: Any,
+    env_kwargs: list[str],
+    **options: Any,
+) -> None:
+    agent, settings = _open(run, best, imports)
+    with _env_to_play(settings, 1, engine, env_kwargs) as env:
+        print(f"Saved {record_video(agent, env, out or _beside(run, 'video.mp4'), **options)}")
+
+
+def export_run(run: str, best: bool, imports: list[str], out: str | None) -> None:
+    print(f"Saved {export(_open(run, best, imports)[0], out or _beside(run, 'policy.onnx'))}")
 
 
 def plot(runs: list[str], out: str, metric: str, x: str) -> None:
@@ -96,15 +123,29 @@ def _open(
     return agent, {"seed": None, **settings, "env_seed": None, "device": "cpu"}
 
 
-def _env_to_play(run: dict[str, Any], num_envs: int, engine: str | None) -> Env:
-    changes = {"num_envs": num_envs, "device": "cpu", "requires_grad": False, "workers": None}
-    return experiment.build_env(run, **changes, engine=engine or run.get("engine", "auto"))
+def _env_to_play(run: dict[str, Any], num_envs: int, engine: str | None, options: list[str]) -> Env:
+    return experiment.build_env(
+        run,
+        num_envs=num_envs,
+        engine=engine or run.get("engine", "auto"),
+        device="cpu",
+        requires_grad=False,
+        workers=None,
+        env_kwargs=run.get("env_kwargs", {}) | read_env_kwargs(options),
+    )
+
+
+def _beside(run: str, name: str) -> Path:
+    return Path(run, name) if Path(run).is_dir() else Path(run).with_name(name)
 
 
 COMMANDS: dict[str, Callable[..., int | None]] = {
     "train": train,
     "resume": resume,
     "eval": evaluate_run,
+    "video": video,
+    "export": export_run,
+    "doctor": doctor,
     "plot": plot,
     "list": list_tasks,
 }

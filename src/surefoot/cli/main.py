@@ -97,9 +97,26 @@ def build_parser() -> tuple[Parser, Parser]:
     evaluate.add_argument("--json", action="store_true", help="print mean, std, returns, lengths")
     evaluate.add_argument("--stochastic", action="store_true", help="sample the actions")
     evaluate.add_argument("--device", default="cpu", metavar="D", help="cpu, cuda, mps or auto")
-    for sub in (evaluate,):
+    video = of_a_policy("video", "Film a trained policy.")
+    video.add_argument("--out", metavar="FILE", help="an .mp4 or a .gif (video.mp4 in the run)")
+    video.add_argument("--episodes", default=1, metavar="N", help="how many to film (1)")
+    video.add_argument("--max-steps", metavar="N", help="stop after this many steps")
+    video.add_argument("--fps", default=30, metavar="N", help="the most frames a second (30)")
+    video.add_argument("--width", metavar="PIXELS", help="scale the picture")
+    for sub in (evaluate, video):
+        sub.add_argument(
+            "--env-kwargs",
+            nargs="+",
+            action="extend",
+            default=[],
+            metavar="KEY=VALUE",
+            help="simulator options to change",
+        )
         sub.add_argument("--seed", default=0, metavar="S", help="seeds the episodes (0)")
         sub.add_argument("--engine", metavar="E", help="by default the one that it trained on")
+
+    export = of_a_policy("export", "Write a policy as ONNX or a torch.export program.")
+    export.add_argument("--out", metavar="FILE", help="an .onnx or a .pt2 (policy.onnx in the run)")
 
     plot = command("plot", "Chart runs together, with seeds as a median and a band.")
     plot.add_argument("runs", nargs="+", metavar="RUN", help="run folders")
@@ -109,6 +126,7 @@ def build_parser() -> tuple[Parser, Parser]:
 
     listing = command("list", "List the algorithms, the tasks and the shipped recipes.")
     listing.add_argument("pattern", nargs="?", default="", help="only tasks that contain this")
+    command("doctor", "Check this machine, and say how to mend what does not work.")
     return parser, train
 
 

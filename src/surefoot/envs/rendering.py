@@ -1,10 +1,12 @@
 """Pictures of simulations, with or without a display. Nothing here runs until one is asked for."""
 
+import atexit
 import functools
 import importlib
 import os
 import subprocess
 import sys
+import weakref
 from typing import Any
 
 import gymnasium as gym
@@ -81,9 +83,7 @@ class Camera:
 
     def close(self) -> None:
         if self._model is not None:
-            self._gl.make_current()
-            self._context.free()
-            self._gl.free()
+            self._free()
             self._model = None
 
     def _open(self, mujoco: Any, model: Any) -> None:
@@ -98,8 +98,16 @@ class Camera:
         self._context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_100)
         mujoco.mjr_resizeOffscreen(WIDTH, HEIGHT, self._context)
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
+        self._free = weakref.finalize(self, _free, self._gl, self._context)
+        atexit.register(self._free)  # before the back end's own clean-up, which it follows
         self._model = model
         self._reach = None
+
+
+def _free(gl: Any, context: Any) -> None:
+    gl.make_current()
+    context.free()
+    gl.free()
 
 
 def gymnasium_frame(env: gym.Env) -> np.ndarray:

@@ -22,9 +22,10 @@ def mean(x: Tensor) -> Tensor:
 
 @torch.library.custom_op("surefoot::all_reduce", mutates_args=())
 def _all_reduce(x: Tensor) -> Tensor:
-    summed = x.clone(memory_format=torch.contiguous_format)
+    place = x.device if x.is_cuda else "cpu"  # gloo reaches no other device
+    summed = x.to(place, memory_format=torch.contiguous_format, copy=True)
     dist.all_reduce(summed)
-    return summed
+    return summed.to(x.device)
 
 
 @_all_reduce.register_fake

@@ -1,6 +1,7 @@
 """`train`: learning with a run folder, which a kill at any moment leaves ready to resume."""
 
 import contextlib
+import functools
 import math
 import os
 import signal
@@ -12,11 +13,11 @@ from typing import Any
 
 import torch
 
-from surefoot.agents import checkpoint
-from surefoot.agents.agent import Agent, Metrics
+from surefoot.agents import checkpoint, distributed
+from surefoot.agents.agent import Agent, Metrics, says_stop
 from surefoot.agents.loading import LATEST
-from surefoot.core import settings, tree
-from surefoot.core.errors import CheckpointError, ConfigError, notify
+from surefoot.core import ranks, settings, tree
+from surefoot.core.errors import CheckpointError, ConfigError, brief, notify
 from surefoot.runs import experiment, folder, tables
 from surefoot.runs.metrics import MetricsLog
 from surefoot.runs.plots import plot
@@ -65,48 +66,61 @@ def run_in_folder(
     """`train`, with the settings to record given."""
     save_every = settings.coerce("save_every", save_every, float)
     log_every = settings.whole_number("log_every", log_every, 1)
-    path = folder.fresh_path(run["algorithm"], run["task"]) if out is None else Path(out)
+    agent._join()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(folder.Claim(path))
-        run = _resume(agent, run, path)
-        writer = stack.enter_context(contextlib.closing(_Writer(agent, run, path)))
-        title = f"{type(agent).__name__} on {agent.env.name}"
-        bar = stack.enter_context(Progress(title, agent.steps, run["steps"], progress))
+        path, content, writer = Path(), None, None
+        if ranks.rank() == 0:  # the others need not even see the folder
+            path = folder.fresh_path(run["algorithm"], run["task"]) if out is None else Path(out)
+            stack.enter_context(folder.Claim(path))
+            run, content = _find_resume(agent, run | {"seed": agent.seed}, path)
+        path, content = distributed.from_first((path, content))
+        if content is not None:
+            _resume(agent, content, path)
+            del content
+        if ranks.rank() == 0:
+            writer = stack.enter_context(contextlib.closing(_Writer(agent, run, path)))
+        title, total = f"{type(agent).__name__} on {agent.env.name}", run["steps"]
+        bar = stack.enter_context(Progress(title, agent.steps, total, progress and bool(writer)))
         signals = stack.enter_context(_deferred_signals())
+        save = writer.save if writer else functools.partial(agent.save, path / LATEST)
         previous, saved_at = agent.steps, time.monotonic()
 
         def after_iteration(metrics: Metrics) -> bool:
             nonlocal previous, saved_at
-            answer = None if callback is None else callback(metrics)
-            stopped = answer is not None and not answer
-            if (
-                stopped
-                or agent.steps >= run["steps"]
-                or agent.steps // log_every > previous // log_every
+            stopped, interrupted, due = distributed.anywhere(
+                callback is not None and says_stop(callback(metrics)),
+                bool(signals),
+                time.monotonic() - saved_at >= save_every,
+            )
+            if writer and (
+                stopped or agent.steps >= total or agent.steps // log_every > previous // log_every
             ):
                 writer.log(metrics)
                 bar.show(metrics)
             previous = agent.steps
-            if time.monotonic() - saved_at >= save_every:
-                writer.save()
+            if interrupted and not signals:
+                signals.append(signal.SIGTERM)  # another rank's
+            if due:
+                save()
                 saved_at = time.monotonic()
-            return not (stopped or signals)
+            return not (stopped or interrupted)
 
-        agent.learn(max(0, run["steps"] - agent.steps), after_iteration)
-        writer.save()
+        agent.learn(max(0, total - agent.steps), after_iteration)
+        save()
     if signals:
         notify(f"stopped and saved at step {agent.steps:,}. To go on: surefoot resume {path}")
         raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(128 + signals[0])
     return path
 
 
-def _resume(agent: Agent, run: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Bring the agent up to the folder's checkpoint, if it has one. Returns the run's settings."""
+def _find_resume(agent: Agent, run: dict[str, Any], path: Path) -> tuple[dict[str, Any], Any]:
+    """The run's settings, and the checkpoint that the agent should take on, if there is one."""
     if not (path / folder.CONFIG).exists():
-        return run
-    # An agent or env that was given no seed takes on the folder's, unless it has its own history.
-    given = {"seed": agent._seed_given, "env_seed": agent.env._root._seed_given}
-    unspecified = [key for key in given if not (given[key] or agent.steps)]
+        return run, None
+    # An agent or env that was given no seed takes on the folder's. An agent with a history of its
+    # own does not: its seed tells whether that history is this run's.
+    given = {"seed": agent._seed_given or agent.steps, "env_seed": agent.env._root._seed_given}
+    unspecified = [key for key in given if not given[key]]
     folder.check_same_run(path, run, unspecified)
     if not (path / LATEST).exists():
         if (path / folder.BEST).exists():
@@ -114,20 +128,22 @@ def _resume(agent: Agent, run: dict[str, Any], path: Path) -> dict[str, Any]:
                 f"{path} has lost its {LATEST}, and starting again would overwrite its results. "
                 "Put the file back, or choose another folder."
             )
-        return run
-    content = checkpoint.read(path / LATEST)
-    if content["steps"] > agent.steps or not agent.steps:
-        env = agent.env
-        try:
-            agent._restore(content)
-        except (KeyError, ValueError, RuntimeError) as error:
-            raise CheckpointError(
-                f"{path} holds a different run: its checkpoint does not fit this agent "
-                f"({' '.join(str(error).split())[:300]}). Choose another folder."
-            ) from error
-        agent._attach(env)
-    stored = folder.read_settings(path)
-    return run | {key: stored[key] for key in unspecified}
+        return run, None
+    stored, content = folder.read_settings(path), checkpoint.read(path / LATEST)
+    behind = content["steps"] > agent.steps or not agent.steps
+    return run | {key: stored[key] for key in unspecified}, content if behind else None
+
+
+def _resume(agent: Agent, content: dict[str, Any], path: Path) -> None:
+    env = agent.env
+    try:
+        agent._restore(content)
+    except (KeyError, ValueError, RuntimeError) as error:
+        raise CheckpointError(
+            f"{path} holds a different run: its checkpoint does not fit this agent "
+            f"({brief(error)}). Choose another folder."
+        ) from error
+    agent._attach(env)
 
 
 class _Writer:

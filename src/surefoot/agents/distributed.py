@@ -1,0 +1,72 @@
+"""Data parallelism: under `torchrun`, every process runs the same script and they learn as one.
+
+Gradients and statistics are summed where they are computed (see `nn.parallel`). This module
+starts the group and carries the rest.
+"""
+
+import atexit
+import datetime
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from surefoot.core import ranks
+
+_TIMEOUT = datetime.timedelta(minutes=10)
+"""How long a process waits for one that has stalled. One that dies is noticed at once."""
+
+
+def join(device: torch.device) -> None:
+    """Start the process group, if this is a `torchrun` job and its script has not."""
+    if ranks.world_size() == 1 or dist.is_initialized():
+        return
+    store, rank, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):
+        # torchrun's store outlives a restart, with the dead processes' addresses in it.
+        store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def from_first(value: Any) -> Any:
+    """Rank 0's value, on every rank."""
+    if not dist.is_initialized():
+        return value
+    box = [value]
+    dist.broadcast_object_list(box)
+    return box[0]
+
+
+def to_first(value: Any) -> list[Any]:
+    """Every rank's value, in order, on rank 0. The others get an empty list."""
+    if not dist.is_initialized():
+        return [value]
+    values: list[Any] = [None] * ranks.world_size() * (ranks.rank() == 0)
+    dist.gather_object(value, values or None)
+    return values
+
+
+def anywhere(*flags: bool) -> list[bool]:
+    """For each flag, whether any rank has set it. Ranks must stop and save together."""
+    if not dist.is_initialized():
+        return list(flags)
+    votes = torch.tensor(
+        flags, dtype=torch.int32, device="cuda" if dist.get_backend() == "nccl" else "cpu"
+    )
+    dist.all_reduce(votes)
+    return [vote > 0 for vote in votes.tolist()]
+
+
+@torch.no_grad()
+def share(parameters: Iterable[torch.Tensor]) -> None:
+    """Give every rank the values that rank 0 has."""
+    for parameter in parameters if dist.is_initialized() else ():
+        value = parameter if parameter.is_cuda else parameter.cpu()
+        dist.broadcast(value, 0)
+        parameter.copy_(value)

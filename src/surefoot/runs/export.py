@@ -1,0 +1,79 @@
+"""A policy as a file that runs without Surefoot."""
+
+import contextlib
+import copy
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.agents.agent import Agent
+from surefoot.bridge import host
+from surefoot.core import spaces, tree
+from surefoot.core.errors import ConfigError, require
+from surefoot.core.files import replacing
+from surefoot.core.tree import Tree
+from surefoot.nn.encoder import subspace
+
+
+def export(agent: Agent, path: str | os.PathLike[str]) -> Path:
+    """Write the deterministic policy, normalisation and action scaling included, for any batch size.
+
+    A path that ends in `.onnx` gets ONNX, with the input `obs`, or one for each entry that the actor
+    sees, named by its path, and the output `action`. One that ends in `.pt2` gets a `torch.export`
+    program that takes the observation, or those entries of it.
+    """
+    path = Path(path)
+    if path.suffix not in (".onnx", ".pt2"):
+        raise ConfigError(f"{path} names no format. End it in .onnx, or in .pt2 for torch.export.")
+    policy = copy.deepcopy(agent.policy).to(host.CPU).eval().requires_grad_(False)
+    space = subspace(agent.observation_space, agent.config.actor_keys)
+    obs = host.move(spaces.zeros(space, 2), host.CPU)
+    batch = torch.export.Dim("batch")
+    with replacing(path) as temporary, _quietly():
+        if path.suffix == ".pt2":
+            shapes = tree.map(lambda _: {0: batch}, obs)
+            with open(temporary, "wb") as file:
+                torch.export.save(
+                    torch.export.export(policy, (obs,), dynamic_shapes=(shapes,)), file
+                )
+        else:
+            require("onnxscript", "onnx")
+            inputs = tree.paths(obs)
+            program = torch.onnx.export(
+                _Positional(policy, obs).eval(),
+                (list(inputs.values()),),
+                input_names=[name or "obs" for name in inputs],
+                output_names=["action"],
+                dynamic_shapes=([{0: batch} for _ in inputs],),
+                verbose=False,
+            )
+            assert program is not None
+            temporary.write_bytes(program.model_proto.SerializeToString())
+    return path
+
+
+class _Positional(nn.Module):
+    def __init__(self, policy: nn.Module, like: Tree) -> None:
+        super().__init__()
+        self.policy, self.like = policy, tree.map(lambda _: 0, like)
+
+    def forward(self, leaves: list[Tensor]) -> Tensor:
+        return self.policy(tree.unflatten(self.like, leaves))
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters log about packages and plans of their own."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

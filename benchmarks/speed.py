@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import stepping, training
+from benchmarks import jax_workloads, ranks, stepping, training
 from benchmarks.harness import Contestant, race
 
 OURS = "Surefoot"
@@ -17,6 +17,7 @@ class Workload:
     ours: Contestant
     peers: dict[str, tuple[Contestant, float | None]]
     """Each peer, with the ratio of our rate to its rate that is the goal on two CPU cores."""
+    rounds: int = 15
 
 
 def workloads(device: str) -> dict[str, Workload]:
@@ -47,14 +48,89 @@ def workloads(device: str) -> dict[str, Workload]:
         ),
         "p1": ppo("p1", 8192, 4, 2.5),
         "p2": ppo("p2", 5120, 3.5, 2),
+        "parallel": Workload(
+            "Step 16 HalfCheetah-v5, parallel with 2 workers",
+            partial(stepping.surefoot, "HalfCheetah-v5", 500, device, engine="parallel", workers=2),
+            {
+                "SyncVectorEnv": (partial(stepping.gymnasium, "HalfCheetah-v5", 500, "sync"), 1.4),
+                "AsyncVectorEnv": (partial(stepping.gymnasium, "HalfCheetah-v5", 250, "async"), 3),
+            },
+        ),
+        "barkour": Workload(
+            "Step 256 Barkours, native",
+            partial(
+                stepping.surefoot,
+                "surefoot/Barkour",
+                50,
+                device,
+                256,
+                engine="native",
+                randomize=True,
+            ),
+            {"Bare mujoco.batch": (partial(stepping.bare_barkour, 50, 256), 0.7)},
+        ),
+        "brax": Workload(
+            "Step 256 Brax hoppers (spring), with restarts",
+            partial(
+                stepping.surefoot, "brax/hopper", 150, device, 256, env_kwargs={"backend": "spring"}
+            ),
+            {"Bare jitted step": (partial(jax_workloads.bare_hoppers, 150, 256), 0.8)},
+        ),
+        "g1": Workload(
+            "G1: gradients through 10 Brax halfcheetahs",
+            partial(jax_workloads.g1_surefoot, 3, device),
+            {
+                "Pure JAX": (partial(jax_workloads.g1_jax, 3), 1 / 1.3),
+                "TorchRL": (partial(jax_workloads.g1_torchrl, 1, device), 3),
+            },
+            rounds=9,
+        ),
+        "cache": Workload(
+            "Processes a second that reach a Brax step, with a warm cache",
+            partial(jax_workloads.first_step, True, device),
+            {"With an empty cache": (partial(jax_workloads.first_step, False, device), 3)},
+            rounds=3,
+        ),
+        "s1": Workload(
+            "S1: SAC on HalfCheetah-v5",
+            partial(training.surefoot_sac, 200, device),
+            {
+                "Stable-Baselines3": (
+                    partial(training.peer_sac, "stable_baselines3", 120, device),
+                    2,
+                ),
+                "SBX": (partial(training.peer_sac, "sbx", 120, device), 1.05),
+                "Its products alone": (partial(training.sac_products, 200, device), None),
+            },
+            rounds=9,
+        ),
+        "sunrise": Workload(
+            "Updates of SUNRISE with 5 members",
+            partial(training.updates, "Sunrise", 40, device),
+            {"Our SAC": (partial(training.updates, "SAC", 200, device), 1 / 5.5)},
+        ),
+        "replay": Workload(
+            "Samples of 256 from 1M transitions",
+            partial(training.replay_samples, 1_000_000, 2000, device),
+            {"From 100k": (partial(training.replay_samples, 100_000, 2000, device), None)},
+        ),
+        "ranks": Workload(
+            "P1 on two ranks of one core",
+            partial(ranks.ranks, 2, 8192),
+            {"One rank": (partial(ranks.ranks, 1, 8192), 1.6)},
+        ),
     }
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", metavar="WORKLOAD", help=", ".join(workloads("cpu")))
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, help="by default each workload's own")
     parser.add_argument("--without", nargs="*", default=[], metavar="PEER", help="peers to skip")
     args = parser.parse_args()
     known = workloads(args.device)
@@ -65,7 +141,10 @@ def main() -> int:
     missed = 0
     for workload in (known[name] for name in args.only or known):
         peers = {name: peer for name, peer in workload.peers.items() if name not in args.without}
-        timings = race({OURS: workload.ours} | {n: p[0] for n, p in peers.items()}, args.rounds)
+        timings = race(
+            {OURS: workload.ours} | {n: p[0] for n, p in peers.items()},
+            args.rounds or workload.rounds,
+        )
         for name, timing in timings.items():
             ratio, goal = timings[OURS].ratio_to(timing), peers.get(name, (None, None))[1]
             goal = goal if args.device == "cpu" else None
@@ -73,7 +152,9 @@ def main() -> int:
             cells = [
                 workload.title if name == OURS else "",
                 name,
-                f"{timing.rate:,.0f} ({min(timing.rates):,.0f} to {max(timing.rates):,.0f})",
+                "{} ({} to {})".format(
+                    *map(_number, (timing.rate, min(timing.rates), max(timing.rates)))
+                ),
                 f"{timing.startup:.0f}",
                 "" if name == OURS else f"{ratio:.2f}x",
                 f"{goal:.3g}x{', MISSED' if ratio < goal else ''}" if goal else "",

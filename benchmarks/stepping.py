@@ -9,7 +9,7 @@ from benchmarks.harness import Work
 NUM_ENVS = 16
 
 
-def _actions(space: Any, steps: int, num_envs: int = NUM_ENVS) -> np.ndarray:
+def random_actions(space: Any, steps: int, num_envs: int = NUM_ENVS) -> np.ndarray:
     random = np.random.default_rng(0)
     if hasattr(space, "n"):
         return random.integers(space.n, size=(steps, num_envs))
@@ -23,7 +23,9 @@ def surefoot(task: str, steps: int, device: str, num_envs: int = NUM_ENVS, **opt
     import surefoot as sf
 
     env = sf.make(task, num_envs, device=device, seed=0, **options)
-    actions = torch.from_numpy(_actions(env.action_space, steps, num_envs)).to(device).unbind()
+    actions = (
+        torch.from_numpy(random_actions(env.action_space, steps, num_envs)).to(device).unbind()
+    )
     env.reset()
 
     def work() -> float:
@@ -41,13 +43,37 @@ def gymnasium(task: str, steps: int, mode: str) -> Work:
 
     options = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
     env = gym.make_vec(task, NUM_ENVS, vectorization_mode=mode, vector_kwargs=options)
-    actions = _actions(env.single_action_space, steps)
+    actions = random_actions(env.single_action_space, steps)
     env.reset(seed=0)
 
     def work() -> float:
         for action in actions:
             env.step(action)
         return steps * NUM_ENVS
+
+    return work
+
+
+def bare_barkour(steps: int, num_envs: int) -> Work:
+    """The physics alone, on `mujoco.batch`. A robot is stood up again once it has fallen, since
+    one that has sunk through the floor has no contacts to solve."""
+    from gymnasium.spaces import Box
+    from mujoco.batch import Batch
+
+    from surefoot.tasks.barkour import Barkour
+
+    model = Barkour().model
+    batch = Batch(model, num_envs)
+    controls = model.key("standing").ctrl + 0.3 * random_actions(Box(-1, 1, (12,)), steps, num_envs)
+    batch.reset(keyframe=0)
+
+    def work() -> float:
+        for control in controls:
+            batch.ctrl[:] = control
+            batch.step(nstep=Barkour.substeps)
+            if (fallen := batch.qpos[:, 2] < 0.12).any():
+                batch.reset(fallen, keyframe=0)
+        return steps * num_envs
 
     return work
 
@@ -65,7 +91,7 @@ def envpool(task: str, steps: int) -> Work:
     env = envpool.make_gymnasium(
         task, num_envs=NUM_ENVS, num_threads=min(cores(), NUM_ENVS), seed=0
     )
-    actions = _actions(env.action_space, steps).astype(env.action_space.dtype)
+    actions = random_actions(env.action_space, steps).astype(env.action_space.dtype)
     env.reset()
 
     def work() -> float:

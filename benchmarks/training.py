@@ -32,6 +32,93 @@ def peer_ppo(library: str, workload: str, steps: int, device: str) -> Work:
     return _peer_work(algorithm("MlpPolicy", env, **settings, seed=0, device=device), steps)
 
 
+def surefoot_sac(steps: int, device: str) -> Work:
+    """S1: one env, batches of 256, 256x256 networks, one update of each a step."""
+    import surefoot as sf
+
+    config = sf.SACConfig(normalize_observations=False, compile=True)
+    return _surefoot_work(
+        sf.SAC(sf.make("HalfCheetah-v5", seed=0), config, device=device, seed=0), steps
+    )
+
+
+def peer_sac(library: str, steps: int, device: str) -> Work:
+    """Stable-Baselines3 or SBX, whose defaults are S1."""
+    algorithm = importlib.import_module(library).SAC
+    return _peer_work(algorithm("MlpPolicy", "HalfCheetah-v5", seed=0, device=device), steps)
+
+
+def sac_products(steps: int, device: str) -> Work:
+    """Only the matrix products of S1's update, by the kernel that the compiled update uses."""
+    import torch
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    from surefoot.agents import matmul
+
+    agent = _filled("SAC", device, compile=False)
+    products = (torch.ops.aten.bmm.default, torch.ops.aten.mm.default)
+    graph = make_fx(lambda: agent._minimize(True))().graph
+    operands = [
+        [
+            torch.empty_strided(x.shape, x.stride(), device=device).fill_(0.1)
+            for x in (arg.meta["val"] for arg in node.args)
+        ]
+        for node in graph.nodes
+        if node.target in products
+    ]
+    multiply = torch.ops.surefoot.matmul if device == "cpu" and matmul.replacements() else torch.bmm
+
+    def work() -> float:
+        for _ in range(steps):
+            for a, b in operands:
+                result = multiply(a, b)
+        result.sum().item()
+        return steps
+
+    return work
+
+
+def updates(name: str, steps: int, device: str) -> Work:
+    """Compiled updates alone, at S1's sizes."""
+    agent = _filled(name, device, compile=True)
+
+    def work() -> float:
+        for _ in range(steps):
+            result = agent._update(True)
+        result["q"].item()
+        return steps
+
+    return work
+
+
+def replay_samples(capacity: int, count: int, device: str) -> Work:
+    import surefoot as sf
+
+    env = sf.make("HalfCheetah-v5", 100, seed=0)
+    buffer = sf.ReplayBuffer(capacity, env.observation_space, env.action_space, device=device)
+    rollout = env.rollout(100)
+    while len(buffer) < capacity:
+        buffer.add(rollout)
+
+    def work() -> float:
+        for _ in range(count):
+            batch = buffer.sample(256)
+        batch.reward.sum().item()
+        return count
+
+    return work
+
+
+def _filled(name: str, device: str, **settings: Any) -> Any:
+    import surefoot as sf
+
+    algorithm = getattr(sf, name)
+    config = algorithm.Config(learning_starts=2000, normalize_observations=False, **settings)
+    return algorithm(sf.make("HalfCheetah-v5", 50, seed=0), config, device=device, seed=0).learn(
+        2000
+    )
+
+
 def _surefoot_work(agent: Any, steps: int) -> Work:
     def work() -> float:
         before = agent.steps

@@ -141,7 +141,7 @@ def test_discrete_actions_and_images_work_on_a_device(actions, observations, dev
 cuda = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no cuda")]
 
 
-class no_sync:  # noqa: N801
+class no_sync:
     """PyTorch raises on any wait for the GPU, and JAX on any transfer to the host."""
 
     def __enter__(self):

@@ -80,7 +80,7 @@ def test_any_action_works_and_the_step_is_traced_and_compiled_once():
         env.step(torch.tensor([0, np.inf]))
 
 
-class count_compilations(list):  # noqa: N801
+class count_compilations(list):
     def note(self, event, *args, **kwargs):
         if "backend_compile" in event or "jaxpr_to_mlir" in event:
             self.append(event)

@@ -7,12 +7,10 @@ from surefoot.agents.estimators import gae
 from surefoot.agents.evaluation import Evaluation, evaluate
 from surefoot.agents.loading import load
 from surefoot.agents.ppo import PPO, PPOConfig
-from surefoot.agents.shac import SHAC, SHACConfig
-from surefoot.core.randomization import Offset, Scale, Uniform
-from surefoot.tasks.task import Control, Outcome, Sim, Start, Task
-from surefoot.agents.sac import SAC, SACConfig
-from surefoot.agents.sunrise import Sunrise, SunriseConfig
 from surefoot.agents.replay import ReplayBuffer, Transitions
+from surefoot.agents.sac import SAC, SACConfig
+from surefoot.agents.shac import SHAC, SHACConfig
+from surefoot.agents.sunrise import Sunrise, SunriseConfig
 from surefoot.bridge.host import best_device
 from surefoot.core.errors import (
     ActionError,
@@ -25,20 +23,26 @@ from surefoot.core.errors import (
     SurefootWarning,
     TooLargeError,
 )
+from surefoot.core.randomization import Offset, Scale, Uniform
 from surefoot.core.records import Act, Rollout, Step
 from surefoot.core.settings import setting
 from surefoot.envs.env import Env
 from surefoot.envs.make import make
 from surefoot.runs.export import export
-from surefoot.runs.video import record_video
 from surefoot.runs.plots import plot
 from surefoot.runs.training import train
+from surefoot.runs.video import record_video
+from surefoot.tasks.task import Array, Control, Outcome, Sim, Start, Task
 
 __all__ = [
+    "PPO",
+    "SAC",
+    "SHAC",
     "Act",
     "ActionError",
     "Agent",
     "AgentConfig",
+    "Array",
     "CheckpointError",
     "ConfigError",
     "Control",
@@ -48,13 +52,10 @@ __all__ = [
     "Evaluation",
     "Offset",
     "Outcome",
-    "PPO",
     "PPOConfig",
     "ReplayBuffer",
     "Rollout",
-    "SAC",
     "SACConfig",
-    "SHAC",
     "SHACConfig",
     "Scale",
     "Sim",

@@ -9,6 +9,7 @@ from surefoot.agents.agent import Agent
 from surefoot.agents.evaluation import evaluate
 from surefoot.agents.loading import LATEST, load
 from surefoot.agents.shipped import SHIPPED
+from surefoot.cli.doctor import doctor
 from surefoot.cli.flags import read_env_kwargs
 from surefoot.core import ranks
 from surefoot.core.errors import ConfigError
@@ -16,10 +17,9 @@ from surefoot.core.settings import whole_number
 from surefoot.envs import catalog
 from surefoot.envs.env import Env
 from surefoot.runs import experiment, folder, plots, tables
-from surefoot.cli.doctor import doctor
 from surefoot.runs.export import export
-from surefoot.runs.video import record_video
 from surefoot.runs.training import run_in_folder
+from surefoot.runs.video import record_video
 
 
 def train(config: str | None = None, **flags: Any) -> None:

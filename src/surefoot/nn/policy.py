@@ -1,7 +1,6 @@
 """The actor, which gives a distribution, and the policy, which gives an env's actions."""
 
 from collections.abc import Sequence
-
 from typing import Any
 
 import torch

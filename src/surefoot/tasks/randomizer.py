@@ -10,7 +10,7 @@ from surefoot.core import randomization
 from surefoot.core.errors import ConfigError, SurefootError, brief, suggest
 from surefoot.core.randomization import Draw
 from surefoot.tasks.streams import SlotRandom
-from surefoot.tasks.task import Array, Sim, model_field
+from surefoot.tasks.task import Array, Sim, Task, model_field
 
 FIELDS = (
     "actuator_biasprm",
@@ -52,13 +52,16 @@ class Randomizer:
             self._function = how
         self.fields = self._try()
 
-    def draw(self, xp: Any, size: int, random: Any) -> dict[str, Array]:
-        """New values of each field, `[size, ...]`."""
+    def draw(self, xp: Any, size: int, random: Any, task: Any = None) -> dict[str, Array]:
+        """New values of each field, `[size, ...]`. A task's method runs on `task`, if given."""
+        function: Any = self._function
+        if task is not None and isinstance(getattr(function, "__self__", None), Task):
+            function = task.randomization
 
         def read(name: str) -> Array:
             raise ConfigError(f"Randomization cannot read sim.{name}: it comes before the state.")
 
-        return dict(self._function(Sim(xp, size, random, self._model, 0.0, {}, read)))
+        return dict(function(Sim(xp, size, random, self._model, 0.0, {}, read)))
 
     def _follow_plan(self, sim: Sim) -> dict[str, Array]:
         drawn = {}

@@ -39,7 +39,7 @@ class TaskSource(Source):
 
     def reset(self, attributes: Mapping[str, Any], fixed: Any, key: jax.Array) -> tuple[Any, Tree]:
         task, (draw_key, key) = self.holder(attributes), jax.random.split(key)
-        drawn, random = self.draw(draw_key), KeyRandom(key)
+        drawn, random = self.draw(draw_key, task), KeyRandom(key)
         derived = self._constants.derive(drawn)
         start = task.reset(self._sim(None, random, drawn))
         data = mjx.make_data(self.model, impl="jax")

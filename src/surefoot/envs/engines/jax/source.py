@@ -46,11 +46,11 @@ class Source(ABC):
         """Arrays `[N, ...]` that are drawn once for each slot, and not at every reset."""
         return []
 
-    def draw(self, key: jax.Array) -> dict[str, jax.Array]:
+    def draw(self, key: jax.Array, task: Any = None) -> dict[str, jax.Array]:
         """One episode's randomized fields."""
         if self.randomizer is None:
             return {}
-        drawn = self.randomizer.draw(jax.numpy, 1, KeyRandom(key))
+        drawn = self.randomizer.draw(jax.numpy, 1, KeyRandom(key), task)
         return {field: jax.numpy.asarray(value[0], float) for field, value in drawn.items()}
 
 

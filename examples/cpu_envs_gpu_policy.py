@@ -1,4 +1,4 @@
-"""Four Gymnasium envs on the CPU, with a limit inside and a transform on top, feed a policy on a GPU."""
+"""Four CPU envs, with a limit inside and a transform on top, feed a policy on a GPU."""
 
 import argparse
 

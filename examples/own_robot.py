@@ -1,4 +1,4 @@
-"""A robot of your own: a two-joint arm that holds its hand on a target, written once for both engines.
+"""A robot of your own, written once for both engines: an arm that reaches for a target.
 
 From the command line: surefoot train ppo examples/own_robot.py:Arm --randomize
 """

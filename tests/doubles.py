@@ -1,14 +1,11 @@
-"""Envs whose right answers are known."""
+"""Envs whose right answers are known. Workers import this, so it needs no PyTorch."""
 
 import os
 import time
 
 import gymnasium as gym
 import numpy as np
-import torch
 from gymnasium import spaces
-
-import surefoot as sf
 
 
 class Counter(gym.Env):
@@ -130,29 +127,3 @@ class Match(gym.Env):
         assert self.action_space.contains(action), action
         miss = np.abs(np.asarray(action, float) - self.answers[self.cue])
         return self.obs, 1 - float(np.minimum(miss, 2).mean()), True, False, {}
-
-
-def zeros(env):
-    return torch.zeros(env.num_envs, *env.action_space.shape, device=env.device)
-
-
-def assert_same(a, b):
-    """Two trees of tensors and plain values are equal, bit for bit."""
-    a, b = sf.tree.paths(a), sf.tree.paths(b)
-    assert a.keys() == b.keys()
-    for path, value in a.items():
-        if torch.is_tensor(value):
-            assert value.dtype == b[path].dtype, path
-            assert torch.equal(value.cpu(), b[path].cpu()), path
-        else:
-            assert value == b[path], path
-
-
-def weights(agent):
-    """Every tensor of an agent's modules."""
-
-    def copy(value):
-        return torch.as_tensor(value, device=agent.device).clone()
-
-    modules = {k: v for k, v in vars(agent).items() if isinstance(v, torch.nn.Module)}
-    return {name: sf.tree.map(copy, dict(m.state_dict())) for name, m in modules.items()}

@@ -15,7 +15,8 @@ MJCF = """
       <inertial pos="0 0 0" mass="{mass}" diaginertia="0.1 0.1 0.1"/>
       <geom name="runner" size="0.1" friction="0.3" conaffinity="0"/>
       <body name="arm" pos="0 0 0.2">
-        <joint name="swing" axis="0 1 0" damping="0.1" armature="0.01" stiffness="1" frictionloss="0.05"/>
+        <joint name="swing" axis="0 1 0" damping="0.1" armature="0.01"
+               stiffness="1" frictionloss="0.05"/>
         <inertial pos="0.1 0 0" mass="0.5" diaginertia="0.01 0.01 0.01"/>
         <geom type="capsule" size="0.02" fromto="0 0 0 0.2 0 0" contype="0" conaffinity="0"/>
       </body>

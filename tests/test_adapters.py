@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
-from doubles import Match, assert_same, counters
+from doubles import Match, counters
 from gymnasium.wrappers import vector
+from helpers import assert_same
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 from torchrl.envs import StepCounter, TransformedEnv, check_env_specs

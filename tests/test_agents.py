@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 from agents import ON_ANY_ENGINE, small
-from doubles import Match, assert_same, counters, faulty, weights, zeros
+from doubles import Match, counters, faulty
+from helpers import assert_same, weights, zeros
 
 import surefoot as sf
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from agents import small
-from doubles import assert_same
+from helpers import assert_same
 
 import surefoot as sf
 from surefoot.bridge import jax_setup

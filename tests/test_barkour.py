@@ -1,7 +1,7 @@
 import pytest
 import torch
 from agents import small
-from doubles import assert_same
+from helpers import assert_same
 
 import surefoot as sf
 from surefoot.tasks import barkour
@@ -112,7 +112,7 @@ def test_the_engines_agree_and_both_train_under_randomization():
 
 def test_the_model_comes_from_a_path_or_its_absence_is_explained(monkeypatch):
     assert make(model_path=str(barkour._packaged_model())).action_space.shape == (12,)
-    with pytest.raises(sf.ConfigError, match="missing.xml is not Barkour"):
+    with pytest.raises(sf.ConfigError, match=r"missing\.xml is not Barkour"):
         make(model_path="missing.xml")
     monkeypatch.setattr(barkour.importlib.util, "find_spec", lambda name: None)
     with pytest.raises(sf.DependencyError, match="mujoco-mjx"):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from doubles import assert_same
+from helpers import assert_same
 from hypothesis import given
 from hypothesis import strategies as st
 from packaging.version import Version

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 from agents import ON_ANY_ENGINE, small
-from doubles import Match, assert_same, weights
+from doubles import Match
+from helpers import assert_same, weights
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from doubles import assert_same, weights
+from helpers import assert_same, weights
 
 import surefoot as sf
 from surefoot.cli.main import main

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from agents import small
-from doubles import assert_same, weights
+from helpers import assert_same, weights
 from hypothesis import given
 from hypothesis import strategies as st
 

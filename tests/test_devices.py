@@ -6,7 +6,8 @@ import gymnasium as gym
 import pytest
 import torch
 from agents import ON_ANY_ENGINE, small
-from doubles import Match, assert_same, counters, weights
+from doubles import Match, counters
+from helpers import assert_same, weights
 from jax_doubles import Pendulum
 
 import surefoot as sf

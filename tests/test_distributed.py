@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import torch
-from doubles import assert_same, weights
+from helpers import assert_same, weights
 
 import surefoot as sf
 from surefoot.runs.metrics import read_rows
@@ -15,14 +15,14 @@ from surefoot.runs.metrics import read_rows
 EVERY_AGENT = """
 import os, torch, surefoot as sf
 from agents import small
-from doubles import weights
+from helpers import weights
 from jax_doubles import Pendulum
 rank, results = os.environ["RANK"], {}
 for name in ["PPO", "SAC", "Sunrise", "SHAC"]:
     source = Pendulum() if name == "SHAC" else "Pendulum-v1"
     env = sf.make(source, 2, seed=0, requires_grad=name == "SHAC")
-    options = {"PPO": {"compile": True, "target_kl": 0.001, "lr_schedule": "adaptive"}}.get(name, {})
-    agent = small(name, env, seed=None, **options)
+    options = {"compile": True, "target_kl": 0.001, "lr_schedule": "adaptive"}
+    agent = small(name, env, seed=None, **(options if name == "PPO" else {}))
     agent.learn(10**6, lambda metrics: rank == "0" or metrics["steps"] < 96)  # one rank stops all
     results[name] = {"weights": weights(agent), "obs": env.observe(), "steps": agent.steps}
 torch.save(results, f"rank{rank}.pt")

@@ -6,8 +6,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from doubles import Counter, Match, assert_same, counters, faulty, zeros
+from doubles import Counter, Match, counters, faulty
 from gymnasium import spaces
+from helpers import assert_same, zeros
 
 import surefoot as sf
 

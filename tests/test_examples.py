@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from doubles import assert_same, weights
+from helpers import assert_same, weights
 
 import surefoot as sf
 from surefoot.cli.main import main
@@ -40,7 +40,7 @@ def test_the_code_and_links_of_a_page_work(page):
         assert (page.parent / target).exists(), target
     names = {"__name__": "__main__"}
     for block in re.findall(r"```python\n(.*?)```", text, re.S):
-        exec(re.sub(r"\b\d+_000\b(?!_)", "1024", block), names)  # with its training cut short
+        exec(re.sub(r"\b\d+(_000)+\b", "1024", block), names)  # with its training cut short
 
 
 def test_a_users_robot_and_algorithm_get_the_command_line_and_exact_resume():

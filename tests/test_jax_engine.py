@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from agents import small
-from doubles import assert_same, weights, zeros
+from helpers import assert_same, weights, zeros
 from jax_doubles import JaxCounter, Pendulum, Root
 
 import surefoot as sf

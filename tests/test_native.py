@@ -4,7 +4,7 @@ import ctypes
 
 import pytest
 import torch
-from doubles import assert_same
+from helpers import assert_same
 
 import surefoot as sf
 from surefoot.envs.engines import mujoco_timers

@@ -3,8 +3,9 @@ import copy
 import numpy as np
 import pytest
 import torch
-from doubles import assert_same, counters
+from doubles import counters
 from gymnasium import spaces
+from helpers import assert_same
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import distributions as D

@@ -11,7 +11,8 @@ from pathlib import Path
 import gymnasium as gym
 import jax.numpy as jnp
 import pytest
-from doubles import Counter, assert_same, faulty
+from doubles import Counter, faulty
+from helpers import assert_same
 
 import surefoot as sf
 
@@ -103,7 +104,8 @@ def test_a_factory_that_cannot_travel_is_explained():
 
 
 UNGUARDED = """
-import os, sys, time, gymnasium as gym, surefoot as sf
+import os, signal, sys, time, gymnasium as gym, surefoot as sf
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 class Stalling(gym.Wrapper):
     def pid(self): return os.getpid()
     def step(self, action):

@@ -2,7 +2,8 @@ import math
 
 import pytest
 import torch
-from doubles import Match, assert_same, counters, weights
+from doubles import Match, counters
+from helpers import assert_same, weights
 
 import surefoot as sf
 from surefoot.agents.ppo import Batch, ppo_loss

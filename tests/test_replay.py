@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from doubles import Match, assert_same, counters, faulty, zeros
+from doubles import Match, counters, faulty
+from helpers import assert_same, zeros
 from hypothesis import given
 from hypothesis import strategies as st
 

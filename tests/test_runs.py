@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from agents import small
-from doubles import assert_same, weights
+from helpers import assert_same, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import surefoot as sf

@@ -3,8 +3,9 @@ import math
 import pytest
 import torch
 from agents import small
-from doubles import Match, assert_same, weights
+from doubles import Match
 from gymnasium.spaces import Box
+from helpers import assert_same, weights
 
 import surefoot as sf
 from surefoot.agents import sac, sunrise
@@ -132,5 +133,5 @@ def test_the_constructor_says_why_an_action_space_cannot_work(name):
         sf.make("Pendulum-v1"), torch.tanh, Box(-math.inf, math.inf, (1,))
     )
     for env in (sf.make("CartPole-v1"), unbounded):
-        with pytest.raises(sf.ConfigError, match="finite bounds.*Use PPO"):
+        with pytest.raises(sf.ConfigError, match=r"finite bounds.*Use PPO"):
             small(name, env)

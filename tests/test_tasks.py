@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from agents import small
-from doubles import assert_same
+from helpers import assert_same
 from robots import Sled
 
 import surefoot as sf

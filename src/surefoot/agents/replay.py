@@ -104,7 +104,7 @@ class ReplayBuffer(nn.Module):
 
     @torch.no_grad()
     def add(self, rollout: Rollout, action: Tensor | None = None) -> None:
-        """Store a rollout. Give `action` to store other actions than the env's, such as unscaled."""
+        """Store a rollout, with `action` in place of its actions if that is given."""
         steps, slots = rollout.reward.shape
         if slots > self.capacity:
             raise ConfigError(

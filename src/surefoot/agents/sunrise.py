@@ -69,7 +69,7 @@ class Sunrise(SAC):
         return self.config.n_members
 
     def _extra_spaces(self) -> dict[str, Space]:
-        return {"mask": Box(0, 1, (self.config.n_members,), bool)}  # type: ignore[arg-type]
+        return {"mask": Box(0, 1, (self.config.n_members,), bool)}
 
     def _explore(self, obs: Tree) -> Act:
         config, obs = self.config, self.policy.normalizer(obs)

@@ -58,7 +58,9 @@ def wrap(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
         def split_call(*chosen: jax.Array) -> tuple[list[jax.Array], Any]:
             """The float results, which have gradients, and all the results."""
             given = dict(zip(wanted, chosen, strict=True))
-            args, kwargs = structure.unflatten([given.get(i, x) for i, x in enumerate(arrays)])
+            args, kwargs = jax.tree.unflatten(
+                structure, [given.get(i, x) for i, x in enumerate(arrays)]
+            )
             result = jax_fn(*args, **kwargs)
             return [x for x in jax.tree.leaves(result) if _is_float(x)], result
 

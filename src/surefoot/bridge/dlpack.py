@@ -38,7 +38,8 @@ def stage(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     if not (tensor.is_cpu or tensor.is_cuda):
         tensor = tensor.contiguous().cpu()
-    dtype = tensor.dtype if jax.config.jax_enable_x64 else _NARROWER.get(tensor.dtype, tensor.dtype)
+    x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+    dtype = tensor.dtype if x64 else _NARROWER.get(tensor.dtype, tensor.dtype)
     staged = torch.empty(tensor.shape, dtype=dtype, device=tensor.device).copy_(tensor)
     narrowed_integers = dtype != tensor.dtype and not (dtype.is_floating_point or dtype.is_complex)
     if narrowed_integers and not torch.equal(staged.to(tensor.dtype), tensor):
@@ -64,7 +65,7 @@ def to_jax(leaf: Any) -> Any:
             '(pip install "jax[cuda13]"), or move the tensor to the CPU first.'
         )
     with torch.cuda.device(staged.device):
-        owned = jnp.copy(jax.dlpack.from_dlpack(staged))
+        owned: Any = jnp.copy(jax.dlpack.from_dlpack(staged))
     _hold(staged, until=lambda: owned.is_deleted() or owned.is_ready())
     return owned
 

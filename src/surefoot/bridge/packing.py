@@ -33,7 +33,9 @@ class Packed:
         parts = {}
         for kind, buffer in self._buffers.items():
             sizes = [math.prod(shape) for name, shape in leaves if name == kind]
-            parts[kind] = iter(torch.split_with_sizes_copy(dlpack.to_torch(buffer, device), sizes))
+            parts[kind] = iter(
+                torch.ops.aten.split_with_sizes_copy(dlpack.to_torch(buffer, device), sizes)
+            )
         # In place, since a view could not be written to once it has a gradient function.
         return structure.unflatten([next(parts[kind]).resize_(shape) for kind, shape in leaves])
 

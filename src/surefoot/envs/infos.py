@@ -40,7 +40,7 @@ def gather(infos: Sequence[Mapping[Any, Any]]) -> dict[str, np.ndarray]:
     return concatenate(rows, [1] * len(rows))
 
 
-def concatenate(parts: Sequence[Mapping[str, Any]], sizes: Sequence[int]) -> dict[str, np.ndarray]:
+def concatenate(parts: Sequence[Mapping[str, Any]], sizes: Sequence[int]) -> dict[str, Any]:
     """Join the infos of consecutive groups of slots."""
     if all(part.keys() == parts[0].keys() for part in parts):
         with contextlib.suppress(ValueError):  # unless a shape varies

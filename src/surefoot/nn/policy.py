@@ -1,7 +1,6 @@
 """The actor, which gives a distribution, and the policy, which gives an env's actions."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from gymnasium import Space
@@ -66,12 +65,12 @@ class Actor(nn.Module):
         width = hidden[-1] if hidden else encoder.features
         ensemble = () if members is None else (members,)
         self.body = mlp(encoder.features, hidden, activation=activation, members=members)
-        self.head: Any = linear(width, 2 * size if squash and not self.sde else outputs, members)
+        self.head = linear(width, 2 * size if squash and not self.sde else outputs, members)
         if sde_slots is not None:
             self.log_std = nn.Parameter(torch.full((*ensemble, width, size), float(log_std_init)))
             self.register_buffer("noise", torch.randn(*ensemble, sde_slots, width, size))
         elif squash:
-            self.head.bias.data[..., size:] += log_std_init
+            self.head.get_parameter("bias").data[..., size:] += log_std_init
         elif self.continuous:
             shape = (size,) if members is None else (members, 1, size)
             self.log_std = nn.Parameter(torch.full(shape, float(log_std_init)))

@@ -21,11 +21,11 @@ from surefoot.nn.encoder import subspace
 
 
 def export(agent: Agent, path: str | os.PathLike[str]) -> Path:
-    """Write the deterministic policy, normalisation and action scaling included, for any batch size.
+    """Write the deterministic policy, with its normalisation and scaling, for any batch size.
 
-    A path that ends in `.onnx` gets ONNX, with the input `obs`, or one for each entry that the actor
-    sees, named by its path, and the output `action`. One that ends in `.pt2` gets a `torch.export`
-    program that takes the observation, or those entries of it.
+    A path that ends in `.onnx` gets ONNX, with the output `action` and the input `obs`, or one
+    input for each entry that the actor sees, named by its path. A path that ends in `.pt2` gets a
+    `torch.export` program that takes the observation, or those entries of it.
     """
     path = Path(path)
     if path.suffix not in (".onnx", ".pt2"):

@@ -105,7 +105,7 @@ class Randomizer:
             columns = nominal.shape[-1] if nominal.ndim == 2 or field == "opt.gravity" else 0
             if not 0 <= draw.column < columns:
                 raise ConfigError(
-                    f"{field} has {columns or 'no'} columns, so column={draw.column} is none of them."
+                    f"{field} has {columns or 'no'} columns, so no column {draw.column}."
                 )
             chosen &= np.arange(columns) == draw.column
         used, condition = _used(self._model, field, self._backend)

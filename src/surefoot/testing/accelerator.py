@@ -73,7 +73,7 @@ class DeviceTensor(Tensor):
             memory.stride(),
             memory.storage_offset(),
             dtype=memory.dtype,
-            device=f"{NAME}:0",
+            device=torch.device(NAME, 0),
         )
         tensor.memory = memory
         return tensor

@@ -109,7 +109,7 @@ def _check_step(env: Env, step: Step, count: torch.Tensor) -> None:
     _require(
         bool((step.info["step_count"].cpu() == count).all()),
         "Every step is a real transition",
-        f"step_count is {step.info['step_count'].tolist()}, but the episodes are at {count.tolist()}",
+        f"step_count is {step.info['step_count'].tolist()}, not {count.tolist()}",
     )
     diverged = step.info["diverged"]
     harmless = step.reward.isfinite() & (

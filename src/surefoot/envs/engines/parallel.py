@@ -31,7 +31,7 @@ from surefoot.envs.engines import worker as protocol
 from surefoot.envs.engines.serial import Factory, check_alike
 
 _START_SECONDS = 60.0
-"""What starting an interpreter may take, on top of the timeout."""
+"""What starting an interpreter and its imports may take, on top of the timeout."""
 _SPIN_SECONDS = 5e-4
 _ONE_THREAD = (
     "OMP_NUM_THREADS",
@@ -83,7 +83,7 @@ class _Worker:
 
 
 class WorkerPool:
-    """Acts as one `Runner` over all the workers' slots. If a worker dies or stalls, all are stopped."""
+    """Acts as one `Runner` over all slots. If a worker dies or stalls, all are stopped."""
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class WorkerPool:
         self._timeout, self._workers = timeout, list[_Worker]()
         self.close = weakref.finalize(self, _stop, self._workers, os.getpid())
         shares = [range(i * size // count, (i + 1) * size // count) for i in range(count)]
-        common = {"path": sys.path, "limit": limit, "repeat": repeat}
+        common: dict[str, Any] = {"path": sys.path, "limit": limit, "repeat": repeat}
         common["spin"] = _SPIN_SECONDS if count <= ranks.cores() else 0.0
         requests = [
             pickle.dumps(
@@ -116,7 +116,8 @@ class WorkerPool:
         ]
         try:
             self._workers.extend(_Worker(share) for share in shares)
-            built = self._exchange(requests, grace=_START_SECONDS)
+            self._exchange(requests, grace=_START_SECONDS)
+            built = self._exchange([protocol.BUILD] * count)
             self.observation_space, self.action_space, self.dt, self.name = built[0]
             for worker, (observations, actions, *_) in zip(self._workers, built, strict=True):
                 theirs = types.SimpleNamespace(observation_space=observations, action_space=actions)
@@ -292,5 +293,5 @@ def _nameless_file() -> int:
         return os.dup(file.fileno())
 
 
-def _joined(*parts: np.ndarray) -> np.ndarray:
+def _joined(*parts: np.ndarray) -> Any:
     return np.concatenate(parts)

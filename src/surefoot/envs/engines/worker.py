@@ -27,8 +27,8 @@ from surefoot.core.tree import Tree
 from surefoot.envs.engines.runner import Runner
 from surefoot.envs.engines.serial import GymSimulator
 
-STEP, DONE = b"s", b"d"
-"""The whole message, each way, for a step whose data is all in shared memory."""
+BUILD, STEP, DONE = b"b", b"s", b"d"
+"""Whole messages. A step's data is in shared memory. All other messages are pickles."""
 HEADER = mmap.ALLOCATIONGRANULARITY
 """The first bytes of shared memory, which say what slot the worker is at."""
 DUMP_STACK = getattr(signal, "SIGUSR1", 0)
@@ -60,20 +60,20 @@ def action_buffers(descriptor: int, space: Space, size: int) -> Buffers:
     return Buffers(descriptor, spaces.zeros(space, size))
 
 
-def wait(poller: Any, spin: float, timeout: float | None) -> bool:
+def wait(poller: Any, spin: float) -> bool:
     """Wait for a message. Waking from sleep takes as long as a quick step, so first spin."""
     until = time.perf_counter() + spin
     while time.perf_counter() < until:
         if poller.poll(0):
             return True
         os.sched_yield()
-    return bool(poller.poll(None if timeout is None else 1000 * max(0, timeout)))
+    return bool(poller.poll())
 
 
 class _Server:
     def __init__(self, descriptor: int, request: dict[str, Any]) -> None:
         self._descriptor, first = descriptor, request["first_slot"]
-        simulator = GymSimulator(pickle.loads(request["factories"]), first, position(descriptor))
+        simulator = GymSimulator(request["factories"], first, position(descriptor))
         self.runner = Runner(simulator, request["limit"], request["repeat"])
         self._actions = action_buffers(descriptor, simulator.action_space, simulator.size)
         self._signature: Any = None
@@ -91,29 +91,32 @@ class _Server:
 
 
 def _serve(connection: Connection, descriptor: int) -> None:
-    server = None
-    poller, spin = select.poll(), 0.0
+    server: Any = None
+    request: dict[str, Any] = {}
+    poller = select.poll()
     poller.register(connection, select.POLLIN)
+
+    def answer(message: bytes) -> Any:
+        nonlocal server
+        if message == STEP:
+            return server.step()
+        if message == BUILD:
+            server = _Server(descriptor, request)
+            runner = server.runner
+            return runner.observation_space, runner.action_space, runner.dt, runner.name
+        if request:
+            method, args = pickle.loads(message)
+            return getattr(server.runner, method)(*args)
+        request.update(pickle.loads(message))
+        sys.path[:] = request["path"]
+        request["factories"] = pickle.loads(request["factories"])  # which imports what they need
+        return None
+
     try:
-        while wait(poller, spin, None):
+        while wait(poller, request.get("spin", 0)):
             message = connection.recv_bytes()
             try:
-                if server is None:
-                    request = pickle.loads(message)
-                    sys.path[:], spin = request["path"], request["spin"]
-                    server = _Server(descriptor, request)
-                    runner = server.runner
-                    result: Any = (
-                        runner.observation_space,
-                        runner.action_space,
-                        runner.dt,
-                        runner.name,
-                    )
-                elif message == STEP:
-                    result = server.step()
-                else:
-                    method, args = pickle.loads(message)
-                    result = getattr(server.runner, method)(*args)
+                result = answer(message)
                 reply = DONE if result is None else cloudpickle.dumps((None, result))
             except Exception as error:
                 ours = type(error) if isinstance(error, SurefootError) else None

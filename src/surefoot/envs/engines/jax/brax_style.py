@@ -49,7 +49,7 @@ class BraxStyleSource(Source):
         self._env, self.limit = _without_training_wrappers(env)
         core = _chain(self._env)[-1]
         self._slot = next((name for name in ("sys", "_mjx_model") if hasattr(core, name)), None)
-        self._nominal = getattr(core, self._slot) if self._slot else None
+        self._nominal: Any = getattr(core, self._slot) if self._slot else None
         self._backend = getattr(core, "_backend", "mjx")
         if problem := version_conflict(self._backend):
             raise DependencyError(problem)
@@ -110,7 +110,8 @@ class BraxStyleSource(Source):
             return []
         try:
             self._batched, axes = self._once(self._nominal, keys)
-            self._axes = jax.tree.structure(self._batched).flatten_up_to(axes)
+            structure: Any = jax.tree.structure(self._batched)
+            self._axes = structure.flatten_up_to(axes)
             leaves = zip(jax.tree.leaves(self._batched), self._axes, strict=True)
             return [jnp.moveaxis(leaf, axis, 0) for leaf, axis in leaves if axis is not None]
         except Exception as error:
@@ -133,7 +134,9 @@ class BraxStyleSource(Source):
             leaves, structure = jax.tree.flatten(self._batched)
             own = iter(fixed)
             pairs = zip(leaves, self._axes, strict=True)
-            model = structure.unflatten([x if axis is None else next(own) for x, axis in pairs])
+            model = jax.tree.unflatten(
+                structure, [x if axis is None else next(own) for x, axis in pairs]
+            )
         elif fields:
             model = model.tree_replace(fields)
             if self._slot == "sys":

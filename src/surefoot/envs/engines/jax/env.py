@@ -38,6 +38,8 @@ from surefoot.envs.root import RootEnv
 class JaxEnv(RootEnv):
     """Physics state stays in JAX. Only actions, observations, rewards and flags cross."""
 
+    _context: tuple[dict[str, Any], list[Any]]
+
     def __init__(
         self,
         source: Source,
@@ -62,6 +64,7 @@ class JaxEnv(RootEnv):
         if requires_grad and "Warp" in (reason := source.why_no_gradient() or ""):
             raise self._no_gradient(reason)
         self._fixed = self._put(source.fix(self._slot_keys()))
+        self._graph = Graph((0, 0), self._torch_place)
         self._build({}, {})
         self._carry: Carry = self._put(jax.jit(self._programs.blank, static_argnums=0)(num_envs))
         self._bad_gradients = self._put(np.zeros(num_envs, np.int32))
@@ -293,7 +296,8 @@ class JaxEnv(RootEnv):
         self._run_reset = _announced(jax.jit(programs.reset), f"compiling the reset of {self.name}")
         self._run_step = _announced(jax.jit(step), f"compiling the step of {self.name}")
         self._run_pull = _announced(pull, f"compiling the gradient of {self.name}")
-        self._graph = Graph((self.num_envs, width), self._torch_place)
+        if self._graph.shape != (self.num_envs, width):
+            self._graph = Graph((self.num_envs, width), self._torch_place)
 
     def _check_gradient(self, programs: Programs, pull: Any, context: Any, width: int) -> None:
         size, float32 = self.num_envs, np.float32

@@ -27,7 +27,7 @@ class Graph:
     whose gradient carries the state's from each step to the one before."""
 
     def __init__(self, shape: tuple[int, int], device: torch.device) -> None:
-        self._shape, self._device = shape, device
+        self.shape, self._device = shape, device
         self._link: Tensor | None = None
         self.obs: Tree = None
         """The current observations, if they carry a gradient."""
@@ -47,7 +47,7 @@ class Graph:
         if not torch.is_grad_enabled() or (self._link is None and not wanted):
             self.cut()
             return step
-        inputs = [self._link] * (self._link is not None) + [action] * wanted
+        inputs: list[Any] = [self._link] * (self._link is not None) + [action] * wanted
         kinds = [(x.dtype, x.device) for x in inputs]
         first, device = int(self._link is None), self._device
 
@@ -57,11 +57,11 @@ class Graph:
             return [dlpack.to_torch(x, where).to(dtype) for x, (dtype, where) in results]
 
         leaves, structure = jax.tree.flatten(step.final_obs)
-        link = torch.empty_strided(self._shape, (0, 0), device=device).zero_()
+        link = torch.empty_strided(self.shape, (0, 0), device=device).zero_()
         outputs = [link, *(x for x in leaves if x.is_floating_point()), step.reward]
         self._link, *floats, step.reward = autograd.attach(outputs, inputs, pullback, _FREED)
-        step.final_obs = structure.unflatten(
-            [floats.pop(0) if x.is_floating_point() else x for x in leaves]
+        step.final_obs = jax.tree.unflatten(
+            structure, [floats.pop(0) if x.is_floating_point() else x for x in leaves]
         )
         self.obs = episodes.select(torch, step.done.clone(), step.obs, step.final_obs)
         step.obs = tree.map(torch.clone, self.obs)

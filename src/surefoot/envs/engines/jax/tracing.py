@@ -109,7 +109,7 @@ class _Program:
     def __init__(self, fn: Callable[..., Any], *args: Any) -> None:
         self._closed, result = jax.make_jaxpr(fn, return_shape=True)(*args)
         self.result = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), result)
-        self._inputs = jax.tree.structure(args)
+        self._inputs: Any = jax.tree.structure(args)
 
     def reads(self, wanted: Any) -> Any:
         """Which inputs the results flagged in `wanted` depend on."""
@@ -124,7 +124,7 @@ class _Program:
         def function(*args: Any) -> Any:
             given = zip(self._inputs.flatten_up_to(args), read, strict=True)
             results = iter(run(*[value for value, needed in given if needed]))
-            return outputs.unflatten([next(results) if flag else None for flag in flags])
+            return jax.tree.unflatten(outputs, [next(results) if flag else None for flag in flags])
 
         return function
 

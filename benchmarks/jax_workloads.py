@@ -88,18 +88,18 @@ def g1_jax(repeats: int) -> Work:
 
 def g1_torchrl(repeats: int, device: str) -> Work:
     import torch
+    from tensordict.nn import TensorDictModule
     from torchrl.envs import BraxWrapper
 
     options = {"requires_grad": True, "cache_clear_frequency": False, "device": device}
     env = BraxWrapper(_brax("halfcheetah"), batch_size=[G1_ENVS], **options)
     env.set_seed(0)
+    policy = TensorDictModule(lambda obs: (obs @ weight).tanh(), ["observation"], ["action"])
     weight = torch.tensor(_weight(), device=device, requires_grad=True)
 
     def work() -> float:
         for _ in range(repeats):
-            rollout = env.rollout(
-                G1_STEPS, lambda data: data.set("action", (data["observation"] @ weight).tanh())
-            )
+            rollout = env.rollout(G1_STEPS, policy)
             rollout["next", "reward"].mean().backward()
         weight.grad.sum().item()
         return repeats * G1_ENVS * G1_STEPS

@@ -6,7 +6,7 @@ import surefoot as sf
 
 MJCF = """
 <mujoco>
-  <option timestep="0.004" iterations="{iterations}" ls_iterations="8"/>
+  <option timestep="0.004" iterations="{iterations}" ls_iterations="30"/>
   <worldbody>
     <light pos="0 0 2"/>
     <geom name="floor" type="plane" size="0 0 1" friction="0.1" contype="0"/>
@@ -35,7 +35,7 @@ class Sled(sf.Task):
 
     substeps, max_episode_steps = 3, 20
 
-    def __init__(self, mass=1.0, iterations=8, spread=0.0):
+    def __init__(self, mass=1.0, iterations=30, spread=0.0):
         self.model = mujoco.MjSpec.from_string(MJCF.format(mass=mass, iterations=iterations))
         self.spread, self.wind = spread, 1.0
 

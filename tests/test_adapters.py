@@ -10,6 +10,7 @@ from gymnasium.wrappers import vector
 from helpers import assert_same
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
+from tensordict.nn import TensorDictModule
 from torchrl.envs import StepCounter, TransformedEnv, check_env_specs
 
 import surefoot as sf
@@ -37,8 +38,12 @@ def test_gymnasiums_wrappers_see_what_they_see_on_its_own_vector_env(mode):
             ]
         return results
 
+    # Gymnasium does not copy a final observation, and these envs reuse their buffer.
+    copying = [
+        lambda f=f: gym.wrappers.TransformObservation(f(), np.copy, None) for f in counters(2, 3, 5)
+    ]
     theirs = gym.vector.SyncVectorEnv(
-        counters(2, 3, 5), autoreset_mode=gym.vector.AutoresetMode[mode.upper()]
+        copying, autoreset_mode=gym.vector.AutoresetMode[mode.upper()]
     )
     ours = sf.adapters.to_gymnasium(sf.make(counters(2, 3, 5)), autoreset_mode=mode)
     assert ours.action_space == theirs.action_space
@@ -111,7 +116,7 @@ def test_a_torchrl_rollout_backpropagates_through_brax_at_batch_size_1():
     (expected,) = torch.autograd.grad(env.rollout(3, policy).final_obs.sum(), policy.weight)
     adapted = sf.adapters.to_torchrl(env)
     adapted.set_seed(0)
-    rollout = adapted.rollout(3, lambda data: data.set("action", policy(data["observation"])))
+    rollout = adapted.rollout(3, TensorDictModule(policy, ["observation"], ["action"]))
     rollout["next", "observation"].sum().backward()
     assert expected.any()
     torch.testing.assert_close(policy.weight.grad, expected)

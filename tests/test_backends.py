@@ -13,12 +13,14 @@ from helpers import assert_same
 import surefoot as sf
 from surefoot.bridge import jax_setup
 from surefoot.envs import jax_names
+from surefoot.envs.engines.jax.brax_style import BraxStyleSource
+from surefoot.tasks.randomizer import Randomizer
 
 BACKENDS = [
     ("brax/inverted_pendulum", {"backend": name})
     for name in ("generalized", "spring", "positional")
 ]
-BACKENDS += [("brax/hopper", {"backend": "mjx"}), ("playground/CartpoleSwingup", {})]
+BACKENDS += [("playground/CartpoleSwingup", {})]
 
 
 @pytest.mark.parametrize(("task", "options"), BACKENDS)
@@ -63,6 +65,12 @@ def test_reacher_starts_ten_episodes_from_ten_places_and_a_users_wrappers_come_o
         sf.make(brax.create("reacher", action_repeat=2))
 
 
+def test_ppo_runs_on_braxs_mjx_backend():
+    env, rows = sf.make("brax/inverted_pendulum", 4, seed=0, env_kwargs={"backend": "mjx"}), []
+    small("PPO", env).learn(160, rows.append)
+    assert 2 < rows[-1]["episode_length"] == rows[-1]["episode_return"] < 40
+
+
 def test_a_users_registered_env_has_a_name():
     from jax_doubles import Pendulum
 
@@ -74,7 +82,8 @@ def test_a_users_registered_env_has_a_name():
 
 
 @pytest.mark.parametrize("backend", ["generalized", "spring", "positional"])
-def test_every_field_that_a_brax_backend_accepts_changes_the_motion(backend):
+def test_every_field_that_a_brax_backend_accepts_changes_the_motion(backend, monkeypatch):
+    jax_setup.import_simulator("brax.envs")
     from brax.envs.base import PipelineEnv, State
     from brax.io import mjcf
     from robots import MJCF
@@ -89,20 +98,21 @@ def test_every_field_that_a_brax_backend_accepts_changes_the_motion(backend):
 
     with jax_setup.quietly():
         source = Sled(mjcf.loads(MJCF.format(mass=1, iterations=8)), backend, n_frames=2)
-    from surefoot.envs.engines.jax.brax_style import BraxStyleSource
 
     fields = BraxStyleSource(source, None)._supported()
-    env = sf.make(source, len(fields) + 1, randomize={field: sf.Scale(1, 1) for field in fields})
-    env.reset()
-    state = env.state_dict()
-    for slot, field in enumerate(fields):  # the last slot stays nominal
-        state["simulator"]["state"][f"drawn/{field}"][slot] *= 2
-    env.load_state_dict(state)
-    moved = env.rollout(12, lambda obs: torch.full((env.num_envs, 2), 0.8)).final_obs
+
+    def double_one_field_or_none(self, sim):
+        which = (sim.random.uniform()[0] * (len(fields) + 1)).astype(int)
+        return {name: sim.parameter(name) * (1 + (which == i)) for i, name in enumerate(fields)}
+
+    monkeypatch.setattr(Randomizer, "_follow_plan", double_one_field_or_none)
+    env = sf.make(source, 64, seed=0, randomize={field: sf.Scale(1, 2) for field in fields})
+    sizes = torch.stack([env.drawn()[field].flatten(1).abs().sum(1) for field in fields])
+    doubled = sizes > sizes.amin(1, keepdim=True)
+    moved = env.rollout(12, lambda obs: torch.full((64, 2), 0.8)).final_obs
+    effect = (moved - moved[:, ~doubled.any(0)][:, :1]).abs().amax((0, 2))
     ignored = [
-        field
-        for slot, field in enumerate(fields)
-        if (moved[:, slot] - moved[:, -1]).abs().max() < 1e-3
+        field for field, slots in zip(fields, doubled, strict=True) if effect[slots].min() < 1e-3
     ]
     assert not ignored and {"body_mass", "geom_friction"} <= set(fields)
     with pytest.raises(sf.ConfigError, match=f"{backend} would ignore it"):
@@ -147,6 +157,7 @@ def test_playground_takes_both_kinds_of_randomization_and_its_object_stays_as_it
             {"env_kwargs": {"impl": "warp"}, "requires_grad": True},
             'Warp.*"impl": "jax"',
         ),
+        ("brax/hopper", {"env_kwargs": {"backend": "mjx"}, "requires_grad": True}, "iterations=4"),
         ("playground/CheetahRun", {"requires_grad": True}, r"opt\.iterations=4"),
     ],
 )

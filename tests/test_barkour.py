@@ -80,6 +80,11 @@ def test_a_fall_ends_the_episode():
 class Steady(barkour.Barkour):
     """The same start and command whatever the random numbers, which differ between engines."""
 
+    def __init__(self):
+        super().__init__(curriculum_level=0, noise=0)
+        # The model's one solver iteration stops the two engines at different points.
+        self.model.opt.iterations = self.model.opt.ls_iterations = 20
+
     def reset(self, sim):
         return sf.Start(
             sim.xp.tile(sim.xp.asarray(self._standing), (sim.size, 1)),
@@ -95,8 +100,7 @@ class Steady(barkour.Barkour):
 
 def test_the_engines_agree_and_both_train_under_randomization():
     native, mjx = (
-        sf.make(Steady(curriculum_level=0, noise=0), 2, engine=engine, randomize=True, seed=0)
-        for engine in ("native", "jax")
+        sf.make(Steady(), 2, engine=engine, randomize=True, seed=0) for engine in ("native", "jax")
     )
     expected, found = native.rollout(5), mjx.rollout(5)
     torch.testing.assert_close(found.final_obs, expected.final_obs, atol=0.05, rtol=0.02)

@@ -98,7 +98,8 @@ def test_updates_follow_their_ratio_and_delay():
     ("name", "observations", "options"),
     [
         ("SAC", "dict", {"n_critics": 4, "n_target_critics": 2, "layer_norm": True}),
-        ("SAC", "image", {"use_sde": True, "learning_rate": 1e-3}),
+        ("SAC", "image", {"learning_rate": 1e-3}),
+        ("SAC", "vector", {"use_sde": True}),
         ("Sunrise", "discrete", {"n_candidates": 2, "gradient_steps": 3}),
     ],
 )

@@ -31,9 +31,11 @@ def test_the_engines_agree_from_the_same_state():
 
 
 def test_auto_chooses_jax_for_gradients_and_they_match_finite_differences_on_native():
+    task = Sled(iterations=1)  # in the air and free of dry friction, where the motion is smooth
+    task.model.body("sled").pos[2], task.model.joint("swing").frictionloss = 1, 0
     env, native = (
-        sf.make(Sled(iterations=1), requires_grad=True),
-        sf.make(Sled(iterations=1), engine="native"),
+        sf.make(task, requires_grad=True),
+        sf.make(task, engine="native"),
     )
     assert env.engine == "jax"
 
@@ -47,7 +49,7 @@ def test_auto_chooses_jax_for_gradients_and_they_match_finite_differences_on_nat
         gradient[1],
         (swing(native, action + nudge) - swing(native, action - nudge)) / 2e-2,
         atol=0,
-        rtol=0.02,
+        rtol=0.01,
     )
 
 
@@ -108,7 +110,7 @@ def test_constants_derived_in_jax_equal_mujocos(task):
     for name, value in derived.items():
         np.testing.assert_allclose(
             value,
-            model.stat.meaninertia if "." in name else getattr(model, name),
+            getattr(model, name),
             rtol=2e-3,
             atol=1e-6,
         )
@@ -190,7 +192,7 @@ def test_randomization_that_would_not_work_is_refused(randomize, message):
         ),
         ({"reset": lambda self, sim: sf.Start(sim.xpos)}, "only qpos and qvel"),
         (
-            {"remember": lambda self, sim, memory: {**memory, str(len(memory)): sim.time}},
+            {"reward": lambda self, sim, memory, action: sf.Outcome(sim.time, memory={})},
             "memory changes",
         ),
         (

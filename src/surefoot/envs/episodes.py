@@ -97,12 +97,10 @@ def advance(
 
 
 def restart(xp: Any, ledger: Ledger, mask: Array, obs: Tree) -> Ledger:
-    """The ledger with new episodes, which start at `obs`, in the slots of `mask`."""
+    """The ledger with new episodes in the slots of `mask`. `obs` is every slot's from now on."""
     going = ~mask
-    counts = (ledger.ticks * going, ledger.step_count * going)
-    return Ledger(
-        select(xp, mask, obs, ledger.obs), *counts, xp.where(mask, 0, ledger.episode_return)
-    )
+    total = xp.where(mask, 0, ledger.episode_return)
+    return Ledger(obs, ledger.ticks * going, ledger.step_count * going, total)
 
 
 def report(result: Tick, ended: Ledger, next_obs: Tree) -> Step:

@@ -31,6 +31,7 @@ WEIGHTS = {
     "motion_at_rest": -0.5,
     "fall": -1.0,
 }
+"""Each is paid for each second, except the fall, which is paid once."""
 _ACTION_SCALE = 0.3
 _NOISE = np.repeat([0.2, 0.05, 0.03, 1.0], [3, 3, 12, 12])
 """The largest errors of the gyroscope, the gravity vector, joint angles and joint speeds."""
@@ -150,7 +151,7 @@ class Barkour(Task):
             "action": action,
             "air_time": xp.where(contact, 0, air_time + sim.dt),
         }
-        return Outcome((total + WEIGHTS["fall"] * fell) * sim.dt, fell, info, memory)
+        return Outcome(total * sim.dt + WEIGHTS["fall"] * fell, fell, info, memory)
 
     def remember(self, sim: Sim, memory: Memory) -> Memory:
         xp, step = sim.xp, memory["step"][:, None]

@@ -54,14 +54,20 @@ class Runner:
         ids = mask.nonzero()[0]
         if not len(ids):
             return
+
+        def put(old: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            new = old.copy()
+            new[ids] = rows
+            return new
+
         obs = self.simulator.reset(ids, None if seeds is None else seeds[ids])
-        bad = episodes.non_finite(NUMPY, obs, np.zeros(len(ids), bool))
-        if NUMPY.maybe(bad):
+        bad = episodes.non_finite(NUMPY, obs, False)
+        if bad is not False:
             raise SimulatorError(
                 f"The reset of slot {self.simulator.first_slot + ids[bad][0]} gave an observation "
                 "with NaN or infinity. Mend the env's reset."
             )
-        self.ledger = episodes.restart(np, self.ledger, mask, self._spread(obs, ids))
+        self.ledger = episodes.restart(np, self.ledger, mask, tree.map(put, self.ledger.obs, obs))
 
     def step(self, action: Tree) -> Step:
         def simulate(_: None, live: np.ndarray | None) -> tuple[None, Tick]:

@@ -34,15 +34,15 @@ class Slot:
         self.start: dict[str, Any] = {}
         self.actions = collections.deque[tuple[Tree, int]](maxlen=LONGEST_REPLAY)
         """Each step's batch of actions, and this slot's row in it."""
-        self.alarms: np.ndarray | None = None
+        self.on_mujoco = isinstance(env, gym.Env) and mujoco_data(env) is not None
+        self.alarms = np.zeros(0, int)
 
     def reset(self, seed: int | None) -> Any:
         self.start = {"seed": seed, "random": self.random_state() if seed is None else None}
         self.actions.clear()
         obs, _ = self.env.reset(seed=seed)
-        data = mujoco_data(self.env)  # looked up each time: some envs rebuild it at a reset
-        if data is not None:
-            self.alarms = data.warning.number[MUJOCO_RESETS]
+        if self.on_mujoco:  # looked up each time, since some envs rebuild their data at a reset
+            self.alarms = mujoco_data(self.env).warning.number[MUJOCO_RESETS]
             self.alarms[:] = 0
         return obs
 
@@ -88,7 +88,7 @@ class GymSimulator:
         fps = first.metadata.get("render_fps")
         self.dt = 1 / fps if fps else None
         self._observation_spaces = spaces.as_tree(self.observation_space)
-        self._on_mujoco = any(mujoco_data(slot.env) is not None for slot in self._slots)
+        self._on_mujoco = any(slot.on_mujoco for slot in self._slots)
 
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
         observations = []
@@ -118,7 +118,7 @@ class GymSimulator:
         try:
             obs, reward, terminated, truncated, info = zip(*results, strict=True)
             reward = _column(reward, np.float32)
-            terminated, truncated = _column(terminated, bool), _column(truncated, bool)
+            terminated, truncated = _flags(terminated), _flags(truncated)
         except (ValueError, TypeError) as error:
             raise SimulatorError(
                 "An env's step must return (observation, reward, terminated, truncated, info), "
@@ -126,9 +126,7 @@ class GymSimulator:
             ) from error
         diverged = np.zeros(len(slots), bool)
         if self._on_mujoco:
-            diverged[:] = [
-                slot.alarms is not None and np.count_nonzero(slot.alarms) for slot in slots
-            ]
+            diverged[:] = [np.count_nonzero(slot.alarms) for slot in slots]
         return Tick(self._stack(obs), reward, terminated, truncated, diverged, infos.gather(info))
 
     def render(self, slot: int) -> np.ndarray:
@@ -268,6 +266,10 @@ def _column(values: Sequence[Any], dtype: Any) -> np.ndarray:
     """One number a slot. Some envs wrap theirs in an array."""
     column = np.array(values, dtype)
     return column if column.ndim == 1 else column.reshape(len(values))
+
+
+def _flags(values: Sequence[Any]) -> np.ndarray:
+    return _column(values, bool) if any(values) else np.zeros(len(values), bool)
 
 
 def _attribute(env: gym.Env, name: str) -> Any:

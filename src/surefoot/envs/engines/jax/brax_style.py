@@ -36,8 +36,8 @@ _BRAX_PLACES: dict[str, tuple[str, Callable[[Any], Any]]] = {
 """Brax's own backends read these fields from copies of their own."""
 _BRAX_FIELDS = {
     "generalized": ("body_mass", "body_inertia", "dof_armature", "dof_damping"),
-    "spring": ("body_mass", "body_inertia", "dof_damping"),
-    "positional": ("body_mass", "body_inertia", "dof_damping"),
+    "spring": ("body_mass", "body_inertia"),
+    "positional": ("body_mass", "body_inertia"),
 }
 _ON_EVERY_BACKEND = ("actuator_gear", "geom_friction", "opt.gravity")
 

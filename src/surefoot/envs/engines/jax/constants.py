@@ -28,11 +28,9 @@ class Constants:
             jnp, **{name: drawn.get(name, value) for name, value in fields.items()}
         )
         # As ratios to MuJoCo's own values, which keeps its special cases.
-        nominal = {
-            name: model.stat.meaninertia if "." in name else getattr(model, name) for name in old
-        }
         return {
-            name: nominal[name] / np.where(old[name] > 0, old[name], 1) * new[name] for name in old
+            name: getattr(model, name) / np.where(x > 0, x, 1) * new[name]
+            for name, x in old.items()
         }
 
     @functools.cached_property
@@ -70,5 +68,4 @@ class Constants:
             "body_invweight0": xp.stack(weights, axis=1),
             "dof_invweight0": einsum("vw,w->v", together, xp.diag(inverse)),
             "tendon_invweight0": einsum("tv,vw,tw->t", tendon, inverse, tendon),
-            "stat.meaninertia": xp.diag(inertia).mean(),
         }

@@ -144,7 +144,9 @@ class Programs:
         bad = episodes.non_finite(_OPS, obs, jnp.zeros_like(mask)) & mask
         return carry._replace(
             state=episodes.select(jnp, mask, state, carry.state),
-            ledger=episodes.restart(jnp, carry.ledger, mask, obs),
+            ledger=episodes.restart(
+                jnp, carry.ledger, mask, episodes.select(jnp, mask, obs, carry.ledger.obs)
+            ),
             started=carry.started + mask,
             has_spare=carry.has_spare & ~mask,
             faults=carry.faults.at[:, 2].add(bad),

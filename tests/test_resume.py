@@ -1,0 +1,48 @@
+"""Every agent on every engine goes on in another process exactly as it would have in this one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from agents import ON_ANY_ENGINE, small
+from helpers import assert_same, weights
+from jax_doubles import Pendulum
+
+import surefoot as sf
+
+CASES = [
+    (name, engine) for name in ON_ANY_ENGINE for engine in ("serial", "parallel", "native", "jax")
+]
+CASES.append(("SHAC", "jax"))
+
+
+def make(name, engine):
+    source = Pendulum() if engine == "jax" else "Hopper-v5"
+    env = sf.make(
+        source, 4, engine=engine, seed=0, max_episode_steps=13, requires_grad=name == "SHAC"
+    )
+    return sf.transforms.FrameStack(env, 2)
+
+
+def test_another_process_ends_with_the_same_weights():
+    unbroken = {}
+    for name, engine in CASES:
+        with make(name, engine) as env:
+            agent = small(name, env, lr_schedule="linear", schedule_steps=1000).learn(96)
+            agent.save(f"{name}-{engine}")
+            unbroken[name, engine] = weights(agent.learn(96))
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    subprocess.run(
+        [sys.executable, "-W", "error::UserWarning", __file__], check=True, env=environment
+    )
+    assert_same(torch.load("resumed.pt"), unbroken)
+
+
+if __name__ == "__main__":
+    resumed = {}
+    for name, engine in CASES:
+        with make(name, engine) as env:
+            resumed[name, engine] = weights(sf.load(Path(f"{name}-{engine}"), env).learn(96))
+    torch.save(resumed, "resumed.pt")

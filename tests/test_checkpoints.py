@@ -161,3 +161,36 @@ def test_any_plain_tree_comes_back():
     assert_same(read["a/b"], shared)
     assert_same(read["a"], content["a"])
     assert read["keys"] == content["keys"]
+
+
+class Decaying(sf.PPO):
+    epsilon = 1.0
+
+
+def test_a_subclasss_own_attributes_come_back_or_are_warned_of():
+    agent = Decaying(sf.make("CartPole-v1", 2))
+    agent.epsilon, agent.sums, agent.last = 0.5, [torch.ones(2)], agent.collect(1)
+    with pytest.warns(sf.SurefootWarning, match="'last'"):
+        agent.save(PATH)
+    loaded = sf.load(PATH)
+    assert loaded.epsilon == 0.5 and any(x is loaded.sums[0] for x in loaded._inventory.tensors)
+    with pytest.raises(sf.ConfigError, match="another name"):
+        type("PPO", (sf.PPO,), {})
+
+
+def test_env_kwargs_come_back_exactly_or_the_env_is_asked_for():
+    gym.register("Table-v0", entry_point=lambda table: Match())
+    table = {1: (2, 3.0)}
+    small("PPO", sf.make("Table-v0", env_kwargs={"table": table})).save(PATH)
+    assert sf.load(PATH).env.call("spec")[0].kwargs == {"table": table}
+    small("PPO", sf.make("Table-v0", env_kwargs={"table": np.ones(1)})).save(PATH)
+    with pytest.raises(sf.ConfigError, match="env="):
+        sf.load(PATH).learn(1)
+    del gym.registry["Table-v0"]
+
+
+def test_a_policy_alone_loads_where_its_replay_buffer_would_not_fit():
+    agent, obs = small("SAC", sf.make("Pendulum-v1")), torch.ones(3)
+    agent.save(PATH, training_state=False)
+    rewrite(lambda content: content["config"].update(buffer_size=10**12))
+    assert_same(sf.load(PATH).predict(obs), agent.predict(obs))

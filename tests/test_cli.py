@@ -80,6 +80,7 @@ def test_a_users_module_names_the_task(capsys):
     )
     assert folder.read_settings(Path("run"))["env_kwargs"] == {"g": 3.5}
     assert sf.load("run").steps == 128 and not capsys.readouterr().err
+    assert main(["train", "ppo", "my_envs:build", *flags, "--action-repeat=4"]) == 1
 
 
 @pytest.mark.parametrize(
@@ -118,6 +119,9 @@ def test_every_recipe_is_valid_and_listed(capsys):
         (["train", "pop", "CartPole-v1"], "no algorithm 'pop'"),
         (["train", "ppo"], "Name an algorithm and a task"),
         (["train", "ppo", "nowhere:env"], "cannot be imported"),
+        (["train", "ppo", "./envs:make"], "is no module"),
+        (["train", "ppo", "doubles:Counter", "--env-kwargs", "bogus=1"], "bogus"),
+        (["train", "sac", "Pendulum-v1", "--batch-size=1e13"], "Lower batch_size"),
         (["trian"], "invalid choice"),
         ([*TRAIN, "--gama", "0.9"], "Did you mean '--gamma'"),
         ([*TRAIN, "--gamma", "2"], "gamma must be at most 1"),
@@ -140,3 +144,16 @@ def test_bad_input_is_one_line_and_a_failure(argv, message, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("surefoot: error: ") and message in line
     assert not Path("runs").exists()
+
+
+def test_no_recipe_leaks_into_a_stored_run():
+    named = {"algorithm": "sac", "task": "brax/hopper"}
+    assert experiment.resolve(named)["env_kwargs"] == {"backend": "spring"}
+    assert experiment.resolve({**named, "env_seed": 0, "env_kwargs": {}})["env_kwargs"] == {}
+
+
+def test_a_serial_run_resumes_in_workers_and_flags_may_come_anywhere():
+    flags = ["--steps=256", "--lr-schedule=constant", "--quiet"]
+    assert main(["train", "ppo", "--out", "run", "CartPole-v1", *flags]) == 0
+    assert main(["resume", "run", "--steps=512", "--workers=2", "--quiet"]) == 0
+    assert folder.read_settings(Path("run"))["engine"] == "parallel"

@@ -303,3 +303,16 @@ def test_make_explains_bad_input(source, options, error, message):
 def test_env_kwargs_reach_a_factory():
     env = sf.make(functools.partial(Counter, slot=4), env_kwargs={"length": 2})
     assert env.rollout(2).terminated.ravel().tolist() == [False, True]
+
+
+class Levels(Counter):
+    def set_level(self, level):
+        self.pay = level
+
+
+def test_what_a_called_method_sets_is_saved(make):
+    env, other = make(Levels), make(Levels)
+    env.call("set_level", 3.0)
+    env.reset()
+    other.load_state_dict(env.state_dict())
+    assert other.rollout(1).reward.item() == 3

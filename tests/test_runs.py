@@ -165,3 +165,23 @@ def test_seeds_are_plotted_as_one_median_in_a_band():
     assert sf.plot(runs[0], x="seconds").axes[0].lines[0].get_xdata().max() < 100
     with pytest.raises(sf.ConfigError, match="Did you mean 'entropy'"):
         sf.plot(runs, metric="entropi")
+
+
+def test_envs_built_in_python_are_told_apart_by_their_arguments():
+    def learner(limit=10, **options):
+        return small(
+            "PPO", sf.transforms.TimeLimit(sf.make("Pendulum-v1", 4, seed=0, **options), limit)
+        )
+
+    train(learner(), 32)
+    for other in (learner(20), learner(env_kwargs={"g": 2.0}), learner(action_repeat=2)):
+        with pytest.raises(sf.CheckpointError, match="different run"):
+            train(other, 64)
+    train(learner(), 64)
+
+
+def test_a_seed_given_to_the_first_reset_is_recorded():
+    env = sf.make("CartPole-v1", 4)
+    env.reset(seed=5)
+    train(small("PPO", env), 32)
+    assert folder.read_settings(RUN)["env_seed"] == 5

@@ -180,3 +180,13 @@ def test_check_env_passes_sound_envs_and_takes_what_make_takes():
         sf.testing.check_env(sound, 30)
     with pytest.raises(AssertionError, match="One seed"):
         sf.testing.check_env(Unseeded)
+
+
+def test_a_subclasss_action_is_a_batched_tensor():
+    class Clipped(Transform):
+        def action(self, action):
+            return action[:, :].clamp(-0.5, 0.5)
+
+    env = Clipped(sf.make(Counter))
+    env.rollout(1)
+    assert env.step(np.array([1.0, 0.0])).info["action"].tolist() == [[0.5, 0]]

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import json
 import math
 import time
 from abc import ABC, abstractmethod
@@ -61,6 +62,14 @@ class Agent(ABC):
     """The env steps taken so far, summed over slots and processes."""
 
     def __init_subclass__(cls) -> None:
+        if (
+            AGENTS.get(cls.__name__, cls).__module__.startswith("surefoot.")
+            and cls.__name__ in AGENTS
+        ):
+            raise ConfigError(
+                f"A checkpoint names its algorithm by class, and {cls.__name__} is one of "
+                "Surefoot's own. Give yours another name."
+            )
         AGENTS[cls.__name__] = cls
 
     def __init__(
@@ -166,7 +175,7 @@ class Agent(ABC):
         """The training env. A loaded agent rebuilds it when it is first needed."""
         if self._env is None:
             arguments = self._saved_env["arguments"]
-            if arguments is None or ":" in arguments["source"]:  # "module:id" would import code
+            if not can_rebuild(self._saved_env):
                 raise ConfigError(
                     f"This agent's env ({self._saved_env['name']}) was not made from a plain "
                     "name, so it cannot be rebuilt. To train on, use surefoot.load(path, env=...)."
@@ -379,7 +388,7 @@ class Agent(ABC):
         if ranks.rank() >= len(content["training"]):  # a new rank must not repeat another's steps
             saved = saved | {"env": None, "random": {}}
         for name, value in saved["attributes"].items():
-            if name in self._own or name.startswith("__") or hasattr(type(self), name):
+            if name in self._own or hasattr(Agent, name):
                 raise ValueError(f"it sets the reserved attribute {name!r}")
             current = getattr(self, name, None)
             setattr(self, name, state.restore(current, value, self.device, resized=resized))
@@ -389,6 +398,7 @@ class Agent(ABC):
         self._episodes, self._env_state = saved["episodes"], saved["env"]
         self._recent.clear()
         self._recent.extend(saved["recent"])
+        self._take_inventory()
 
     def _attach(self, env: Env) -> None:
         """Train in `env` from now on, from the saved env's state if it is the same env."""
@@ -416,13 +426,19 @@ def describe_env(env: Env, device: torch.device) -> dict[str, Any]:
         "engine": env.engine,
         "num_envs": env.num_envs,
         "arguments": env._arguments,
+        "rebuildable": env._rebuildable,
         "on_agent_device": env.device == device,
     }
 
 
+def can_rebuild(described: Mapping[str, Any]) -> bool:
+    """Never from `module:id`, whatever a file says: that would import code."""
+    return described["rebuildable"] and ":" not in described["arguments"]["source"]
+
+
 def env_identity(described: Mapping[str, Any]) -> dict[str, Any]:
     """What two envs must share for the state of one to fit the other."""
-    identity = {**(described["arguments"] or {}), "task": described["name"]}
+    identity = {**json.loads(json.dumps(described["arguments"])), "task": described["name"]}
     engine = "serial" if described["engine"] == "parallel" else described["engine"]
     identity.update(engine=engine, num_envs=described["num_envs"])
     return {

@@ -41,7 +41,15 @@ def load(
     device = host.resolve_device(device or (env.device if env else "cpu"))
     content = checkpoint.read(path)
     try:
-        agent = _rebuild(path, content, env, networks, device)
+        try:
+            agent = _rebuild(path, content, env, networks, device)
+        except TooLargeError:
+            if content["training"] or "buffer_size" not in content["config"]:
+                raise
+            # A policy alone must load on a robot's computer, which needs no replay buffer.
+            content["config"]["buffer_size"] = env.num_envs if env else content["env"]["num_envs"]
+            agent = _rebuild(path, content, env, networks, device)
+            agent._notice = "The replay buffer did not fit here, so this agent cannot learn well."
     except CheckpointError:
         raise
     except TooLargeError as error:

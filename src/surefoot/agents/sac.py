@@ -19,7 +19,10 @@ from torch import Tensor, nn
 from surefoot.agents.agent import Agent
 from surefoot.agents.config import AgentConfig
 from surefoot.agents.replay import ReplayBuffer, Transitions
+from surefoot.bridge.host import capacity
+from surefoot.core import spaces
 from surefoot.core.errors import ConfigError
+from surefoot.core.memory import require_memory
 from surefoot.core.records import Act
 from surefoot.core.settings import setting
 from surefoot.core.tree import Tree
@@ -105,6 +108,13 @@ class SAC(Agent):
             raise ConfigError(
                 f"buffer_size cannot hold one step of {self.num_envs} envs. Raise it."
             )
+        widths = (config.n_critics + 1) * members * sum(config.net_arch)
+        require_memory(
+            config.batch_size * (16 * widths + 4 * spaces.nbytes(space)),
+            f"An update on {config.batch_size:,} transitions",
+            "Lower batch_size.",
+            capacity(self.device),
+        )
         if networks.get("actor") is networks.get("critic", object()):
             raise ConfigError("The actor and the critic learn apart, so give each its own network.")
         actor = Actor(

@@ -72,9 +72,11 @@ def capture(attributes: Mapping[str, Any]) -> dict[str, Tree]:
     captured = {}
     for name, value in attributes.items():
         leaves = tree.leaves(value)
-        if all(_stateful(x) or isinstance(x, _PLAIN) for x in leaves):
+        if _savable(value):
             captured[name] = tree.map(lambda x: dict(x.state_dict()) if _stateful(x) else x, value)
-        elif not all(callable(x) or isinstance(x, (Space, torch.device)) for x in leaves):
+        elif not leaves or not all(
+            callable(x) or isinstance(x, (Space, torch.device)) for x in leaves
+        ):
             warn(
                 f"The agent's attribute {name!r} ({type(value).__name__}) is not saved, so a "
                 "resumed run may differ. Keep state in modules, tensors, numbers, lists and "
@@ -108,6 +110,13 @@ def restore(current: Any, saved: Tree, device: torch.device, *, resized: bool = 
     else:
         return tree.map(lambda x: host.to_tensor(x, device) if torch.is_tensor(x) else x, saved)
     return current
+
+
+def _savable(value: Any) -> bool:
+    """Records and special containers, such as a defaultdict, would not come back as they are."""
+    if type(value) in (dict, list, tuple):
+        return all(map(_savable, value.values() if type(value) is dict else value))
+    return value is None or _stateful(value) or isinstance(value, _PLAIN)
 
 
 def _stateful(value: Any) -> bool:

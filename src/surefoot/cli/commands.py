@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from surefoot.agents.agent import Agent
+from surefoot.agents.agent import Agent, can_rebuild
 from surefoot.agents.evaluation import evaluate
 from surefoot.agents.loading import LATEST, load
 from surefoot.agents.shipped import SHIPPED
@@ -39,11 +39,10 @@ def _train(
     agent = experiment.build_agent(run)
     with agent.env:
         # What the user typed, such as module:name, is what rebuilds the run.
-        typed = {key: run[key] for key in ("task", *experiment.ENV_KEYS) if key in run}
-        record = typed | experiment.describe(agent, run["steps"]) | {"task": run["task"]}
+        record = experiment.describe(agent, run["steps"]) | {"task": run["task"]}
         record |= {"algorithm": run["algorithm"]} if ":" in run["algorithm"] else {}
         record.pop("made_in_python", None)
-        if not tables.writable(record):
+        if not tables.writable({"env_kwargs": run["env_kwargs"]}):
             raise ConfigError("TOML has no null, so env_kwargs cannot hold one. Leave it out.")
         path = run_in_folder(agent, record, out, save_every=save_every, progress=not quiet)
     if not quiet and ranks.rank() == 0:
@@ -117,10 +116,13 @@ def _open(
         settings = experiment.resolve(stored)  # also imports a user's own algorithm
         return load(path / (folder.BEST if best else LATEST), device=device), settings
     agent = load(path, device=device)
-    arguments = agent._saved_env["arguments"]
-    named = arguments is not None and ":" not in arguments["source"]
-    settings = {**(arguments or {}), "task": agent._saved_env["name"], "made_in_python": not named}
-    return agent, {"seed": None, **settings, "env_seed": None, "device": "cpu"}
+    saved = agent._saved_env
+    settings = {
+        **saved["arguments"],
+        "task": saved["name"],
+        "made_in_python": not can_rebuild(saved),
+    }
+    return agent, {**settings, "env_seed": None, "device": "cpu"}
 
 
 def _env_to_play(run: dict[str, Any], num_envs: int, engine: str | None, options: list[str]) -> Env:

@@ -22,6 +22,8 @@ class Parser(argparse.ArgumentParser):
 
     def parse_all(self, argv: Sequence[str]) -> argparse.Namespace:
         args, extra = self.parse_known_args(argv)
+        if args.command == "train" and "task" not in args and extra and extra[0][:1] != "-":
+            args.task = extra.pop(0)  # argparse gives up on it once a flag has come between
         if extra:
             flags = [flag for action in args.parser._actions for flag in action.option_strings]
             hint = suggest(extra[0].partition("=")[0], flags, f"See: {args.parser.prog} --help")

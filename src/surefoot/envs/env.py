@@ -40,8 +40,10 @@ class Env(ABC):
     dt: float | None = None
     """The simulated seconds that a step takes, where the simulator says."""
 
-    _arguments: dict[str, Any] | None = None
-    """What `make` needs to build this env again, if JSON values can say it."""
+    _arguments: dict[str, Any]
+    """What `make` was given, as plain data."""
+    _rebuildable = False
+    """Those arguments alone build this env again."""
     _sampler: Space | None = None
 
     @abstractmethod

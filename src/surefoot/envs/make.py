@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
-import json
+import inspect
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 
 from surefoot.bridge.host import Device, resolve_device
@@ -138,8 +140,8 @@ def make(
         timeout=timeout,
     )
     env = _build(source, request)
-    if isinstance(source, str):
-        env._arguments = _as_json(request, env.engine)
+    env._arguments, exact = _as_plain_data(request, env.engine)
+    env._rebuildable = exact and request.named
     return env
 
 
@@ -172,6 +174,8 @@ def _build(source: Any, request: _Request) -> Env:
                 + ("" if built else "a task's name, a Task, a Brax or Playground env, or ")
                 + "a function that builds a new gymnasium.Env, such as `lambda: gym.make(...)`."
             )
+    for factory in {id(factory): factory for factory in factories}.values():
+        _check_signature(factory, request)
     factories = [functools.partial(factory, **request.env_kwargs) for factory in factories]
     return _from_factories(factories, request, None)
 
@@ -265,6 +269,17 @@ def _is_jax_env(source: Any) -> bool:
     return all(hasattr(source, name) for name in ("reset", "step", "action_size"))
 
 
+def _check_signature(factory: Any, request: _Request) -> None:
+    try:
+        inspect.signature(factory).bind(**request.env_kwargs)
+    except TypeError as error:
+        raise ConfigError(
+            f"{request.name} cannot be called with the env_kwargs {request.env_kwargs}: {error}."
+        ) from error
+    except ValueError:  # it has no signature to check
+        pass
+
+
 def _construct(cls: Any, request: _Request) -> Any:
     try:
         return cls(**request.env_kwargs)
@@ -275,19 +290,29 @@ def _construct(cls: Any, request: _Request) -> Any:
 
 
 def _name(source: Any) -> str:
-    while isinstance(source, (list, tuple, functools.partial)):
+    while type(source) in (list, tuple, functools.partial):
         source = source.func if isinstance(source, functools.partial) else source[0]
     return source if isinstance(source, str) else getattr(source, "__name__", type(source).__name__)
 
 
-def _as_json(request: _Request, engine: str) -> dict[str, Any] | None:
-    """The arguments that build the same env, less the device. None if JSON cannot hold them."""
+def _as_plain_data(request: _Request, engine: str) -> tuple[dict[str, Any], bool]:
+    """The arguments, less the device, and whether they are exact. An object is only named."""
     arguments = {**vars(request), "source": request.name, "engine": engine}
     del arguments["name"], arguments["named"], arguments["device"]
     if isinstance(request.randomize, Mapping):
         draws = randomization.parse(request.randomize).items()
         arguments["randomize"] = {k: [randomization.as_table(x) for x in v] for k, v in draws}
-    try:
-        return json.loads(json.dumps(arguments, default=lambda value: value.item()))
-    except (TypeError, ValueError, AttributeError):
-        return None
+    inexact = []
+
+    def plain(value: Any) -> Any:
+        value = value.item() if isinstance(value, np.generic) else value
+        if type(value) is dict:
+            return {plain(key): plain(item) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(plain, value))
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        inexact.append(value)
+        return str(value) if isinstance(value, (np.ndarray, os.PathLike)) else _name(value)
+
+    return plain(arguments), not inexact

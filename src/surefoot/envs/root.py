@@ -81,11 +81,14 @@ class RootEnv(Env):
         everything = bool(chosen.all())
         if not (everything or self._running):
             self.reset()
-        if seed is None and not self._seeded:
+        given = seed is not None
+        if not (given or self._seeded):
             seed = self._seed
         seeds = None
         if seed is not None:
             seed = whole_number("seed", seed, 0)
+            if not self._seeded:  # this is the seed that would repeat a run
+                self._seed, self._seed_given = seed, self._seed_given or given
             seeds = seeding.slot_seeds(seed, self.num_envs, ranks.rank())
             if everything:
                 self._random = np.random.default_rng(seeding.derive(seed, "actions", ranks.rank()))

@@ -37,14 +37,14 @@ class Transform(Env):
         self.env, self.name = env, f"{type(self).__name__}({env.name})"
         self.num_envs, self.device, self.engine = env.num_envs, env.device, env.engine
         self.observation_space, self.action_space = env.observation_space, env.action_space
-        self.requires_grad, self.dt = env.requires_grad, env.dt
+        self.requires_grad, self.dt, self._arguments = env.requires_grad, env.dt, env._arguments
 
     def observation(self, obs: Tree) -> Tree:
         """Applied to every observation, `final_obs` included."""
         return obs
 
     def action(self, action: Tree) -> Tree:
-        """From this env's action to the wrapped env's."""
+        """From this env's action, checked and on its device, to the wrapped env's."""
         return action
 
     def reward(self, reward: Tensor) -> Tensor:
@@ -54,7 +54,10 @@ class Transform(Env):
         return self.observation(self.env.reset(seed, mask))
 
     def step(self, action: Tree) -> Step:
-        step = self.env.step(self.action(action))
+        if type(self).action is not Transform.action:
+            batch = actions.batched(action, self._action_spaces, self.num_envs)
+            action = self.action(tree.map(self._accept, self._action_spaces, batch))
+        step = self.env.step(action)
         obs, final_obs = self.observation(step.obs), self.observation(step.final_obs)
         reward = self.reward(step.reward)
         if reward is not step.reward:
@@ -97,6 +100,17 @@ class Transform(Env):
             return super()._restart(mask, obs)
         return self.observation(self.env._restart(mask, None))
 
+    def _accept(self, space: Any, action: Any) -> Tensor:
+        """A checked copy on the env's device, so that `action` cannot hide a wrong action."""
+        continuous = isinstance(space, Box) and space.dtype.kind == "f"
+        if not (continuous and isinstance(action, Tensor)):
+            return host.to_tensor(actions.checked(space, action), self.device)
+        action = self._keep(action).float()
+        if self.engine != "jax" or action.is_cpu:
+            actions.checked(space, action)
+            return action
+        return torch.where(action.isfinite(), action, math.nan)  # for `check` to find, unclipped
+
     @property
     def _root(self) -> Any:
         return self.env._root
@@ -108,6 +122,7 @@ class TimeLimit(Transform):
     def __init__(self, env: Env, max_steps: int) -> None:
         super().__init__(env)
         self.max_steps = whole_number("max_steps", max_steps, 1)
+        self.name = f"TimeLimit({env.name}, {self.max_steps})"
 
     def step(self, action: Tree) -> Step:
         step = self.env.step(action)
@@ -155,19 +170,7 @@ class MapAction(Transform):
         self._fn, self.action_space = fn, env.action_space if space is None else space
 
     def action(self, action: Tree) -> Tree:
-        batch = actions.batched(action, self._action_spaces, self.num_envs)
-        return self._fn(tree.map(self._accept, self._action_spaces, batch))
-
-    def _accept(self, space: Any, action: Any) -> Tensor:
-        """A checked copy on the env's device, so that `fn` cannot hide a wrong action."""
-        continuous = isinstance(space, Box) and space.dtype.kind == "f"
-        if not (continuous and isinstance(action, Tensor)):
-            return host.to_tensor(actions.checked(space, action), self.device)
-        action = self._keep(action).float()
-        if self.engine != "jax" or action.is_cpu:
-            actions.checked(space, action)
-            return action
-        return torch.where(action.isfinite(), action, math.nan)  # for `check` to find, unclipped
+        return self._fn(action)
 
 
 class MapReward(Transform):
@@ -216,6 +219,7 @@ class FrameStack(Transform):
     def __init__(self, env: Env, size: int) -> None:
         super().__init__(env)
         self.size = whole_number("size", size, 1)
+        self.name = f"FrameStack({env.name}, {self.size})"
         self.observation_space = batch_space(env.observation_space, self.size)
         self._frames: Tree = None
         self._seen = -1

@@ -38,6 +38,8 @@ def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
     algorithm = find_algorithm(settings.coerce("algorithm", given["algorithm"], str))
     task = settings.coerce("task", given["task"], str)
     recipes = tables.recipes().get(algorithm_name(algorithm), {})
+    if "env_seed" in given:  # a run's own settings are whole, and a recipe must add nothing to them
+        recipes = {}
     merged: dict[str, Any] = {"steps": 1_000_000, "device": "cpu", "env_kwargs": {}}
     for layer in (recipes.get("default", {}), recipes.get(task, {}), *layers):
         settings.check_names(layer, [*RUN_KEYS, *settings.field_types(algorithm.Config)], "A run")
@@ -50,6 +52,8 @@ def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
     merged["steps"] = settings.whole_number("steps", merged["steps"], 1)
     for key in ("seed", "env_seed", "max_episode_steps", "workers"):
         merged[key] = settings.coerce(key, merged.get(key), int | None)
+    if merged["workers"] and merged.get("engine") == "serial" and "env_seed" in given:
+        merged["engine"] = "parallel"  # which gives the same results
     if merged.get("lr_schedule") == "linear" and merged.get("schedule_steps") in (None, "none"):
         merged["schedule_steps"] = merged["steps"]
     return merged
@@ -86,7 +90,10 @@ def build_env(run: Mapping[str, Any], **changes: Any) -> Env:
 def describe(agent: Agent, steps: int) -> dict[str, Any]:
     """The settings that would repeat an agent's run."""
     env = agent.env
-    arguments = env._arguments if tables.writable(env._arguments) else None
+    arguments = {key: env._arguments[key] for key in ENV_KEYS}
+    exact = tables.writable(arguments)
+    if not exact:  # still enough to tell one run from another
+        arguments["env_kwargs"] = {str(k): repr(v) for k, v in arguments["env_kwargs"].items()}
     run = {
         "algorithm": algorithm_name(type(agent)),
         "task": env.name,
@@ -94,11 +101,10 @@ def describe(agent: Agent, steps: int) -> dict[str, Any]:
         "seed": agent.seed,
         "env_seed": env._root._seed,
         "device": agent.device.type,
-        "num_envs": env.num_envs,
-        "engine": env.engine,
+        **arguments,
     }
-    run |= {key: arguments[key] for key in ENV_KEYS} if arguments else {}
-    run |= {"made_in_python": True} if agent._network_names or not arguments else {}
+    if agent._network_names or not (exact and env._rebuildable):
+        run["made_in_python"] = True
     return run | dataclasses.asdict(agent.config)
 
 
@@ -133,6 +139,8 @@ def import_module(where: str) -> Any:
     """Import a user's module by name, looking in the current folder too, or by its path."""
     path = Path(where)
     folder, name = (path.parent, path.stem) if where.endswith(".py") else (Path(), where)
+    if not name or name.startswith(".") or "/" in name:
+        raise ConfigError(f"{where!r} is no module. Write module:name, or path/to/file.py:name.")
     if os.path.abspath(folder) not in sys.path:
         sys.path.insert(0, os.path.abspath(folder))
     try:

@@ -168,16 +168,22 @@ class _Writer:
     def save(self) -> None:
         with self._reporting():
             self._log.sync()
-            self._agent.save(self._path / LATEST)
-            if self._best is not None or self._best_return == -math.inf:
-                best = (self._best or self._snapshot()) | {"episode_return": self._best_return}
-                checkpoint.write(self._path / folder.BEST, best)
-                self._best = None
+            # The best policy goes first, since the rows that led to it are not repeated once a
+            # checkpoint covers them. But it never stands without a checkpoint.
+            writes = [self._save_best, lambda: self._agent.save(self._path / LATEST)]
+            for write in writes if (self._path / LATEST).exists() else reversed(writes):
+                write()
             plot(self._path, self._path / folder.CURVE)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # it has been reported, if it matters
             self._log.close()
+
+    def _save_best(self) -> None:
+        if self._best is not None or self._best_return == -math.inf:
+            best = (self._best or self._snapshot()) | {"episode_return": self._best_return}
+            checkpoint.write(self._path / folder.BEST, best)
+            self._best = None
 
     def _snapshot(self) -> dict[str, Any]:
         content = self._agent._describe()

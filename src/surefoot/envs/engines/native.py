@@ -12,8 +12,7 @@ from surefoot.core import ranks, spaces, tree
 from surefoot.core.errors import SimulatorError
 from surefoot.core.memory import require_memory
 from surefoot.core.tree import Tree
-from surefoot.envs import infos, rendering
-from surefoot.envs.attributes import attribute
+from surefoot.envs import attributes, infos, rendering
 from surefoot.envs.engines.mujoco_timers import Untimed
 from surefoot.envs.engines.serial import MUJOCO_RESETS
 from surefoot.envs.episodes import Tick
@@ -52,6 +51,7 @@ class NativeSimulator:
         self._views = {name: _read_only(array) for name, array in self._fields.items()}
         self._ctrl, self._push = batch.bind("ctrl"), batch.bind("xfrc_applied")
         self._pushed = False
+        self._changed: dict[str, Any] = {}
         self._randomizer = randomizer
         self._drawn = {
             name: batch.expand(name) for name in (randomizer.fields if randomizer else ())
@@ -113,13 +113,16 @@ class NativeSimulator:
         return self._camera.shoot(self._compiled.model, data)
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        value = attribute(self._task, name)
-        return [value(*args, **kwargs) if callable(value) else copy.copy(value)] * self.size
+        value = attributes.attribute(self._task, name)
+        return [
+            copy.copy(attributes.call(self._task, value, args, kwargs, self._changed))
+        ] * self.size
 
     def set_attr(self, name: str, value: Any) -> None:
-        attribute(self._task, name)
+        attributes.attribute(self._task, name)
         self._compiled.check_settable(name)
         setattr(self._task, name, copy.copy(value))
+        self._changed.pop(name, None)
 
     def drawn(self) -> dict[str, np.ndarray]:
         return self._drawn
@@ -130,10 +133,12 @@ class NativeSimulator:
             "fields": self._fields,
             "memory": self._memory,
             "drawn": self._drawn,
+            "changed": self._changed,
             "random": [generator.bit_generator.state for generator in self._generators],
         }
 
     def load(self, state: Tree, obs: Tree) -> np.ndarray:
+        self._changed = attributes.restore(self._task, state["changed"])
         for name, array in self._drawn.items():
             array[:] = state["drawn"][name]
         if self._drawn:

@@ -14,8 +14,7 @@ from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError, SimulatorError
 from surefoot.core.memory import require_memory
 from surefoot.core.tree import Tree
-from surefoot.envs import infos, rendering
-from surefoot.envs.attributes import missing
+from surefoot.envs import attributes, infos, rendering
 from surefoot.envs.episodes import Tick
 
 Factory = Callable[[], gym.Env]
@@ -31,6 +30,7 @@ class Slot:
 
     def __init__(self, env: gym.Env, number: int) -> None:
         self.env, self.number = env, number
+        self.changed: dict[str, Any] = {}
         self.start: dict[str, Any] = {}
         self.actions = collections.deque[tuple[Tree, int]](maxlen=LONGEST_REPLAY)
         """Each step's batch of actions, and this slot's row in it."""
@@ -141,7 +141,9 @@ class GymSimulator:
         for index, slot in enumerate(self._slots):
             value = _attribute(slot.env, name)
             with self._blame(index):
-                results.append(value(*args, **kwargs) if callable(value) else value)
+                results.append(
+                    attributes.call(slot.env.unwrapped, value, args, kwargs, slot.changed)
+                )
         return [x.copy() if isinstance(x, np.ndarray) else x for x in results]
 
     def set_attr(self, name: str, value: Any) -> None:
@@ -149,11 +151,13 @@ class GymSimulator:
             _attribute(slot.env, name)
         for slot in self._slots:
             slot.env.set_wrapper_attr(name, copy.copy(value))
+            slot.changed.pop(name, None)
 
     def save(self) -> Tree:
         return [
             {
                 "start": slot.start,
+                "changed": slot.changed,
                 "random": slot.random_state(),
                 "steps": len(slot.actions) if len(slot.actions) < LONGEST_REPLAY else None,
                 "actions": slot.recorded() if slot.actions else None,
@@ -164,6 +168,7 @@ class GymSimulator:
     def load(self, state: Tree, obs: Tree) -> np.ndarray:
         lost = np.ones(self.size, bool)
         for index, (slot, saved) in enumerate(zip(self._slots, state, strict=True)):
+            slot.changed = attributes.restore(slot.env.unwrapped, saved["changed"])
             if saved["steps"] is not None:
                 with self._blame(index):
                     replayed = self._replay(index, saved)
@@ -274,5 +279,5 @@ def _flags(values: Sequence[Any]) -> np.ndarray:
 
 def _attribute(env: gym.Env, name: str) -> Any:
     if not env.has_wrapper_attr(name):
-        raise missing(env.unwrapped, name)
+        raise attributes.missing(env.unwrapped, name)
     return env.get_wrapper_attr(name)

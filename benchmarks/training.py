@@ -29,7 +29,7 @@ def peer_ppo(library: str, workload: str, steps: int, device: str) -> Work:
     task, num_envs, settings = PPO_WORKLOADS[workload]
     algorithm = importlib.import_module(library).PPO
     env = make_vec_env(task, num_envs, seed=0)
-    return _peer_work(algorithm("MlpPolicy", env, **settings, seed=0, device=device), steps)
+    return peer_work(algorithm("MlpPolicy", env, **settings, seed=0, device=device), steps)
 
 
 def surefoot_sac(steps: int, device: str) -> Work:
@@ -45,7 +45,7 @@ def surefoot_sac(steps: int, device: str) -> Work:
 def peer_sac(library: str, steps: int, device: str) -> Work:
     """Stable-Baselines3 or SBX, whose defaults are S1."""
     algorithm = importlib.import_module(library).SAC
-    return _peer_work(algorithm("MlpPolicy", "HalfCheetah-v5", seed=0, device=device), steps)
+    return peer_work(algorithm("MlpPolicy", "HalfCheetah-v5", seed=0, device=device), steps)
 
 
 def sac_products(steps: int, device: str) -> Work:
@@ -127,7 +127,7 @@ def _surefoot_work(agent: Any, steps: int) -> Work:
     return work
 
 
-def _peer_work(model: Any, steps: int) -> Work:
+def peer_work(model: Any, steps: int) -> Work:
     def work() -> float:
         before = model.num_timesteps
         return model.learn(steps, reset_num_timesteps=False).num_timesteps - before

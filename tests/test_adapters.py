@@ -120,3 +120,10 @@ def test_a_torchrl_rollout_backpropagates_through_brax_at_batch_size_1():
     rollout["next", "observation"].sum().backward()
     assert expected.any()
     torch.testing.assert_close(policy.weight.grad, expected)
+
+
+def test_sb3s_hindsight_replay_trains_on_a_maze():
+    env = sf.adapters.to_sb3(sf.make("PointMaze_UMaze-v3", 2, max_episode_steps=5))
+    options = {"replay_buffer_class": sb3.HerReplayBuffer, "buffer_size": 100, "batch_size": 8}
+    model = sb3.SAC("MultiInputPolicy", env, learning_starts=12, **options).learn(20)
+    assert model.replay_buffer.sample(64).rewards.max() == 1

@@ -16,16 +16,33 @@ from surefoot.envs import jax_names
 from surefoot.envs.engines.jax.brax_style import BraxStyleSource
 from surefoot.tasks.randomizer import Randomizer
 
-BACKENDS = [
-    ("brax/inverted_pendulum", {"backend": name})
-    for name in ("generalized", "spring", "positional")
-]
-BACKENDS += [("playground/CartpoleSwingup", {})]
+
+@pytest.mark.parametrize(
+    ("task", "options"),
+    [
+        ("brax/inverted_pendulum", {"backend": "spring"}),
+        ("brax/inverted_pendulum", {"backend": "positional"}),
+        ("playground/CartpoleSwingup", {}),
+    ],
+)
+def test_gradients_match_finite_differences(task, options):
+    env = sf.make(task, requires_grad=True, env_kwargs=options)
+
+    def total(actions):
+        env.reset(seed=0)
+        return sum(env.step(action).final_obs.sum() for action in actions)
+
+    actions = torch.tensor([[-0.1], [0.1]], requires_grad=True)
+    (found,) = torch.autograd.grad(total(actions), actions)
+    with torch.no_grad():
+        nudges = 0.05 * torch.eye(2)[..., None]
+        expected = torch.stack([total(actions + x) - total(actions - x) for x in nudges]) / 0.1
+    assert expected.abs().min() > 1e-2 and env.check()["bad_gradients"] == 0
+    torch.testing.assert_close(found[:, 0], expected, rtol=0.03, atol=0)
 
 
-@pytest.mark.parametrize(("task", "options"), BACKENDS)
-def test_gradients_equal_those_of_the_same_rollout_in_jax(task, options):
-    source = jax_names.build(task, options)
+def test_gradients_equal_those_of_the_same_rollout_in_jax():
+    source = jax_names.build("brax/inverted_pendulum", {"backend": "generalized"})
     env = sf.make(source, requires_grad=True, seed=0)
     actions = torch.linspace(-0.1, 0.1, 2 * source.action_size).view(2, 1, -1).requires_grad_()
     env.reset()
@@ -117,6 +134,17 @@ def test_every_field_that_a_brax_backend_accepts_changes_the_motion(backend, mon
     assert not ignored and {"body_mass", "geom_friction"} <= set(fields)
     with pytest.raises(sf.ConfigError, match=f"{backend} would ignore it"):
         sf.make(source, randomize={"actuator_gainprm": sf.Scale(1, 2)})
+
+
+def test_draws_start_from_the_values_that_the_env_steps_with_and_not_from_its_file():
+    source = jax_names.build("brax/reacher", {"backend": "spring"})  # which lowers its gears
+    assert source.sys.mj_model.actuator_gear[0, 0] == 200
+    env = sf.make(source, randomize={"actuator_gear": sf.Scale(2, 2)})
+    assert env.drawn()["actuator_gear"][0, :, 0].tolist() == [50, 50]
+    step = source.step
+    source.step = lambda state, action: step(state, action)
+    with pytest.raises(sf.ConfigError, match="reads none of the randomized fields"):
+        sf.make(source, randomize={"actuator_gear": sf.Scale(2, 2)})
 
 
 def test_playground_takes_both_kinds_of_randomization_and_its_object_stays_as_it_was():

@@ -180,3 +180,18 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax", None)
     with pytest.raises(sf.DependencyError, match=r'pip install "\.\[jax\]"'):
         sf.make("brax/hopper")
+
+
+def test_big_endian_arrays_keep_their_values():
+    for kind in (">f4", ">i4"):
+        assert sf.bridge.to_jax(np.array([1, 2], kind)).tolist() == [1, 2]
+
+
+def test_gradients_pass_through_complex_results():
+    def gradient(fft):
+        x = torch.tensor([1.0, 2.0, 4.0], requires_grad=True)
+        return torch.autograd.grad(fft(x).abs().sum() + fft(x).imag.sum(), x)
+
+    torch.testing.assert_close(
+        gradient(sf.bridge.torch_function(jnp.fft.rfft)), gradient(torch.fft.rfft)
+    )

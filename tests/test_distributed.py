@@ -25,6 +25,10 @@ for name in ["PPO", "SAC", "Sunrise", "SHAC"]:
     agent = small(name, env, seed=None, **(options if name == "PPO" else {}))
     agent.learn(10**6, lambda metrics: rank == "0" or metrics["steps"] < 96)  # one rank stops all
     results[name] = {"weights": weights(agent), "obs": env.observe(), "steps": agent.steps}
+network = torch.nn.Sequential(torch.nn.Linear(3, 3))
+network.register_buffer("constant", torch.rand(3))
+sf.PPO(sf.make("Pendulum-v1"), networks={"actor": network}).learn(0)
+torch.save(network.constant, f"constant{rank}.pt")
 torch.save(results, f"rank{rank}.pt")
 """
 
@@ -70,6 +74,7 @@ def test_ranks_see_different_steps_and_keep_identical_weights():
     Path("script.py").write_text(EVERY_AGENT)
     torchrun("script.py")
     first, second = torch.load("rank0.pt"), torch.load("rank1.pt")
+    assert_same(torch.load("constant0.pt"), torch.load("constant1.pt"))
     for name, result in first.items():
         assert result["steps"] == second[name]["steps"] == 96
         assert not torch.equal(result["obs"], second[name]["obs"])

@@ -1,5 +1,6 @@
 """The `jax` engine, on small envs of our own."""
 
+import dataclasses
 import gc
 import os
 import subprocess
@@ -13,7 +14,7 @@ import pytest
 import torch
 from agents import small
 from helpers import assert_same, weights, zeros
-from jax_doubles import JaxCounter, Pendulum, Root
+from jax_doubles import JaxCounter, Pendulum, Root, State
 
 import surefoot as sf
 from surefoot.agents.shac import actor_loss
@@ -323,3 +324,58 @@ def test_every_agent_resumes_exactly_and_survives_nan(name):
     assert all(x.float().isfinite().all() for x in sf.tree.leaves(weights(agent)))
     assert rows[-1]["skipped_updates"] == 0 and rows[-1]["diverged"] > 0
     assert zeros(agent.env).shape == agent.predict(agent.env.observe()).shape
+
+
+class Wage(JaxCounter):
+    """Reaches its pay through a stored method, and its bonus through a container."""
+
+    def __init__(self):
+        super().__init__()
+        self.config, self.spare, self._reward = {"bonus": 0.0}, 0.0, self.wage
+
+    def wage(self):
+        return self.pay + self.config["bonus"]
+
+    def raise_both(self, pay, bonus):
+        self.pay, self.config["bonus"] = pay, bonus
+
+    def step(self, state, action):
+        return dataclasses.replace(super().step(state, action), reward=self._reward())
+
+
+class Wrapper:
+    def __init__(self, env):
+        self.env = env
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
+
+def test_changes_reach_stored_methods_containers_and_wrapped_envs_but_not_the_users_object():
+    source = Wage()
+    source.step = jax.jit(source.step)
+    env = sf.make(Wrapper(source))
+    env.set_attr("pay", 2.0)
+    assert env.rollout(1).reward.item() == 2
+    env.call("raise_both", 5.0, 0.5)
+    assert env.rollout(1).reward.item() == 5.5 and source.wage() == 1
+    with pytest.warns(sf.SurefootWarning, match="reads spare"):
+        env.set_attr("spare", 1.0)
+    with pytest.warns(sf.SurefootWarning, match="pay.*does not hold"):
+        env.load_state_dict(sf.make(Wrapper(source)).state_dict())
+
+
+def test_a_float_survives_any_chain_of_entries_that_start_as_integers():
+    class Delay(Pendulum):
+        def reset(self, key):
+            return State({"last": 0, "before": 0}, jnp.zeros(1), 0, 0, {}, {})
+
+        def step(self, state, action):
+            old = state.pipeline_state
+            new = {"last": action[0], "before": old["last"]}
+            return State(new, jnp.zeros(1), old["before"], 0, {}, {})
+
+    rollout = sf.make(Delay()).rollout(3, lambda obs: torch.tensor([0.75]))
+    assert rollout.reward.ravel().tolist() == [0, 0, 0.75]

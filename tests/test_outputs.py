@@ -4,6 +4,7 @@ import gc
 import tracemalloc
 from pathlib import Path
 
+import gymnasium as gym
 import imageio_ffmpeg
 import numpy as np
 import onnxruntime
@@ -42,6 +43,17 @@ def test_exports_match_predict_at_any_batch_size(name, actions, observations, op
             session.run(["action"], inputs)[0], agent.predict(obs), atol=1e-5
         )
         torch.testing.assert_close(program(obs), agent.predict(obs))
+
+
+def test_an_observation_named_action_exports():
+    env = sf.make("Pendulum-v1")
+    space = gym.spaces.Dict(action=env.observation_space)
+    agent = small("PPO", sf.transforms.MapObservation(env, lambda obs: {"action": obs}, space))
+    session, obs = onnxruntime.InferenceSession(sf.export(agent, "a.onnx")), env.observe()
+    (action,) = session.run(["action"], {"obs.action": obs.numpy()})
+    np.testing.assert_allclose(action, agent.predict({"action": obs}), atol=1e-5)
+    with pytest.raises(sf.ConfigError, match="key 'action'"):
+        sf.adapters.to_torchrl(agent.env)
 
 
 def frames(path):

@@ -134,3 +134,33 @@ def test_a_script_needs_no_guard_and_its_workers_end_with_it(ending):
     while any(map(alive, pids)) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert len(pids) == 2 and not any(map(alive, pids))
+
+
+def test_info_keeps_its_keys_after_a_step_that_failed_in_another_worker():
+    class Shifting(Counter):
+        calls = 0
+
+        def step(self, action):
+            self.calls += 1
+            if self.calls == 2 and self.slot == 1:
+                raise ValueError("once")
+            info = {"speed": 1.0} if self.calls == 1 else {"bonus": 7.0, "speed": 1.0}
+            return *super().step(action)[:4], info
+
+    with sf.make([lambda: Shifting(0), lambda: Shifting(1)], workers=2) as env:
+        with pytest.raises(sf.SimulatorError, match="once"):
+            env.rollout(2)
+        info = env.rollout(1).info
+    assert (info["bonus"].tolist(), info["speed"].tolist()) == ([[7, 7]], [[1, 1]])
+
+
+def test_an_env_may_close_slowly_and_end_a_process_of_its_own():
+    class Launcher(Counter):
+        def close(self):
+            child = subprocess.Popen(["sleep", "600"])
+            time.sleep(2.5)
+            child.terminate()
+            Path("closed").write_text(str(child.wait(5)))
+
+    sf.make(Launcher, workers=1).close()
+    assert Path("closed").read_text() == "-15"

@@ -190,6 +190,10 @@ def test_randomization_that_would_not_work_is_refused(randomize, message):
             {"control": lambda self, sim, memory, action: sf.Control(action[:, :1])},
             r"Bad\.control gave ctrl",
         ),
+        (
+            {"reward": lambda self, sim, memory, action: sf.Outcome(sim.time - action.sum())},
+            "reward depends on the other slots",
+        ),
         ({"reset": lambda self, sim: sf.Start(sim.xpos)}, "only qpos and qvel"),
         (
             {"reward": lambda self, sim, memory, action: sf.Outcome(sim.time, memory={})},
@@ -205,3 +209,30 @@ def test_a_broken_task_fails_in_make_and_names_the_culprit(engine, change, messa
     (tmp_path / "broken.xml").write_text("<mujoco><worldbody><geom sise='1'/></worldbody></mujoco>")
     with pytest.raises(sf.ConfigError, match=message):
         sf.make(type("Bad", (Sled,), change), engine=engine)
+
+
+@pytest.mark.parametrize(
+    ("change", "engine", "randomize", "message"),
+    [
+        ("floor", "native", {"geom_friction": sf.Scale(1, 2, names=["runner"])}, "priority"),
+        (None, "jax", {"dof_frictionloss": sf.Uniform(1, 2)}, "some frictionloss"),
+    ],
+)
+def test_draws_that_the_physics_would_not_read_are_refused(change, engine, randomize, message):
+    task = Sled()
+    if change:
+        task.model.geom(change).priority = 1
+    with pytest.raises(sf.ConfigError, match=message):
+        sf.make(task, engine=engine, randomize=randomize)
+
+
+def test_a_float_survives_any_chain_of_memory_that_starts_as_integers():
+    class Delay(Sled):
+        def reset(self, sim):
+            return sf.Start(sim.qpos, memory=dict.fromkeys("ab", sim.xp.zeros(sim.size, int)))
+
+        def reward(self, sim, memory, action):
+            return sf.Outcome(memory["b"], memory={"a": action[:, 0], "b": memory["a"]})
+
+    rollout = sf.make(Delay(), engine="native").rollout(3, lambda obs: torch.full((1, 2), 0.75))
+    assert rollout.reward.ravel().tolist() == [0, 0, 0.75]

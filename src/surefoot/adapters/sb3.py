@@ -73,8 +73,10 @@ class SB3Env(VecEnv):
     def env_method(
         self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any
     ) -> list[Any]:
-        self._require_all(indices)
-        return self._env.call(method_name, *args, **kwargs)
+        if method_name != "compute_reward":  # which changes nothing, and which HER asks one slot
+            self._require_all(indices)
+        results = self._env.call(method_name, *args, **kwargs)
+        return [results[index] for index in self._get_indices(indices)]
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
         return [wrapper_class.__name__ == "Monitor" for _ in self._get_indices(indices)]

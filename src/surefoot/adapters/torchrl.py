@@ -14,6 +14,8 @@ from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
 from surefoot.envs.env import Env
 
+_OUTCOMES = ("reward", "done", "terminated", "truncated")
+
 
 class TorchRLEnv(EnvBase):
     """A dict observation's entries are top-level keys, and any other is `"observation"`.
@@ -27,7 +29,13 @@ class TorchRLEnv(EnvBase):
         self._env, self._seed = env, None
         self._restarted = torch.zeros(env.num_envs, dtype=torch.bool, device=env.device)
         self._actions = spaces.as_tree(env.action_space)
-        self.observation_spec = self._spec(_keyed(spaces.as_tree(env.observation_space)))
+        entries = _keyed(spaces.as_tree(env.observation_space))
+        if taken := entries.keys() & {"action", "next", *_OUTCOMES}:
+            raise ConfigError(
+                f"TorchRL has its own use for the key {taken.pop()!r}, which is also an entry of "
+                "this env's observation. Rename that with transforms.MapObservation."
+            )
+        self.observation_spec = self._spec(entries)
         self.full_action_spec = self._spec(_named({"action": self._actions}))
         self.reward_spec = data.Unbounded((env.num_envs, 1), device=env.device)
         flag = data.Categorical(2, (env.num_envs, 1), env.device, torch.bool)
@@ -37,10 +45,7 @@ class TorchRLEnv(EnvBase):
     def _step(self, tensordict: Any) -> Any:
         step = self._env.step(_unnamed(self._actions, tensordict["action"]))
         self._restarted = step.done.clone()
-        columns = {
-            name: getattr(step, name)[:, None]
-            for name in ("reward", "done", "terminated", "truncated")
-        }
+        columns = {name: getattr(step, name)[:, None] for name in _OUTCOMES}
         return TensorDict(_keyed(step.final_obs) | columns, self.batch_size, self.device)
 
     def _reset(self, tensordict: Any = None, **options: Any) -> Any:

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import json
 import math
 import time
 from abc import ABC, abstractmethod
@@ -28,9 +27,10 @@ from surefoot.core import ranks, seeding, settings, spaces, tree
 from surefoot.core.errors import ConfigError, DeviceError, warn
 from surefoot.core.records import Act, Rollout
 from surefoot.core.tree import Tree
+from surefoot.envs import description
 from surefoot.envs.env import Env, PolicyFn
 from surefoot.envs.make import make
-from surefoot.nn import Adam, parallel
+from surefoot.nn import Adam, Encoder, parallel
 
 Metrics = dict[str, float]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -175,7 +175,7 @@ class Agent(ABC):
         """The training env. A loaded agent rebuilds it when it is first needed."""
         if self._env is None:
             arguments = self._saved_env["arguments"]
-            if not can_rebuild(self._saved_env):
+            if not description.can_rebuild(self._saved_env):
                 raise ConfigError(
                     f"This agent's env ({self._saved_env['name']}) was not made from a plain "
                     "name, so it cannot be rebuilt. To train on, use surefoot.load(path, env=...)."
@@ -213,9 +213,7 @@ class Agent(ABC):
         if training_state:
             self._join()
             own = self._training_state()
-            if (
-                parallel.processes() > 1
-            ):  # pickled, which takes a view's whole storage, on its device
+            if parallel.processes() > 1:  # a pickle takes a view's whole storage, on its device
                 own = tree.map(lambda x: x.cpu().clone() if isinstance(x, Tensor) else x, own)
             content["training"] = distributed.to_first(own)
         if ranks.rank() == 0:
@@ -279,6 +277,9 @@ class Agent(ABC):
         if not self._joined:
             distributed.join(self.device)
             distributed.share(x for x in self._inventory.tensors if isinstance(x, nn.Parameter))
+            if not self.steps:  # a user's network may hold random constants too
+                encoders = [m for m in self._inventory.modules if isinstance(m, Encoder)]
+                distributed.share(x for encoder in encoders for x in encoder.buffers())
             self.seed, self._joined = distributed.from_first(self.seed), True
 
     def _attributes(self) -> dict[str, Any]:
@@ -325,10 +326,8 @@ class Agent(ABC):
     def _stagger(self, steps: int) -> None:
         """Episodes of one length stay in step, so a short rollout sees only one phase of them and
         the policy forgets the others. Restart the slots whose turn comes in the next `steps`."""
-        span, taken = (
-            self.config.stagger_steps,
-            self.steps // (self.num_envs * parallel.processes()),
-        )
+        span = self.config.stagger_steps
+        taken = self.steps // (self.num_envs * parallel.processes())
         if 0 < taken < span:
             turns = np.arange(self.num_envs) * span // self.num_envs
             due = (taken <= turns) & (turns < taken + steps)
@@ -342,7 +341,7 @@ class Agent(ABC):
 
     def _describe(self) -> dict[str, Any]:
         """A checkpoint's content, less the training state."""
-        env = self._saved_env if self._env is None else describe_env(self._env, self.device)
+        env = self._saved_env if self._env is None else description.describe(self._env, self.device)
         return {
             "agent": type(self).__name__,
             "config": dataclasses.asdict(self.config),
@@ -404,7 +403,8 @@ class Agent(ABC):
         """Train in `env` from now on, from the saved env's state if it is the same env."""
         self.accept(env)
         if self._env_state is not None:
-            if env_identity(describe_env(env, self.device)) == env_identity(self._saved_env):
+            described = description.describe(env, self.device)
+            if description.identity(described) == description.identity(self._saved_env):
                 env.load_state_dict(self._env_state)
             else:
                 warn(
@@ -418,34 +418,6 @@ class Agent(ABC):
 def says_stop(answer: Any) -> bool:
     """A callback stops learning by returning something false, other than None."""
     return answer is not None and not answer
-
-
-def describe_env(env: Env, device: torch.device) -> dict[str, Any]:
-    return {
-        "name": env.name,
-        "engine": env.engine,
-        "num_envs": env.num_envs,
-        "arguments": env._arguments,
-        "rebuildable": env._rebuildable,
-        "on_agent_device": env.device == device,
-    }
-
-
-def can_rebuild(described: Mapping[str, Any]) -> bool:
-    """Never from `module:id`, whatever a file says: that would import code."""
-    return described["rebuildable"] and ":" not in described["arguments"]["source"]
-
-
-def env_identity(described: Mapping[str, Any]) -> dict[str, Any]:
-    """What two envs must share for the state of one to fit the other."""
-    identity = {**json.loads(json.dumps(described["arguments"])), "task": described["name"]}
-    engine = "serial" if described["engine"] == "parallel" else described["engine"]
-    identity.update(engine=engine, num_envs=described["num_envs"])
-    return {
-        key: value
-        for key, value in identity.items()
-        if key not in ("source", "seed", "workers", "timeout")
-    }
 
 
 @functools.cache

@@ -71,12 +71,13 @@ def wrap(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
         inputs = [(leaves[i].dtype, leaves[i].device) for i in wanted]
 
         def pullback(gradients: Sequence[Tensor]) -> list[Tensor]:
+            # For complex numbers, JAX's gradient is the conjugate of PyTorch's.
             cotangents = [
-                jax.device_put(dlpack.to_jax(gradient).astype(dtype), place)
+                jax.device_put(dlpack.to_jax(gradient).astype(dtype).conj(), place)
                 for gradient, (dtype, place) in zip(gradients, outputs, strict=True)
             ]
             pairs = zip(vjp(cotangents), inputs, strict=True)
-            return [dlpack.to_torch(x, place).to(dtype) for x, (dtype, place) in pairs]
+            return [dlpack.to_torch(x.conj(), place).to(dtype) for x, (dtype, place) in pairs]
 
         tensors = [dlpack.to_torch(x, device) for x in floats]
         freed = "This graph was freed by an earlier backward pass. Pass retain_graph=True to that."
@@ -89,4 +90,4 @@ def wrap(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_float(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact)

@@ -111,7 +111,7 @@ def jax_device(device: torch.device) -> Any:
 
 
 def _from_host(array: np.ndarray) -> Tensor:
-    copy = np.array(array, order="C")
+    copy = np.array(array, np.dtype(array.dtype.type), order="C")  # in this machine's byte order
     if copy.dtype.isbuiltin == 1:
         return torch.from_numpy(copy)
     # bfloat16 and the 8-bit floats, which NumPy only knows as extensions

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from surefoot.agents.agent import Agent, can_rebuild
+from surefoot.agents.agent import Agent
 from surefoot.agents.evaluation import evaluate
 from surefoot.agents.loading import LATEST, load
 from surefoot.agents.shipped import SHIPPED
@@ -14,7 +14,7 @@ from surefoot.cli.flags import read_env_kwargs
 from surefoot.core import ranks
 from surefoot.core.errors import ConfigError
 from surefoot.core.settings import whole_number
-from surefoot.envs import catalog
+from surefoot.envs import catalog, description
 from surefoot.envs.env import Env
 from surefoot.runs import experiment, folder, plots, tables
 from surefoot.runs.export import export
@@ -120,7 +120,7 @@ def _open(
     settings = {
         **saved["arguments"],
         "task": saved["name"],
-        "made_in_python": not can_rebuild(saved),
+        "made_in_python": not description.can_rebuild(saved),
     }
     return agent, {**settings, "env_seed": None, "device": "cpu"}
 

@@ -3,21 +3,18 @@
 import dataclasses
 import functools
 import inspect
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 import torch
 
 from surefoot.bridge.host import Device, resolve_device
 from surefoot.bridge.jax_setup import cache_compilations, import_jax, import_simulator, jax_has_gpu
-from surefoot.core import randomization
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.memory import require_memory
 from surefoot.core.settings import coerce, whole_number
-from surefoot.envs import catalog, gymnasium_ids, jax_names
+from surefoot.envs import catalog, description, gymnasium_ids, jax_names
 from surefoot.envs.engines.host import HostEnv
 from surefoot.envs.engines.parallel import WorkerPool
 from surefoot.envs.engines.runner import Runner
@@ -125,7 +122,7 @@ def make(
     if max_episode_steps not in (None, -1):
         max_episode_steps = whole_number("max_episode_steps (-1 for none)", max_episode_steps, 1)
     request = _Request(
-        name=_name(source),
+        name=description.name_of(source),
         named=isinstance(source, str),
         num_envs=num_envs,
         engine=engine,
@@ -140,7 +137,9 @@ def make(
         timeout=timeout,
     )
     env = _build(source, request)
-    env._arguments, exact = _as_plain_data(request, env.engine)
+    arguments = {**vars(request), "source": request.name, "engine": env.engine}
+    del arguments["name"], arguments["named"], arguments["device"]
+    env._arguments, exact = description.as_plain_data(arguments)
     env._rebuildable = exact and request.named
     return env
 
@@ -287,32 +286,3 @@ def _construct(cls: Any, request: _Request) -> Any:
         raise ConfigError(
             f"{request.name} cannot be built with the env_kwargs {request.env_kwargs}: {error}."
         ) from error
-
-
-def _name(source: Any) -> str:
-    while type(source) in (list, tuple, functools.partial):
-        source = source.func if isinstance(source, functools.partial) else source[0]
-    return source if isinstance(source, str) else getattr(source, "__name__", type(source).__name__)
-
-
-def _as_plain_data(request: _Request, engine: str) -> tuple[dict[str, Any], bool]:
-    """The arguments, less the device, and whether they are exact. An object is only named."""
-    arguments = {**vars(request), "source": request.name, "engine": engine}
-    del arguments["name"], arguments["named"], arguments["device"]
-    if isinstance(request.randomize, Mapping):
-        draws = randomization.parse(request.randomize).items()
-        arguments["randomize"] = {k: [randomization.as_table(x) for x in v] for k, v in draws}
-    inexact = []
-
-    def plain(value: Any) -> Any:
-        value = value.item() if isinstance(value, np.generic) else value
-        if type(value) is dict:
-            return {plain(key): plain(item) for key, item in value.items()}
-        if type(value) in (list, tuple):
-            return type(value)(map(plain, value))
-        if value is None or type(value) in (bool, int, float, str):
-            return value
-        inexact.append(value)
-        return str(value) if isinstance(value, (np.ndarray, os.PathLike)) else _name(value)
-
-    return plain(arguments), not inexact

@@ -142,6 +142,11 @@ class RootEnv(Env):
                 f"{self._identity()}. Build the env the same way."
             )
         state = tree.map(lambda x: host.to_host(x) if torch.is_tensor(x) else x, state)
+        if later := sorted(self._attributes.keys() - state["attributes"].keys()):
+            warn(
+                f"set_attr has changed {', '.join(later)}, which the loaded state does not hold. "
+                "That stays as it is now. For the earlier value, load into a new env."
+            )
         for name, value in state["attributes"].items():
             self.set_attr(name, value)
         self._seed, self._counts = state["seed"], dict(state["counts"])

@@ -24,8 +24,8 @@ def export(agent: Agent, path: str | os.PathLike[str]) -> Path:
     """Write the deterministic policy, with its normalisation and scaling, for any batch size.
 
     A path that ends in `.onnx` gets ONNX, with the output `action` and the input `obs`, or one
-    input for each entry that the actor sees, named by its path. A path that ends in `.pt2` gets a
-    `torch.export` program that takes the observation, or those entries of it.
+    input for each entry that the actor sees, named by its path (`obs.action` for `action`). A path
+    that ends in `.pt2` gets a `torch.export` program that takes the observation, or those entries.
     """
     path = Path(path)
     if path.suffix not in (".onnx", ".pt2"):
@@ -47,7 +47,7 @@ def export(agent: Agent, path: str | os.PathLike[str]) -> Path:
             program = torch.onnx.export(
                 _Positional(policy, obs).eval(),
                 (list(inputs.values()),),
-                input_names=[name or "obs" for name in inputs],
+                input_names=[{"": "obs", "action": "obs.action"}.get(x, x) for x in inputs],
                 output_names=["action"],
                 dynamic_shapes=([{0: batch} for _ in inputs],),
                 verbose=False,

@@ -9,12 +9,12 @@ import numpy as np
 from gymnasium.spaces import Box
 from mujoco.batch import DATA_FIELDS
 
-from surefoot.core import spaces, tree
+from surefoot.core import objects, spaces, tree
 from surefoot.core.errors import ConfigError, SurefootError, brief, suggest
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
 from surefoot.tasks.streams import SlotRandom
-from surefoot.tasks.task import Control, Outcome, Sim, Start, Task
+from surefoot.tasks.task import Control, Memory, Outcome, Sim, Start, Task
 
 FORCES = {"cfrc_ext", "cfrc_int", "cacc"}
 """Fields that `mj_step` leaves alone. They take one more pass after it."""
@@ -25,7 +25,7 @@ class CompiledTask:
     """A private copy of a task, its `MjModel` and spaces, and the `MjData` fields that it reads."""
 
     def __init__(self, task: Task) -> None:
-        self.task = copy.copy(task)
+        (self.task,) = objects.copies([task])
         self.name = type(task).__name__
         self.model = _compile_model(self.name, getattr(task, "model", None))
         self.substeps = whole_number(f"{self.name}.substeps", task.substeps, 1)
@@ -34,12 +34,17 @@ class CompiledTask:
         if not isinstance(self.action_space, Box):
             raise ConfigError(f"{self.name}.action_space must be a Box, not {self.action_space}.")
         self.fields: set[str] = set()
-        # At two batch sizes, so that no shape fits by luck.
         data = mujoco.MjData(self.model)
         mujoco.mj_forward(self.model, data)
         with np.errstate(all="ignore"):
-            for size in (2, 5):
-                self._try_methods(data, size)
+            # At two batch sizes, so that no shape fits by luck and a sum over slots shows.
+            few, more = (self._try_methods(data, size) for size in (2, 5))
+        for what, rows in few.items():
+            if not np.allclose(rows, more[what][:2], equal_nan=True):
+                raise ConfigError(
+                    f"In {self.name}, one slot's {what} depends on the other slots. Give sums and "
+                    "norms an axis other than 0, and draw random numbers from sim.random."
+                )
 
     def check_settable(self, name: str) -> None:
         if name in ("model", "substeps", "max_episode_steps", "action_space", "randomization"):
@@ -59,7 +64,13 @@ class CompiledTask:
 
         return read
 
-    def _try_methods(self, data: Any, size: int) -> None:
+    def _try_methods(self, data: Any, size: int) -> dict[str, np.ndarray]:
+        """Run each method on made-up slots that all differ, and return what they gave."""
+
+        def apart(value: np.ndarray) -> np.ndarray:
+            offsets = 0.1 * np.arange(1, size + 1) * (value.dtype.kind == "f")
+            return np.add.outer(offsets, value).astype(value.dtype)
+
         def read(name: str) -> np.ndarray:
             if name not in DATA_FIELDS or name in _NEVER_COMPUTED:
                 known = DATA_FIELDS.difference(_NEVER_COMPUTED)
@@ -69,13 +80,15 @@ class CompiledTask:
                     f"computes. {hint}"
                 )
             self.fields.add(name)
-            return np.broadcast_to(getattr(data, name), (size, *np.shape(getattr(data, name))))
+            rows = apart(np.asarray(getattr(data, name)))
+            rows.flags.writeable = False
+            return rows
 
         model = self.model
         random = SlotRandom([np.random.default_rng(slot) for slot in range(size)])
         blank = Sim(np, size, random, model, self.dt, {}, self.start_reader(np, size))
         sim = Sim(np, size, random, model, self.dt, {}, read)
-        action = spaces.zeros(self.action_space, size)
+        action = apart(np.zeros(self.action_space.shape, self.action_space.dtype))
 
         start = self._run("reset", Start, blank)
         self._expect("reset", "qpos", start.qpos, (size, model.nq))
@@ -98,17 +111,25 @@ class CompiledTask:
         if outcome.terminated is not None:
             self._expect("reward", "terminated", outcome.terminated, (size,))
         self._expect_rows("reward", "info", outcome.info, size)
-        later = memory if outcome.memory is None else outcome.memory
-        later = self._run("remember", dict, sim, later)
-        if _shapes(later) != _shapes(memory):
-            raise ConfigError(
-                f"{self.name}'s memory changes from {_shapes(memory)} after reset to "
-                f"{_shapes(later)} after reward and remember. Its keys and shapes must stay."
-            )
-        self.memory = tree.map(
-            lambda a, b: np.zeros(a.shape[1:], np.result_type(a, b)), memory, later
-        )
+        self.memory = self._settle_memory(sim, memory, action)
         """One slot's memory, as zeros of a type that holds all that is stored there."""
+        given = {"start": vars(start), "observation": first, **vars(control), **vars(outcome)}
+        return {path: x for path, x in tree.paths(given).items() if x is not None}
+
+    def _settle_memory(self, sim: Sim, memory: Memory, action: np.ndarray) -> Memory:
+        """An entry that starts as an integer may become a float, and pass that on a step later."""
+        while True:
+            kept = self._run("reward", Outcome, sim, memory, action).memory
+            later = self._run("remember", dict, sim, memory if kept is None else kept)
+            if _shapes(later) != _shapes(memory):
+                raise ConfigError(
+                    f"{self.name}'s memory changes from {_shapes(memory)} after reset to "
+                    f"{_shapes(later)} after reward and remember. Its keys and shapes must stay."
+                )
+            wider = tree.map(lambda a, b: a.astype(np.result_type(a, b)), memory, later)
+            if all(tree.leaves(tree.map(lambda a, b: a.dtype == b.dtype, memory, wider))):
+                return tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), memory)
+            memory = wider
 
     def _run(self, method: str, returns: type, sim: Sim, *args: Any) -> Any:
         try:

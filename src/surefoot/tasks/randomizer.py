@@ -92,6 +92,15 @@ class Randomizer:
                     f"of {size}. It must have shape {(size, *nominal.shape)}."
                 )
             self._check_range(field, value)
+            if (
+                field == "dof_frictionloss"
+                and self._backend != "native"
+                and value[:, nominal == 0].any()
+            ):
+                raise ConfigError(
+                    "On MJX, only joints with some frictionloss in the model can have it "
+                    "randomized. Give each a little, or draw for those alone."
+                )
         return sorted(drawn)
 
     def _select(self, field: str, draw: Draw) -> np.ndarray:
@@ -108,7 +117,7 @@ class Randomizer:
                     f"{field} has {columns or 'no'} columns, so no column {draw.column}."
                 )
             chosen &= np.arange(columns) == draw.column
-        used, condition = _used(self._model, field, self._backend)
+        used, condition = _used(self._model, field)
         chosen &= used
         if not chosen.any():
             raise ConfigError(
@@ -165,12 +174,19 @@ def _rows(model: Any, field: str, names: Iterable[str]) -> np.ndarray:
     return named[model.dof_jntid] if prefix == "dof" else named
 
 
-def _used(model: Any, field: str, backend: str) -> tuple[Any, str]:
+def _used(model: Any, field: str) -> tuple[Any, str]:
     """A mask of the elements of a field that the physics reads, and that in words."""
     if field == "geom_friction":
-        collides = (model.geom_contype | model.geom_conaffinity) != 0
+        meets = (model.geom_contype[:, None] & model.geom_conaffinity) != 0
+        body = model.body_weldid[model.geom_bodyid]
+        meets = (meets | meets.T) & (body[:, None] != body)
+        meets[model.pair_geom1, model.pair_geom2] = meets[model.pair_geom2, model.pair_geom1] = 0
+        collides = (meets & (model.geom_priority[:, None] >= model.geom_priority)).any(1)
         columns = np.array([3, 4, 6]) <= model.geom_condim[collides].max(initial=0)
-        return collides[:, None] & columns, "geoms that collide, in the columns that condim uses,"
+        return collides[:, None] & columns, (
+            "geoms that collide, outside a <pair> and with no geom of higher priority, in the "
+            "columns that condim uses,"
+        )
     if field.startswith("body_"):
         moving = model.body_weldid != 0
         return moving if field == "body_mass" else moving[:, None], "bodies that move"
@@ -178,13 +194,10 @@ def _used(model: Any, field: str, backend: str) -> tuple[Any, str]:
         gain = field == "actuator_gainprm"
         types = model.actuator_gaintype if gain else model.actuator_biastype
         counts = np.select([types == 0, types == 1], [int(gain), 3], mujoco.mjNGAIN)
-        return np.arange(mujoco.mjNGAIN) < counts[
-            :, None
-        ], "the columns that an actuator's type reads"
+        columns = np.arange(mujoco.mjNGAIN) < counts[:, None]
+        return columns, "the columns that an actuator's type reads"
     if field == "actuator_gear":
         joint = model.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT
         scalar = joint & np.isin(model.actuator_trnid[:, 0], np.flatnonzero(model.jnt_type >= 2))
         return ~scalar[:, None] | (np.arange(6) == 0), "column 0 of a hinge's or a slide's motor"
-    if field == "dof_frictionloss" and backend != "native":
-        return model.dof_frictionloss > 0, "joints with some frictionloss in the model"
     return True, "elements that exist"

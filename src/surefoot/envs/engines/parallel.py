@@ -8,6 +8,7 @@ import contextlib
 import os
 import pickle
 import select
+import signal
 import subprocess
 import sys
 import tempfile
@@ -76,7 +77,9 @@ class _Worker:
         )
 
     def release(self) -> None:
-        self.connection.close()
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)  # with what its envs have started
+        self.process.wait()
         for descriptor in (self._lifeline, self.memory, self.stacks):
             os.close(descriptor)
         self.position = self.actions = self.step = None  # type: ignore[assignment]
@@ -100,7 +103,8 @@ class WorkerPool:
             count * 2**26 + size * 4096, f"{size:,} envs in {count:,} workers", "Use fewer."
         )
         self._timeout, self._workers = timeout, list[_Worker]()
-        self.close = weakref.finalize(self, _stop, self._workers, os.getpid())
+        self._next_step = protocol.FIRST_STEP
+        self.close = weakref.finalize(self, _stop, self._workers, os.getpid(), timeout)
         shares = [range(i * size // count, (i + 1) * size // count) for i in range(count)]
         common: dict[str, Any] = {"path": sys.path, "limit": limit, "repeat": repeat}
         common["spin"] = _SPIN_SECONDS if count <= ranks.cores() else 0.0
@@ -124,7 +128,7 @@ class WorkerPool:
                 check_alike(self, theirs, 0, worker.slots.start)
                 worker.actions = protocol.action_buffers(worker.memory, actions, len(worker.slots))
         except BaseException:
-            self.close()
+            self._abort()
             raise
 
     def reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
@@ -139,9 +143,11 @@ class WorkerPool:
                 worker.actions.arrays,
                 action,
             )
-        for worker, layout in zip(
-            workers, self._exchange([protocol.STEP] * len(workers)), strict=True
-        ):
+        # A step that fails in one worker loses any new layout that another has announced.
+        message, self._next_step = self._next_step, protocol.FIRST_STEP
+        layouts = self._exchange([message] * len(workers))
+        self._next_step = protocol.STEP
+        for worker, layout in zip(workers, layouts, strict=True):
             if layout is not None:
                 worker.step = protocol.Buffers(worker.memory, layout, worker.actions.end).arrays
         steps = [worker.step for worker in workers]
@@ -207,7 +213,7 @@ class WorkerPool:
             deadline = time.monotonic() + self._timeout + grace
             answers = [self._receive(worker, workers, deadline) for worker in workers]
         except BaseException:  # Ctrl-C too: answers that are under way could never be matched up
-            self.close()
+            self._abort()
             raise
         for worker, (failure, _) in zip(workers, answers, strict=True):
             if failure is not None:
@@ -238,22 +244,28 @@ class WorkerPool:
             raise _died(worker) from None
         return (None, None) if reply == protocol.DONE else pickle.loads(reply)
 
+    def _abort(self) -> None:
+        if self.close.detach():
+            _stop(self._workers, os.getpid(), 1.0)
+
     def _require_open(self) -> None:
         if not self.close.alive:
             raise SimulatorError("This env's workers were stopped after a failure. Make a new env.")
 
 
-def _stop(workers: list[_Worker], owner: int) -> None:
+def _stop(workers: list[_Worker], owner: int, patience: float) -> None:
+    """Give the workers so many seconds to close their envs, and then end them."""
     if os.getpid() != owner:  # a fork of the parent
         return
-    for worker in workers:
-        worker.release()
-    deadline = time.monotonic() + 2
-    for worker in workers:
-        with contextlib.suppress(subprocess.TimeoutExpired):
+    deadline = time.monotonic() + patience
+    with contextlib.ExitStack() as stack, contextlib.suppress(subprocess.TimeoutExpired):
+        for worker in workers:
+            stack.callback(worker.release)
+            with contextlib.suppress(OSError):  # a fork of the parent may hold the pipe open
+                worker.connection.send_bytes(b"")
+            worker.connection.close()
+        for worker in workers:
             worker.process.wait(max(0, deadline - time.monotonic()))
-        worker.process.kill()
-        worker.process.wait()
 
 
 def _died(worker: _Worker) -> SimulatorError:

@@ -27,8 +27,9 @@ from surefoot.core.tree import Tree
 from surefoot.envs.engines.runner import Runner
 from surefoot.envs.engines.serial import GymSimulator
 
-BUILD, STEP, DONE = b"b", b"s", b"d"
-"""Whole messages. A step's data is in shared memory. All other messages are pickles."""
+BUILD, STEP, FIRST_STEP, DONE = b"b", b"s", b"f", b"d"
+"""Whole messages, as is an empty one to close. A step's data is in shared memory. All other
+messages are pickles."""
 HEADER = mmap.ALLOCATIONGRANULARITY
 """The first bytes of shared memory, which say what slot the worker is at."""
 DUMP_STACK = getattr(signal, "SIGUSR1", 0)
@@ -78,11 +79,11 @@ class _Server:
         self._actions = action_buffers(descriptor, simulator.action_space, simulator.size)
         self._signature: Any = None
 
-    def step(self) -> Step | None:
+    def step(self, first: bool) -> Step | None:
         """Step, into shared memory. Returns the step too when its layout is new to the parent."""
         step = self.runner.step(tree.map(np.ndarray.copy, self._actions.arrays))
         signature = [(key, value.dtype, value.shape) for key, value in step.info.items()]
-        changed = signature != self._signature
+        changed = first or signature != self._signature
         if changed:
             self._signature = signature
             self._results = Buffers(self._descriptor, step, self._actions.end).arrays
@@ -98,8 +99,8 @@ def _serve(connection: Connection, descriptor: int) -> None:
 
     def answer(message: bytes) -> Any:
         nonlocal server
-        if message == STEP:
-            return server.step()
+        if message in (STEP, FIRST_STEP):
+            return server.step(message == FIRST_STEP)
         if message == BUILD:
             server = _Server(descriptor, request)
             runner = server.runner
@@ -113,8 +114,7 @@ def _serve(connection: Connection, descriptor: int) -> None:
         return None
 
     try:
-        while wait(poller, request.get("spin", 0)):
-            message = connection.recv_bytes()
+        while wait(poller, request.get("spin", 0)) and (message := connection.recv_bytes()):
             try:
                 result = answer(message)
                 reply = DONE if result is None else cloudpickle.dumps((None, result))
@@ -134,12 +134,13 @@ def _follow_parent(lifeline: int) -> None:
     """End with the parent, even from within an env that has stalled."""
     os.read(lifeline, 1)
     time.sleep(1)  # for the envs to close, if they can
-    os._exit(1)
+    os.killpg(0, signal.SIGKILL)  # this worker, and what its envs have started
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the parent may want our state for a last save
+    # The parent may want our state for a last save. Unlike SIG_IGN, a handler is not inherited.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
     channel, memory_file, parent, stacks = map(int, sys.argv[1:])
     faulthandler.enable(stacks, all_threads=False)
     faulthandler.register(DUMP_STACK, stacks, all_threads=True)

@@ -1,9 +1,10 @@
 """Envs in the style of Brax and Playground: `reset(key)` and `step(state, action)` give a state."""
 
+import contextlib
 import copy
 import inspect
-import itertools
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,10 +13,11 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from surefoot.bridge.jax_setup import version_conflict
+from surefoot.core import objects
 from surefoot.core.errors import ConfigError, DependencyError, SimulatorError, brief
 from surefoot.core.tree import Tree
 from surefoot.envs import infos
-from surefoot.envs.engines.jax.constants import Constants
+from surefoot.envs.engines.jax.constants import DERIVED, Constants
 from surefoot.envs.engines.jax.source import Source, iterations_advice
 from surefoot.envs.episodes import Tick
 from surefoot.tasks.randomizer import FIELDS, Randomizer
@@ -23,17 +25,17 @@ from surefoot.tasks.randomizer import FIELDS, Randomizer
 _DEFAULT_LIMIT = 1000
 _TRAINING_MODULES = ("brax.envs.wrappers.training", "mujoco_playground._src.wrapper")
 
-_BRAX_PLACES: dict[str, tuple[str, Callable[[Any], Any]]] = {
-    "body_mass": ("link.inertia.mass", lambda x: x[1:]),
-    "body_inertia": ("link.inertia.i", lambda x: x[1:, :, None] * jnp.eye(3)),
-    "body_invweight0": ("link.invweight", lambda x: x[1:, 0]),
-    "dof_invweight0": ("dof.invweight", lambda x: x),
-    "dof_armature": ("dof.armature", lambda x: x),
-    "dof_damping": ("dof.damping", lambda x: x),
-    "actuator_gear": ("actuator.gear", lambda x: x[:, 0]),
-    "opt.gravity": ("gravity", lambda x: x),
+_BRAX_PLACES: dict[str, tuple[str, Any]] = {
+    "body_mass": ("link.inertia.mass", np.s_[1:]),
+    "body_inertia": ("link.inertia.i", np.s_[1:]),
+    "body_invweight0": ("link.invweight", np.s_[1:, 0]),
+    "dof_invweight0": ("dof.invweight", np.s_[:]),
+    "dof_armature": ("dof.armature", np.s_[:]),
+    "dof_damping": ("dof.damping", np.s_[:]),
+    "actuator_gear": ("actuator.gear", np.s_[:, 0]),
+    "opt.gravity": ("gravity", np.s_[:]),
 }
-"""Brax's own backends read these fields from copies of their own."""
+"""Brax's own backends read these parts of fields from copies, with inertias as matrices."""
 _BRAX_FIELDS = {
     "generalized": ("body_mass", "body_inertia", "dof_armature", "dof_damping"),
     "spring": ("body_mass", "body_inertia"),
@@ -51,6 +53,7 @@ class BraxStyleSource(Source):
         self._slot = next((name for name in ("sys", "_mjx_model") if hasattr(core, name)), None)
         self._nominal: Any = getattr(core, self._slot) if self._slot else None
         self._backend = getattr(core, "_backend", "mjx")
+        self._own_backend = self._backend in _BRAX_FIELDS
         if problem := version_conflict(self._backend):
             raise DependencyError(problem)
         self.model = getattr(self._nominal, "mj_model", None) or getattr(core, "mj_model", None)
@@ -66,6 +69,7 @@ class BraxStyleSource(Source):
         if randomize and (self._nominal is None or not (self._once or self.model)):
             raise ConfigError("This env has no MuJoCo model in `sys` or `_mjx_model` to randomize.")
         if isinstance(randomize, Mapping):
+            self.model = self._as_simulated()
             self.randomizer = Randomizer(randomize, self.model, self._backend, self._supported())
         self._constants = Constants(self.model)
 
@@ -96,14 +100,12 @@ class BraxStyleSource(Source):
         )
         return {**state, "inner": inner}, tick
 
-    def holder(self, attributes: Mapping[str, Any]) -> Any:
-        chain = [copy.copy(layer) for layer in _chain(self._env)]
-        for outer, inner in itertools.pairwise(chain):
-            outer.env = inner
+    def layers(self, attributes: Mapping[str, Any]) -> list[Any]:
+        chain = objects.copies(_chain(self._env))
         for name, value in attributes.items():
             owners = [x for x in chain if inspect.getattr_static(x, name, x) is not x]
             setattr(owners[0], name, value)
-        return chain[0]
+        return chain
 
     def fix(self, keys: jax.Array) -> list[jax.Array]:
         if self._once is None:
@@ -128,8 +130,7 @@ class BraxStyleSource(Source):
         return None
 
     def _with_model(self, attributes: Mapping[str, Any], fixed: Any, fields: dict[str, Any]) -> Any:
-        env = self.holder(attributes)
-        model = self._nominal
+        layers, model = self.layers(attributes), self._nominal
         if self._once is not None:
             leaves, structure = jax.tree.flatten(self._batched)
             own = iter(fixed)
@@ -139,17 +140,28 @@ class BraxStyleSource(Source):
             )
         elif fields:
             model = model.tree_replace(fields)
-            if self._slot == "sys":
-                places = {name: _BRAX_PLACES[name] for name in fields.keys() & _BRAX_PLACES.keys()}
-                model = model.tree_replace(
-                    {path: f(fields[name]) for name, (path, f) in places.items()}
-                )
+            for name in sorted(fields.keys() & _BRAX_PLACES.keys()) if self._own_backend else ():
+                path, part = _BRAX_PLACES[name]
+                value = fields[name][part]
+                value = value[..., None] * jnp.eye(3) if name == "body_inertia" else value
+                model = model.tree_replace({path: value})
         if model is not self._nominal:
-            setattr(_chain(env)[-1], str(self._slot), model)
-        return env
+            setattr(layers[-1], str(self._slot), model)
+        return layers[0]
+
+    def _as_simulated(self) -> Any:
+        """The `MjModel` with the values that the env steps with, which it may have edited."""
+        model = copy.copy(self.model)
+        for name in (*FIELDS, *DERIVED):
+            path, part = (self._own_backend and _BRAX_PLACES.get(name)) or (name, np.s_[:])
+            with contextlib.suppress(AttributeError):  # not every implementation keeps every one
+                value = np.asarray(operator.attrgetter(path)(self._nominal))
+                value = value.diagonal(0, 1, 2) if path == "link.inertia.i" else value
+                operator.attrgetter(name)(model)[part] = value
+        return model
 
     def _supported(self) -> list[str]:
-        if self._backend not in _BRAX_FIELDS:
+        if not self._own_backend:
             return list(FIELDS)
         fields = {*_BRAX_FIELDS[self._backend], *_ON_EVERY_BACKEND}
         if self._backend != "generalized":  # these raise masses to the power 1 - scale

@@ -10,6 +10,8 @@ import numpy as np
 
 from surefoot.tasks.randomizer import INERTIAL
 
+DERIVED = ("body_subtreemass", "body_invweight0", "dof_invweight0", "tendon_invweight0")
+
 
 class Constants:
     """At `qpos0` no Jacobian depends on an inertial field, so MuJoCo works those out once."""

@@ -55,9 +55,8 @@ class JaxEnv(RootEnv):
         self._source, self._limit, self._repeat = source, limit, repeat
         self.action_space, self.requires_grad = source.action_space, requires_grad
         self.dt = source.dt and source.dt * repeat
-        self._place = (device.type == "cuda" and dlpack.jax_device(device)) or jax.local_devices()[
-            0
-        ]
+        same_gpu = device.type == "cuda" and dlpack.jax_device(device)
+        self._place = same_gpu or jax.local_devices()[0]
         self._torch_place = dlpack.torch_device(self._place)
         self._defers = self._torch_place.type == device.type == "cuda"
         self._camera = rendering.Camera()
@@ -105,15 +104,9 @@ class JaxEnv(RootEnv):
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         self._require_open()
-        holder = self._source.holder(self._attributes)
-        value = attribute(holder, name)
-        if not callable(value):
-            return [value] * self.num_envs
-        before = dict(vars(holder))
-        result = value(*args, **kwargs)
-        for key, new in vars(holder).items():  # a method such as set_level() must take effect
-            if new is not before.get(key):
-                self.set_attr(key, new)
+        result, changed = self._source.call(self._attributes, name, args, kwargs)
+        for key, value in changed.items():  # a method such as set_level() must take effect
+            self.set_attr(key, value)
         return [result] * self.num_envs
 
     def _reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
@@ -189,8 +182,8 @@ class JaxEnv(RootEnv):
     def _set_attr(self, name: str, value: Any) -> None:
         """A number or an array becomes an argument of the step, which then compiles only once
         more. Any other value, or one that Python code branches on, compiles at each change."""
-        attribute(self._source.holder({}), name)
-        self._source.holder({name: value})
+        attribute(self._source.layers({})[0], name)
+        self._source.layers({name: value})
         static = {key: old for key, old in self._static.items() if key != name}
         dynamic = {key: old for key, old in self._context[0].items() if key != name}
         old, kept = self._context[0].get(name), self._programs.traced.types
@@ -205,6 +198,8 @@ class JaxEnv(RootEnv):
             self._context = (dynamic | {name: self._put(np.asarray(value, old.dtype))}, self._fixed)
         elif array is None or not self._try_build(static, dynamic | {name: array}):
             self._build(static | {name: value}, dynamic)
+        elif name in self._programs.traced.unread:
+            warn(f"Neither the reset nor the step of {self.name} reads {name}, so nothing changes.")
         types = self._programs.traced.types
         if types != kept:
             self._adapt_carry(name, types)

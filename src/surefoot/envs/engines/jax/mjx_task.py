@@ -1,6 +1,5 @@
 """A `Task` on MJX. Its methods see a batch of one, and the engine maps them over the slots."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import mujoco
 import numpy as np
 from mujoco import mjx
 
-from surefoot.core import tree
+from surefoot.core import objects, tree
 from surefoot.core.errors import ConfigError, brief
 from surefoot.core.tree import Tree
 from surefoot.envs import infos
@@ -38,7 +37,7 @@ class TaskSource(Source):
         self._shapes = mujoco.MjData(self.model)
 
     def reset(self, attributes: Mapping[str, Any], fixed: Any, key: jax.Array) -> tuple[Any, Tree]:
-        task, (draw_key, key) = self.holder(attributes), jax.random.split(key)
+        (task,), (draw_key, key) = self.layers(attributes), jax.random.split(key)
         drawn, random = self.draw(draw_key, task), KeyRandom(key)
         derived = self._constants.derive(drawn)
         start = task.reset(self._sim(None, random, drawn))
@@ -54,7 +53,7 @@ class TaskSource(Source):
     def step(
         self, attributes: Mapping[str, Any], fixed: Any, state: Any, action: jax.Array
     ) -> tuple[Any, Tick]:
-        task, drawn, inner = self.holder(attributes), state["drawn"], state["inner"]
+        (task,), drawn, inner = self.layers(attributes), state["drawn"], state["inner"]
         model = self._nominal.tree_replace(drawn | state["derived"])
         data, memory, random = inner["data"], inner["memory"], KeyRandom(inner["key"])
         control = task.control(self._sim(data, random, drawn), memory, action[None])
@@ -79,12 +78,12 @@ class TaskSource(Source):
             obs, outcome.reward[0], terminated, never, broken, info
         )
 
-    def holder(self, attributes: Mapping[str, Any]) -> Any:
-        task = copy.copy(self._compiled.task)
+    def layers(self, attributes: Mapping[str, Any]) -> list[Any]:
+        (task,) = objects.copies([self._compiled.task])
         for name, value in attributes.items():
             self._compiled.check_settable(name)
             setattr(task, name, value)
-        return task
+        return [task]
 
     def why_no_gradient(self) -> str | None:
         return iterations_advice(self.model.opt.iterations)

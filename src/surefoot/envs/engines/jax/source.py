@@ -1,13 +1,18 @@
 """What the `jax` engine simulates: pure functions of one slot."""
 
+import copy
+import types
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
+import cloudpickle
 import jax
+import numpy as np
 from gymnasium.spaces import Box
 
 from surefoot.core.tree import Tree
+from surefoot.envs.attributes import attribute
 from surefoot.envs.episodes import Tick
 from surefoot.tasks.randomizer import Randomizer
 
@@ -35,12 +40,33 @@ class Source(ABC):
     ) -> tuple[Any, Tick]: ...
 
     @abstractmethod
-    def holder(self, attributes: Mapping[str, Any]) -> Any:
-        """A copy of the user's object with `attributes` set."""
+    def layers(self, attributes: Mapping[str, Any]) -> list[Any]:
+        """Copies of the user's wrappers, outermost first, and object, with `attributes` set."""
 
     @abstractmethod
     def why_no_gradient(self) -> str | None:
         """A known reason why the simulator has no reverse-mode gradient, with its cure."""
+
+    def call(
+        self, attributes: Mapping[str, Any], name: str, args: Any, kwargs: Any
+    ) -> tuple[Any, dict[str, Any]]:
+        """An attribute or a method's result, and the attributes that the method changed."""
+        layers = self.layers(attributes)
+        if not callable(value := attribute(layers[0], name)):
+            return value, {}
+        before = []
+        for stored in (
+            x.__dict__ for x in layers
+        ):  # what it changes in place must not be the user's
+            stored.update({k: copy.deepcopy(x) for k, x in stored.items() if _is_container(x)})
+            before.append({key: (x, _content(x)) for key, x in stored.items()})
+        result = value(*args, **kwargs)
+        return result, {
+            key: x
+            for layer, old in zip(layers, before, strict=True)
+            for key, x in vars(layer).items()
+            if key not in old or x is not old[key][0] or _content(x) != old[key][1]
+        }
 
     def fix(self, keys: jax.Array) -> list[jax.Array]:
         """Arrays `[N, ...]` that are drawn once for each slot, and not at every reset."""
@@ -70,6 +96,15 @@ class KeyRandom:
     def _next(self) -> jax.Array:
         self.key, key = jax.random.split(self.key)
         return key
+
+
+def _is_container(value: Any) -> bool:
+    plain = isinstance(value, (dict, list, set, np.ndarray, types.SimpleNamespace))
+    return plain or type(value).__name__ == "ConfigDict"
+
+
+def _content(value: Any) -> bytes | None:
+    return cloudpickle.dumps(value) if _is_container(value) else None
 
 
 def iterations_advice(iterations: int) -> str | None:

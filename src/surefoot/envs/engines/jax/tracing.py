@@ -4,6 +4,7 @@ Most of a physics state is worked out afresh at each step. Leaving that out make
 and the memory of a gradient smaller, and keeps zeros times infinities out of the gradient.
 """
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from surefoot.core import tree
-from surefoot.core.errors import SimulatorError
+from surefoot.core.errors import ConfigError, SimulatorError
 from surefoot.core.tree import Tree
 from surefoot.envs.engines.jax.source import Source
 from surefoot.envs.episodes import Tick
@@ -39,7 +40,7 @@ class Traced:
         reset = _Program(self._reset, context, key)
         self._types, self.observation = reset.result
         step = _Program(self._step, context, self._types, action)
-        if (wider := _widen(self._types, step.result[0])) != self._types:
+        while (wider := _widen(self._types, step.result[0])) != self._types:
             self._types = wider  # as where reset gives the integer 0 and step a float
             step = _Program(self._step, context, self._types, action)
         if jax.tree.map(jnp.shape, step.result[1].obs) != jax.tree.map(jnp.shape, self.observation):
@@ -49,6 +50,7 @@ class Traced:
         kept = _read_by(step, pose, _flags(step.result[1], True))
         unused = _flags(step.result[1], False)
         learning = _read_by(step, set(), unused._replace(obs=_flags(unused.obs, True), reward=True))
+        self._find_unread(reset, step)
         self.paths = sorted(kept)
         self.differentiable = [
             p for p in sorted(learning) if jnp.issubdtype(self._types[p].dtype, jnp.floating)
@@ -67,6 +69,19 @@ class Traced:
             context, {path: state.get(path) for path in self._types}, action
         )
         return self._conform(state), tick
+
+    def _find_unread(self, reset: "_Program", step: "_Program") -> None:
+        """An env can hold on to its first model or attribute, in a closure that no copy reaches."""
+        (of_reset, _), (of_step, *_) = (x.reads(_flags(x.result, True)) for x in (reset, step))
+        attributes, fixed = jax.tree.map(operator.or_, of_reset, of_step)
+        self.unread = {name for name, read in attributes.items() if not read}
+        felt = _read_by(step, set(), _flags(step.result[1], True))
+        randomized = [*fixed, *(path in felt for path in self._types if path.startswith("drawn/"))]
+        if randomized and not any(randomized):
+            raise ConfigError(
+                "The env's step reads none of the randomized fields. It must take its model from "
+                "self.sys or self._mjx_model at each call."
+            )
 
     def _conform(self, state: State) -> State:
         return {
@@ -107,7 +122,9 @@ class _Program:
     """A traced function of pytrees."""
 
     def __init__(self, fn: Callable[..., Any], *args: Any) -> None:
-        self._closed, result = jax.make_jaxpr(fn, return_shape=True)(*args)
+        # On a GPU, JAX's default rounds matrix products to 10 bits, too few for physics.
+        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
+            self._closed, result = jax.make_jaxpr(fn, return_shape=True)(*args)
         self.result = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), result)
         self._inputs: Any = jax.tree.structure(args)
 

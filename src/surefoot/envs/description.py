@@ -1,0 +1,66 @@
+"""An env as plain data: what a checkpoint keeps in order to recognise it, or to build it again."""
+
+import json
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from surefoot.core import randomization
+from surefoot.envs.env import Env
+
+
+def name_of(source: Any) -> str:
+    while type(source) in (list, tuple, partial):
+        source = source.func if isinstance(source, partial) else source[0]
+    return source if isinstance(source, str) else getattr(source, "__name__", type(source).__name__)
+
+
+def as_plain_data(arguments: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The arguments of `make`, and whether they are still exact. An object is only named."""
+    if isinstance(arguments["randomize"], Mapping):
+        draws = randomization.parse(arguments["randomize"]).items()
+        tables = {field: [randomization.as_table(x) for x in specs] for field, specs in draws}
+        arguments = arguments | {"randomize": tables}
+    inexact = []
+
+    def plain(value: Any) -> Any:
+        value = value.item() if isinstance(value, np.generic) else value
+        if type(value) is dict:
+            return {plain(key): plain(item) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(plain, value))
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        inexact.append(value)
+        return str(value) if isinstance(value, (np.ndarray, os.PathLike)) else name_of(value)
+
+    return plain(arguments), not inexact
+
+
+def describe(env: Env, agent_device: torch.device) -> dict[str, Any]:
+    return {
+        "name": env.name,
+        "engine": env.engine,
+        "num_envs": env.num_envs,
+        "arguments": env._arguments,
+        "rebuildable": env._rebuildable,
+        "on_agent_device": env.device == agent_device,
+    }
+
+
+def can_rebuild(described: Mapping[str, Any]) -> bool:
+    """Never from `module:id`, whatever a file says: that would import code."""
+    return described["rebuildable"] and ":" not in described["arguments"]["source"]
+
+
+def identity(described: Mapping[str, Any]) -> dict[str, Any]:
+    """What two envs must share for the state of one to fit the other."""
+    shared = {**json.loads(json.dumps(described["arguments"])), "task": described["name"]}
+    engine = "serial" if described["engine"] == "parallel" else described["engine"]
+    shared.update(engine=engine, num_envs=described["num_envs"])
+    incidental = ("source", "seed", "workers", "timeout")
+    return {key: value for key, value in shared.items() if key not in incidental}

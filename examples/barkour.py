@@ -9,10 +9,10 @@ import surefoot as sf
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--algorithm", default="ppo", choices=["ppo", "sac"])
-parser.add_argument("--steps", type=int, help="by default 12M for PPO and 1.5M for SAC")
+parser.add_argument("--steps", type=int, help="by default 10M for PPO and 600k for SAC")
 parser.add_argument("--film-steps", type=int, default=250)
 args = parser.parse_args()
-steps = args.steps or {"ppo": 12_000_000, "sac": 1_500_000}[args.algorithm]
+steps = args.steps or {"ppo": 10_000_000, "sac": 600_000}[args.algorithm]
 
 env = sf.make("surefoot/Barkour", 256, randomize=True, device="auto", seed=0)
 # The actor sees what the robot can sense. The critic may know more.

@@ -14,12 +14,12 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
     "--robot", default="hopper", choices=["hopper", "halfcheetah", "walker2d", "ant"]
 )
-parser.add_argument("--steps", type=int, default=100_000)
+parser.add_argument("--steps", type=int, default=60_000)
 args = parser.parse_args()
 
 task, options = f"brax/{args.robot}", {"device": "auto", "env_kwargs": {"backend": "spring"}}
 config = sf.SunriseConfig(
-    net_arch=(128, 128),
+    net_arch=(64, 64),
     learning_rate=1e-3,
     learning_starts=min(4000, args.steps // 2),
     gradient_steps=4,

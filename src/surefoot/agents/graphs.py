@@ -11,7 +11,6 @@ import importlib.util
 import os
 import shutil
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from surefoot.agents import matmul, streams
 from surefoot.core import tree
+from surefoot.core.errors import hushed
 from surefoot.core.tree import Tree
 
 
@@ -68,7 +68,7 @@ class Graph:
         with contextlib.ExitStack() as stack:
             stack.callback(undo.restore)
             stack.enter_context(streams.Stream(0, device))
-            stack.enter_context(warnings.catch_warnings(action="ignore"))  # PyTorch's own hints
+            stack.enter_context(hushed("torch.utils.cpp_extension"))
             with undo:
                 fn(*with_tensors(inputs))
             traced = make_fx(flat, matmul.replacements() if device.type == "cpu" else {})(

@@ -88,6 +88,5 @@ class Sunrise(SAC):
 
     def _weights(self, batch: Transitions, next_q: Tensor) -> tuple[Tensor, Tensor]:
         mask = batch.extras["mask"].T & batch.valid
-        return mask / mask.sum(1, keepdim=True).clamp(min=1), confidence(
-            next_q, self.config.weight_temperature
-        )
+        weight = mask / mask.sum(1, keepdim=True).clamp(min=1)
+        return weight, confidence(next_q, self.config.weight_temperature)

@@ -1,10 +1,12 @@
 """Errors that name a cause and a cure. The command line prints them as one line."""
 
+import contextlib
 import difflib
 import importlib
+import logging
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -82,3 +84,16 @@ def require(module: str, extra: str) -> ModuleType:
             f"This needs {module}, which cannot be imported ({error}). "
             f'In your Surefoot checkout, run: pip install ".[{extra}]"'
         ) from error
+
+
+@contextlib.contextmanager
+def hushed(logger_name: str) -> Iterator[None]:
+    """PyTorch's compilers and exporters warn and log about packages and plans of their own."""
+    logger = logging.getLogger(logger_name)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

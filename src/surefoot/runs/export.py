@@ -1,11 +1,7 @@
 """A policy as a file that runs without Surefoot."""
 
-import contextlib
 import copy
-import logging
 import os
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -14,7 +10,7 @@ from torch import Tensor, nn
 from surefoot.agents.agent import Agent
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
-from surefoot.core.errors import ConfigError, require
+from surefoot.core.errors import ConfigError, hushed, require
 from surefoot.core.files import replacing
 from surefoot.core.tree import Tree
 from surefoot.nn.encoder import subspace
@@ -34,7 +30,7 @@ def export(agent: Agent, path: str | os.PathLike[str]) -> Path:
     space = subspace(agent.observation_space, agent.config.actor_keys)
     obs = host.move(spaces.zeros(space, 2), host.CPU)
     batch = torch.export.Dim("batch")
-    with replacing(path) as temporary, _quietly():
+    with replacing(path) as temporary, hushed("torch.onnx"):
         if path.suffix == ".pt2":
             shapes = tree.map(lambda _: {0: batch}, obs)
             with open(temporary, "wb") as file:
@@ -64,16 +60,3 @@ class _Positional(nn.Module):
 
     def forward(self, leaves: list[Tensor]) -> Tensor:
         return self.policy(tree.unflatten(self.like, leaves))
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporters log about packages and plans of their own."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)

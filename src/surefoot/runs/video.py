@@ -73,18 +73,7 @@ def record_video(
                 yield env.render(slot)
 
     size = f"{first.shape[1]}x{first.shape[0]}"
-    source = [
-        "-f",
-        "rawvideo",
-        "-pix_fmt",
-        "rgb24",
-        "-s",
-        size,
-        "-r",
-        f"{rate / stride}",
-        "-i",
-        "-",
-    ]
+    source = f"-f rawvideo -pix_fmt rgb24 -s {size} -r {rate / stride} -i -".split()
     encode = [*source, "-vf", f"scale={scale}:-2", "-c:v", "libx264"]
     pictures, program = itertools.chain([first], frames()), ffmpeg.get_ffmpeg_exe()
     with replacing(path) as out, tempfile.TemporaryDirectory() as scratch:

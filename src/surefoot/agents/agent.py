@@ -427,9 +427,13 @@ def _versions() -> dict[str, str]:
     return {"surefoot": __version__} | {name: metadata.version(name) for name in packages}
 
 
+@torch.no_grad()
 def _to_floats(values: Mapping[str, Tensor | float]) -> Metrics:
-    """Read all tensors in one transfer."""
-    tensors = {k: v.detach().float().mean() for k, v in values.items() if isinstance(v, Tensor)}
-    read = host.to_host(torch.stack(list(tensors.values()))).tolist() if tensors else []
-    known = dict(zip(tensors, read, strict=True))
-    return {key: known[key] if key in known else float(value) for key, value in values.items()}
+    """The mean of each. Those on a device are read in one transfer."""
+    means = {
+        k: v.float().mean() if isinstance(v, Tensor) and v.ndim else v for k, v in values.items()
+    }
+    afar = {k: v.float() for k, v in means.items() if isinstance(v, Tensor) and not v.is_cpu}
+    if afar:
+        means |= zip(afar, host.to_host(torch.stack(list(afar.values()))), strict=True)
+    return {k: float(v.item() if isinstance(v, Tensor) else v) for k, v in means.items()}

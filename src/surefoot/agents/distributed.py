@@ -15,8 +15,7 @@ import torch.distributed as dist
 
 from surefoot.core import ranks
 
-_TIMEOUT = datetime.timedelta(minutes=10)
-"""How long a process waits for one that has stalled. One that dies is noticed at once."""
+_TIMEOUT = datetime.timedelta(seconds=ranks.STALL_SECONDS)
 
 
 def join(device: torch.device) -> None:

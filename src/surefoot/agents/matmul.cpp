@@ -1,6 +1,6 @@
-// A float32 matrix product for AVX-512, for the small sizes of RL networks. See matmul.py.
+// A float32 matrix product for AVX2 and AVX-512, for the small sizes of RL networks. See matmul.py.
 //
-// B is copied into panels 64 columns wide, and each tile of 6 rows of the result stays in 24
+// B is copied into panels a few vectors wide, and each tile of 6 rows of the result stays in
 // registers. Every sum runs in one fixed order, so the thread count never changes a result.
 
 #include <immintrin.h>
@@ -12,7 +12,40 @@
 
 namespace {
 
-constexpr int64_t ROWS = 6, COLUMNS = 64, DEPTH = 256;
+// `load` and `store` touch only the first `count` lanes. `interleave` is a perfect shuffle.
+#ifdef __AVX512F__
+using Vector = __m512;
+constexpr int LANES = 16, VECTORS = 4;
+__mmask16 first(int64_t count) { return (1u << std::clamp<int64_t>(count, 0, 16)) - 1; }
+Vector load(const float* from, int64_t count) { return _mm512_maskz_loadu_ps(first(count), from); }
+void store(float* to, int64_t count, Vector x) { _mm512_mask_storeu_ps(to, first(count), x); }
+Vector add_product(Vector sum, float a, Vector b) { return _mm512_fmadd_ps(_mm512_set1_ps(a), b, sum); }
+void interleave(Vector a, Vector b, Vector* out) {
+  const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+  out[0] = _mm512_permutex2var_ps(a, low, b);
+  out[1] = _mm512_permutex2var_ps(a, _mm512_add_epi32(low, _mm512_set1_epi32(8)), b);
+}
+#else
+using Vector = __m256;
+constexpr int LANES = 8, VECTORS = 2;
+__m256i first(int count) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+Vector load(const float* from, int64_t count) {
+  return count >= 8 ? _mm256_loadu_ps(from) : _mm256_maskload_ps(from, first(count));
+}
+void store(float* to, int64_t count, Vector x) {
+  count >= 8 ? _mm256_storeu_ps(to, x) : _mm256_maskstore_ps(to, first(count), x);
+}
+Vector add_product(Vector sum, float a, Vector b) { return _mm256_fmadd_ps(_mm256_set1_ps(a), b, sum); }
+void interleave(Vector a, Vector b, Vector* out) {
+  const Vector low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
+  out[0] = _mm256_permute2f128_ps(low, high, 0x20);
+  out[1] = _mm256_permute2f128_ps(low, high, 0x31);
+}
+#endif
+
+constexpr int64_t ROWS = 6, COLUMNS = LANES * VECTORS, DEPTH = 256;
 
 struct Matrix {
   float* data;
@@ -20,72 +53,64 @@ struct Matrix {
   Matrix at(int64_t i, int64_t j) const { return {data + i * row + j * column, row, column}; }
 };
 
-__mmask16 first(int64_t count) { return (1u << std::clamp<int64_t>(count, 0, 16)) - 1; }
-
-// Four perfect shuffles transpose 16 x 16 values.
-void transpose(__m512 (&x)[16]) {
-  const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-  const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+// log2(LANES) perfect shuffles transpose a square.
+inline void transpose(Vector (&x)[LANES]) {
 #pragma GCC unroll 4
-  for (int round = 0; round < 4; round++) {
-    __m512 y[16];
+  for (int round = 1; round < LANES; round *= 2) {
+    Vector y[LANES];
 #pragma GCC unroll 8
-    for (int i = 0; i < 8; i++) {
-      y[2 * i] = _mm512_permutex2var_ps(x[i], low, x[i + 8]);
-      y[2 * i + 1] = _mm512_permutex2var_ps(x[i], high, x[i + 8]);
-    }
+    for (int i = 0; i < LANES / 2; i++) interleave(x[i], x[i + LANES / 2], y + 2 * i);
 #pragma GCC unroll 16
-    for (int i = 0; i < 16; i++) x[i] = y[i];
+    for (int i = 0; i < LANES; i++) x[i] = y[i];
   }
 }
 
-// Copies k x n of b into a row-major panel, padded with zeros to a multiple of 16 columns.
+// Copies k x n of b into a row-major panel, padded with zeros to whole vectors.
 void pack(Matrix b, int64_t k, int64_t n, float* panel) {
-  for (int64_t j = 0; j < n; j += 16) {
+  for (int64_t j = 0; j < n; j += LANES) {
     if (b.column == 1 || n == 1) {
-      for (int64_t i = 0; i < k; i++)
-        _mm512_store_ps(panel + i * COLUMNS + j, _mm512_maskz_loadu_ps(first(n - j), b.at(i, j).data));
+      for (int64_t i = 0; i < k; i++) store(panel + i * COLUMNS + j, LANES, load(b.at(i, j).data, n - j));
     } else if (b.row == 1) {
-      for (int64_t i = 0; i < k; i += 16) {
-        __m512 x[16];
+      for (int64_t i = 0; i < k; i += LANES) {
+        Vector x[LANES];
 #pragma GCC unroll 16
-        for (int c = 0; c < 16; c++)
-          x[c] = _mm512_maskz_loadu_ps(j + c < n ? first(k - i) : 0, b.at(i, std::min(j + c, n - 1)).data);
+        for (int c = 0; c < LANES; c++) x[c] = load(b.at(i, std::min(j + c, n - 1)).data, j + c < n ? k - i : 0);
         transpose(x);
 #pragma GCC unroll 16
-        for (int r = 0; r < 16; r++) _mm512_store_ps(panel + (i + r) * COLUMNS + j, x[r]);
+        for (int r = 0; r < LANES; r++) store(panel + (i + r) * COLUMNS + j, LANES, x[r]);
       }
     } else {
       for (int64_t i = 0; i < k; i++)
-        for (int64_t c = j; c < j + 16; c++) panel[i * COLUMNS + c] = c < n ? *b.at(i, c).data : 0;
+        for (int64_t c = j; c < j + LANES; c++) panel[i * COLUMNS + c] = c < n ? *b.at(i, c).data : 0;
     }
   }
 }
 
-// c (m x n) = a (m x k) times the panel, added to what c holds if `add`.
-template <int VECTORS>
+// c (m x n) = a (m x k) times the panel, added to what c holds if `add`. n takes at most V vectors.
+template <int V>
 void multiply(Matrix a, const float* panel, Matrix c, int64_t m, int64_t k, int64_t n, bool add) {
+  if constexpr (V > 1)
+    if (n <= (V - 1) * LANES) return multiply<V - 1>(a, panel, c, m, k, n, add);
   for (int64_t top = 0; top < m; top += ROWS) {
-    __m512 sums[ROWS][VECTORS] = {};
+    Vector sums[ROWS][V] = {};
     const float* rows[ROWS];
     for (int r = 0; r < ROWS; r++) rows[r] = a.at(std::min(top + r, m - 1), 0).data;
     for (int64_t i = 0; i < k; i++) {
 #pragma GCC unroll 6
       for (int r = 0; r < ROWS; r++) {
-        const __m512 x = _mm512_set1_ps(rows[r][i * a.column]);
 #pragma GCC unroll 4
-        for (int v = 0; v < VECTORS; v++)
-          sums[r][v] = _mm512_fmadd_ps(x, _mm512_load_ps(panel + i * COLUMNS + 16 * v), sums[r][v]);
+        for (int v = 0; v < V; v++)
+          sums[r][v] = add_product(sums[r][v], rows[r][i * a.column], load(panel + i * COLUMNS + LANES * v, LANES));
       }
     }
 #pragma GCC unroll 6
     for (int r = 0; r < ROWS; r++) {
 #pragma GCC unroll 4
-      for (int v = 0; v < VECTORS; v++) {
+      for (int v = 0; v < V; v++) {
         if (top + r >= m) continue;
-        float* out = c.at(top + r, 16 * v).data;
-        const __mmask16 mask = first(n - 16 * v);
-        _mm512_mask_storeu_ps(out, mask, add ? sums[r][v] + _mm512_maskz_loadu_ps(mask, out) : sums[r][v]);
+        float* out = c.at(top + r, LANES * v).data;
+        const int64_t count = n - LANES * v;
+        store(out, count, add ? sums[r][v] + load(out, count) : sums[r][v]);
       }
     }
   }
@@ -114,13 +139,12 @@ Tensor matmul(Tensor a, Tensor b) {
     alignas(64) float panel[DEPTH * COLUMNS];
     const int64_t member = job / (bands * panels), top = job / panels % bands * band;
     const int64_t left = job % panels * COLUMNS, width = std::min(COLUMNS, n - left);
-    static constexpr decltype(&multiply<1>) kernels[] = {multiply<1>, multiply<2>, multiply<3>, multiply<4>};
     for (int64_t i = 0; i < k; i += DEPTH) {
       const int64_t depth = std::min(DEPTH, k - i);
       Matrix x = A.at(top, i), y = B.at(i, left);
       x.data += member * a_step, y.data += member * b_step;
       pack(y, depth, width, panel);
-      kernels[(width - 1) / 16](x, panel, C.at(member * m + top, left), std::min(band, m - top), depth, width, i > 0);
+      multiply<VECTORS>(x, panel, C.at(member * m + top, left), std::min(band, m - top), depth, width, i > 0);
     }
   };
   const int64_t jobs = batch * bands * panels;

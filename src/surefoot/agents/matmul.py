@@ -1,7 +1,8 @@
-"""A faster matrix product for compiled graphs on AMD processors with AVX-512.
+"""A faster matrix product for compiled graphs on AMD processors.
 
-There PyTorch's MKL keeps to AVX2 and reaches half the possible speed, and oneDNN's cost a call
-is as large as a small product. Everywhere else PyTorch's own product is used.
+There PyTorch's MKL keeps to AVX2, and takes up to six times too long on the narrow products of a
+network's first and last layers. oneDNN's cost a call is as large as a small product. Everywhere
+else PyTorch's own product is used.
 """
 
 import functools
@@ -25,7 +26,7 @@ torch.library.register_fake("surefoot::matmul", lambda a, b: a.new_empty(*a.shap
 @functools.cache
 def replacements() -> dict[Any, Callable[..., Any]]:
     """What to trace in place of PyTorch's products. Empty where those are as fast."""
-    if not (_on_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"):
+    if not (_on_amd() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")):
         return {}
     from torch._inductor.codecache import CppCodeCache
 

@@ -114,9 +114,9 @@ class ReplayBuffer(nn.Module):
             for step in range(steps):
                 self.add(*tree.map(lambda x, t=step: x[t : t + 1], (rollout, action)))
             return
-        rollout, action = host.move(
-            (rollout, rollout.action if action is None else action), self.reward.device
-        )
+        action, device = rollout.action if action is None else action, self.reward.device
+        if not rollout.reward.device == action.device == device:
+            rollout, action = host.move((rollout, action), device)
         names, valid = self._names, ~rollout.info["diverged"]
         for name, value in [
             *zip(tree.leaves(names["obs"]), _matching(names["obs"], rollout.obs), strict=True),
@@ -185,16 +185,15 @@ class ReplayBuffer(nn.Module):
         self.filled.fill_(self._size)
 
     def _write(self, name: str, values: Tensor) -> None:
-        column, start = self.get_buffer(name), self._cursor
+        column, start = getattr(self, name), self._cursor
         if values.shape[1:] != column.shape[1:]:
             raise ConfigError(
                 f"The replay buffer stores {name} of shape {tuple(column.shape[1:])}, not "
                 f"{tuple(values.shape[1:])}. Build it with the spaces of what is added."
             )
-        fits = min(len(values), self.capacity - start)
-        column[start : start + fits] = values[:fits]
-        if fits < len(values):
-            column[: len(values) - fits] = values[fits:]
+        if (over := start + values.shape[0] - self.capacity) > 0:
+            column[:over], values = values[-over:], values[:-over]
+        column[start : start + values.shape[0]] = values
 
     def _link(self, step: Rollout) -> None:
         """Join each slot's last row to its new one, if this step truly goes on from there. It

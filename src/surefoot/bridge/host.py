@@ -22,6 +22,7 @@ Device = torch.device | str
 CPU = torch.device("cpu")
 
 _tensor_dtype = functools.cache(tensor_dtype)
+_AS_DELIVERED = {np.dtype(kind) for kind in (np.float32, bool, np.int64)}
 
 
 def present_devices() -> list[torch.device]:
@@ -63,6 +64,8 @@ def sender(device: torch.device) -> Callable[[np.ndarray], torch.Tensor]:
     """A function that makes a new tensor on `device` from an array. Floats become float32."""
 
     def copy(array: np.ndarray) -> torch.Tensor:
+        if array.dtype in _AS_DELIVERED:
+            return torch.from_numpy(array.copy())
         return torch.from_numpy(array.astype(_tensor_dtype(array.dtype), "C"))
 
     return copy if device == CPU else lambda array: copy(array).to(device)

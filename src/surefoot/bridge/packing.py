@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 
 from surefoot.bridge import dlpack
@@ -30,6 +31,13 @@ class Packed:
     def to_torch(self, device: torch.device) -> Any:
         """The pytree, with a tensor of its own for each array."""
         structure, leaves = self._layout
+        if device.type == "cpu":  # where NumPy cuts and copies more quickly
+            arrays, copies = {k: np.asarray(x) for k, x in self._buffers.items()}, []
+            for kind, shape in leaves:
+                size, rest = math.prod(shape), arrays[kind]
+                copies.append(torch.from_numpy(rest[:size].reshape(shape).copy()))
+                arrays[kind] = rest[size:]
+            return structure.unflatten(copies)
         parts = {}
         for kind, buffer in self._buffers.items():
             sizes = [math.prod(shape) for name, shape in leaves if name == kind]

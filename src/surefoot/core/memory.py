@@ -1,6 +1,7 @@
 """Refuse sizes that cannot fit, before the operating system kills the process for them."""
 
 import contextlib
+import functools
 import math
 import os
 from pathlib import Path
@@ -10,6 +11,7 @@ from surefoot.core.errors import TooLargeError
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
+@functools.cache
 def host_memory() -> float:
     """The bytes of RAM that this process may use, or infinity where that cannot be known."""
     limits = [math.inf]

@@ -51,6 +51,12 @@ class Ops:
         """True only if every entry is set."""
         return b"\0" not in mask.tobytes()
 
+    def cleared(self, column: Array, mask: Array) -> Array:
+        """A copy with zeros where `mask` is set."""
+        column = column.copy()
+        column[mask] = 0
+        return column
+
     def repeat(self, times: int, body: Callable[[Any], Any], carry: Any) -> Any:
         for _ in range(times):
             carry = body(carry)
@@ -71,8 +77,8 @@ def advance(
 
     def tick(state: Any, last_obs: Tree, ticks: Array, live: Array | None) -> tuple[Any, Tick]:
         state, result = simulate(state, live)
-        if limit is not None:
-            result = Tick(*result[:3], result.truncated | (ticks >= limit), *result[4:])
+        if limit is not None and ops.maybe(over := ticks >= limit):
+            result = Tick(*result[:3], result.truncated | over, *result[4:])
         return state, _contain(ops, result, last_obs)
 
     def again(carry: tuple[Any, Array, Tick]) -> tuple[Any, Array, Tick]:
@@ -92,18 +98,16 @@ def advance(
     state, result = tick(state, ledger.obs, ticks, None)
     if repeat > 1:
         state, ticks, result = ops.repeat(repeat - 1, again, (state, ticks, result))
-    ledger = Ledger(result.obs, ticks, ledger.step_count + 1, ledger.episode_return + result.reward)
-    return state, ledger, result
+    count = ledger.step_count + 1 if repeat > 1 else ticks
+    return state, Ledger(result.obs, ticks, count, ledger.episode_return + result.reward), result
 
 
-def restart(xp: Any, ledger: Ledger, mask: Array, obs: Tree) -> Ledger:
+def restart(ops: Ops, ledger: Ledger, mask: Array, obs: Tree) -> Ledger:
     """The ledger with new episodes in the slots of `mask`. `obs` is every slot's from now on."""
-    going = ~mask
-    total = xp.where(mask, 0, ledger.episode_return)
-    return Ledger(obs, ledger.ticks * going, ledger.step_count * going, total)
+    return Ledger(obs, *[ops.cleared(column, mask) for column in ledger[1:]])
 
 
-def report(result: Tick, ended: Ledger, next_obs: Tree) -> Step:
+def report(result: Tick, done: Array, ended: Ledger, next_obs: Tree) -> Step:
     """The step as the user sees it, from the ledger before any restart."""
     info = {
         "step_count": ended.step_count,
@@ -111,7 +115,6 @@ def report(result: Tick, ended: Ledger, next_obs: Tree) -> Step:
         "diverged": result.diverged,
         **result.info,
     }
-    done = result.terminated | result.truncated
     return Step(
         next_obs, result.obs, result.reward, result.terminated, result.truncated, done, info
     )

@@ -1,8 +1,13 @@
 """Sums over the processes of a `torchrun` job. In one process they change nothing."""
 
+import functools
+import os
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from surefoot.nn.hub import Hub
 
 
 def processes() -> int:
@@ -20,11 +25,20 @@ def mean(x: Tensor) -> Tensor:
     return x if processes() == 1 else _all_reduce(x) / processes()
 
 
+@functools.cache
+def _hub() -> Hub | None:
+    on_one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(processes())
+    return Hub() if on_one_machine and os.name == "posix" else None
+
+
 @torch.library.custom_op("surefoot::all_reduce", mutates_args=())
 def _all_reduce(x: Tensor) -> Tensor:
     place = x.device if x.is_cuda else "cpu"  # gloo reaches no other device
     summed = x.to(place, memory_format=torch.contiguous_format, copy=True)
-    dist.all_reduce(summed)
+    if summed.is_cpu and (hub := _hub()):
+        hub.sum_(summed.detach())
+    else:
+        dist.all_reduce(summed)
     return summed.to(x.device)
 
 

@@ -1,4 +1,4 @@
-"""Switches off MuJoCo's profiling timers while a batch steps.
+"""Switches off MuJoCo's profiling timers while envs step.
 
 MuJoCo's Python bindings install a clock that every stage of every step reads, which takes a
 sixth of the time on small models. They offer no way to remove it, so this writes to the library's

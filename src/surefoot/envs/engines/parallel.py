@@ -33,7 +33,7 @@ from surefoot.envs.engines.serial import Factory, check_alike
 
 _START_SECONDS = 60.0
 """What starting an interpreter and its imports may take, on top of the timeout."""
-_SPIN_SECONDS = 5e-4
+_SPIN_SECONDS = 2e-3
 _ONE_THREAD = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",

@@ -67,7 +67,9 @@ class Runner:
                 f"The reset of slot {self.simulator.first_slot + ids[bad][0]} gave an observation "
                 "with NaN or infinity. Mend the env's reset."
             )
-        self.ledger = episodes.restart(np, self.ledger, mask, tree.map(put, self.ledger.obs, obs))
+        self.ledger = episodes.restart(
+            NUMPY, self.ledger, mask, tree.map(put, self.ledger.obs, obs)
+        )
 
     def step(self, action: Tree) -> Step:
         def simulate(_: None, live: np.ndarray | None) -> tuple[None, Tick]:
@@ -84,7 +86,7 @@ class Runner:
         done = result.terminated | result.truncated
         if NUMPY.maybe(done):
             self.reset(None, done)
-        return episodes.report(result, ended, self.ledger.obs)
+        return episodes.report(result, done, ended, self.ledger.obs)
 
     def observe(self) -> Tree:
         return self.ledger.obs

@@ -89,6 +89,11 @@ class GymSimulator:
         self.dt = 1 / fps if fps else None
         self._observation_spaces = spaces.as_tree(self.observation_space)
         self._on_mujoco = any(slot.on_mujoco for slot in self._slots)
+        self._untimed: Any = contextlib.nullcontext()
+        if self._on_mujoco:
+            from surefoot.envs.engines.mujoco_timers import Untimed
+
+            self._untimed = Untimed()
 
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
         observations = []
@@ -108,13 +113,15 @@ class GymSimulator:
         given, results = self._rows(action), []  # copies, since an env may write to its action
         position = self._position
         try:
-            for row, slot in enumerate(slots):
-                position[0] = slot.number
-                results.append(slot.env.step(given[row]))
-                slot.actions.append((action, row))
+            with self._untimed:
+                for slot, own in zip(slots, given, strict=True):
+                    position[0] = slot.number
+                    results.append(slot.env.step(own))
         except Exception as error:
             self._name_slot(error)
             raise
+        for row, slot in enumerate(slots):
+            slot.actions.append((action, row))
         try:
             obs, reward, terminated, truncated, info = zip(*results, strict=True)
             reward = _column(reward, np.float32)
@@ -212,7 +219,7 @@ class GymSimulator:
     def _rows(self, action: Tree) -> Any:
         """A copy of each slot's action."""
         if isinstance(action, np.ndarray):
-            return action.copy()
+            return list(action.copy())
         columns = zip(*[leaf.copy() for leaf in tree.leaves(action)], strict=True)
         return [tree.unflatten(action, row) for row in columns]
 

@@ -20,7 +20,7 @@ import cloudpickle
 import numpy as np
 from gymnasium import Space
 
-from surefoot.core import spaces, tree
+from surefoot.core import spaces, tree, waiting
 from surefoot.core.errors import SurefootError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
@@ -61,16 +61,6 @@ def action_buffers(descriptor: int, space: Space, size: int) -> Buffers:
     return Buffers(descriptor, spaces.zeros(space, size))
 
 
-def wait(poller: Any, spin: float) -> bool:
-    """Wait for a message. Waking from sleep takes as long as a quick step, so first spin."""
-    until = time.perf_counter() + spin
-    while time.perf_counter() < until:
-        if poller.poll(0):
-            return True
-        os.sched_yield()
-    return bool(poller.poll())
-
-
 class _Server:
     def __init__(self, descriptor: int, request: dict[str, Any]) -> None:
         self._descriptor, first = descriptor, request["first_slot"]
@@ -86,8 +76,9 @@ class _Server:
         changed = first or signature != self._signature
         if changed:
             self._signature = signature
-            self._results = Buffers(self._descriptor, step, self._actions.end).arrays
-        tree.map(np.copyto, vars(self._results), vars(step))
+            self._results = tree.leaves(Buffers(self._descriptor, step, self._actions.end).arrays)
+        for shared, value in zip(self._results, tree.leaves(vars(step)), strict=True):
+            shared[...] = value
         return step if changed else None
 
 
@@ -114,7 +105,10 @@ def _serve(connection: Connection, descriptor: int) -> None:
         return None
 
     try:
-        while wait(poller, request.get("spin", 0)) and (message := connection.recv_bytes()):
+        while True:
+            waiting.spin(poller, request.get("spin", 0))
+            if not (message := connection.recv_bytes()):
+                break
             try:
                 result = answer(message)
                 reply = DONE if result is None else cloudpickle.dumps((None, result))

@@ -131,7 +131,9 @@ class JaxEnv(RootEnv):
         if self._defers and isinstance(action, torch.Tensor) and action.is_cuda:
             given = dlpack.to_jax(host.to_tensor(action.detach().float(), self._torch_place))
         else:  # its values can be checked now, without waiting for a GPU
-            given = self._put(actions.checked(self.action_space, action))
+            given = actions.checked(self.action_space, action)
+            if self._place.platform != "cpu":  # else the call takes the array more quickly itself
+                given = self._put(given)
         context, before = self._context, self._carry
         self._carry, packed = self._run_step(context, before, given)
         step = Step(**packed.to_torch(self.device))

@@ -39,6 +39,9 @@ class JaxOps(episodes.Ops):
     def surely(self, mask: jax.Array) -> bool:
         return False
 
+    def cleared(self, column: jax.Array, mask: jax.Array) -> jax.Array:
+        return jnp.where(mask, 0, column)
+
     def repeat(self, times: int, body: Callable[[Any], Any], carry: Any) -> Any:
         return jax.lax.scan(lambda carry, _: (body(carry), None), carry, length=times)[0]
 
@@ -85,7 +88,7 @@ class Programs:
         else:  # on a GPU that choice would wait for the host, which costs more than the draw
             spare = self._draw(context, carry)
         carry = self._restart(carry, done, spare)
-        return carry, vars(episodes.report(tick, ended, carry.ledger.obs))
+        return carry, vars(episodes.report(tick, done, ended, carry.ledger.obs))
 
     def pull(
         self,
@@ -145,7 +148,7 @@ class Programs:
         return carry._replace(
             state=episodes.select(jnp, mask, state, carry.state),
             ledger=episodes.restart(
-                jnp, carry.ledger, mask, episodes.select(jnp, mask, obs, carry.ledger.obs)
+                _OPS, carry.ledger, mask, episodes.select(jnp, mask, obs, carry.ledger.obs)
             ),
             started=carry.started + mask,
             has_spare=carry.has_spare & ~mask,

@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 
 # Train HalfCheetah-v5 with PPO into a new folder under runs/.
 demo: .venv/.core
-	$(BIN)/surefoot train ppo HalfCheetah-v5 --seed 0
+	$(BIN)/surefoot train ppo HalfCheetah-v5 --seed 0 --steps 1M
 
 test: setup
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -185,3 +186,13 @@ def test_a_seed_given_to_the_first_reset_is_recorded():
     env.reset(seed=5)
     train(small("PPO", env), 32)
     assert folder.read_settings(RUN)["env_seed"] == 5
+
+
+def test_saves_leave_no_figures_in_memory():
+    def figures():
+        return sum(type(x).__name__ == "Figure" for x in gc.get_objects())
+
+    gc.collect()
+    before, agent = figures(), small("PPO", sf.make("CartPole-v1", 4, seed=0))
+    sf.train(agent, 64, "run", save_every=0, progress=False)
+    assert figures() == before

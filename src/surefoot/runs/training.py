@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import math
 import os
 import signal
@@ -174,6 +175,7 @@ class _Writer:
             for write in writes if (self._path / LATEST).exists() else reversed(writes):
                 write()
             plot(self._path, self._path / folder.CURVE)
+        gc.collect()  # a figure is a megabyte of cycles, which Python may leave for hours
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # it has been reported, if it matters

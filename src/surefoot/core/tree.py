@@ -16,6 +16,8 @@ def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     if type(tree) in _LEAF_TYPES:
         return fn(tree, *rest)
     if isinstance(tree, dict):
+        if not rest:
+            return {key: map(fn, value) for key, value in tree.items()}
         return {key: map(fn, value, *[r[key] for r in rest]) for key, value in tree.items()}
     if isinstance(tree, (tuple, list)):
         parts = [map(fn, *children) for children in zip(tree, *rest, strict=True)]

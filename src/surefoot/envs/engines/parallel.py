@@ -7,28 +7,27 @@ never import the user's script, so it needs no `__main__` guard: factories trave
 import contextlib
 import os
 import pickle
-import select
 import signal
+import socket
 import subprocess
 import sys
-import tempfile
 import time
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from multiprocessing import Pipe
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from surefoot.core import ranks, tree
+from surefoot.core import ranks, spaces, tree
 from surefoot.core.errors import ConfigError, SimulatorError, brief
 from surefoot.core.memory import require_memory
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.envs import infos
-from surefoot.envs.engines import worker as protocol
+from surefoot.envs.engines import transport
+from surefoot.envs.engines import worker as program
 from surefoot.envs.engines.serial import Factory, check_alike
 
 _START_SECONDS = 60.0
@@ -48,16 +47,16 @@ class _Worker:
     def __init__(self, slots: range) -> None:
         self.slots = slots
         self.rows = slice(slots.start, slots.stop)
-        self.memory, self.stacks = _nameless_file(), _nameless_file()
-        os.ftruncate(self.memory, protocol.HEADER)
-        self.position = protocol.position(self.memory)
+        self.memory, self.stacks = transport.nameless_file(), transport.nameless_file()
+        self.position = transport.position(self.memory)
         self.position[0] = -1
-        self.connection, theirs = Pipe()
+        ours, theirs = socket.socketpair()
+        self.channel = transport.Channel(ours.detach())
         lifeline, self._lifeline = os.pipe()
         passed = (theirs.fileno(), self.memory, lifeline, self.stacks)
         search_path = os.pathsep.join(path for path in sys.path if path)
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", protocol.__name__, *map(str, passed)],
+            [sys.executable, "-P", "-m", program.__name__, *map(str, passed)],
             pass_fds=passed,
             stdin=subprocess.DEVNULL,
             env={**os.environ, **dict.fromkeys(_ONE_THREAD, "1"), "PYTHONPATH": search_path},
@@ -65,8 +64,6 @@ class _Worker:
         )
         theirs.close()
         os.close(lifeline)
-        self.poller = select.poll()
-        self.poller.register(self.connection, select.POLLIN)
         self.actions: Any = None
         self.step: Any = None
 
@@ -103,7 +100,7 @@ class WorkerPool:
             count * 2**26 + size * 4096, f"{size:,} envs in {count:,} workers", "Use fewer."
         )
         self._timeout, self._workers = timeout, list[_Worker]()
-        self._next_step = protocol.FIRST_STEP
+        self._next_step, self._alike = transport.FIRST_STEP, False
         self.close = weakref.finalize(self, _stop, self._workers, os.getpid(), timeout)
         shares = [range(i * size // count, (i + 1) * size // count) for i in range(count)]
         common: dict[str, Any] = {"path": sys.path, "limit": limit, "repeat": repeat}
@@ -121,12 +118,13 @@ class WorkerPool:
         try:
             self._workers.extend(_Worker(share) for share in shares)
             self._exchange(requests, grace=_START_SECONDS)
-            built = self._exchange([protocol.BUILD] * count)
+            built = self._exchange([transport.BUILD] * count)
             self.observation_space, self.action_space, self.dt, self.name = built[0]
             for worker, (observations, actions, *_) in zip(self._workers, built, strict=True):
                 theirs = types.SimpleNamespace(observation_space=observations, action_space=actions)
                 check_alike(self, theirs, 0, worker.slots.start)
-                worker.actions = protocol.action_buffers(worker.memory, actions, len(worker.slots))
+                blank = spaces.zeros(actions, len(worker.slots))
+                worker.actions = transport.Records(worker.memory, blank)
         except BaseException:
             self._abort()
             raise
@@ -144,22 +142,19 @@ class WorkerPool:
                 action,
             )
         # A step that fails in one worker loses any new layout that another has announced.
-        message, self._next_step = self._next_step, protocol.FIRST_STEP
+        message, self._next_step = self._next_step, transport.FIRST_STEP
         layouts = self._exchange([message] * len(workers))
-        self._next_step = protocol.STEP
-        for worker, layout in zip(workers, layouts, strict=True):
-            if layout is not None:
-                worker.step = protocol.Buffers(worker.memory, layout, worker.actions.end).arrays
-        steps = [worker.step for worker in workers]
-        return Step(
-            tree.map(_joined, *[step.obs for step in steps]),
-            tree.map(_joined, *[step.final_obs for step in steps]),
-            _joined(*[step.reward for step in steps]),
-            _joined(*[step.terminated for step in steps]),
-            _joined(*[step.truncated for step in steps]),
-            _joined(*[step.done for step in steps]),
-            infos.concatenate([step.info for step in steps], [len(w.slots) for w in workers]),
-        )
+        self._next_step = transport.STEP
+        if any(layouts):
+            for worker, like in zip(workers, layouts, strict=True):
+                if like is not None:
+                    worker.step = transport.Records(worker.memory, vars(like), worker.actions.end)
+            self._alike = all(worker.step.layout == workers[0].step.layout for worker in workers)
+        if self._alike:
+            return Step(**workers[0].step.read(b"".join([w.step.bytes for w in workers])))
+        steps = [dict(worker.step.arrays) for worker in workers]  # whose infos differ
+        info = infos.concatenate([x.pop("info") for x in steps], [len(w.slots) for w in workers])
+        return Step(**tree.map(_joined, *steps), info=info)
 
     def observe(self) -> Tree:
         return tree.map(_joined, *self._ask("observe"))
@@ -209,7 +204,7 @@ class WorkerPool:
         try:
             for worker, message in zip(workers, messages, strict=True):
                 with contextlib.suppress(ConnectionError):  # its death shows when we listen
-                    worker.connection.send_bytes(message)
+                    worker.channel.send(message)
             deadline = time.monotonic() + self._timeout + grace
             answers = [self._receive(worker, workers, deadline) for worker in workers]
         except BaseException:  # Ctrl-C too: answers that are under way could never be matched up
@@ -228,7 +223,7 @@ class WorkerPool:
     def _receive(
         self, worker: _Worker, others: Sequence[_Worker], deadline: float
     ) -> tuple[Any, Any]:
-        while not worker.poller.poll(200):
+        while not worker.channel.poller.poll(200):
             for other in others:  # do not let one that is slow hide one that has died
                 if other.process.poll() is not None:
                     raise _died(other)
@@ -239,10 +234,10 @@ class WorkerPool:
                     f"{_stack_of(worker)}"
                 )
         try:
-            reply = worker.connection.recv_bytes()
-        except (EOFError, ConnectionError):
+            reply = worker.channel.receive()
+        except ConnectionError:
             raise _died(worker) from None
-        return (None, None) if reply == protocol.DONE else pickle.loads(reply)
+        return (None, None) if reply == transport.DONE else pickle.loads(reply)
 
     def _abort(self) -> None:
         if self.close.detach():
@@ -262,8 +257,8 @@ def _stop(workers: list[_Worker], owner: int, patience: float) -> None:
         for worker in workers:
             stack.callback(worker.release)
             with contextlib.suppress(OSError):  # a fork of the parent may hold the pipe open
-                worker.connection.send_bytes(b"")
-            worker.connection.close()
+                worker.channel.send(transport.CLOSE)
+            worker.channel.close()
         for worker in workers:
             worker.process.wait(max(0, deadline - time.monotonic()))
 
@@ -282,7 +277,7 @@ def _died(worker: _Worker) -> SimulatorError:
 def _stack_of(worker: _Worker) -> str:
     """Where a worker stands, or stood when it crashed, as its fault handler reports."""
     if worker.process.poll() is None:
-        worker.process.send_signal(protocol.DUMP_STACK)
+        worker.process.send_signal(program.DUMP_STACK)
         time.sleep(0.2)
     text = os.pread(worker.stacks, 8192, 0).decode(errors="replace").strip()
     return f"\nIn its worker:\n{text}" if text else ""
@@ -296,13 +291,6 @@ def _pickled(value: Any) -> bytes:
             f"This cannot be sent to a worker process ({brief(error)}). Build what cannot be "
             "pickled inside the factory, or use engine='serial'."
         ) from error
-
-
-def _nameless_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("surefoot")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
 
 
 def _joined(*parts: np.ndarray) -> Any:

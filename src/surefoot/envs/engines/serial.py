@@ -132,8 +132,8 @@ class GymSimulator:
                 f"with one number for the reward and for each flag ({error})."
             ) from error
         diverged = np.zeros(len(slots), bool)
-        if self._on_mujoco:
-            diverged[:] = [np.count_nonzero(slot.alarms) for slot in slots]
+        if self._on_mujoco and any(b"".join([slot.alarms.tobytes() for slot in slots])):
+            diverged[:] = [slot.alarms.any() for slot in slots]
         return Tick(self._stack(obs), reward, terminated, truncated, diverged, infos.gather(info))
 
     def render(self, slot: int) -> np.ndarray:

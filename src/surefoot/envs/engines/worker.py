@@ -4,61 +4,35 @@ It runs its share of the slots by the same rules as `serial`, and imports no PyT
 """
 
 import faulthandler
-import mmap
 import os
 import pickle
-import select
 import signal
 import sys
 import threading
 import time
 import traceback
-from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 import numpy as np
-from gymnasium import Space
 
 from surefoot.core import spaces, tree, waiting
 from surefoot.core.errors import SurefootError
 from surefoot.core.records import Step
-from surefoot.core.tree import Tree
 from surefoot.envs.engines.runner import Runner
 from surefoot.envs.engines.serial import GymSimulator
+from surefoot.envs.engines.transport import (
+    BUILD,
+    CLOSE,
+    DONE,
+    FIRST_STEP,
+    STEP,
+    Channel,
+    Records,
+    position,
+)
 
-BUILD, STEP, FIRST_STEP, DONE = b"b", b"s", b"f", b"d"
-"""Whole messages, as is an empty one to close. A step's data is in shared memory. All other
-messages are pickles."""
-HEADER = mmap.ALLOCATIONGRANULARITY
-"""The first bytes of shared memory, which say what slot the worker is at."""
 DUMP_STACK = getattr(signal, "SIGUSR1", 0)
-_ALIGNMENT = 64
-
-
-class Buffers:
-    """Arrays in one worker's shared memory, laid out alike in both processes.
-
-    The memory is a file with no name, so it goes when the last process that holds it does.
-    """
-
-    def __init__(self, descriptor: int, layout: Tree, offset: int = HEADER) -> None:
-        sizes = [-(-x.nbytes // _ALIGNMENT) * _ALIGNMENT for x in tree.leaves(layout)]
-        self.end = offset + (sum(sizes) // HEADER + 1) * HEADER
-        if os.fstat(descriptor).st_size < self.end:
-            os.ftruncate(descriptor, self.end)
-        memory = mmap.mmap(descriptor, self.end - offset, offset=offset)
-        starts = iter(np.cumsum([0, *sizes]))
-        self.arrays = tree.map(lambda x: np.ndarray(x.shape, x.dtype, memory, next(starts)), layout)
-
-
-def position(descriptor: int) -> np.ndarray:
-    """One shared integer: the slot whose env is running."""
-    return np.ndarray(1, np.int64, mmap.mmap(descriptor, HEADER))
-
-
-def action_buffers(descriptor: int, space: Space, size: int) -> Buffers:
-    return Buffers(descriptor, spaces.zeros(space, size))
 
 
 class _Server:
@@ -66,7 +40,7 @@ class _Server:
         self._descriptor, first = descriptor, request["first_slot"]
         simulator = GymSimulator(request["factories"], first, position(descriptor))
         self.runner = Runner(simulator, request["limit"], request["repeat"])
-        self._actions = action_buffers(descriptor, simulator.action_space, simulator.size)
+        self._actions = Records(descriptor, spaces.zeros(simulator.action_space, simulator.size))
         self._signature: Any = None
 
     def step(self, first: bool) -> Step | None:
@@ -76,17 +50,17 @@ class _Server:
         changed = first or signature != self._signature
         if changed:
             self._signature = signature
-            self._results = tree.leaves(Buffers(self._descriptor, step, self._actions.end).arrays)
+            self._results = tree.leaves(
+                Records(self._descriptor, vars(step), self._actions.end).arrays
+            )
         for shared, value in zip(self._results, tree.leaves(vars(step)), strict=True):
             shared[...] = value
         return step if changed else None
 
 
-def _serve(connection: Connection, descriptor: int) -> None:
+def _serve(channel: Channel, descriptor: int) -> None:
     server: Any = None
     request: dict[str, Any] = {}
-    poller = select.poll()
-    poller.register(connection, select.POLLIN)
 
     def answer(message: bytes) -> Any:
         nonlocal server
@@ -106,8 +80,8 @@ def _serve(connection: Connection, descriptor: int) -> None:
 
     try:
         while True:
-            waiting.spin(poller, request.get("spin", 0))
-            if not (message := connection.recv_bytes()):
+            waiting.spin(channel.poller, request.get("spin", 0))
+            if (message := channel.receive()) == CLOSE:
                 break
             try:
                 result = answer(message)
@@ -116,8 +90,8 @@ def _serve(connection: Connection, descriptor: int) -> None:
                 ours = type(error) if isinstance(error, SurefootError) else None
                 failure = (ours, f"{error}" if ours else repr(error), traceback.format_exc())
                 reply = pickle.dumps((failure, None))
-            connection.send_bytes(reply)
-    except (EOFError, ConnectionError):
+            channel.send(reply)
+    except ConnectionError:
         pass  # the parent has closed the env, or is gone
     finally:
         if server is not None:
@@ -141,4 +115,4 @@ if __name__ == "__main__":
     for inherited in (channel, memory_file, parent, stacks):
         os.set_inheritable(inherited, False)
     threading.Thread(target=_follow_parent, args=(parent,), daemon=True).start()
-    _serve(Connection(channel), memory_file)
+    _serve(Channel(channel), memory_file)

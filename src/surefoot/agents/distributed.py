@@ -23,7 +23,7 @@ def join(device: torch.device) -> None:
     if ranks.world_size() == 1 or dist.is_initialized():
         return
     store, rank, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))
-    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):
+    if ranks.on_one_machine(size):
         # torchrun's store outlives a restart, with the dead processes' addresses in it.
         store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     if device.type == "cuda":

@@ -14,6 +14,11 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
+def on_one_machine(processes: int) -> bool:
+    """Whether `torchrun` started so many processes on this machine alone."""
+    return os.environ.get("LOCAL_WORLD_SIZE") == str(processes)
+
+
 def cores() -> int:
     """This process's share of the cores that it may run on."""
     affinity = getattr(os, "sched_getaffinity", None)

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from surefoot.core import ranks
 from surefoot.nn.hub import Hub
 
 
@@ -27,8 +28,7 @@ def mean(x: Tensor) -> Tensor:
 
 @functools.cache
 def _hub() -> Hub | None:
-    on_one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(processes())
-    return Hub() if on_one_machine and os.name == "posix" else None
+    return Hub() if ranks.on_one_machine(processes()) and os.name == "posix" else None
 
 
 @torch.library.custom_op("surefoot::all_reduce", mutates_args=())

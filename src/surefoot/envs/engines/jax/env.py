@@ -27,7 +27,7 @@ from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.envs import actions, rendering
 from surefoot.envs.attributes import attribute
-from surefoot.envs.engines.jax.gradients import Graph
+from surefoot.envs.engines.jax.gradients import Graph, Pull
 from surefoot.envs.engines.jax.programs import Carry, Programs
 from surefoot.envs.engines.jax.source import Source
 from surefoot.envs.engines.jax.tracing import Traced
@@ -57,6 +57,7 @@ class JaxEnv(RootEnv):
         self.dt = source.dt and source.dt * repeat
         same_gpu = device.type == "cuda" and dlpack.jax_device(device)
         self._place = same_gpu or jax.local_devices()[0]
+        self._on_cpu = self._place.platform == "cpu"
         self._torch_place = dlpack.torch_device(self._place)
         self._defers = self._torch_place.type == device.type == "cuda"
         self._camera = rendering.Camera()
@@ -129,30 +130,38 @@ class JaxEnv(RootEnv):
 
     def _step(self, action: Tree) -> Step:
         if self._defers and isinstance(action, torch.Tensor) and action.is_cuda:
-            given = dlpack.to_jax(host.to_tensor(action.detach().float(), self._torch_place))
+            given = self._hand_in(action.detach().float())
         else:  # its values can be checked now, without waiting for a GPU
             given = actions.checked(self.action_space, action)
-            if self._place.platform != "cpu":  # else the call takes the array more quickly itself
+            if not self._on_cpu:  # else the call takes the array more quickly itself
                 given = self._put(given)
-        context, before = self._context, self._carry
-        self._carry, packed = self._run_step(context, before, given)
+        pull = self._pull_of(given) if self.requires_grad else None
+        self._carry, packed = self._run_step(self._context, self._carry, given)
         step = Step(**packed.to_torch(self.device))
         step.info["step_count"] = step.info["step_count"].long()
-        if self._place.platform == "cpu":
+        if self._on_cpu:
             self.check()
-        if not self.requires_grad:
-            return step
-        state, ledger, run_pull = before.state, before.ledger, self._run_pull
+        return self._graph.extend(step, action, pull) if pull else step
 
-        def pull(cotangents: Any) -> tuple[jax.Array, jax.Array]:
-            of_state, of_action, self._bad_gradients = run_pull(
-                context, state, ledger, given, self._put(cotangents), self._bad_gradients
-            )
-            if self._place.platform == "cpu":
+    def _pull_of(self, action: Any) -> Pull:
+        """The gradient of the step that is about to be taken. It holds that step's inputs alone."""
+        inputs = self._context, self._carry.state, self._carry.ledger, action
+        run = self._run_pull
+
+        def pull(gradients: Tree) -> tuple[jax.Array, jax.Array]:
+            cotangents = tree.map(self._hand_in, gradients)
+            of_state, of_action, self._bad_gradients = run(*inputs, cotangents, self._bad_gradients)
+            if self._on_cpu:
                 self.check()
             return of_state, of_action
 
-        return self._graph.extend(step, action, pull)
+        return pull
+
+    def _hand_in(self, tensor: torch.Tensor) -> Any:
+        """A copy, as an argument for a program. On a CPU, NumPy's arrays are the quickest."""
+        if self._on_cpu:
+            return host.to_host(tensor)
+        return self._put(dlpack.to_jax(host.to_tensor(tensor, self._torch_place)))
 
     def _observe(self) -> Tree:
         if self._graph.obs is None:
@@ -279,7 +288,7 @@ class JaxEnv(RootEnv):
                 "functions of arrays, with no writes to them and no branches on their values."
             ) from error
         self._check_memory(traced)
-        programs = Programs(traced, self._limit, self._repeat, self._place.platform == "cpu")
+        programs = Programs(traced, self._limit, self._repeat, self._on_cpu)
 
         def step(*args: Any) -> tuple[Carry, Packed]:
             carry, result = programs.step(*args)

@@ -18,8 +18,8 @@ _FREED = (
     "env.detach() after each backward(), and act on the observations that it returns."
 )
 
-Pull = Callable[[Any], tuple[jax.Array, jax.Array]]
-"""From the cotangents of a step's outputs to those of its state and its action."""
+Pull = Callable[[Tree], tuple[jax.Array, jax.Array]]
+"""From the gradients of a step's outputs to those of its state and its action."""
 
 
 class Graph:
@@ -52,7 +52,7 @@ class Graph:
         first, device = int(self._link is None), self._device
 
         def pullback(gradients: Sequence[Tensor]) -> list[Tensor]:
-            link, *obs, reward = (dlpack.to_jax(host.to_tensor(x, device)) for x in gradients)
+            link, *obs, reward = gradients
             results = zip(pull((link, obs, reward))[first:], kinds, strict=False)
             return [dlpack.to_torch(x, where).to(dtype) for x, (dtype, where) in results]
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from surefoot.bridge.packing import Packed
 from surefoot.core import tree
 from surefoot.core.tree import Tree
 from surefoot.envs import episodes
@@ -16,14 +17,14 @@ FAULTS = ("diverged", "bad_actions", "bad_resets")
 
 
 class Carry(NamedTuple):
-    """All that the engine keeps between steps. Each array is `[N, ...]`."""
+    """All that the engine keeps between steps. Each array but the spare is `[N, ...]`."""
 
     state: State
     ledger: Ledger
     key: jax.Array
     started: jax.Array
     """How many episodes a slot has started. With its key, that decides the next start."""
-    spare: tuple[State, Tree]
+    spare: Packed
     """That next start and its observation, drawn ahead of need, where `has_spare`."""
     has_spare: jax.Array
     faults: jax.Array
@@ -63,7 +64,9 @@ class Programs:
         count, key = jnp.zeros(size, jnp.int32), jnp.zeros((size, 2), jnp.uint32)
         ledger = Ledger(obs, count, count, jnp.zeros(size, jnp.float32))
         faults = jnp.zeros((size, len(FAULTS)), jnp.int32)
-        return Carry(state, ledger, key, count, (state, obs), jnp.zeros(size, bool), faults)
+        return Carry(
+            state, ledger, key, count, Packed.of((state, obs)), jnp.zeros(size, bool), faults
+        )
 
     def reset(self, context: Any, carry: Carry, mask: jax.Array, seeds: jax.Array) -> Carry:
         """Restart the slots of `mask`, with a new stream where their seed is not negative."""
@@ -83,11 +86,14 @@ class Programs:
             # A reset for every slot at every step would be dear. Draw only once a slot that has
             # used its spare needs another, and then for all.
             stale = (done & ~carry.has_spare).any()
-            spare = jax.lax.cond(stale, lambda: self._draw(context, carry), lambda: carry.spare)
+            spare = jax.lax.cond(
+                stale, lambda: Packed.of(self._draw(context, carry)), lambda: carry.spare
+            )
             carry = carry._replace(spare=spare, has_spare=carry.has_spare | stale)
+            start = spare.unpacked()
         else:  # on a GPU that choice would wait for the host, which costs more than the draw
-            spare = self._draw(context, carry)
-        carry = self._restart(carry, done, spare)
+            start = self._draw(context, carry)
+        carry = self._restart(carry, done, start)
         return carry, vars(episodes.report(tick, done, ended, carry.ledger.obs))
 
     def pull(

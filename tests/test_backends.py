@@ -82,10 +82,12 @@ def test_reacher_starts_ten_episodes_from_ten_places_and_a_users_wrappers_come_o
         sf.make(brax.create("reacher", action_repeat=2))
 
 
-def test_ppo_runs_on_braxs_mjx_backend():
+def test_ppo_runs_on_braxs_mjx_backend_where_a_fall_is_no_time_out():
     env, rows = sf.make("brax/inverted_pendulum", 4, seed=0, env_kwargs={"backend": "mjx"}), []
     small("PPO", env).learn(160, rows.append)
     assert 2 < rows[-1]["episode_length"] == rows[-1]["episode_return"] < 40
+    falls = env.rollout(40)  # Brax flags each as a time-out, which would make it cost nothing
+    assert falls.terminated.any() and not falls.truncated.any()
 
 
 def test_a_users_registered_env_has_a_name():

@@ -48,6 +48,24 @@ def test_each_slot_restarts_alone_with_all_its_data_and_from_a_new_start():
     assert_same(sf.tree.map(lambda x: x[:, :1], rollout), alone)
 
 
+@pytest.mark.parametrize("flag", ["truncation", "time_out"])
+def test_an_envs_own_time_limit_is_a_truncation(flag):
+    class Timed(JaxCounter):
+        def reset(self, key):
+            state = super().reset(key)
+            state.info[flag] = 0.0
+            return state
+
+        def step(self, state, action):
+            state = super().step(state, action)
+            state.info[flag] = state.done
+            return state
+
+    rollout = sf.make(Timed(lengths=(2,))).rollout(4)
+    assert rollout.truncated[:, 0].tolist() == [False, True, False, True]
+    assert not rollout.terminated.any()
+
+
 def test_a_limit_cuts_an_action_repeat_short_and_so_does_a_termination():
     limited = sf.make(JaxCounter(), max_episode_steps=10, action_repeat=3).rollout(4)
     assert limited.reward.ravel().tolist() == [3, 3, 3, 1] and limited.truncated[3]

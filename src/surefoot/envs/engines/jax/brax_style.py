@@ -24,6 +24,11 @@ from surefoot.tasks.randomizer import FIELDS, Randomizer
 
 _DEFAULT_LIMIT = 1000
 _TRAINING_MODULES = ("brax.envs.wrappers.training", "mujoco_playground._src.wrapper")
+_FALSE_TIME_OUTS = (
+    "brax.envs.inverted_pendulum",
+    "mujoco_playground._src.dm_control_suite.cartpole",
+)
+"""These set `info["time_out"]` when the pole falls. To bootstrap there would make a fall free."""
 
 _BRAX_PLACES: dict[str, tuple[str, Any]] = {
     "body_mass": ("link.inertia.mass", np.s_[1:]),
@@ -59,6 +64,7 @@ class BraxStyleSource(Source):
         self.model = getattr(self._nominal, "mj_model", None) or getattr(core, "mj_model", None)
         self.action_space = Box(-1, 1, (int(env.action_size),), np.float32)
         self.dt = float(core.dt) if self._slot and hasattr(core, "dt") else None
+        self._times_out = not any(x.__module__ in _FALSE_TIME_OUTS for x in type(core).__mro__)
         self._once = randomize if callable(randomize) else None
         self._axes: list[int | None] = []
         if randomize is True:
@@ -92,7 +98,8 @@ class BraxStyleSource(Source):
                 "The env's reward and done must be scalars. Pass an unbatched env."
             )
         done = jnp.reshape(inner.done, ()) != 0
-        cut = done & (jnp.reshape(info.get("truncation", info.get("time_out", 0)), ()) != 0)
+        time_out = info.get("time_out", 0) if self._times_out else 0
+        cut = done & (jnp.reshape(info.get("truncation", time_out), ()) != 0)
         # A NaN in `done` is no termination.
         broken = ~jnp.isfinite(jnp.reshape(inner.done, ()))
         tick = Tick(

@@ -9,25 +9,25 @@ import surefoot as sf
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--algorithm", default="ppo", choices=["ppo", "sac"])
-parser.add_argument("--steps", type=int, help="by default 10M for PPO and 600k for SAC")
+parser.add_argument("--steps", type=int, help="by default 14M for PPO and 600k for SAC")
 parser.add_argument("--film-steps", type=int, default=250)
 args = parser.parse_args()
-steps = args.steps or {"ppo": 10_000_000, "sac": 600_000}[args.algorithm]
+steps = args.steps or {"ppo": 14_000_000, "sac": 600_000}[args.algorithm]
 
 env = sf.make("surefoot/Barkour", 256, randomize=True, device="auto", seed=0)
 # The actor sees what the robot can sense. The critic may know more.
-shared = {"actor_keys": ["state"], "critic_keys": ["privileged"], "gamma": 0.97}
-shared |= {"net_arch": (128, 128), "activation": "elu", "learning_rate": 1e-3}
+shared = {"actor_keys": ["state"], "critic_keys": ["privileged"]}
+shared |= {"net_arch": (128, 128), "activation": "elu"}
 if args.algorithm == "ppo":
-    schedule = {"lr_schedule": "linear", "schedule_steps": steps, "stagger_steps": 1000}
-    updates = {"n_steps": 24, "batch_size": 1536, "n_epochs": 5, "max_grad_norm": 1.0}
-    config = sf.PPOConfig(**shared, **schedule, **updates, log_std_init=-0.5, ent_coef=0.002)
+    schedule = {"learning_rate": 7e-4, "lr_schedule": "linear", "schedule_steps": steps}
+    updates = {"n_steps": 32, "batch_size": 2048, "n_epochs": 5, "max_grad_norm": 1.0}
+    exploring = {"log_std_init": -0.5, "ent_coef": 0.003, "stagger_steps": 1000}
+    config = sf.PPOConfig(**shared, **schedule, **updates, **exploring, gae_lambda=0.92)
     agent = sf.PPO(env, config, seed=0)
 else:
-    updates = {"gradient_steps": 8, "batch_size": 512, "n_steps": 3, "tau": 0.02}
-    config = sf.SACConfig(
-        **shared, **updates, reward_scale=10, ent_coef_init=0.02, learning_starts=10_000
-    )
+    updates = {"gradient_steps": 8, "batch_size": 512, "n_steps": 3, "tau": 0.02, "gamma": 0.97}
+    exploring = {"reward_scale": 10, "ent_coef_init": 0.02, "learning_starts": 10_000}
+    config = sf.SACConfig(**shared, **updates, **exploring, learning_rate=1e-3)
     agent = sf.SAC(env, config, seed=0)
 
 run = sf.train(agent, steps)

@@ -1,4 +1,5 @@
 import os
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import surefoot as sf
 
 sf.testing.simulated_accelerator()  # before any backward pass, which fixes the list of devices
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # tests compile much and run little
+if version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it does not know
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")  # compiles sooner
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # two test processes share the machine

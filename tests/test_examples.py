@@ -17,7 +17,7 @@ EXAMPLES = {
     "gradients_through_physics.py": (["--updates=2"], r"(?s)(norm is (?!0\.000)\d.*){3}Update 1"),
     "cpu_envs_gpu_policy.py": ([], "(?s)serial.*parallel.*exact"),
     "ppo_gsde_maze.py": (["--steps=2048"], r"goal in \d+%"),
-    "barkour.py": (["--steps=6144", "--film-steps=2"], r"(?s)error: \d\.\d\d m/s.*walk\.mp4"),
+    "barkour.py": (["--steps=8192", "--film-steps=2"], r"(?s)error: \d\.\d\d m/s.*walk\.mp4"),
     "own_robot.py": (["--steps=150000"], r"ends [0-7]\.\d cm"),
     "own_algorithm.py": ([], r"Return: -1\d\d\n"),
 }

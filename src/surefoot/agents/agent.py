@@ -368,37 +368,6 @@ class Agent(ABC):
             "recent": list(self._recent),
         }
 
-    def _restore(self, content: dict[str, Any]) -> None:
-        """Take on a checkpoint's state, and give the env its own if there is one."""
-        resized = content["env"]["num_envs"] != self.num_envs
-        self.seed, self.steps, self._saved_env = content["seed"], content["steps"], content["env"]
-        purpose = f"learning from step {self.steps}"
-        self._stream = Stream(seeding.derive(self.seed, purpose, ranks.rank()), self.device)
-        state.restore(self.policy, content["policy"], self.device, resized=resized)
-        if content["training"] is None:
-            self._notice = "This checkpoint held the policy alone. All else starts afresh."
-            return
-        saved = content["training"][ranks.rank() % len(content["training"])]
-        if len(content["training"]) != ranks.world_size():
-            self._notice = (
-                f"This agent was trained by {len(content['training'])} processes, and goes on with "
-                f"{ranks.world_size()}, so it will differ from an unbroken run."
-            )
-        if ranks.rank() >= len(content["training"]):  # a new rank must not repeat another's steps
-            saved = saved | {"env": None, "random": {}}
-        for name, value in saved["attributes"].items():
-            if name in self._own or hasattr(Agent, name):
-                raise ValueError(f"it sets the reserved attribute {name!r}")
-            current = getattr(self, name, None)
-            setattr(self, name, state.restore(current, value, self.device, resized=resized))
-        for kind in self._stream.states.keys() & saved["random"].keys():
-            self._stream.states[kind] = saved["random"][kind]
-        self._compiler.calls, self._seconds = saved["calls"], saved["seconds"]
-        self._episodes, self._env_state = saved["episodes"], saved["env"]
-        self._recent.clear()
-        self._recent.extend(saved["recent"])
-        self._take_inventory()
-
     def _attach(self, env: Env) -> None:
         """Train in `env` from now on, from the saved env's state if it is the same env."""
         self.accept(env)

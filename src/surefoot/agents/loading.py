@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 import surefoot.agents.shipped  # noqa: F401
-from surefoot.agents import checkpoint
+from surefoot.agents import checkpoint, state
 from surefoot.agents.agent import AGENTS, Agent
 from surefoot.agents.replay import ReplayBuffer
+from surefoot.agents.streams import Stream
 from surefoot.bridge import host
-from surefoot.core import spaces, tree
+from surefoot.core import ranks, seeding, spaces, tree
 from surefoot.core.errors import CheckpointError, TooLargeError, brief
 from surefoot.envs.env import Env
 
@@ -65,6 +66,38 @@ def load(
     return agent
 
 
+def restore(agent: Agent, content: dict[str, Any]) -> None:
+    """Give an agent a checkpoint's state. The env's part waits in it for `_attach`."""
+    resized = content["env"]["num_envs"] != agent.num_envs
+    agent.seed, agent.steps, agent._saved_env = content["seed"], content["steps"], content["env"]
+    purpose = f"learning from step {agent.steps}"
+    agent._stream = Stream(seeding.derive(agent.seed, purpose, ranks.rank()), agent.device)
+    state.restore(agent.policy, content["policy"], agent.device, resized=resized)
+    if content["training"] is None:
+        agent._notice = "This checkpoint held the policy alone. All else starts afresh."
+        return
+    saved = content["training"][ranks.rank() % len(content["training"])]
+    if len(content["training"]) != ranks.world_size():
+        agent._notice = (
+            f"This agent was trained by {len(content['training'])} processes, and goes on with "
+            f"{ranks.world_size()}, so it will differ from an unbroken run."
+        )
+    if ranks.rank() >= len(content["training"]):  # a new rank must not repeat another's steps
+        saved = saved | {"env": None, "random": {}}
+    for name, value in saved["attributes"].items():
+        if name in agent._own or hasattr(Agent, name):
+            raise ValueError(f"it sets the reserved attribute {name!r}")
+        current = getattr(agent, name, None)
+        setattr(agent, name, state.restore(current, value, agent.device, resized=resized))
+    for kind in agent._stream.states.keys() & saved["random"].keys():
+        agent._stream.states[kind] = saved["random"][kind]
+    agent._compiler.calls, agent._seconds = saved["calls"], saved["seconds"]
+    agent._episodes, agent._env_state = saved["episodes"], saved["env"]
+    agent._recent.clear()
+    agent._recent.extend(saved["recent"])
+    agent._take_inventory()
+
+
 def _rebuild(
     path: checkpoint.PathLike,
     content: dict[str, Any],
@@ -103,13 +136,13 @@ def _rebuild(
         with torch.device("meta") as meta:
             _check_sizes(build(num_envs, meta), content)
     agent = build(env.num_envs if env else num_envs, device)
-    agent._restore(content)
+    restore(agent, content)
     return agent
 
 
 def _check_sizes(empty: Agent, content: dict[str, Any]) -> None:
-    def shapes(state: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: getattr(value, "shape", None) for name, value in state.items()}
+    def shapes(tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: getattr(value, "shape", None) for name, value in tensors.items()}
 
     if shapes(empty.policy.state_dict()) != shapes(content["policy"]):
         raise ValueError("its settings ask for other sizes than its tensors have")

@@ -16,7 +16,7 @@ import torch
 
 from surefoot.agents import checkpoint, distributed
 from surefoot.agents.agent import Agent, Metrics, says_stop
-from surefoot.agents.loading import LATEST
+from surefoot.agents.loading import LATEST, restore
 from surefoot.core import ranks, settings, tree
 from surefoot.core.errors import CheckpointError, ConfigError, brief, notify
 from surefoot.runs import experiment, folder, tables
@@ -138,7 +138,7 @@ def _find_resume(agent: Agent, run: dict[str, Any], path: Path) -> tuple[dict[st
 def _resume(agent: Agent, content: dict[str, Any], path: Path) -> None:
     env = agent.env
     try:
-        agent._restore(content)
+        restore(agent, content)
     except (KeyError, ValueError, RuntimeError) as error:
         raise CheckpointError(
             f"{path} holds a different run: its checkpoint does not fit this agent "

@@ -322,6 +322,14 @@ def test_shac_learns(use_critic):
     assert sf.evaluate(agent.learn(5000), env, 16).mean > -3
 
 
+@pytest.mark.parametrize(("floor", "low", "high"), [(None, 0.0, 0.1), (-1.0, 0.25, 0.4)])
+def test_shacs_noise_stays_above_its_floor(floor, low, high):
+    env = sf.make(Pendulum(), 2, seed=0, requires_grad=True)
+    agent = small("SHAC", env, log_std_init=-4.0, log_std_min=floor).learn(16)
+    actions = agent.predict(env.reset()[:1].detach().expand(500, -1), deterministic=False)
+    assert low < actions.std() < high
+
+
 def test_shac_says_why_it_cannot_use_an_env():
     for env in (sf.make("Pendulum-v1"), sf.make(Pendulum())):
         with pytest.raises(sf.ConfigError, match="requires_grad=True"):

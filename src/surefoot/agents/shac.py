@@ -41,6 +41,7 @@ class SHACConfig(AgentConfig):
     adam_beta1: float = setting(0.7, "The decay of Adam's mean.", at_least=0, at_most=0.9999)
     adam_beta2: float = setting(0.95, "The decay of Adam's variance.", at_least=0, at_most=0.99999)
     log_std_init: float = setting(-1.0, "The log std of the exploration noise, at the start.")
+    log_std_min: float | None = setting(None, "The least that it can fall to.", at_most=2)
 
 
 def actor_loss(
@@ -86,6 +87,7 @@ class SHAC(Agent):
             activation=config.activation,
             squash=True,
             log_std_init=config.log_std_init,
+            log_std_min=config.log_std_min,
         )
         self.policy = Policy(
             space, self.action_space, actor, normalize_observations=config.normalize_observations

@@ -33,6 +33,7 @@ class Actor(nn.Module):
         hidden: The sizes of the layers between the encoder and the output.
         squash: Pass the Gaussian through tanh and let its spread depend on the state, as in SAC.
         log_std_init: Where the spread starts, on average.
+        log_std_min: The least that the spread can fall to.
         sde_slots: Explore with gSDE (arXiv 2005.05719), with a noise matrix for this many slots.
         members: Be this many independent actors, whose distributions are `[members, B, A]`.
     """
@@ -48,16 +49,19 @@ class Actor(nn.Module):
         activation: Activation = "tanh",
         squash: bool = False,
         log_std_init: float = 0.0,
+        log_std_min: float | None = None,
         sde_slots: int | None = None,
         members: int | None = None,
     ) -> None:
         super().__init__()
         self.encoder, self.squash, self.sde = encoder, squash, sde_slots is not None
-        self.continuous = isinstance(action_space, Box)
+        self.continuous, self.log_std_min = isinstance(action_space, Box), log_std_min
         self.sizes: list[int] | None = None
         size = outputs = ActionMap(action_space).size
         if not self.continuous and (squash or self.sde):
             raise ConfigError(f"gSDE and tanh squashing need Box actions, not {action_space}.")
+        if log_std_min is not None and (self.sde or not self.continuous):
+            raise ConfigError("log_std_min needs Box actions without gSDE. Leave it out.")
         if not self.continuous and not isinstance(action_space, MultiBinary):
             low, high = spaces.integer_range(action_space)
             self.sizes = [int(count) + 1 for count in (high - low).ravel()]
@@ -85,6 +89,8 @@ class Actor(nn.Module):
             log_std = self._sde_log_std(features if self.squash else features.detach())
         else:
             mean, log_std = output.chunk(2, -1) if self.squash else (output, self.log_std)
+        if self.log_std_min is not None:
+            log_std = log_std.clamp(min=self.log_std_min)
         return SquashedGaussian(mean, log_std) if self.squash else Gaussian(mean, log_std)
 
     def explore(self, obs: Tree) -> Tensor:

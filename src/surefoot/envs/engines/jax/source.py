@@ -55,7 +55,8 @@ class Source(ABC):
         if not callable(value := attribute(layers[0], name)):
             return value, {}
         before = []
-        for stored in map(vars, layers):  # what it changes in place must not be the user's
+        for layer in layers:
+            stored = layer.__dict__  # what it changes in place must not be the user's
             stored.update({k: copy.deepcopy(x) for k, x in stored.items() if _is_container(x)})
             before.append({key: (x, _content(x)) for key, x in stored.items()})
         result = value(*args, **kwargs)

@@ -15,10 +15,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-EVALUATION_SEED = 10_000
 
-
-def train_and_score(job: str, seed: int, episodes: int, out: Path) -> dict[str, float]:
+def train_and_score(
+    job: str, seed: int, episodes: int, out: Path, evaluation_seed: int = 10_000
+) -> dict[str, float]:
     start = time.perf_counter()
 
     import surefoot as sf
@@ -35,7 +35,7 @@ def train_and_score(job: str, seed: int, episodes: int, out: Path) -> dict[str, 
     engine = agent.env.engine if "/" in task else "serial"
     changes = {"engine": engine, "workers": None, "requires_grad": False}
     with experiment.build_env(run, num_envs=min(episodes, 50), **changes) as env:
-        score = sf.evaluate(agent, env, episodes, seed=EVALUATION_SEED).mean
+        score = sf.evaluate(agent, env, episodes, seed=evaluation_seed).mean
     return {"return": score, "steps": agent.steps, "seconds": seconds}
 
 

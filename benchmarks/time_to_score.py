@@ -22,6 +22,8 @@ from benchmarks.harness import Work, race
 from benchmarks.learning import train_and_score
 from benchmarks.training import peer_work
 
+SEEDS, EVALUATION_SEED = [3, 4, 5], 20_000
+"""Kept out of tuning, which uses the defaults of `benchmarks.learning`, and seed 100."""
 ZOO_STEPS = 1_000_000
 ZOO = {
     "HalfCheetah-v5": (5819, 512, 64, 20, 256),
@@ -65,7 +67,7 @@ def in_a_cold_process(fn: Callable[..., Any], *args: Any) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(ZOO))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--out", type=Path, default=Path("runs", time.strftime("zoo-%m%d-%H%M%S")))
     args = parser.parse_args()
     if unknown := set(args.tasks) - set(ZOO):
@@ -77,7 +79,8 @@ def main() -> None:
     for task in args.tasks or ZOO:
         runs, rates = [], []
         for seed in args.seeds:
-            runs.append(in_a_cold_process(train_and_score, f"ppo:{task}", seed, 50, args.out))
+            job = (f"ppo:{task}", seed, 50, args.out, EVALUATION_SEED)
+            runs.append(in_a_cold_process(train_and_score, *job))
             rates += race({"Zoo": partial(zoo_recipe, task)}, 3)["Zoo"].rates
         returns, seconds = ([run[key] for run in runs] for key in ("return", "seconds"))
         theirs = ZOO_STEPS / statistics.median(rates)

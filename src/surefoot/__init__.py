@@ -3,9 +3,10 @@
 Names load on first use, so that importing this costs nothing and pulls in no optional package.
 """
 
-import importlib
 import os
 from typing import TYPE_CHECKING, Any
+
+from surefoot.core import imports as _imports
 
 __version__ = "0.1.0"
 
@@ -21,9 +22,9 @@ _SUBMODULES = ("adapters", "bridge", "nn", "testing", "transforms", "tree")
 
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
-        return importlib.import_module(f"surefoot.{name}")
+        return _imports.load(f"surefoot.{name}")
     if name == "__all__" or not name.startswith("_"):
-        public = importlib.import_module("surefoot._public")
+        public = _imports.load("surefoot._public")
         if name == "__all__" or name in public.__all__:
             return getattr(public, name)
     raise AttributeError(f"module 'surefoot' has no attribute {name!r}")

@@ -6,9 +6,9 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from agents import ON_ANY_ENGINE, small
 from doubles import Match, counters, faulty
 from helpers import assert_same, weights, zeros
+from small_agents import ON_ANY_ENGINE, small
 
 import surefoot as sf
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from agents import small
 from helpers import assert_same
+from small_agents import small
 
 import surefoot as sf
 from surefoot.bridge import jax_setup

@@ -1,7 +1,7 @@
 import pytest
 import torch
-from agents import small
 from helpers import assert_same
+from small_agents import small
 
 import surefoot as sf
 from surefoot.tasks import barkour

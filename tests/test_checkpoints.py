@@ -8,11 +8,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from agents import ON_ANY_ENGINE, small
 from doubles import Match
 from helpers import assert_same, weights
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from small_agents import ON_ANY_ENGINE, small
 
 import surefoot as sf
 from surefoot.agents import checkpoint

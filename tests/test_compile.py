@@ -1,9 +1,9 @@
 import pytest
 import torch
-from agents import small
 from helpers import assert_same, weights
 from hypothesis import given
 from hypothesis import strategies as st
+from small_agents import small
 
 import surefoot as sf
 from surefoot.agents import compiler, matmul

@@ -5,10 +5,10 @@ import pickle
 import gymnasium as gym
 import pytest
 import torch
-from agents import ON_ANY_ENGINE, small
 from doubles import Match, counters
 from helpers import assert_same, weights
 from jax_doubles import Pendulum
+from small_agents import ON_ANY_ENGINE, small
 
 import surefoot as sf
 

@@ -7,15 +7,15 @@ import sys
 from pathlib import Path
 
 import torch
-from helpers import assert_same, weights
+from helpers import SUPPORT, assert_same, weights
 
 import surefoot as sf
 from surefoot.runs.metrics import read_rows
 
 EVERY_AGENT = """
 import os, torch, surefoot as sf
-from agents import small
-from helpers import weights
+from small_agents import small
+from helpers import SUPPORT, weights
 from jax_doubles import Pendulum
 rank, results = os.environ["RANK"], {}
 for name in ["PPO", "SAC", "Sunrise", "SHAC"]:
@@ -34,7 +34,7 @@ torch.save(results, f"rank{rank}.pt")
 
 KILLED = """
 import os, signal, sys, surefoot as sf
-from agents import small
+from small_agents import small
 def maybe_die(metrics):
     first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
     if sys.argv[1] == "killed" and first and os.environ["RANK"] == "1" and metrics["steps"] == 160:
@@ -61,7 +61,7 @@ def torchrun(*arguments):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {
         **os.environ,
-        "PYTHONPATH": str(Path(__file__).parent),
+        "PYTHONPATH": str(SUPPORT),
         "GLOO_SOCKET_IFNAME": loopback,
     }
     result = subprocess.run(

@@ -23,7 +23,13 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def scripts():
+    """Today's examples, and each release's as they were written. Equal ones run once."""
+    paths = [*ROOT.glob("tests/release/*/examples/*.py"), *ROOT.glob("examples/*.py")]
+    return sorted({path.read_text(): path for path in paths}.values())
+
+
+@pytest.mark.parametrize("path", scripts(), ids=lambda path: str(path.relative_to(ROOT)))
 def test_example(path, monkeypatch, capsys):
     arguments, expected = EXAMPLES[path.name]
     monkeypatch.setattr(sys, "argv", [path.name, *arguments])

@@ -5,16 +5,15 @@ import gc
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from agents import small
-from helpers import assert_same, weights, zeros
+from helpers import SUPPORT, assert_same, weights, zeros
 from jax_doubles import JaxCounter, Pendulum, Root, State
+from small_agents import small
 
 import surefoot as sf
 from surefoot.agents.shac import actor_loss
@@ -286,7 +285,7 @@ def test_a_second_process_finds_the_programs_on_disk(tmp_path):
     environment = {
         **os.environ,
         "XDG_CACHE_HOME": str(tmp_path),
-        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path]),
+        "PYTHONPATH": os.pathsep.join([str(SUPPORT), *sys.path]),
     }
     first, second = (
         subprocess.run(

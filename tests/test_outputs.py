@@ -10,9 +10,9 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from agents import small
 from doubles import Counter, Match
-from robots import Sled
+from sled import Sled
+from small_agents import small
 
 import surefoot as sf
 from surefoot.cli import doctor

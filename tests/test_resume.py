@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import torch
-from agents import ON_ANY_ENGINE, small
-from helpers import assert_same, weights
+from helpers import SUPPORT, assert_same, weights
 from jax_doubles import Pendulum
+from small_agents import ON_ANY_ENGINE, small
 
 import surefoot as sf
 
@@ -33,7 +33,7 @@ def test_another_process_ends_with_the_same_weights():
             agent = small(name, env, lr_schedule="linear", schedule_steps=1000).learn(96)
             agent.save(f"{name}-{engine}")
             unbroken[name, engine] = weights(agent.learn(96))
-    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(SUPPORT)}
     subprocess.run(
         [sys.executable, "-W", "error::UserWarning", __file__], check=True, env=environment
     )

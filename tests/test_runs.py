@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 import pytest
-from agents import small
 from helpers import assert_same, weights
+from small_agents import small
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import surefoot as sf

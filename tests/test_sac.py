@@ -2,10 +2,10 @@ import math
 
 import pytest
 import torch
-from agents import small
 from doubles import Match
 from gymnasium.spaces import Box
 from helpers import assert_same, weights
+from small_agents import small
 
 import surefoot as sf
 from surefoot.agents import sac, sunrise

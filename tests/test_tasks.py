@@ -5,9 +5,9 @@ import mujoco
 import numpy as np
 import pytest
 import torch
-from agents import small
 from helpers import assert_same
-from robots import Sled
+from sled import Sled
+from small_agents import small
 
 import surefoot as sf
 from surefoot.envs.engines.jax.constants import Constants

@@ -1,8 +1,13 @@
 """Comparing trees of tensors."""
 
+from pathlib import Path
+
 import torch
 
 import surefoot as sf
+
+SUPPORT = Path(__file__).parent
+"""What a subprocess needs on its PYTHONPATH to import these helpers."""
 
 
 def zeros(env):

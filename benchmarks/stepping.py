@@ -60,7 +60,7 @@ def bare_barkour(steps: int, num_envs: int) -> Work:
     from gymnasium.spaces import Box
     from mujoco.batch import Batch
 
-    from surefoot.tasks.barkour import Barkour
+    from surefoot.robots.barkour import Barkour
 
     model = Barkour().model
     batch = Batch(model, num_envs)

@@ -53,7 +53,7 @@ def sac_products(steps: int, device: str) -> Work:
     import torch
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    from surefoot.agents import matmul
+    from surefoot.compiling.cpu import matmul
 
     agent = _filled("SAC", device, compile=False)
     products = (torch.ops.aten.bmm.default, torch.ops.aten.mm.default)

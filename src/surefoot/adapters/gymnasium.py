@@ -9,8 +9,8 @@ from gymnasium.vector.utils import batch_space
 from surefoot.bridge.host import to_host
 from surefoot.core import settings, tree
 from surefoot.core.records import Step
+from surefoot.engines.episodes import select
 from surefoot.envs.env import Env
-from surefoot.envs.episodes import select
 
 
 class GymnasiumEnv(VectorEnv):

@@ -1,1 +1,1 @@
-"""Algorithms, and what they share."""
+"""`Agent`, its training state, and what algorithms share."""

@@ -17,12 +17,12 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from surefoot import __version__
-from surefoot.agents import checkpoint, distributed, state, threads
-from surefoot.agents.compiler import Compiler
+from surefoot.agents import distributed, state, threads
 from surefoot.agents.config import AgentConfig
 from surefoot.agents.prediction import predict
-from surefoot.agents.streams import Stream
 from surefoot.bridge import host
+from surefoot.checkpoints import file as checkpoint
+from surefoot.compiling.compiler import Compiler
 from surefoot.core import ranks, seeding, settings, spaces, tree
 from surefoot.core.errors import ConfigError, DeviceError, warn
 from surefoot.core.records import Act, Rollout
@@ -30,7 +30,8 @@ from surefoot.core.tree import Tree
 from surefoot.envs import description
 from surefoot.envs.env import Env, PolicyFn
 from surefoot.envs.make import make
-from surefoot.nn import Adam, Encoder, parallel
+from surefoot.nn import Adam, Encoder, across_ranks
+from surefoot.nn.streams import Stream
 
 Metrics = dict[str, float]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -134,7 +135,7 @@ class Agent(ABC):
         mode = contextlib.nullcontext() if grad else self.inference()
         with mode, threads.suited_to(self._inventory.weight * env.num_envs // 2):
             rollout = env.rollout(steps, acting)
-        self.steps += steps * env.num_envs * parallel.processes()
+        self.steps += steps * env.num_envs * across_ranks.processes()
         done = host.to_host(rollout.done)
         if done.any():
             done &= ~host.to_host(rollout.info["diverged"])
@@ -213,7 +214,7 @@ class Agent(ABC):
         if training_state:
             self._join()
             own = self._training_state()
-            if parallel.processes() > 1:  # a pickle takes a view's whole storage, on its device
+            if across_ranks.processes() > 1:  # a pickle takes a view's whole storage, on its device
                 own = tree.map(lambda x: x.cpu().clone() if isinstance(x, Tensor) else x, own)
             content["training"] = distributed.to_first(own)
         if ranks.rank() == 0:
@@ -327,7 +328,7 @@ class Agent(ABC):
         """Episodes of one length stay in step, so a short rollout sees only one phase of them and
         the policy forgets the others. Restart the slots whose turn comes in the next `steps`."""
         span = self.config.stagger_steps
-        taken = self.steps // (self.num_envs * parallel.processes())
+        taken = self.steps // (self.num_envs * across_ranks.processes())
         if 0 < taken < span:
             turns = np.arange(self.num_envs) * span // self.num_envs
             due = (taken <= turns) & (turns < taken + steps)

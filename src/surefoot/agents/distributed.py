@@ -1,6 +1,6 @@
 """Data parallelism: under `torchrun`, every process runs the same script and they learn as one.
 
-Gradients and statistics are summed where they are computed (see `nn.parallel`). This module
+Gradients and statistics are summed where they are computed (see `nn.across_ranks`). This module
 starts the group and carries the rest.
 """
 
@@ -15,7 +15,8 @@ import torch.distributed as dist
 
 from surefoot.core import ranks
 
-_TIMEOUT = datetime.timedelta(seconds=ranks.STALL_SECONDS)
+_TIMEOUT = datetime.timedelta(minutes=10)
+"""How long a process waits for one that has stalled. One that dies is noticed at once."""
 
 
 def join(device: torch.device) -> None:

@@ -10,7 +10,6 @@ from torch import nn
 
 from surefoot.agents.agent import Agent
 from surefoot.agents.prediction import device_of
-from surefoot.agents.streams import Stream
 from surefoot.bridge import host
 from surefoot.core import seeding
 from surefoot.core.errors import ConfigError, warn
@@ -19,6 +18,7 @@ from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
 from surefoot.envs.env import Env, PolicyFn
 from surefoot.nn import Policy
+from surefoot.nn.streams import Stream
 
 _SUSPICIOUSLY_LONG = 100_000
 

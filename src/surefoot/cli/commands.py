@@ -7,19 +7,19 @@ from typing import Any
 
 from surefoot.agents.agent import Agent
 from surefoot.agents.evaluation import evaluate
-from surefoot.agents.loading import LATEST, load
-from surefoot.agents.shipped import SHIPPED
+from surefoot.algorithms import SHIPPED
 from surefoot.cli.doctor import doctor
 from surefoot.cli.flags import read_env_kwargs
 from surefoot.core import ranks
 from surefoot.core.errors import ConfigError
 from surefoot.core.settings import whole_number
+from surefoot.deploy.export import export
+from surefoot.deploy.video import record_video
 from surefoot.envs import catalog, description
 from surefoot.envs.env import Env
 from surefoot.runs import experiment, folder, plots, tables
-from surefoot.runs.export import export
+from surefoot.runs.loading import LATEST, load
 from surefoot.runs.training import run_in_folder
-from surefoot.runs.video import record_video
 
 
 def train(config: str | None = None, **flags: Any) -> None:

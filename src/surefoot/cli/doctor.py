@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 import torch
 
 from surefoot import __version__, bridge
-from surefoot.agents import graphs
 from surefoot.bridge import host, jax_setup
+from surefoot.compiling import graphs
 from surefoot.core import ranks
 from surefoot.core.errors import DependencyError, SurefootError, brief
-from surefoot.envs import rendering
+from surefoot.engines import rendering
 
 _CORE = ("torch", "numpy", "gymnasium", "mujoco", "safetensors")
 _EXTRAS = {

@@ -2,14 +2,13 @@
 
 import contextlib
 import difflib
+import importlib
 import logging
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
-
-from surefoot.core import imports
 
 
 class SurefootError(Exception):
@@ -79,7 +78,7 @@ def suggest(name: object, known: Iterable[str], otherwise: str | None = None) ->
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
-        return imports.load(module)
+        return importlib.import_module(module)
     except ImportError as error:
         raise DependencyError(
             f"This needs {module}, which cannot be imported ({error}). "

@@ -2,9 +2,6 @@
 
 import os
 
-STALL_SECONDS = 600
-"""How long a process waits for one that has stalled. One that dies is noticed at once."""
-
 
 def rank() -> int:
     return int(os.environ.get("RANK", 0)) if world_size() > 1 else 0

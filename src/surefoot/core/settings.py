@@ -35,11 +35,28 @@ def setting(
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def read_setting(
+    name: str,
+    value: object,
+    kind: Any,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+) -> Any:
+    """An argument as a config's field would be read: converted to the type `kind`, and checked.
+
+    A wrong value raises a `ConfigError` that says what `name` must be.
+    """
+    converted = coerce(name, value, kind)
+    for item in converted if isinstance(converted, tuple) else [converted]:
+        _check_bounds(name, item, {"at_least": at_least, "above": above, "at_most": at_most})
+    return converted
+
+
 def whole_number(name: str, value: Any, at_least: int) -> int:
     """Read `1000000`, `1e6`, `"1_000_000"` or `"1M"`, and check it."""
-    number = coerce(name, value, int)
-    _check_bounds(name, number, {"at_least": at_least})
-    return int(number)
+    return read_setting(name, value, int, at_least=at_least)
 
 
 def coerce(name: str, value: Any, kind: Any) -> Any:
@@ -54,9 +71,8 @@ def validate(config: Any) -> None:
     """Convert and check every field of a frozen dataclass, in place."""
     kinds = field_types(config.__class__)
     for field in dataclasses.fields(config):
-        value = coerce(field.name, getattr(config, field.name), kinds[field.name])
-        for item in value if isinstance(value, tuple) else [value]:
-            _check_bounds(field.name, item, field.metadata)
+        bounds = {relation: field.metadata.get(relation) for relation in _BOUNDS}
+        value = read_setting(field.name, getattr(config, field.name), kinds[field.name], **bounds)
         object.__setattr__(config, field.name, value)
 
 

@@ -76,8 +76,8 @@ def zeros(space: Space, count: int) -> Tree:
     return tree.map(lambda leaf: np.zeros((count, *leaf.shape), leaf.dtype), as_tree(space))
 
 
-def nbytes(space: Space) -> int:
-    """The size of one value."""
+def space_nbytes(space: Space) -> int:
+    """The bytes that one value of a space takes."""
     return sum(leaf.nbytes for leaf in tree.leaves(zeros(space, 1)))
 
 

@@ -1,1 +1,1 @@
-"""Batched environments, their engines and their transforms."""
+"""Batched environments in tensors: `Env`, `make` and transforms."""

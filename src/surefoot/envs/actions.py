@@ -10,7 +10,7 @@ from surefoot.bridge.host import to_host
 from surefoot.core import spaces
 from surefoot.core.errors import ActionError
 from surefoot.core.tree import Tree
-from surefoot.envs.episodes import NUMPY
+from surefoot.engines.episodes import NUMPY
 
 NON_FINITE = (
     "The action for slot {slot} holds NaN or infinity. Look for the cause in the policy: its "

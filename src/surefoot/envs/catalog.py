@@ -10,7 +10,7 @@ from surefoot.envs import gymnasium_ids, jax_names
 from surefoot.tasks import gymnasium_v5
 from surefoot.tasks.task import Task
 
-_SHIPPED = {"surefoot/Barkour": "surefoot.tasks.barkour:Barkour"}
+_SHIPPED = {"surefoot/Barkour": "surefoot.robots.barkour:Barkour"}
 
 
 def tasks() -> dict[str, tuple[str, ...]]:

@@ -18,7 +18,8 @@ from surefoot.core.memory import require_memory
 from surefoot.core.records import Act, Rollout, Step
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
-from surefoot.envs import actions, infos
+from surefoot.engines import infos
+from surefoot.envs import actions
 
 PolicyFn = Callable[[Tree], Tree | Act]
 
@@ -98,7 +99,7 @@ class Env(ABC):
         """Take `steps` steps from where the env stands. Without a policy, actions are random."""
         steps = whole_number("steps", steps, 1)
         require_memory(
-            4 * steps * self.num_envs * spaces.nbytes(self.observation_space),
+            4 * steps * self.num_envs * spaces.space_nbytes(self.observation_space),
             f"A rollout of {steps:,} steps of {self.num_envs:,} envs",
             "Take fewer steps at a time.",
             host.capacity(self.device),

@@ -14,12 +14,12 @@ from surefoot.bridge.jax_setup import cache_compilations, import_jax, import_sim
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.memory import require_memory
 from surefoot.core.settings import coerce, whole_number
+from surefoot.engines.parallel.pool import WorkerPool
+from surefoot.engines.runner import Runner
+from surefoot.engines.serial import Factory, GymSimulator
 from surefoot.envs import catalog, description, gymnasium_ids, jax_names
-from surefoot.envs.engines.host import HostEnv
-from surefoot.envs.engines.parallel import WorkerPool
-from surefoot.envs.engines.runner import Runner
-from surefoot.envs.engines.serial import Factory, GymSimulator
 from surefoot.envs.env import Env
+from surefoot.envs.host import HostEnv
 from surefoot.tasks import gymnasium_v5
 from surefoot.tasks.task import Task
 
@@ -210,7 +210,7 @@ def _from_factories(
 
 
 def _from_task(task: Task, request: _Request) -> Env:
-    from surefoot.envs.engines.native import NativeSimulator
+    from surefoot.engines.native import NativeSimulator
     from surefoot.tasks.compiled import CompiledTask
     from surefoot.tasks.randomizer import Randomizer
 
@@ -232,7 +232,7 @@ def _from_task(task: Task, request: _Request) -> Env:
         randomizer = Randomizer(how, compiled.model, engine)
     if engine == "jax":
         import_simulator("mujoco.mjx")
-        from surefoot.envs.engines.jax.mjx_task import TaskSource
+        from surefoot.engines.jax.mjx_task import TaskSource
 
         return _on_jax(TaskSource(compiled, randomizer), request)
     simulator = NativeSimulator(compiled, request.num_envs, request.workers, randomizer)
@@ -244,13 +244,13 @@ def _from_jax_env(env: Any, request: _Request, randomize: Any) -> Env:
     request.choose("jax", ("jax",))
     import_jax()
     cache_compilations()
-    from surefoot.envs.engines.jax.brax_style import BraxStyleSource
+    from surefoot.engines.jax.brax_style import BraxStyleSource
 
     return _on_jax(BraxStyleSource(env, randomize), request)
 
 
 def _on_jax(source: Any, request: _Request) -> Env:
-    from surefoot.envs.engines.jax.env import JaxEnv
+    from surefoot.envs.jax_env import JaxEnv
 
     return JaxEnv(
         source,

@@ -19,9 +19,9 @@ from surefoot.core.errors import CheckpointError, ConfigError
 from surefoot.core.records import Step
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
+from surefoot.engines.episodes import select
 from surefoot.envs import actions
 from surefoot.envs.env import Env
-from surefoot.envs.episodes import select
 
 
 class Transform(Env):

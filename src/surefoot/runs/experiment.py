@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.agents.agent import AGENTS, Agent
-from surefoot.agents.shipped import SHIPPED
+from surefoot.algorithms import SHIPPED
 from surefoot.core import settings
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.envs.env import Env

@@ -14,12 +14,13 @@ from typing import Any
 
 import torch
 
-from surefoot.agents import checkpoint, distributed
+from surefoot.agents import distributed
 from surefoot.agents.agent import Agent, Metrics, says_stop
-from surefoot.agents.loading import LATEST, restore
+from surefoot.checkpoints import file as checkpoint
 from surefoot.core import ranks, settings, tree
 from surefoot.core.errors import CheckpointError, ConfigError, brief, notify
 from surefoot.runs import experiment, folder, tables
+from surefoot.runs.loading import LATEST, restore
 from surefoot.runs.metrics import MetricsLog
 from surefoot.runs.plots import plot
 from surefoot.runs.progress import Progress

@@ -13,8 +13,8 @@ from surefoot.core import spaces, tree
 from surefoot.core.errors import ActionError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
+from surefoot.engines.episodes import select
 from surefoot.envs.env import Env
-from surefoot.envs.episodes import select
 from surefoot.envs.make import make
 
 

@@ -1,0 +1,95 @@
+"""The public names, for editors and type checkers. At run time `__init__` loads each lazily."""
+
+from surefoot import adapters, bridge, nn, testing, transforms, tree
+from surefoot.agents.agent import Agent
+from surefoot.agents.config import AgentConfig
+from surefoot.agents.estimators import gae
+from surefoot.agents.evaluation import Evaluation, evaluate
+from surefoot.agents.replay import ReplayBuffer, Transitions
+from surefoot.algorithms.ppo import PPO, PPOConfig
+from surefoot.algorithms.sac import SAC, SACConfig
+from surefoot.algorithms.shac import SHAC, SHACConfig
+from surefoot.algorithms.sunrise import Sunrise, SunriseConfig
+from surefoot.bridge.host import best_device
+from surefoot.core.errors import (
+    ActionError,
+    CheckpointError,
+    ConfigError,
+    DependencyError,
+    DeviceError,
+    SimulatorError,
+    SurefootError,
+    SurefootWarning,
+    TooLargeError,
+)
+from surefoot.core.randomization import Offset, Scale, Uniform
+from surefoot.core.records import Act, Rollout, Step
+from surefoot.core.settings import read_setting, setting
+from surefoot.core.spaces import space_nbytes
+from surefoot.core.tree import Tree
+from surefoot.deploy.export import export
+from surefoot.deploy.video import record_video
+from surefoot.envs.env import Env
+from surefoot.envs.make import make
+from surefoot.runs.loading import load
+from surefoot.runs.plots import plot
+from surefoot.runs.training import train
+from surefoot.tasks.task import Array, Control, Memory, Outcome, Sim, Start, Task
+
+__all__ = [
+    "PPO",
+    "SAC",
+    "SHAC",
+    "Act",
+    "ActionError",
+    "Agent",
+    "AgentConfig",
+    "Array",
+    "CheckpointError",
+    "ConfigError",
+    "Control",
+    "DependencyError",
+    "DeviceError",
+    "Env",
+    "Evaluation",
+    "Memory",
+    "Offset",
+    "Outcome",
+    "PPOConfig",
+    "ReplayBuffer",
+    "Rollout",
+    "SACConfig",
+    "SHACConfig",
+    "Scale",
+    "Sim",
+    "SimulatorError",
+    "Start",
+    "Step",
+    "Sunrise",
+    "SunriseConfig",
+    "SurefootError",
+    "SurefootWarning",
+    "Task",
+    "TooLargeError",
+    "Transitions",
+    "Tree",
+    "Uniform",
+    "adapters",
+    "best_device",
+    "bridge",
+    "evaluate",
+    "export",
+    "gae",
+    "load",
+    "make",
+    "nn",
+    "plot",
+    "read_setting",
+    "record_video",
+    "setting",
+    "space_nbytes",
+    "testing",
+    "train",
+    "transforms",
+    "tree",
+]

@@ -1,0 +1,240 @@
+"""Proximal policy optimisation (Schulman et al., arXiv 1707.06347)."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.agents.agent import Agent
+from surefoot.agents.config import AgentConfig
+from surefoot.agents.estimators import gae
+from surefoot.bridge.host import capacity
+from surefoot.core import spaces, tree
+from surefoot.core.errors import ConfigError
+from surefoot.core.memory import require_memory
+from surefoot.core.records import Act, Rollout
+from surefoot.core.settings import setting
+from surefoot.core.tree import Tree
+from surefoot.nn import Actor, Adam, Encoder, Policy, RewardNormalizer, across_ranks, mlp
+from surefoot.nn.layers import init_orthogonal
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(AgentConfig):
+    """PPO's settings. An iteration collects `n_steps * num_envs` steps and learns from them."""
+
+    n_steps: int = setting(128, "Steps that each slot takes in an iteration.", above=0)
+    batch_size: int = setting(256, "Steps in a minibatch, or all if there are fewer.", at_least=2)
+    n_epochs: int = setting(10, "Passes over an iteration's steps.", above=0)
+    gae_lambda: float = setting(0.95, "GAE's trace decay.", at_least=0, at_most=1)
+    clip_range: float = setting(0.2, "How far the probability ratio may move from 1.", above=0)
+    clip_range_vf: float | None = setting(None, "How far a value may move, if set.", above=0)
+    ent_coef: float = setting(0.0, "The weight of the entropy bonus.", at_least=0)
+    vf_coef: float = setting(0.5, "The weight of the value loss.", at_least=0)
+    max_grad_norm: float | None = setting(0.5, "Gradients are scaled down to this norm.", above=0)
+    target_kl: float | None = setting(None, "End an iteration at 1.5 times this KL.", above=0)
+    lr_schedule: Literal["constant", "linear", "adaptive"] = setting(  # type: ignore[assignment]
+        "constant", "'linear' falls to 0 at schedule_steps; 'adaptive' follows desired_kl."
+    )
+    desired_kl: float = setting(0.02, "The KL an iteration that 'adaptive' aims for.", above=0)
+    normalize_advantage: bool = setting(True, "Standardise advantages in each minibatch.")
+    normalize_rewards: bool = setting(True, "Divide rewards by the return's running spread.")
+    log_std_init: float = setting(0.0, "The starting log std, where ±1 spans the action bounds.")
+    ortho_init: bool = setting(True, "Start from orthogonal weights and a near-zero output.")
+    use_sde: bool = setting(False, "Explore with state-dependent noise (gSDE).")
+    sde_sample_freq: int = setting(-1, "Steps between noise draws; -1 is n_steps.", at_least=-1)
+
+
+class Batch(NamedTuple):
+    """Steps to learn from, each entry `[B, ...]`, as the policy saw and judged them."""
+
+    obs: Tree
+    action: Tensor
+    log_prob: Tensor
+    value: Tensor
+    advantage: Tensor
+    target: Tensor
+    valid: Tensor
+
+
+def ppo_loss(
+    log_prob: Tensor, entropy: Tensor, value: Tensor, batch: Batch, config: PPOConfig
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The clipped objective and its diagnostics, averaged over the valid steps. All are `[B]`.
+
+    loss = -min(r A, clip(r, 1 - e, 1 + e) A) + vf_coef (V - target)² - ent_coef H,
+    where r = exp(log_prob - the old log_prob).
+    """
+    weight = batch.valid / batch.valid.sum().clamp(min=1)
+
+    def mean(x: Tensor) -> Tensor:
+        return (x * weight).sum()
+
+    advantage = batch.advantage
+    if config.normalize_advantage:
+        advantage = advantage - mean(advantage)
+        advantage = advantage / (mean(advantage.square()).sqrt() + 1e-8)
+    log_ratio = (log_prob - batch.log_prob).clamp(max=20)
+    ratio, clip = log_ratio.exp(), config.clip_range
+    if config.clip_range_vf is not None:
+        value = value.clamp(batch.value - config.clip_range_vf, batch.value + config.clip_range_vf)
+    terms = {
+        "policy_loss": -mean(
+            torch.min(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+        ),
+        "value_loss": mean((value - batch.target).square()),
+        "entropy": mean(entropy),
+        "approx_kl": mean(ratio - 1 - log_ratio),
+        "clip_fraction": mean((ratio - 1).abs() > clip),
+    }
+    loss = terms["policy_loss"] + config.vf_coef * terms["value_loss"]
+    return (loss - config.ent_coef * terms["entropy"] if config.ent_coef else loss), terms
+
+
+class PPO(Agent):
+    """On-policy learning for Box, Discrete, MultiDiscrete and MultiBinary actions."""
+
+    Config = PPOConfig
+    config: PPOConfig
+
+    def build(self, networks: Mapping[str, nn.Module]) -> None:
+        config, space = self.config, self.observation_space
+        rows = config.n_steps * self.num_envs
+        if rows < 2:
+            raise ConfigError("PPO needs at least 2 steps an iteration. Raise n_steps or num_envs.")
+        require_memory(
+            rows * (6 * spaces.space_nbytes(space) + 256) + config.n_steps * 8192,
+            f"An iteration of {config.n_steps:,} steps of {self.num_envs:,} envs",
+            "Lower n_steps or num_envs.",
+            capacity(self.device),
+        )
+        actor = Actor(
+            Encoder(space, config.actor_keys, networks.get("actor")),
+            self.action_space,
+            config.net_arch,
+            activation=config.activation,
+            log_std_init=config.log_std_init,
+            sde_slots=self.num_envs if config.use_sde else None,
+        )
+        self.policy = Policy(
+            space, self.action_space, actor, normalize_observations=config.normalize_observations
+        )
+        encoder = Encoder(space, config.critic_keys, networks.get("critic"))
+        body = mlp(encoder.features, config.net_arch, 1, activation=config.activation)
+        self.critic = nn.Sequential(encoder, body, nn.Flatten(0))
+        if config.ortho_init:
+            ours = [part for part in (actor.encoder, encoder) if part.module is None]
+            init_orthogonal(nn.ModuleList([*ours, actor.body, body]), math.sqrt(2))
+            init_orthogonal(actor.head, 0.01)
+            init_orthogonal(body[-1], 1.0)
+        self.reward_normalizer = RewardNormalizer(self.num_envs, config.gamma)
+        self.optimizer = Adam(
+            [*actor.parameters(), *self.critic.parameters()],
+            config.learning_rate,
+            eps=1e-5,
+            max_grad_norm=config.max_grad_norm,
+        )
+        self._within_kl = torch.ones((), dtype=torch.bool)
+        self._act, self._update = self.compiled(self._explore), self.compiled(self._minimize)
+        self._score = self.compiled(self._evaluate)
+
+    def iterate(self) -> dict[str, Tensor]:
+        config = self.config
+        if config.lr_schedule != "adaptive":
+            self.optimizer.lr.fill_(self.scheduled_rate())
+        rollout = self._collect()
+        with self.inference():
+            data = self._judge(rollout)
+
+        self._within_kl.fill_(True)
+        results = []
+        for _ in range(config.n_epochs):
+            order = torch.randperm(len(data.valid), device=self.device)
+            # A last minibatch of one step has no spread of advantages, so it is left out.
+            parts = [rows for rows in order.split(config.batch_size) if len(rows) > 1]
+            results += [self._update(data, rows) for rows in parts]
+        metrics = {name: torch.stack([result[name] for result in results]) for name in results[0]}
+        metrics["learning_rate"] = self.optimizer.lr.clone()
+        if config.lr_schedule == "adaptive":
+            self._adapt_rate(across_ranks.mean(metrics["approx_kl"][-len(parts) :].mean()))
+
+        # Only now, so that the update saw observations exactly as the acting policy did.
+        self.policy.normalizer.update(rollout.obs, ~rollout.info["diverged"])
+        metrics["explained_variance"] = 1 - data.advantage.var() / data.target.var().clamp(min=1e-8)
+        return metrics
+
+    def _collect(self) -> Rollout:
+        clock = itertools.count()
+
+        def policy(obs: Tree) -> Act:
+            self.policy.actor.resample_noise_at(next(clock), self.config.sde_sample_freq)
+            return self._act(obs)
+
+        return self.collect(self.config.n_steps, policy)
+
+    def _explore(self, obs: Tree) -> Act:
+        action = self.policy.actor.explore(self.policy.normalizer(obs))
+        return Act(self.policy.to_env(action), {"action": action})
+
+    def _judge(self, rollout: Rollout) -> Batch:
+        """Add log-probabilities, values and advantages, in large batches and not step by step."""
+        config, shape = self.config, rollout.reward.shape
+        valid, reward = ~rollout.info["diverged"], rollout.reward
+        if config.normalize_rewards:
+            self.reward_normalizer.update(rollout)
+            reward = self.reward_normalizer(reward)
+
+        def rows(obs: Tree) -> Tree:
+            """Normalised and flat. What a diverged slot saw may be huge, so it is blanked."""
+            flat = tree.map(lambda x: x.flatten(0, 1), self.policy.normalizer(obs))
+            return tree.map(lambda x: x * valid.reshape(-1, *[1] * (x.ndim - 1)), flat)
+
+        obs, final_obs = rows(rollout.obs), rows(rollout.final_obs)
+        action = rollout.extras["action"].flatten(0, 1)
+        size = max(config.batch_size, 2**22 // spaces.space_nbytes(self.observation_space))
+        judged = []
+        for start in range(0, len(action), size):
+            now, then, taken = tree.map(
+                lambda x, i=start: x[i : i + size], (obs, final_obs, action)
+            )
+            judged.append(self._score(now, then, taken))
+        log_prob, value, final_value = (torch.cat(column) for column in zip(*judged, strict=True))
+        advantage, target = gae(
+            reward * config.reward_scale,
+            value.view(shape),
+            final_value.view(shape),
+            rollout.terminated,
+            rollout.done,
+            gamma=config.gamma,
+            gae_lambda=config.gae_lambda,
+            valid=valid,
+        )
+        return Batch(obs, action, log_prob, value, advantage.ravel(), target.ravel(), valid.ravel())
+
+    def _evaluate(self, obs: Tree, final_obs: Tree, action: Tensor) -> tuple[Tensor, ...]:
+        return self.policy.actor(obs).log_prob(action), self.critic(obs), self.critic(final_obs)
+
+    def _minimize(self, data: Batch, rows: Tensor) -> dict[str, Tensor]:
+        batch = tree.map(lambda x: x[rows], data)
+        choice = self.policy.actor(batch.obs)
+        loss, terms = ppo_loss(
+            choice.log_prob(batch.action),
+            choice.entropy(),
+            self.critic(batch.obs),
+            batch,
+            self.config,
+        )
+        terms = tree.map(torch.detach, terms)
+        if self.config.target_kl is not None:
+            self._within_kl &= across_ranks.mean(terms["approx_kl"]) <= 1.5 * self.config.target_kl
+        return terms | {"grad_norm": self.optimizer.minimize(loss, when=self._within_kl)}
+
+    def _adapt_rate(self, kl: Tensor) -> None:
+        """Keep the KL that an iteration ends at within half and 1.5 times `desired_kl`."""
+        rate, desired = self.optimizer.lr, self.config.desired_kl
+        factor = torch.where(kl > 1.5 * desired, 1 / 1.5, torch.where(kl < 0.5 * desired, 1.2, 1.0))
+        rate.copy_((rate * factor).clamp(1e-6, max(1e-2, self.config.learning_rate)))

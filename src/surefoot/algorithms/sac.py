@@ -1,0 +1,244 @@
+"""Soft actor-critic (Haarnoja et al., arXiv 1812.05905).
+
+Tensors carry a leading axis of M members, each with its own actor, critics and temperature. SAC
+has one member, and SUNRISE several.
+"""
+
+import copy
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+from surefoot.agents.agent import Agent
+from surefoot.agents.config import AgentConfig
+from surefoot.agents.replay import ReplayBuffer, Transitions
+from surefoot.bridge.host import capacity
+from surefoot.core import spaces
+from surefoot.core.errors import ConfigError
+from surefoot.core.memory import require_memory
+from surefoot.core.records import Act
+from surefoot.core.settings import setting
+from surefoot.core.tree import Tree
+from surefoot.nn import ActionMap, Actor, Adam, Critics, Encoder, Policy, soft_update
+from surefoot.nn.layers import Activation
+
+
+@dataclass(frozen=True, kw_only=True)
+class SACConfig(AgentConfig):
+    """SAC's settings. An iteration is `train_freq` steps of each slot, then `gradient_steps`."""
+
+    net_arch: tuple[int, ...] = setting((256, 256), "Hidden layer sizes of each network.", above=0)
+    activation: Activation = setting("relu", "The hidden layers' activation.")
+    buffer_size: int = setting(1_000_000, "The transitions that the replay buffer keeps.", above=0)
+    learning_starts: int = setting(100, "Env steps of random actions before updates.", at_least=0)
+    batch_size: int = setting(256, "Transitions in an update.", above=0)
+    tau: float = setting(0.005, "How far the targets move in an update.", above=0, at_most=1)
+    train_freq: int = setting(1, "Steps that each slot takes in an iteration.", above=0)
+    gradient_steps: int = setting(1, "Updates an iteration; -1 is one an env step.", at_least=-1)
+    n_steps: int = setting(1, "The rewards that a target sums.", above=0, at_most=100)
+    ent_coef: float | Literal["auto"] = setting("auto", "The temperature, or learn it.", at_least=0)
+    ent_coef_init: float = setting(1.0, "Where a learnt temperature starts.", above=0)
+    target_entropy: float | Literal["auto"] = setting("auto", "'auto' is minus the action's size.")
+    n_critics: int = setting(2, "Critics, of which targets take the lowest.", above=0)
+    n_target_critics: int | None = setting(
+        None, "Take the lowest of this many, drawn at random, and act on the mean (REDQ).", above=0
+    )
+    layer_norm: bool = setting(False, "Put LayerNorm in the critics.")
+    policy_delay: int = setting(1, "Critic updates for each of the actor's.", above=0)
+    max_grad_norm: float | None = setting(None, "Gradients are scaled down to this norm.", above=0)
+    use_sde: bool = setting(False, "Explore with state-dependent noise (gSDE).")
+    sde_sample_freq: int = setting(-1, "Steps between noise draws; -1 is train_freq.", at_least=-1)
+    log_std_init: float = setting(-3.0, "The starting log std of gSDE's noise.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.n_target_critics or 0) > self.n_critics:
+            raise ConfigError(
+                f"n_target_critics cannot exceed n_critics, which is {self.n_critics}."
+            )
+
+
+def soft_target(batch: Transitions, next_q: Tensor, next_log_prob: Tensor, alpha: Tensor) -> Tensor:
+    """y = r + discount * (min over critics of Q' - alpha log pi(a')), as `[M, B]`.
+
+    `next_q` is `[M, critics, B]`, `next_log_prob` is `[M, B]` and `alpha` is `[M, 1]`.
+    """
+    return batch.reward + batch.discount * (next_q.amin(1) - alpha * next_log_prob)
+
+
+def critic_loss(q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+    """Half the weighted squared error, summed over critics. `q` is `[M, critics, B]`."""
+    return 0.5 * (weight * (q - target[:, None]).square().sum(1)).sum()
+
+
+def actor_loss(q: Tensor, log_prob: Tensor, alpha: Tensor, weight: Tensor) -> Tensor:
+    """alpha log pi(a) - Q(s, a), weighted. All are `[M, B]`."""
+    return (weight * (alpha * log_prob - q)).sum()
+
+
+def temperature_loss(
+    log_alpha: Tensor, log_prob: Tensor, target_entropy: float, weight: Tensor
+) -> Tensor:
+    """Raises alpha while the entropy is below its target, and lowers it while above."""
+    return -(weight * log_alpha * (log_prob.detach() + target_entropy)).sum()
+
+
+class SAC(Agent):
+    """Off-policy learning for bounded Box actions."""
+
+    Config = SACConfig
+    config: SACConfig
+
+    def build(self, networks: Mapping[str, nn.Module]) -> None:
+        config, space, members = self.config, self.observation_space, self._members()
+        actions = ActionMap(self.action_space)
+        if not (actions.continuous and actions.bounded):
+            raise ConfigError(
+                f"{type(self).__name__} needs a Box of actions with finite bounds, not "
+                f"{self.action_space}. Use PPO, or convert them with transforms.MapAction."
+            )
+        if config.buffer_size < self.num_envs:
+            raise ConfigError(
+                f"buffer_size cannot hold one step of {self.num_envs} envs. Raise it."
+            )
+        widths = (config.n_critics + 1) * members * sum(config.net_arch)
+        require_memory(
+            config.batch_size * (16 * widths + 4 * spaces.space_nbytes(space)),
+            f"An update on {config.batch_size:,} transitions",
+            "Lower batch_size.",
+            capacity(self.device),
+        )
+        if networks.get("actor") is networks.get("critic", object()):
+            raise ConfigError("The actor and the critic learn apart, so give each its own network.")
+        actor = Actor(
+            Encoder(space, config.actor_keys, networks.get("actor")),
+            self.action_space,
+            config.net_arch,
+            activation=config.activation,
+            squash=True,
+            log_std_init=config.log_std_init if config.use_sde else 0.0,
+            sde_slots=self.num_envs if config.use_sde else None,
+            members=members,
+        )
+        self.policy = Policy(
+            space, self.action_space, actor, normalize_observations=config.normalize_observations
+        )
+        self.critics = Critics(
+            Encoder(space, config.critic_keys, networks.get("critic")),
+            actions.size,
+            config.net_arch,
+            members=members * config.n_critics,
+            activation=config.activation,
+            layer_norm=config.layer_norm,
+        )
+        self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
+        alpha = config.ent_coef_init if config.ent_coef == "auto" else max(config.ent_coef, 1e-30)
+        self.log_alpha = nn.Parameter(
+            torch.full((members, 1), math.log(alpha)), config.ent_coef == "auto"
+        )
+        rate, clip = config.learning_rate, config.max_grad_norm
+        self.actor_optimizer = Adam([*actor.parameters(), self.log_alpha], rate, max_grad_norm=clip)
+        self.critic_optimizer = Adam(self.critics.parameters(), rate, max_grad_norm=clip)
+        self.replay = ReplayBuffer(
+            config.buffer_size,
+            space,
+            Box(-1, 1, (actions.size,)),
+            gamma=config.gamma,
+            n_steps=config.n_steps,
+            extras=self._extra_spaces(),
+            device=self.device,
+        )
+        self.updates = 0
+        self._act, self._update = self.compiled(self._explore), self.compiled(self._minimize)
+
+    def iterate(self) -> dict[str, Tensor]:
+        config, clock = self.config, itertools.count()
+        warming_up = self.steps < config.learning_starts
+
+        def policy(obs: Tree) -> Act:
+            self.policy.actor.resample_noise_at(next(clock), config.sde_sample_freq)
+            if warming_up:
+                return self._as_act(
+                    2 * torch.rand(self.num_envs, self.policy.to_env.size, device=self.device) - 1
+                )
+            return self._act(obs)
+
+        rollout = self.collect(config.train_freq, policy)
+        self.replay.add(rollout, rollout.extras["action"])
+        self.policy.normalizer.update(rollout.obs, ~rollout.info["diverged"])
+        if self.steps <= config.learning_starts:
+            return {}
+        for optimizer in (self.actor_optimizer, self.critic_optimizer):
+            optimizer.lr.fill_(self.scheduled_rate())
+        metrics: dict[str, Tensor] = {}
+        for _ in range(
+            config.gradient_steps if config.gradient_steps >= 0 else rollout.reward.numel()
+        ):
+            metrics |= self._update(self.updates % config.policy_delay == 0)
+            self.updates += 1
+        return metrics
+
+    def _explore(self, obs: Tree) -> Act:
+        return self._as_act(self.policy.actor.explore(self.policy.normalizer(obs))[0])
+
+    def _as_act(self, action: Tensor) -> Act:
+        return Act(self.policy.to_env(action), {"action": action})
+
+    def _minimize(self, with_actor: bool) -> dict[str, Tensor]:
+        """One update, from the draw of its batch to the move of the targets."""
+        config, actor, members = self.config, self.policy.actor, len(self.log_alpha)
+        batch = self.replay.sample(config.batch_size)
+        batch.reward = batch.reward * config.reward_scale
+        obs, next_obs = self.policy.normalizer(batch.obs), self.policy.normalizer(batch.next_obs)
+        alpha = self.log_alpha.detach().exp()
+
+        def by_member(q: Tensor) -> Tensor:
+            return q.view(members, config.n_critics, -1)
+
+        with torch.no_grad():
+            next_action, next_log_prob = actor(next_obs).sample_with_log_prob()
+            next_q = by_member(self.target_critics(next_obs, next_action))
+            weight, confidence = self._weights(batch, next_q)
+            if config.n_target_critics is not None:
+                chosen = torch.rand(config.n_critics, device=self.device).argsort()
+                next_q = next_q[:, chosen[: config.n_target_critics]]
+            target = soft_target(batch, next_q, next_log_prob, alpha)
+        q = by_member(self.critics(obs, batch.action))
+        loss = critic_loss(q, target, weight * confidence)
+        self.critic_optimizer.minimize(loss)
+        metrics = {"critic_loss": loss / members, "q": q.mean(), "ent_coef": alpha.mean()}
+
+        if with_actor:
+            action, log_prob = actor(obs).sample_with_log_prob()
+            q = by_member(self.critics(obs, action))
+            loss = actor_loss(
+                q.mean(1) if config.n_target_critics else q.amin(1), log_prob, alpha, weight
+            )
+            entropy = (
+                -action.shape[-1] if config.target_entropy == "auto" else config.target_entropy
+            )
+            self.actor_optimizer.minimize(
+                loss + temperature_loss(self.log_alpha, log_prob, entropy, weight)
+            )
+            metrics |= {"actor_loss": loss / members, "entropy": -log_prob.mean()}
+        soft_update(self.target_critics, self.critics, config.tau)
+        return {name: value.detach() for name, value in metrics.items()}
+
+    # Where an ensemble differs.
+
+    def _members(self) -> int:
+        return 1
+
+    def _extra_spaces(self) -> dict[str, Space]:
+        return {}
+
+    def _weights(self, batch: Transitions, next_q: Tensor) -> tuple[Tensor, Tensor | float]:
+        """Each member's weights on the batch, which sum to 1, and a factor on the critics' loss."""
+        return batch.valid[None] / batch.valid.sum().clamp(min=1), 1.0

@@ -1,0 +1,1 @@
+"""Turning the functions of an agent into graphs."""

@@ -1,0 +1,1 @@
+"""Kernels for compiled graphs on CPUs."""

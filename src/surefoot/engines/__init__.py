@@ -1,0 +1,1 @@
+"""Engines simulate, in arrays. The rules that they share live in `episodes`."""

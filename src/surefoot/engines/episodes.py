@@ -1,0 +1,155 @@
+"""The rules of an episode, written once: limits, action repeat, divergence and statistics.
+
+These are pure functions over an array namespace. CPU engines run them on NumPy, and the `jax`
+engine runs them inside its jit.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from surefoot.core import tree
+from surefoot.core.records import Step
+from surefoot.core.tree import Tree
+from surefoot.engines import infos
+
+Array = Any
+
+
+class Tick(NamedTuple):
+    """What one simulator step gave, for every slot."""
+
+    obs: Tree
+    reward: Array
+    terminated: Array
+    truncated: Array
+    diverged: Array
+    """The simulator knows that it failed, though its outputs may look finite."""
+    info: dict[str, Array]
+
+
+class Ledger(NamedTuple):
+    """Where each slot's episode stands."""
+
+    obs: Tree
+    ticks: Array
+    step_count: Array
+    episode_return: Array
+
+
+class Ops:
+    """Control flow on NumPy, where a mask can be read to skip work. JAX has its own."""
+
+    xp: Any = np
+
+    def maybe(self, mask: Array) -> bool:
+        """False only if no entry is set."""
+        return b"\1" in mask.tobytes()  # on a small batch, several times quicker than any()
+
+    def surely(self, mask: Array) -> bool:
+        """True only if every entry is set."""
+        return b"\0" not in mask.tobytes()
+
+    def cleared(self, column: Array, mask: Array) -> Array:
+        """A copy with zeros where `mask` is set."""
+        column = column.copy()
+        column[mask] = 0
+        return column
+
+    def repeat(self, times: int, body: Callable[[Any], Any], carry: Any) -> Any:
+        for _ in range(times):
+            carry = body(carry)
+        return carry
+
+
+NUMPY = Ops()
+
+Simulate = Callable[[Any, Array | None], tuple[Any, Tick]]
+"""Steps a state. Slots outside the mask have ended: what it gives for them is ignored."""
+
+
+def advance(
+    ops: Ops, simulate: Simulate, state: Any, ledger: Ledger, limit: int | None, repeat: int
+) -> tuple[Any, Ledger, Tick]:
+    """One env step up to, but without, the restart of the slots that it ends."""
+    xp = ops.xp
+
+    def tick(state: Any, last_obs: Tree, ticks: Array, live: Array | None) -> tuple[Any, Tick]:
+        state, result = simulate(state, live)
+        if limit is not None and ops.maybe(over := ticks >= limit):
+            result = Tick(*result[:3], result.truncated | over, *result[4:])
+        return state, _contain(ops, result, last_obs)
+
+    def again(carry: tuple[Any, Array, Tick]) -> tuple[Any, Array, Tick]:
+        state, ticks, so_far = carry
+        live = ~(so_far.terminated | so_far.truncated)
+        if not ops.maybe(live):
+            return carry
+        ticks = ticks + live
+        state, new = tick(state, so_far.obs, ticks, live)
+        new = new._replace(reward=xp.where(new.diverged, 0, so_far.reward + new.reward))
+        columns = infos.align(xp, [new.info, so_far.info], [live, live])
+        new = new._replace(info={key: pair[0] for key, pair in columns.items()})
+        so_far = so_far._replace(info={key: pair[1] for key, pair in columns.items()})
+        return state, ticks, select(xp, live, new, so_far)
+
+    ticks = ledger.ticks + 1
+    state, result = tick(state, ledger.obs, ticks, None)
+    if repeat > 1:
+        state, ticks, result = ops.repeat(repeat - 1, again, (state, ticks, result))
+    count = ledger.step_count + 1 if repeat > 1 else ticks
+    return state, Ledger(result.obs, ticks, count, ledger.episode_return + result.reward), result
+
+
+def restart(ops: Ops, ledger: Ledger, mask: Array, obs: Tree) -> Ledger:
+    """The ledger with new episodes in the slots of `mask`. `obs` is every slot's from now on."""
+    return Ledger(obs, *[ops.cleared(column, mask) for column in ledger[1:]])
+
+
+def report(result: Tick, done: Array, ended: Ledger, next_obs: Tree) -> Step:
+    """The step as the user sees it, from the ledger before any restart."""
+    info = {
+        "step_count": ended.step_count,
+        "episode_return": ended.episode_return,
+        "diverged": result.diverged,
+        **result.info,
+    }
+    return Step(
+        next_obs, result.obs, result.reward, result.terminated, result.truncated, done, info
+    )
+
+
+def select(xp: Any, mask: Array, chosen: Tree, other: Tree) -> Tree:
+    """Rows of `chosen` where `mask` is set, else rows of `other`. `xp` may be PyTorch too."""
+    return tree.map(lambda a, b: xp.where(per_row(mask, a), a, b), chosen, other)
+
+
+def per_row(mask: Array, like: Array) -> Array:
+    """`mask`, shaped to broadcast over the trailing axes of `like`."""
+    return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))
+
+
+def non_finite(ops: Ops, values: Tree, found: Array) -> Array:
+    """`found`, with the slots added in which a leaf of `values` holds NaN or infinity."""
+    for leaf in tree.leaves(values):
+        if leaf.dtype.kind == "f" and not ops.surely(finite := ops.xp.isfinite(leaf)):
+            found = found | ~finite.all(axis=tuple(range(1, leaf.ndim)))
+    return found
+
+
+def _contain(ops: Ops, result: Tick, last_obs: Tree) -> Tick:
+    """End each diverged episode as truncated, with no reward, on its last finite observation."""
+    xp = ops.xp
+    diverged = non_finite(ops, result.reward, non_finite(ops, result.obs, result.diverged))
+    if not ops.maybe(diverged):
+        return result
+    blank = tree.map(xp.zeros_like, result.info)
+    return Tick(
+        obs=select(xp, diverged, last_obs, result.obs),
+        reward=xp.where(diverged, 0, result.reward),
+        terminated=result.terminated & ~diverged,
+        truncated=result.truncated | diverged,
+        diverged=diverged,
+        info=select(xp, diverged, blank, result.info),
+    )

@@ -1,0 +1,1 @@
+"""The `parallel` engine: Gymnasium envs in worker processes."""

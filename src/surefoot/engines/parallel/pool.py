@@ -1,0 +1,297 @@
+"""Gymnasium envs in worker processes, several a worker, with one round trip a step.
+
+Workers are new interpreters, not forks, which hang once JAX or PyTorch's threads have run. They
+never import the user's script, so it needs no `__main__` guard: factories travel by cloudpickle.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from surefoot.core import ranks, spaces, tree
+from surefoot.core.errors import ConfigError, SimulatorError, brief
+from surefoot.core.memory import require_memory
+from surefoot.core.records import Step
+from surefoot.core.tree import Tree
+from surefoot.engines import infos
+from surefoot.engines.parallel import transport
+from surefoot.engines.parallel import worker as program
+from surefoot.engines.serial import Factory, check_alike
+
+_START_SECONDS = 60.0
+"""What starting an interpreter and its imports may take, on top of the timeout."""
+_SPIN_SECONDS = 2e-3
+_ONE_THREAD = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
+
+
+class _Worker:
+    """The parent's side of one process."""
+
+    def __init__(self, slots: range) -> None:
+        self.slots = slots
+        self.rows = slice(slots.start, slots.stop)
+        self.memory, self.stacks = transport.nameless_file(), transport.nameless_file()
+        self.position = transport.position(self.memory)
+        self.position[0] = -1
+        ours, theirs = socket.socketpair()
+        self.channel = transport.Channel(ours.detach())
+        lifeline, self._lifeline = os.pipe()
+        passed = (theirs.fileno(), self.memory, lifeline, self.stacks)
+        search_path = os.pathsep.join(path for path in sys.path if path)
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", program.__name__, *map(str, passed)],
+            pass_fds=passed,
+            stdin=subprocess.DEVNULL,
+            env={**os.environ, **dict.fromkeys(_ONE_THREAD, "1"), "PYTHONPATH": search_path},
+            start_new_session=True,  # a signal to the whole group is the parent's to act on
+        )
+        theirs.close()
+        os.close(lifeline)
+        self.actions: Any = None
+        self.step: Any = None
+
+    def where(self) -> str:
+        slot = int(self.position[0])
+        return (
+            f"slot {slot}" if slot in self.slots else f"slots {self.slots[0]} to {self.slots[-1]}"
+        )
+
+    def release(self) -> None:
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)  # with what its envs have started
+        self.process.wait()
+        for descriptor in (self._lifeline, self.memory, self.stacks):
+            os.close(descriptor)
+        self.position = self.actions = self.step = None  # type: ignore[assignment]
+
+
+class WorkerPool:
+    """Acts as one `Runner` over all slots. If a worker dies or stalls, all are stopped."""
+
+    def __init__(
+        self,
+        factories: Sequence[Factory],
+        workers: int | None,
+        limit: int | None,
+        repeat: int,
+        timeout: float,
+    ) -> None:
+        if os.name != "posix":
+            raise ConfigError("The 'parallel' engine needs Linux or macOS. Use engine='serial'.")
+        size, count = len(factories), min(workers or ranks.cores(), len(factories))
+        require_memory(
+            count * 2**26 + size * 4096, f"{size:,} envs in {count:,} workers", "Use fewer."
+        )
+        self._timeout, self._workers = timeout, list[_Worker]()
+        self._next_step, self._alike = transport.FIRST_STEP, False
+        self.close = weakref.finalize(self, _stop, self._workers, os.getpid(), timeout)
+        shares = [range(i * size // count, (i + 1) * size // count) for i in range(count)]
+        common: dict[str, Any] = {"path": sys.path, "limit": limit, "repeat": repeat}
+        common["spin"] = _SPIN_SECONDS if count <= ranks.cores() else 0.0
+        requests = [
+            pickle.dumps(
+                {
+                    **common,
+                    "first_slot": share.start,
+                    "factories": _pickled(factories[share.start : share.stop]),
+                }
+            )
+            for share in shares
+        ]
+        try:
+            self._workers.extend(_Worker(share) for share in shares)
+            self._exchange(requests, grace=_START_SECONDS)
+            built = self._exchange([transport.BUILD] * count)
+            self.observation_space, self.action_space, self.dt, self.name = built[0]
+            for worker, (observations, actions, *_) in zip(self._workers, built, strict=True):
+                theirs = types.SimpleNamespace(observation_space=observations, action_space=actions)
+                check_alike(self, theirs, 0, worker.slots.start)
+                blank = spaces.zeros(actions, len(worker.slots))
+                worker.actions = transport.Records(worker.memory, blank)
+        except BaseException:
+            self._abort()
+            raise
+
+    def reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
+        self._ask("reset", lambda rows: (None if seeds is None else seeds[rows], mask[rows]))
+
+    def step(self, action: Tree) -> Step:
+        self._require_open()
+        workers = self._workers
+        for worker in workers:
+            tree.map(
+                lambda to, x, rows=worker.rows: np.copyto(to, x[rows]),
+                worker.actions.arrays,
+                action,
+            )
+        # A step that fails in one worker loses any new layout that another has announced.
+        message, self._next_step = self._next_step, transport.FIRST_STEP
+        layouts = self._exchange([message] * len(workers))
+        self._next_step = transport.STEP
+        if any(layouts):
+            for worker, like in zip(workers, layouts, strict=True):
+                if like is not None:
+                    worker.step = transport.Records(worker.memory, vars(like), worker.actions.end)
+            self._alike = all(worker.step.layout == workers[0].step.layout for worker in workers)
+        if self._alike:
+            return Step(**workers[0].step.read(b"".join([w.step.bytes for w in workers])))
+        steps = [dict(worker.step.arrays) for worker in workers]  # whose infos differ
+        info = infos.concatenate([x.pop("info") for x in steps], [len(w.slots) for w in workers])
+        return Step(**tree.map(_joined, *steps), info=info)
+
+    def observe(self) -> Tree:
+        return tree.map(_joined, *self._ask("observe"))
+
+    def render(self, slot: int) -> np.ndarray:
+        worker = next(worker for worker in self._workers if slot in worker.slots)
+        message = pickle.dumps(("render", (slot - worker.slots.start,)))
+        return self._exchange([message], [worker], grace=_START_SECONDS)[0]
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return [x for results in self._ask("call", lambda _: (name, args, kwargs)) for x in results]
+
+    def set_attr(self, name: str, value: Any) -> None:
+        self._ask("set_attr", lambda _: (name, value))
+
+    def save(self) -> Tree:
+        """The state that `serial` would save, so it loads with any number of workers."""
+        parts = self._ask("save")
+        ledger = tree.map(_joined, *[part["ledger"] for part in parts])
+        return {"ledger": ledger, "slots": [slot for part in parts for slot in part["slots"]]}
+
+    def load(self, state: Tree) -> np.ndarray:
+        def share(rows: slice) -> tuple[Tree]:
+            return (
+                {
+                    "ledger": tree.map(lambda x: x[rows], state["ledger"]),
+                    "slots": state["slots"][rows],
+                },
+            )
+
+        steps = sum(slot["steps"] or 0 for slot in state["slots"])
+        return _joined(*self._ask("load", share, grace=steps * self._timeout))
+
+    def _ask(
+        self, method: str, args: Callable[[slice], Any] = lambda _: (), grace: float = 0
+    ) -> list[Any]:
+        return self._exchange(
+            [_pickled((method, args(w.rows))) for w in self._workers], grace=grace
+        )
+
+    def _exchange(
+        self, messages: Sequence[bytes], workers: Sequence[_Worker] | None = None, grace: float = 0
+    ) -> list[Any]:
+        """Send each worker its message, and return their answers."""
+        self._require_open()
+        workers = self._workers if workers is None else workers
+        try:
+            for worker, message in zip(workers, messages, strict=True):
+                with contextlib.suppress(ConnectionError):  # its death shows when we listen
+                    worker.channel.send(message)
+            deadline = time.monotonic() + self._timeout + grace
+            answers = [self._receive(worker, workers, deadline) for worker in workers]
+        except BaseException:  # Ctrl-C too: answers that are under way could never be matched up
+            self._abort()
+            raise
+        for worker, (failure, _) in zip(workers, answers, strict=True):
+            if failure is not None:
+                kind, message, trace = failure
+                if kind is not None:  # one of our own errors, which says all there is to say
+                    raise kind(message)
+                raise SimulatorError(
+                    f"The env in {worker.where()} raised {message}.\nIn its worker:\n{trace}"
+                )
+        return [result for _, result in answers]
+
+    def _receive(
+        self, worker: _Worker, others: Sequence[_Worker], deadline: float
+    ) -> tuple[Any, Any]:
+        while not worker.channel.poller.poll(200):
+            for other in others:  # do not let one that is slow hide one that has died
+                if other.process.poll() is not None:
+                    raise _died(other)
+            if time.monotonic() > deadline:
+                raise SimulatorError(
+                    f"The env in {worker.where()} did not answer in {self._timeout:g} seconds, so "
+                    "the workers were stopped. If it is only slow, pass make a longer timeout."
+                    f"{_stack_of(worker)}"
+                )
+        try:
+            reply = worker.channel.receive()
+        except ConnectionError:
+            raise _died(worker) from None
+        return (None, None) if reply == transport.DONE else pickle.loads(reply)
+
+    def _abort(self) -> None:
+        if self.close.detach():
+            _stop(self._workers, os.getpid(), 1.0)
+
+    def _require_open(self) -> None:
+        if not self.close.alive:
+            raise SimulatorError("This env's workers were stopped after a failure. Make a new env.")
+
+
+def _stop(workers: list[_Worker], owner: int, patience: float) -> None:
+    """Give the workers so many seconds to close their envs, and then end them."""
+    if os.getpid() != owner:  # a fork of the parent
+        return
+    deadline = time.monotonic() + patience
+    with contextlib.ExitStack() as stack, contextlib.suppress(subprocess.TimeoutExpired):
+        for worker in workers:
+            stack.callback(worker.release)
+            with contextlib.suppress(OSError):  # a fork of the parent may hold the pipe open
+                worker.channel.send(transport.CLOSE)
+            worker.channel.close()
+        for worker in workers:
+            worker.process.wait(max(0, deadline - time.monotonic()))
+
+
+def _died(worker: _Worker) -> SimulatorError:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        worker.process.wait(1)
+    code = worker.process.returncode
+    how = f"was killed by signal {-code}" if code and code < 0 else f"exited with code {code}"
+    return SimulatorError(
+        f"The worker {how} in {worker.where()}. Look above for its output, check that memory has "
+        f"not run out, or use engine='serial' to debug the env.{_stack_of(worker)}"
+    )
+
+
+def _stack_of(worker: _Worker) -> str:
+    """Where a worker stands, or stood when it crashed, as its fault handler reports."""
+    if worker.process.poll() is None:
+        worker.process.send_signal(program.DUMP_STACK)
+        time.sleep(0.2)
+    text = os.pread(worker.stacks, 8192, 0).decode(errors="replace").strip()
+    return f"\nIn its worker:\n{text}" if text else ""
+
+
+def _pickled(value: Any) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise ConfigError(
+            f"This cannot be sent to a worker process ({brief(error)}). Build what cannot be "
+            "pickled inside the factory, or use engine='serial'."
+        ) from error
+
+
+def _joined(*parts: np.ndarray) -> Any:
+    return np.concatenate(parts)

@@ -1,0 +1,290 @@
+"""Gymnasium envs, stepped one after another. Each worker of `parallel` runs one of these too."""
+
+import collections
+import contextlib
+import copy
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from surefoot.core import spaces, tree
+from surefoot.core.errors import ConfigError, SimulatorError
+from surefoot.core.memory import require_memory
+from surefoot.core.tree import Tree
+from surefoot.engines import attributes, infos, rendering
+from surefoot.engines.episodes import Tick
+
+Factory = Callable[[], gym.Env]
+
+LONGEST_REPLAY = 100_000
+"""An episode this long cannot resume: its first actions are dropped, so that memory stays flat."""
+MUJOCO_RESETS = slice(3, 6)
+"""MuJoCo's counters of bad positions, velocities and accelerations, on which it resets itself."""
+
+
+class Slot:
+    """One env, and what it takes to replay its current episode."""
+
+    def __init__(self, env: gym.Env, number: int) -> None:
+        self.env, self.number = env, number
+        self.changed: dict[str, Any] = {}
+        self.start: dict[str, Any] = {}
+        self.actions = collections.deque[tuple[Tree, int]](maxlen=LONGEST_REPLAY)
+        """Each step's batch of actions, and this slot's row in it."""
+        self.on_mujoco = isinstance(env, gym.Env) and mujoco_data(env) is not None
+        self.alarms = np.zeros(0, int)
+
+    def reset(self, seed: int | None) -> Any:
+        self.start = {"seed": seed, "random": self.random_state() if seed is None else None}
+        self.actions.clear()
+        obs, _ = self.env.reset(seed=seed)
+        if self.on_mujoco:  # looked up each time, since some envs rebuild their data at a reset
+            self.alarms = mujoco_data(self.env).warning.number[MUJOCO_RESETS]
+            self.alarms[:] = 0
+        return obs
+
+    def recorded(self) -> Tree:
+        """The episode's actions, time first."""
+        batches, rows = zip(*self.actions, strict=True)
+        return tree.map(
+            lambda *xs: np.stack([x[i] for x, i in zip(xs, rows, strict=True)]), *batches
+        )
+
+    def random_state(self) -> Any:
+        source = getattr(self.env.unwrapped.np_random, "bit_generator", None)
+        return None if source is None else source.state
+
+    def set_random_state(self, state: Any) -> None:
+        if state is not None:
+            self.env.unwrapped.np_random.bit_generator.state = state
+
+
+class GymSimulator:
+    """A `Simulator` of one Gymnasium env a factory."""
+
+    def __init__(
+        self, factories: Sequence[Factory], first_slot: int = 0, position: Any = None
+    ) -> None:
+        """`position[0]` is kept at the slot whose env is running, for another process to read."""
+        self._position = [0] if position is None else position.data
+        self.size, self.first_slot = len(factories), first_slot
+        self._slots: list[Slot] = []
+        self._camera = rendering.Camera()
+        try:
+            for index, factory in enumerate(factories):
+                with self._blame(index):
+                    self._slots.append(Slot(factory(), first_slot + index))
+                self._admit(index)
+        except BaseException:
+            self.close()
+            raise
+        first = self._slots[0].env
+        self.observation_space = spaces.as_delivered(first.observation_space)
+        self.action_space = first.action_space
+        self.name = first.spec.id if first.spec else type(first.unwrapped).__name__
+        fps = first.metadata.get("render_fps")
+        self.dt = 1 / fps if fps else None
+        self._observation_spaces = spaces.as_tree(self.observation_space)
+        self._on_mujoco = any(slot.on_mujoco for slot in self._slots)
+        self._untimed: Any = contextlib.nullcontext()
+        if self._on_mujoco:
+            from surefoot.engines.mujoco_timers import Untimed
+
+            self._untimed = Untimed()
+
+    def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
+        observations = []
+        for row, index in enumerate(ids.tolist()):
+            self._position[0] = self.first_slot + index
+            try:
+                observations.append(
+                    self._slots[index].reset(None if seeds is None else int(seeds[row]))
+                )
+            except Exception as error:
+                self._name_slot(error)
+                raise
+        return self._stack(observations)
+
+    def step(self, ids: np.ndarray | None, action: Tree) -> Tick:
+        slots = self._slots if ids is None else [self._slots[index] for index in ids]
+        given, results = self._rows(action), []  # copies, since an env may write to its action
+        position = self._position
+        try:
+            with self._untimed:
+                for slot, own in zip(slots, given, strict=True):
+                    position[0] = slot.number
+                    results.append(slot.env.step(own))
+        except Exception as error:
+            self._name_slot(error)
+            raise
+        for row, slot in enumerate(slots):
+            slot.actions.append((action, row))
+        try:
+            obs, reward, terminated, truncated, info = zip(*results, strict=True)
+            reward = _column(reward, np.float32)
+            terminated, truncated = _flags(terminated), _flags(truncated)
+        except (ValueError, TypeError) as error:
+            raise SimulatorError(
+                "An env's step must return (observation, reward, terminated, truncated, info), "
+                f"with one number for the reward and for each flag ({error})."
+            ) from error
+        diverged = np.zeros(len(slots), bool)
+        if self._on_mujoco and any(b"".join([slot.alarms.tobytes() for slot in slots])):
+            diverged[:] = [slot.alarms.any() for slot in slots]
+        return Tick(self._stack(obs), reward, terminated, truncated, diverged, infos.gather(info))
+
+    def render(self, slot: int) -> np.ndarray:
+        env = self._slots[slot].env
+        data = mujoco_data(env)
+        if data is not None:
+            return self._camera.shoot(data.model, data)
+        return rendering.gymnasium_frame(env)
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        results = []
+        for index, slot in enumerate(self._slots):
+            value = _attribute(slot.env, name)
+            with self._blame(index):
+                results.append(
+                    attributes.call(slot.env.unwrapped, value, args, kwargs, slot.changed)
+                )
+        return [x.copy() if isinstance(x, np.ndarray) else x for x in results]
+
+    def set_attr(self, name: str, value: Any) -> None:
+        for slot in self._slots:
+            _attribute(slot.env, name)
+        for slot in self._slots:
+            slot.env.set_wrapper_attr(name, copy.copy(value))
+            slot.changed.pop(name, None)
+
+    def save(self) -> Tree:
+        return [
+            {
+                "start": slot.start,
+                "changed": slot.changed,
+                "random": slot.random_state(),
+                "steps": len(slot.actions) if len(slot.actions) < LONGEST_REPLAY else None,
+                "actions": slot.recorded() if slot.actions else None,
+            }
+            for slot in self._slots
+        ]
+
+    def load(self, state: Tree, obs: Tree) -> np.ndarray:
+        lost = np.ones(self.size, bool)
+        for index, (slot, saved) in enumerate(zip(self._slots, state, strict=True)):
+            slot.changed = attributes.restore(slot.env.unwrapped, saved["changed"])
+            if saved["steps"] is not None:
+                with self._blame(index):
+                    replayed = self._replay(index, saved)
+                pairs = tree.map(lambda a, b, i=index: np.array_equal(a[0], b[i]), replayed, obs)
+                lost[index] = replayed is None or not all(tree.leaves(pairs))
+            slot.set_random_state(saved["random"])
+        return lost
+
+    def close(self) -> None:
+        self._camera.close()
+        for slot in self._slots:
+            if isinstance(slot.env, gym.Env):
+                slot.env.close()
+
+    def _replay(self, index: int, saved: dict[str, Any]) -> Tree:
+        """The observation that the saved episode's actions lead to, or None if it ends early."""
+        ids, seed = np.array([index]), saved["start"]["seed"]
+        self._slots[index].set_random_state(saved["start"]["random"])
+        obs = self.reset(ids, None if seed is None else np.array([seed]))
+        for step in range(saved["steps"]):
+            result = self.step(ids, tree.map(lambda x, t=step: x[t : t + 1], saved["actions"]))
+            if result.terminated[0] or result.truncated[0]:
+                return None
+            obs = result.obs
+        return obs
+
+    def _admit(self, index: int) -> None:
+        env, first = self._slots[index].env, self._slots[0].env
+        if not isinstance(env, gym.Env):
+            raise ConfigError(f"A factory must return a gymnasium.Env, not {type(env).__name__}.")
+        if index == 0:
+            data = mujoco_data(env)
+            each = 4096 + 8 * spaces.space_nbytes(env.observation_space)
+            each += 0 if data is None else data.nbuffer + data.model.nbuffer
+            require_memory(each * self.size, f"{self.size:,} envs", "Lower num_envs.")
+            return
+        if env.unwrapped is first.unwrapped:
+            raise ConfigError("The factory returned the same env twice. It must build a new one.")
+        check_alike(first, env, self.first_slot, self.first_slot + index)
+
+    def _rows(self, action: Tree) -> Any:
+        """A copy of each slot's action."""
+        if isinstance(action, np.ndarray):
+            return list(action.copy())
+        columns = zip(*[leaf.copy() for leaf in tree.leaves(action)], strict=True)
+        return [tree.unflatten(action, row) for row in columns]
+
+    def _stack(self, observations: Sequence[Any]) -> Tree:
+        try:
+            return tree.map(_stack_leaf, self._observation_spaces, *observations)
+        except (ValueError, TypeError, KeyError, IndexError) as error:
+            raise SimulatorError(
+                f"An observation does not fit the space {self.observation_space}: {error}. Mend "
+                "the env or its observation_space."
+            ) from error
+
+    @contextlib.contextmanager
+    def _blame(self, index: int) -> Iterator[None]:
+        self._position[0] = self.first_slot + index
+        try:
+            yield
+        except Exception as error:
+            self._name_slot(error)
+            raise
+
+    def _name_slot(self, error: Exception) -> None:
+        error.add_note(f"This was raised by the env in slot {self._position[0]}.")
+
+
+def check_alike(first: Any, other: Any, first_slot: int, other_slot: int) -> None:
+    """Refuse two envs, or two groups of them, whose spaces differ."""
+    for kind in ("observation_space", "action_space"):
+        if not spaces.same(getattr(first, kind), getattr(other, kind)):
+            raise ConfigError(
+                f"Slot {other_slot} has the {kind} {getattr(other, kind)}, but slot {first_slot} "
+                f"has {getattr(first, kind)}. All envs of a batch need the same spaces."
+            )
+
+
+def mujoco_data(env: gym.Env) -> Any:
+    """The `MjData` of an env that runs on MuJoCo, else None."""
+    mujoco, data = sys.modules.get("mujoco"), getattr(env.unwrapped, "data", None)
+    return data if mujoco and isinstance(data, mujoco.MjData) else None
+
+
+def _stack_leaf(space: gym.Space, *rows: Any) -> np.ndarray:
+    batch = np.array(rows)
+    if batch.shape[1:] != space.shape:
+        raise ValueError(f"it has shape {batch.shape[1:]}, not {space.shape}")
+    if batch.dtype == space.dtype:
+        return batch
+    with np.errstate(over="ignore"):  # too large for float32 becomes infinite, and so diverged
+        converted = batch.astype(space.dtype)
+    if converted.dtype.kind != "f" and (converted != batch).any():
+        raise ValueError(f"its values do not fit in {space.dtype}")
+    return converted
+
+
+def _column(values: Sequence[Any], dtype: Any) -> np.ndarray:
+    """One number a slot. Some envs wrap theirs in an array."""
+    column = np.array(values, dtype)
+    return column if column.ndim == 1 else column.reshape(len(values))
+
+
+def _flags(values: Sequence[Any]) -> np.ndarray:
+    return _column(values, bool) if any(values) else np.zeros(len(values), bool)
+
+
+def _attribute(env: gym.Env, name: str) -> Any:
+    if not env.has_wrapper_attr(name):
+        raise attributes.missing(env.unwrapped, name)
+    return env.get_wrapper_attr(name)

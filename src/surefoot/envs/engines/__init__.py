@@ -1,1 +1,0 @@
-"""Engines only simulate. The rules that they share live in `envs.episodes`."""

@@ -1,0 +1,100 @@
+"""The `Env` of the CPU engines: the single hand-over between NumPy and tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from surefoot.bridge.host import sender
+from surefoot.core import tree
+from surefoot.core.errors import warn
+from surefoot.core.records import Step
+from surefoot.core.tree import Tree
+from surefoot.engines.episodes import NUMPY
+from surefoot.envs import actions
+from surefoot.envs.env import stack_steps
+from surefoot.envs.root import RootEnv
+
+
+class HostEnv(RootEnv):
+    """Wraps a `Runner`, or a pool of workers that acts as one."""
+
+    def __init__(
+        self, runner: Any, name: str, engine: str, num_envs: int, device: torch.device, seed: Any
+    ) -> None:
+        super().__init__(name, engine, num_envs, device, seed)
+        self._runner = runner
+        self.observation_space = runner.observation_space
+        self.action_space = runner.action_space
+        self.dt = runner.dt
+        self._deliver = sender(device)
+
+    def step(self, action: Tree) -> Step:
+        return self._hand_over(super().step(action))
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        self._require_open()
+        return self._runner.call(name, args, kwargs)
+
+    def drawn(self) -> dict[str, torch.Tensor]:
+        if self.engine != "native":
+            return {}
+        self.observe()
+        return tree.map(self._deliver, self._runner.simulator.drawn())
+
+    def _reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
+        self._runner.reset(seeds, mask)
+
+    def _step(self, action: Tree) -> Step:
+        action = tree.map(actions.checked, self._action_spaces, action)
+        self._running = False  # if this is interrupted, only some slots have moved
+        step = self._runner.step(action)
+        self._running = True
+        if NUMPY.maybe(step.info["diverged"]):
+            self._count("diverged", step.info["diverged"])
+        return step
+
+    def _advance(self, action: Tree) -> tuple[Step, Tree]:
+        # A rollout stays in NumPy, and crosses to the device whole. Only observations cross now.
+        step = self._move(action)
+        return step, tree.map(self._deliver, step.obs)
+
+    def _stack(self, steps: list[Step]) -> Step:
+        return self._hand_over(stack_steps(np, steps))
+
+    def _hand_over(self, step: Any) -> Step:
+        deliver = self._deliver
+        return Step(
+            tree.map(deliver, step.obs),
+            tree.map(deliver, step.final_obs),
+            deliver(step.reward),
+            deliver(step.terminated),
+            deliver(step.truncated),
+            deliver(step.done),
+            {key: deliver(value) for key, value in step.info.items()},
+        )
+
+    def _observe(self) -> Tree:
+        return tree.map(self._deliver, self._runner.observe())
+
+    def _render(self, slot: int) -> np.ndarray:
+        return self._runner.render(slot)
+
+    def _set_attr(self, name: str, value: Any) -> None:
+        self._runner.set_attr(name, value)
+
+    def _save(self) -> Tree:
+        return self._runner.save()
+
+    def _load(self, state: Tree) -> None:
+        self._lost = lost = self._runner.load(state)
+        if lost.any():
+            warn(
+                f"The episodes in slots {np.flatnonzero(lost).tolist()} of {self.name} could not "
+                "be brought back by replaying their actions, so they restart. For an exact "
+                "resume, an env must draw all its randomness from self.np_random and carry "
+                "nothing from one episode to the next."
+            )
+
+    def _close(self) -> None:
+        self._runner.close()

@@ -1,0 +1,68 @@
+"""The graph of an env with `requires_grad`: one autograd node a step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import torch
+from torch import Tensor
+
+from surefoot.bridge import autograd, dlpack, host
+from surefoot.core import tree
+from surefoot.core.records import Step
+from surefoot.core.tree import Tree
+from surefoot.engines import episodes
+
+_FREED = (
+    "The gradient reaches back to env steps whose graph an earlier backward() has freed. Call "
+    "env.detach() after each backward(), and act on the observations that it returns."
+)
+
+Pull = Callable[[Tree], tuple[jax.Array, jax.Array]]
+"""From the gradients of a step's outputs to those of its state and its action."""
+
+
+class Graph:
+    """The physics state stays in JAX. In PyTorch's graph a tensor `[N, D]` of zeros stands for it,
+    whose gradient carries the state's from each step to the one before."""
+
+    def __init__(self, shape: tuple[int, int], device: torch.device) -> None:
+        self.shape, self._device = shape, device
+        self._link: Tensor | None = None
+        self.obs: Tree = None
+        """The current observations, if they carry a gradient."""
+
+    def cut(self) -> None:
+        self._link = self.obs = None
+
+    def restart(self, mask: Tensor, obs: Tree) -> None:
+        """Cut the slots of `mask` alone, which now observe `obs`."""
+        if self._link is not None:
+            self._link = torch.where(host.to_tensor(mask, self._device)[:, None], 0, self._link)
+            self.obs = episodes.select(torch, mask, obs, self.obs)
+
+    def extend(self, step: Step, action: Any, pull: Pull) -> Step:
+        """The step, with its observations and reward joined to `action` and to the last step."""
+        wanted = isinstance(action, Tensor) and action.requires_grad
+        if not torch.is_grad_enabled() or (self._link is None and not wanted):
+            self.cut()
+            return step
+        inputs: list[Any] = [self._link] * (self._link is not None) + [action] * wanted
+        kinds = [(x.dtype, x.device) for x in inputs]
+        first, device = int(self._link is None), self._device
+
+        def pullback(gradients: Sequence[Tensor]) -> list[Tensor]:
+            link, *obs, reward = gradients
+            results = zip(pull((link, obs, reward))[first:], kinds, strict=False)
+            return [dlpack.to_torch(x, where).to(dtype) for x, (dtype, where) in results]
+
+        leaves, structure = jax.tree.flatten(step.final_obs)
+        link = torch.empty_strided(self.shape, (0, 0), device=device).zero_()
+        outputs = [link, *(x for x in leaves if x.is_floating_point()), step.reward]
+        self._link, *floats, step.reward = autograd.attach(outputs, inputs, pullback, _FREED)
+        step.final_obs = jax.tree.unflatten(
+            structure, [floats.pop(0) if x.is_floating_point() else x for x in leaves]
+        )
+        self.obs = episodes.select(torch, step.done.clone(), step.obs, step.final_obs)
+        step.obs = tree.map(torch.clone, self.obs)
+        return step

@@ -1,0 +1,33 @@
+"""Sums over the processes of a `torchrun` job. In one process they change nothing."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def processes() -> int:
+    """How many processes train together."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def total(x: Tensor) -> Tensor:
+    """The sum of `x` over all processes. It can stand inside a compiled update."""
+    return x if processes() == 1 else _all_reduce(x)
+
+
+def mean(x: Tensor) -> Tensor:
+    """The mean of `x` over all processes."""
+    return x if processes() == 1 else _all_reduce(x) / processes()
+
+
+@torch.library.custom_op("surefoot::all_reduce", mutates_args=())
+def _all_reduce(x: Tensor) -> Tensor:
+    place = x.device if x.is_cuda else "cpu"  # gloo reaches no other device
+    summed = x.to(place, memory_format=torch.contiguous_format, copy=True)
+    dist.all_reduce(summed)
+    return summed.to(x.device)
+
+
+@_all_reduce.register_fake
+def _(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)

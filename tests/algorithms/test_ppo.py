@@ -1,0 +1,153 @@
+import math
+
+import pytest
+import torch
+from doubles import Match, counters
+from helpers import assert_same, weights
+
+import surefoot as sf
+from surefoot.algorithms.ppo import Batch, ppo_loss
+from surefoot.runs import experiment
+
+
+def test_the_loss_by_hand():
+    t = torch.tensor
+    batch = Batch(
+        None,
+        None,
+        torch.zeros(4),
+        torch.zeros(4),
+        t([1.0, -1, 1, 50]),
+        t([1.0, 2, 3, 50]),
+        t([True, True, True, False]),
+    )
+    config = sf.PPOConfig(normalize_advantage=False, ent_coef=0.1)
+    loss, terms = ppo_loss(t([2, 2, 0.5, 9]).log(), t([3.0, 3, 3, 9]), torch.ones(4), batch, config)
+    assert terms["policy_loss"].item() == pytest.approx(-(1.2 - 2 + 0.5) / 3)
+    assert terms["value_loss"].item() == pytest.approx(5 / 3)
+    assert terms["approx_kl"].item() == pytest.approx((1.5 - math.log(2)) / 3)
+    assert terms["clip_fraction"].item() == pytest.approx(1)
+    assert loss.item() == pytest.approx(0.1 + 5 / 6 - 0.3)
+
+
+def test_a_truncation_bootstraps_from_the_final_observation():
+    env = sf.make(counters(None, 4), max_episode_steps=4)
+    env.set_attr("pay", 0.0)
+    config = sf.PPOConfig(
+        n_steps=5, gamma=0.9, normalize_observations=False, normalize_rewards=False
+    )
+    agent = sf.PPO(env, config, seed=0)
+    agent.critic = lambda obs: obs[:, 2]  # V(s) = s
+    with agent.inference():
+        target = agent._judge(agent._collect()).target.view(5, 2)
+    assert target[3].tolist() == pytest.approx([4 * 0.9, 0])
+
+
+@pytest.mark.parametrize(
+    ("actions", "observations", "options"),
+    [
+        ("discrete", "discrete", {}),
+        ("multidiscrete", "dict", {}),
+        ("multibinary", "image", {"learning_rate": 5e-4}),
+        ("box", "vector", {"clip_range_vf": 0.5, "lr_schedule": "adaptive", "log_std_init": -1.5}),
+        ("box", "dict", {"use_sde": True, "log_std_init": -2, "actor_keys": ["cue"]}),
+    ],
+)
+def test_it_learns_in_every_kind_of_space(actions, observations, options):
+    env = sf.make(lambda: Match(actions, observations), 16, seed=0)
+    config = sf.PPOConfig(
+        **{"n_steps": 8, "batch_size": 64, "n_epochs": 4, "learning_rate": 2e-3, **options}
+    )
+    agent = sf.PPO(env, config, seed=0)
+    assert sf.evaluate(agent, env, 32).mean < 0.7
+    assert sf.evaluate(agent.learn(4000), env, 32).mean > 0.9
+
+
+@pytest.mark.parametrize(("task", "goal"), [("CartPole-v1", 475), ("Pendulum-v1", -200)])
+def test_the_shipped_recipe_learns(task, goal):
+    run = experiment.resolve({"algorithm": "ppo", "task": task, "seed": 0})
+    agent = experiment.build_agent(run).learn(run["steps"])
+    assert sf.evaluate(agent, sf.make(task, 50), 50).mean >= goal
+
+
+def metrics_of(steps=320, task="CartPole-v1", **options):
+    agent, rows = sf.PPO(sf.make(task, 4, seed=0), sf.PPOConfig(n_steps=16, **options), seed=0), []
+    agent.learn(steps, rows.append)
+    return agent, rows
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"task": "Pendulum-v1", "use_sde": True, "sde_sample_freq": 3}]
+)
+def test_the_first_update_of_an_iteration_is_on_policy(options):
+    _, rows = metrics_of(n_epochs=1, **options)
+    assert max(row["approx_kl"] for row in rows) < 1e-6
+
+
+def test_the_linear_schedule_follows_the_step_count_and_warns_at_its_end():
+    agent, rows = metrics_of(256, learning_rate=1e-3, lr_schedule="linear", schedule_steps=256)
+    assert [row["learning_rate"] for row in rows] == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4])
+    with pytest.warns(sf.SurefootWarning, match="reached 0"):
+        agent.learn(1)
+
+
+def test_the_adaptive_rate_follows_the_kl():
+    _, rising = metrics_of(lr_schedule="adaptive", desired_kl=10.0)
+    _, falling = metrics_of(lr_schedule="adaptive", desired_kl=1e-9)
+    assert rising[-1]["learning_rate"] == pytest.approx(3e-4 * 1.2**4)
+    assert falling[-1]["learning_rate"] == pytest.approx(3e-4 / 1.5**4)
+
+
+def test_target_kl_ends_an_iterations_updates():
+    assert metrics_of(64)[0].optimizer.steps == 10
+    assert metrics_of(64, target_kl=1e-7, learning_rate=0.01)[0].optimizer.steps == 1
+
+
+def test_each_network_sees_only_its_keys():
+    env = sf.make(lambda: Match("box", "dict"), 2, seed=0)
+    agent = sf.PPO(
+        env, sf.PPOConfig(n_steps=4, actor_keys=["cue"], critic_keys=["noise", "extra"]), seed=0
+    )
+    obs = agent.learn(8).env.observe()
+    assert_same(agent.predict({"cue": obs["cue"]}), agent.predict(obs))
+    assert agent.critic({"noise": obs["noise"], "extra": obs["extra"]}).shape == (2,)
+    with pytest.raises(sf.ConfigError, match="Did you mean 'noise'"):
+        sf.PPO(env, sf.PPOConfig(actor_keys=["noize"]))
+
+
+def test_gsde_noise_is_redrawn_as_often_as_asked():
+    env = sf.make(counters(1))  # observes step 0 every time
+    space_only = {"net_arch": (), "normalize_observations": False, "log_std_init": -3}
+    env.set_attr("slot", 1)
+    agent = sf.PPO(
+        env, sf.PPOConfig(n_steps=6, use_sde=True, sde_sample_freq=3, **space_only), seed=0
+    )
+    seen = []
+    act = agent._act
+    agent._act = lambda obs: (seen.append(agent.policy.actor.noise.sum().item()), act(obs))[1]
+    agent.learn(12)
+    assert [len(set(seen[i : i + 3])) for i in (0, 3, 6, 9)] == [1] * 4
+    assert len(set(seen)) == 4
+    assert "actor.noise" in weights(agent)["policy"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gamma": 1.5}, "gamma must be at most 1"),
+        ({"learning_rate": lambda _: 1e-3}, "learning_rate must be a finite number"),
+        ({"learning_rate": float("nan")}, "finite number"),
+        ({"n_steps": True}, "whole number"),
+        ({"net_arch": [64, 0]}, "net_arch must be above 0"),
+        ({"net_arch": {"pi": [64]}}, "a list"),
+        ({"activation": "swish"}, "'tanh' or 'relu'"),
+        ({"lr_schedule": "linear"}, "needs schedule_steps"),
+        ({"n_epoch": 3}, "Did you mean 'n_epochs'"),
+        ({"use_sde": True}, "need Box actions"),
+        ({"n_steps": 10**11}, "GiB.*Lower n_steps"),
+        ({"net_arch": [10**6, 10**6]}, "GiB.*smaller net_arch"),
+    ],
+)
+def test_an_impossible_setting_is_refused(options, message):
+    with pytest.raises(sf.SurefootError, match=message):
+        sf.PPO(sf.make("CartPole-v1"), sf.PPOConfig(**options))

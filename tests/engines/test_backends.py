@@ -1,0 +1,208 @@
+"""Each real JAX backend, once."""
+
+import subprocess
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same
+from small_agents import small
+
+import surefoot as sf
+from surefoot.bridge import jax_setup
+from surefoot.engines.jax.brax_style import BraxStyleSource
+from surefoot.envs import jax_names
+from surefoot.tasks.randomizer import Randomizer
+
+
+@pytest.mark.parametrize(
+    ("task", "options"),
+    [
+        ("brax/inverted_pendulum", {"backend": "spring"}),
+        ("brax/inverted_pendulum", {"backend": "positional"}),
+        ("playground/CartpoleSwingup", {}),
+    ],
+)
+def test_gradients_match_finite_differences(task, options):
+    env = sf.make(task, requires_grad=True, env_kwargs=options)
+
+    def total(actions):
+        env.reset(seed=0)
+        return sum(env.step(action).final_obs.sum() for action in actions)
+
+    actions = torch.tensor([[-0.1], [0.1]], requires_grad=True)
+    (found,) = torch.autograd.grad(total(actions), actions)
+    with torch.no_grad():
+        nudges = 0.05 * torch.eye(2)[..., None]
+        expected = torch.stack([total(actions + x) - total(actions - x) for x in nudges]) / 0.1
+    assert expected.abs().min() > 1e-2 and env.check()["bad_gradients"] == 0
+    torch.testing.assert_close(found[:, 0], expected, rtol=0.03, atol=0)
+
+
+def test_gradients_equal_those_of_the_same_rollout_in_jax():
+    source = jax_names.build("brax/inverted_pendulum", {"backend": "generalized"})
+    env = sf.make(source, requires_grad=True, seed=0)
+    actions = torch.linspace(-0.1, 0.1, 2 * source.action_size).view(2, 1, -1).requires_grad_()
+    env.reset()
+    steps = [env.step(action) for action in actions]
+    assert not any(step.done for step in steps)
+    total = sum(step.reward.sum() + step.final_obs.sum() for step in steps)
+    total.backward()
+
+    def rollout(actions, key):
+        def step(state, action):
+            state = source.step(state, action[0])
+            return state, state.reward + state.obs.sum()
+
+        return jax.lax.scan(
+            step, source.reset(jax.random.split(jax.random.fold_in(key, 0))[1]), actions
+        )[1].sum()
+
+    value, expected = jax.jit(jax.value_and_grad(rollout))(
+        actions.detach().numpy(), env._carry.key[0]
+    )
+    assert total.item() == pytest.approx(float(value), abs=2e-3)
+    assert np.abs(expected).max() > 1e-3 and env.check()["bad_gradients"] == 0
+    np.testing.assert_allclose(actions.grad, expected, rtol=2e-2, atol=2e-3)
+
+
+def test_reacher_starts_ten_episodes_from_ten_places_and_a_users_wrappers_come_off():
+    brax = jax_setup.import_simulator("brax.envs")
+    env = sf.make(
+        brax.create("reacher", episode_length=3, batch_size=8, backend="spring"), 2, seed=0
+    )
+    starts = env.rollout(15).obs[::3].flatten(0, 1)
+    assert len(starts.unique(dim=0)) == 10
+    env.reset(seed=0)
+    assert_same(env.rollout(15).obs[::3].flatten(0, 1), starts)
+    assert env.render(1).std() > 5
+    with pytest.raises(sf.ConfigError, match="EpisodeWrapper"):
+        sf.make(brax.create("reacher", action_repeat=2))
+
+
+def test_ppo_runs_on_braxs_mjx_backend_where_a_fall_is_no_time_out():
+    env, rows = sf.make("brax/inverted_pendulum", 4, seed=0, env_kwargs={"backend": "mjx"}), []
+    small("PPO", env).learn(160, rows.append)
+    assert 2 < rows[-1]["episode_length"] == rows[-1]["episode_return"] < 40
+    falls = env.rollout(40)  # Brax flags each as a time-out, which would make it cost nothing
+    assert falls.terminated.any() and not falls.truncated.any()
+
+
+def test_a_users_registered_env_has_a_name():
+    from jax_doubles import Pendulum
+
+    brax = jax_setup.import_simulator("brax.envs")
+    brax.register_environment("mine", Pendulum)
+    small("PPO", sf.make("brax/mine", 4)).learn(1).save("agent")
+    assert sf.load("agent").learn(1).steps == 64
+    del brax._envs["mine"]
+
+
+@pytest.mark.parametrize("backend", ["generalized", "spring", "positional"])
+def test_every_field_that_a_brax_backend_accepts_changes_the_motion(backend, monkeypatch):
+    jax_setup.import_simulator("brax.envs")
+    from brax.envs.base import PipelineEnv, State
+    from brax.io import mjcf
+    from robots import MJCF
+
+    class Sled(PipelineEnv):
+        def reset(self, key):
+            return State(self.pipeline_init(self.sys.init_q, jnp.zeros(3)), jnp.zeros(6), 0.0, 0.0)
+
+        def step(self, state, action):
+            moved = self.pipeline_step(state.pipeline_state, action)
+            return state.replace(pipeline_state=moved, obs=jnp.concatenate([moved.q, moved.qd]))
+
+    with jax_setup.quietly():
+        source = Sled(mjcf.loads(MJCF.format(mass=1, iterations=8)), backend, n_frames=2)
+
+    fields = BraxStyleSource(source, None)._supported()
+
+    def double_one_field_or_none(self, sim):
+        which = (sim.random.uniform()[0] * (len(fields) + 1)).astype(int)
+        return {name: sim.parameter(name) * (1 + (which == i)) for i, name in enumerate(fields)}
+
+    monkeypatch.setattr(Randomizer, "_follow_plan", double_one_field_or_none)
+    env = sf.make(source, 64, seed=0, randomize={field: sf.Scale(1, 2) for field in fields})
+    sizes = torch.stack([env.drawn()[field].flatten(1).abs().sum(1) for field in fields])
+    doubled = sizes > sizes.amin(1, keepdim=True)
+    moved = env.rollout(12, lambda obs: torch.full((64, 2), 0.8)).final_obs
+    effect = (moved - moved[:, ~doubled.any(0)][:, :1]).abs().amax((0, 2))
+    ignored = [
+        field for field, slots in zip(fields, doubled, strict=True) if effect[slots].min() < 1e-3
+    ]
+    assert not ignored and {"body_mass", "geom_friction"} <= set(fields)
+    with pytest.raises(sf.ConfigError, match=f"{backend} would ignore it"):
+        sf.make(source, randomize={"actuator_gainprm": sf.Scale(1, 2)})
+
+
+def test_draws_start_from_the_values_that_the_env_steps_with_and_not_from_its_file():
+    source = jax_names.build("brax/reacher", {"backend": "spring"})  # which lowers its gears
+    assert source.sys.mj_model.actuator_gear[0, 0] == 200
+    env = sf.make(source, randomize={"actuator_gear": sf.Scale(2, 2)})
+    assert env.drawn()["actuator_gear"][0, :, 0].tolist() == [50, 50]
+    step = source.step
+    source.step = lambda state, action: step(state, action)
+    with pytest.raises(sf.ConfigError, match="reads none of the randomized fields"):
+        sf.make(source, randomize={"actuator_gear": sf.Scale(2, 2)})
+
+
+def test_playground_takes_both_kinds_of_randomization_and_its_object_stays_as_it_was():
+    source = jax_names.build("playground/CartpoleBalance", {})
+    nominal, before = np.array(source.mjx_model.body_mass), dict(vars(source))
+
+    def heavier(model, keys):
+        masses = model.body_mass * jnp.arange(1, len(keys) + 1)[:, None]
+        axes = jax.tree.map(lambda _: None, model).tree_replace({"body_mass": 0})
+        return model.tree_replace({"body_mass": masses}), axes
+
+    def speeds(env):
+        env.reset(seed=0)
+        return env.rollout(4, lambda obs: torch.ones(2, 1)).final_obs[1::2, :, 3]
+
+    with jax.checking_leaks():
+        once = speeds(sf.make(source, 2, randomize=heavier, max_episode_steps=2))
+        env = sf.make(source, 2, randomize={"body_mass": sf.Scale(2, 2)}, max_episode_steps=2)
+        each = speeds(env)
+    assert (once[:, 0] > 1.5 * once[:, 1]).all()
+    torch.testing.assert_close(once[:, 1], each[:, 1], atol=1e-4, rtol=0)
+    assert env.render().std() > 5
+    assert (
+        all(vars(source)[key] is value for key, value in before.items())
+        and (source.mjx_model.body_mass == nominal).all()
+    )
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "message"),
+    [
+        ("brax/hoper", {}, "Did you mean 'brax/hopper'"),
+        ("brax/hopper", {"env_kwargs": {"backend": "sprung"}}, "Did you mean 'spring'"),
+        ("brax/hopper", {"engine": "native"}, "engine='jax'"),
+        ("playground/CartpoleSwingup", {"env_kwargs": {"episode_lenght": 1}}, "episode_lenght"),
+        (
+            "playground/CartpoleSwingup",
+            {"env_kwargs": {"impl": "warp"}, "requires_grad": True},
+            'Warp.*"impl": "jax"',
+        ),
+        ("brax/hopper", {"env_kwargs": {"backend": "mjx"}, "requires_grad": True}, "iterations=4"),
+        ("playground/CheetahRun", {"requires_grad": True}, r"opt\.iterations=4"),
+    ],
+)
+def test_make_explains_bad_input(task, options, message):
+    with pytest.raises(sf.ConfigError, match=message):
+        sf.make(task, **options)
+
+
+def test_assets_that_cannot_be_fetched_fail_in_make(monkeypatch, tmp_path):
+    def offline(*args):
+        raise subprocess.CalledProcessError(128, ["git", "clone"])
+
+    assets = jax_setup.import_simulator("mujoco_playground._src.mjx_env")
+    monkeypatch.setattr(assets, "_clone_with_progress", offline)
+    monkeypatch.setattr(assets, "EXTERNAL_DEPS_PATH", tmp_path)
+    monkeypatch.setattr(assets, "MENAGERIE_PATH", tmp_path / "menagerie")
+    with pytest.raises(sf.DependencyError, match=r"could not be fetched.*copy that repository"):
+        sf.make("playground/Go1JoystickFlatTerrain")

@@ -1,0 +1,122 @@
+"""`native` gives what Gymnasium's own v5 envs give."""
+
+import ctypes
+
+import pytest
+import torch
+from helpers import assert_same
+
+import surefoot as sf
+from surefoot.engines import mujoco_timers
+
+MOVING = {
+    "forward_reward_weight": 2.0,
+    "ctrl_cost_weight": 0.3,
+    "reset_noise_scale": 0.05,
+    "exclude_current_positions_from_observation": False,
+    "frame_skip": 3,
+}
+BODY = {
+    f"include_{x}_in_observation": False for x in ("cinert", "cvel", "qfrc_actuator", "cfrc_ext")
+}
+OPTIONS = {
+    "HalfCheetah-v5": MOVING,
+    "Swimmer-v5": MOVING,
+    "Hopper-v5": {
+        **MOVING,
+        "healthy_reward": 2,
+        "healthy_state_range": (-4, 4),
+        "healthy_angle_range": (-1, 1),
+    },
+    "Walker2d-v5": {**MOVING, "terminate_when_unhealthy": False, "healthy_z_range": (1.2, 2)},
+    "Ant-v5": {
+        **MOVING,
+        "main_body": "aux_1",
+        "contact_force_range": (-3, 5),
+        "contact_cost_weight": 0.01,
+        "healthy_z_range": (0.45, 0.9),
+        "include_cfrc_ext_in_observation": False,
+    },
+    "Humanoid-v5": {**MOVING, **BODY, "contact_cost_range": (0.001, 0.01), "healthy_reward": 1.0},
+    "HumanoidStandup-v5": {
+        **BODY,
+        "uph_cost_weight": 3,
+        "impact_cost_weight": 1e-5,
+        "impact_cost_range": (0, 1),
+    },
+    "InvertedPendulum-v5": {"reset_noise_scale": 0.1, "frame_skip": 1},
+    "InvertedDoublePendulum-v5": {"healthy_reward": 3.0, "reset_noise_scale": 0.2},
+    "Reacher-v5": {"reward_dist_weight": 2.0, "reward_control_weight": 0.5},
+    "Pusher-v5": {"reward_near_weight": 1.5, "reward_dist_weight": 2.0, "xml_file": "pusher.xml"},
+}
+
+
+def rollout(task, engine, steps=70, **options):
+    with sf.make(task, 3, engine=engine, seed=3, max_episode_steps=30, **options) as env:
+        return env.rollout(steps), env.observation_space, env.action_space
+
+
+@pytest.mark.parametrize("task", OPTIONS)
+@pytest.mark.parametrize("changed", [False, True])
+def test_native_equals_serial_over_resets(task, changed):
+    options = {"env_kwargs": OPTIONS[task], "action_repeat": 2} if changed else {}
+    native, *native_spaces = rollout(task, "native", **options)
+    serial, *serial_spaces = rollout(task, "serial", **options)
+    assert native_spaces == serial_spaces
+    assert native.done.sum() >= 6
+    assert_same(native, serial)
+
+
+def test_the_thread_count_changes_nothing():
+    assert_same(*(rollout("Ant-v5", "native", 20, workers=n)[0] for n in (1, 3)))
+
+
+def test_auto_follows_its_rule():
+    assert sf.make("Hopper-v5").engine == "native"
+    assert sf.make("Hopper-v5", workers=1, env_kwargs={"frame_skip": 2}).engine == "native"
+    assert sf.make("Hopper-v5", env_kwargs={"width": 64}).engine == "serial"
+    assert sf.make("CartPole-v1").engine == "serial"
+    with pytest.raises(sf.ConfigError, match="option 'width'"):
+        sf.make("Hopper-v5", engine="native", env_kwargs={"width": 64})
+
+
+@pytest.mark.parametrize("task", ["Hopper-v5", "Ant-v5", "Humanoid-v5", "Reacher-v5"])
+def test_a_loaded_state_goes_on_exactly(task):
+    env, other = (sf.make(task, 3, seed=seed, max_episode_steps=25) for seed in (0, 1))
+    env.rollout(18)
+    state = env.state_dict()
+    expected = env.rollout(30)
+    other.load_state_dict(state)
+    assert_same(other.rollout(30), expected)
+
+
+def test_options_are_attributes_as_in_gymnasium():
+    def run(engine):
+        env = sf.make("HalfCheetah-v5", 2, engine=engine, seed=0)
+        env.set_attr("_ctrl_cost_weight", 0.0)
+        return env.rollout(3)
+
+    assert_same(run("native"), run("serial"))
+    assert not run("native").info["reward_ctrl"].any()
+
+
+@pytest.mark.parametrize("engine", ["native", "serial"])
+def test_mujocos_own_reset_counts_as_divergence(engine):
+    env = sf.make("HalfCheetah-v5", 2, engine=engine, seed=0)
+    before = env.reset()
+    simulator = env._runner.simulator
+    qvel = simulator._batch.qvel[1] if engine == "native" else env.call("data")[1].qvel
+    qvel[:] = 1e12  # MuJoCo resets itself, and the state then looks finite
+    with pytest.warns(sf.SurefootWarning, match="diverged"):
+        step = env.step(torch.zeros(2, 6))
+    assert step.info["diverged"].tolist() == step.truncated.tolist() == [False, True]
+    assert_same(step.final_obs[1], before[1])
+    assert not env.rollout(5).info["diverged"].any()
+
+
+def test_mujocos_profiling_clock_is_put_back():
+    clock = mujoco_timers._CLOCK
+    sf.make("Hopper-v5").rollout(2)
+    assert ctypes.cast(clock, ctypes.c_void_p).value
+    with mujoco_timers.Untimed():
+        assert clock.value is None

@@ -1,0 +1,211 @@
+"""The same checks on the simulated accelerator and, marked `gpu`, on each real one."""
+
+import pickle
+
+import gymnasium as gym
+import pytest
+import torch
+from doubles import Match, counters
+from helpers import assert_same, weights
+from jax_doubles import Pendulum
+from small_agents import ON_ANY_ENGINE, small
+
+import surefoot as sf
+
+SIMULATED = sf.testing.simulated_accelerator()
+
+
+def test_the_simulated_device_refuses_what_real_ones_do():
+    x = torch.ones(3).to(SIMULATED)
+    assert (x * torch.tensor(2.0) + torch.arange(3, device=SIMULATED)).tolist() == [2, 3, 4]
+    for fault, message in [
+        (lambda: x + torch.ones(3), "same device"),
+        (lambda: torch.ones(3).add_(x), "same device"),
+        (lambda: torch.nn.Linear(3, 1)(x), "same device"),
+        (lambda: x.double(), "float64"),
+        (lambda: torch.ones(3, dtype=torch.float64).to(SIMULATED), "float64"),
+        (lambda: x.share_memory_(), "shared memory"),
+        (lambda: pickle.dumps(x), "shared memory"),
+        (lambda: x.numpy(), r"\.cpu\(\)"),
+    ]:
+        with pytest.raises((RuntimeError, TypeError), match=message):
+            fault()
+
+
+def test_the_simulated_device_has_memory_of_its_own():
+    source = torch.ones(3)
+    x = source.to(SIMULATED)
+    source.zero_()
+    x.cpu().zero_()
+    assert x.tolist() == [1, 1, 1]
+
+
+def test_the_simulated_device_shows_a_result_read_early_and_a_source_reused():
+    counts = torch.tensor([1, 2]).to(SIMULATED).to("cpu", non_blocking=True)
+    assert counts.tolist() == [1065353217] * 2
+    torch.simulated.synchronize()
+    assert counts.tolist() == [1, 2]
+    source = torch.ones(2)
+    copy = source.to(SIMULATED, non_blocking=True)
+    early = copy + 0
+    source.fill_(7)
+    assert copy.tolist() == [7, 7] and early.isnan().all()
+
+
+def test_the_simulated_device_shows_noise_that_was_left_behind():
+    class Noisy(torch.nn.Linear):
+        noise = torch.zeros(2)
+
+        def forward(self, x):
+            return super().forward(x) + self.noise
+
+    with pytest.raises(RuntimeError, match="same device"):
+        Noisy(2, 2).to(SIMULATED)(torch.ones(1, 2, device=SIMULATED))
+
+
+@pytest.mark.parametrize("engine", ["serial", "parallel"])
+def test_step_counts_and_truncations_are_exact(engine, device):
+    def limited():
+        return gym.wrappers.TimeLimit(gym.make("MountainCar-v0"), 10)
+
+    with sf.make(limited, 4, engine=engine, device=device, seed=0) as env:
+        rollouts = [env.rollout(13) for _ in range(10)]
+    expected = (torch.arange(130) % 10 + 1)[:, None].expand(130, 4)
+    assert_same(torch.cat([rollout.info["step_count"] for rollout in rollouts]), expected)
+    assert_same(torch.cat([rollout.truncated for rollout in rollouts]), expected == 10)
+    with sf.transforms.TimeLimit(
+        sf.make("MountainCar-v0", 4, engine=engine, device=device), 210
+    ) as env:
+        assert env.rollout(211).truncated.cpu().nonzero()[:, 0].tolist() == [199] * 4
+
+
+@pytest.mark.parametrize("engine", ["serial", "parallel", "native", "jax"])
+def test_the_output_device_changes_no_trajectory(engine, device):
+    source = {"native": "Hopper-v5", "jax": Pendulum()}.get(engine, counters(2, 3, 5, nested=True))
+    rollouts = []
+    for place in ("cpu", device):
+        with sf.make(source, 3, engine=engine, device=place, seed=0, max_episode_steps=6) as env:
+            rollouts.append(env.rollout(15))
+    assert {leaf.device for leaf in sf.tree.leaves(rollouts[1])} == {device}
+    assert_same(*rollouts)
+
+
+@pytest.mark.parametrize("name", ["PPO", "SAC"])
+def test_a_moved_gsde_policy_predicts_at_once_at_any_batch_size(name, device):
+    env = sf.make(lambda: Match("box", "dict"), 5, seed=0)
+    agent, obs = small(name, env, use_sde=True), env.reset()
+    agent.policy.to(device)
+    for size in (1, 5):
+        rows = sf.tree.map(lambda x, size=size: x[:size].to(device), obs)
+        action = agent.predict(rows, deterministic=False)
+        assert (action.shape, action.device) == ((size, 2), device)
+    assert agent.predict(obs).is_cpu
+    with pytest.raises(sf.DeviceError, match="load it with device="):
+        agent.learn(1)
+
+
+@pytest.mark.parametrize("engine", ["serial", "parallel", "native", "jax"])
+@pytest.mark.parametrize("name", [*ON_ANY_ENGINE, "SHAC"])
+def test_every_agent_trains_saves_and_resumes_on_every_engine(name, engine, device):
+    source = {"native": "Hopper-v5", "jax": Pendulum()}.get(engine, lambda: Match("box", "dict"))
+    gradients = name == "SHAC" and engine == "jax"
+    place = "cpu" if engine == "parallel" else device  # an env and its agent may differ in device
+    with sf.make(source, 4, engine=engine, device=place, seed=0, requires_grad=gradients) as env:
+        if name == "SHAC" and not gradients:
+            with pytest.raises(sf.ConfigError, match="requires_grad"):
+                small(name, env)
+            return
+        agent = small(
+            name, env, device=device, **({"use_sde": True} if name in ("PPO", "SAC") else {})
+        )
+        before = weights(agent)["policy"]["actor.head.weight"]
+        agent.learn(32).save("agent")
+        after = weights(agent.learn(16))
+        assert {x.device for x in sf.tree.leaves(after)} == {device}
+        assert not torch.equal(after["policy"]["actor.head.weight"].cpu(), before.cpu())
+        assert_same(weights(sf.load("agent", env, device=device).learn(16)), after)
+        assert (
+            sf.load("agent", env, device="cpu").learn(1).predict(env.observe()).device == env.device
+        )
+
+
+@pytest.mark.parametrize(
+    ("actions", "observations"), [("multidiscrete", "image"), ("multibinary", "discrete")]
+)
+def test_discrete_actions_and_images_work_on_a_device(actions, observations, device):
+    env = sf.make(lambda: Match(actions, observations), 4, device=device, seed=0)
+    agent = small("PPO", env, lr_schedule="adaptive", target_kl=0.1)
+    sf.train(agent, 64, "run", progress=False)
+    assert sf.evaluate(agent, env, 4).returns == sf.evaluate(sf.load("run"), env, 4).returns
+
+
+cuda = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no cuda")]
+
+
+class no_sync:
+    """PyTorch raises on any wait for the GPU, and JAX on any transfer to the host."""
+
+    def __enter__(self):
+        import jax
+
+        self.guard = jax.transfer_guard_device_to_host("disallow_explicit")
+        self.guard.__enter__()
+        torch.cuda.set_sync_debug_mode("error")
+
+    def __exit__(self, *exception):
+        torch.cuda.set_sync_debug_mode("default")
+        self.guard.__exit__(*exception)
+
+
+@pytest.mark.parametrize("gradients", [pytest.param(value, marks=cuda) for value in (False, True)])
+def test_a_jax_step_on_a_gpu_never_waits_for_the_host_and_defers_its_errors(gradients):
+    env = sf.make(
+        Pendulum(), 8, device="cuda", seed=0, requires_grad=gradients, max_episode_steps=5
+    )
+    env = sf.transforms.TimeLimit(
+        sf.transforms.FlattenObservation(sf.transforms.FrameStack(env, 2)), 3
+    )
+    policy = torch.nn.Linear(4, 1).cuda()
+    env.rollout(4, policy)
+    obs = env.detach()
+    with no_sync():
+        for _ in range(10):
+            obs = env.step(policy(obs)).obs
+        env.step(policy(obs) * torch.nan)
+    with no_sync(), pytest.raises(RuntimeError, match="synchroniz"):
+        obs.sum().item()  # the guard itself works
+    with pytest.raises(sf.ActionError, match="NaN"):
+        env.check()
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=cuda) for name in ["PPO", "SAC", "Sunrise", "SHAC"]]
+)
+def test_updates_replay_as_cuda_graphs_with_no_sync_and_resume_exactly(name, monkeypatch):
+    from surefoot.compiling import graphs
+
+    def env():
+        return sf.make(Pendulum(), 4, device="cuda", seed=0, requires_grad=name == "SHAC")
+
+    agent = small(name, env(), compile=True).learn(64)
+    agent.save("agent")
+    replays, replay = [], graphs._Replay.__call__
+
+    def guarded(self, *tensors):
+        with no_sync():
+            replays.append(self)
+            return replay(self, *tensors)
+
+    monkeypatch.setattr(graphs._Replay, "__call__", guarded)
+    after = weights(agent.learn(64))
+    assert len(replays) >= 8
+    torch.testing.assert_close(weights(sf.load("agent", env()).learn(64)), after)
+
+
+@pytest.mark.parametrize("name", [pytest.param("PPO", marks=cuda)])
+def test_cuda_graphs_draw_new_noise_and_learn(name):
+    env = sf.make(lambda: Match("box", "vector"), 16, device="cuda", seed=0)
+    agent = small(
+        name, env, compile=True, batch_size=64, n_epochs=4, learning_rate=3e-3, log_std_init=-1.5
+    )
+    assert sf.evaluate(agent.learn(8000), env, 32).mean > 0.9

@@ -35,7 +35,7 @@ def holdings():
 def is_our_worker(pid):
     try:
         ours = f"\nPPid:\t{os.getpid()}\n" in Path(f"/proc/{pid}/status").read_text()
-        return ours and b"engines.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()
+        return ours and b"parallel.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()
     except OSError:
         return False
 

@@ -1,26 +1,15 @@
-"""`Task` and domain randomization, on `native` and on MJX."""
+"""`Task`, on `native` and on MJX."""
 
-import jax
-import mujoco
-import numpy as np
 import pytest
 import torch
-from helpers import assert_same
 from sled import Sled
-from small_agents import small
 
 import surefoot as sf
-from surefoot.engines.jax.constants import Constants
 from surefoot.tasks.randomizer import FIELDS
 
 close = torch.testing.assert_close
 ENGINES = ["native", "jax"]
 EVERYTHING = {field: sf.Scale(0.8, 1.2) for field in FIELDS}
-
-
-def motion(env, steps=15):
-    env.reset(seed=0)
-    return env.rollout(steps, lambda obs: torch.full((env.num_envs, 2), 0.8)).final_obs["state"]
 
 
 def test_the_engines_agree_from_the_same_state():
@@ -56,119 +45,6 @@ def test_auto_chooses_jax_for_gradients_and_they_match_finite_differences_on_nat
 def test_more_solver_iterations_than_mjx_can_differentiate_fail_in_make():
     with pytest.raises(sf.ConfigError, match=r"opt\.iterations=4"):
         sf.make(Sled(iterations=4), requires_grad=True)
-
-
-class DoublingOneField(Sled):
-    which = -1
-
-    def randomization(self, sim):
-        return {
-            name: sim.parameter(name) * (1 + (self.which == i)) for i, name in enumerate(FIELDS)
-        }
-
-
-def test_every_accepted_field_changes_the_motion_alike_on_both_engines():
-    nominal = motion(sf.make(Sled(), engine="native"))
-    mjx = sf.make(DoublingOneField(), engine="jax", randomize=True)
-    for index, field in enumerate(FIELDS):
-        changed = motion(sf.make(Sled(), engine="native", randomize={field: sf.Scale(2, 2)}))
-        assert (changed - nominal).abs().max() > 0.01, field
-        mjx.set_attr("which", index)
-        close(motion(mjx), changed, atol=3e-3, rtol=1e-3, msg=field)
-
-
-@pytest.mark.parametrize("engine", ENGINES)
-def test_a_doubled_mass_moves_as_one_compiled_so_however_often_it_is_redrawn(engine):
-    task = Sled()
-    env = sf.make(
-        task,
-        engine=engine,
-        randomize={"body_mass": sf.Scale(2, 2, names=["sled"])},
-        max_episode_steps=15,
-    )
-    for _ in range(100):
-        env.reset()
-    tolerance = 0 if engine == "native" else 5e-4
-    close(motion(env), motion(sf.make(Sled(mass=2), engine="native")), atol=tolerance, rtol=0)
-    assert env.drawn()["body_mass"].tolist() == [[0, 2, 0.5]] and env.observe()[
-        "mass"
-    ].tolist() == [[2, 0.5]]
-    assert task.model.body("sled").mass == 1
-
-
-@pytest.mark.parametrize("task", ["Humanoid-v5", "Ant-v5"])
-def test_constants_derived_in_jax_equal_mujocos(task):
-    model, random = sf.make(task).call("model")[0], np.random.default_rng(0)
-    drawn = {
-        name: getattr(model, name) * random.uniform(0.5, 2, getattr(model, name).shape)
-        for name in ("body_mass", "body_inertia", "dof_armature")
-    }
-    derived = jax.jit(Constants(model).derive)(drawn)
-    for name, value in drawn.items():
-        getattr(model, name)[:] = value
-    mujoco.mj_setConst(model, mujoco.MjData(model))
-    for name, value in derived.items():
-        np.testing.assert_allclose(
-            value,
-            getattr(model, name),
-            rtol=2e-3,
-            atol=1e-6,
-        )
-
-
-@pytest.mark.parametrize("engine", ENGINES)
-def test_draws_are_fresh_for_each_slot_and_episode_and_resume_exactly(engine):
-    def make(seed):
-        how = {
-            "body_mass": sf.Scale(0.5, 2, shared=True),
-            "geom_friction": sf.Uniform(0.2, 0.4, names="runner", column=0),
-        }
-        return sf.make(
-            Sled(spread=0.1), 3, engine=engine, randomize=how, seed=seed, max_episode_steps=4
-        )
-
-    env, other = make(0), make(1)
-    with jax.checking_leaks():
-        masses = env.rollout(14).obs["mass"]
-    assert len(masses[..., 0].unique()) == 3 * 4 and (masses[0] == masses[3]).all()
-    close(masses[..., 0], 2 * masses[..., 1])
-    friction = env.drawn()["geom_friction"]
-    assert (friction != friction[0]).any(0).nonzero().tolist() == [[1, 0]]
-    other.load_state_dict(env.state_dict())
-    assert_same(other.rollout(9), env.rollout(9))
-    for name in ("PPO", "SAC"):  # then train, evaluate and wrap the same object again
-        agent = small(name, env).learn(48)
-        assert len(sf.evaluate(agent, sf.transforms.TimeLimit(env, 2), 3).returns) == 3
-    before = motion(env, 3)
-    env.set_attr("wind", 50.0)
-    assert (motion(env, 3)[-1, :, 3] > before[-1, :, 3] + 0.1).all()
-
-
-def test_randomization_is_saved_with_a_named_env():
-    env = sf.make("Hopper-v5", 4, seed=0, randomize={"body_mass": sf.Scale(0.5, 2, names=["foot"])})
-    agent = small("PPO", env)
-    sf.train(agent, 32, "run", progress=False)
-    assert_same(sf.load("run").env.rollout(40), env.rollout(40))
-
-
-@pytest.mark.parametrize(
-    ("randomize", "message"),
-    [
-        ({"body_mas": sf.Scale(1, 2)}, "Did you mean 'body_mass'"),
-        ({"geom_size": sf.Scale(1, 2)}, "would ignore it or get it wrong"),
-        ({"body_mass": sf.Scale(1, 2, names=["slid"])}, "no body 'slid'. Did you mean 'sled'"),
-        ({"body_mass": sf.Offset(-1, 1)}, "above 0"),
-        ({"body_mass": sf.Scale(1, 2, column=0)}, "no columns"),
-        ({"body_mass": (0.8, 1.2)}, r"sf\.Scale\(0\.8, 1\.2\)"),
-        ({"geom_friction": sf.Scale(1, 2, column=2)}, "would change nothing"),
-        ({"actuator_biasprm": sf.Offset(1, 2, names=["push"])}, "would change nothing"),
-        ({"dof_damping": sf.Scale(1, 2, names=["x"])}, "Use Offset or Uniform"),
-        (True, "no randomization of its own"),
-    ],
-)
-def test_randomization_that_would_not_work_is_refused(randomize, message):
-    with pytest.raises(sf.ConfigError, match=message):
-        sf.make(Sled(), randomize=randomize)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -209,21 +85,6 @@ def test_a_broken_task_fails_in_make_and_names_the_culprit(engine, change, messa
     (tmp_path / "broken.xml").write_text("<mujoco><worldbody><geom sise='1'/></worldbody></mujoco>")
     with pytest.raises(sf.ConfigError, match=message):
         sf.make(type("Bad", (Sled,), change), engine=engine)
-
-
-@pytest.mark.parametrize(
-    ("change", "engine", "randomize", "message"),
-    [
-        ("floor", "native", {"geom_friction": sf.Scale(1, 2, names=["runner"])}, "priority"),
-        (None, "jax", {"dof_frictionloss": sf.Uniform(1, 2)}, "some frictionloss"),
-    ],
-)
-def test_draws_that_the_physics_would_not_read_are_refused(change, engine, randomize, message):
-    task = Sled()
-    if change:
-        task.model.geom(change).priority = 1
-    with pytest.raises(sf.ConfigError, match=message):
-        sf.make(task, engine=engine, randomize=randomize)
 
 
 def test_a_float_survives_any_chain_of_memory_that_starts_as_integers():

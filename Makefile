@@ -3,7 +3,7 @@ DEVICE ?= cpu
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test setup bench
+.PHONY: demo test quick setup bench
 
 # Train HalfCheetah-v5 with PPO into a new folder under runs/.
 demo: .venv/.core
@@ -14,6 +14,12 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# All but mypy and the tests marked slow.
+quick: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
 
 setup: .venv/.dev
 

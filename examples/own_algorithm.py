@@ -31,9 +31,7 @@ class TD3Config(sf.AgentConfig):
     target_noise: float = sf.setting(0.2, "The spread of the noise on target actions.", at_least=0)
 
 
-class TD3(sf.Agent):
-    Config = TD3Config
-
+class TD3(sf.Agent[TD3Config]):
     def build(self, networks: Mapping[str, nn.Module]) -> None:
         """Whatever is set here is moved to the device, saved and restored."""
         config, space = self.config, self.observation_space

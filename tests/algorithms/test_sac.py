@@ -8,6 +8,7 @@ from helpers import assert_same, weights
 from small_agents import small
 
 import surefoot as sf
+from surefoot.agents.agent import state_of
 from surefoot.algorithms import sac, sunrise
 
 t = torch.tensor
@@ -124,7 +125,7 @@ def test_sac_learns_pendulum_with_its_compiled_update():
     agent = sf.SAC(sf.make("Pendulum-v1", 4, seed=0), config, seed=0).learn(6000)
     agent.save("agent")
     assert_same(weights(sf.load("agent").learn(200)), weights(agent.learn(200)))
-    assert len(agent._compiler._graphs) == 2  # acting, and the whole update
+    assert len(state_of(agent).compiler._graphs) == 2  # acting, and the whole update
     assert sf.evaluate(agent.learn(10_000), sf.make("Pendulum-v1", 50), 50).mean > -200
 
 

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from small_agents import ON_ANY_ENGINE, small
 
 import surefoot as sf
+from surefoot.agents.agent import state_of
 from surefoot.checkpoints import file as checkpoint
 
 PATH = Path("agent é.safetensors")
@@ -88,7 +89,7 @@ def test_nothing_that_a_checkpoint_names_is_imported(saved):
     rewrite(lambda content: content["env"]["arguments"].update(source="this:Pendulum-v1"))
     with pytest.raises(sf.ConfigError, match="env="):
         sf.load(PATH).learn(1)
-    rewrite(lambda content: content.update(agent="this:Agent"))
+    rewrite(lambda content: content.update(agent="this:Agent", owner="user", module="this"))
     with pytest.raises(sf.CheckpointError, match="Import the module"):
         sf.load(PATH)
     assert "this" not in sys.modules
@@ -173,9 +174,9 @@ def test_a_subclasss_own_attributes_come_back_or_are_warned_of():
     with pytest.warns(sf.SurefootWarning, match="'last'"):
         agent.save(PATH)
     loaded = sf.load(PATH)
-    assert loaded.epsilon == 0.5 and any(x is loaded.sums[0] for x in loaded._inventory.tensors)
-    with pytest.raises(sf.ConfigError, match="another name"):
-        type("PPO", (sf.PPO,), {})
+    assert loaded.epsilon == 0.5 and any(
+        x is loaded.sums[0] for x in state_of(loaded).inventory.tensors
+    )
 
 
 def test_env_kwargs_come_back_exactly_or_the_env_is_asked_for():

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from small_agents import small
 
 import surefoot as sf
+from surefoot.agents.agent import state_of
 from surefoot.compiling import compiler
 from surefoot.compiling.cpu import matmul
 
@@ -17,8 +18,8 @@ def pendulums():
 def test_the_compiled_update_is_one_graph_and_agrees_with_the_eager_one(capsys):
     eager, compiled = (small("PPO", pendulums(), compile=mode) for mode in (False, True))
     with eager.inference():
-        data = eager._judge(eager._collect())
-    compiled._compiler.prepare(compiled._inventory)
+        data = eager._training_batch(eager._collect())
+    state_of(compiled).compiler.prepare(state_of(compiled).inventory)
     for start in (0, 16, 8):
         rows = torch.arange(start, start + 16)
         torch.testing.assert_close(
@@ -28,7 +29,7 @@ def test_the_compiled_update_is_one_graph_and_agrees_with_the_eager_one(capsys):
         torch.testing.assert_close(
             weights(compiled)[part], weights(eager)[part], atol=1e-5, rtol=1e-4
         )
-    assert len(compiled._compiler._graphs) == 1
+    assert len(state_of(compiled).compiler._graphs) == 1
     assert capsys.readouterr().err.count("compiling") == 1
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from surefoot.agents.agent import Agent
+from surefoot.agents.agent import Agent, AnyAgent
 from surefoot.agents.prediction import device_of
 from surefoot.bridge import host
 from surefoot.core import seeding
@@ -41,7 +41,7 @@ class Evaluation:
 
 @torch.no_grad()
 def evaluate(
-    agent_or_policy: Agent | PolicyFn,
+    agent_or_policy: AnyAgent | PolicyFn,
     env: Env,
     episodes: int = 10,
     *,
@@ -81,7 +81,7 @@ def evaluate(
 
 
 def as_policy(
-    agent_or_policy: Agent | PolicyFn, env: Env, deterministic: bool
+    agent_or_policy: AnyAgent | PolicyFn, env: Env, deterministic: bool
 ) -> tuple[PolicyFn, torch.device]:
     """A function from the env's observations to actions, and the device that it computes on."""
     if isinstance(agent_or_policy, Agent):

@@ -1,123 +1,164 @@
-"""An algorithm's state is its attributes. This finds, moves, saves and restores them."""
+"""`TrainingState`: all that an agent needs in order to go on, which saves and restores itself."""
 
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Iterable
+from importlib import metadata
+from typing import TYPE_CHECKING
 
-import numpy as np
-import torch
-from gymnasium import Space
 from torch import Tensor, nn
 
-from surefoot.agents import threads
-from surefoot.bridge import host
-from surefoot.core import tree
-from surefoot.core.errors import warn
+from surefoot import __version__
+from surefoot.agents import attributes, distributed, registry
+from surefoot.agents.attributes import Inventory
+from surefoot.agents.statistics import Statistics
+from surefoot.agents.training_env import TrainingEnv
+from surefoot.checkpoints.content import Checkpoint, RankState
+from surefoot.compiling.compiler import Compiler
+from surefoot.core import ranks, seeding, spaces, tree
+from surefoot.core.errors import DeviceError, warn
 from surefoot.core.tree import Tree
+from surefoot.nn import Encoder, across_ranks
+from surefoot.nn.streams import Stream
 
-_PLAIN = (bool, int, float, str, np.generic, np.ndarray, Tensor)
-
-
-class Inventory:
-    """The modules and tensors among some attributes, and a quick test that they are still those."""
-
-    def __init__(self, owner: dict[str, Any], names: list[str]) -> None:
-        parts = tree.leaves([owner[name] for name in names])
-        roots = [part for part in parts if isinstance(part, nn.Module)]
-        self.modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
-        tensors = [part for part in parts if isinstance(part, Tensor)]
-        tables: list[Mapping[str, Any]] = [owner]
-        for module in self.modules:
-            tensors += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-            tables += [module._modules, module._parameters, module._buffers]
-        self.tensors = list(dict.fromkeys(tensors))
-        self.weight = threads.weight(self.modules)
-        self._owner, self._size = owner, len(owner)
-        self._trained = [tensor.requires_grad for tensor in self.tensors]
-        self._entries = [
-            (table, name, value)
-            for table in tables
-            for name, value in table.items()
-            if isinstance(value, (nn.Module, Tensor))
-        ]
-
-    def holds(self) -> bool:
-        """False once a module or tensor has been added, replaced, frozen or thawed."""
-        return (
-            len(self._owner) == self._size
-            and all(table.get(name) is value for table, name, value in self._entries)
-            and self._trained == [tensor.requires_grad for tensor in self.tensors]
-        )
-
-    def set_training(self, training: bool) -> None:
-        for module in self.modules:
-            vars(module)["training"] = training  # Module.train() is too slow for every step
+if TYPE_CHECKING:
+    from surefoot.agents.agent import AnyAgent
 
 
-def to_device(value: Tree, device: torch.device) -> Tree:
-    """Move an attribute. Modules and parameters stay the objects that an optimiser knows."""
+class TrainingState:
+    """The state of one agent: its algorithm's attributes, its env, and what `Agent` keeps for it.
 
-    def move(leaf: Any) -> Any:
-        if isinstance(leaf, nn.Parameter):
-            nn.ParameterList([leaf]).to(device)
-        elif isinstance(leaf, (nn.Module, Tensor)):
-            return leaf.to(device)
-        return leaf
-
-    movable = any(isinstance(leaf, (nn.Module, Tensor)) for leaf in tree.leaves(value))
-    return tree.map(move, value) if movable else value
-
-
-def capture(attributes: Mapping[str, Any]) -> dict[str, Tree]:
-    """The attributes' state, as trees of tensors and plain values. The tensors are not copies."""
-    captured = {}
-    for name, value in attributes.items():
-        leaves = tree.leaves(value)
-        if _savable(value):
-            captured[name] = tree.map(lambda x: dict(x.state_dict()) if _stateful(x) else x, value)
-        elif not leaves or not all(
-            callable(x) or isinstance(x, (Space, torch.device)) for x in leaves
-        ):
-            warn(
-                f"The agent's attribute {name!r} ({type(value).__name__}) is not saved, so a "
-                "resumed run may differ. Keep state in modules, tensors, numbers, lists and "
-                "dicts, or give it state_dict() and load_state_dict()."
-            )
-    return captured
-
-
-def restore(current: Any, saved: Tree, device: torch.device, *, resized: bool = False) -> Tree:
-    """An attribute with its saved state, loaded in place where it is a module or a tensor.
-
-    With `resized`, the number of envs has changed, and buffers that depend on it stay fresh.
+    Methods are handed the agent, of which they use only what is public. To hold it here would
+    make a cycle, and keep a dropped agent's replay buffer until the next garbage collection.
     """
-    if isinstance(current, nn.Module):
-        fresh = {name: x for name, x in current.named_buffers(remove_duplicate=False) if resized}
-        kept = {
-            name: x for name, x in fresh.items() if name in saved and x.shape != saved[name].shape
+
+    def __init__(self, agent: "AnyAgent", network_names: Iterable[str], seed_given: bool) -> None:
+        """Called before `build`: whatever the agent gains from then on is the algorithm's."""
+        self.network_names, self.seed_given = sorted(network_names), seed_given
+        self.stream = Stream(seeding.derive(agent.seed, "learning", ranks.rank()), agent.device)
+        self.compiler = Compiler(agent, agent.config.compile, agent.device)
+        self.statistics = Statistics(agent.num_envs)
+        self.training_env = TrainingEnv(agent.device)
+        self.inventory = Inventory({})
+        self.notice: str | None = None
+        """A warning that matters only if the agent trains on."""
+        self._reserved = set(vars(agent))
+        self._warned: set[str] = set()
+        self._joined = False
+
+    def attributes(self, agent: "AnyAgent") -> dict[str, Tree]:
+        """What the algorithm has set."""
+        return {k: v for k, v in vars(agent).items() if k not in self._reserved and v is not self}
+
+    def take_inventory(self, agent: "AnyAgent") -> None:
+        """List the agent's modules and tensors again, if they are no longer the same."""
+        parts = self.attributes(agent)
+        if self.inventory.holds(parts):
+            return
+        inventory = Inventory(parts)
+        for tensor in inventory.tensors:
+            if tensor.device != agent.device:
+                raise DeviceError(
+                    f"This agent trains on {agent.device}, but part of it is on {tensor.device}. "
+                    "Move that back, or save the agent and load it with device=..."
+                )
+        self.inventory = inventory
+        inventory.set_training(False)
+
+    def join(self, agent: "AnyAgent") -> None:
+        """Under `torchrun`, start from rank 0's weights. Not before they are needed, so that a
+        rank can load an agent and predict by itself."""
+        if not self._joined:
+            distributed.join(agent.device)
+            distributed.share(x for x in self.inventory.tensors if isinstance(x, nn.Parameter))
+            if not agent.steps:  # a user's network may hold random constants too
+                encoders = [m for m in self.inventory.modules if isinstance(m, Encoder)]
+                distributed.share(x for encoder in encoders for x in encoder.buffers())
+            agent.seed, self._joined = distributed.from_first(agent.seed), True
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
+
+    def policy_checkpoint(self, agent: "AnyAgent") -> Checkpoint:
+        """What prediction needs. The tensors are the agent's own, not copies."""
+        cls = type(agent)
+        return {
+            "agent": cls.__name__,
+            "owner": registry.owner_of(cls),
+            "module": cls.__module__,
+            "config": dataclasses.asdict(agent.config),
+            "observation_space": spaces.to_json(agent.observation_space),
+            "action_space": spaces.to_json(agent.action_space),
+            "env": self.training_env.describe(),
+            "networks": self.network_names,
+            "seed": agent.seed,
+            "steps": agent.steps,
+            "compiled": self.compiler.active,
+            "versions": _versions(),
+            "policy": dict(agent.policy.state_dict()),
+            "training": None,
         }
-        current.load_state_dict(saved | kept)
-    elif _stateful(current):
-        current.load_state_dict(saved)
-    elif isinstance(current, Tensor) and current.shape == saved.shape:
-        with torch.no_grad():
-            current.copy_(saved)
-    elif isinstance(current, Tensor) and resized:
-        pass
-    elif any(_stateful(x) or isinstance(x, nn.Parameter) for x in tree.leaves(current)):
-        if isinstance(current, Tensor):
-            raise ValueError(f"a parameter has shape {current.shape}, not {saved.shape}")
-        return tree.map(lambda a, b: restore(a, b, device, resized=resized), current, saved)
-    else:
-        return tree.map(lambda x: host.to_tensor(x, device) if torch.is_tensor(x) else x, saved)
-    return current
+
+    def checkpoint(self, agent: "AnyAgent") -> Checkpoint:
+        """Everything. Under `torchrun` every rank must ask, and only rank 0's is whole."""
+        self.join(agent)
+        own: RankState = {
+            "attributes": attributes.capture(self.attributes(agent)),
+            "env": self.training_env.state_dict(),
+            "random": self.stream.states,
+            "compiler": self.compiler.state_dict(),
+            "statistics": self.statistics.state_dict(),
+        }
+        if across_ranks.processes() > 1:  # a pickle takes a view's whole storage, on its device
+            own = tree.map(lambda x: x.cpu().clone() if isinstance(x, Tensor) else x, own)
+        content = self.policy_checkpoint(agent)
+        content["training"] = distributed.to_first(own)
+        return content
+
+    def restore(self, agent: "AnyAgent", content: Checkpoint) -> None:
+        """Take on a checkpoint's state."""
+        cls, device = type(agent), agent.device
+        if content["owner"] != registry.owner_of(cls):
+            whose = "Surefoot's" if content["owner"] == "surefoot" else "a user's own"
+            raise ValueError(f"it holds {whose} {content['agent']}, not {cls.__module__}'s")
+        resized = content["env"]["num_envs"] != agent.num_envs
+        agent.seed, agent.steps = content["seed"], content["steps"]
+        purpose = f"learning from step {agent.steps}"
+        self.stream = Stream(seeding.derive(agent.seed, purpose, ranks.rank()), device)
+        attributes.restore(agent.policy, content["policy"], device, resized=resized)
+        if content["training"] is None:
+            self.notice = "This checkpoint held the policy alone. All else starts afresh."
+            self.training_env.restore(content["env"], None)
+            return
+        saved = self._own_share(content["training"])
+        for name, value in saved["attributes"].items():
+            current = getattr(agent, name, None)
+            if name in self._reserved or name.startswith("__") or current is self:
+                raise ValueError(f"it sets the reserved attribute {name!r}")
+            setattr(agent, name, attributes.restore(current, value, device, resized=resized))
+        for kind in self.stream.states.keys() & saved["random"].keys():
+            self.stream.states[kind] = saved["random"][kind]
+        self.compiler.load_state_dict(saved["compiler"])
+        self.statistics.load_state_dict(saved["statistics"])
+        self.take_inventory(agent)
+        self.training_env.restore(content["env"], saved["env"])
+
+    def _own_share(self, saved: list[RankState]) -> RankState:
+        own = saved[ranks.rank() % len(saved)].copy()
+        if len(saved) != ranks.world_size():
+            self.notice = (
+                f"This agent was trained by {len(saved)} processes, and goes on with "
+                f"{ranks.world_size()}, so it will differ from an unbroken run."
+            )
+        if ranks.rank() >= len(saved):  # a new rank must not repeat another's steps
+            own["env"], own["random"] = None, {}
+        return own
 
 
-def _savable(value: Any) -> bool:
-    """Records and special containers, such as a defaultdict, would not come back as they are."""
-    if type(value) in (dict, list, tuple):
-        return all(map(_savable, value.values() if type(value) is dict else value))
-    return value is None or _stateful(value) or isinstance(value, _PLAIN)
-
-
-def _stateful(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+@functools.cache
+def _versions() -> dict[str, str]:
+    """An exact resume holds only on these."""
+    packages = ("torch", "numpy", "gymnasium", "mujoco")
+    return {"surefoot": __version__} | {name: metadata.version(name) for name in packages}

@@ -9,18 +9,28 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from surefoot.agents.agent import Agent
-from surefoot.agents.config import AgentConfig
-from surefoot.agents.estimators import gae
-from surefoot.bridge.host import capacity
-from surefoot.core import spaces, tree
-from surefoot.core.errors import ConfigError
-from surefoot.core.memory import require_memory
-from surefoot.core.records import Act, Rollout
-from surefoot.core.settings import setting
-from surefoot.core.tree import Tree
-from surefoot.nn import Actor, Adam, Encoder, Policy, RewardNormalizer, across_ranks, mlp
-from surefoot.nn.layers import init_orthogonal
+from surefoot import (
+    Act,
+    Agent,
+    AgentConfig,
+    ConfigError,
+    Rollout,
+    Tree,
+    gae,
+    setting,
+    space_nbytes,
+    tree,
+)
+from surefoot.nn import (
+    Actor,
+    Adam,
+    Encoder,
+    Policy,
+    RewardNormalizer,
+    init_orthogonal,
+    mean_over_ranks,
+    mlp,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +60,7 @@ class PPOConfig(AgentConfig):
 
 
 class Batch(NamedTuple):
-    """Steps to learn from, each entry `[B, ...]`, as the policy saw and judged them."""
+    """Steps to learn from, each entry `[B, ...]`, as the policy saw and valued them."""
 
     obs: Tree
     action: Tensor
@@ -95,22 +105,18 @@ def ppo_loss(
     return (loss - config.ent_coef * terms["entropy"] if config.ent_coef else loss), terms
 
 
-class PPO(Agent):
+class PPO(Agent[PPOConfig, Policy[Actor]]):
     """On-policy learning for Box, Discrete, MultiDiscrete and MultiBinary actions."""
-
-    Config = PPOConfig
-    config: PPOConfig
 
     def build(self, networks: Mapping[str, nn.Module]) -> None:
         config, space = self.config, self.observation_space
         rows = config.n_steps * self.num_envs
         if rows < 2:
             raise ConfigError("PPO needs at least 2 steps an iteration. Raise n_steps or num_envs.")
-        require_memory(
-            rows * (6 * spaces.space_nbytes(space) + 256) + config.n_steps * 8192,
+        self.require_memory(
+            rows * (6 * space_nbytes(space) + 256) + config.n_steps * 8192,
             f"An iteration of {config.n_steps:,} steps of {self.num_envs:,} envs",
             "Lower n_steps or num_envs.",
-            capacity(self.device),
         )
         actor = Actor(
             Encoder(space, config.actor_keys, networks.get("actor")),
@@ -140,7 +146,7 @@ class PPO(Agent):
         )
         self._within_kl = torch.ones((), dtype=torch.bool)
         self._act, self._update = self.compiled(self._explore), self.compiled(self._minimize)
-        self._score = self.compiled(self._evaluate)
+        self._estimate = self.compiled(self._log_prob_and_values)
 
     def iterate(self) -> dict[str, Tensor]:
         config = self.config
@@ -148,7 +154,7 @@ class PPO(Agent):
             self.optimizer.lr.fill_(self.scheduled_rate())
         rollout = self._collect()
         with self.inference():
-            data = self._judge(rollout)
+            data = self._training_batch(rollout)
 
         self._within_kl.fill_(True)
         results = []
@@ -160,7 +166,7 @@ class PPO(Agent):
         metrics = {name: torch.stack([result[name] for result in results]) for name in results[0]}
         metrics["learning_rate"] = self.optimizer.lr.clone()
         if config.lr_schedule == "adaptive":
-            self._adapt_rate(across_ranks.mean(metrics["approx_kl"][-len(parts) :].mean()))
+            self._adapt_rate(mean_over_ranks(metrics["approx_kl"][-len(parts) :].mean()))
 
         # Only now, so that the update saw observations exactly as the acting policy did.
         self.policy.normalizer.update(rollout.obs, ~rollout.info["diverged"])
@@ -180,7 +186,7 @@ class PPO(Agent):
         action = self.policy.actor.explore(self.policy.normalizer(obs))
         return Act(self.policy.to_env(action), {"action": action})
 
-    def _judge(self, rollout: Rollout) -> Batch:
+    def _training_batch(self, rollout: Rollout) -> Batch:
         """Add log-probabilities, values and advantages, in large batches and not step by step."""
         config, shape = self.config, rollout.reward.shape
         valid, reward = ~rollout.info["diverged"], rollout.reward
@@ -195,14 +201,14 @@ class PPO(Agent):
 
         obs, final_obs = rows(rollout.obs), rows(rollout.final_obs)
         action = rollout.extras["action"].flatten(0, 1)
-        size = max(config.batch_size, 2**22 // spaces.space_nbytes(self.observation_space))
-        judged = []
+        size = max(config.batch_size, 2**22 // space_nbytes(self.observation_space))
+        parts = []
         for start in range(0, len(action), size):
             now, then, taken = tree.map(
                 lambda x, i=start: x[i : i + size], (obs, final_obs, action)
             )
-            judged.append(self._score(now, then, taken))
-        log_prob, value, final_value = (torch.cat(column) for column in zip(*judged, strict=True))
+            parts.append(self._estimate(now, then, taken))
+        log_prob, value, final_value = (torch.cat(column) for column in zip(*parts, strict=True))
         advantage, target = gae(
             reward * config.reward_scale,
             value.view(shape),
@@ -215,7 +221,9 @@ class PPO(Agent):
         )
         return Batch(obs, action, log_prob, value, advantage.ravel(), target.ravel(), valid.ravel())
 
-    def _evaluate(self, obs: Tree, final_obs: Tree, action: Tensor) -> tuple[Tensor, ...]:
+    def _log_prob_and_values(
+        self, obs: Tree, final_obs: Tree, action: Tensor
+    ) -> tuple[Tensor, ...]:
         return self.policy.actor(obs).log_prob(action), self.critic(obs), self.critic(final_obs)
 
     def _minimize(self, data: Batch, rows: Tensor) -> dict[str, Tensor]:
@@ -230,7 +238,7 @@ class PPO(Agent):
         )
         terms = tree.map(torch.detach, terms)
         if self.config.target_kl is not None:
-            self._within_kl &= across_ranks.mean(terms["approx_kl"]) <= 1.5 * self.config.target_kl
+            self._within_kl &= mean_over_ranks(terms["approx_kl"]) <= 1.5 * self.config.target_kl
         return terms | {"grad_norm": self.optimizer.minimize(loss, when=self._within_kl)}
 
     def _adapt_rate(self, kl: Tensor) -> None:

@@ -16,18 +16,18 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from surefoot.agents.agent import Agent
-from surefoot.agents.config import AgentConfig
-from surefoot.agents.replay import ReplayBuffer, Transitions
-from surefoot.bridge.host import capacity
-from surefoot.core import spaces
-from surefoot.core.errors import ConfigError
-from surefoot.core.memory import require_memory
-from surefoot.core.records import Act
-from surefoot.core.settings import setting
-from surefoot.core.tree import Tree
-from surefoot.nn import ActionMap, Actor, Adam, Critics, Encoder, Policy, soft_update
-from surefoot.nn.layers import Activation
+from surefoot import (
+    Act,
+    Agent,
+    AgentConfig,
+    ConfigError,
+    ReplayBuffer,
+    Transitions,
+    Tree,
+    setting,
+    space_nbytes,
+)
+from surefoot.nn import ActionMap, Activation, Actor, Adam, Critics, Encoder, Policy, soft_update
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,14 +90,11 @@ def temperature_loss(
     return -(weight * log_alpha * (log_prob.detach() + target_entropy)).sum()
 
 
-class SAC(Agent):
+class SAC(Agent[SACConfig, Policy[Actor]]):
     """Off-policy learning for bounded Box actions."""
 
-    Config = SACConfig
-    config: SACConfig
-
     def build(self, networks: Mapping[str, nn.Module]) -> None:
-        config, space, members = self.config, self.observation_space, self._members()
+        config, space, members = self.config, self.observation_space, self.ensemble_size()
         actions = ActionMap(self.action_space)
         if not (actions.continuous and actions.bounded):
             raise ConfigError(
@@ -109,11 +106,10 @@ class SAC(Agent):
                 f"buffer_size cannot hold one step of {self.num_envs} envs. Raise it."
             )
         widths = (config.n_critics + 1) * members * sum(config.net_arch)
-        require_memory(
-            config.batch_size * (16 * widths + 4 * spaces.space_nbytes(space)),
+        self.require_memory(
+            config.batch_size * (16 * widths + 4 * space_nbytes(space)),
             f"An update on {config.batch_size:,} transitions",
             "Lower batch_size.",
-            capacity(self.device),
         )
         if networks.get("actor") is networks.get("critic", object()):
             raise ConfigError("The actor and the critic learn apart, so give each its own network.")
@@ -152,7 +148,7 @@ class SAC(Agent):
             Box(-1, 1, (actions.size,)),
             gamma=config.gamma,
             n_steps=config.n_steps,
-            extras=self._extra_spaces(),
+            extras=self.replay_extras(),
             device=self.device,
         )
         self.updates = 0
@@ -186,10 +182,10 @@ class SAC(Agent):
         return metrics
 
     def _explore(self, obs: Tree) -> Act:
-        return self._as_act(self.policy.actor.explore(self.policy.normalizer(obs))[0])
+        return self._as_act(self.exploratory_action(self.policy.normalizer(obs)))
 
     def _as_act(self, action: Tensor) -> Act:
-        return Act(self.policy.to_env(action), {"action": action})
+        return Act(self.policy.to_env(action), {"action": action, **self.draw_extras()})
 
     def _minimize(self, with_actor: bool) -> dict[str, Tensor]:
         """One update, from the draw of its batch to the move of the targets."""
@@ -205,7 +201,7 @@ class SAC(Agent):
         with torch.no_grad():
             next_action, next_log_prob = actor(next_obs).sample_with_log_prob()
             next_q = by_member(self.target_critics(next_obs, next_action))
-            weight, confidence = self._weights(batch, next_q)
+            weight, confidence = self.loss_weights(batch, next_q)
             if config.n_target_critics is not None:
                 chosen = torch.rand(config.n_critics, device=self.device).argsort()
                 next_q = next_q[:, chosen[: config.n_target_critics]]
@@ -231,14 +227,23 @@ class SAC(Agent):
         soft_update(self.target_critics, self.critics, config.tau)
         return {name: value.detach() for name, value in metrics.items()}
 
-    # Where an ensemble differs.
+    # What a subclass overrides to make an ensemble, as `Sunrise` does.
 
-    def _members(self) -> int:
+    def ensemble_size(self) -> int:
         return 1
 
-    def _extra_spaces(self) -> dict[str, Space]:
+    def exploratory_action(self, obs: Tree) -> Tensor:
+        """Each slot's action in ±1, for observations that have been normalised."""
+        return self.policy.actor.explore(obs)[0]
+
+    def replay_extras(self) -> dict[str, Space]:
+        """The spaces of more data to keep with each step. It comes back in `Transitions.extras`."""
         return {}
 
-    def _weights(self, batch: Transitions, next_q: Tensor) -> tuple[Tensor, Tensor | float]:
+    def draw_extras(self) -> dict[str, Tensor]:
+        """That data for the step that is being taken, each `[num_envs, ...]`."""
+        return {}
+
+    def loss_weights(self, batch: Transitions, next_q: Tensor) -> tuple[Tensor, Tensor | float]:
         """Each member's weights on the batch, which sum to 1, and a factor on the critics' loss."""
         return batch.valid[None] / batch.valid.sum().clamp(min=1), 1.0

@@ -7,17 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from surefoot.agents.agent import Agent
-from surefoot.agents.config import AgentConfig
-from surefoot.agents.estimators import gae
-from surefoot.core import tree
-from surefoot.core.errors import ConfigError
-from surefoot.core.records import Rollout
-from surefoot.core.settings import setting
-from surefoot.core.tree import Tree
-from surefoot.envs.env import Env
-from surefoot.nn import Actor, Adam, Encoder, Policy, linear_scan, mlp, soft_update
-from surefoot.nn.layers import Activation
+from surefoot import Agent, AgentConfig, ConfigError, Env, Rollout, Tree, gae, setting, tree
+from surefoot.nn import Activation, Actor, Adam, Encoder, Policy, linear_scan, mlp, soft_update
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,11 +55,8 @@ def actor_loss(
     return -torch.where(valid, discount * gain, 0).mean()
 
 
-class SHAC(Agent):
+class SHAC(Agent[SHACConfig, Policy[Actor]]):
     """Learns from the gradient of the reward itself. The env needs `requires_grad=True`."""
-
-    Config = SHACConfig
-    config: SHACConfig
 
     def accept(self, env: Env) -> None:
         if not env.requires_grad:

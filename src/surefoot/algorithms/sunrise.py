@@ -7,13 +7,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from surefoot.agents.replay import Transitions
-from surefoot.algorithms.sac import SAC, SACConfig
-from surefoot.core import tree
-from surefoot.core.errors import ConfigError
-from surefoot.core.records import Act
-from surefoot.core.settings import setting
-from surefoot.core.tree import Tree
+from surefoot import SAC, ConfigError, SACConfig, Transitions, Tree, setting, tree
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,28 +59,25 @@ class Sunrise(SAC):
     Config = SunriseConfig
     config: SunriseConfig
 
-    def _members(self) -> int:
+    def ensemble_size(self) -> int:
         return self.config.n_members
 
-    def _extra_spaces(self) -> dict[str, Space]:
-        return {"mask": Box(0, 1, (self.config.n_members,), bool)}
-
-    def _explore(self, obs: Tree) -> Act:
-        config, obs = self.config, self.policy.normalizer(obs)
+    def exploratory_action(self, obs: Tree) -> Tensor:
+        config = self.config
         candidates = torch.cat([self.policy.actor.explore(obs) for _ in range(config.n_candidates)])
         repeated = tree.map(lambda x: x.expand(len(candidates), *x.shape).flatten(0, 1), obs)
         q = self.critics(repeated, candidates.flatten(0, 1)).unflatten(1, candidates.shape[:2])
-        return self._as_act(most_promising(candidates, q, config.ucb_lambda))
+        return most_promising(candidates, q, config.ucb_lambda)
 
-    def _as_act(self, action: Tensor) -> Act:
+    def replay_extras(self) -> dict[str, Space]:
+        return {"mask": Box(0, 1, (self.config.n_members,), bool)}
+
+    def draw_extras(self) -> dict[str, Tensor]:
         """Each step's mask is drawn once, here, and stored with it."""
-        config, act = self.config, super()._as_act(action)
-        act.extras["mask"] = bootstrap_masks(
-            len(action), config.n_members, config.mask_probability, self.device
-        )
-        return act
+        members, probability = self.config.n_members, self.config.mask_probability
+        return {"mask": bootstrap_masks(self.num_envs, members, probability, self.device)}
 
-    def _weights(self, batch: Transitions, next_q: Tensor) -> tuple[Tensor, Tensor]:
+    def loss_weights(self, batch: Transitions, next_q: Tensor) -> tuple[Tensor, Tensor]:
         mask = batch.extras["mask"].T & batch.valid
         weight = mask / mask.sum(1, keepdim=True).clamp(min=1)
         return weight, confidence(next_q, self.config.weight_temperature)

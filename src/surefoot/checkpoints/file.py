@@ -7,7 +7,6 @@ import json
 import os
 import zlib
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,16 +14,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from surefoot.checkpoints.content import Checkpoint
+from surefoot.checkpoints.migrations import FORMAT_VERSION, migrate
 from surefoot.core.errors import CheckpointError, brief
 from surefoot.core.files import replacing
 from surefoot.core.tree import Tree
 
-FORMAT_VERSION = 1
-
 PathLike = str | os.PathLike[str]
 
 
-def write(path: PathLike, content: Tree) -> None:
+def write(path: PathLike, content: Checkpoint) -> None:
     """Write a tree of tensors, arrays and JSON values. On any failure the old file stays whole."""
     tensors: dict[str, Tensor] = {}
     text = json.dumps(_encode(content, "", tensors, {}))
@@ -44,8 +43,8 @@ def write(path: PathLike, content: Tree) -> None:
         ) from error
 
 
-def read(path: PathLike) -> Tree:
-    """The tree that `write` stored, with its tensors on the CPU."""
+def read(path: PathLike) -> Checkpoint:
+    """What `write` stored, in the current format, with its tensors on the CPU."""
     if not os.path.isfile(path):
         raise CheckpointError(f"There is no checkpoint file at {path}. Check the path.")
     try:
@@ -55,7 +54,9 @@ def read(path: PathLike) -> Tree:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         if metadata["crc32"] != _checksum(metadata["content"], tensors):
             raise ValueError("its checksum does not match")
-        return _decode(json.loads(metadata["content"]), tensors)
+        content = _decode(json.loads(metadata["content"]), tensors)
+        migrate(content, int(metadata["version"]))
+        return content
     except CheckpointError:
         raise
     except (SafetensorError, OSError, ValueError, KeyError, TypeError, RecursionError) as error:
@@ -90,8 +91,8 @@ def _checksum(text: str, tensors: dict[str, Tensor]) -> str:
     return f"{crc:08x}"
 
 
-def _encode(value: Any, path: str, tensors: dict[str, Tensor], seen: dict[Any, str]) -> Any:
-    def child(key: Any, item: Any) -> Any:
+def _encode(value: Tree, path: str, tensors: dict[str, Tensor], seen: dict[object, str]) -> Tree:
+    def child(key: object, item: Tree) -> Tree:
         return _encode(item, f"{path}/{key}" if path else str(key), tensors, seen)
 
     if isinstance(value, Tensor):
@@ -123,7 +124,7 @@ def _encode(value: Any, path: str, tensors: dict[str, Tensor], seen: dict[Any, s
     raise CheckpointError(f"{path} cannot be saved: a {type(value).__name__} is not plain data.")
 
 
-def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
+def _decode(value: Tree, tensors: dict[str, Tensor]) -> Tree:
     match value:
         case {"$tensor": name}:
             return tensors[name]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from surefoot.agents.agent import Agent
+from surefoot.agents.agent import Agent, state_of
 from surefoot.agents.evaluation import evaluate
 from surefoot.algorithms import SHIPPED
 from surefoot.cli.doctor import doctor
@@ -116,7 +116,7 @@ def _open(
         settings = experiment.resolve(stored)  # also imports a user's own algorithm
         return load(path / (folder.BEST if best else LATEST), device=device), settings
     agent = load(path, device=device)
-    saved = agent._saved_env
+    saved = state_of(agent).training_env.describe()
     settings = {
         **saved["arguments"],
         "task": saved["name"],

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot.agents.state import Inventory
 from surefoot.compiling import graphs
 from surefoot.core import ranks, tree
 from surefoot.core.errors import ConfigError, SurefootError, brief, notify
@@ -26,9 +25,9 @@ class Compiler:
         self._agent, self._mode, self._device = agent, mode, device
         self.calls, self.seconds, self.active = 0, 0.0, False
         self._graphs: dict[Any, tuple[graphs.Graph, dict[str, Any]]] = {}
-        self._inventory: Inventory | None = None
+        self._inventory: Any = None
 
-    def prepare(self, inventory: Inventory) -> None:
+    def prepare(self, inventory: Any) -> None:
         """Called before each iteration, with the agent's current tensors."""
         if inventory is not self._inventory:
             self._inventory, self._graphs = inventory, {}
@@ -37,6 +36,12 @@ class Compiler:
             if reason:
                 self._give_up(reason)
             self.active = reason is None
+
+    def state_dict(self) -> dict[str, Tree]:
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state: dict[str, Tree]) -> None:
+        self.calls = state["calls"]
 
     def wrap(self, fn: Callable[..., Tree]) -> Callable[..., Tree]:
         def call(*args: Any) -> Tree:

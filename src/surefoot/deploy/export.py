@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from surefoot.agents.agent import Agent
+from surefoot.agents.agent import AnyAgent
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError, hushed, require
@@ -16,7 +16,7 @@ from surefoot.core.tree import Tree
 from surefoot.nn.encoder import subspace
 
 
-def export(agent: Agent, path: str | os.PathLike[str]) -> Path:
+def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
     """Write the deterministic policy, with its normalisation and scaling, for any batch size.
 
     A path that ends in `.onnx` gets ONNX, with the output `action` and the input `obs`, or one

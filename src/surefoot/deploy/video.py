@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from surefoot.agents.agent import Agent
+from surefoot.agents.agent import AnyAgent
 from surefoot.agents.evaluation import as_policy
 from surefoot.bridge import host
 from surefoot.core.errors import ConfigError, SurefootError, require
@@ -24,7 +24,7 @@ _LONGEST_EPISODE = 100_000
 
 @torch.no_grad()
 def record_video(
-    agent_or_policy: Agent | PolicyFn | None,
+    agent_or_policy: AnyAgent | PolicyFn | None,
     env: Env,
     path: str | os.PathLike[str],
     *,

@@ -4,13 +4,22 @@ import json
 import os
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
 
 from surefoot.core import randomization
 from surefoot.envs.env import Env
+
+
+class Description(TypedDict):
+    name: str
+    engine: str
+    num_envs: int
+    arguments: dict[str, Any]
+    rebuildable: bool
+    on_agent_device: bool
 
 
 def name_of(source: Any) -> str:
@@ -41,7 +50,7 @@ def as_plain_data(arguments: dict[str, Any]) -> tuple[dict[str, Any], bool]:
     return plain(arguments), not inexact
 
 
-def describe(env: Env, agent_device: torch.device) -> dict[str, Any]:
+def describe(env: Env, agent_device: torch.device) -> Description:
     return {
         "name": env.name,
         "engine": env.engine,
@@ -52,12 +61,12 @@ def describe(env: Env, agent_device: torch.device) -> dict[str, Any]:
     }
 
 
-def can_rebuild(described: Mapping[str, Any]) -> bool:
+def can_rebuild(described: Description) -> bool:
     """Never from `module:id`, whatever a file says: that would import code."""
     return described["rebuildable"] and ":" not in described["arguments"]["source"]
 
 
-def identity(described: Mapping[str, Any]) -> dict[str, Any]:
+def identity(described: Description) -> dict[str, Any]:
     """What two envs must share for the state of one to fit the other."""
     shared = {**json.loads(json.dumps(described["arguments"])), "task": described["name"]}
     engine = "serial" if described["engine"] == "parallel" else described["engine"]

@@ -1,5 +1,6 @@
 """The parts that agents are built from: networks, distributions, normalisers and Adam."""
 
+from surefoot.nn.across_ranks import mean_over_ranks, sum_over_ranks
 from surefoot.nn.actions import ActionMap
 from surefoot.nn.critic import Critics
 from surefoot.nn.distributions import (
@@ -10,7 +11,7 @@ from surefoot.nn.distributions import (
     SquashedGaussian,
 )
 from surefoot.nn.encoder import Encoder
-from surefoot.nn.layers import EnsembleLinear, mlp, soft_update
+from surefoot.nn.layers import Activation, EnsembleLinear, init_orthogonal, mlp, soft_update
 from surefoot.nn.normalizer import Normalizer, RewardNormalizer
 from surefoot.nn.optimizer import Adam
 from surefoot.nn.policy import Actor, Policy
@@ -18,6 +19,7 @@ from surefoot.nn.scan import linear_scan
 
 __all__ = [
     "ActionMap",
+    "Activation",
     "Actor",
     "Adam",
     "Bernoulli",
@@ -31,7 +33,10 @@ __all__ = [
     "Policy",
     "RewardNormalizer",
     "SquashedGaussian",
+    "init_orthogonal",
     "linear_scan",
+    "mean_over_ranks",
     "mlp",
     "soft_update",
+    "sum_over_ranks",
 ]

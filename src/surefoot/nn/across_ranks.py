@@ -10,13 +10,13 @@ def processes() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def total(x: Tensor) -> Tensor:
+def sum_over_ranks(x: Tensor) -> Tensor:
     """The sum of `x` over all processes. It can stand inside a compiled update."""
     return x if processes() == 1 else _all_reduce(x)
 
 
-def mean(x: Tensor) -> Tensor:
-    """The mean of `x` over all processes."""
+def mean_over_ranks(x: Tensor) -> Tensor:
+    """The mean of `x` over all processes. It can stand inside a compiled update."""
     return x if processes() == 1 else _all_reduce(x) / processes()
 
 

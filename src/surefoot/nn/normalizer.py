@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from surefoot.core import spaces, tree
 from surefoot.core.records import Rollout
 from surefoot.core.tree import Tree
-from surefoot.nn import across_ranks
+from surefoot.nn.across_ranks import sum_over_ranks
 from surefoot.nn.encoder import is_image
 from surefoot.nn.scan import linear_scan
 
@@ -37,9 +37,9 @@ class Moments(nn.Module):
         x = x.reshape(-1, *self.mean.shape).float()
         rows = x.new_ones(len(x), dtype=torch.bool) if valid is None else valid.reshape(-1)
         rows = rows.reshape(-1, *[1] * self.mean.ndim)
-        added = across_ranks.total(rows.sum())
-        mean = across_ranks.total(torch.where(rows, x, 0).sum(0)) / added
-        var = across_ranks.total(torch.where(rows, x - mean, 0).square().sum(0)) / added
+        added = sum_over_ranks(rows.sum())
+        mean = sum_over_ranks(torch.where(rows, x, 0).sum(0)) / added
+        var = sum_over_ranks(torch.where(rows, x - mean, 0).square().sum(0)) / added
         share, shift = added / (self.count + added), mean - self.mean
         var = self.var.lerp(var, share) + shift.square() * (share * (1 - share))
         usable = var.isfinite()  # not with no valid rows, or with squares beyond float32

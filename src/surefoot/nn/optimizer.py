@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from surefoot.nn import across_ranks
+from surefoot.nn.across_ranks import mean_over_ranks
 
 
 class Adam(nn.Module):
@@ -56,7 +56,7 @@ class Adam(nn.Module):
                 p.new_zeros(p.numel()) if grad is None else grad.reshape(-1)
                 for p, grad in zip(self.params, grads, strict=True)
             ]
-            return self._step(across_ranks.mean(torch.cat(flat)), when)
+            return self._step(mean_over_ranks(torch.cat(flat)), when)
 
     def _step(self, grad: Tensor, when: Tensor | None) -> Tensor:
         norm = torch.linalg.vector_norm(grad)

@@ -1,11 +1,13 @@
 """The actor, which gives a distribution, and the policy, which gives an env's actions."""
 
 from collections.abc import Sequence
+from typing import Any, Generic
 
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor, nn
+from typing_extensions import TypeVar
 
 from surefoot.core import spaces
 from surefoot.core.errors import ConfigError
@@ -122,7 +124,10 @@ class Actor(nn.Module):
         return 0.5 * (variance + 1e-6).log()
 
 
-class Policy(nn.Module):
+ActorT = TypeVar("ActorT", bound=nn.Module, default=Any, covariant=True)
+
+
+class Policy(nn.Module, Generic[ActorT]):
     """From an env's observations to actions in the env's units.
 
     `actor` takes normalised observations, and returns a `Distribution` or flat actions in ±1.
@@ -133,7 +138,7 @@ class Policy(nn.Module):
         self,
         observation_space: Space,
         action_space: Space,
-        actor: nn.Module,
+        actor: ActorT,
         *,
         normalize_observations: bool = True,
     ) -> None:

@@ -8,8 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from surefoot.agents.agent import AGENTS, Agent
+from surefoot.agents import registry
+from surefoot.agents.agent import Agent, AnyAgent, state_of
 from surefoot.algorithms import SHIPPED
+from surefoot.checkpoints.content import Owner
+from surefoot.checkpoints.migrations import FIRST_ALGORITHMS
 from surefoot.core import settings
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.envs.env import Env
@@ -27,7 +30,17 @@ ENV_KEYS = (
     "timeout",
     "env_kwargs",
 )
-RUN_KEYS = ("algorithm", "task", "steps", "seed", "env_seed", "device", "made_in_python", *ENV_KEYS)
+RUN_KEYS = (
+    "algorithm",
+    "algorithm_owner",
+    "task",
+    "steps",
+    "seed",
+    "env_seed",
+    "device",
+    "made_in_python",
+    *ENV_KEYS,
+)
 
 
 def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,9 +48,11 @@ def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
     given = {key: value for layer in layers for key, value in layer.items()}
     if "algorithm" not in given or "task" not in given:
         raise ConfigError("Name an algorithm and a task, as in: surefoot train ppo CartPole-v1")
-    algorithm = find_algorithm(settings.coerce("algorithm", given["algorithm"], str))
+    naming = [layer for layer in layers if "algorithm" in layer][-1]
+    owner = settings.coerce("algorithm_owner", naming.get("algorithm_owner"), Owner | None)
+    algorithm = find_algorithm(settings.coerce("algorithm", given["algorithm"], str), owner)
     task = settings.coerce("task", given["task"], str)
-    recipes = tables.recipes().get(algorithm_name(algorithm), {})
+    recipes = _recipes_of(algorithm)
     if "env_seed" in given:  # a run's own settings are whole, and a recipe must add nothing to them
         recipes = {}
     merged: dict[str, Any] = {"steps": 1_000_000, "device": "cpu", "env_kwargs": {}}
@@ -49,6 +64,7 @@ def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
         if "seed" in layer:
             merged.pop("env_seed", None)  # a new seed is a new seed for the env too
         merged |= {**layer, "env_kwargs": merged["env_kwargs"] | options}
+    merged["algorithm_owner"] = registry.owner_of(algorithm)
     merged["steps"] = settings.whole_number("steps", merged["steps"], 1)
     for key in ("seed", "env_seed", "max_episode_steps", "workers"):
         merged[key] = settings.coerce(key, merged.get(key), int | None)
@@ -59,9 +75,9 @@ def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def build_agent(run: Mapping[str, Any]) -> Agent:
+def build_agent(run: Mapping[str, Any]) -> AnyAgent:
     """The untrained agent, with its env, that resolved settings describe."""
-    algorithm = find_algorithm(run["algorithm"])
+    algorithm = find_algorithm(run["algorithm"], run["algorithm_owner"])
     config = algorithm.Config(**{key: value for key, value in run.items() if key not in RUN_KEYS})
     env = build_env(run)
     try:
@@ -87,7 +103,7 @@ def build_env(run: Mapping[str, Any], **changes: Any) -> Env:
     return make(source, **{**arguments, "seed": seed, "device": run["device"], **changes})
 
 
-def describe(agent: Agent, steps: int) -> dict[str, Any]:
+def describe(agent: AnyAgent, steps: int) -> dict[str, Any]:
     """The settings that would repeat an agent's run."""
     env = agent.env
     arguments = {key: env._arguments[key] for key in ENV_KEYS}
@@ -96,6 +112,7 @@ def describe(agent: Agent, steps: int) -> dict[str, Any]:
         arguments["env_kwargs"] = {str(k): repr(v) for k, v in arguments["env_kwargs"].items()}
     run = {
         "algorithm": algorithm_name(type(agent)),
+        "algorithm_owner": registry.owner_of(type(agent)),
         "task": env.name,
         "steps": steps,
         "seed": agent.seed,
@@ -103,14 +120,27 @@ def describe(agent: Agent, steps: int) -> dict[str, Any]:
         "device": agent.device.type,
         **arguments,
     }
-    if agent._network_names or not (exact and env._rebuildable):
+    if state_of(agent).network_names or not (exact and env._rebuildable):
         run["made_in_python"] = True
     return run | dataclasses.asdict(agent.config)
 
 
-def find_algorithm(name: str) -> type[Agent]:
-    known = {algorithm_name(cls): cls for cls in AGENTS.values()} | SHIPPED
+def find_algorithm(name: str, owner: Owner | None = None) -> type[AnyAgent]:
+    """The class that `module:Class` or a bare name stands for.
+
+    Where no `owner` is given, a bare name is a user's if they have defined it, so that shipping an
+    algorithm takes no name from anyone. Only the first release's four are always ours.
+    """
+    if owner is None and name.lower() in map(str.lower, FIRST_ALGORITHMS):
+        owner = "surefoot"
+    theirs = {algorithm_name(cls): cls for cls in registry.defined("user")}
+    known = {"surefoot": SHIPPED, "user": theirs, None: SHIPPED | theirs}[owner]
     found = import_object(name) if ":" in name else known.get(name.lower())
+    if found is None and owner == "user":
+        raise ConfigError(
+            f"This run's algorithm {name!r} is your own, and is not defined here. Name its module "
+            "with --import MODULE, or run the script that made the run."
+        )
     if found is None:
         raise ConfigError(
             f"There is no algorithm {name!r}. {suggest(name, SHIPPED)} Name your own as "
@@ -121,8 +151,14 @@ def find_algorithm(name: str) -> type[Agent]:
     return found
 
 
-def algorithm_name(cls: type[Agent]) -> str:
+def algorithm_name(cls: type[AnyAgent]) -> str:
     return cls.__name__.lower()
+
+
+def _recipes_of(cls: type[AnyAgent]) -> dict[str, Any]:
+    """Those of a shipped algorithm, which a subclass of the same name shares."""
+    name = algorithm_name(cls)
+    return tables.recipes().get(name, {}) if issubclass(cls, SHIPPED.get(name, ())) else {}
 
 
 def import_object(reference: str) -> Any:

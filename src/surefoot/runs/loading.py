@@ -3,21 +3,20 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
-import surefoot.algorithms  # noqa: F401
-from surefoot.agents import state
-from surefoot.agents.agent import AGENTS, Agent
+import surefoot.algorithms  # noqa: F401  (which registers ours)
+from surefoot.agents import registry
+from surefoot.agents.agent import Agent, state_of, without_env
 from surefoot.agents.replay import ReplayBuffer
 from surefoot.bridge import host
 from surefoot.checkpoints import file as checkpoint
-from surefoot.core import ranks, seeding, spaces, tree
+from surefoot.checkpoints.content import Checkpoint
+from surefoot.core import spaces, tree
 from surefoot.core.errors import CheckpointError, TooLargeError, brief
 from surefoot.envs.env import Env
-from surefoot.nn.streams import Stream
 
 LATEST = "checkpoint.safetensors"
 _LARGEST_LEAF = 2**26
@@ -51,7 +50,9 @@ def load(
             # A policy alone must load on a robot's computer, which needs no replay buffer.
             content["config"]["buffer_size"] = env.num_envs if env else content["env"]["num_envs"]
             agent = _rebuild(path, content, env, networks, device)
-            agent._notice = "The replay buffer did not fit here, so this agent cannot learn well."
+            state_of(
+                agent
+            ).notice = "The replay buffer did not fit here, so this agent cannot learn well."
     except CheckpointError:
         raise
     except TooLargeError as error:
@@ -63,64 +64,38 @@ def load(
             ) from error
         raise checkpoint.damaged(path, error) from error
     if env is not None:
-        agent._attach(env)
+        agent.accept(env)
+        state_of(agent).training_env.attach(env)
     return agent
-
-
-def restore(agent: Agent, content: dict[str, Any]) -> None:
-    """Give an agent a checkpoint's state. The env's part waits in it for `_attach`."""
-    resized = content["env"]["num_envs"] != agent.num_envs
-    agent.seed, agent.steps, agent._saved_env = content["seed"], content["steps"], content["env"]
-    purpose = f"learning from step {agent.steps}"
-    agent._stream = Stream(seeding.derive(agent.seed, purpose, ranks.rank()), agent.device)
-    state.restore(agent.policy, content["policy"], agent.device, resized=resized)
-    if content["training"] is None:
-        agent._notice = "This checkpoint held the policy alone. All else starts afresh."
-        return
-    saved = content["training"][ranks.rank() % len(content["training"])]
-    if len(content["training"]) != ranks.world_size():
-        agent._notice = (
-            f"This agent was trained by {len(content['training'])} processes, and goes on with "
-            f"{ranks.world_size()}, so it will differ from an unbroken run."
-        )
-    if ranks.rank() >= len(content["training"]):  # a new rank must not repeat another's steps
-        saved = saved | {"env": None, "random": {}}
-    for name, value in saved["attributes"].items():
-        if name in agent._own or hasattr(Agent, name):
-            raise ValueError(f"it sets the reserved attribute {name!r}")
-        current = getattr(agent, name, None)
-        setattr(agent, name, state.restore(current, value, agent.device, resized=resized))
-    for kind in agent._stream.states.keys() & saved["random"].keys():
-        agent._stream.states[kind] = saved["random"][kind]
-    agent._compiler.calls, agent._seconds = saved["calls"], saved["seconds"]
-    agent._episodes, agent._env_state = saved["episodes"], saved["env"]
-    agent._recent.clear()
-    agent._recent.extend(saved["recent"])
-    agent._take_inventory()
 
 
 def _rebuild(
     path: checkpoint.PathLike,
-    content: dict[str, Any],
+    content: Checkpoint,
     env: Env | None,
     networks: Mapping[str, nn.Module] | None,
     device: torch.device,
 ) -> Agent:
-    if content["agent"] not in AGENTS:
+    cls = registry.find(content["agent"], content["owner"], content["module"])
+    if cls is None and content["owner"] == "surefoot":
+        raise CheckpointError(f"{path} holds a later Surefoot's {content['agent']}. Upgrade.")
+    if cls is None:
+        source = f", from {content['module']}" if content["module"] else ""
         raise CheckpointError(
-            f"{path} holds a {content['agent']!r}, which this process does not know. Import the "
-            "module that defines it first (on the command line: --import MODULE)."
+            f"{path} holds your own {content['agent']!r}{source}, which this process does not "
+            "know. Import the module that defines it first (on the command line: --import MODULE)."
         )
     if content["networks"] != sorted(networks or {}):
         raise CheckpointError(
             f"{path} was saved with the networks {content['networks']} of your own, and a "
             "checkpoint holds no code. Pass modules like them, and no others, as networks={...}."
         )
-    cls = AGENTS[content["agent"]]
     config = cls.Config(**content["config"])
-    kinds = ("observation_space", "action_space")
-    saved = [spaces.from_json(content[kind], _LARGEST_LEAF) for kind in kinds]
-    for kind, space in zip(kinds, saved, strict=True):
+    saved = {
+        "observation_space": spaces.from_json(content["observation_space"], _LARGEST_LEAF),
+        "action_space": spaces.from_json(content["action_space"], _LARGEST_LEAF),
+    }
+    for kind, space in saved.items():
         if env is not None and not spaces.same(space, getattr(env, kind)):
             raise CheckpointError(
                 f"{path} was trained with the {kind} {space}, but {env.name} has "
@@ -129,27 +104,26 @@ def _rebuild(
     num_envs = content["env"]["num_envs"]
 
     def build(num_envs: int, device: torch.device) -> Agent:
-        agent = cls.__new__(cls)
-        agent._setup(config, saved[0], saved[1], num_envs, networks, device, content["seed"])
-        return agent
+        sizes = (saved["observation_space"], saved["action_space"], num_envs)
+        return without_env(cls, config, *sizes, networks, device, content["seed"])
 
     if not networks:  # a dry run, so that the metadata cannot ask for more than the file holds
         with torch.device("meta") as meta:
             _check_sizes(build(num_envs, meta), content)
     agent = build(env.num_envs if env else num_envs, device)
-    restore(agent, content)
+    state_of(agent).restore(agent, content)
     return agent
 
 
-def _check_sizes(empty: Agent, content: dict[str, Any]) -> None:
-    def shapes(tensors: Mapping[str, Any]) -> dict[str, Any]:
+def _check_sizes(empty: Agent, content: Checkpoint) -> None:
+    def shapes(tensors: Mapping[str, object]) -> dict[str, object]:
         return {name: getattr(value, "shape", None) for name, value in tensors.items()}
 
     if shapes(empty.policy.state_dict()) != shapes(content["policy"]):
         raise ValueError("its settings ask for other sizes than its tensors have")
     stored = sum(x.numel() for x in tree.leaves(content) if torch.is_tensor(x))
     # A replay buffer is stored only as far as it is filled, and checks its own size.
-    modules = [m for m in empty._inventory.modules if not isinstance(m, ReplayBuffer)]
+    modules = [m for m in state_of(empty).inventory.modules if not isinstance(m, ReplayBuffer)]
     wanted = sum(x.numel() for m in modules for x in (*m.parameters(False), *m.buffers(False)))
     if wanted > (stored if content["training"] else 1000 * stored) + 2**26:
         raise ValueError(f"its settings ask for {wanted:,} numbers, and it holds {stored:,}")

@@ -15,23 +15,25 @@ from typing import Any
 import torch
 
 from surefoot.agents import distributed
-from surefoot.agents.agent import Agent, Metrics, says_stop
+from surefoot.agents.agent import Agent, AnyAgent, says_stop, state_of
+from surefoot.agents.statistics import Metrics
 from surefoot.checkpoints import file as checkpoint
+from surefoot.checkpoints.content import Checkpoint
 from surefoot.core import ranks, settings, tree
-from surefoot.core.errors import CheckpointError, ConfigError, brief, notify
+from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, brief, notify
 from surefoot.runs import experiment, folder, tables
-from surefoot.runs.loading import LATEST, restore
+from surefoot.runs.loading import LATEST
 from surefoot.runs.metrics import MetricsLog
 from surefoot.runs.plots import plot
 from surefoot.runs.progress import Progress
 
 
 def train(
-    agent: Agent,
+    agent: AnyAgent,
     steps: int,
     out: str | os.PathLike[str] | None = None,
     *,
-    callback: Callable[[Metrics], Any] | None = None,
+    callback: Callable[[Metrics], object] | None = None,
     save_every: float = 60.0,
     log_every: int = 1000,
     progress: bool = True,
@@ -57,10 +59,10 @@ def train(
 
 
 def run_in_folder(
-    agent: Agent,
+    agent: AnyAgent,
     run: dict[str, Any],
     out: str | os.PathLike[str] | None,
-    callback: Callable[[Metrics], Any] | None = None,
+    callback: Callable[[Metrics], object] | None = None,
     save_every: float = 60.0,
     log_every: int = 1000,
     progress: bool = True,
@@ -68,7 +70,7 @@ def run_in_folder(
     """`train`, with the settings to record given."""
     save_every = settings.coerce("save_every", save_every, float)
     log_every = settings.whole_number("log_every", log_every, 1)
-    agent._join()
+    state_of(agent).join(agent)
     with contextlib.ExitStack() as stack:
         path, content, writer = Path(), None, None
         if ranks.rank() == 0:  # the others need not even see the folder
@@ -115,13 +117,18 @@ def run_in_folder(
     return path
 
 
-def _find_resume(agent: Agent, run: dict[str, Any], path: Path) -> tuple[dict[str, Any], Any]:
+def _find_resume(
+    agent: AnyAgent, run: dict[str, Any], path: Path
+) -> tuple[dict[str, Any], Checkpoint | None]:
     """The run's settings, and the checkpoint that the agent should take on, if there is one."""
     if not (path / folder.CONFIG).exists():
         return run, None
     # An agent or env that was given no seed takes on the folder's. An agent with a history of its
     # own does not: its seed tells whether that history is this run's.
-    given = {"seed": agent._seed_given or agent.steps, "env_seed": agent.env._root._seed_given}
+    given = {
+        "seed": state_of(agent).seed_given or agent.steps,
+        "env_seed": agent.env._root._seed_given,
+    }
     unspecified = [key for key in given if not given[key]]
     folder.check_same_run(path, run, unspecified)
     if not (path / LATEST).exists():
@@ -136,24 +143,24 @@ def _find_resume(agent: Agent, run: dict[str, Any], path: Path) -> tuple[dict[st
     return run | {key: stored[key] for key in unspecified}, content if behind else None
 
 
-def _resume(agent: Agent, content: dict[str, Any], path: Path) -> None:
-    env = agent.env
+def _resume(agent: AnyAgent, content: Checkpoint, path: Path) -> None:
     try:
-        restore(agent, content)
+        state_of(agent).restore(agent, content)
+    except SurefootError:
+        raise
     except (KeyError, ValueError, RuntimeError) as error:
         raise CheckpointError(
             f"{path} holds a different run: its checkpoint does not fit this agent "
             f"({brief(error)}). Choose another folder."
         ) from error
-    agent._attach(env)
 
 
 class _Writer:
     """Writes a run's files, in an order that a kill cannot make inconsistent."""
 
-    def __init__(self, agent: Agent, run: Mapping[str, Any], path: Path) -> None:
+    def __init__(self, agent: AnyAgent, run: Mapping[str, Any], path: Path) -> None:
         self._agent, self._path = agent, path
-        self._best: dict[str, Any] | None = None
+        self._best: Checkpoint | None = None
         self._best_return = -math.inf
         if (path / folder.BEST).exists():
             self._best_return = checkpoint.read(path / folder.BEST)["episode_return"]
@@ -184,14 +191,14 @@ class _Writer:
 
     def _save_best(self) -> None:
         if self._best is not None or self._best_return == -math.inf:
-            best = (self._best or self._snapshot()) | {"episode_return": self._best_return}
+            best = self._best or self._snapshot()
+            best["episode_return"] = self._best_return
             checkpoint.write(self._path / folder.BEST, best)
             self._best = None
 
-    def _snapshot(self) -> dict[str, Any]:
-        content = self._agent._describe()
-        copy = tree.map(lambda x: x.clone() if torch.is_tensor(x) else x, content["policy"])
-        return content | {"policy": copy}
+    def _snapshot(self) -> Checkpoint:
+        content = state_of(self._agent).policy_checkpoint(self._agent)
+        return tree.map(lambda x: x.clone() if torch.is_tensor(x) else x, content)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:

@@ -1,0 +1,124 @@
+"""An algorithm's state is its attributes. This finds, moves, saves and restores them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from surefoot.agents import threads
+from surefoot.bridge import host
+from surefoot.core import tree
+from surefoot.core.errors import warn
+from surefoot.core.tree import Tree
+
+_PLAIN = (bool, int, float, str, np.generic, np.ndarray, Tensor)
+
+
+class Inventory:
+    """The modules and tensors among some attributes, and a quick test that they are still those."""
+
+    def __init__(self, attributes: Mapping[str, Tree]) -> None:
+        parts = tree.leaves(list(attributes.values()))
+        roots = [part for part in parts if isinstance(part, nn.Module)]
+        self.modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
+        tensors = [part for part in parts if isinstance(part, Tensor)]
+        tables: list[Mapping[str, object]] = []
+        for module in self.modules:
+            tensors += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+            tables += [module._modules, module._parameters, module._buffers]
+        self.tensors = list(dict.fromkeys(tensors))
+        self.weight = threads.weight(self.modules)
+        self._size = len(attributes)
+        self._parts = {k: v for k, v in attributes.items() if isinstance(v, (nn.Module, Tensor))}
+        self._trained = [tensor.requires_grad for tensor in self.tensors]
+        self._entries = [
+            (table, name, value)
+            for table in tables
+            for name, value in table.items()
+            if isinstance(value, (nn.Module, Tensor))
+        ]
+
+    def holds(self, attributes: Mapping[str, Tree]) -> bool:
+        """False once a module or tensor has been added, replaced, frozen or thawed."""
+        return (
+            len(attributes) == self._size
+            and all(attributes.get(name) is part for name, part in self._parts.items())
+            and all(table.get(name) is value for table, name, value in self._entries)
+            and self._trained == [tensor.requires_grad for tensor in self.tensors]
+        )
+
+    def set_training(self, training: bool) -> None:
+        for module in self.modules:
+            vars(module)["training"] = training  # Module.train() is too slow for every step
+
+
+def to_device(value: Tree, device: torch.device) -> Tree:
+    """Move an attribute. Modules and parameters stay the objects that an optimiser knows."""
+
+    def move(leaf: object) -> object:
+        if isinstance(leaf, nn.Parameter):
+            nn.ParameterList([leaf]).to(device)
+        elif isinstance(leaf, (nn.Module, Tensor)):
+            return leaf.to(device)
+        return leaf
+
+    movable = any(isinstance(leaf, (nn.Module, Tensor)) for leaf in tree.leaves(value))
+    return tree.map(move, value) if movable else value
+
+
+def capture(attributes: Mapping[str, Tree]) -> dict[str, Tree]:
+    """The attributes' state, as trees of tensors and plain values. The tensors are not copies."""
+    captured = {}
+    for name, value in attributes.items():
+        leaves = tree.leaves(value)
+        if _savable(value):
+            captured[name] = tree.map(lambda x: dict(x.state_dict()) if _stateful(x) else x, value)
+        elif not leaves or not all(
+            callable(x) or isinstance(x, (Space, torch.device)) for x in leaves
+        ):
+            warn(
+                f"The agent's attribute {name!r} ({type(value).__name__}) is not saved, so a "
+                "resumed run may differ. Keep state in modules, tensors, numbers, lists and "
+                "dicts, or give it state_dict() and load_state_dict()."
+            )
+    return captured
+
+
+def restore(current: Tree, saved: Tree, device: torch.device, *, resized: bool = False) -> Tree:
+    """An attribute with its saved state, loaded in place where it is a module or a tensor.
+
+    With `resized`, the number of envs has changed, and buffers that depend on it stay fresh.
+    """
+    if isinstance(current, nn.Module):
+        fresh = {name: x for name, x in current.named_buffers(remove_duplicate=False) if resized}
+        kept = {
+            name: x for name, x in fresh.items() if name in saved and x.shape != saved[name].shape
+        }
+        current.load_state_dict(saved | kept)
+    elif _stateful(current):
+        current.load_state_dict(saved)
+    elif isinstance(current, Tensor) and current.shape == saved.shape:
+        with torch.no_grad():
+            current.copy_(saved)
+    elif isinstance(current, Tensor) and resized:
+        pass
+    elif any(_stateful(x) or isinstance(x, nn.Parameter) for x in tree.leaves(current)):
+        if isinstance(current, Tensor):
+            raise ValueError(f"a parameter has shape {current.shape}, not {saved.shape}")
+        return tree.map(lambda a, b: restore(a, b, device, resized=resized), current, saved)
+    else:
+        return tree.map(lambda x: host.to_tensor(x, device) if torch.is_tensor(x) else x, saved)
+    return current
+
+
+def _savable(value: Tree) -> bool:
+    """Records and special containers, such as a defaultdict, would not come back as they are."""
+    if type(value) in (dict, list, tuple):
+        return all(map(_savable, value.values() if type(value) is dict else value))
+    return value is None or _stateful(value) or isinstance(value, _PLAIN)
+
+
+def _stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")

@@ -1,0 +1,40 @@
+"""What a checkpoint holds. docs/runs.md describes each entry."""
+
+from typing import Literal, NotRequired, TypedDict
+
+from torch import Tensor
+
+from surefoot.core.tree import Tree
+from surefoot.envs.description import Description
+
+Owner = Literal["surefoot", "user"]
+
+
+class RankState(TypedDict):
+    """What one process needs, beside the policy, to train on."""
+
+    attributes: dict[str, Tree]
+    env: dict[str, Tree] | None
+    random: dict[str, Tensor]
+    compiler: dict[str, Tree]
+    statistics: dict[str, Tree]
+
+
+class Checkpoint(TypedDict):
+    agent: str
+    owner: Owner
+    module: str | None
+    """Where the class was defined. It tells a user's classes apart, and is never imported."""
+    config: dict[str, Tree]
+    observation_space: dict[str, Tree]
+    action_space: dict[str, Tree]
+    env: Description
+    networks: list[str]
+    seed: int
+    steps: int
+    compiled: bool
+    versions: dict[str, str]
+    policy: dict[str, Tensor]
+    training: list[RankState] | None
+    episode_return: NotRequired[float]
+    """In a run's best policy: the score that made it the best."""

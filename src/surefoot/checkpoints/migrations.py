@@ -1,0 +1,24 @@
+"""Brings the content of an older checkpoint up to the current format, one version at a time."""
+
+from surefoot.core.tree import Tree
+
+FIRST_ALGORITHMS = ("PPO", "SAC", "Sunrise", "SHAC")
+"""Those of the first release, which refused these names to users' classes."""
+
+
+def _from_version_1(content: dict[str, Tree]) -> None:
+    content["owner"] = "surefoot" if content["agent"] in FIRST_ALGORITHMS else "user"
+    content["module"] = None
+    for rank in content["training"] or ():
+        rank["compiler"] = {"calls": rank.pop("calls")}
+        rank["statistics"] = {key: rank.pop(key) for key in ("seconds", "episodes", "recent")}
+
+
+_STEPS = [_from_version_1]
+FORMAT_VERSION = len(_STEPS) + 1
+
+
+def migrate(content: dict[str, Tree], version: int) -> None:
+    """Change, in place, the content of a file of this version."""
+    for step in _STEPS[version - 1 :]:
+        step(content)

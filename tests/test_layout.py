@@ -1,0 +1,101 @@
+"""Imports point down the layout of docs/architecture.md, and what we ship uses public names."""
+
+import ast
+import importlib
+from pathlib import Path
+
+import pytest
+
+import surefoot as sf
+
+SOURCE = Path(sf.__file__).parent
+LAYERS = [
+    ["__main__"],
+    ["cli"],
+    ["runs"],
+    ["deploy"],
+    ["algorithms", "adapters", "testing"],
+    ["agents"],
+    ["checkpoints", "compiling"],
+    ["nn"],
+    ["robots"],
+    ["transforms"],
+    ["envs"],
+    ["engines"],
+    ["tasks"],
+    ["bridge"],
+    ["tree"],
+    ["core"],
+]
+DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in layer}
+MODULES = [path for path in sorted(SOURCE.rglob("*.py")) if path.stem != "_names"]
+MODULES.remove(SOURCE / "__init__.py")
+AS_A_USER = [
+    path
+    for path in MODULES
+    if path.parent.name in ("algorithms", "robots") and path.stem != "__init__"
+]
+
+
+def package_of(path):
+    return path.relative_to(SOURCE).parts[0].removesuffix(".py")
+
+
+def imported(path):
+    """Every dotted name that a file imports, within functions too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def ours(path):
+    """Those within Surefoot, as the parts after `surefoot`."""
+    parts = (name.split(".") for name in imported(path))
+    return [name[1:] for name in parts if name[0] == "surefoot" and name[1:] != ["__version__"]]
+
+
+def test_imports_point_down():
+    upward = []
+    for path in MODULES:
+        own = package_of(path)
+        for first, *_ in ours(path):
+            target = sf._HOMES.get(first, first).partition(".")[0]
+            if target != own and DEPTH[target] <= DEPTH[own]:
+                upward.append((own, target, path.name))
+    assert upward == []
+
+
+@pytest.mark.parametrize("package", ["core", "tasks"])
+def test_the_lowest_layers_need_no_pytorch(package):
+    for path in MODULES:
+        if package_of(path) == package and "TYPE_CHECKING" not in path.read_text():
+            assert not [name for name in imported(path) if name.split(".")[0] == "torch"], path
+
+
+@pytest.mark.parametrize("path", AS_A_USER, ids=lambda path: path.name)
+def test_algorithms_and_robots_use_public_names_alone(path):
+    for parts in ours(path):
+        owner = sf
+        for part in parts:
+            assert part in owner.__all__, f"surefoot.{'.'.join(parts)} is private"
+            owner = getattr(owner, part)
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    used = [node for node in nodes if isinstance(node, ast.Attribute)]
+    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    defined |= {node.attr for node in used if isinstance(node.ctx, ast.Store)}
+    private = {node.attr for node in used if node.attr[0] == "_" and node.attr[-2:] != "__"}
+    assert private <= defined
+
+
+def test_editors_see_the_names_that_programs_do():
+    names = importlib.import_module("surefoot._names")
+    assert sorted(names.__all__) == sf.__all__
+    assert all(getattr(names, name) is getattr(sf, name) for name in sf.__all__)
+
+
+def test_tests_mirror_the_layout():
+    folders = {path.parent.name for path in Path(__file__).parent.glob("*/test_*.py")}
+    assert folders - {"release"} <= {path.name for path in SOURCE.iterdir() if path.is_dir()}

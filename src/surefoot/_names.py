@@ -29,6 +29,7 @@ from surefoot.core.spaces import space_nbytes
 from surefoot.core.tree import Tree
 from surefoot.deploy.export import export
 from surefoot.deploy.video import record_video
+from surefoot.engines.simulator import Simulator
 from surefoot.envs.env import Env
 from surefoot.envs.make import make
 from surefoot.runs.loading import load
@@ -62,6 +63,7 @@ __all__ = [
     "SHACConfig",
     "Scale",
     "Sim",
+    "Simulator",
     "SimulatorError",
     "Start",
     "Step",

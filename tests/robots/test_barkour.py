@@ -36,9 +36,9 @@ def test_it_stands_and_its_velocity_error_is_then_the_commands_speed():
 
 def test_the_state_is_a_noisy_history_of_sensors_and_holds_no_base_velocity():
     quiet, noisy, moving = make(noise=0), make(), make(noise=0)
-    moving._runner.simulator._task.reset = lambda sim: sf.Start(
+    moving._runner.slots._task.reset = lambda sim: sf.Start(
         **{
-            **vars(barkour.Barkour.reset(moving._runner.simulator._task, sim)),
+            **vars(barkour.Barkour.reset(moving._runner.slots._task, sim)),
             "qvel": sim.qvel + ([1] + [0] * 17),
         }
     )
@@ -72,7 +72,7 @@ def test_the_curriculum_changes_during_a_run_and_goal_mode_steers_home():
 def test_a_fall_ends_the_episode():
     env = make()
     env.reset()
-    env._runner.simulator._batch.qpos[1, 2:7] = 0.5, 0, 1, 0, 0  # on its back
+    env._runner.slots._simulations.batch.qpos[1, 2:7] = 0.5, 0, 1, 0, 0  # on its back
     step = env.step(torch.zeros(4, 12))
     assert step.terminated.tolist() == step.info["fell"].tolist() == [False, True, False, False]
 

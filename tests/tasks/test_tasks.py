@@ -70,7 +70,7 @@ def test_more_solver_iterations_than_mjx_can_differentiate_fail_in_make():
             {"reward": lambda self, sim, memory, action: sf.Outcome(sim.time - action.sum())},
             "reward depends on the other slots",
         ),
-        ({"reset": lambda self, sim: sf.Start(sim.xpos)}, "only qpos and qvel"),
+        ({"reset": lambda self, sim: sf.Start(sim.xpos)}, "only qpos, qvel"),
         (
             {"reward": lambda self, sim, memory, action: sf.Outcome(sim.time, memory={})},
             "memory changes",

@@ -5,7 +5,8 @@ engine runs them inside its jit.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from surefoot.core.tree import Tree
 from surefoot.engines import infos
 
 Array = Any
+"""An array of NumPy or of JAX, or a tensor."""
+Carried = TypeVar("Carried")
 
 
 class Tick(NamedTuple):
@@ -41,7 +44,7 @@ class Ledger(NamedTuple):
 class Ops:
     """Control flow on NumPy, where a mask can be read to skip work. JAX has its own."""
 
-    xp: Any = np
+    xp: ModuleType = np
 
     def maybe(self, mask: Array) -> bool:
         """False only if no entry is set."""
@@ -57,7 +60,7 @@ class Ops:
         column[mask] = 0
         return column
 
-    def repeat(self, times: int, body: Callable[[Any], Any], carry: Any) -> Any:
+    def repeat(self, times: int, body: Callable[[Carried], Carried], carry: Carried) -> Carried:
         for _ in range(times):
             carry = body(carry)
         return carry
@@ -65,23 +68,30 @@ class Ops:
 
 NUMPY = Ops()
 
-Simulate = Callable[[Any, Array | None], tuple[Any, Tick]]
+Simulate = Callable[[Carried, Array | None], tuple[Carried, Tick]]
 """Steps a state. Slots outside the mask have ended: what it gives for them is ignored."""
 
 
 def advance(
-    ops: Ops, simulate: Simulate, state: Any, ledger: Ledger, limit: int | None, repeat: int
-) -> tuple[Any, Ledger, Tick]:
+    ops: Ops,
+    simulate: Simulate[Carried],
+    state: Carried,
+    ledger: Ledger,
+    limit: int | None,
+    repeat: int,
+) -> tuple[Carried, Ledger, Tick]:
     """One env step up to, but without, the restart of the slots that it ends."""
     xp = ops.xp
 
-    def tick(state: Any, last_obs: Tree, ticks: Array, live: Array | None) -> tuple[Any, Tick]:
+    def tick(
+        state: Carried, last_obs: Tree, ticks: Array, live: Array | None
+    ) -> tuple[Carried, Tick]:
         state, result = simulate(state, live)
         if limit is not None and ops.maybe(over := ticks >= limit):
             result = Tick(*result[:3], result.truncated | over, *result[4:])
         return state, _contain(ops, result, last_obs)
 
-    def again(carry: tuple[Any, Array, Tick]) -> tuple[Any, Array, Tick]:
+    def again(carry: tuple[Carried, Array, Tick]) -> tuple[Carried, Array, Tick]:
         state, ticks, so_far = carry
         live = ~(so_far.terminated | so_far.truncated)
         if not ops.maybe(live):
@@ -120,7 +130,7 @@ def report(result: Tick, done: Array, ended: Ledger, next_obs: Tree) -> Step:
     )
 
 
-def select(xp: Any, mask: Array, chosen: Tree, other: Tree) -> Tree:
+def select(xp: ModuleType, mask: Array, chosen: Tree, other: Tree) -> Tree:
     """Rows of `chosen` where `mask` is set, else rows of `other`. `xp` may be PyTorch too."""
     return tree.map(lambda a, b: xp.where(per_row(mask, a), a, b), chosen, other)
 

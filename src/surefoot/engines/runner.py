@@ -1,6 +1,7 @@
-"""Runs a CPU simulator by the rules of `episodes`, all in NumPy."""
+"""Runs a simulator on the host by the rules of `episodes`, all in NumPy."""
 
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from typing import Generic, Protocol, TypedDict, TypeVar
 
 import numpy as np
 from gymnasium import Space
@@ -12,43 +13,101 @@ from surefoot.core.tree import Tree
 from surefoot.engines import episodes
 from surefoot.engines.episodes import NUMPY, Ledger, Tick
 
+Saved = TypeVar("Saved")
 
-class Simulator(Protocol):
-    """`size` simulations. Given `ids`, a method takes and returns rows for those slots alone."""
+
+class Slots(ABC, Generic[Saved]):
+    """What a host engine provides: `size` simulations, with no rules of its own about episodes.
+
+    Seeds and actions come for every slot. Given `ids`, a method works on those slots alone and
+    returns their rows. `Saved` is a tree of arrays and JSON values.
+    """
 
     name: str
     size: int
-    first_slot: int
     observation_space: Space
     action_space: Space
     dt: float | None
+    first_slot = 0
+    """The number that the user knows slot 0 by."""
+    why_lost = ""
+    """Why `load` can fail to bring an episode back, and the cure."""
 
+    @abstractmethod
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree: ...
-    def step(self, ids: np.ndarray | None, action: Tree) -> Tick: ...
-    def render(self, slot: int) -> np.ndarray: ...
-    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]: ...
-    def set_attr(self, name: str, value: Any) -> None: ...
-    def save(self) -> Tree: ...
-    def close(self) -> None: ...
 
-    def load(self, state: Tree, obs: Tree) -> np.ndarray:
+    @abstractmethod
+    def step(self, ids: np.ndarray | None, action: Tree) -> Tick: ...
+
+    @abstractmethod
+    def render(self, slot: int) -> np.ndarray: ...
+
+    @abstractmethod
+    def call(
+        self, name: str, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> list[object]: ...
+
+    @abstractmethod
+    def set_attr(self, name: str, value: object) -> None: ...
+
+    @abstractmethod
+    def save(self) -> Saved: ...
+
+    @abstractmethod
+    def load(self, state: Saved, obs: Tree) -> np.ndarray:
         """Go back to a state with the observations `obs`. Returns a mask of where that failed."""
 
+    @abstractmethod
+    def close(self) -> None: ...
 
-class Runner:
-    """A simulator with limits, restarts and statistics. It never writes to what it has returned."""
+    def drawn(self) -> dict[str, np.ndarray]:
+        """The randomized fields, `[size, ...]`."""
+        return {}
 
-    def __init__(self, simulator: Simulator, limit: int | None, repeat: int) -> None:
-        self.simulator, self.limit, self.repeat = simulator, limit, repeat
-        self.name = simulator.name
-        self.observation_space = simulator.observation_space
-        self.action_space = simulator.action_space
-        self.dt = simulator.dt and simulator.dt * repeat
-        self.render, self.call, self.close = simulator.render, simulator.call, simulator.close
-        self.set_attr = simulator.set_attr
-        count = np.zeros(simulator.size, np.int64)
-        obs = spaces.zeros(self.observation_space, simulator.size)
-        self.ledger = Ledger(obs, count, count, np.zeros(simulator.size))
+
+class RunnerState(TypedDict, Generic[Saved]):
+    ledger: dict[str, Tree]
+    slots: Saved
+
+
+class Runner(Protocol[Saved]):
+    """`Slots` with limits, restarts and statistics. It never writes to what it has returned."""
+
+    name: str
+    observation_space: Space
+    action_space: Space
+    dt: float | None
+    why_lost: str
+
+    def reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None: ...
+    def step(self, action: Tree) -> Step: ...
+    def observe(self) -> Tree: ...
+    def drawn(self) -> dict[str, np.ndarray]: ...
+    def render(self, slot: int) -> np.ndarray: ...
+    def call(
+        self, name: str, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> list[object]: ...
+    def set_attr(self, name: str, value: object) -> None: ...
+    def save(self) -> RunnerState[Saved]: ...
+    def close(self) -> None: ...
+
+    def load(self, state: RunnerState[Saved]) -> np.ndarray:
+        """Go back to a saved state. Restarts the slots where that fails, and returns their mask."""
+
+
+class LocalRunner(Generic[Saved]):
+    """A `Runner` of slots in this process."""
+
+    def __init__(self, slots: Slots[Saved], limit: int | None, repeat: int) -> None:
+        self.slots, self.limit, self.repeat = slots, limit, repeat
+        self.name, self.why_lost = slots.name, slots.why_lost
+        self.observation_space, self.action_space = slots.observation_space, slots.action_space
+        self.dt = slots.dt and slots.dt * repeat
+        self.render, self.drawn, self.close = slots.render, slots.drawn, slots.close
+        self.call, self.set_attr = slots.call, slots.set_attr
+        count = np.zeros(slots.size, np.int64)
+        obs = spaces.zeros(self.observation_space, slots.size)
+        self.ledger = Ledger(obs, count, count, np.zeros(slots.size))
 
     def reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
         ids = mask.nonzero()[0]
@@ -60,11 +119,11 @@ class Runner:
             new[ids] = rows
             return new
 
-        obs = self.simulator.reset(ids, None if seeds is None else seeds[ids])
+        obs = self.slots.reset(ids, seeds)
         bad = episodes.non_finite(NUMPY, obs, False)
         if bad is not False:
             raise SimulatorError(
-                f"The reset of slot {self.simulator.first_slot + ids[bad][0]} gave an observation "
+                f"The reset of slot {self.slots.first_slot + ids[bad][0]} gave an observation "
                 "with NaN or infinity. Mend the env's reset."
             )
         self.ledger = episodes.restart(
@@ -74,10 +133,9 @@ class Runner:
     def step(self, action: Tree) -> Step:
         def simulate(_: None, live: np.ndarray | None) -> tuple[None, Tick]:
             if live is None:
-                return None, self.simulator.step(None, action)
+                return None, self.slots.step(None, action)
             ids = live.nonzero()[0]
-            result = self.simulator.step(ids, tree.map(lambda leaf: leaf[ids], action))
-            return None, self._spread(result, ids)
+            return None, self._spread(self.slots.step(ids, action), ids)
 
         _, ended, result = episodes.advance(
             NUMPY, simulate, None, self.ledger, self.limit, self.repeat
@@ -91,21 +149,20 @@ class Runner:
     def observe(self) -> Tree:
         return self.ledger.obs
 
-    def save(self) -> Tree:
-        return {"ledger": self.ledger._asdict(), "slots": self.simulator.save()}
+    def save(self) -> RunnerState[Saved]:
+        return {"ledger": self.ledger._asdict(), "slots": self.slots.save()}
 
-    def load(self, state: Tree) -> np.ndarray:
-        """Go back to a saved state. Restarts the slots where that fails, and returns their mask."""
+    def load(self, state: RunnerState[Saved]) -> np.ndarray:
         self.ledger = tree.map(lambda _, saved: saved, self.ledger, Ledger(**state["ledger"]))
-        lost = self.simulator.load(state["slots"], self.ledger.obs)
+        lost = self.slots.load(state["slots"], self.ledger.obs)
         self.reset(None, lost)
         return lost
 
-    def _spread(self, rows: Tree, ids: np.ndarray) -> Tree:
+    def _spread(self, rows: Tick, ids: np.ndarray) -> Tick:
         """Rows for the slots `ids`, as a whole batch that is zero elsewhere."""
 
         def spread(leaf: np.ndarray) -> np.ndarray:
-            whole = np.zeros((self.simulator.size, *leaf.shape[1:]), leaf.dtype)
+            whole = np.zeros((self.slots.size, *leaf.shape[1:]), leaf.dtype)
             whole[ids] = leaf
             return whole
 

@@ -4,8 +4,8 @@ import collections
 import contextlib
 import copy
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import gymnasium as gym
 import numpy as np
@@ -16,6 +16,10 @@ from surefoot.core.memory import require_memory
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos, rendering
 from surefoot.engines.episodes import Tick
+from surefoot.engines.runner import Slots
+
+if TYPE_CHECKING:
+    from mujoco import MjData
 
 Factory = Callable[[], gym.Env]
 
@@ -25,24 +29,42 @@ MUJOCO_RESETS = slice(3, 6)
 """MuJoCo's counters of bad positions, velocities and accelerations, on which it resets itself."""
 
 
-class Slot:
+RandomState = Mapping[str, Any] | None
+
+
+class EpisodeStart(TypedDict):
+    seed: int | None
+    random: RandomState
+
+
+class SavedEpisode(TypedDict):
+    start: EpisodeStart
+    changed: dict[str, Tree]
+    random: RandomState
+    steps: int | None
+    """None if there were too many to keep."""
+    actions: Tree
+
+
+class RecordedEnv:
     """One env, and what it takes to replay its current episode."""
 
     def __init__(self, env: gym.Env, number: int) -> None:
         self.env, self.number = env, number
-        self.changed: dict[str, Any] = {}
-        self.start: dict[str, Any] = {}
+        self.changed: dict[str, Tree] = {}
+        self.start: EpisodeStart = {"seed": None, "random": None}
         self.actions = collections.deque[tuple[Tree, int]](maxlen=LONGEST_REPLAY)
         """Each step's batch of actions, and this slot's row in it."""
         self.on_mujoco = isinstance(env, gym.Env) and mujoco_data(env) is not None
         self.alarms = np.zeros(0, int)
 
-    def reset(self, seed: int | None) -> Any:
+    def reset(self, seed: int | None) -> Tree:
         self.start = {"seed": seed, "random": self.random_state() if seed is None else None}
         self.actions.clear()
         obs, _ = self.env.reset(seed=seed)
-        if self.on_mujoco:  # looked up each time, since some envs rebuild their data at a reset
-            self.alarms = mujoco_data(self.env).warning.number[MUJOCO_RESETS]
+        # Looked up each time, since some envs rebuild their data at a reset.
+        if self.on_mujoco and (data := mujoco_data(self.env)) is not None:
+            self.alarms = data.warning.number[MUJOCO_RESETS]
             self.alarms[:] = 0
         return obs
 
@@ -53,30 +75,35 @@ class Slot:
             lambda *xs: np.stack([x[i] for x, i in zip(xs, rows, strict=True)]), *batches
         )
 
-    def random_state(self) -> Any:
+    def random_state(self) -> RandomState:
         source = getattr(self.env.unwrapped.np_random, "bit_generator", None)
         return None if source is None else source.state
 
-    def set_random_state(self, state: Any) -> None:
+    def set_random_state(self, state: RandomState) -> None:
         if state is not None:
             self.env.unwrapped.np_random.bit_generator.state = state
 
 
-class GymSimulator:
-    """A `Simulator` of one Gymnasium env a factory."""
+class GymSlots(Slots[list[SavedEpisode]]):
+    """One Gymnasium env a factory."""
+
+    why_lost = (
+        "since replaying their actions led elsewhere. For an exact resume, an env must draw all "
+        "its randomness from self.np_random and carry nothing from one episode to the next."
+    )
 
     def __init__(
-        self, factories: Sequence[Factory], first_slot: int = 0, position: Any = None
+        self, factories: Sequence[Factory], first_slot: int = 0, position: np.ndarray | None = None
     ) -> None:
         """`position[0]` is kept at the slot whose env is running, for another process to read."""
         self._position = [0] if position is None else position.data
         self.size, self.first_slot = len(factories), first_slot
-        self._slots: list[Slot] = []
+        self._slots: list[RecordedEnv] = []
         self._camera = rendering.Camera()
         try:
             for index, factory in enumerate(factories):
                 with self._blame(index):
-                    self._slots.append(Slot(factory(), first_slot + index))
+                    self._slots.append(RecordedEnv(factory(), first_slot + index))
                 self._admit(index)
         except BaseException:
             self.close()
@@ -89,7 +116,7 @@ class GymSimulator:
         self.dt = 1 / fps if fps else None
         self._observation_spaces = spaces.as_tree(self.observation_space)
         self._on_mujoco = any(slot.on_mujoco for slot in self._slots)
-        self._untimed: Any = contextlib.nullcontext()
+        self._untimed: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if self._on_mujoco:
             from surefoot.engines.mujoco_timers import Untimed
 
@@ -97,11 +124,11 @@ class GymSimulator:
 
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
         observations = []
-        for row, index in enumerate(ids.tolist()):
+        for index in ids.tolist():
             self._position[0] = self.first_slot + index
             try:
                 observations.append(
-                    self._slots[index].reset(None if seeds is None else int(seeds[row]))
+                    self._slots[index].reset(None if seeds is None else int(seeds[index]))
                 )
             except Exception as error:
                 self._name_slot(error)
@@ -109,7 +136,12 @@ class GymSimulator:
         return self._stack(observations)
 
     def step(self, ids: np.ndarray | None, action: Tree) -> Tick:
-        slots = self._slots if ids is None else [self._slots[index] for index in ids]
+        if ids is None:
+            return self._step_each(self._slots, action)
+        chosen = [self._slots[index] for index in ids]
+        return self._step_each(chosen, tree.map(lambda leaf: leaf[ids], action))
+
+    def _step_each(self, slots: Sequence[RecordedEnv], action: Tree) -> Tick:
         given, results = self._rows(action), []  # copies, since an env may write to its action
         position = self._position
         try:
@@ -143,7 +175,7 @@ class GymSimulator:
             return self._camera.shoot(data.model, data)
         return rendering.gymnasium_frame(env)
 
-    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
         results = []
         for index, slot in enumerate(self._slots):
             value = _attribute(slot.env, name)
@@ -153,14 +185,14 @@ class GymSimulator:
                 )
         return [x.copy() if isinstance(x, np.ndarray) else x for x in results]
 
-    def set_attr(self, name: str, value: Any) -> None:
+    def set_attr(self, name: str, value: object) -> None:
         for slot in self._slots:
             _attribute(slot.env, name)
         for slot in self._slots:
             slot.env.set_wrapper_attr(name, copy.copy(value))
             slot.changed.pop(name, None)
 
-    def save(self) -> Tree:
+    def save(self) -> list[SavedEpisode]:
         return [
             {
                 "start": slot.start,
@@ -172,7 +204,7 @@ class GymSimulator:
             for slot in self._slots
         ]
 
-    def load(self, state: Tree, obs: Tree) -> np.ndarray:
+    def load(self, state: list[SavedEpisode], obs: Tree) -> np.ndarray:
         lost = np.ones(self.size, bool)
         for index, (slot, saved) in enumerate(zip(self._slots, state, strict=True)):
             slot.changed = attributes.restore(slot.env.unwrapped, saved["changed"])
@@ -190,13 +222,14 @@ class GymSimulator:
             if isinstance(slot.env, gym.Env):
                 slot.env.close()
 
-    def _replay(self, index: int, saved: dict[str, Any]) -> Tree:
+    def _replay(self, index: int, saved: SavedEpisode) -> Tree:
         """The observation that the saved episode's actions lead to, or None if it ends early."""
         ids, seed = np.array([index]), saved["start"]["seed"]
         self._slots[index].set_random_state(saved["start"]["random"])
-        obs = self.reset(ids, None if seed is None else np.array([seed]))
-        for step in range(saved["steps"]):
-            result = self.step(ids, tree.map(lambda x, t=step: x[t : t + 1], saved["actions"]))
+        obs = self.reset(ids, None if seed is None else np.full(self.size, seed))
+        for step in range(saved["steps"] or 0):
+            action = tree.map(lambda x, t=step: x[t : t + 1], saved["actions"])
+            result = self._step_each([self._slots[index]], action)
             if result.terminated[0] or result.truncated[0]:
                 return None
             obs = result.obs
@@ -216,14 +249,14 @@ class GymSimulator:
             raise ConfigError("The factory returned the same env twice. It must build a new one.")
         check_alike(first, env, self.first_slot, self.first_slot + index)
 
-    def _rows(self, action: Tree) -> Any:
+    def _rows(self, action: Tree) -> list[Tree]:
         """A copy of each slot's action."""
         if isinstance(action, np.ndarray):
             return list(action.copy())
         columns = zip(*[leaf.copy() for leaf in tree.leaves(action)], strict=True)
         return [tree.unflatten(action, row) for row in columns]
 
-    def _stack(self, observations: Sequence[Any]) -> Tree:
+    def _stack(self, observations: Sequence[Tree]) -> Tree:
         try:
             return tree.map(_stack_leaf, self._observation_spaces, *observations)
         except (ValueError, TypeError, KeyError, IndexError) as error:
@@ -245,7 +278,7 @@ class GymSimulator:
         error.add_note(f"This was raised by the env in slot {self._position[0]}.")
 
 
-def check_alike(first: Any, other: Any, first_slot: int, other_slot: int) -> None:
+def check_alike(first: object, other: object, first_slot: int, other_slot: int) -> None:
     """Refuse two envs, or two groups of them, whose spaces differ."""
     for kind in ("observation_space", "action_space"):
         if not spaces.same(getattr(first, kind), getattr(other, kind)):
@@ -255,36 +288,39 @@ def check_alike(first: Any, other: Any, first_slot: int, other_slot: int) -> Non
             )
 
 
-def mujoco_data(env: gym.Env) -> Any:
+def mujoco_data(env: gym.Env) -> "MjData | None":
     """The `MjData` of an env that runs on MuJoCo, else None."""
     mujoco, data = sys.modules.get("mujoco"), getattr(env.unwrapped, "data", None)
     return data if mujoco and isinstance(data, mujoco.MjData) else None
 
 
-def _stack_leaf(space: gym.Space, *rows: Any) -> np.ndarray:
+def _stack_leaf(space: gym.Space, *rows: object) -> np.ndarray:
     batch = np.array(rows)
     if batch.shape[1:] != space.shape:
         raise ValueError(f"it has shape {batch.shape[1:]}, not {space.shape}")
-    if batch.dtype == space.dtype:
-        return batch
-    with np.errstate(over="ignore"):  # too large for float32 becomes infinite, and so diverged
-        converted = batch.astype(space.dtype)
+    return batch if batch.dtype == space.dtype else in_space_dtype(space, batch)
+
+
+def in_space_dtype(space: gym.Space, batch: np.ndarray) -> np.ndarray:
+    """Raises a `ValueError` if that changes an integer."""
+    with np.errstate(all="ignore"):  # too large for float32 becomes infinite, and so diverged
+        converted = batch.astype(space.dtype, copy=False)
     if converted.dtype.kind != "f" and (converted != batch).any():
         raise ValueError(f"its values do not fit in {space.dtype}")
     return converted
 
 
-def _column(values: Sequence[Any], dtype: Any) -> np.ndarray:
+def _column(values: Sequence[object], dtype: type) -> np.ndarray:
     """One number a slot. Some envs wrap theirs in an array."""
-    column = np.array(values, dtype)
+    column: np.ndarray = np.array(values, dtype)
     return column if column.ndim == 1 else column.reshape(len(values))
 
 
-def _flags(values: Sequence[Any]) -> np.ndarray:
+def _flags(values: Sequence[object]) -> np.ndarray:
     return _column(values, bool) if any(values) else np.zeros(len(values), bool)
 
 
-def _attribute(env: gym.Env, name: str) -> Any:
+def _attribute(env: gym.Env, name: str) -> object:
     if not env.has_wrapper_attr(name):
         raise attributes.missing(env.unwrapped, name)
     return env.get_wrapper_attr(name)

@@ -6,6 +6,7 @@ import importlib
 import gymnasium as gym
 
 from surefoot.core.errors import ConfigError, DependencyError, suggest
+from surefoot.engines.table import Kind, running
 from surefoot.envs import gymnasium_ids, jax_names
 from surefoot.tasks import gymnasium_v5
 from surefoot.tasks.task import Task
@@ -20,12 +21,15 @@ def tasks() -> dict[str, tuple[str, ...]]:
     newest = {(spec.namespace, spec.name): spec for spec in sorted(gym.registry.values(), key=_age)}
     for spec in sorted(newest.values(), key=lambda spec: spec.id):
         if spec.namespace not in ("phys2d", "tabular") and not spec.id.startswith("GymV2"):
-            native = () if gymnasium_v5.obstacle(spec, {}) else ("native",)
-            found[spec.id] = (*native, "serial", "parallel")
+            found[spec.id] = _engines(
+                Kind.GYMNASIUM if gymnasium_v5.obstacle(spec, {}) else Kind.V5
+            )
     for family in ("brax", "playground"):
         with contextlib.suppress(DependencyError):
-            found |= {f"{family}/{name}": ("jax",) for name in jax_names.names(family)}
-    return dict.fromkeys(_SHIPPED, ("native", "jax")) | found
+            found |= {
+                f"{family}/{name}": _engines(Kind.JAX_ENV) for name in jax_names.names(family)
+            }
+    return dict.fromkeys(_SHIPPED, _engines(Kind.TASK)) | found
 
 
 def shipped_task(name: str) -> type[Task]:
@@ -33,6 +37,10 @@ def shipped_task(name: str) -> type[Task]:
         raise ConfigError(f"There is no task {name!r}. {suggest(name, _SHIPPED)}")
     module, _, cls = _SHIPPED[name].partition(":")
     return getattr(importlib.import_module(module), cls)
+
+
+def _engines(kind: Kind) -> tuple[str, ...]:
+    return tuple(engine.name for engine in running(kind))
 
 
 def _age(spec: gym.envs.registration.EnvSpec) -> int:

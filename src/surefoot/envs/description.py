@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from surefoot.core import randomization
+from surefoot.engines import table
 from surefoot.envs.env import Env
 
 
@@ -22,8 +23,8 @@ class Description(TypedDict):
     on_agent_device: bool
 
 
-def name_of(source: Any) -> str:
-    while type(source) in (list, tuple, partial):
+def name_of(source: object) -> str:
+    while isinstance(source, partial) or (isinstance(source, (list, tuple)) and source):
         source = source.func if isinstance(source, partial) else source[0]
     return source if isinstance(source, str) else getattr(source, "__name__", type(source).__name__)
 
@@ -69,7 +70,6 @@ def can_rebuild(described: Description) -> bool:
 def identity(described: Description) -> dict[str, Any]:
     """What two envs must share for the state of one to fit the other."""
     shared = {**json.loads(json.dumps(described["arguments"])), "task": described["name"]}
-    engine = "serial" if described["engine"] == "parallel" else described["engine"]
-    shared.update(engine=engine, num_envs=described["num_envs"])
+    shared.update(engine=table.named(described["engine"]).family, num_envs=described["num_envs"])
     incidental = ("source", "seed", "workers", "timeout")
     return {key: value for key, value in shared.items() if key not in incidental}

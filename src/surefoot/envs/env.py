@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
@@ -45,6 +46,8 @@ class Env(ABC):
     """What `make` was given, as plain data."""
     _rebuildable = False
     """Those arguments alone build this env again."""
+    _saves_episodes = True
+    """Else a load restarts them all."""
     _sampler: Space | None = None
 
     @abstractmethod
@@ -162,7 +165,7 @@ class Env(ABC):
         return self._sampler.sample()
 
 
-def stack_steps(xp: Any, steps: list[Step]) -> Step:
+def stack_steps(xp: ModuleType, steps: list[Step]) -> Step:
     """Steps of NumPy arrays or of tensors as one, time first."""
     stack: Any = np.array if xp is np else torch.stack
     info = infos.align(xp, [step.info for step in steps], [step.done for step in steps])

@@ -1,6 +1,7 @@
-"""The `Env` of the CPU engines: the single hand-over between NumPy and tensors."""
+"""The `Env` of the host engines: the single hand-over between NumPy and tensors."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic
 
 import numpy as np
 import torch
@@ -10,17 +11,23 @@ from surefoot.core import tree
 from surefoot.core.errors import warn
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
-from surefoot.engines.episodes import NUMPY
+from surefoot.engines import table
+from surefoot.engines.episodes import NUMPY, Array
+from surefoot.engines.runner import Runner, RunnerState, Saved
 from surefoot.envs import actions
 from surefoot.envs.env import stack_steps
 from surefoot.envs.root import RootEnv
 
 
-class HostEnv(RootEnv):
-    """Wraps a `Runner`, or a pool of workers that acts as one."""
-
+class HostEnv(RootEnv, Generic[Saved]):
     def __init__(
-        self, runner: Any, name: str, engine: str, num_envs: int, device: torch.device, seed: Any
+        self,
+        runner: Runner[Saved],
+        name: str,
+        engine: str,
+        num_envs: int,
+        device: torch.device,
+        seed: int | None,
     ) -> None:
         super().__init__(name, engine, num_envs, device, seed)
         self._runner = runner
@@ -37,10 +44,10 @@ class HostEnv(RootEnv):
         return self._runner.call(name, args, kwargs)
 
     def drawn(self) -> dict[str, torch.Tensor]:
-        if self.engine != "native":
+        if not table.named(self.engine).randomizes:
             return {}
         self.observe()
-        return tree.map(self._deliver, self._runner.simulator.drawn())
+        return tree.map(self._deliver, self._runner.drawn())
 
     def _reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
         self._runner.reset(seeds, mask)
@@ -50,8 +57,9 @@ class HostEnv(RootEnv):
         self._running = False  # if this is interrupted, only some slots have moved
         step = self._runner.step(action)
         self._running = True
-        if NUMPY.maybe(step.info["diverged"]):
-            self._count("diverged", step.info["diverged"])
+        diverged: Array = step.info["diverged"]
+        if NUMPY.maybe(diverged):
+            self._count("diverged", diverged)
         return step
 
     def _advance(self, action: Tree) -> tuple[Step, Tree]:
@@ -62,8 +70,8 @@ class HostEnv(RootEnv):
     def _stack(self, steps: list[Step]) -> Step:
         return self._hand_over(stack_steps(np, steps))
 
-    def _hand_over(self, step: Any) -> Step:
-        deliver = self._deliver
+    def _hand_over(self, step: Step) -> Step:
+        deliver: Callable[[Array], torch.Tensor] = self._deliver
         return Step(
             tree.map(deliver, step.obs),
             tree.map(deliver, step.final_obs),
@@ -80,20 +88,18 @@ class HostEnv(RootEnv):
     def _render(self, slot: int) -> np.ndarray:
         return self._runner.render(slot)
 
-    def _set_attr(self, name: str, value: Any) -> None:
+    def _set_attr(self, name: str, value: object) -> None:
         self._runner.set_attr(name, value)
 
-    def _save(self) -> Tree:
+    def _save(self) -> RunnerState[Saved]:
         return self._runner.save()
 
-    def _load(self, state: Tree) -> None:
+    def _load(self, state: RunnerState[Saved]) -> None:
         self._lost = lost = self._runner.load(state)
         if lost.any():
             warn(
                 f"The episodes in slots {np.flatnonzero(lost).tolist()} of {self.name} could not "
-                "be brought back by replaying their actions, so they restart. For an exact "
-                "resume, an env must draw all its randomness from self.np_random and carry "
-                "nothing from one episode to the next."
+                f"be brought back, so they restart, {self._runner.why_lost}"
             )
 
     def _close(self) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 import numpy as np
@@ -25,21 +25,31 @@ from surefoot.core.errors import (
 from surefoot.core.memory import require_memory
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
-from surefoot.engines import rendering
+from surefoot.engines import rendering, table
 from surefoot.engines.attributes import attribute
-from surefoot.engines.episodes import Ledger
+from surefoot.engines.episodes import Array, Ledger
 from surefoot.engines.jax.programs import Carry, Programs
 from surefoot.engines.jax.source import Source
-from surefoot.engines.jax.tracing import Traced
+from surefoot.engines.jax.tracing import Context, Traced, Types
 from surefoot.envs import actions
 from surefoot.envs.jax_gradients import Graph, Pull
 from surefoot.envs.root import RootEnv
 
 
+class JaxState(TypedDict):
+    """A `Carry` without what can be drawn again, and what is fixed for each slot."""
+
+    state: dict[str, np.ndarray]
+    ledger: dict[str, Tree]
+    key: np.ndarray
+    started: np.ndarray
+    fixed: list[np.ndarray]
+
+
 class JaxEnv(RootEnv):
     """Physics state stays in JAX. Only actions, observations, rewards and flags cross."""
 
-    _context: tuple[dict[str, Any], list[Any]]
+    _context: Context
 
     def __init__(
         self,
@@ -52,7 +62,7 @@ class JaxEnv(RootEnv):
         repeat: int,
         requires_grad: bool,
     ) -> None:
-        super().__init__(name, "jax", num_envs, device, seed)
+        super().__init__(name, table.JAX.name, num_envs, device, seed)
         self._source, self._limit, self._repeat = source, limit, repeat
         self.action_space, self.requires_grad = source.action_space, requires_grad
         self.dt = source.dt and source.dt * repeat
@@ -144,7 +154,7 @@ class JaxEnv(RootEnv):
             self.check()
         return self._graph.extend(step, action, pull) if pull else step
 
-    def _pull_of(self, action: Any) -> Pull:
+    def _pull_of(self, action: Array) -> Pull:
         """The gradient of the step that is about to be taken. It holds that step's inputs alone."""
         inputs = self._context, self._carry.state, self._carry.ledger, action
         run = self._run_pull
@@ -158,7 +168,7 @@ class JaxEnv(RootEnv):
 
         return pull
 
-    def _hand_in(self, tensor: torch.Tensor) -> Any:
+    def _hand_in(self, tensor: torch.Tensor) -> Array:
         """A copy, as an argument for a program. On a CPU, NumPy's arrays are the quickest."""
         if self._on_cpu:
             return host.to_host(tensor)
@@ -191,7 +201,7 @@ class JaxEnv(RootEnv):
         mujoco.mj_forward(model, data)
         return self._camera.shoot(model, data)
 
-    def _set_attr(self, name: str, value: Any) -> None:
+    def _set_attr(self, name: str, value: object) -> None:
         """A number or an array becomes an argument of the step, which then compiles only once
         more. Any other value, or one that Python code branches on, compiles at each change."""
         attribute(self._source.layers({})[0], name)
@@ -217,7 +227,7 @@ class JaxEnv(RootEnv):
             self._adapt_carry(name, types)
         self._carry = self._carry._replace(has_spare=self._put(np.zeros(self.num_envs, bool)))
 
-    def _adapt_carry(self, name: str, types: dict[str, Any]) -> None:
+    def _adapt_carry(self, name: str, types: Types) -> None:
         """After a change that makes the step read other parts of the state."""
         old = self._carry
         blank = self._put(jax.jit(self._programs.blank, static_argnums=0)(self.num_envs))
@@ -231,7 +241,7 @@ class JaxEnv(RootEnv):
             warn(f"With {name} changed, {self.name} reads state that was not kept, so it restarts.")
             self.reset()
 
-    def _save(self) -> Tree:
+    def _save(self) -> JaxState:
         carry = self._carry
         saved = {
             "state": carry.state,
@@ -241,7 +251,7 @@ class JaxEnv(RootEnv):
         }
         return tree.map(np.array, {**saved, "fixed": self._fixed})
 
-    def _load(self, state: Tree) -> None:
+    def _load(self, state: JaxState) -> None:
         carry = self._carry
         try:
             now = (carry.state, carry.ledger, carry.key, carry.started, self._fixed)
@@ -268,14 +278,14 @@ class JaxEnv(RootEnv):
         self._graph.cut()
         self._camera.close()
 
-    def _try_build(self, static: dict[str, Any], dynamic: dict[str, Any]) -> bool:
+    def _try_build(self, static: dict[str, object], dynamic: dict[str, jax.Array]) -> bool:
         try:
             self._build(static, dynamic)
         except SimulatorError:
             return False
         return True
 
-    def _build(self, static: dict[str, Any], dynamic: dict[str, Any]) -> None:
+    def _build(self, static: dict[str, object], dynamic: dict[str, jax.Array]) -> None:
         """Trace the source, which compiles and runs nothing, and make its programs."""
         one_slot = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in self._fixed]
         try:
@@ -306,7 +316,9 @@ class JaxEnv(RootEnv):
         if self._graph.shape != (self.num_envs, width):
             self._graph = Graph((self.num_envs, width), self._torch_place)
 
-    def _check_gradient(self, programs: Programs, pull: Any, context: Any, width: int) -> None:
+    def _check_gradient(
+        self, programs: Programs, pull: jax.stages.Wrapped, context: Context, width: int
+    ) -> None:
         size, float32 = self.num_envs, np.float32
         carry = jax.eval_shape(lambda: programs.blank(size))
         floats = [x for x in jax.tree.leaves(carry.ledger.obs) if x.dtype == float32]
@@ -317,7 +329,9 @@ class JaxEnv(RootEnv):
             carry.ledger.episode_return,
         )
         try:
-            pull.eval_shape(context, carry.state, carry.ledger, action, cotangents, carry.started)
+            jax.eval_shape(
+                pull, context, carry.state, carry.ledger, action, cotangents, carry.started
+            )
         except (ValueError, NotImplementedError, TypeError) as error:
             advice = f"JAX cannot differentiate its step ({brief(error)}). Use another backend"
             raise self._no_gradient(self._source.why_no_gradient() or advice) from error
@@ -333,11 +347,11 @@ class JaxEnv(RootEnv):
             each * self.num_envs, what, "Lower num_envs.", host.capacity(self._torch_place)
         )
 
-    def _slot_keys(self) -> Any:
+    def _slot_keys(self) -> Array:
         seed = seeding.derive(self._seed, "fixed", ranks.rank())
         return np.random.default_rng(seed).integers(2**32, size=(self.num_envs, 2), dtype=np.uint32)
 
-    def _put(self, values: Any) -> Any:
+    def _put(self, values: Tree) -> Tree:
         """Arrays committed to the engine's device, so that each program compiles only once."""
         return jax.device_put(values, self._place)
 

@@ -1,77 +1,38 @@
 """`make`: from a name, a factory or an object to an `Env` on the right engine."""
 
-import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import gymnasium as gym
-import torch
 
 from surefoot.bridge.host import Device, resolve_device
-from surefoot.bridge.jax_setup import cache_compilations, import_jax, import_simulator, jax_has_gpu
+from surefoot.bridge.jax_setup import cache_compilations, import_jax, import_simulator
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.memory import require_memory
 from surefoot.core.settings import coerce, whole_number
+from surefoot.engines import batched, table
 from surefoot.engines.parallel.pool import WorkerPool
-from surefoot.engines.runner import Runner
-from surefoot.engines.serial import Factory, GymSimulator
+from surefoot.engines.runner import LocalRunner, Runner, Saved
+from surefoot.engines.serial import Factory, GymSlots
+from surefoot.engines.simulator import Simulator
+from surefoot.engines.table import Engine, Kind
 from surefoot.envs import catalog, description, gymnasium_ids, jax_names
 from surefoot.envs.env import Env
 from surefoot.envs.host import HostEnv
+from surefoot.envs.request import Randomize, Request
 from surefoot.tasks import gymnasium_v5
 from surefoot.tasks.task import Task
 
-ENGINES = ("auto", "serial", "parallel", "native", "jax")
+if TYPE_CHECKING:
+    from surefoot.engines.jax.source import Source
 
-
-@dataclasses.dataclass(frozen=True)
-class _Request:
-    """The arguments of `make`, checked."""
-
-    name: str
-    named: bool
-    num_envs: int
-    engine: str
-    device: torch.device
-    seed: int | None
-    max_episode_steps: int | None
-    action_repeat: int
-    randomize: Any
-    requires_grad: bool
-    workers: int | None
-    env_kwargs: dict[str, Any]
-    timeout: float
-
-    def limit(self, default: int | None) -> int | None:
-        limit = default if self.max_episode_steps is None else self.max_episode_steps
-        return None if limit == -1 else limit
-
-    def choose(self, auto: str, possible: Sequence[str], why: str = "") -> str:
-        engine = auto if self.engine == "auto" else self.engine
-        if engine not in possible:
-            raise ConfigError(
-                f"{self.name} cannot run on the {engine!r} engine{why and f': {why}'}. "
-                f"Use engine={' or '.join(map(repr, possible))}."
-            )
-        if self.requires_grad and engine != "jax":
-            raise ConfigError(
-                f"requires_grad=True needs the 'jax' engine, and {self.name} would run on "
-                f"{engine!r}. Use a Brax or Playground env, or a Task on 'jax'."
-            )
-        if self.workers is not None and engine not in ("parallel", "native"):
-            raise ConfigError(f"The {engine!r} engine has no workers. Leave workers out.")
-        if self.randomize and engine not in ("native", "jax"):
-            raise ConfigError(
-                f"randomize needs the 'native' or 'jax' engine, and {self.name} would run on "
-                f"{engine!r}. Leave it out, or randomize inside the env's own reset."
-            )
-        return engine
+Built = TypeVar("Built")
 
 
 def make(
-    source: Any,
+    source: object,
     num_envs: int = 1,
     *,
     engine: str = "auto",
@@ -79,7 +40,7 @@ def make(
     seed: int | None = None,
     max_episode_steps: int | None = None,
     action_repeat: int = 1,
-    randomize: Any = None,
+    randomize: Randomize = None,
     requires_grad: bool = False,
     workers: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
@@ -90,9 +51,10 @@ def make(
     Args:
         source: A Gymnasium id; a function that returns a `gymnasium.Env`, or a list of them, one
             a slot; `"brax/..."`, `"playground/..."` or such an env object; `"surefoot/..."` or
-            a `Task`.
-        num_envs: The number of slots. A list of factories brings its own.
-        engine: `"serial"`, `"parallel"`, `"native"`, `"jax"`, or `"auto"` to choose by rule.
+            a `Task`; a `Simulator`, or its class, which is given `num_envs`.
+        num_envs: The number of slots. A list of factories, or a `Simulator`, brings its own.
+        engine: `"serial"`, `"parallel"`, `"native"`, `"jax"`, `"batched"`, or `"auto"` to choose
+            by rule.
         device: Where the tensors arrive, wherever the simulator runs.
         seed: Seeds the first `reset`. Every slot gets its own stream.
         max_episode_steps: Replaces the source's limit, in simulator steps. -1 removes it.
@@ -103,8 +65,8 @@ def make(
         env_kwargs: Options for the simulator.
         timeout: The seconds that a worker of `parallel` may take to answer.
     """
-    if engine not in ENGINES:
-        raise ConfigError(f"There is no engine {engine!r}. {suggest(engine, ENGINES)}")
+    if engine not in (engines := ["auto", *(known.name for known in table.ENGINES)]):
+        raise ConfigError(f"There is no engine {engine!r}. {suggest(engine, engines)}")
     if (timeout := coerce("timeout", timeout, float)) <= 0:
         raise ConfigError(f"timeout must be above 0 seconds, not {timeout}.")
     if not isinstance(env_kwargs, Mapping | None):
@@ -121,7 +83,7 @@ def make(
     require_memory(1024 * num_envs, f"{num_envs:,} envs", "Lower num_envs.")
     if max_episode_steps not in (None, -1):
         max_episode_steps = whole_number("max_episode_steps (-1 for none)", max_episode_steps, 1)
-    request = _Request(
+    request = Request(
         name=description.name_of(source),
         named=isinstance(source, str),
         num_envs=num_envs,
@@ -138,84 +100,75 @@ def make(
     )
     env = _build(source, request)
     arguments = {**vars(request), "source": request.name, "engine": env.engine}
+    arguments["num_envs"] = env.num_envs
     del arguments["name"], arguments["named"], arguments["device"]
     env._arguments, exact = description.as_plain_data(arguments)
     env._rebuildable = exact and request.named
     return env
 
 
-def _build(source: Any, request: _Request) -> Env:
+def _build(source: object, request: Request) -> Env:
     if isinstance(source, str):
         if source.startswith(("brax/", "playground/")):
-            request.choose("jax", ("jax",))
-            env = jax_names.build(source, request.env_kwargs)
-            own = request.randomize is True
-            return _from_jax_env(
-                env, request, jax_names.default_randomization(source) if own else request.randomize
-            )
+            return _from_jax_name(source, request)
         if not source.startswith("surefoot/"):
             return _from_gymnasium_id(source, request)
         source = catalog.shipped_task(source)
-    if isinstance(source, type) and (issubclass(source, Task) or _is_jax_env(source)):
+    if isinstance(source, type) and issubclass(source, Simulator):
+        request.choose(Kind.SIMULATOR)
+        source = _construct(source, request, num_envs=request.num_envs)
+    elif isinstance(source, type) and (issubclass(source, Task) or _is_jax_env(source)):
         source = _construct(source, request)
     elif request.env_kwargs and not (callable(source) or isinstance(source, (list, tuple))):
         raise ConfigError(f"{request.name} is already built. Give env_kwargs to its constructor.")
+    if isinstance(source, Simulator):
+        return _from_simulator(source, request)
     if isinstance(source, Task):
-        return _from_task(source, request)
+        return _from_task(source, request, request.choose(Kind.TASK))
     if _is_jax_env(source):
         return _from_jax_env(source, request, request.randomize)
-    factories = list(source) if isinstance(source, (list, tuple)) else [source] * request.num_envs
-    for factory in factories:
-        if not callable(factory):
-            built = isinstance(factory, gym.Env)
-            raise ConfigError(
-                f"An env cannot be made from a {type(factory).__name__}. Pass "
-                + ("" if built else "a task's name, a Task, a Brax or Playground env, or ")
-                + "a function that builds a new gymnasium.Env, such as `lambda: gym.make(...)`."
-            )
-    for factory in {id(factory): factory for factory in factories}.values():
-        _check_signature(factory, request)
-    factories = [functools.partial(factory, **request.env_kwargs) for factory in factories]
-    return _from_factories(factories, request, None)
+    if isinstance(source, (list, tuple)):
+        return _from_factories([_as_factory(each, request) for each in source], request, None)
+    return _from_factories([_as_factory(source, request)] * request.num_envs, request, None)
 
 
-def _from_gymnasium_id(name: str, request: _Request) -> Env:
+def _from_gymnasium_id(name: str, request: Request) -> Env:
     spec = gymnasium_ids.find(name)
     factory = functools.partial(gymnasium_ids.build, spec, request.env_kwargs)
     obstacle = gymnasium_v5.obstacle(spec, request.env_kwargs)
-    if obstacle or request.engine in ("serial", "parallel"):
-        return _from_factories(
-            [factory] * request.num_envs, request, spec.max_episode_steps, obstacle
-        )
-    request.choose("native", ("native", "serial", "parallel"))
-    with factory() as template:
-        task = gymnasium_v5.from_env(spec, template.unwrapped, request.env_kwargs)
-    task.max_episode_steps = spec.max_episode_steps
-    return _from_task(task, dataclasses.replace(request, engine="native"))
+    if not obstacle and Kind.TASK in (engine := request.choose(Kind.V5)).runs:
+        with factory() as template:
+            task = gymnasium_v5.from_env(spec, template.unwrapped, request.env_kwargs)
+        task.max_episode_steps = spec.max_episode_steps
+        return _from_task(task, request, engine)
+    return _from_factories([factory] * request.num_envs, request, spec.max_episode_steps, obstacle)
 
 
 def _from_factories(
-    factories: list[Factory], request: _Request, limit: int | None, obstacle: str | None = None
+    factories: list[Factory], request: Request, limit: int | None, obstacle: str | None = None
 ) -> Env:
-    auto = "serial" if request.workers is None else "parallel"
-    engine = request.choose(auto, ("serial", "parallel"), obstacle or "")
+    engine = request.choose(Kind.GYMNASIUM, obstacle)
     rules = (request.limit(limit), request.action_repeat)
-    runner: Runner | WorkerPool
-    if engine == "parallel":
-        runner = WorkerPool(factories, request.workers, *rules, request.timeout)
-    else:
-        runner = Runner(GymSimulator(factories), *rules)
-    name = request.name if request.named else runner.name
-    return HostEnv(runner, name, engine, request.num_envs, request.device, request.seed)
+    if engine.workers:
+        pool = WorkerPool(factories, request.workers, *rules, request.timeout)
+        return _on_host(pool, engine, len(factories), request)
+    return _on_host(LocalRunner(GymSlots(factories), *rules), engine, len(factories), request)
 
 
-def _from_task(task: Task, request: _Request) -> Env:
-    from surefoot.engines.native import NativeSimulator
+def _from_simulator(simulator: Simulator, request: Request) -> Env:
+    engine = request.choose(Kind.SIMULATOR)
+    slots = batched.SimulatorSlots(simulator, request.num_envs)
+    runner = LocalRunner(slots, request.limit(slots.limit), request.action_repeat)
+    env = _on_host(runner, engine, slots.size, request)
+    env._saves_episodes = batched.saves_state(simulator)
+    return env
+
+
+def _from_task(task: Task, request: Request, engine: Engine) -> Env:
+    from surefoot.engines.native.slots import TaskSlots
     from surefoot.tasks.compiled import CompiledTask
     from surefoot.tasks.randomizer import Randomizer
 
-    prefers_jax = request.engine == "auto" and (request.requires_grad or jax_has_gpu())
-    engine = request.choose("jax" if prefers_jax else "native", ("native", "jax"))
     compiled, randomizer = CompiledTask(task), None
     if request.randomize:
         how = compiled.task.randomization if request.randomize is True else request.randomize
@@ -229,19 +182,26 @@ def _from_task(task: Task, request: _Request) -> Env:
                 "A function given as randomize fits only Brax and Playground envs. Give the task "
                 "a `randomization` method, and pass randomize=True."
             )
-        randomizer = Randomizer(how, compiled.model, engine)
-    if engine == "jax":
+        randomizer = Randomizer(how, compiled.model, engine.name)
+    if engine is table.JAX:
         import_simulator("mujoco.mjx")
         from surefoot.engines.jax.mjx_task import TaskSource
 
         return _on_jax(TaskSource(compiled, randomizer), request)
-    simulator = NativeSimulator(compiled, request.num_envs, request.workers, randomizer)
-    runner = Runner(simulator, request.limit(task.max_episode_steps), request.action_repeat)
-    return HostEnv(runner, request.name, engine, request.num_envs, request.device, request.seed)
+    slots = TaskSlots(compiled, request.num_envs, request.workers, randomizer)
+    runner = LocalRunner(slots, request.limit(task.max_episode_steps), request.action_repeat)
+    return _on_host(runner, engine, slots.size, request)
 
 
-def _from_jax_env(env: Any, request: _Request, randomize: Any) -> Env:
-    request.choose("jax", ("jax",))
+def _from_jax_name(name: str, request: Request) -> Env:
+    request.choose(Kind.JAX_ENV)  # before the slow part
+    env, own = jax_names.build(name, request.env_kwargs), request.randomize is True
+    randomize = jax_names.default_randomization(name) if own else request.randomize
+    return _from_jax_env(env, request, randomize)
+
+
+def _from_jax_env(env: object, request: Request, randomize: Randomize) -> Env:
+    request.choose(Kind.JAX_ENV)
     import_jax()
     cache_compilations()
     from surefoot.engines.jax.brax_style import BraxStyleSource
@@ -249,7 +209,12 @@ def _from_jax_env(env: Any, request: _Request, randomize: Any) -> Env:
     return _on_jax(BraxStyleSource(env, randomize), request)
 
 
-def _on_jax(source: Any, request: _Request) -> Env:
+def _on_host(runner: Runner[Saved], engine: Engine, num_envs: int, request: Request) -> Env:
+    name = request.name if request.named else runner.name
+    return HostEnv(runner, name, engine.name, num_envs, request.device, request.seed)
+
+
+def _on_jax(source: "Source", request: Request) -> Env:
     from surefoot.envs.jax_env import JaxEnv
 
     return JaxEnv(
@@ -264,25 +229,35 @@ def _on_jax(source: Any, request: _Request) -> Env:
     )
 
 
-def _is_jax_env(source: Any) -> bool:
+def _is_jax_env(source: object) -> bool:
     return all(hasattr(source, name) for name in ("reset", "step", "action_size"))
 
 
-def _check_signature(factory: Any, request: _Request) -> None:
+def _as_factory(source: object, request: Request) -> Factory:
+    """A function of no arguments, from one that takes the `env_kwargs`."""
+    if not callable(source):
+        built = isinstance(source, gym.Env)
+        raise ConfigError(
+            f"An env cannot be made from a {type(source).__name__}. Pass "
+            + ("" if built else "a task's name, a Task, a Simulator, a Brax or Playground env, or ")
+            + "a function that builds a new gymnasium.Env, such as `lambda: gym.make(...)`."
+        )
     try:
-        inspect.signature(factory).bind(**request.env_kwargs)
+        inspect.signature(source).bind(**request.env_kwargs)
     except TypeError as error:
         raise ConfigError(
             f"{request.name} cannot be called with the env_kwargs {request.env_kwargs}: {error}."
         ) from error
     except ValueError:  # it has no signature to check
         pass
+    return functools.partial(source, **request.env_kwargs)
 
 
-def _construct(cls: Any, request: _Request) -> Any:
+def _construct(cls: Callable[..., Built], request: Request, **ours: int) -> Built:
     try:
-        return cls(**request.env_kwargs)
+        return cls(**ours, **request.env_kwargs)
     except TypeError as error:
         raise ConfigError(
-            f"{request.name} cannot be built with the env_kwargs {request.env_kwargs}: {error}."
+            f"{request.name} cannot be built with {''.join(f'{name} and ' for name in ours)}the "
+            f"env_kwargs {request.env_kwargs}: {error}."
         ) from error

@@ -12,6 +12,7 @@ from surefoot.core.errors import CheckpointError, ConfigError, SimulatorError, w
 from surefoot.core.records import Step
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
+from surefoot.engines import table
 from surefoot.envs import actions
 from surefoot.envs.env import Env
 
@@ -35,7 +36,7 @@ class RootEnv(Env):
     """An env that owns its simulator. Engines fill in the private methods."""
 
     def __init__(
-        self, name: str, engine: str, num_envs: int, device: torch.device, seed: Any
+        self, name: str, engine: str, num_envs: int, device: torch.device, seed: int | None
     ) -> None:
         self.name, self.engine, self.num_envs, self.device = name, engine, num_envs, device
         self._seed, self._seed_given = seeding.resolve(seed), seed is not None
@@ -48,7 +49,7 @@ class RootEnv(Env):
         self._defers = False
         """Masks and actions stay on a GPU, unread, so `_restart` needs no `obs`."""
         self._counts = dict.fromkeys(_WARNINGS, 0)
-        self._attributes: dict[str, Any] = {}
+        self._attributes: dict[str, object] = {}
 
     @abstractmethod
     def _reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None: ...
@@ -63,7 +64,7 @@ class RootEnv(Env):
     def _render(self, slot: int) -> np.ndarray: ...
 
     @abstractmethod
-    def _set_attr(self, name: str, value: Any) -> None: ...
+    def _set_attr(self, name: str, value: object) -> None: ...
 
     @abstractmethod
     def _save(self) -> Tree:
@@ -182,10 +183,8 @@ class RootEnv(Env):
         if first and self._counts[kind]:
             warn(_WARNINGS[kind].format(name=self.name, slot=np.flatnonzero(per_slot)[0]))
 
-    def _identity(self) -> dict[str, Any]:
-        # Serial and parallel envs keep the same state.
-        engine = "serial" if self.engine == "parallel" else self.engine
-        return {"engine": engine, "num_envs": self.num_envs}
+    def _identity(self) -> dict[str, str | int]:
+        return {"engine": table.named(self.engine).family, "num_envs": self.num_envs}
 
     def _savable(self, name: str) -> bool:
         plain = (bool, int, float, str, np.ndarray)

@@ -19,6 +19,7 @@ from surefoot.core.errors import CheckpointError, ConfigError
 from surefoot.core.records import Step
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
+from surefoot.engines import table
 from surefoot.engines.episodes import select
 from surefoot.envs import actions
 from surefoot.envs.env import Env
@@ -106,7 +107,7 @@ class Transform(Env):
         if not (continuous and isinstance(action, Tensor)):
             return host.to_tensor(actions.checked(space, action), self.device)
         action = self._keep(action).float()
-        if self.engine != "jax" or action.is_cpu:
+        if action.is_cpu or not table.named(self.engine).on_device:
             actions.checked(space, action)
             return action
         return torch.where(action.isfinite(), action, math.nan)  # for `check` to find, unclipped

@@ -15,6 +15,7 @@ from surefoot.checkpoints.content import Owner
 from surefoot.checkpoints.migrations import FIRST_ALGORITHMS
 from surefoot.core import settings
 from surefoot.core.errors import ConfigError, suggest
+from surefoot.engines import table
 from surefoot.envs.env import Env
 from surefoot.envs.make import make
 from surefoot.runs import tables
@@ -68,8 +69,8 @@ def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
     merged["steps"] = settings.whole_number("steps", merged["steps"], 1)
     for key in ("seed", "env_seed", "max_episode_steps", "workers"):
         merged[key] = settings.coerce(key, merged.get(key), int | None)
-    if merged["workers"] and merged.get("engine") == "serial" and "env_seed" in given:
-        merged["engine"] = "parallel"  # which gives the same results
+    if merged["workers"] and "engine" in merged and "env_seed" in given:
+        merged["engine"] = table.with_workers(merged["engine"])
     if merged.get("lr_schedule") == "linear" and merged.get("schedule_steps") in (None, "none"):
         merged["schedule_steps"] = merged["steps"]
     return merged

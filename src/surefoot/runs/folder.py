@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from surefoot.core.errors import CheckpointError
 from surefoot.core.files import PARTIAL
+from surefoot.engines import table
 from surefoot.runs import tables
 
 CONFIG, METRICS, CURVE = "config.toml", "metrics.csv", "curve.png"
@@ -88,7 +89,7 @@ def _is_a_runs(path: Path) -> bool:
 
 def _comparable(run: Mapping[str, Any]) -> dict[str, Any]:
     plain = tomllib.loads(tables.dumps(run))
-    return plain | ({"engine": "serial"} if plain.get("engine") == "parallel" else {})
+    return plain | ({"engine": table.named(plain["engine"]).family} if "engine" in plain else {})
 
 
 def _lock(descriptor: int) -> bool:

@@ -1,9 +1,10 @@
 """A task's random numbers on NumPy: one generator a slot, drawing as Gymnasium's envs do."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+
+from surefoot.tasks.task import Array
 
 
 class SlotRandom:
@@ -12,7 +13,9 @@ class SlotRandom:
     def __init__(self, generators: Sequence[np.random.Generator]) -> None:
         self.generators = generators
 
-    def uniform(self, low: Any = 0.0, high: Any = 1.0, shape: tuple[int, ...] = ()) -> np.ndarray:
+    def uniform(
+        self, low: Array = 0.0, high: Array = 1.0, shape: tuple[int, ...] = ()
+    ) -> np.ndarray:
         unit = np.array([generator.random(shape) for generator in self.generators])
         return low + np.subtract(high, low) * unit
 

@@ -5,21 +5,29 @@ from __future__ import annotations
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import KW_ONLY, dataclass, field
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Protocol
 
 from gymnasium.spaces import Box
 
+from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.tree import Tree
 
+if TYPE_CHECKING:
+    from mujoco import MjModel
+
 Array = Any
+"""An array of `sim.xp`: NumPy's or JAX's."""
 Memory = dict[str, Tree]
 
 
 class Random(Protocol):
     """Random numbers `[n, *shape]`, each row from its own slot's stream."""
 
-    def uniform(self, low: Any = 0.0, high: Any = 1.0, shape: tuple[int, ...] = ()) -> Array: ...
+    def uniform(
+        self, low: Array = 0.0, high: Array = 1.0, shape: tuple[int, ...] = ()
+    ) -> Array: ...
     def normal(self, shape: tuple[int, ...] = ()) -> Array: ...
 
 
@@ -30,21 +38,21 @@ class Sim:
     `sim.xpos` is `[size, nbody, 3]`. As after `mj_step`, derived fields lag `qpos` by one substep.
     """
 
-    xp: Any
+    xp: ModuleType
     """The array namespace: NumPy on `native`, `jax.numpy` on `jax`."""
     size: int
     random: Random
-    model: Any
+    model: MjModel
     """The nominal `MjModel`, for names and constants."""
     dt: float
     """The seconds that one step of the task takes."""
 
     def __init__(
         self,
-        xp: Any,
+        xp: ModuleType,
         size: int,
         random: Random,
-        model: Any,
+        model: MjModel,
         dt: float,
         drawn: Mapping[str, Array],
         read: Callable[[str], Array],
@@ -59,24 +67,49 @@ class Sim:
         nominal = self.xp.asarray(model_field(self.model, name))
         return self.xp.broadcast_to(nominal, (self.size, *nominal.shape))
 
+    def sensor(self, name: str) -> Array:
+        """The reading of one of the model's sensors, `[size, dim]`."""
+        try:
+            sensor = self.model.sensor(name)
+        except KeyError:
+            known = [self.model.sensor(index).name for index in range(self.model.nsensor)]
+            raise ConfigError(
+                f"The model has no sensor {name!r}. {suggest(name, filter(None, known))}"
+            ) from None
+        first = int(sensor.adr[0])
+        return self.sensordata[:, first : first + int(sensor.dim[0])]
+
+    def _reading(self, read: Callable[[str], Array]) -> Sim:
+        """The same simulations, with other values for the fields of `MjData`."""
+        return Sim(self.xp, self.size, self.random, self.model, self.dt, self._drawn, read)
+
     def __getattr__(self, name: str) -> Array:
         if name.startswith("_"):
             raise AttributeError(name)
         return self._read(name)
 
 
-def model_field(model: Any, name: str) -> Array:
+def model_field(model: MjModel, name: str) -> Array:
     """A field of an `MjModel`, such as `body_mass` or `opt.gravity`."""
     return operator.attrgetter(name)(model)
 
 
 @dataclass
 class Start:
-    """The first state of an episode."""
+    """The first state of an episode. What is left out is as the model has it."""
 
     qpos: Array
     qvel: Array | None = None
     memory: Memory = field(default_factory=dict)
+    _: KW_ONLY
+    ctrl: Array | None = None
+    """`[size, nu]`: the control in force at the start, which also fills the actuators' delays."""
+    act: Array | None = None
+    """`[size, na]`: the actuators' activations."""
+    mocap_pos: Array | None = None
+    """`[size, nmocap, 3]`"""
+    mocap_quat: Array | None = None
+    """`[size, nmocap, 4]`"""
 
 
 @dataclass
@@ -87,6 +120,11 @@ class Control:
     """`[size, nu]`"""
     push: Array | None = None
     """`[size, nbody, 6]`: a force and a torque on each body, in the world frame."""
+    _: KW_ONLY
+    mocap_pos: Array | None = None
+    """`[size, nmocap, 3]`. Left out, the mocap bodies stay where they are."""
+    mocap_quat: Array | None = None
+    """`[size, nmocap, 4]`"""
 
 
 @dataclass
@@ -123,7 +161,7 @@ class Task(ABC):
 
     @abstractmethod
     def reset(self, sim: Sim) -> Start:
-        """Draw the start of an episode. `sim.qpos` and `sim.qvel` hold the model's defaults."""
+        """Draw the start of an episode. `sim` has the model's defaults for a `Start`'s fields."""
 
     def control(self, sim: Sim, memory: Memory, action: Array) -> Control:
         """Turn an action into controls and pushes. By default the action is the control."""

@@ -14,21 +14,21 @@ from surefoot.core.errors import ActionError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines.episodes import select
+from surefoot.engines.simulator import Simulator
 from surefoot.envs.env import Env
 from surefoot.envs.make import make
 
 
 @torch.no_grad()
-def check_env(env: Any, steps: int = 100) -> None:
+def check_env(env: object, steps: int = 100) -> None:
     """Raise an `AssertionError` that names the first rule that the env breaks.
 
     `env` is an `Env`, which this resets, or anything that `make` takes. Rules about episode ends
     are checked only if one comes within `steps` random steps, so give the env a short limit.
     """
     if not isinstance(env, Env):
-        with make(
-            env, len(env) if isinstance(env, (list, tuple)) else 3, max_episode_steps=20
-        ) as made:
+        own_size = isinstance(env, (list, tuple, Simulator))
+        with make(env, 1 if own_size else 3, max_episode_steps=20) as made:
             return check_env(made, steps)
     env.reset(seed=0)
     actions = [host.move(env._random_action(), env.device) for _ in range(steps)]
@@ -45,11 +45,12 @@ def check_env(env: Any, steps: int = 100) -> None:
     )
     _check_masked_reset(env, actions[0])
     _check_refusals(env, actions[0])
-    _check_state(env, actions[:10])
+    if env._root._saves_episodes:
+        _check_state(env, actions[:10])
     env.check()
 
 
-def _play(env: Env, actions: list[Tree], tamper: bool) -> list[Any]:
+def _play(env: Env, actions: list[Tree], tamper: bool) -> list[Tree]:
     """Step from `reset(seed=0)`, checking each step. Returns copies of all that came back."""
     obs = env.reset(seed=0)
     _check_observation(env, obs, "reset()")
@@ -226,6 +227,6 @@ def _equal(a: Tree, b: Tree) -> bool:
     return a.keys() == b.keys() and all(same)
 
 
-def _require(holds: Any, rule: str, fault: str) -> None:
+def _require(holds: object, rule: str, fault: str) -> None:
     if not holds:
         raise AssertionError(f"The env breaks the rule '{rule}': {fault}.")

@@ -1,7 +1,7 @@
 """A `Task` on MJX. Its methods see a batch of one, and the engine maps them over the slots."""
 
+import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,66 @@ from surefoot.core.tree import Tree
 from surefoot.engines import infos
 from surefoot.engines.episodes import Tick
 from surefoot.engines.jax.constants import Constants
-from surefoot.engines.jax.source import KeyRandom, Source, iterations_advice
+from surefoot.engines.jax.source import (
+    Attributes,
+    Fixed,
+    KeyRandom,
+    Source,
+    SourceState,
+    iterations_advice,
+)
 from surefoot.tasks.compiled import FORCES, CompiledTask
+from surefoot.tasks.driver import Driver
+from surefoot.tasks.physics import Fields
 from surefoot.tasks.randomizer import Randomizer
-from surefoot.tasks.task import Memory, Sim
+from surefoot.tasks.task import Memory, Sim, Task
+
+
+class MjxPhysics:
+    """The `Physics` of one slot, for the length of one traced call."""
+
+    def __init__(
+        self,
+        compiled: CompiledTask,
+        model: mjx.Model,
+        data: mjx.Data,
+        random: KeyRandom,
+        drawn: Mapping[str, jax.Array],
+    ) -> None:
+        self._compiled, self._model, self.data = compiled, model, data
+        self._shapes = mujoco.MjData(compiled.model)
+        rows = {field: value[None] for field, value in drawn.items()}
+        self.sim = Sim(jnp, 1, random, compiled.model, compiled.dt, rows, self._read)
+
+    def start(self, state: Fields) -> None:
+        """`data` must be fresh from `make_data`."""
+        self.data = mjx.forward(self._model, self._written(state))
+
+    def advance(self, inputs: Fields, substeps: int) -> jax.Array:
+        data, _ = jax.lax.scan(
+            lambda d, _: (mjx.step(self._model, d), None), self._written(inputs), length=substeps
+        )
+        if self._compiled.fields & FORCES:
+            data = mjx.rne_postconstraint(self._model, data)
+        self.data = data
+        return ~(jnp.isfinite(data.qpos).all() & jnp.isfinite(data.qvel).all())[None]
+
+    def _written(self, fields: Fields) -> mjx.Data:
+        def row(name: str) -> jax.Array:
+            shape = getattr(self.data, name).shape
+            return jnp.broadcast_to(jnp.asarray(fields[name], float), (1, *shape))[0]
+
+        return self.data.replace(**{name: row(name) for name in fields})
+
+    def _read(self, name: str) -> jax.Array:
+        shape = np.shape(getattr(self._shapes, name))
+        value = getattr(self.data if name in vars(self.data) else self.data._impl, name, None)
+        if value is None or value.size != np.prod(shape):
+            raise ConfigError(
+                f"{self._compiled.name} reads sim.{name}, which MJX does not have. Do without "
+                "it, or use engine='native'."
+            )
+        return jnp.asarray(value).reshape(1, *shape)
 
 
 class TaskSource(Source):
@@ -34,51 +90,39 @@ class TaskSource(Source):
                 "or use engine='native'."
             ) from error
         self._constants = Constants(self.model)
-        self._shapes = mujoco.MjData(self.model)
 
-    def reset(self, attributes: Mapping[str, Any], fixed: Any, key: jax.Array) -> tuple[Any, Tree]:
-        (task,), (draw_key, key) = self.layers(attributes), jax.random.split(key)
-        drawn, random = self.draw(draw_key, task), KeyRandom(key)
+    def reset(
+        self, attributes: Attributes, fixed: Fixed, key: jax.Array
+    ) -> tuple[SourceState, Tree]:
+        driver, (draw_key, key) = self._driver(attributes), jax.random.split(key)
+        drawn, random = self.draw(draw_key, driver.task), KeyRandom(key)
         derived = self._constants.derive(drawn)
-        start = task.reset(self._sim(None, random, drawn))
-        data = mjx.make_data(self.model, impl="jax")
-        data = data.replace(qpos=jnp.asarray(start.qpos[0], float))
-        if start.qvel is not None:
-            data = data.replace(qvel=jnp.asarray(start.qvel[0], float))
-        data = mjx.forward(self._nominal.tree_replace(drawn | derived), data)
-        memory, obs = self._observe(task, self._sim(data, random, drawn), start.memory)
-        inner = {"data": data, "memory": memory, "key": random.key}
-        return {"drawn": drawn, "derived": derived, "inner": inner}, obs
+        model, data = (
+            self._nominal.tree_replace(drawn | derived),
+            mjx.make_data(self.model, impl="jax"),
+        )
+        physics = MjxPhysics(self._compiled, model, data, random, drawn)
+        memory, obs = driver.reset(physics)
+        inner = _inner(physics, memory, random)
+        return {"drawn": drawn, "derived": derived, "inner": inner}, _only_row(obs)
 
     def step(
-        self, attributes: Mapping[str, Any], fixed: Any, state: Any, action: jax.Array
-    ) -> tuple[Any, Tick]:
-        (task,), drawn, inner = self.layers(attributes), state["drawn"], state["inner"]
-        model = self._nominal.tree_replace(drawn | state["derived"])
-        data, memory, random = inner["data"], inner["memory"], KeyRandom(inner["key"])
-        control = task.control(self._sim(data, random, drawn), memory, action[None])
-        push = jnp.zeros_like(data.xfrc_applied) if control.push is None else control.push[0]
-        data = data.replace(
-            ctrl=jnp.asarray(control.ctrl[0], float), xfrc_applied=jnp.asarray(push, float)
+        self, attributes: Attributes, fixed: Fixed, state: SourceState, action: jax.Array
+    ) -> tuple[SourceState, Tick]:
+        drawn, inner = state["drawn"], state["inner"]
+        model, random = (
+            self._nominal.tree_replace(drawn | state["derived"]),
+            KeyRandom(inner["key"]),
         )
-        data, _ = jax.lax.scan(
-            lambda d, _: (mjx.step(model, d), None), data, length=self._compiled.substeps
-        )
-        if self._compiled.fields & FORCES:
-            data = mjx.rne_postconstraint(model, data)
-        sim = self._sim(data, random, drawn)
-        outcome = task.reward(sim, memory, action[None])
-        memory, obs = self._observe(task, sim, memory if outcome.memory is None else outcome.memory)
-        never = jnp.zeros((), bool)
-        terminated = never if outcome.terminated is None else outcome.terminated[0] != 0
-        broken = ~(jnp.isfinite(data.qpos).all() & jnp.isfinite(data.qvel).all())
-        info = {key: jnp.asarray(value[0]) for key, value in infos.flatten(outcome.info).items()}
-        inner = {"data": data, "memory": memory, "key": random.key}
-        return {**state, "inner": inner}, Tick(
-            obs, outcome.reward[0], terminated, never, broken, info
-        )
+        physics = MjxPhysics(self._compiled, model, inner["data"], random, drawn)
+        driver = self._driver(attributes)
+        memory, obs, outcome, failed = driver.step(physics, inner["memory"], action[None])
+        never = jnp.zeros(1, bool)
+        terminated = never if outcome.terminated is None else outcome.terminated != 0
+        tick = Tick(obs, outcome.reward, terminated, never, failed, infos.flatten(outcome.info))
+        return {**state, "inner": _inner(physics, memory, random)}, _only_row(tick)
 
-    def layers(self, attributes: Mapping[str, Any]) -> list[Any]:
+    def layers(self, attributes: Attributes) -> list[Task]:
         (task,) = objects.copies([self._compiled.task])
         for name, value in attributes.items():
             self._compiled.check_settable(name)
@@ -86,23 +130,15 @@ class TaskSource(Source):
         return [task]
 
     def why_no_gradient(self) -> str | None:
-        return iterations_advice(self.model.opt.iterations)
+        return iterations_advice(self._compiled.model.opt.iterations)
 
-    def _observe(self, task: Any, sim: Sim, memory: Memory) -> tuple[Memory, Tree]:
-        memory = tree.map(jnp.asarray, task.remember(sim, memory))
-        return memory, tree.map(lambda x: jnp.asarray(x)[0], task.observe(sim, memory))
+    def _driver(self, attributes: Attributes) -> Driver:
+        return dataclasses.replace(self._compiled.driver, task=self.layers(attributes)[0])
 
-    def _sim(self, data: Any, random: KeyRandom, drawn: Mapping[str, Any]) -> Sim:
-        def read(name: str) -> jax.Array:
-            shape = np.shape(getattr(self._shapes, name))
-            value = getattr(data if name in vars(data) else data._impl, name, None)
-            if value is None or value.size != np.prod(shape):
-                raise ConfigError(
-                    f"{self._compiled.name} reads sim.{name}, which MJX does not have. Do without "
-                    "it, or use engine='native'."
-                )
-            return jnp.asarray(value).reshape(1, *shape)
 
-        reader = self._compiled.start_reader(jnp, 1) if data is None else read
-        rows = {field: value[None] for field, value in drawn.items()}
-        return Sim(jnp, 1, random, self.model, self._compiled.dt, rows, reader)
+def _inner(physics: MjxPhysics, memory: Memory, random: KeyRandom) -> Tree:
+    return {"data": physics.data, "memory": tree.map(jnp.asarray, memory), "key": random.key}
+
+
+def _only_row(values: Tree) -> Tree:
+    return tree.map(lambda x: jnp.asarray(x)[0], values)

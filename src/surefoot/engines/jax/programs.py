@@ -1,7 +1,7 @@
 """The jitted programs of the `jax` engine: reset, step, and the step's gradient."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,8 @@ from surefoot.bridge.packing import Packed
 from surefoot.core import tree
 from surefoot.core.tree import Tree
 from surefoot.engines import episodes
-from surefoot.engines.episodes import Ledger, Tick
-from surefoot.engines.jax.tracing import State, Traced
+from surefoot.engines.episodes import Carried, Ledger, Tick
+from surefoot.engines.jax.tracing import Context, State, Traced
 
 FAULTS = ("diverged", "bad_actions", "bad_resets")
 
@@ -43,7 +43,7 @@ class JaxOps(episodes.Ops):
     def cleared(self, column: jax.Array, mask: jax.Array) -> jax.Array:
         return jnp.where(mask, 0, column)
 
-    def repeat(self, times: int, body: Callable[[Any], Any], carry: Any) -> Any:
+    def repeat(self, times: int, body: Callable[[Carried], Carried], carry: Carried) -> Carried:
         return jax.lax.scan(lambda carry, _: (body(carry), None), carry, length=times)[0]
 
 
@@ -51,13 +51,11 @@ _OPS = JaxOps()
 
 
 class Programs:
-    """`context` is the dynamic attributes, which all slots share, and each slot's fixed arrays."""
-
     def __init__(self, traced: Traced, limit: int | None, repeat: int, on_cpu: bool) -> None:
         self.traced, self._limit, self._repeat, self._on_cpu = traced, limit, repeat, on_cpu
 
     def blank(self, size: int) -> Carry:
-        def zeros(like: Any) -> jax.Array:
+        def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
             return jnp.zeros((size, *like.shape), like.dtype)
 
         state, obs = jax.tree.map(zeros, (self.traced.types, self.traced.observation))
@@ -68,14 +66,16 @@ class Programs:
             state, ledger, key, count, Packed.of((state, obs)), jnp.zeros(size, bool), faults
         )
 
-    def reset(self, context: Any, carry: Carry, mask: jax.Array, seeds: jax.Array) -> Carry:
+    def reset(self, context: Context, carry: Carry, mask: jax.Array, seeds: jax.Array) -> Carry:
         """Restart the slots of `mask`, with a new stream where their seed is not negative."""
         reseed = mask & (seeds >= 0)
         key = episodes.select(jnp, reseed, jax.vmap(jax.random.PRNGKey)(seeds), carry.key)
         carry = carry._replace(key=key, started=jnp.where(reseed, 0, carry.started))
         return self._restart(carry, mask, self._draw(context, carry))
 
-    def step(self, context: Any, carry: Carry, action: jax.Array) -> tuple[Carry, Any]:
+    def step(
+        self, context: Context, carry: Carry, action: jax.Array
+    ) -> tuple[Carry, dict[str, Tree]]:
         """The next carry, and the fields of the `Step`."""
         bad_action = episodes.non_finite(_OPS, action, jnp.zeros(len(action), bool))
         state, ended, tick = self._advance(context, carry.state, carry.ledger, action)
@@ -98,11 +98,11 @@ class Programs:
 
     def pull(
         self,
-        context: Any,
+        context: Context,
         state: State,
         ledger: Ledger,
         action: jax.Array,
-        cotangents: Any,
+        cotangents: Tree,
         count: jax.Array,
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The gradients of a step's state and action, worked out again from its inputs.
@@ -116,7 +116,7 @@ class Programs:
             parts = [state[path].reshape(len(action), -1) for path in paths]
             return jnp.concatenate([jnp.zeros((len(action), 0), jnp.float32), *parts], axis=1)
 
-        def forward(inputs: State, action: jax.Array) -> tuple[Any, Tick]:
+        def forward(inputs: State, action: jax.Array) -> tuple[Tree, Tick]:
             new, _, tick = self._advance(context, state | inputs, ledger, action)
             floats = [x for x in jax.tree.leaves(tick.obs) if x.dtype == jnp.float32]
             return (flat(new), floats, tick.reward), tick
@@ -135,7 +135,9 @@ class Programs:
         )
         return of_state, of_action, count + (bad & ~tick.diverged)
 
-    def _advance(self, context: Any, state: State, ledger: Ledger, action: jax.Array) -> Any:
+    def _advance(
+        self, context: Context, state: State, ledger: Ledger, action: jax.Array
+    ) -> tuple[State, Ledger, Tick]:
         action = jnp.where(jnp.isfinite(action), action, 0)  # `check` reports it
         step = jax.vmap(self.traced.step, ((None, 0), 0, 0))
 
@@ -144,7 +146,7 @@ class Programs:
 
         return episodes.advance(_OPS, simulate, state, ledger, self._limit, self._repeat)
 
-    def _draw(self, context: Any, carry: Carry) -> tuple[State, Tree]:
+    def _draw(self, context: Context, carry: Carry) -> tuple[State, Tree]:
         keys = jax.vmap(jax.random.fold_in)(carry.key, carry.started)
         return jax.vmap(self.traced.reset, ((None, 0), 0))(context, keys)
 

@@ -3,8 +3,8 @@
 import copy
 import types
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, TypedDict
 
 import cloudpickle
 import jax
@@ -15,32 +15,51 @@ from surefoot.core.tree import Tree
 from surefoot.engines.attributes import attribute
 from surefoot.engines.episodes import Tick
 from surefoot.tasks.randomizer import Randomizer
+from surefoot.tasks.task import Array, Task
+
+if TYPE_CHECKING:
+    from mujoco import MjModel
+
+Attributes = Mapping[str, object]
+"""What `set_attr` has changed. The values may be tracers."""
+Fixed = Sequence[jax.Array]
+"""One slot's part of what `Source.fix` drew."""
+
+
+class SourceState(TypedDict):
+    """One slot's state. The paths of its arrays are the keys of a saved state."""
+
+    drawn: dict[str, jax.Array]
+    """The randomized model fields."""
+    derived: dict[str, jax.Array]
+    """The model's constants that follow from them."""
+    inner: Tree
+    """The source's own, as any pytree."""
 
 
 class Source(ABC):
-    """A simulator. `attributes` are those that `set_attr` changed, and may be tracers.
-
-    A state is a dict with the entries `drawn`, of randomized fields, and `inner`.
-    """
+    """A simulator of one slot."""
 
     action_space: Box
     limit: int | None
     dt: float | None
-    model: Any
+    model: "MjModel | None"
     """The nominal `MjModel`, if there is one."""
     randomizer: Randomizer | None = None
 
     @abstractmethod
-    def reset(self, attributes: Mapping[str, Any], fixed: Any, key: jax.Array) -> tuple[Any, Tree]:
-        """A fresh state and its observation. `fixed` is this slot's part of `fix`."""
+    def reset(
+        self, attributes: Attributes, fixed: Fixed, key: jax.Array
+    ) -> tuple[SourceState, Tree]:
+        """A fresh state and its observation."""
 
     @abstractmethod
     def step(
-        self, attributes: Mapping[str, Any], fixed: Any, state: Any, action: jax.Array
-    ) -> tuple[Any, Tick]: ...
+        self, attributes: Attributes, fixed: Fixed, state: SourceState, action: jax.Array
+    ) -> tuple[SourceState, Tick]: ...
 
     @abstractmethod
-    def layers(self, attributes: Mapping[str, Any]) -> list[Any]:
+    def layers(self, attributes: Attributes) -> Sequence[object]:
         """Copies of the user's wrappers, outermost first, and object, with `attributes` set."""
 
     @abstractmethod
@@ -48,8 +67,12 @@ class Source(ABC):
         """A known reason why the simulator has no reverse-mode gradient, with its cure."""
 
     def call(
-        self, attributes: Mapping[str, Any], name: str, args: Any, kwargs: Any
-    ) -> tuple[Any, dict[str, Any]]:
+        self,
+        attributes: Attributes,
+        name: str,
+        args: tuple[object, ...],
+        kwargs: Mapping[str, object],
+    ) -> tuple[object, dict[str, object]]:
         """An attribute or a method's result, and the attributes that the method changed."""
         layers = self.layers(attributes)
         if not callable(value := attribute(layers[0], name)):
@@ -71,7 +94,7 @@ class Source(ABC):
         """Arrays `[N, ...]` that are drawn once for each slot, and not at every reset."""
         return []
 
-    def draw(self, key: jax.Array, task: Any = None) -> dict[str, jax.Array]:
+    def draw(self, key: jax.Array, task: Task | None = None) -> dict[str, jax.Array]:
         """One episode's randomized fields."""
         if self.randomizer is None:
             return {}
@@ -85,7 +108,9 @@ class KeyRandom:
     def __init__(self, key: jax.Array) -> None:
         self.key = key
 
-    def uniform(self, low: Any = 0.0, high: Any = 1.0, shape: tuple[int, ...] = ()) -> jax.Array:
+    def uniform(
+        self, low: Array = 0.0, high: Array = 1.0, shape: tuple[int, ...] = ()
+    ) -> jax.Array:
         low, high = jax.numpy.asarray(low), jax.numpy.asarray(high)
         return low + (high - low) * jax.random.uniform(self._next(), (1, *shape))
 
@@ -97,12 +122,12 @@ class KeyRandom:
         return key
 
 
-def _is_container(value: Any) -> bool:
+def _is_container(value: object) -> bool:
     plain = isinstance(value, (dict, list, set, np.ndarray, types.SimpleNamespace))
     return plain or type(value).__name__ == "ConfigDict"
 
 
-def _content(value: Any) -> bytes | None:
+def _content(value: object) -> bytes | None:
     return cloudpickle.dumps(value) if _is_container(value) else None
 
 

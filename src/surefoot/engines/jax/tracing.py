@@ -17,10 +17,13 @@ from surefoot.core import tree
 from surefoot.core.errors import ConfigError, SimulatorError
 from surefoot.core.tree import Tree
 from surefoot.engines.episodes import Tick
-from surefoot.engines.jax.source import Source
+from surefoot.engines.jax.source import Attributes, Source, SourceState
 
 State = dict[str, jax.Array]
 """The arrays that matter of a source's state, by path."""
+Types = dict[str, jax.ShapeDtypeStruct]
+Context = tuple[dict[str, jax.Array], list[jax.Array]]
+"""The dynamic attributes, which all slots share, and each slot's fixed arrays."""
 
 POSE = ("/q", "/qpos", "/mocap_pos", "/mocap_quat")
 """Kept for drawing, whether or not a step reads them."""
@@ -32,7 +35,13 @@ class Traced:
     `static` attributes are built in. `dynamic` ones, like `fixed`, are the arguments `context`.
     """
 
-    def __init__(self, source: Source, static: Mapping[str, Any], dynamic: Any, fixed: Any) -> None:
+    def __init__(
+        self,
+        source: Source,
+        static: Attributes,
+        dynamic: Mapping[str, jax.Array],
+        fixed: Sequence[jax.ShapeDtypeStruct],
+    ) -> None:
         self._source, self._static = source, static
         context = (dynamic, fixed)
         key = jax.ShapeDtypeStruct((2,), jnp.uint32)
@@ -60,11 +69,11 @@ class Traced:
         self._run_reset = reset.pruned((wanted, _flags(self.observation, True)))
         self._run_step = step.pruned((wanted, _flags(step.result[1], True)))
 
-    def reset(self, context: Any, key: jax.Array) -> tuple[State, Tree]:
+    def reset(self, context: Context, key: jax.Array) -> tuple[State, Tree]:
         state, obs = self._run_reset(context, key)
         return self._conform(state), obs
 
-    def step(self, context: Any, state: State, action: jax.Array) -> tuple[State, Tick]:
+    def step(self, context: Context, state: State, action: jax.Array) -> tuple[State, Tick]:
         state, tick = self._run_step(
             context, {path: state.get(path) for path in self._types}, action
         )
@@ -88,13 +97,13 @@ class Traced:
             p: jnp.broadcast_to(state[p], t.shape).astype(t.dtype) for p, t in self.types.items()
         }
 
-    def _reset(self, context: Any, key: jax.Array) -> tuple[State, Tree]:
+    def _reset(self, context: Context, key: jax.Array) -> tuple[State, Tree]:
         state, obs = self._source.reset({**self._static, **context[0]}, context[1], key)
         flat, self._structure, self._key_kinds = _flatten(state)
         self._order = list(flat)
         return flat, tree.map(_as_delivered, obs)
 
-    def _step(self, context: Any, flat: State, action: jax.Array) -> tuple[State, Tick]:
+    def _step(self, context: Context, flat: State, action: jax.Array) -> tuple[State, Tick]:
         leaves = [
             jax.random.wrap_key_data(flat[p], impl=self._key_kinds[p])
             if p in self._key_kinds
@@ -121,24 +130,24 @@ class Traced:
 class _Program:
     """A traced function of pytrees."""
 
-    def __init__(self, fn: Callable[..., Any], *args: Any) -> None:
+    def __init__(self, fn: Callable[..., Tree], *args: Tree) -> None:
         # On a GPU, JAX's default rounds matrix products to 10 bits, too few for physics.
         with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
             self._closed, result = jax.make_jaxpr(fn, return_shape=True)(*args)
         self.result = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), result)
         self._inputs: Any = jax.tree.structure(args)
 
-    def reads(self, wanted: Any) -> Any:
+    def reads(self, wanted: Tree) -> Tree:
         """Which inputs the results flagged in `wanted` depend on."""
         return self._inputs.unflatten(dce_jaxpr(self._closed.jaxpr, jax.tree.leaves(wanted))[1])
 
-    def pruned(self, wanted: Any) -> Callable[..., Any]:
+    def pruned(self, wanted: Tree) -> Callable[..., Tree]:
         """The function, with None for each result not wanted. Inputs not read may be None."""
         flags, outputs = jax.tree.flatten(wanted)
         jaxpr, read = dce_jaxpr(self._closed.jaxpr, flags)
         run = jaxpr_as_fun(ClosedJaxpr(jaxpr, self._closed.consts))
 
-        def function(*args: Any) -> Any:
+        def function(*args: Tree) -> Tree:
             given = zip(self._inputs.flatten_up_to(args), read, strict=True)
             results = iter(run(*[value for value, needed in given if needed]))
             return jax.tree.unflatten(outputs, [next(results) if flag else None for flag in flags])
@@ -156,7 +165,7 @@ def _read_by(step: _Program, paths: set[str], outputs: Tick) -> set[str]:
         paths = more
 
 
-def _flatten(state: Any) -> tuple[State, Any, dict[str, Any]]:
+def _flatten(state: SourceState) -> tuple[State, Any, dict[str, Any]]:
     """A state's arrays by path, its structure, and the kind of each typed key, held as its data."""
     pairs: Sequence[tuple[Any, Any]]
     pairs, structure = jax.tree_util.tree_flatten_with_path(state)
@@ -168,7 +177,7 @@ def _flatten(state: Any) -> tuple[State, Any, dict[str, Any]]:
     return flat, structure, {path: jax.random.key_impl(key) for path, key in keys.items()}
 
 
-def _widen(first: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+def _widen(first: Types, later: Types) -> Types:
     wider = {}
     for path, a in first.items():
         b = later[path]
@@ -181,10 +190,10 @@ def _widen(first: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     return wider
 
 
-def _flags(like: Any, value: bool) -> Any:
+def _flags(like: Tree, value: bool) -> Tree:
     return jax.tree.map(lambda _: value, like)
 
 
-def _as_delivered(x: Any) -> jax.Array:
+def _as_delivered(x: jax.typing.ArrayLike) -> jax.Array:
     x = jnp.asarray(x)
     return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype)

@@ -19,6 +19,7 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+from gymnasium import Space
 
 from surefoot.core import ranks, spaces, tree
 from surefoot.core.errors import ConfigError, SimulatorError, brief
@@ -28,7 +29,8 @@ from surefoot.core.tree import Tree
 from surefoot.engines import infos
 from surefoot.engines.parallel import transport
 from surefoot.engines.parallel import worker as program
-from surefoot.engines.serial import Factory, check_alike
+from surefoot.engines.runner import RunnerState
+from surefoot.engines.serial import Factory, GymSlots, SavedEpisode, check_alike
 
 _START_SECONDS = 60.0
 """What starting an interpreter and its imports may take, on top of the timeout."""
@@ -83,7 +85,13 @@ class _Worker:
 
 
 class WorkerPool:
-    """Acts as one `Runner` over all slots. If a worker dies or stalls, all are stopped."""
+    """A `Runner` of Gymnasium envs in workers. If one dies or stalls, all are stopped."""
+
+    name: str
+    observation_space: Space
+    action_space: Space
+    dt: float | None
+    why_lost = GymSlots.why_lost
 
     def __init__(
         self,
@@ -101,19 +109,16 @@ class WorkerPool:
         )
         self._timeout, self._workers = timeout, list[_Worker]()
         self._next_step, self._alike = transport.FIRST_STEP, False
-        self.close = weakref.finalize(self, _stop, self._workers, os.getpid(), timeout)
+        self._finalizer = weakref.finalize(self, _stop, self._workers, os.getpid(), timeout)
         shares = [range(i * size // count, (i + 1) * size // count) for i in range(count)]
-        common: dict[str, Any] = {"path": sys.path, "limit": limit, "repeat": repeat}
-        common["spin"] = _SPIN_SECONDS if count <= ranks.cores() else 0.0
+        spin = _SPIN_SECONDS if count <= ranks.cores() else 0.0
         requests = [
             pickle.dumps(
-                {
-                    **common,
-                    "first_slot": share.start,
-                    "factories": _pickled(factories[share.start : share.stop]),
-                }
+                transport.Share(
+                    sys.path, _pickled(factories[x.start : x.stop]), x.start, limit, repeat, spin
+                )
             )
-            for share in shares
+            for x in shares
         ]
         try:
             self._workers.extend(_Worker(share) for share in shares)
@@ -159,24 +164,27 @@ class WorkerPool:
     def observe(self) -> Tree:
         return tree.map(_joined, *self._ask("observe"))
 
+    def drawn(self) -> dict[str, np.ndarray]:
+        return {}
+
     def render(self, slot: int) -> np.ndarray:
         worker = next(worker for worker in self._workers if slot in worker.slots)
         message = pickle.dumps(("render", (slot - worker.slots.start,)))
         return self._exchange([message], [worker], grace=_START_SECONDS)[0]
 
-    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
         return [x for results in self._ask("call", lambda _: (name, args, kwargs)) for x in results]
 
-    def set_attr(self, name: str, value: Any) -> None:
+    def set_attr(self, name: str, value: object) -> None:
         self._ask("set_attr", lambda _: (name, value))
 
-    def save(self) -> Tree:
+    def save(self) -> RunnerState[list[SavedEpisode]]:
         """The state that `serial` would save, so it loads with any number of workers."""
         parts = self._ask("save")
         ledger = tree.map(_joined, *[part["ledger"] for part in parts])
         return {"ledger": ledger, "slots": [slot for part in parts for slot in part["slots"]]}
 
-    def load(self, state: Tree) -> np.ndarray:
+    def load(self, state: RunnerState[list[SavedEpisode]]) -> np.ndarray:
         def share(rows: slice) -> tuple[Tree]:
             return (
                 {
@@ -188,8 +196,14 @@ class WorkerPool:
         steps = sum(slot["steps"] or 0 for slot in state["slots"])
         return _joined(*self._ask("load", share, grace=steps * self._timeout))
 
+    def close(self) -> None:
+        self._finalizer()
+
     def _ask(
-        self, method: str, args: Callable[[slice], Any] = lambda _: (), grace: float = 0
+        self,
+        method: str,
+        args: Callable[[slice], tuple[object, ...]] = lambda _: (),
+        grace: float = 0,
     ) -> list[Any]:
         return self._exchange(
             [_pickled((method, args(w.rows))) for w in self._workers], grace=grace
@@ -240,11 +254,11 @@ class WorkerPool:
         return (None, None) if reply == transport.DONE else pickle.loads(reply)
 
     def _abort(self) -> None:
-        if self.close.detach():
+        if self._finalizer.detach():
             _stop(self._workers, os.getpid(), 1.0)
 
     def _require_open(self) -> None:
-        if not self.close.alive:
+        if not self._finalizer.alive:
             raise SimulatorError("This env's workers were stopped after a failure. Make a new env.")
 
 
@@ -283,7 +297,7 @@ def _stack_of(worker: _Worker) -> str:
     return f"\nIn its worker:\n{text}" if text else ""
 
 
-def _pickled(value: Any) -> bytes:
+def _pickled(value: object) -> bytes:
     try:
         return cloudpickle.dumps(value)
     except Exception as error:
@@ -293,5 +307,5 @@ def _pickled(value: Any) -> bytes:
         ) from error
 
 
-def _joined(*parts: np.ndarray) -> Any:
+def _joined(*parts: np.ndarray) -> np.ndarray:
     return np.concatenate(parts)

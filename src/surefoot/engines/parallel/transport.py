@@ -10,6 +10,7 @@ import select
 import socket
 import tempfile
 import time
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,19 @@ BUILD, STEP, FIRST_STEP, DONE, CLOSE = b"b", b"s", b"f", b"d", b"c"
 """Messages of one byte. All others are pickles."""
 _LONG = b"+"
 _PAGE = mmap.ALLOCATIONGRANULARITY
+
+
+class Share(NamedTuple):
+    """The first message to a worker: what it is to run."""
+
+    path: list[str]
+    factories: bytes
+    """A pickle, to be loaded once `path` is `sys.path`."""
+    first_slot: int
+    limit: int | None
+    repeat: int
+    spin: float
+    """The seconds for which it looks for the next message before it sleeps."""
 
 
 class Channel:

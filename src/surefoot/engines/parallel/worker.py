@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from typing import Any
+from collections.abc import Sequence
 
 import cloudpickle
 import numpy as np
@@ -27,21 +27,22 @@ from surefoot.engines.parallel.transport import (
     STEP,
     Channel,
     Records,
+    Share,
     position,
 )
-from surefoot.engines.runner import Runner
-from surefoot.engines.serial import GymSimulator
+from surefoot.engines.runner import LocalRunner
+from surefoot.engines.serial import Factory, GymSlots
 
 DUMP_STACK = getattr(signal, "SIGUSR1", 0)
 
 
 class _Server:
-    def __init__(self, descriptor: int, request: dict[str, Any]) -> None:
-        self._descriptor, first = descriptor, request["first_slot"]
-        simulator = GymSimulator(request["factories"], first, position(descriptor))
-        self.runner = Runner(simulator, request["limit"], request["repeat"])
-        self._actions = Records(descriptor, spaces.zeros(simulator.action_space, simulator.size))
-        self._signature: Any = None
+    def __init__(self, descriptor: int, share: Share, factories: list[Factory]) -> None:
+        self._descriptor = descriptor
+        slots = GymSlots(factories, share.first_slot, position(descriptor))
+        self.runner = LocalRunner(slots, share.limit, share.repeat)
+        self._actions = Records(descriptor, spaces.zeros(slots.action_space, slots.size))
+        self._signature: Sequence[tuple[str, object, object]] = ()
 
     def step(self, first: bool) -> Step | None:
         """Step, into shared memory. Returns the step too when its layout is new to the parent."""
@@ -59,28 +60,29 @@ class _Server:
 
 
 def _serve(channel: Channel, descriptor: int) -> None:
-    server: Any = None
-    request: dict[str, Any] = {}
+    share: Share | None = None
+    factories: list[Factory] = []
+    server: _Server | None = None
 
-    def answer(message: bytes) -> Any:
-        nonlocal server
-        if message in (STEP, FIRST_STEP):
-            return server.step(message == FIRST_STEP)
-        if message == BUILD:
-            server = _Server(descriptor, request)
-            runner = server.runner
-            return runner.observation_space, runner.action_space, runner.dt, runner.name
-        if request:
+    def answer(message: bytes) -> object:
+        nonlocal share, factories, server
+        if server is not None:
+            if message in (STEP, FIRST_STEP):
+                return server.step(message == FIRST_STEP)
             method, args = pickle.loads(message)
             return getattr(server.runner, method)(*args)
-        request.update(pickle.loads(message))
-        sys.path[:] = request["path"]
-        request["factories"] = pickle.loads(request["factories"])  # which imports what they need
+        if share is not None and message == BUILD:
+            server = _Server(descriptor, share, factories)
+            runner = server.runner
+            return runner.observation_space, runner.action_space, runner.dt, runner.name
+        share = pickle.loads(message)
+        sys.path[:] = share.path
+        factories = pickle.loads(share.factories)  # which imports what they need
         return None
 
     try:
         while True:
-            channel.spin(request.get("spin", 0))
+            channel.spin(share.spin if share else 0)
             if (message := channel.receive()) == CLOSE:
                 break
             try:

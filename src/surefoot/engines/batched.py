@@ -1,0 +1,248 @@
+"""The `batched` engine: a user's `Simulator`, with all that it returns checked and copied."""
+
+import copy
+import weakref
+from collections.abc import Mapping
+from typing import TypedDict
+
+import numpy as np
+import torch
+from gymnasium import Space
+
+from surefoot.bridge import host
+from surefoot.core import seeding, spaces, tree
+from surefoot.core.errors import ConfigError, SimulatorError, warn
+from surefoot.core.settings import read_setting, whole_number
+from surefoot.core.tree import Tree
+from surefoot.engines import attributes, infos, plain
+from surefoot.engines.episodes import Tick
+from surefoot.engines.runner import Slots
+from surefoot.engines.serial import in_space_dtype
+from surefoot.engines.simulator import Simulator
+from surefoot.tasks.task import Array
+
+_FIXED = ("num_envs", "observation_space", "action_space", "device", "max_episode_steps", "dt")
+_IN_USE = weakref.WeakValueDictionary[int, "SimulatorSlots"]()
+"""By the id of their simulator."""
+
+
+class SimulatorState(TypedDict):
+    own: Tree | None
+    """What `Simulator.state_dict` gave, packed."""
+    changed: dict[str, Tree]
+    seed: int
+    steps: int
+    """With `seed`, this decides the seeds of the episodes that replace lost ones."""
+
+
+class SimulatorSlots(Slots[SimulatorState]):
+    why_lost = (
+        "since the simulator saved no state. For an exact resume, give it state_dict and "
+        "load_state_dict."
+    )
+
+    def __init__(self, simulator: Simulator, asked: int) -> None:
+        """`asked` is the `num_envs` of `make`, where 1 leaves it to the simulator."""
+        self._simulator, self.name = simulator, type(simulator).__name__
+        _check_members(simulator)
+        if id(simulator) in _IN_USE:
+            raise ConfigError(
+                f"This {self.name} already belongs to an env, and two cannot share its slots. "
+                "Build another, or pass the class."
+            )
+        self.size = whole_number(f"{self.name}.num_envs", simulator.num_envs, 1)
+        if asked not in (1, self.size):
+            raise ConfigError(
+                f"This {self.name} has {self.size} slots, not {asked}. Leave num_envs out."
+            )
+        self.limit = simulator.max_episode_steps
+        if self.limit is not None:
+            self.limit = whole_number(f"{self.name}.max_episode_steps", self.limit, 1)
+        self.observation_space = spaces.as_delivered(simulator.observation_space)
+        self.action_space = simulator.action_space
+        self.dt = read_setting(f"{self.name}.dt", simulator.dt, float | None)
+        self._device = None if simulator.device is None else host.resolve_device(simulator.device)
+        self._hand_in = np.copy if self._device is None else host.sender(self._device)
+        self._observation_spaces = spaces.as_tree(self.observation_space)
+        self._all = np.arange(self.size)
+        self._changed: dict[str, Tree] = {}
+        self._seed, self._steps, self._started = 0, 0, False
+        _IN_USE[id(simulator)] = self
+
+    def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
+        if seeds is not None:
+            self._seed, self._steps = int(seeds[ids[0]]), 0
+        elif not self._started:  # after a load
+            seeds = seeding.slot_seeds(seeding.derive(self._seed, f"{self._steps}"), self.size)
+        obs = self._simulator.reset(self._mask(ids), copy.copy(seeds))
+        self._started = True
+        return self._observation("reset", obs, ids)
+
+    def step(self, ids: np.ndarray | None, action: Tree) -> Tick:
+        ids = self._all if ids is None else ids
+        result = self._simulator.step(tree.map(self._hand_in, action), self._mask(ids))
+        self._steps += 1
+        if not isinstance(result, tuple) or len(result) != 5:
+            raise SimulatorError(
+                f"{self.name}.step must return (obs, reward, terminated, truncated, info), not "
+                f"{_described(result)}."
+            )
+        obs, reward, terminated, truncated, info = result
+        with np.errstate(over="ignore"):  # too large for float32 becomes infinite, and so diverged
+            reward = self._array("step", "reward", reward, ())[ids].astype(np.float32)
+        return Tick(
+            self._observation("step", obs, ids),
+            reward,
+            self._flags("terminated", terminated, ids),
+            self._flags("truncated", truncated, ids),
+            np.zeros(len(ids), bool),
+            self._info(info, ids),
+        )
+
+    def render(self, slot: int) -> np.ndarray:
+        frame = host.to_host(self._simulator.render(slot))
+        if frame.dtype != np.uint8 or frame.shape[2:] != (3,):
+            raise SimulatorError(
+                f"{self.name}.render gave {frame.dtype} of shape {frame.shape}. It must give uint8 "
+                "of shape (height, width, 3)."
+            )
+        return frame
+
+    def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
+        value = attributes.attribute(self._simulator, name)
+        result = attributes.call(self._simulator, value, args, kwargs, self._changed)
+        return [result.clone() if torch.is_tensor(result) else copy.copy(result)] * self.size
+
+    def set_attr(self, name: str, value: object) -> None:
+        old = attributes.attribute(self._simulator, name)
+        if name in _FIXED:
+            raise ConfigError(
+                f"A simulator's {name} is fixed once its env is made. Make a new env."
+            )
+        if torch.is_tensor(old) and isinstance(value, (np.ndarray, int, float)):
+            value = torch.tensor(value).to(old.dtype).to(old.device)  # the env made it an array
+        setattr(self._simulator, name, copy.copy(value))
+        self._changed.pop(name, None)
+
+    def save(self) -> SimulatorState:
+        try:
+            own = plain.pack(self._simulator.state_dict())
+        except plain.NotPlainError as error:
+            own = None
+            warn(
+                f"{self.name}'s state is not saved, since {error}. A resume will restart its "
+                "episodes. Return only arrays, tensors, numbers and text from state_dict: for a "
+                "generator, its bit_generator.state or get_state()."
+            )
+        changed = self._changed if own is None else {}
+        return {"own": own, "changed": changed, "seed": self._seed, "steps": self._steps}
+
+    def load(self, state: SimulatorState, obs: Tree) -> np.ndarray:
+        self._changed = attributes.restore(self._simulator, state["changed"])
+        self._seed, self._steps = state["seed"], state["steps"]
+        if state["own"] is None:
+            self._started = False
+            return np.ones(self.size, bool)
+        if not self._started:
+            self.reset(self._all, None)
+        self._simulator.load_state_dict(plain.unpack(state["own"], self._device))
+        return np.zeros(self.size, bool)
+
+    def close(self) -> None:
+        del _IN_USE[id(self._simulator)]
+        self._simulator.close()
+
+    def _mask(self, ids: np.ndarray) -> Array:
+        mask = np.zeros(self.size, bool)
+        mask[ids] = True
+        return self._hand_in(mask)
+
+    def _observation(self, method: str, obs: Tree, ids: np.ndarray) -> Tree:
+        expected, found = tree.paths(self._observation_spaces), tree.paths(obs)
+        if found.keys() != expected.keys():
+            raise SimulatorError(
+                f"{self.name}.{method} gave {_described(obs)} as the observation, which does not "
+                f"fit the space {self.observation_space}."
+                + (" Return the observation alone, with no info." if method == "reset" else "")
+            )
+        leaves = []
+        for path, space in expected.items():
+            what = f"obs[{path!r}]" if path else "obs"
+            rows = self._array(method, what, found[path], space.shape)[ids]
+            try:
+                leaves.append(in_space_dtype(space, rows))
+            except ValueError as error:
+                raise SimulatorError(
+                    f"{self.name}.{method} gave {what} outside its space {space}: {error}."
+                ) from error
+        return tree.unflatten(self._observation_spaces, leaves)
+
+    def _flags(self, what: str, value: Array | None, ids: np.ndarray) -> np.ndarray:
+        if value is None:
+            return np.zeros(len(ids), bool)
+        rows = self._array("step", what, value, ())[ids]
+        if rows.dtype != bool and not np.isin(rows, (0, 1)).all():
+            raise SimulatorError(
+                f"{self.name}.step gave {what} with values other than 0 and 1. Return (obs, "
+                "reward, terminated, truncated, info), with bools for the flags."
+            )
+        return rows.astype(bool)
+
+    def _info(self, info: object, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """Text and objects are left out, as on every engine."""
+        if not isinstance(info, Mapping):
+            raise SimulatorError(
+                f"{self.name}.step gave {_described(info)} as info. It must be one dict of "
+                "[num_envs, ...] arrays, which may be empty."
+            )
+        entries = {key: _numbers(value) for key, value in infos.flatten(info).items()}
+        return {
+            key: self._array("step", f"info[{key!r}]", value, value.shape[1:])[ids]
+            for key, value in entries.items()
+            if value is not None
+        }
+
+    def _array(self, method: str, what: str, value: Array, shape: tuple[int, ...]) -> np.ndarray:
+        array = _numbers(value)
+        if array is None or array.shape != (self.size, *shape):
+            raise SimulatorError(
+                f"{self.name}.{method} gave {_described(value)} as {what}. It must be an array or "
+                f"a tensor of real numbers, of shape {(self.size, *shape)}: a row for every slot, "
+                "whatever the mask."
+            )
+        return array
+
+
+def _check_members(simulator: Simulator) -> None:
+    kind = type(simulator)
+    if not hasattr(simulator, "num_envs"):
+        raise ConfigError(f"Set {kind.__name__}.num_envs to its number of slots.")
+    for name in ("observation_space", "action_space"):
+        if not isinstance(getattr(simulator, name, None), Space):
+            raise ConfigError(f"Set {kind.__name__}.{name} to the Gymnasium space of one slot.")
+        spaces.as_tree(getattr(simulator, name))
+    if saves_state(simulator) != (kind.load_state_dict is not Simulator.load_state_dict):
+        raise ConfigError(f"Give {kind.__name__} both state_dict and load_state_dict, or neither.")
+
+
+def saves_state(simulator: Simulator) -> bool:
+    return type(simulator).state_dict is not Simulator.state_dict
+
+
+def _numbers(value: object) -> np.ndarray | None:
+    """On the host, and perhaps no copy."""
+    try:
+        array = host.to_host(value) if torch.is_tensor(value) else np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
+def _described(value: object) -> str:
+    if isinstance(value, (np.ndarray, torch.Tensor)):
+        return f"{str(value.dtype).removeprefix('torch.')} of shape {tuple(value.shape)}"
+    if isinstance(value, Mapping):
+        return f"a dict with the keys {list(value)}"
+    if isinstance(value, (tuple, list)):
+        return f"a {type(value).__name__} of {len(value)}"
+    return "None" if value is None else f"one {type(value).__name__}"

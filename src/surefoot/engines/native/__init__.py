@@ -1,0 +1,1 @@
+"""The `native` engine: a `Task` in batched NumPy, on `mujoco.batch` and its threads."""

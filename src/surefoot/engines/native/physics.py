@@ -1,0 +1,142 @@
+"""C MuJoCo as a task's `Physics`."""
+
+from collections.abc import Iterable, Mapping
+from typing import TypedDict
+
+import mujoco
+import numpy as np
+from mujoco.batch import Batch, SimulationError
+
+from surefoot.core.errors import SimulatorError
+from surefoot.engines.mujoco_timers import Untimed
+from surefoot.engines.serial import MUJOCO_RESETS
+from surefoot.tasks.compiled import FORCES, CompiledTask
+from surefoot.tasks.driver import CONTROL_FIELDS, START_FIELDS
+from surefoot.tasks.physics import Fields
+from surefoot.tasks.task import Random, Sim
+
+_NO_STAGE = mujoco.mjtStage.mjSTAGE_NONE.value
+
+
+class PhysicsState(TypedDict):
+    state: np.ndarray
+    """`[size, n]`: MuJoCo's integration state."""
+    fields: dict[str, np.ndarray]
+    """What the task reads. These lag the state, so they cannot be computed from it."""
+    drawn: dict[str, np.ndarray]
+
+
+class Simulations:
+    """`size` simulations of a task's model. The threads end when the last view of them is gone."""
+
+    def __init__(
+        self, compiled: CompiledTask, size: int, threads: int, randomized: Iterable[str]
+    ) -> None:
+        self.compiled, self.size = compiled, size
+        model, forces = compiled.model, compiled.fields & FORCES
+        self._scratch = mujoco.MjData(model)
+        self.batch = batch = Batch(model, size, threads, persistent=bool(forces))
+        self._forces = {x: np.zeros((size, *getattr(self._scratch, x).shape)) for x in forces}
+        self.fields = {name: batch.bind(name) for name in compiled.fields - forces} | self._forces
+        self.drawn: dict[str, np.ndarray] = {name: batch.expand(name) for name in randomized}
+        written = {*START_FIELDS.values(), *CONTROL_FIELDS.values()}
+        self.inputs: dict[str, np.ndarray] = {name: batch.bind(name) for name in written}
+        self._alarms = batch.warning[:, MUJOCO_RESETS, 1]
+
+    @staticmethod
+    def nbytes(compiled: CompiledTask) -> int:
+        """About what one simulation takes."""
+        state = mujoco.mj_stateSize(compiled.model, mujoco.mjtState.mjSTATE_INTEGRATION)
+        whole = mujoco.MjData(compiled.model).nbuffer if compiled.fields & FORCES else 0
+        return 8 * state + 2048 + whole
+
+    def redraw(self, ids: np.ndarray, drawn: Mapping[str, np.ndarray]) -> None:
+        for name, value in drawn.items():
+            self.drawn[name][ids] = value
+        self.batch.set_const(ids)
+
+    def start(self, ids: np.ndarray, state: Fields) -> None:
+        self.batch.reset(ids, stage=_NO_STAGE)
+        for name, value in state.items():
+            self.inputs[name][ids] = value
+        try:
+            self.batch.forward(ids)
+        except SimulationError as error:
+            raise SimulatorError(f"A reset of {self.compiled.name} failed: {error}") from error
+        for array in self._forces.values():
+            array[ids] = 0
+
+    def step(self, ids: np.ndarray | None, substeps: int) -> np.ndarray:
+        """Returns a mask, over all slots, of where the physics failed."""
+        failed = np.zeros(self.size, bool)
+        try:
+            with Untimed():
+                self.batch.step(ids, substeps)
+        except SimulationError as error:
+            failed[error.ids] = True
+        if np.count_nonzero(self._alarms):
+            failed |= self._alarms.any(axis=1)
+        if self._forces:
+            data = self._scratch
+            for index in range(self.size) if ids is None else ids:
+                mujoco.mj_rnePostConstraint(self.compiled.model, self.batch.get_data(index, data))
+                for name, array in self._forces.items():
+                    array[index] = getattr(data, name)
+        return failed
+
+    def posed(self, slot: int) -> mujoco.MjData:
+        """One simulation with its derived fields up to date, until the next call."""
+        data = self.batch.get_data(slot, self._scratch)
+        mujoco.mj_forward(self.compiled.model, data)
+        return data
+
+    def save(self) -> PhysicsState:
+        return {"state": self.batch.state, "fields": self.fields, "drawn": self.drawn}
+
+    def load(self, saved: PhysicsState) -> None:
+        for name, array in self.drawn.items():
+            array[:] = saved["drawn"][name]
+        if self.drawn:
+            self.batch.set_const()
+        self.batch.reset(stage=_NO_STAGE)
+        self.batch.state[:] = saved["state"]
+        for name, array in self.fields.items():
+            array.flags.writeable = True
+            array[:] = saved["fields"][name]
+
+
+class NativePhysics:
+    """The `Physics` of the simulations `ids`, or of all of them."""
+
+    def __init__(self, simulations: Simulations, ids: np.ndarray | None, random: Random) -> None:
+        self._simulations, self._ids = simulations, ids
+        self._rows = rows = slice(None) if ids is None else ids
+        compiled, fields = simulations.compiled, simulations.fields
+
+        def read(name: str) -> np.ndarray:
+            if name not in fields:
+                raise SimulatorError(
+                    f"{compiled.name} reads sim.{name} now, but did not when the env was made, so "
+                    "it is not kept. Read the same fields on every call, whatever their values."
+                )
+            return fields[name][rows]
+
+        def shown(array: np.ndarray) -> np.ndarray:
+            part = array[rows]
+            part.flags.writeable = ids is not None  # which makes it a copy
+            return part
+
+        size = simulations.size if ids is None else len(ids)
+        drawn = {name: shown(array) for name, array in simulations.drawn.items()}
+        self.sim = Sim(np, size, random, compiled.model, compiled.dt, drawn, read)
+        if ids is None:  # live views, so that a read costs no call
+            vars(self.sim).update({name: shown(array) for name, array in fields.items()})
+
+    def start(self, state: Fields) -> None:
+        self._simulations.start(np.arange(self._simulations.size)[self._rows], state)
+
+    def advance(self, inputs: Fields, substeps: int) -> np.ndarray:
+        simulations, rows = self._simulations, self._rows
+        for name, value in inputs.items():
+            simulations.inputs[name][rows] = value
+        return simulations.step(self._ids, substeps)[rows]

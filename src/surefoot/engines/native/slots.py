@@ -1,0 +1,130 @@
+"""Copies of a task: each slot's random stream, memory and randomized model."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from surefoot.core import ranks, spaces, tree
+from surefoot.core.memory import require_memory
+from surefoot.core.tree import Tree
+from surefoot.engines import attributes, infos, rendering
+from surefoot.engines.episodes import Tick
+from surefoot.engines.native.physics import NativePhysics, PhysicsState, Simulations
+from surefoot.engines.runner import Slots
+from surefoot.tasks.compiled import CompiledTask
+from surefoot.tasks.randomizer import Randomizer
+from surefoot.tasks.streams import SlotRandom
+from surefoot.tasks.task import Memory
+
+
+class TaskState(PhysicsState):
+    memory: Memory
+    changed: dict[str, Tree]
+    random: list[Mapping[str, Any]]
+
+
+class TaskSlots(Slots[TaskState]):
+    def __init__(
+        self, compiled: CompiledTask, size: int, threads: int | None, randomizer: Randomizer | None
+    ) -> None:
+        self.name, self.size, self.dt = compiled.name, size, compiled.dt
+        self.observation_space = compiled.observation_space
+        self.action_space = compiled.action_space
+        each = Simulations.nbytes(compiled) + 10 * spaces.space_nbytes(self.observation_space)
+        require_memory(each * size, f"{size:,} envs of {compiled.name}", "Lower num_envs.")
+
+        self._compiled, self._task, self._driver = compiled, compiled.task, compiled.driver
+        self._randomizer = randomizer
+        threads = min(threads or ranks.cores(), size)
+        randomized = randomizer.fields if randomizer else ()
+        self._simulations = Simulations(compiled, size, threads, randomized)
+        self._changed: dict[str, Tree] = {}
+        self._generators = [np.random.default_rng(0) for _ in range(size)]
+        self._memory = tree.map(lambda x: np.zeros((size, *x.shape), x.dtype), compiled.memory)
+        self._observation_spaces = spaces.as_tree(self.observation_space)
+        self._everything = NativePhysics(self._simulations, None, SlotRandom(self._generators))
+        self._camera = rendering.Camera()
+
+    def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
+        if seeds is not None:
+            for index in ids:
+                self._generators[index] = np.random.default_rng(seeds[index])
+        random = self._random(ids)
+        if self._randomizer is not None:
+            self._simulations.redraw(ids, self._randomizer.draw(np, len(ids), random))
+        with np.errstate(all="ignore"):
+            memory, obs = self._driver.reset(NativePhysics(self._simulations, ids, random))
+            return self._keep(ids, memory, obs)
+
+    def step(self, ids: np.ndarray | None, action: Tree) -> Tick:
+        if ids is None:
+            physics, memory = self._everything, dict(self._memory)
+        else:
+            physics = NativePhysics(self._simulations, ids, self._random(ids))
+            memory, action = tree.map(lambda x: x[ids], (self._memory, action))
+        with np.errstate(all="ignore"):
+            memory, obs, outcome, failed = self._driver.step(physics, memory, action)
+            # Copies, since these may be views of arrays that are about to change.
+            reward = outcome.reward.astype(np.float32)
+            info = {key: value.copy() for key, value in infos.flatten(outcome.info).items()}
+            never = np.zeros(len(reward), bool)
+            terminated = never if outcome.terminated is None else outcome.terminated.astype(bool)
+            return Tick(self._keep(ids, memory, obs), reward, terminated, never, failed, info)
+
+    def render(self, slot: int) -> np.ndarray:
+        return self._camera.shoot(self._compiled.model, self._simulations.posed(slot))
+
+    def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
+        value = attributes.attribute(self._task, name)
+        return [
+            copy.copy(attributes.call(self._task, value, args, kwargs, self._changed))
+        ] * self.size
+
+    def set_attr(self, name: str, value: object) -> None:
+        attributes.attribute(self._task, name)
+        self._compiled.check_settable(name)
+        setattr(self._task, name, copy.copy(value))
+        self._changed.pop(name, None)
+
+    def drawn(self) -> dict[str, np.ndarray]:
+        return self._simulations.drawn
+
+    def save(self) -> TaskState:
+        return {
+            **self._simulations.save(),
+            "memory": self._memory,
+            "changed": self._changed,
+            "random": [generator.bit_generator.state for generator in self._generators],
+        }
+
+    def load(self, state: TaskState, obs: Tree) -> np.ndarray:
+        self._changed = attributes.restore(self._task, state["changed"])
+        self._simulations.load(state)
+        self._memory = tree.map(lambda _, saved: saved, self._memory, state["memory"])
+        for generator, saved in zip(self._generators, state["random"], strict=True):
+            generator.bit_generator.state = saved
+        return np.zeros(self.size, bool)
+
+    def close(self) -> None:
+        self._camera.close()
+        del self._simulations, self._everything  # which ends the threads
+
+    def _random(self, ids: np.ndarray) -> SlotRandom:
+        return SlotRandom([self._generators[index] for index in ids])
+
+    def _keep(self, ids: np.ndarray | None, memory: Memory, obs: Tree) -> Tree:
+        """Store the memory, and return a copy of the observation."""
+        obs = tree.map(_convert, self._observation_spaces, obs)
+        if ids is None:
+            self._memory = tree.map(_convert, self._memory, memory)
+        else:
+            tree.map(lambda stored, new: stored.__setitem__(ids, new), self._memory, memory)
+        return obs
+
+
+def _convert(like: np.ndarray | Space, value: np.ndarray) -> np.ndarray:
+    """A copy in the type of an array or a space."""
+    return value.astype(like.dtype)

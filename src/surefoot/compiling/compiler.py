@@ -27,11 +27,17 @@ class Compiler:
         self._graphs: dict[Any, tuple[graphs.Graph, dict[str, Any]]] = {}
         self._inventory: Any = None
 
+    @property
+    def about_to_start(self) -> bool:
+        """Whether the next iteration is the first that may have to wait for a compiler."""
+        wanted = self.calls >= AUTO_CALLS if self._mode == "auto" else bool(self._mode)
+        return wanted and not self.active
+
     def prepare(self, inventory: Any) -> None:
         """Called before each iteration, with the agent's current tensors."""
         if inventory is not self._inventory:
             self._inventory, self._graphs = inventory, {}
-        if not self.active and (self.calls >= AUTO_CALLS if self._mode == "auto" else self._mode):
+        if self.about_to_start:
             reason = graphs.obstacle(self._device)
             if reason:
                 self._give_up(reason)

@@ -6,7 +6,6 @@ import gc
 import math
 import os
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -19,7 +18,7 @@ from surefoot.agents.agent import Agent, AnyAgent, says_stop, state_of
 from surefoot.agents.statistics import Metrics
 from surefoot.checkpoints import file as checkpoint
 from surefoot.checkpoints.content import Checkpoint
-from surefoot.core import ranks, settings, tree
+from surefoot.core import ranks, settings, signals, tree
 from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, brief, notify
 from surefoot.runs import experiment, folder, tables
 from surefoot.runs.loading import LATEST
@@ -78,6 +77,7 @@ def run_in_folder(
             stack.enter_context(folder.Claim(path))
             run, content = _find_resume(agent, run | {"seed": agent.seed}, path)
         path, content = distributed.from_first((path, content))
+        resumed = content is not None
         if content is not None:
             _resume(agent, content, path)
             del content
@@ -85,16 +85,17 @@ def run_in_folder(
             writer = stack.enter_context(contextlib.closing(_Writer(agent, run, path)))
         title, total = f"{type(agent).__name__} on {agent.env.name}", run["steps"]
         bar = stack.enter_context(Progress(title, agent.steps, total, progress and bool(writer)))
-        signals = stack.enter_context(_deferred_signals())
+        received = stack.enter_context(signals.deferred())
         save = writer.save if writer else functools.partial(agent.save, path / LATEST)
-        previous, saved_at = agent.steps, time.monotonic()
+        previous, saved_at, saved_step = agent.steps, time.monotonic(), agent.steps
+        compiler = state_of(agent).compiler
 
         def after_iteration(metrics: Metrics) -> bool:
-            nonlocal previous, saved_at
+            nonlocal previous, saved_at, saved_step
             stopped, interrupted, due = distributed.anywhere(
                 callback is not None and says_stop(callback(metrics)),
-                bool(signals),
-                time.monotonic() - saved_at >= save_every,
+                bool(received),
+                time.monotonic() - saved_at >= save_every or compiler.about_to_start,
             )
             if writer and (
                 stopped or agent.steps >= total or agent.steps // log_every > previous // log_every
@@ -102,18 +103,23 @@ def run_in_folder(
                 writer.log(metrics)
                 bar.show(metrics)
             previous = agent.steps
-            if interrupted and not signals:
-                signals.append(signal.SIGTERM)  # another rank's
+            if interrupted and not received:
+                received.append(signal.SIGTERM)  # another rank's
             if due:
                 save()
-                saved_at = time.monotonic()
+                saved_at, saved_step = time.monotonic(), agent.steps
             return not (stopped or interrupted)
 
-        agent.learn(max(0, total - agent.steps), after_iteration)
-        save()
-    if signals:
-        notify(f"stopped and saved at step {agent.steps:,}. To go on: surefoot resume {path}")
-        raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(128 + signals[0])
+        # A signal does not wait for a compiler. It leaves the last checkpoint, so there is one.
+        if distributed.anywhere(compiler.about_to_start and not resumed)[0]:
+            save()
+        with contextlib.suppress(signals.Abandoned):
+            agent.learn(max(0, total - agent.steps), after_iteration)
+            save()
+            saved_step = agent.steps
+    if received:
+        notify(f"stopped, with step {saved_step:,} saved. To go on: surefoot resume {path}")
+        raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
     return path
 
 
@@ -209,24 +215,3 @@ class _Writer:
                 f"{self._path} could not be written ({error.strerror}). Its last checkpoint is "
                 f"intact. Free some disk space, then run: surefoot resume {self._path}"
             ) from error
-
-
-@contextlib.contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Yields a list that SIGINT and SIGTERM are noted in. A second Ctrl-C acts at once."""
-    received: list[int] = []
-    if threading.current_thread() is not threading.main_thread():
-        yield received
-        return
-
-    def note(number: int, frame: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    usual = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield received
-    finally:
-        for number, handler in usual.items():
-            signal.signal(number, handler or signal.SIG_DFL)

@@ -172,6 +172,40 @@ def test_the_order_of_dict_keys_does_not_matter():
     assert one(obs).tolist() == other(obs).tolist() == [[1, 2]]
 
 
+@given(st.integers(1, 20))
+def test_the_scan_has_the_values_and_gradients_of_its_recurrence(steps):
+    value, decay = (torch.randn(steps, 2, dtype=torch.float64, requires_grad=True) for _ in "vd")
+    expected = [torch.zeros(2)]
+    for t in reversed(range(steps)):
+        expected.insert(0, value[t] + decay[t] * expected[0])
+    results, weights = (sf.nn.linear_scan(value, decay), torch.stack(expected[:-1])), value.detach()
+    close(*results)
+    close(
+        *(torch.autograd.grad(x, (value, decay), weights, materialize_grads=True) for x in results)
+    )
+
+
+def test_a_mixed_action_has_the_summed_log_probability_and_entropy_of_its_entries():
+    box = spaces.Box(-1, 1, (2,))
+    mixed = spaces.Tuple([spaces.MultiBinary(1), spaces.Discrete(3), box])
+    actor, obs = sf.nn.Actor(sf.nn.Encoder(box), mixed, ()), torch.randn(5, 2)
+    mean, logits, bit = actor.head(obs).split([2, 3, 1], 1)
+    parts = [D.Normal(mean, 1), D.Categorical(logits=logits[:, None]), D.Bernoulli(logits=bit)]
+    action = actor(obs).sample()
+    pieces = zip(parts, action.split([2, 1, 1], 1), strict=True)
+    close(actor(obs).log_prob(action), sum(part.log_prob(x).sum(1) for part, x in pieces))
+    close(actor(obs).entropy(), sum(part.entropy().sum(1) for part in parts))
+
+
+@pytest.mark.parametrize(("log_std", "sigma"), [(-1, np.exp(-1)), (3, 1 + np.log(4))])
+def test_expln_slows_the_growth_of_gsdes_sigma_above_1(log_std, sigma):
+    box = spaces.Box(-1, 1, (1,))
+    options = {"sde_slots": 1, "sde_expln": True, "log_std_init": log_std}
+    actor, one = sf.nn.Actor(sf.nn.Encoder(box), box, (), **options), torch.ones(1, 1)
+    assert actor(one).log_std.exp().item() == pytest.approx(sigma, rel=1e-4)
+    close(actor.explore(one) - actor(one).mean, float(sigma) * actor.noise[0])
+
+
 def gae(reward, value, final_value, terminated, done, **options):
     columns = [torch.tensor(x)[:, None] for x in (reward, value, final_value, terminated, done)]
     return [x.ravel().tolist() for x in sf.gae(*columns, **options)]

@@ -26,6 +26,7 @@ from surefoot.core.records import Act, Rollout
 from surefoot.core.tree import Tree
 from surefoot.envs.env import Env, PolicyFn
 from surefoot.nn import Adam, Policy, across_ranks
+from surefoot.nn.inspection import inspect
 from surefoot.nn.streams import Stream
 
 Function = TypeVar("Function", bound=Callable[..., Tree])
@@ -92,6 +93,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         self.accept(env)
         sizes = (env.observation_space, env.action_space, env.num_envs)
         _set_up(self, config, *sizes, networks, host.resolve_device(device or env.device), seed)
+        inspect(self.__state.inventory.modules, networks or {}, env.action_space, env.num_envs)
         self.__state.training_env.attach(env)
 
     # What an algorithm defines.

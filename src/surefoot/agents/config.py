@@ -6,6 +6,7 @@ from typing import Literal
 from surefoot.core import settings
 from surefoot.core.errors import ConfigError
 from surefoot.core.settings import setting
+from surefoot.nn.images import ImageChannels
 from surefoot.nn.layers import Activation
 
 _DEEPEST = 100
@@ -35,11 +36,17 @@ class AgentConfig(metaclass=_SuggestsNames):
     )
     gamma: float = setting(0.99, "The discount.", at_least=0, at_most=1)
     net_arch: tuple[int, ...] = setting((64, 64), "Hidden layer sizes of each network.", above=0)
+    critic_net_arch: tuple[int, ...] | None = setting(
+        None, "The critic's hidden layer sizes, if they differ from net_arch.", above=0
+    )
     activation: Activation = setting("tanh", "The hidden layers' activation.")
     normalize_observations: bool = setting(True, "Standardise by running statistics.")
     reward_scale: float = setting(1.0, "Multiplies the rewards that are learnt from.", above=0)
     actor_keys: tuple[str, ...] | None = setting(None, "The dict entries that the actor sees.")
     critic_keys: tuple[str, ...] | None = setting(None, "The dict entries that the critic sees.")
+    image_channels: ImageChannels = setting(
+        "auto", "Where images have their channels. 'auto' is last if that axis is shorter than 8."
+    )
     stagger_steps: int = setting(
         0,
         "Restart each slot once within its first so many steps, to spread episodes' phases.",
@@ -55,5 +62,7 @@ class AgentConfig(metaclass=_SuggestsNames):
             raise ConfigError(
                 "lr_schedule='linear' needs schedule_steps, the step at which the rate reaches 0."
             )
-        if len(self.net_arch) > _DEEPEST:
-            raise ConfigError(f"net_arch has {len(self.net_arch)} layers. Use at most {_DEEPEST}.")
+        for name in ("net_arch", "critic_net_arch"):
+            sizes = vars(self)[name]
+            if isinstance(sizes, tuple) and len(sizes) > _DEEPEST:
+                raise ConfigError(f"{name} has {len(sizes)} layers. Use at most {_DEEPEST}.")

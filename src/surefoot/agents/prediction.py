@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from gymnasium import Space
@@ -12,12 +11,14 @@ from surefoot.bridge import host
 from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
-from surefoot.nn.encoder import is_image, subspace
+from surefoot.nn.encoder import subspace
+from surefoot.nn.images import is_image
+from surefoot.nn.policy import Policy
 
 
 def predict(
     policy: nn.Module, space: Space, keys: Sequence[str] | None, obs: Tree, deterministic: bool
-) -> Any:
+) -> Tree:
     """Entries outside `keys`, which the actor does not see, may be missing."""
     space = subspace(space, keys)
     leaf_spaces, device = spaces.as_tree(space), device_of(policy)
@@ -48,10 +49,15 @@ def predict(
         tree.unflatten(leaf_spaces, tensors),
     )
     action = policy(rows) if deterministic else policy(rows, deterministic=False)
-    action = action.reshape(batch + action.shape[1:])
     first = given[0].value
+    action = tree.map(lambda x: x.reshape(batch + x.shape[1:]), action)
+    action = host.move(action, first.device if torch.is_tensor(first) else host.CPU)
+    if isinstance(policy, Policy):
+        action = policy.to_env.in_own_types(action)
     return (
-        host.to_tensor(action, first.device) if torch.is_tensor(first) else host.to_host(action)[()]
+        action
+        if torch.is_tensor(first)
+        else tree.map(lambda x: x.numpy(force=True).copy()[()], action)
     )
 
 
@@ -63,5 +69,5 @@ def device_of(module: nn.Module) -> torch.device:
 class _Held:
     """Keeps a list of numbers from being taken for a tree."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Tree) -> None:
         self.value = value

@@ -22,7 +22,7 @@ class Transitions:
     """A sample, each tensor `[B, ...]`. Its target is `reward + discount * value(next_obs)`."""
 
     obs: Tree
-    action: Tensor
+    action: Tree
     reward: Tensor
     """The discounted sum over up to `n_steps` steps, within one episode."""
     next_obs: Tree
@@ -77,9 +77,10 @@ class ReplayBuffer(nn.Module):
         device = torch.device(device) if str(device) == "meta" else host.resolve_device(device)
         observations = spaces.as_tree(observation_space)
         layout = {"obs": observations, "next_obs": observations, "extras": extras or {}}
+        layout["action"] = spaces.as_tree(action_space)
         self._names = tree.unflatten(layout, map(_buffer_name, tree.paths(layout)))
         columns = {_buffer_name(path): _kind(leaf) for path, leaf in tree.paths(layout).items()}
-        columns |= {"action": _kind(action_space), "reward": ((), torch.float32)}
+        columns |= {"reward": ((), torch.float32)}
         columns |= dict.fromkeys(("terminated", "valid"), ((), torch.bool))
         columns |= {"successor": ((), torch.int32)} if self.n_steps > 1 else {}
         self.nbytes = capacity * sum(
@@ -103,7 +104,7 @@ class ReplayBuffer(nn.Module):
         return self._size
 
     @torch.no_grad()
-    def add(self, rollout: Rollout, action: Tensor | None = None) -> None:
+    def add(self, rollout: Rollout, action: Tree = None) -> None:
         """Store a rollout, with `action` in place of its actions if that is given."""
         steps, slots = rollout.reward.shape
         if slots > self.capacity:
@@ -115,18 +116,14 @@ class ReplayBuffer(nn.Module):
                 self.add(*tree.map(lambda x, t=step: x[t : t + 1], (rollout, action)))
             return
         action, device = rollout.action if action is None else action, self.reward.device
-        if not rollout.reward.device == action.device == device:
+        if not rollout.reward.device == tree.leaves(action)[0].device == device:
             rollout, action = host.move((rollout, action), device)
         names, valid = self._names, ~rollout.info["diverged"]
         for name, value in [
-            *zip(tree.leaves(names["obs"]), _matching(names["obs"], rollout.obs), strict=True),
-            *zip(
-                tree.leaves(names["next_obs"]),
-                _matching(names["obs"], rollout.final_obs),
-                strict=True,
-            ),
+            *_pairs(names["obs"], rollout.obs),
+            *_pairs(names["next_obs"], rollout.final_obs),
             *((name, rollout.extras[key]) for key, name in names["extras"].items()),
-            ("action", action),
+            *_pairs(names["action"], action),
             ("reward", rollout.reward),
             ("terminated", rollout.terminated),
             ("valid", valid),
@@ -164,7 +161,7 @@ class ReplayBuffer(nn.Module):
 
         return Transitions(
             obs=tree.map(lambda name: read(name, rows), self._names["obs"]),
-            action=read("action", rows),
+            action=tree.map(lambda name: read(name, rows), self._names["action"]),
             reward=reward,
             next_obs=tree.map(lambda name: read(name, last), self._names["next_obs"]),
             discount=torch.where(self.terminated[last] | ~valid, 0, discount),
@@ -210,13 +207,16 @@ class ReplayBuffer(nn.Module):
         self._last = {"rows": rows, "count": torch.where(step.done, -1, count), "obs": obs}
 
 
-def _matching(like: Tree, values: Tree) -> list[Tensor]:
-    return tree.leaves(tree.map(lambda _, value: value, like, values))
+def _pairs(names: Tree, values: Tree) -> list[tuple[str, Tensor]]:
+    """Each column's name with its values, matched by key."""
+    pairs: list[tuple[str, Tensor]] = []
+    tree.map(lambda name, value: pairs.append((name, value)), names, values)
+    return pairs
 
 
 def _buffer_name(path: str) -> str:
     return path.replace("%", "%25").replace(".", "%2E")
 
 
-def _kind(leaf: Any) -> tuple[tuple[int, ...], torch.dtype]:
-    return leaf.shape, getattr(torch, spaces.tensor_dtype(leaf.dtype).name)
+def _kind(leaf: spaces.Leaf) -> tuple[tuple[int, ...], torch.dtype]:
+    return leaf.shape or (), getattr(torch, spaces.tensor_dtype(leaf.dtype).name)

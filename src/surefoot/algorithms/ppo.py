@@ -1,6 +1,5 @@
 """Proximal policy optimisation (Schulman et al., arXiv 1707.06347)."""
 
-import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -42,6 +41,9 @@ class PPOConfig(AgentConfig):
     n_epochs: int = setting(10, "Passes over an iteration's steps.", above=0)
     gae_lambda: float = setting(0.95, "GAE's trace decay.", at_least=0, at_most=1)
     clip_range: float = setting(0.2, "How far the probability ratio may move from 1.", above=0)
+    clip_schedule: Literal["constant", "linear"] = setting(
+        "constant", "'linear' lowers clip_range to 0 at schedule_steps."
+    )
     clip_range_vf: float | None = setting(None, "How far a value may move, if set.", above=0)
     ent_coef: float = setting(0.0, "The weight of the entropy bonus.", at_least=0)
     vf_coef: float = setting(0.5, "The weight of the value loss.", at_least=0)
@@ -57,6 +59,14 @@ class PPOConfig(AgentConfig):
     ortho_init: bool = setting(True, "Start from orthogonal weights and a near-zero output.")
     use_sde: bool = setting(False, "Explore with state-dependent noise (gSDE).")
     sde_sample_freq: int = setting(-1, "Steps between noise draws; -1 is n_steps.", at_least=-1)
+    use_expln: bool = setting(False, "Let gSDE's spread grow only logarithmically above 1.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.clip_schedule == "linear" and self.schedule_steps is None:
+            raise ConfigError(
+                "clip_schedule='linear' needs schedule_steps, the step at which it reaches 0."
+            )
 
 
 class Batch(NamedTuple):
@@ -72,12 +82,17 @@ class Batch(NamedTuple):
 
 
 def ppo_loss(
-    log_prob: Tensor, entropy: Tensor, value: Tensor, batch: Batch, config: PPOConfig
+    log_prob: Tensor,
+    entropy: Tensor,
+    value: Tensor,
+    batch: Batch,
+    config: PPOConfig,
+    clip_range: Tensor | None = None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The clipped objective and its diagnostics, averaged over the valid steps. All are `[B]`.
 
     loss = -min(r A, clip(r, 1 - e, 1 + e) A) + vf_coef (V - target)² - ent_coef H,
-    where r = exp(log_prob - the old log_prob).
+    where r = exp(log_prob - the old log_prob), and e is `clip_range`, or else the config's.
     """
     weight = batch.valid / batch.valid.sum().clamp(min=1)
 
@@ -89,13 +104,12 @@ def ppo_loss(
         advantage = advantage - mean(advantage)
         advantage = advantage / (mean(advantage.square()).sqrt() + 1e-8)
     log_ratio = (log_prob - batch.log_prob).clamp(max=20)
-    ratio, clip = log_ratio.exp(), config.clip_range
+    ratio, clip = log_ratio.exp(), config.clip_range if clip_range is None else clip_range
+    clipped = ratio.clamp(1 - clip, 1 + clip)  # type: ignore[arg-type]
     if config.clip_range_vf is not None:
         value = value.clamp(batch.value - config.clip_range_vf, batch.value + config.clip_range_vf)
     terms = {
-        "policy_loss": -mean(
-            torch.min(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
-        ),
+        "policy_loss": -mean(torch.min(ratio * advantage, clipped * advantage)),
         "value_loss": mean((value - batch.target).square()),
         "entropy": mean(entropy),
         "approx_kl": mean(ratio - 1 - log_ratio),
@@ -106,10 +120,10 @@ def ppo_loss(
 
 
 class PPO(Agent[PPOConfig, Policy[Actor]]):
-    """On-policy learning for Box, Discrete, MultiDiscrete and MultiBinary actions."""
+    """On-policy learning for actions of any space: continuous, discrete, or both."""
 
     def build(self, networks: Mapping[str, nn.Module]) -> None:
-        config, space = self.config, self.observation_space
+        config, space, channels = self.config, self.observation_space, self.config.image_channels
         rows = config.n_steps * self.num_envs
         if rows < 2:
             raise ConfigError("PPO needs at least 2 steps an iteration. Raise n_steps or num_envs.")
@@ -119,18 +133,22 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
             "Lower n_steps or num_envs.",
         )
         actor = Actor(
-            Encoder(space, config.actor_keys, networks.get("actor")),
+            Encoder(space, config.actor_keys, networks.get("actor"), image_channels=channels),
             self.action_space,
             config.net_arch,
             activation=config.activation,
             log_std_init=config.log_std_init,
             sde_slots=self.num_envs if config.use_sde else None,
+            sde_expln=config.use_expln,
         )
         self.policy = Policy(
             space, self.action_space, actor, normalize_observations=config.normalize_observations
         )
-        encoder = Encoder(space, config.critic_keys, networks.get("critic"))
-        body = mlp(encoder.features, config.net_arch, 1, activation=config.activation)
+        encoder = Encoder(
+            space, config.critic_keys, networks.get("critic"), image_channels=channels
+        )
+        hidden = config.net_arch if config.critic_net_arch is None else config.critic_net_arch
+        body = mlp(encoder.features, hidden, 1, activation=config.activation)
         self.critic = nn.Sequential(encoder, body, nn.Flatten(0))
         if config.ortho_init:
             ours = [part for part in (actor.encoder, encoder) if part.module is None]
@@ -144,7 +162,7 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
             eps=1e-5,
             max_grad_norm=config.max_grad_norm,
         )
-        self._within_kl = torch.ones((), dtype=torch.bool)
+        self._within_kl, self._noise_clock = torch.ones((), dtype=torch.bool), 0
         self._act, self._update = self.compiled(self._explore), self.compiled(self._minimize)
         self._estimate = self.compiled(self._log_prob_and_values)
 
@@ -152,6 +170,7 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
         config = self.config
         if config.lr_schedule != "adaptive":
             self.optimizer.lr.fill_(self.scheduled_rate())
+        clip_range = self._falling_clip_range()
         rollout = self._collect()
         with self.inference():
             data = self._training_batch(rollout)
@@ -162,9 +181,11 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
             order = torch.randperm(len(data.valid), device=self.device)
             # A last minibatch of one step has no spread of advantages, so it is left out.
             parts = [rows for rows in order.split(config.batch_size) if len(rows) > 1]
-            results += [self._update(data, rows) for rows in parts]
+            results += [self._update(data, rows, clip_range) for rows in parts]
         metrics = {name: torch.stack([result[name] for result in results]) for name in results[0]}
         metrics["learning_rate"] = self.optimizer.lr.clone()
+        if clip_range is not None:
+            metrics["clip_range"] = clip_range
         if config.lr_schedule == "adaptive":
             self._adapt_rate(mean_over_ranks(metrics["approx_kl"][-len(parts) :].mean()))
 
@@ -173,11 +194,22 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
         metrics["explained_variance"] = 1 - data.advantage.var() / data.target.var().clamp(min=1e-8)
         return metrics
 
+    def _falling_clip_range(self) -> Tensor | None:
+        """A tensor, so that one compiled update serves for all its values."""
+        config = self.config
+        if config.clip_schedule != "linear" or config.schedule_steps is None:
+            return None
+        left = max(0.0, 1 - self.steps / config.schedule_steps)
+        return torch.full((), config.clip_range * left, device=self.device)
+
     def _collect(self) -> Rollout:
-        clock = itertools.count()
+        period = self.config.sde_sample_freq if self.config.use_sde else -1
+        if period <= self.config.n_steps:  # a longer one runs on across iterations
+            self._noise_clock = 0
 
         def policy(obs: Tree) -> Act:
-            self.policy.actor.resample_noise_at(next(clock), self.config.sde_sample_freq)
+            self.policy.actor.resample_noise_at(self._noise_clock, period)
+            self._noise_clock += 1
             return self._act(obs)
 
         return self.collect(self.config.n_steps, policy)
@@ -226,7 +258,7 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
     ) -> tuple[Tensor, ...]:
         return self.policy.actor(obs).log_prob(action), self.critic(obs), self.critic(final_obs)
 
-    def _minimize(self, data: Batch, rows: Tensor) -> dict[str, Tensor]:
+    def _minimize(self, data: Batch, rows: Tensor, clip_range: Tensor | None) -> dict[str, Tensor]:
         batch = tree.map(lambda x: x[rows], data)
         choice = self.policy.actor(batch.obs)
         loss, terms = ppo_loss(
@@ -235,6 +267,7 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
             self.critic(batch.obs),
             batch,
             self.config,
+            clip_range,
         )
         terms = tree.map(torch.detach, terms)
         if self.config.target_kl is not None:

@@ -5,7 +5,6 @@ has one member, and SUNRISE several.
 """
 
 import copy
-import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,12 +21,24 @@ from surefoot import (
     AgentConfig,
     ConfigError,
     ReplayBuffer,
+    Rollout,
     Transitions,
     Tree,
     setting,
     space_nbytes,
 )
-from surefoot.nn import ActionMap, Activation, Actor, Adam, Critics, Encoder, Policy, soft_update
+from surefoot.nn import (
+    ActionMap,
+    Activation,
+    Actor,
+    Adam,
+    Critics,
+    Encoder,
+    Policy,
+    RewardNormalizer,
+    mean_over_ranks,
+    soft_update,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +51,11 @@ class SACConfig(AgentConfig):
     learning_starts: int = setting(100, "Env steps of random actions before updates.", at_least=0)
     batch_size: int = setting(256, "Transitions in an update.", above=0)
     tau: float = setting(0.005, "How far the targets move in an update.", above=0, at_most=1)
+    target_update_interval: int = setting(1, "Updates between the targets' moves.", above=0)
     train_freq: int = setting(1, "Steps that each slot takes in an iteration.", above=0)
+    train_freq_unit: Literal["step", "episode"] = setting(
+        "step", "With 'episode', train_freq counts the episodes that a slot ends, on average."
+    )
     gradient_steps: int = setting(1, "Updates an iteration; -1 is one an env step.", at_least=-1)
     n_steps: int = setting(1, "The rewards that a target sums.", above=0, at_most=100)
     ent_coef: float | Literal["auto"] = setting("auto", "The temperature, or learn it.", at_least=0)
@@ -53,9 +68,12 @@ class SACConfig(AgentConfig):
     layer_norm: bool = setting(False, "Put LayerNorm in the critics.")
     policy_delay: int = setting(1, "Critic updates for each of the actor's.", above=0)
     max_grad_norm: float | None = setting(None, "Gradients are scaled down to this norm.", above=0)
+    normalize_rewards: bool = setting(False, "Divide rewards by the return's running spread.")
     use_sde: bool = setting(False, "Explore with state-dependent noise (gSDE).")
     sde_sample_freq: int = setting(-1, "Steps between noise draws; -1 is train_freq.", at_least=-1)
     log_std_init: float = setting(-3.0, "The starting log std of gSDE's noise.")
+    use_expln: bool = setting(False, "Let gSDE's spread grow only logarithmically above 1.")
+    use_sde_at_warmup: bool = setting(False, "Explore with gSDE before learning_starts too.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,6 +81,8 @@ class SACConfig(AgentConfig):
             raise ConfigError(
                 f"n_target_critics cannot exceed n_critics, which is {self.n_critics}."
             )
+        if self.use_sde_at_warmup and not self.use_sde:
+            raise ConfigError("use_sde_at_warmup needs use_sde. Set that too, or leave it out.")
 
 
 def soft_target(batch: Transitions, next_q: Tensor, next_log_prob: Tensor, alpha: Tensor) -> Tensor:
@@ -91,21 +111,22 @@ def temperature_loss(
 
 
 class SAC(Agent[SACConfig, Policy[Actor]]):
-    """Off-policy learning for bounded Box actions."""
+    """Off-policy learning for bounded Box actions, or dicts and tuples of them."""
 
     def build(self, networks: Mapping[str, nn.Module]) -> None:
         config, space, members = self.config, self.observation_space, self.ensemble_size()
         actions = ActionMap(self.action_space)
         if not (actions.continuous and actions.bounded):
             raise ConfigError(
-                f"{type(self).__name__} needs a Box of actions with finite bounds, not "
+                f"{type(self).__name__} needs actions that are numbers with finite bounds, not "
                 f"{self.action_space}. Use PPO, or convert them with transforms.MapAction."
             )
         if config.buffer_size < self.num_envs:
             raise ConfigError(
                 f"buffer_size cannot hold one step of {self.num_envs} envs. Raise it."
             )
-        widths = (config.n_critics + 1) * members * sum(config.net_arch)
+        hidden = config.net_arch if config.critic_net_arch is None else config.critic_net_arch
+        widths = members * (config.n_critics * sum(hidden) + sum(config.net_arch))
         self.require_memory(
             config.batch_size * (16 * widths + 4 * space_nbytes(space)),
             f"An update on {config.batch_size:,} transitions",
@@ -113,23 +134,25 @@ class SAC(Agent[SACConfig, Policy[Actor]]):
         )
         if networks.get("actor") is networks.get("critic", object()):
             raise ConfigError("The actor and the critic learn apart, so give each its own network.")
+        channels = config.image_channels
         actor = Actor(
-            Encoder(space, config.actor_keys, networks.get("actor")),
+            Encoder(space, config.actor_keys, networks.get("actor"), image_channels=channels),
             self.action_space,
             config.net_arch,
             activation=config.activation,
             squash=True,
             log_std_init=config.log_std_init if config.use_sde else 0.0,
             sde_slots=self.num_envs if config.use_sde else None,
+            sde_expln=config.use_expln,
             members=members,
         )
         self.policy = Policy(
             space, self.action_space, actor, normalize_observations=config.normalize_observations
         )
         self.critics = Critics(
-            Encoder(space, config.critic_keys, networks.get("critic")),
+            Encoder(space, config.critic_keys, networks.get("critic"), image_channels=channels),
             actions.size,
-            config.net_arch,
+            hidden,
             members=members * config.n_critics,
             activation=config.activation,
             layer_norm=config.layer_norm,
@@ -151,35 +174,60 @@ class SAC(Agent[SACConfig, Policy[Actor]]):
             extras=self.replay_extras(),
             device=self.device,
         )
-        self.updates = 0
+        if config.normalize_rewards:
+            self._reward_normalizer = RewardNormalizer(self.num_envs, config.gamma)
+        self.updates = self._noise_clock = 0
         self._act, self._update = self.compiled(self._explore), self.compiled(self._minimize)
 
     def iterate(self) -> dict[str, Tensor]:
-        config, clock = self.config, itertools.count()
-        warming_up = self.steps < config.learning_starts
-
-        def policy(obs: Tree) -> Act:
-            self.policy.actor.resample_noise_at(next(clock), config.sde_sample_freq)
-            if warming_up:
-                return self._as_act(
-                    2 * torch.rand(self.num_envs, self.policy.to_env.size, device=self.device) - 1
-                )
-            return self._act(obs)
-
-        rollout = self.collect(config.train_freq, policy)
-        self.replay.add(rollout, rollout.extras["action"])
-        self.policy.normalizer.update(rollout.obs, ~rollout.info["diverged"])
+        config, episodic = self.config, self.config.train_freq_unit == "episode"
+        if episodic or self._noise_period() <= config.train_freq:  # a longer one runs on
+            self._noise_clock = 0
+        steps = self._play_episodes() if episodic else self._play(config.train_freq).reward.numel()
         if self.steps <= config.learning_starts:
             return {}
         for optimizer in (self.actor_optimizer, self.critic_optimizer):
             optimizer.lr.fill_(self.scheduled_rate())
         metrics: dict[str, Tensor] = {}
-        for _ in range(
-            config.gradient_steps if config.gradient_steps >= 0 else rollout.reward.numel()
-        ):
-            metrics |= self._update(self.updates % config.policy_delay == 0)
+        for _ in range(config.gradient_steps if config.gradient_steps >= 0 else steps):
+            metrics |= self._update(
+                self.updates % config.policy_delay == 0,
+                self.updates % config.target_update_interval == 0,
+            )
             self.updates += 1
         return metrics
+
+    def _play(self, steps: int) -> Rollout:
+        """Take so many steps in each slot, and store them."""
+        config, period = self.config, self._noise_period()
+        at_random = self.steps < config.learning_starts and not config.use_sde_at_warmup
+
+        def policy(obs: Tree) -> Act:
+            self.policy.actor.resample_noise_at(self._noise_clock, period)
+            self._noise_clock += 1
+            if at_random:
+                size = self.policy.to_env.size
+                return self._as_act(2 * torch.rand(self.num_envs, size, device=self.device) - 1)
+            return self._act(obs)
+
+        rollout = self.collect(steps, policy)
+        self.replay.add(rollout, rollout.extras["action"])
+        self.policy.normalizer.update(rollout.obs, ~rollout.info["diverged"])
+        if config.normalize_rewards:
+            self._reward_normalizer.update(rollout)
+        return rollout
+
+    def _play_episodes(self) -> int:
+        """Play until `train_freq` episodes a slot have ended, or else for a whole buffer of steps.
+        Returns the steps."""
+        steps, ended = 0, 0.0
+        while ended < self.config.train_freq * self.num_envs and steps < self.config.buffer_size:
+            ended += float(mean_over_ranks(self._play(1).done.sum().float()))
+            steps += self.num_envs
+        return steps
+
+    def _noise_period(self) -> int:
+        return self.config.sde_sample_freq if self.config.use_sde else -1
 
     def _explore(self, obs: Tree) -> Act:
         return self._as_act(self.exploratory_action(self.policy.normalizer(obs)))
@@ -187,10 +235,12 @@ class SAC(Agent[SACConfig, Policy[Actor]]):
     def _as_act(self, action: Tensor) -> Act:
         return Act(self.policy.to_env(action), {"action": action, **self.draw_extras()})
 
-    def _minimize(self, with_actor: bool) -> dict[str, Tensor]:
+    def _minimize(self, with_actor: bool, with_targets: bool) -> dict[str, Tensor]:
         """One update, from the draw of its batch to the move of the targets."""
         config, actor, members = self.config, self.policy.actor, len(self.log_alpha)
         batch = self.replay.sample(config.batch_size)
+        if config.normalize_rewards:
+            batch.reward = self._reward_normalizer(batch.reward)
         batch.reward = batch.reward * config.reward_scale
         obs, next_obs = self.policy.normalizer(batch.obs), self.policy.normalizer(batch.next_obs)
         alpha = self.log_alpha.detach().exp()
@@ -224,7 +274,8 @@ class SAC(Agent[SACConfig, Policy[Actor]]):
                 loss + temperature_loss(self.log_alpha, log_prob, entropy, weight)
             )
             metrics |= {"actor_loss": loss / members, "entropy": -log_prob.mean()}
-        soft_update(self.target_critics, self.critics, config.tau)
+        if with_targets:
+            soft_update(self.target_critics, self.critics, config.tau)
         return {name: value.detach() for name, value in metrics.items()}
 
     # What a subclass overrides to make an ensemble, as `Sunrise` does.

@@ -66,10 +66,10 @@ class SHAC(Agent[SHACConfig, Policy[Actor]]):
             )
 
     def build(self, networks: Mapping[str, nn.Module]) -> None:
-        config, space = self.config, self.observation_space
+        config, space, channels = self.config, self.observation_space, self.config.image_channels
         betas, clip = (config.adam_beta1, config.adam_beta2), config.max_grad_norm
         actor = Actor(
-            Encoder(space, config.actor_keys, networks.get("actor")),
+            Encoder(space, config.actor_keys, networks.get("actor"), image_channels=channels),
             self.action_space,
             config.net_arch,
             activation=config.activation,
@@ -84,10 +84,11 @@ class SHAC(Agent[SHACConfig, Policy[Actor]]):
             actor.parameters(), config.learning_rate, betas=betas, max_grad_norm=clip
         )
         if config.use_critic:
-            encoder = Encoder(space, config.critic_keys, networks.get("critic"))
-            body = mlp(
-                encoder.features, config.net_arch, 1, activation=config.activation, layer_norm=True
+            encoder = Encoder(
+                space, config.critic_keys, networks.get("critic"), image_channels=channels
             )
+            hidden = config.net_arch if config.critic_net_arch is None else config.critic_net_arch
+            body = mlp(encoder.features, hidden, 1, activation=config.activation, layer_norm=True)
             self.critic = nn.Sequential(encoder, body, nn.Flatten(0))
             self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
             self.critic_optimizer = Adam(

@@ -1,5 +1,6 @@
 """What each command does."""
 
+import collections
 import json as json_format
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,7 @@ from surefoot.algorithms import SHIPPED
 from surefoot.cli.doctor import doctor
 from surefoot.cli.flags import read_env_kwargs
 from surefoot.core import ranks
-from surefoot.core.errors import ConfigError
+from surefoot.core.errors import ConfigError, notify
 from surefoot.core.settings import whole_number
 from surefoot.deploy.export import export
 from surefoot.deploy.video import record_video
@@ -98,10 +99,16 @@ def plot(runs: list[str], out: str, metric: str, x: str) -> None:
 def list_tasks(pattern: str) -> None:
     print(f"Algorithms: {', '.join(SHIPPED)}\n")
     print(f"{'Task':<44}{'Engines':<27}Recipes")
-    for name, engines in catalog.tasks().items():
-        if pattern.lower() in name.lower():
+    hidden = collections.defaultdict[str, list[str]](list)
+    for name, (engines, lacks) in catalog.entries().items():
+        if pattern.lower() in name.lower() and lacks:
+            hidden[lacks].append(name)
+        elif pattern.lower() in name.lower():
             tuned = [algorithm for algorithm, known in tables.recipes().items() if name in known]
             print(f"{name:<44}{', '.join(engines):<27}{', '.join(tuned)}".rstrip())
+    for lacks, names in hidden.items():
+        more = f" and {len(names) - 1} more" if names[1:] else ""
+        notify(f"not listed, as they cannot start here: {names[0]}{more}. {lacks.rstrip('.')}.")
 
 
 def _open(

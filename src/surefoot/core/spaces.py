@@ -5,19 +5,30 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from numpy.typing import DTypeLike
 
 from surefoot.core import tree
 from surefoot.core.errors import ConfigError
 from surefoot.core.memory import require_memory
 from surefoot.core.tree import Tree
 
+Leaf = Box | Discrete | MultiDiscrete | MultiBinary
+
 _WIDER = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}  # PyTorch barely has these
 
 
-def tensor_dtype(dtype: Any) -> np.dtype:
+def tensor_dtype(dtype: DTypeLike | None) -> np.dtype:
     """The type in which values of `dtype` reach the user."""
     dtype = np.dtype(dtype)
     return np.dtype(np.float32 if dtype.kind == "f" else _WIDER.get(dtype.name, dtype))
+
+
+def as_tensor_type(values: np.ndarray) -> np.ndarray:
+    """An array in that type. What is too large for it becomes its largest value, or infinity."""
+    if values.dtype == np.uint64:
+        values = values.clip(max=np.iinfo(np.int64).max)
+    with np.errstate(over="ignore"):
+        return np.asarray(values, tensor_dtype(values.dtype))
 
 
 def as_tree(space: Space) -> Tree:
@@ -26,13 +37,25 @@ def as_tree(space: Space) -> Tree:
         return {key: as_tree(child) for key, child in space.spaces.items()}
     if isinstance(space, Tuple):
         return tuple(as_tree(child) for child in space.spaces)
-    if isinstance(space, (Box, Discrete, MultiDiscrete, MultiBinary)):
+    if isinstance(space, Leaf):
         return space
     raise ConfigError(
         f"The space {space} has no fixed shape, so it cannot be a tensor. Pass a factory that "
         "wraps the env to use only Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple "
         "(see gymnasium.wrappers.FilterObservation)."
     )
+
+
+def by_path(space: Space) -> dict[str, Leaf]:
+    """The leaf spaces by path, such as `"camera/left"`."""
+    layout = as_tree(space)
+    leaves = tree.paths(layout)
+    if len(leaves) < len(tree.leaves(layout)):
+        raise ConfigError(
+            f"Two entries of {space} have the same path, once their keys are joined by '/'. "
+            "Rename one of them."
+        )
+    return leaves
 
 
 def from_tree(spaces: Tree) -> Space:
@@ -48,11 +71,10 @@ def as_delivered(space: Space) -> Space:
     """An observation space with the types that its tensors have."""
 
     def convert(leaf: Space) -> Space:
-        dtype: Any = tensor_dtype(leaf.dtype)
-        if not isinstance(leaf, Box) or leaf.dtype == dtype:
+        if not isinstance(leaf, Box) or leaf.dtype == tensor_dtype(leaf.dtype):
             return leaf
-        with np.errstate(over="ignore"):
-            return Box(leaf.low.astype(dtype), leaf.high.astype(dtype), dtype=dtype)
+        low, high = as_tensor_type(leaf.low), as_tensor_type(leaf.high)
+        return Box(low, high, dtype=low.dtype.type)
 
     return from_tree(tree.map(convert, as_tree(space)))
 
@@ -81,8 +103,8 @@ def space_nbytes(space: Space) -> int:
     return sum(leaf.nbytes for leaf in tree.leaves(zeros(space, 1)))
 
 
-def integer_range(leaf: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest and highest values of a leaf space that holds integers."""
+def integer_range(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and highest values of a leaf space."""
     if isinstance(leaf, Box):
         return leaf.low, leaf.high
     if isinstance(leaf, MultiBinary):
@@ -91,11 +113,11 @@ def integer_range(leaf: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(leaf.start), np.asarray(leaf.start + (count - 1))
 
 
-def one_hot_code(leaf: Any) -> tuple[np.ndarray, np.ndarray]:
+def one_hot_code(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
     """For a discrete leaf: feature i says whether its entry `source[i]` holds `value[i]`."""
     low, high = (bound.ravel().astype(np.int64) for bound in integer_range(leaf))
     require_memory(64 * int((high - low + 1).sum()), f"A one-hot code of {leaf}", "Use a Box.")
-    value = np.concatenate([np.arange(a, b + 1) for a, b in zip(low, high, strict=True)])
+    value = np.concatenate([a + np.arange(b - a + 1) for a, b in zip(low, high, strict=True)])
     return np.repeat(np.arange(len(low)), high - low + 1), value
 
 

@@ -14,19 +14,23 @@ from surefoot.core.errors import ConfigError, hushed, require
 from surefoot.core.files import replacing
 from surefoot.core.tree import Tree
 from surefoot.nn.encoder import subspace
+from surefoot.nn.policy import Policy
 
 
 def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
     """Write the deterministic policy, with its normalisation and scaling, for any batch size.
 
     A path that ends in `.onnx` gets ONNX, with the output `action` and the input `obs`, or one
-    input for each entry that the actor sees, named by its path (`obs.action` for `action`). A path
-    that ends in `.pt2` gets a `torch.export` program that takes the observation, or those entries.
+    input for each entry that the actor sees, named by its path (`obs.action` for `action`). A dict
+    or tuple action has one output for each entry, named `action.PATH`. A path that ends in `.pt2`
+    gets a `torch.export` program that takes the observation, or those entries.
     """
     path = Path(path)
     if path.suffix not in (".onnx", ".pt2"):
         raise ConfigError(f"{path} names no format. End it in .onnx, or in .pt2 for torch.export.")
     policy = copy.deepcopy(agent.policy).to(host.CPU).eval().requires_grad_(False)
+    if isinstance(policy, Policy):
+        policy.register_forward_hook(lambda module, _, action: module.to_env.in_own_types(action))
     space = subspace(agent.observation_space, agent.config.actor_keys)
     obs = host.move(spaces.zeros(space, 2), host.CPU)
     batch = torch.export.Dim("batch")
@@ -39,12 +43,12 @@ def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
                 )
         else:
             require("onnxscript", "onnx")
-            inputs = tree.paths(obs)
+            inputs, outputs = tree.paths(obs), spaces.by_path(agent.action_space)
             program = torch.onnx.export(
                 _Positional(policy, obs).eval(),
                 (list(inputs.values()),),
                 input_names=[{"": "obs", "action": "obs.action"}.get(x, x) for x in inputs],
-                output_names=["action"],
+                output_names=[f"action.{x}" if x else "action" for x in outputs],
                 dynamic_shapes=([{0: batch} for _ in inputs],),
                 verbose=False,
             )
@@ -58,5 +62,5 @@ class _Positional(nn.Module):
         super().__init__()
         self.policy, self.like = policy, tree.map(lambda _: 0, like)
 
-    def forward(self, leaves: list[Tensor]) -> Tensor:
-        return self.policy(tree.unflatten(self.like, leaves))
+    def forward(self, leaves: list[Tensor]) -> list[Tensor]:
+        return tree.leaves(self.policy(tree.unflatten(self.like, leaves)))

@@ -56,6 +56,12 @@ def _as_array(action: Any) -> np.ndarray:
     )
 
 
+def _widened(space: Box, values: np.ndarray) -> np.ndarray:
+    """float32 actions for a float64 Box. A bound that float32 has rounded outward comes back."""
+    within = values.clip(space.low, space.high)
+    return np.where(within.astype(values.dtype) == values, within, values)
+
+
 def checked(space: Any, action: Any) -> np.ndarray:
     """A private host copy of one batched leaf, in the space's type, with its values checked."""
     values = to_host(action)
@@ -64,7 +70,8 @@ def checked(space: Any, action: Any) -> np.ndarray:
     if isinstance(space, Box) and space.dtype.kind == "f":
         if values.dtype != space.dtype:
             with np.errstate(over="ignore"):
-                values = values.astype(space.dtype)
+                wider = values.dtype == np.float32 and space.dtype == np.float64
+                values = _widened(space, values) if wider else values.astype(space.dtype)
         finite = np.isfinite(values)
         if not NUMPY.surely(finite):
             raise ActionError(NON_FINITE.format(slot=np.argwhere(~finite)[0, 0]))

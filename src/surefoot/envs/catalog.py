@@ -2,9 +2,11 @@
 
 import contextlib
 import importlib
+from typing import NamedTuple
 
 import gymnasium as gym
 
+from surefoot.bridge.jax_setup import installed
 from surefoot.core.errors import ConfigError, DependencyError, suggest
 from surefoot.engines.table import Kind, running
 from surefoot.envs import gymnasium_ids, jax_names
@@ -14,22 +16,34 @@ from surefoot.tasks.task import Task
 _SHIPPED = {"surefoot/Barkour": "surefoot.robots.barkour:Barkour"}
 
 
+class Entry(NamedTuple):
+    engines: tuple[str, ...]
+    lacks: str | None
+    """What keeps it from starting on this machine, if anything."""
+
+
 def tasks() -> dict[str, tuple[str, ...]]:
-    """Each name that `make` takes, with its engines."""
+    """Each name that `make` can start here, with its engines."""
+    return {name: entry.engines for name, entry in entries().items() if not entry.lacks}
+
+
+def entries() -> dict[str, Entry]:
+    """Each name that the installed packages know, in its newest version."""
+    # The shipped robot's model comes with MJX.
+    no_mjx = None if installed("mujoco-mjx") else 'MJX is not installed: pip install ".[jax]"'
+    found = dict.fromkeys(_SHIPPED, Entry(_engines(Kind.TASK), no_mjx))
     gymnasium_ids.register_robotics()
-    found: dict[str, tuple[str, ...]] = {}
     newest = {(spec.namespace, spec.name): spec for spec in sorted(gym.registry.values(), key=_age)}
     for spec in sorted(newest.values(), key=lambda spec: spec.id):
         if spec.namespace not in ("phys2d", "tabular") and not spec.id.startswith("GymV2"):
-            found[spec.id] = _engines(
-                Kind.GYMNASIUM if gymnasium_v5.obstacle(spec, {}) else Kind.V5
-            )
+            kind = Kind.GYMNASIUM if gymnasium_v5.obstacle(spec, {}) else Kind.V5
+            found[spec.id] = Entry(_engines(kind), gymnasium_ids.lacks(spec))
     for family in ("brax", "playground"):
         with contextlib.suppress(DependencyError):
-            found |= {
-                f"{family}/{name}": _engines(Kind.JAX_ENV) for name in jax_names.names(family)
-            }
-    return dict.fromkeys(_SHIPPED, _engines(Kind.TASK)) | found
+            for name in jax_names.names(family):
+                lacks = jax_names.lacks(family, name)
+                found[f"{family}/{name}"] = Entry(_engines(Kind.JAX_ENV), lacks)
+    return found
 
 
 def shipped_task(name: str) -> type[Task]:

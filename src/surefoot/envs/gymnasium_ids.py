@@ -13,6 +13,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from surefoot.core.errors import ConfigError, DependencyError, brief, suggest
+from surefoot.envs import upstream
 
 
 def find(name: str) -> EnvSpec:
@@ -41,12 +42,26 @@ def register_robotics() -> bool:
     return True
 
 
+def lacks(spec: EnvSpec) -> str | None:
+    """Why the code of an env cannot be imported here, if it cannot."""
+    try:
+        if isinstance(spec.entry_point, str):
+            with contextlib.redirect_stdout(io.StringIO()):  # pygame says hello
+                load_env_creator(spec.entry_point)
+    except (gym.error.DependencyNotInstalled, ImportError) as error:
+        return " ".join(str(error).split())
+    return None
+
+
 def build(spec: EnvSpec, env_kwargs: Mapping[str, Any]) -> gym.Env:
     """One env. The step limit and the order of calls are ours to enforce."""
     bare = dataclasses.replace(spec, order_enforce=False, disable_env_checker=True)
     stock = str(spec.entry_point).startswith("gymnasium.envs.mujoco") and not (
         "xml_file" in env_kwargs or "xml_file" in spec.kwargs
     )
+    if str(spec.entry_point).startswith("gymnasium_robotics."):
+        register_robotics()  # quietly, which a worker has yet to do
+        upstream.mend_robotics()
     try:
         with _silent_mujoco() if stock else contextlib.nullcontext():
             return gym.make(bare, max_episode_steps=-1, **env_kwargs)

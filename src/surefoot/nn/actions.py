@@ -5,54 +5,150 @@ import math
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box, Dict, MultiBinary, Tuple
 from torch import Tensor, nn
 
-from surefoot.core import spaces
+from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError
+from surefoot.core.tree import Tree
 
-_UNBOUNDED = 1e30  # some envs write float32's largest value for infinity
+_NO_FLOAT_BOUND = 1e30  # some envs write float32's largest value for infinity
+_NO_INTEGER_SPAN = 2**31 - 1  # and Gymnasium writes an integer type's
 
 
 class ActionMap(nn.Module):
-    """Turns flat actions `[..., size]` into the env's shape and units.
+    """Turns flat actions `[..., size]` into the env's structure, shapes and units.
 
-    For a Box, ±1 become the bounds and the result is clipped to them. A dimension that lacks a
-    bound is not scaled. For discrete spaces, indices from 0 are shifted to the space's `start`.
+    A flat action holds real numbers, then choices, then bits:
+
+    - A Box of floats or integers takes real numbers. ±1 become its bounds, and the result is
+      clipped to them. A dimension that lacks a bound is not scaled. Integers are rounded, and
+      each gets an equal share of the range.
+    - Discrete and MultiDiscrete take choices: indices from 0, which are shifted to `start`.
+    - MultiBinary and a Box of bools take bits.
+
+    The results are float32 or int64.
     """
 
     low: Tensor
     high: Tensor
     center: Tensor
     radius: Tensor
+    _origin: Tensor
 
     def __init__(self, space: Space) -> None:
         super().__init__()
-        self.continuous = isinstance(space, Box) and np.issubdtype(space.dtype, np.floating)
-        if not (self.continuous or isinstance(space, (Discrete, MultiDiscrete, MultiBinary))):
-            raise ConfigError(
-                f"Agents act in a float Box, Discrete, MultiDiscrete or MultiBinary, not {space}. "
-                "Convert it with transforms.MapAction(env, fn, space=...)."
-            )
         self.shape = tuple(space.shape or ())
-        self.size = math.prod(self.shape)
-        low, high = (bound.ravel().astype(np.float64) for bound in spaces.integer_range(space))
-        bounded = (low > -_UNBOUNDED) & (high < _UNBOUNDED)
-        self.bounded = bool(bounded.all())
+        self.reals, self.bits, self.bounded = 0, 0, True
+        self.choices: list[int] = []
+        """The number of options in each choice."""
+        self._parts: nn.ModuleList | None = None
+        self._exact_bounds: list[np.ndarray] = []
+        """Kept only if no float32 lies between them, as between 0.1 and 0.1."""
+        if isinstance(space, (Dict, Tuple)):
+            self._join(space)
+        else:
+            self._describe(spaces.as_tree(space))
+        self.size = self.reals + len(self.choices) + self.bits
+        self.continuous = self.size == self.reals
+
+    def forward(self, action: Tensor) -> Tree:
+        if self._parts is not None:
+            pieces = zip(self._parts, action.split(self._sizes, -1), strict=True)
+            mapped = [part(piece) for part, piece in pieces]
+            return tree.map(mapped.__getitem__, self._places)
+        if not self.continuous:
+            action = action.long() + self.low
+            if self._fixed_bits:
+                action = torch.minimum(action, self.high)
+        else:
+            action = torch.addcmul(self.center, action, self.radius).clamp(self.low, self.high)
+            if self._rounds:
+                action = action.floor().long() + self._origin
+        return action.reshape(action.shape[:-1] + self.shape)
+
+    def in_own_types(self, action: Tree) -> Tree:
+        """What `forward` gave, in the space's own types wherever `contains` asks for those."""
+        if self._parts is not None:
+            parts = list(self._parts)
+            return tree.map(lambda place, x: parts[place].in_own_types(x), self._places, action)  # type: ignore[operator]
+        if self._exact_bounds and action.is_cpu:  # no other device is given float64
+            return action.double().clamp(*map(torch.tensor, self._exact_bounds))
+        return action if self._own_type is None else action.to(self._own_type)
+
+    def _join(self, space: Space) -> None:
+        """Lay the leaves side by side: by kind, and then by path, so key order is of no account."""
+        parts = {path: ActionMap(leaf) for path, leaf in spaces.by_path(space).items()}
+        order = sorted(parts, key=lambda p: (bool(parts[p].bits), bool(parts[p].choices), p))
+        self._parts = nn.ModuleList(parts[path] for path in order)
+        self._sizes = [parts[path].size for path in order]
+        self._places = tree.unflatten(spaces.as_tree(space), map(order.index, parts))
+        for part in map(parts.__getitem__, order):
+            self.reals, self.bits = self.reals + part.reals, self.bits + part.bits
+            self.choices, self.bounded = self.choices + part.choices, self.bounded and part.bounded
+
+    def _describe(self, leaf: spaces.Leaf) -> None:
+        low, high = (bound.ravel() for bound in spaces.integer_range(leaf))
+        dtype = np.dtype(leaf.dtype)
+        self._rounds = dtype.kind != "f"
+        self._fixed_bits = dtype.kind == "b" and bool((low == high).any())
+        if dtype.kind == "f":
+            values = self._scale_floats(low, high)
+        elif (low > np.iinfo(np.int64).max).any():
+            raise ConfigError(
+                f"Actions of {leaf} do not fit in int64. Shift them with transforms.MapAction."
+            )
+        else:
+            low, high = (spaces.as_tensor_type(bound).astype(np.int64) for bound in (low, high))
+            if isinstance(leaf, MultiBinary) or dtype.kind == "b":
+                self.bits, values = len(low), _index_range(low, high)
+            elif isinstance(leaf, Box):
+                values = self._scale_integers(low, high)
+            else:
+                self.choices, values = (high - low + 1).tolist(), _index_range(low, high)
+        for name, value in values.items():
+            self.register_buffer(name, torch.tensor(spaces.as_tensor_type(value)), False)
+        given = np.int64 if self._rounds else np.float32
+        contained = isinstance(leaf, MultiBinary) or np.can_cast(given, dtype)
+        self._own_type: torch.dtype | None = None if contained else getattr(torch, dtype.name)
+
+    def _scale_floats(self, low: np.ndarray, high: np.ndarray) -> dict[str, np.ndarray]:
+        largest = np.finfo(np.float16).max if low.dtype == np.float16 else math.inf
+        low, high = low.astype(np.float64), high.astype(np.float64)
+        bounded = (low > -_NO_FLOAT_BOUND) & (high < _NO_FLOAT_BOUND)
+        self.reals, self.bounded = len(low), bool(bounded.all())
         start, end = np.where(bounded, low, -1), np.where(bounded, high, 1)
-        values = {
-            "low": low,
-            "high": high,
+        floor, ceiling = _within(low.clip(min=-largest), high.clip(max=largest))
+        if (empty := floor > ceiling).any():
+            self._exact_bounds = [low.reshape(self.shape), high.reshape(self.shape)]
+        return {
+            "low": np.where(empty, low, floor),
+            "high": np.where(empty, low, ceiling),
             "center": (start + end) / 2,
             "radius": (end - start) / 2,
         }
-        dtype = torch.float32 if self.continuous else torch.int64
-        for name, value in values.items():
-            self.register_buffer(name, torch.tensor(value).to(dtype), persistent=False)
 
-    def forward(self, action: Tensor) -> Tensor:
-        if self.continuous:
-            action = torch.addcmul(self.center, action, self.radius).clamp(self.low, self.high)
-        else:
-            action = action.long() + self.low
-        return action.reshape(action.shape[:-1] + self.shape)
+    def _scale_integers(self, low: np.ndarray, high: np.ndarray) -> dict[str, np.ndarray]:
+        """In steps from an origin, since float32 cannot tell large integers apart."""
+        bounded = high.astype(object) - low < _NO_INTEGER_SPAN
+        self.reals, self.bounded = len(low), bool(bounded.all())
+        origin = np.where(bounded, low, np.clip(0, low, high))
+        below, above = ((x - origin).clip(-(2**52), 2**52).astype(float) for x in (low, high))
+        below, above = _within(below, above)
+        center = np.where(bounded, (above + 1) / 2, 0.5)
+        radius = np.where(bounded, center, 1.0)
+        return {"low": below, "high": above, "center": center, "radius": radius, "_origin": origin}
+
+
+def _index_range(low: np.ndarray, high: np.ndarray) -> dict[str, np.ndarray]:
+    radius = (high - low) // 2
+    return {"low": low, "high": high, "center": low + radius, "radius": radius}
+
+
+def _within(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The float32 bounds nearest to these that do not lie outside them."""
+    floor, ceiling = spaces.as_tensor_type(low), spaces.as_tensor_type(high)
+    return (
+        np.where(floor < low, np.nextafter(floor, math.inf), floor),
+        np.where(ceiling > high, np.nextafter(ceiling, -math.inf), ceiling),
+    )

@@ -127,6 +127,26 @@ class Bernoulli(Distribution):
         return -self.log_prob(self.logits.sigmoid())
 
 
+class Joint(Distribution):
+    """Independent distributions, whose actions of `sizes` entries lie side by side as floats."""
+
+    def __init__(self, parts: Sequence[Distribution], sizes: Sequence[int]) -> None:
+        self.parts, self.sizes = parts, list(sizes)
+
+    def mode(self) -> Tensor:
+        return torch.cat([part.mode().float() for part in self.parts], -1)
+
+    def sample(self) -> Tensor:
+        return torch.cat([part.sample().float() for part in self.parts], -1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        pieces = zip(self.parts, action.split(self.sizes, -1), strict=True)
+        return torch.stack([part.log_prob(piece) for part, piece in pieces]).sum(0)
+
+    def entropy(self) -> Tensor:
+        return torch.stack([part.entropy() for part in self.parts]).sum(0)
+
+
 def _normal_log_prob(standardized: Tensor, log_std: Tensor) -> Tensor:
     return (-0.5 * standardized.square() - log_std - _HALF_LOG_2PI).sum(-1)
 

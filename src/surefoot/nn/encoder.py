@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +9,12 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from torch import Tensor, nn
 
+from surefoot.bridge import host
 from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError, brief, suggest
+from surefoot.core.settings import coerce
 from surefoot.core.tree import Tree
+from surefoot.nn.images import ImageChannels, ImageEncoder, is_image
 
 
 def subspace(space: Space, keys: Sequence[str] | None) -> Space:
@@ -30,10 +32,9 @@ def subspace(space: Space, keys: Sequence[str] | None) -> Space:
     return Dict({key: space[key] for key in keys})
 
 
-def is_image(leaf: Space) -> bool:
-    """A uint8 Box with at least two long axes."""
-    long_axes = sum(size >= 8 for size in leaf.shape or ())
-    return isinstance(leaf, Box) and leaf.dtype == np.uint8 and long_axes >= 2
+def is_normalized(leaf: Space) -> bool:
+    """Whether a `Normalizer` standardises this leaf."""
+    return isinstance(leaf, Box) and not is_image(leaf)
 
 
 class Encoder(nn.Module):
@@ -42,20 +43,28 @@ class Encoder(nn.Module):
     By default vectors are flattened, discrete values become one-hot, images go through a small
     convolutional network, and all are joined in the order of their paths. A `module` replaces all
     that: it takes the observation, or its chosen entries, and returns `[B, features]`.
+
+    `image_channels` says whether an image's channels come before its height and width or after
+    them. With `"auto"` they are last if the last axis is shorter than 8.
     """
 
     def __init__(
-        self, space: Space, keys: Sequence[str] | None = None, module: nn.Module | None = None
+        self,
+        space: Space,
+        keys: Sequence[str] | None = None,
+        module: nn.Module | None = None,
+        *,
+        image_channels: ImageChannels = "auto",
     ) -> None:
         super().__init__()
-        self.keys, self.module = keys, module
-        space = subspace(space, keys)
+        self.keys, self.module, self._space = keys, module, subspace(space, keys)
+        self._channels = coerce("image_channels", image_channels, ImageChannels)
         if module is not None:
-            self.features = _output_width(module, space)
+            self.features = self._measure(module)
             return
-        leaves = tree.paths(spaces.as_tree(space))
+        leaves = spaces.by_path(self._space)
         self.paths = sorted(leaves)
-        parts = [_part(leaves[path]) for path in self.paths]
+        parts = [_part(leaves[path], self._channels) for path in self.paths]
         self.parts = nn.ModuleList(parts)
         self.features = sum(part.features for part in parts)
 
@@ -68,11 +77,44 @@ class Encoder(nn.Module):
         features = [part(leaves[path]) for path, part in zip(self.paths, self.parts, strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, dim=1)
 
+    def _measure(self, module: nn.Module) -> int:
+        """The width of a module's output. It may take Boxes of integers normalised, or raw."""
+        if not isinstance(module, nn.Module):
+            raise ConfigError(f"networks holds nn.Module objects, not {type(module).__name__}.")
+        name, self._normalized = type(module).__name__, False
+        try:
+            try:
+                shape = _output_shape(module, self._example())
+            except (RuntimeError, TypeError):
+                self._normalized = True
+                shape = _output_shape(module, self._example())
+        except Exception as error:
+            raise ConfigError(
+                f"The network {name} fails on a batch from {self._space}: {brief(error)}. It must "
+                "take any number of rows, and so keep no recurrent state."
+            ) from error
+        if len(shape) != 2 or shape[0] != 2:
+            raise ConfigError(
+                f"The network {name} gave the shape {shape} for 2 observations. It must return "
+                "[batch, features]."
+            )
+        return shape[1]
+
+    def _example(self) -> Tree:
+        """Two observations, in the types that the module takes and on its device."""
+        device = next((x.device for x in (*self.parameters(), *self.buffers())), host.CPU)
+
+        def example(leaf: spaces.Leaf) -> Tensor:
+            rows = host.to_tensor(_nearest_to_zero(leaf), device)
+            return rows.float() if self._normalized and is_normalized(leaf) else rows
+
+        return tree.map(example, spaces.as_tree(self._space))
+
 
 class _Flat(nn.Module):
-    def __init__(self, leaf: Any) -> None:
+    def __init__(self, leaf: spaces.Leaf) -> None:
         super().__init__()
-        self.features = math.prod(leaf.shape)
+        self.features = math.prod(leaf.shape or ())
 
     def forward(self, x: Tensor) -> Tensor:
         return x.reshape(x.shape[0], self.features).float()
@@ -82,10 +124,10 @@ class _OneHot(nn.Module):
     source: Tensor
     value: Tensor
 
-    def __init__(self, leaf: Any) -> None:
+    def __init__(self, leaf: spaces.Leaf) -> None:
         super().__init__()
         source, value = spaces.one_hot_code(leaf)
-        self.features, self.width = len(value), math.prod(leaf.shape)
+        self.features, self.width = len(value), math.prod(leaf.shape or ())
         self.register_buffer("source", torch.tensor(source), persistent=False)
         self.register_buffer("value", torch.tensor(value), persistent=False)
 
@@ -93,61 +135,23 @@ class _OneHot(nn.Module):
         return (x.reshape(x.shape[0], self.width)[:, self.source] == self.value).float()
 
 
-class _Image(nn.Module):
-    """The network of Mnih et al. (2015), with smaller kernels for images under 36 pixels a side.
-
-    Channels are last if the last axis is shorter than 8, else first. Other axes, such as a stack
-    of frames, join the channels.
-    """
-
-    features = 256
-
-    def __init__(self, leaf: Any) -> None:
-        super().__init__()
-        self.channels_last = leaf.shape[-1] < 8
-        self.size = tuple(leaf.shape[-3:-1] if self.channels_last else leaf.shape[-2:])
-        self.channels = math.prod(leaf.shape) // math.prod(self.size)
-        self.scale = 1 / max(1, int(leaf.high.max()))
-        large = min(self.size) >= 36
-        shapes = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]
-        self.layers = nn.Sequential()
-        channels, size = self.channels, np.array(self.size)
-        for width, kernel, stride, padding in shapes if large else [(16, 3, 2, 1), (32, 3, 2, 1)]:
-            self.layers.extend([nn.Conv2d(channels, width, kernel, stride, padding), nn.ReLU()])
-            channels, size = width, (size + 2 * padding - kernel) // stride + 1
-        flat = channels * int(size.prod())
-        self.layers.extend([nn.Flatten(), nn.Linear(flat, self.features), nn.ReLU()])
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.movedim(-1, -3) if self.channels_last else x
-        return self.layers(x.reshape(x.shape[0], self.channels, *self.size).float() * self.scale)
-
-
-def _part(leaf: Space) -> _Flat | _OneHot | _Image:
+def _part(leaf: spaces.Leaf, channels: ImageChannels) -> _Flat | _OneHot | ImageEncoder:
     if isinstance(leaf, (Discrete, MultiDiscrete)):
         return _OneHot(leaf)
-    return _Image(leaf) if is_image(leaf) else _Flat(leaf)
+    return ImageEncoder(leaf, channels) if isinstance(leaf, Box) and is_image(leaf) else _Flat(leaf)
 
 
-def _output_width(module: nn.Module, space: Space) -> int:
-    if not isinstance(module, nn.Module):
-        raise ConfigError(f"networks holds nn.Module objects, not {type(module).__name__}.")
-    device = next((p.device for p in module.parameters()), "cpu")
-    sample = tree.map(lambda x: torch.tensor(x).to(device), spaces.zeros(space, 2))
+def _nearest_to_zero(leaf: spaces.Leaf) -> np.ndarray:
+    """Two rows of zeros. Integers stay within their space, since they may be indices."""
+    zeros = spaces.zeros(leaf, 2)
+    return zeros if zeros.dtype.kind == "f" else zeros.clip(*spaces.integer_range(leaf))
+
+
+@torch.no_grad()
+def _output_shape(module: nn.Module, batch: Tree) -> tuple[int, ...]:
     modes = [(part, part.training) for part in module.modules()]
     try:
-        with torch.no_grad():
-            shape = tuple(module.eval()(sample).shape)
-    except Exception as error:
-        raise ConfigError(
-            f"The network {type(module).__name__} fails on a batch from {space}: {brief(error)}"
-        ) from error
+        return tuple(module.eval()(batch).shape)
     finally:
         for part, training in modes:
             part.training = training
-    if len(shape) != 2 or shape[0] != 2:
-        raise ConfigError(
-            f"The network {type(module).__name__} gave the shape {shape} for 2 observations. It "
-            "must return [batch, features]."
-        )
-    return shape[1]

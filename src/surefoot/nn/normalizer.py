@@ -2,14 +2,13 @@
 
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from surefoot.core import spaces, tree
 from surefoot.core.records import Rollout
 from surefoot.core.tree import Tree
 from surefoot.nn.across_ranks import sum_over_ranks
-from surefoot.nn.encoder import is_image
+from surefoot.nn.encoder import is_normalized
 from surefoot.nn.scan import linear_scan
 
 CLIP = 10.0
@@ -30,10 +29,13 @@ class Moments(nn.Module):
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x if x.is_floating_point() else x.float()
         return ((x - self.mean) * torch.rsqrt(self.var + 1e-8)).clamp(-CLIP, CLIP)
 
     @torch.no_grad()
     def update(self, x: Tensor, valid: Tensor | None) -> None:
+        if not self.mean.numel():
+            return
         x = x.reshape(-1, *self.mean.shape).float()
         rows = x.new_ones(len(x), dtype=torch.bool) if valid is None else valid.reshape(-1)
         rows = rows.reshape(-1, *[1] * self.mean.ndim)
@@ -56,12 +58,10 @@ class Normalizer(nn.Module):
 
     def __init__(self, space: Space, enabled: bool = True) -> None:
         super().__init__()
-        leaves = tree.paths(spaces.as_tree(space)) if enabled else {}
-        chosen = [
-            p for p in sorted(leaves) if isinstance(leaves[p], Box) and not is_image(leaves[p])
-        ]
+        leaves = spaces.by_path(space) if enabled else {}
+        chosen = [path for path in sorted(leaves) if is_normalized(leaves[path])]
         self.index = {path: index for index, path in enumerate(chosen)}
-        self.moments = nn.ModuleList(Moments(leaves[path].shape) for path in chosen)
+        self.moments = nn.ModuleList(Moments(leaves[path].shape or ()) for path in chosen)
 
     def forward(self, obs: Tree) -> Tree:
         """Normalise an observation with any leading axes, or some entries of one."""

@@ -1,15 +1,15 @@
 """The actor, which gives a distribution, and the policy, which gives an env's actions."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Generic
 
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor, nn
 from typing_extensions import TypeVar
 
-from surefoot.core import spaces
+from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
 from surefoot.nn.actions import ActionMap
@@ -19,6 +19,7 @@ from surefoot.nn.distributions import (
     Categorical,
     Distribution,
     Gaussian,
+    Joint,
     SquashedGaussian,
 )
 from surefoot.nn.encoder import Encoder
@@ -31,12 +32,13 @@ class Actor(nn.Module):
 
     Args:
         encoder: Makes features of observations.
-        action_space: Chooses a Gaussian, a categorical or a Bernoulli distribution.
+        action_space: Chooses a Gaussian, a categorical or a Bernoulli distribution, or several.
         hidden: The sizes of the layers between the encoder and the output.
         squash: Pass the Gaussian through tanh and let its spread depend on the state, as in SAC.
         log_std_init: Where the spread starts, on average.
         log_std_min: The least that the spread can fall to.
         sde_slots: Explore with gSDE (arXiv 2005.05719), with a noise matrix for this many slots.
+        sde_expln: Let gSDE's sigma grow only logarithmically above 1.
         members: Be this many independent actors, whose distributions are `[members, B, A]`.
     """
 
@@ -53,21 +55,25 @@ class Actor(nn.Module):
         log_std_init: float = 0.0,
         log_std_min: float | None = None,
         sde_slots: int | None = None,
+        sde_expln: bool = False,
         members: int | None = None,
     ) -> None:
         super().__init__()
         self.encoder, self.squash, self.sde = encoder, squash, sde_slots is not None
-        self.continuous, self.log_std_min = isinstance(action_space, Box), log_std_min
-        self.sizes: list[int] | None = None
-        size = outputs = ActionMap(action_space).size
+        actions = ActionMap(action_space)
+        self.continuous, self.log_std_min = actions.continuous, log_std_min
+        self.sizes, self._expln = actions.choices or None, sde_expln
+        self._widths = [actions.reals, sum(actions.choices), actions.bits]
+        size, outputs = actions.reals, sum(self._widths)
         if not self.continuous and (squash or self.sde):
-            raise ConfigError(f"gSDE and tanh squashing need Box actions, not {action_space}.")
-        if log_std_min is not None and (self.sde or not self.continuous):
+            raise ConfigError(
+                f"gSDE and tanh squashing need Box actions of numbers, not {action_space}. Use "
+                "PPO without use_sde, or convert them with transforms.MapAction."
+            )
+        if log_std_min is not None and (self.sde or not size):
             raise ConfigError("log_std_min needs Box actions without gSDE. Leave it out.")
-        if not self.continuous and not isinstance(action_space, MultiBinary):
-            low, high = spaces.integer_range(action_space)
-            self.sizes = [int(count) + 1 for count in (high - low).ravel()]
-            outputs = sum(self.sizes)
+        if sde_expln and not self.sde:
+            raise ConfigError("use_expln shapes gSDE's noise. Set use_sde, or leave it out.")
         width = hidden[-1] if hidden else encoder.features
         ensemble = () if members is None else (members,)
         self.body = mlp(encoder.features, hidden, activation=activation, members=members)
@@ -77,30 +83,30 @@ class Actor(nn.Module):
             self.register_buffer("noise", torch.randn(*ensemble, sde_slots, width, size))
         elif squash:
             self.head.get_parameter("bias").data[..., size:] += log_std_init
-        elif self.continuous:
+        elif size:
             shape = (size,) if members is None else (members, 1, size)
             self.log_std = nn.Parameter(torch.full(shape, float(log_std_init)))
 
     def forward(self, obs: Tree) -> Distribution:
         features = self.body(self.encoder(obs))
         output = self.head(features)
-        if not self.continuous:
+        if self.continuous:
+            return self._real(output, features)
+        reals, choices, bits = self._widths
+        if not (reals or (choices and bits)):
             return Bernoulli(output) if self.sizes is None else Categorical(output, self.sizes)
-        if self.sde:
-            mean = self._sde_mean(output)
-            log_std = self._sde_log_std(features if self.squash else features.detach())
-        else:
-            mean, log_std = output.chunk(2, -1) if self.squash else (output, self.log_std)
-        if self.log_std_min is not None:
-            log_std = log_std.clamp(min=self.log_std_min)
-        return SquashedGaussian(mean, log_std) if self.squash else Gaussian(mean, log_std)
+        mean, choice_logits, bit_logits = output.split(self._widths, -1)
+        parts = [(self._real(mean, features), reals)] if reals else []
+        parts += [(Categorical(choice_logits, self.sizes), len(self.sizes))] if self.sizes else []
+        parts += [(Bernoulli(bit_logits), bits)] if bits else []
+        return Joint([part for part, _ in parts], [size for _, size in parts])
 
     def explore(self, obs: Tree) -> Tensor:
         """A random action for each slot of the training env, with gSDE's noise if that is on."""
         if not self.sde:
             return self(obs).sample()
         features = self.body(self.encoder(obs))
-        matrices = self.noise * self.log_std.clamp(*LOG_STD_RANGE).exp().unsqueeze(-3)
+        matrices = self.noise * self._log_sigma().exp().unsqueeze(-3)
         action = self._sde_mean(self.head(features)) + (features.unsqueeze(-1) * matrices).sum(-2)
         return action.tanh() if self.squash else action
 
@@ -114,13 +120,30 @@ class Actor(nn.Module):
         if step == 0 or (period > 0 and step % period == 0):
             self.resample_noise()
 
+    def _real(self, output: Tensor, features: Tensor) -> Distribution:
+        if self.sde:
+            mean = self._sde_mean(output)
+            log_std = self._sde_log_std(features if self.squash else features.detach())
+        else:
+            mean, log_std = output.chunk(2, -1) if self.squash else (output, self.log_std)
+        if self.log_std_min is not None:
+            log_std = log_std.clamp(min=self.log_std_min)
+        return SquashedGaussian(mean, log_std) if self.squash else Gaussian(mean, log_std)
+
+    def _log_sigma(self) -> Tensor:
+        """The log of gSDE's sigma. With expln, sigma is 1 + log(1 + x) where x is above 0."""
+        x: Tensor = self.log_std
+        if self._expln:
+            x = torch.where(x > 0, x.clamp(min=0).log1p().log1p(), x)
+        return x.clamp(*LOG_STD_RANGE)
+
     def _sde_mean(self, output: Tensor) -> Tensor:
         return output.clamp(-2, 2) if self.squash else output
 
     def _sde_log_std(self, features: Tensor) -> Tensor:
         """The variance is features² times sigma², with bounds that keep it finite and positive."""
         squares = features.clamp(-1e12, 1e12).square()
-        variance = squares @ (2 * self.log_std.clamp(*LOG_STD_RANGE)).exp()
+        variance = squares @ (2 * self._log_sigma()).exp()
         return 0.5 * (variance + 1e-6).log()
 
 
@@ -131,7 +154,8 @@ class Policy(nn.Module, Generic[ActorT]):
     """From an env's observations to actions in the env's units.
 
     `actor` takes normalised observations, and returns a `Distribution` or flat actions in ±1.
-    If it is an ensemble, the policy's action is the mean of its members'.
+    If it is an ensemble, the policy's action is the mean of its members'. Observations may
+    have any leading axes, such as a rollout's `[T, N]`: the actor is given them as one batch.
     """
 
     def __init__(
@@ -146,9 +170,28 @@ class Policy(nn.Module, Generic[ActorT]):
         self.normalizer = Normalizer(observation_space, normalize_observations)
         self.actor = actor
         self.to_env = ActionMap(action_space)
+        self._shapes = {
+            p: leaf.shape or () for p, leaf in spaces.by_path(observation_space).items()
+        }
 
-    def forward(self, obs: Tree, deterministic: bool = True) -> Tensor:
+    def forward(self, obs: Tree, deterministic: bool = True) -> Tree:
+        axes = self._leading_axes(obs)
+        if axes is None or len(axes) == 1:
+            return self.to_env(self._flat_action(obs, deterministic))
+        rows = tree.map(lambda x: x.reshape(math.prod(axes), *x.shape[len(axes) :]), obs)
+        action = self._flat_action(rows, deterministic)
+        return self.to_env(action.reshape(*axes, action.shape[-1]))
+
+    def _leading_axes(self, obs: Tree) -> torch.Size | None:
+        """The axes before the space's own. None if `obs` does not have the space's shapes."""
+        for path, leaf in tree.paths(obs).items():
+            if (shape := self._shapes.get(path)) is not None:
+                split = leaf.ndim - len(shape)
+                return leaf.shape[:split] if split >= 0 and leaf.shape[split:] == shape else None
+        return None
+
+    def _flat_action(self, obs: Tree, deterministic: bool) -> Tensor:
         action = self.actor(self.normalizer(obs))
         if isinstance(action, Distribution):
             action = action.mode() if deterministic else action.sample()
-        return self.to_env(action.mean(0) if action.ndim == 3 else action)
+        return action.mean(0) if action.ndim == 3 else action

@@ -71,7 +71,8 @@ def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
         merged[key] = settings.coerce(key, merged.get(key), int | None)
     if merged["workers"] and "engine" in merged and "env_seed" in given:
         merged["engine"] = table.with_workers(merged["engine"])
-    if merged.get("lr_schedule") == "linear" and merged.get("schedule_steps") in (None, "none"):
+    schedules = (merged.get("lr_schedule"), merged.get("clip_schedule"))
+    if "linear" in schedules and merged.get("schedule_steps") in (None, "none"):
         merged["schedule_steps"] = merged["steps"]
     return merged
 

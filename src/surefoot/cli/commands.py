@@ -105,7 +105,7 @@ def list_tasks(pattern: str) -> None:
             hidden[lacks].append(name)
         elif pattern.lower() in name.lower():
             tuned = [algorithm for algorithm, known in tables.recipes().items() if name in known]
-            print(f"{name:<44}{', '.join(engines):<27}{', '.join(tuned)}".rstrip())
+            print(f"{name:<43} {', '.join(engines):<27}{', '.join(tuned)}".rstrip())
     for lacks, names in hidden.items():
         more = f" and {len(names) - 1} more" if names[1:] else ""
         notify(f"not listed, as they cannot start here: {names[0]}{more}. {lacks.rstrip('.')}.")

@@ -1,10 +1,14 @@
-"""`native` gives what Gymnasium's own v5 envs give."""
+"""`native` gives what Gymnasium's own v5 envs and plain MuJoCo give, or refuses."""
 
 import ctypes
+from pathlib import Path
 
+import gymnasium as gym
+import mujoco
 import pytest
 import torch
 from helpers import assert_same
+from rail import held, rail
 
 import surefoot as sf
 from surefoot.engines import mujoco_timers
@@ -120,3 +124,56 @@ def test_mujocos_profiling_clock_is_put_back():
     assert ctypes.cast(clock, ctypes.c_void_p).value
     with mujoco_timers.Untimed():
         assert clock.value is None
+
+
+def test_a_model_that_sleeps_is_refused_and_auto_takes_serial_where_it_can():
+    sleep = '<flag sleep="enable"/>'
+    with pytest.raises(sf.ConfigError, match='Take sleep="enable" out'):
+        sf.make(rail(flags=sleep), engine="native")
+    spec = mujoco.MjSpec.from_file(gym.make("Reacher-v5").unwrapped.fullpath)
+    spec.option.enableflags |= int(mujoco.mjtEnableBit.mjENBL_SLEEP)
+    spec.option.integrator = mujoco.mjtIntegrator.mjINT_EULER
+    Path("sleepy.xml").write_text(spec.to_xml())
+    options = {"env_kwargs": {"xml_file": "./sleepy.xml"}}
+    assert sf.make("Reacher-v5", **options).engine == "serial"
+    with pytest.raises(sf.ConfigError, match=r"enables sleep.*engine='serial'"):
+        sf.make("Reacher-v5", engine="native", **options)
+
+
+def test_a_python_callback_is_refused_whenever_it_is_installed():
+    env = sf.make(rail(), engine="native")
+    env.reset()
+    mujoco.set_mjcb_passive(lambda model, data: None)
+    try:
+        cure = r"mjcb_passive is installed.*set_mjcb_passive\(None\)"
+        with pytest.raises(sf.SimulatorError, match=f"A step.*{cure}"):
+            held(env, 1.0, 1)
+        with pytest.raises(sf.SimulatorError, match=f"A reset.*{cure}"):
+            env.reset()
+        with pytest.raises(sf.ConfigError, match=cure):
+            sf.make(rail(), engine="native")
+    finally:
+        mujoco.set_mjcb_passive(None)
+    assert held(env, 1.0, 1)[0, 0, 1] == 0.01
+
+
+def test_a_plugin_with_state_keeps_it_for_each_slot_and_episode():
+    task = rail(
+        '<plugin plugin="mujoco.pid" instance="pid" joint="x" actdim="2"/>',
+        more="""<extension><plugin plugin="mujoco.pid"><instance name="pid">
+            <config key="kp" value="40"/><config key="ki" value="30"/><config key="kd" value="4"/>
+            <config key="slewmax" value="5"/></instance></plugin></extension>""",
+        max_episode_steps=10,
+    )
+    goals, model = [[0.5], [-1.0], [2.0]], task.model.compile()
+    expected = []
+    for goal in goals:
+        data = mujoco.MjData(model)
+        data.qpos, data.ctrl = 1, goal
+        mujoco.mj_step(model, data, 10)
+        expected.append(data.qpos[0])
+    env, other = (sf.make(task, 3, engine="native", workers=1) for _ in range(2))
+    ends = env.rollout(14, lambda obs: goals).final_obs[9, :, 0]
+    other.load_state_dict(env.state_dict())
+    assert_same(ends, torch.tensor(expected).float())
+    assert_same(other.rollout(6, lambda obs: goals).final_obs[-1, :, 0], ends)

@@ -207,6 +207,19 @@ def test_an_info_entry_that_comes_and_goes_is_masked(make, repeat):
     assert rollout.info["step_count"].min() == 1
 
 
+class Early(Counter):
+    def step(self, action):
+        *result, _ = super().step(action)
+        return *result, {"always": self.t} | ({"early": self.t} if self.t in (1, 2, 9) else {})
+
+
+def test_an_action_repeat_keeps_the_last_report_of_each_info_entry(make):
+    info = make([lambda: Early(0), lambda: Early(1, 3)], action_repeat=4).rollout(3).info
+    assert info["always"].T.tolist() == [[4, 8, 12], [3, 3, 3]]
+    assert info["early"].T.tolist() == [[2, 0, 9], [2, 2, 2]]
+    assert info["_early"].T.tolist() == [[True, False, True], [True] * 3]
+
+
 class Nested(Counter):
     action_space = spaces.Dict({"gear": spaces.Discrete(2), "push": spaces.Box(-1, 1, (1,))})
 
@@ -303,16 +316,3 @@ def test_make_explains_bad_input(source, options, error, message):
 def test_env_kwargs_reach_a_factory():
     env = sf.make(functools.partial(Counter, slot=4), env_kwargs={"length": 2})
     assert env.rollout(2).terminated.ravel().tolist() == [False, True]
-
-
-class Levels(Counter):
-    def set_level(self, level):
-        self.pay = level
-
-
-def test_what_a_called_method_sets_is_saved(make):
-    env, other = make(Levels), make(Levels)
-    env.call("set_level", 3.0)
-    env.reset()
-    other.load_state_dict(env.state_dict())
-    assert other.rollout(1).reward.item() == 3

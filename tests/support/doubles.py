@@ -2,6 +2,7 @@
 
 import os
 import time
+import types
 
 import gymnasium as gym
 import numpy as np
@@ -127,3 +128,41 @@ class Match(gym.Env):
         assert self.action_space.contains(action), action
         miss = np.abs(np.asarray(action, float) - self.answers[self.cue])
         return self.obs, 1 - float(np.minimum(miss, 2).mean()), True, False, {}
+
+
+class Levels(Counter):
+    """Has a method for each way of changing what it pays."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights, self.table = np.zeros(2), {"bonus": [0.0]}
+        self.helper = types.SimpleNamespace(bonus=0.0)
+
+    def set_level(self, level):
+        self.pay = level
+
+    def set_weight(self, level):
+        self.weights[1] = level
+
+    def append(self, level):
+        self.table["bonus"].append(np.float32(level))
+
+    def set_on_helper(self, level):
+        self.helper.bonus = level
+
+    def read(self, level):
+        return level + self.weights.sum()
+
+    def step(self, action):
+        obs, pay, *rest = super().step(action)
+        return obs, pay + self.weights[1] + self.table["bonus"][-1] + self.helper.bonus, *rest
+
+
+class Bonus(gym.RewardWrapper):
+    bonus = 0.0
+
+    def set_bonus(self, level):
+        self.bonus = level
+
+    def reward(self, reward):
+        return reward + self.bonus

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from rail import rail
 from sled import Sled
 
 import surefoot as sf
@@ -97,3 +98,19 @@ def test_a_float_survives_any_chain_of_memory_that_starts_as_integers():
 
     rollout = sf.make(Delay(), engine="native").rollout(3, lambda obs: torch.full((1, 2), 0.75))
     assert rollout.reward.ravel().tolist() == [0, 0, 0.75]
+
+
+@pytest.mark.parametrize("engine", ["native", pytest.param("jax", marks=pytest.mark.slow)])
+def test_an_action_repeat_keeps_what_a_task_reported_under_a_mask(engine):
+    def reward(self, sim, memory, action):
+        step = sim.xp.round(sim.time / sim.dt)
+        return sf.Outcome(step, info={"_hit": step == 2, "hit": step * (step == 2), "step": step})
+
+    info = sf.make(rail(reward=reward), engine=engine, action_repeat=4).rollout(2).info
+    assert [info[x][:, 0].tolist() for x in ("hit", "_hit", "step")] == [[2, 0], [1, 0], [4, 8]]
+
+
+def test_a_model_with_no_actuators_is_warned_of_and_still_steps():
+    with pytest.warns(sf.SurefootWarning, match="size 0.*add actuators"):
+        env = sf.make(rail(actuators=""), engine="native")
+    assert env.rollout(2).obs.tolist() == [[[1, 0]]] * 2

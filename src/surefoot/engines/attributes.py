@@ -1,36 +1,97 @@
-"""Looking up the names given to `call` and `set_attr`."""
+"""What `call` and `set_attr` do to a user's object, and the record that a saved state keeps."""
 
-from typing import Any
+import contextlib
+import copy
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from surefoot.core.errors import ConfigError, suggest
+from surefoot.core.fingerprints import CONTAINERS, Snapshot, stored
+from surefoot.core.tree import Tree
+from surefoot.engines import plain
+
+if TYPE_CHECKING:
+    import torch
 
 
-def attribute(owner: Any, name: str) -> Any:
+def attribute(owner: object, name: str) -> object:
     """An attribute that must exist."""
     if not hasattr(owner, name):
         raise missing(owner, name)
     return getattr(owner, name)
 
 
-def missing(owner: Any, name: str) -> ConfigError:
+def missing(owner: object, name: str) -> ConfigError:
     hint = suggest(name, dir(owner), "Check its spelling.")
     return ConfigError(f"{type(owner).__name__} has no attribute {name!r}. {hint}")
 
 
-def call(owner: Any, value: Any, args: Any, kwargs: Any, changed: dict[str, Any]) -> Any:
-    """`value`, or its result if it is a method. The numbers and text that a method such as
-    `set_level` sets on `owner` are noted in `changed`, so that a saved state can keep them."""
-    if not callable(value):
-        return value
-    before = dict(vars(owner))
-    result = value(*args, **kwargs)
-    for name, new in vars(owner).items():
-        if isinstance(new, (bool, int, float, str)) and new is not before.get(name):
-            changed[name] = new
-    return result
+def handed_out(value: object) -> object:
+    """A copy of what `call` found, so that writing to it changes nothing in the env."""
+    return plain.unpack(plain.pack(value)) if plain.is_plain(value) else copy.copy(value)
 
 
-def restore(owner: Any, changed: dict[str, Any]) -> dict[str, Any]:
-    """Set again what `call` noted."""
-    vars(owner).update(changed)
-    return dict(changed)
+class Changes:
+    """The attributes that methods such as `set_level`, run by `call`, have changed on `owner`."""
+
+    def __init__(self, owner: object, saved_elsewhere: Collection[str] = ()) -> None:
+        self.owner, self._ignored = owner, saved_elsewhere
+        self.packed: dict[str, Tree] = {}
+        """Each as the method left it."""
+        self._unsavable: set[str] = set()
+
+    @contextlib.contextmanager
+    def watch(self, opaque: Collection[object] = ()) -> Iterator[None]:
+        snapshot = Snapshot(self.owner, opaque)
+        try:
+            yield
+        finally:
+            for name, value in snapshot.changed().items():
+                if name not in self._ignored:
+                    self._note(name, value)
+
+    def savable(self) -> dict[str, bool]:
+        """Whether a saved state can hold it, for each changed attribute."""
+        return dict.fromkeys(self.packed, True) | dict.fromkeys(self._unsavable, False)
+
+    def forget(self, name: str) -> None:
+        self.packed.pop(name, None)
+        self._unsavable.discard(name)
+
+    def restore(self, packed: Mapping[str, Tree], device: "torch.device | None" = None) -> None:
+        self.packed = dict(packed)
+        vars(self.owner).update({name: plain.unpack(x, device) for name, x in packed.items()})
+
+    def _note(self, name: str, value: object) -> None:
+        self.forget(name)
+        try:
+            self.packed[name] = plain.pack(value)
+        except plain.NotPlainError:
+            self._unsavable.add(name)
+
+
+def merged(savable: Iterable[Mapping[str, bool]]) -> dict[str, bool]:
+    """`Changes.savable` of several objects, as one."""
+    found: dict[str, bool] = {}
+    for part in savable:
+        found |= {name: saved and found.get(name, True) for name, saved in part.items()}
+    return found
+
+
+@contextlib.contextmanager
+def unshared(twin: object) -> Iterator[None]:
+    """Within this, what a shallow copy's methods change in place leaves the original alone."""
+    own, shared = vars(twin), stored(twin)
+    containers = {
+        name: x for name, x in shared.items() if isinstance(x, CONTAINERS) and plain.is_plain(x)
+    }
+    inherited = containers.keys() - own.keys()
+    own.update(copy.deepcopy(containers))
+    snapshot = Snapshot(twin)
+    try:
+        yield
+    finally:
+        for name in containers.keys() - snapshot.changed().keys():
+            own[name] = containers[name]
+            if name in inherited:
+                del own[name]

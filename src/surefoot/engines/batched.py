@@ -65,7 +65,7 @@ class SimulatorSlots(Slots[SimulatorState]):
         self._hand_in = np.copy if self._device is None else host.sender(self._device)
         self._observation_spaces = spaces.as_tree(self.observation_space)
         self._all = np.arange(self.size)
-        self._changed: dict[str, Tree] = {}
+        self._changes = attributes.Changes(simulator)
         self._seed, self._steps, self._started = 0, 0, False
         _IN_USE[id(simulator)] = self
 
@@ -110,8 +110,10 @@ class SimulatorSlots(Slots[SimulatorState]):
 
     def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
         value = attributes.attribute(self._simulator, name)
-        result = attributes.call(self._simulator, value, args, kwargs, self._changed)
-        return [result.clone() if torch.is_tensor(result) else copy.copy(result)] * self.size
+        if callable(value):
+            with self._changes.watch():
+                value = value(*args, **kwargs)
+        return [attributes.handed_out(value)] * self.size
 
     def set_attr(self, name: str, value: object) -> None:
         old = attributes.attribute(self._simulator, name)
@@ -121,8 +123,13 @@ class SimulatorSlots(Slots[SimulatorState]):
             )
         if torch.is_tensor(old) and isinstance(value, (np.ndarray, int, float)):
             value = torch.tensor(value).to(old.dtype).to(old.device)  # the env made it an array
-        setattr(self._simulator, name, copy.copy(value))
-        self._changed.pop(name, None)
+        else:
+            value = copy.copy(value)
+        setattr(self._simulator, name, value)
+        self._changes.forget(name)
+
+    def changed(self) -> dict[str, bool]:
+        return self._changes.savable()
 
     def save(self) -> SimulatorState:
         try:
@@ -134,19 +141,19 @@ class SimulatorSlots(Slots[SimulatorState]):
                 "episodes. Return only arrays, tensors, numbers and text from state_dict: for a "
                 "generator, its bit_generator.state or get_state()."
             )
-        changed = self._changed if own is None else {}
+        changed = self._changes.packed
         return {"own": own, "changed": changed, "seed": self._seed, "steps": self._steps}
 
     def load(self, state: SimulatorState, obs: Tree) -> np.ndarray:
-        self._changed = attributes.restore(self._simulator, state["changed"])
         self._seed, self._steps = state["seed"], state["steps"]
-        if state["own"] is None:
-            self._started = False
-            return np.ones(self.size, bool)
-        if not self._started:
+        lost = state["own"] is None
+        if not (lost or self._started):
             self.reset(self._all, None)
-        self._simulator.load_state_dict(plain.unpack(state["own"], self._device))
-        return np.zeros(self.size, bool)
+        self._changes.restore(state["changed"], self._device)
+        if not lost:
+            self._simulator.load_state_dict(plain.unpack(state["own"], self._device))
+        self._started = not lost
+        return np.full(self.size, lost)
 
     def close(self) -> None:
         del _IN_USE[id(self._simulator)]

@@ -99,10 +99,8 @@ def advance(
         ticks = ticks + live
         state, new = tick(state, so_far.obs, ticks, live)
         new = new._replace(reward=xp.where(new.diverged, 0, so_far.reward + new.reward))
-        columns = infos.align(xp, [new.info, so_far.info], [live, live])
-        new = new._replace(info={key: pair[0] for key, pair in columns.items()})
-        so_far = so_far._replace(info={key: pair[1] for key, pair in columns.items()})
-        return state, ticks, select(xp, live, new, so_far)
+        merged = select(xp, live, new._replace(info={}), so_far._replace(info={}))
+        return state, ticks, merged._replace(info=_latest_info(xp, so_far, new, live))
 
     ticks = ledger.ticks + 1
     state, result = tick(state, ledger.obs, ticks, None)
@@ -146,6 +144,17 @@ def non_finite(ops: Ops, values: Tree, found: Array) -> Array:
         if leaf.dtype.kind == "f" and not ops.surely(finite := ops.xp.isfinite(leaf)):
             found = found | ~finite.all(axis=tuple(range(1, leaf.ndim)))
     return found
+
+
+def _latest_info(xp: ModuleType, so_far: Tick, new: Tick, live: Array) -> dict[str, Array]:
+    """Each entry as it was last reported within an action repeat. A divergence blanks them all."""
+    columns = infos.align(xp, [new.info, so_far.info], [live, live])
+    newest = {key: pair[0] for key, pair in columns.items()}
+    latest = {}
+    for key, pair in columns.items():
+        mask = infos.reported(newest, key)
+        latest[key] = select(xp, live if mask is None else live & (mask | new.diverged), *pair)
+    return latest
 
 
 def _contain(ops: Ops, result: Tick, last_obs: Tree) -> Tick:

@@ -7,9 +7,12 @@ same name with a leading underscore, as in Gymnasium's vector envs.
 import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+
+from surefoot.tasks.task import Array
 
 RESERVED = ("step_count", "episode_return", "diverged")
 
@@ -35,12 +38,16 @@ def gather(infos: Sequence[Mapping[Any, Any]]) -> dict[str, np.ndarray]:
         columns = {key: _numeric([info[key] for info in infos]) for key in keys}
         if all(column is not None for column in columns.values()):
             return flatten(columns)
-    rows = [{key: _numeric([value]) for key, value in flatten(info).items()} for info in infos]
-    rows = [{key: value for key, value in row.items() if value is not None} for row in rows]
+    rows = [
+        {key: x for key, value in flatten(info).items() if (x := _numeric([value])) is not None}
+        for info in infos
+    ]
     return concatenate(rows, [1] * len(rows))
 
 
-def concatenate(parts: Sequence[Mapping[str, Any]], sizes: Sequence[int]) -> dict[str, Any]:
+def concatenate(
+    parts: Sequence[Mapping[str, np.ndarray]], sizes: Sequence[int]
+) -> dict[str, np.ndarray]:
     """Join the infos of consecutive groups of slots."""
     if all(part.keys() == parts[0].keys() for part in parts):
         with contextlib.suppress(ValueError):  # unless a shape varies
@@ -49,13 +56,15 @@ def concatenate(parts: Sequence[Mapping[str, Any]], sizes: Sequence[int]) -> dic
     return {key: np.concatenate(column) for key, column in columns.items()}
 
 
-def align(xp: Any, parts: Sequence[Mapping[str, Any]], like: Sequence[Any]) -> dict[str, list[Any]]:
+def align(
+    xp: ModuleType, parts: Sequence[Mapping[str, Array]], like: Sequence[Array]
+) -> dict[str, list[Array]]:
     """Each entry's value in every part, with gaps filled and masked.
 
     `xp` is NumPy or PyTorch, and `like` holds a bool array `[n]` for each part. An entry whose
     shape varies cannot be an array, and is left out.
     """
-    columns: dict[str, list[Any]] = {}
+    columns: dict[str, list[Array]] = {}
     keys = dict.fromkeys(itertools.chain.from_iterable(parts))
     for key in keys:
         if key in columns:  # a mask, filled along with its entry
@@ -69,13 +78,24 @@ def align(xp: Any, parts: Sequence[Mapping[str, Any]], like: Sequence[Any]) -> d
         first = present[0]
         columns[key], columns[f"_{key}"] = [], []
         for part, rows in zip(parts, like, strict=True):
-            blank = xp.zeros((len(rows), *first.shape[1:]), dtype=first.dtype, device=first.device)
-            columns[key].append(part.get(key, blank))
+            shape = (len(rows), *first.shape[1:])
+            columns[key].append(
+                part[key]
+                if key in part
+                else xp.zeros(shape, dtype=first.dtype, device=first.device)
+            )
             columns[f"_{key}"].append(part.get(f"_{key}", xp.full_like(rows, key in part)))
     return columns
 
 
-def _numeric(values: list[Any]) -> Any:
+def reported(info: Mapping[str, Array], key: str) -> Array | None:
+    """The mask of an entry, or the entry itself if it is one. None if every slot reports it."""
+    is_mask = key.startswith("_") and key[1:] in info
+    mask = info.get(key if is_mask else f"_{key}")
+    return mask if mask is not None and mask.dtype == bool and mask.ndim == 1 else None
+
+
+def _numeric(values: list[object]) -> np.ndarray | None:
     try:
         array = np.array(values)
     except (ValueError, TypeError, RuntimeError):

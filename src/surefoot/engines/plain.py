@@ -20,25 +20,42 @@ class NotPlainError(TypeError):
 
 def pack(value: object) -> Tree:
     """A copy made of arrays, JSON values, dicts, lists and tuples."""
+    try:
+        return _pack(value)
+    except RecursionError:
+        raise NotPlainError("a container that holds itself is not plain data") from None
+
+
+def _pack(value: object) -> Tree:
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf":
         array = np.array(value, order="C")
         return array if isinstance(value, np.ndarray) else {_KIND: "scalar", "value": array}
     if value is None or isinstance(value, (bool, int, float, str)):
         return value
-    if isinstance(value, dict) and type(value) in (dict, collections.OrderedDict):
+    if type(value) is collections.OrderedDict:
+        return {_KIND: "ordered", "value": _pack(dict(value))}
+    if type(value) is dict:
         keys = [key.item() if isinstance(key, np.generic) else key for key in value]
-        pack(keys)
-        return dict(zip(keys, map(pack, value.values()), strict=True))
+        _pack(keys)
+        return dict(zip(keys, map(_pack, value.values()), strict=True))
     if isinstance(value, (list, tuple)) and type(value) in (list, tuple):
-        return type(value)(map(pack, value))
+        return type(value)(map(_pack, value))
     if isinstance(value, set):
-        return {_KIND: "set", "value": pack(list(value))}
+        return {_KIND: "set", "value": _pack(list(value))}
     if isinstance(value, collections.deque):
-        return {_KIND: "deque", "value": pack(list(value)), "maxlen": value.maxlen}
+        return {_KIND: "deque", "value": _pack(list(value)), "maxlen": value.maxlen}
     # Workers of `parallel` import no PyTorch of their own.
-    if (torch := sys.modules.get("torch")) and type(value) is torch.Tensor:
-        return _pack_tensor(value)  # type: ignore[arg-type]
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return _pack_tensor(value)
     raise NotPlainError(f"a {type(value).__name__} is not plain data")
+
+
+def is_plain(value: object) -> bool:
+    try:
+        pack(value)
+    except NotPlainError:
+        return False
+    return True
 
 
 def unpack(packed: Tree, device: "torch.device | None" = None) -> object:
@@ -46,6 +63,8 @@ def unpack(packed: Tree, device: "torch.device | None" = None) -> object:
     match packed:
         case {"$kind": "scalar", "value": array}:
             return array[()]
+        case {"$kind": "ordered", "value": items}:
+            return collections.OrderedDict({key: unpack(x, device) for key, x in items.items()})
         case {"$kind": "set", "value": items}:
             return {unpack(item, device) for item in items}
         case {"$kind": "deque", "value": items, "maxlen": maxlen}:

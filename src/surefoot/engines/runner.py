@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space
 
 from surefoot.core import spaces, tree
-from surefoot.core.errors import SimulatorError
+from surefoot.core.errors import CheckpointError, SimulatorError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import episodes
@@ -51,6 +51,10 @@ class Slots(ABC, Generic[Saved]):
     def set_attr(self, name: str, value: object) -> None: ...
 
     @abstractmethod
+    def changed(self) -> dict[str, bool]:
+        """The attributes that `call` has changed, and whether a saved state holds each."""
+
+    @abstractmethod
     def save(self) -> Saved: ...
 
     @abstractmethod
@@ -88,6 +92,7 @@ class Runner(Protocol[Saved]):
         self, name: str, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> list[object]: ...
     def set_attr(self, name: str, value: object) -> None: ...
+    def changed(self) -> dict[str, bool]: ...
     def save(self) -> RunnerState[Saved]: ...
     def close(self) -> None: ...
 
@@ -104,7 +109,7 @@ class LocalRunner(Generic[Saved]):
         self.observation_space, self.action_space = slots.observation_space, slots.action_space
         self.dt = slots.dt and slots.dt * repeat
         self.render, self.drawn, self.close = slots.render, slots.drawn, slots.close
-        self.call, self.set_attr = slots.call, slots.set_attr
+        self.call, self.set_attr, self.changed = slots.call, slots.set_attr, slots.changed
         count = np.zeros(slots.size, np.int64)
         obs = spaces.zeros(self.observation_space, slots.size)
         self.ledger = Ledger(obs, count, count, np.zeros(slots.size))
@@ -153,6 +158,7 @@ class LocalRunner(Generic[Saved]):
         return {"ledger": self.ledger._asdict(), "slots": self.slots.save()}
 
     def load(self, state: RunnerState[Saved]) -> np.ndarray:
+        require_fit(self.name, self.ledger._asdict(), state["ledger"])
         self.ledger = tree.map(lambda _, saved: saved, self.ledger, Ledger(**state["ledger"]))
         lost = self.slots.load(state["slots"], self.ledger.obs)
         self.reset(None, lost)
@@ -167,3 +173,14 @@ class LocalRunner(Generic[Saved]):
             return whole
 
         return tree.map(spread, rows)
+
+
+def require_fit(name: str, own: Tree, saved: Tree) -> None:
+    """Refuse saved arrays unless they have the paths and shapes of an env's own."""
+    shapes, found = ({p: np.shape(x) for p, x in tree.paths(t).items()} for t in (own, saved))
+    for path in sorted(shapes.keys() | found.keys()):
+        if shapes.get(path) != found.get(path):
+            raise CheckpointError(
+                f"This state does not fit {name}: its {path} is {found.get(path, 'missing')}, and "
+                f"the env's is {shapes.get(path, 'missing')}. Build the env the same way."
+            )

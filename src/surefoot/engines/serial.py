@@ -5,7 +5,7 @@ import contextlib
 import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import gymnasium as gym
 import numpy as np
@@ -25,8 +25,10 @@ Factory = Callable[[], gym.Env]
 
 LONGEST_REPLAY = 100_000
 """An episode this long cannot resume: its first actions are dropped, so that memory stays flat."""
-MUJOCO_RESETS = slice(3, 6)
-"""MuJoCo's counters of bad positions, velocities and accelerations, on which it resets itself."""
+MUJOCO_ALARMS = slice(3, 7)
+"""MuJoCo's counters of bad positions, velocities, accelerations and controls. It resets itself on
+the first three, and goes on with no control on the last."""
+_GENERATOR = ("_np_random", "_np_random_seed")
 
 
 RandomState = Mapping[str, Any] | None
@@ -40,6 +42,8 @@ class EpisodeStart(TypedDict):
 class SavedEpisode(TypedDict):
     start: EpisodeStart
     changed: dict[str, Tree]
+    wrappers: NotRequired[list[dict[str, Tree]]]
+    """The same for each wrapper, innermost first."""
     random: RandomState
     steps: int | None
     """None if there were too many to keep."""
@@ -51,7 +55,7 @@ class RecordedEnv:
 
     def __init__(self, env: gym.Env, number: int) -> None:
         self.env, self.number = env, number
-        self.changed: dict[str, Tree] = {}
+        self.layers = [attributes.Changes(x, _GENERATOR) for x in _layers(env)]
         self.start: EpisodeStart = {"seed": None, "random": None}
         self.actions = collections.deque[tuple[Tree, int]](maxlen=LONGEST_REPLAY)
         """Each step's batch of actions, and this slot's row in it."""
@@ -64,9 +68,18 @@ class RecordedEnv:
         obs, _ = self.env.reset(seed=seed)
         # Looked up each time, since some envs rebuild their data at a reset.
         if self.on_mujoco and (data := mujoco_data(self.env)) is not None:
-            self.alarms = data.warning.number[MUJOCO_RESETS]
+            self.alarms = data.warning.number[MUJOCO_ALARMS]
             self.alarms[:] = 0
         return obs
+
+    @contextlib.contextmanager
+    def watch(self) -> Iterator[None]:
+        """Note what changes on the env and on its wrappers."""
+        owners = [layer.owner for layer in self.layers]
+        with contextlib.ExitStack() as stack:
+            for layer in self.layers:
+                stack.enter_context(layer.watch(owners))
+            yield
 
     def recorded(self) -> Tree:
         """The episode's actions, time first."""
@@ -179,10 +192,10 @@ class GymSlots(Slots[list[SavedEpisode]]):
         results = []
         for index, slot in enumerate(self._slots):
             value = _attribute(slot.env, name)
-            with self._blame(index):
-                results.append(
-                    attributes.call(slot.env.unwrapped, value, args, kwargs, slot.changed)
-                )
+            if callable(value):
+                with self._blame(index), slot.watch():
+                    value = value(*args, **kwargs)
+            results.append(value)
         return [x.copy() if isinstance(x, np.ndarray) else x for x in results]
 
     def set_attr(self, name: str, value: object) -> None:
@@ -190,13 +203,18 @@ class GymSlots(Slots[list[SavedEpisode]]):
             _attribute(slot.env, name)
         for slot in self._slots:
             slot.env.set_wrapper_attr(name, copy.copy(value))
-            slot.changed.pop(name, None)
+            for layer in slot.layers:
+                layer.forget(name)
+
+    def changed(self) -> dict[str, bool]:
+        return attributes.merged(x.savable() for slot in self._slots for x in slot.layers)
 
     def save(self) -> list[SavedEpisode]:
         return [
             {
                 "start": slot.start,
-                "changed": slot.changed,
+                "changed": slot.layers[0].packed,
+                "wrappers": [layer.packed for layer in slot.layers[1:]],
                 "random": slot.random_state(),
                 "steps": len(slot.actions) if len(slot.actions) < LONGEST_REPLAY else None,
                 "actions": slot.recorded() if slot.actions else None,
@@ -207,7 +225,9 @@ class GymSlots(Slots[list[SavedEpisode]]):
     def load(self, state: list[SavedEpisode], obs: Tree) -> np.ndarray:
         lost = np.ones(self.size, bool)
         for index, (slot, saved) in enumerate(zip(self._slots, state, strict=True)):
-            slot.changed = attributes.restore(slot.env.unwrapped, saved["changed"])
+            changed = [saved["changed"], *saved.get("wrappers", ())]
+            for layer, packed in zip(slot.layers, changed, strict=False):
+                layer.restore(packed)
             if saved["steps"] is not None:
                 with self._blame(index):
                     replayed = self._replay(index, saved)
@@ -292,6 +312,11 @@ def mujoco_data(env: gym.Env) -> "MjData | None":
     """The `MjData` of an env that runs on MuJoCo, else None."""
     mujoco, data = sys.modules.get("mujoco"), getattr(env.unwrapped, "data", None)
     return data if mujoco and isinstance(data, mujoco.MjData) else None
+
+
+def _layers(env: gym.Env) -> list[gym.Env]:
+    """An env and then its wrappers, innermost first."""
+    return [*_layers(env.env), env] if isinstance(env, gym.Wrapper) else [env]
 
 
 def _stack_leaf(space: gym.Space, *rows: object) -> np.ndarray:

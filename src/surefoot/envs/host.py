@@ -16,7 +16,7 @@ from surefoot.engines.episodes import NUMPY, Array
 from surefoot.engines.runner import Runner, RunnerState, Saved
 from surefoot.envs import actions
 from surefoot.envs.env import stack_steps
-from surefoot.envs.root import RootEnv
+from surefoot.envs.root import NOT_REVERTED, RootEnv
 
 
 class HostEnv(RootEnv, Generic[Saved]):
@@ -35,13 +35,31 @@ class HostEnv(RootEnv, Generic[Saved]):
         self.action_space = runner.action_space
         self.dt = runner.dt
         self._deliver = sender(device)
+        self._changed: dict[str, bool] = {}
+        """The attributes that `call` has changed, and whether a saved state holds each."""
 
     def step(self, action: Tree) -> Step:
         return self._hand_over(super().step(action))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         self._require_open()
-        return self._runner.call(name, args, kwargs)
+        results = self._runner.call(name, args, kwargs)
+        self._changed = self._runner.changed()
+        return results
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        if objects := [name for name, savable in self._changed.items() if not savable]:
+            warn(
+                f"call has changed {', '.join(objects)}, which is not plain data and is not saved. "
+                "Make that call again after a load."
+            )
+        if not self._running and any(self._changed.values()):
+            warn(
+                f"call has changed {', '.join(self._changed)}, which is saved only along with "
+                "episodes, and none are running. Call env.reset() before saving."
+            )
+        return state
 
     def drawn(self) -> dict[str, torch.Tensor]:
         if not table.named(self.engine).randomizes:
@@ -90,12 +108,16 @@ class HostEnv(RootEnv, Generic[Saved]):
 
     def _set_attr(self, name: str, value: object) -> None:
         self._runner.set_attr(name, value)
+        self._changed.pop(name, None)
 
     def _save(self) -> RunnerState[Saved]:
         return self._runner.save()
 
     def _load(self, state: RunnerState[Saved]) -> None:
         self._lost = lost = self._runner.load(state)
+        before, self._changed = self._changed, self._runner.changed()
+        if later := sorted(before.keys() - self._changed.keys()):
+            warn(NOT_REVERTED.format(method="call", names=", ".join(later)))
         if lost.any():
             warn(
                 f"The episodes in slots {np.flatnonzero(lost).tolist()} of {self.name} could not "

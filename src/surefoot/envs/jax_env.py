@@ -1,6 +1,8 @@
 """The `Env` of the `jax` engine."""
 
+import functools
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any, TypedDict
 
@@ -33,7 +35,7 @@ from surefoot.engines.jax.source import Source
 from surefoot.engines.jax.tracing import Context, Traced, Types
 from surefoot.envs import actions
 from surefoot.envs.jax_gradients import Graph, Pull
-from surefoot.envs.root import RootEnv
+from surefoot.envs.root import WARNINGS, RootEnv
 
 
 class JaxState(TypedDict):
@@ -70,6 +72,9 @@ class JaxEnv(RootEnv):
         self._place = same_gpu or jax.local_devices()[0]
         self._on_cpu = self._place.platform == "cpu"
         self._torch_place = dlpack.torch_device(self._place)
+        self._hand_in: Callable[[torch.Tensor], Array] = host.to_host  # quickest on a CPU
+        if not self._on_cpu:
+            self._hand_in = functools.partial(_copy_to, self._place, self._torch_place)
         self._defers = self._torch_place.type == device.type == "cuda"
         self._camera = rendering.Camera()
         if requires_grad and "Warp" in (reason := source.why_no_gradient() or ""):
@@ -157,22 +162,22 @@ class JaxEnv(RootEnv):
     def _pull_of(self, action: Array) -> Pull:
         """The gradient of the step that is about to be taken. It holds that step's inputs alone."""
         inputs = self._context, self._carry.state, self._carry.ledger, action
-        run = self._run_pull
+        run, count, hand_in = self._run_pull, self._bad_gradients, self._hand_in
+        name, owner = self.name, weakref.ref(self)  # the env holds the graph that holds this
 
         def pull(gradients: Tree) -> tuple[jax.Array, jax.Array]:
-            cotangents = tree.map(self._hand_in, gradients)
-            of_state, of_action, self._bad_gradients = run(*inputs, cotangents, self._bad_gradients)
-            if self._on_cpu:
-                self.check()
+            env, cotangents = owner(), tree.map(hand_in, gradients)
+            if env is None:
+                of_state, of_action, after = run(*inputs, cotangents, count)
+                if (bad := np.asarray(after) > np.asarray(count)).any():
+                    warn(WARNINGS["bad_gradients"].format(name=name, slot=bad.argmax()))
+                return of_state, of_action
+            of_state, of_action, env._bad_gradients = run(*inputs, cotangents, env._bad_gradients)
+            if env._on_cpu:
+                env.check()
             return of_state, of_action
 
         return pull
-
-    def _hand_in(self, tensor: torch.Tensor) -> Array:
-        """A copy, as an argument for a program. On a CPU, NumPy's arrays are the quickest."""
-        if self._on_cpu:
-            return host.to_host(tensor)
-        return self._put(dlpack.to_jax(host.to_tensor(tensor, self._torch_place)))
 
     def _observe(self) -> Tree:
         if self._graph.obs is None:
@@ -354,6 +359,10 @@ class JaxEnv(RootEnv):
     def _put(self, values: Tree) -> Tree:
         """Arrays committed to the engine's device, so that each program compiles only once."""
         return jax.device_put(values, self._place)
+
+
+def _copy_to(place: "jax.Device", torch_place: torch.device, tensor: torch.Tensor) -> jax.Array:
+    return jax.device_put(dlpack.to_jax(host.to_tensor(tensor, torch_place)), place)
 
 
 def _announced(fn: Callable[..., Any], message: str) -> Callable[..., Any]:

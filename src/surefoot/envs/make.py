@@ -9,7 +9,8 @@ import gymnasium as gym
 
 from surefoot.bridge.host import Device, resolve_device
 from surefoot.bridge.jax_setup import cache_compilations, import_jax, import_simulator
-from surefoot.core.errors import ConfigError, suggest
+from surefoot.core import spaces
+from surefoot.core.errors import ConfigError, suggest, warn
 from surefoot.core.memory import require_memory
 from surefoot.core.settings import coerce, whole_number
 from surefoot.engines import batched, table
@@ -99,6 +100,11 @@ def make(
         timeout=timeout,
     )
     env = _build(source, request)
+    if not spaces.space_nbytes(env.action_space):
+        warn(
+            f"The actions of {env.name} have size 0, so no policy can affect it. If it is a MuJoCo "
+            "model, add actuators to it: a URDF has none."
+        )
     arguments = {**vars(request), "source": request.name, "engine": env.engine}
     arguments["num_envs"] = env.num_envs
     del arguments["name"], arguments["named"], arguments["device"]
@@ -137,10 +143,13 @@ def _from_gymnasium_id(name: str, request: Request) -> Env:
     factory = functools.partial(gymnasium_ids.build, spec, request.env_kwargs)
     obstacle = gymnasium_v5.obstacle(spec, request.env_kwargs)
     if not obstacle and Kind.TASK in (engine := request.choose(Kind.V5)).runs:
+        from surefoot.engines.native import support
+
         with factory() as template:
             task = gymnasium_v5.from_env(spec, template.unwrapped, request.env_kwargs)
         task.max_episode_steps = spec.max_episode_steps
-        return _from_task(task, request, engine)
+        if not (obstacle := support.obstacle(task.model)):
+            return _from_task(task, request, engine)
     return _from_factories([factory] * request.num_envs, request, spec.max_episode_steps, obstacle)
 
 
@@ -165,10 +174,13 @@ def _from_simulator(simulator: Simulator, request: Request) -> Env:
 
 
 def _from_task(task: Task, request: Request, engine: Engine) -> Env:
+    from surefoot.engines.native import support
     from surefoot.engines.native.slots import TaskSlots
     from surefoot.tasks.compiled import CompiledTask
     from surefoot.tasks.randomizer import Randomizer
 
+    if engine is table.NATIVE:
+        support.require(request.name)  # MuJoCo cannot even compile a model under a Python callback
     compiled, randomizer = CompiledTask(task), None
     if request.randomize:
         how = compiled.task.randomization if request.randomize is True else request.randomize

@@ -17,8 +17,12 @@ from surefoot.envs import actions
 from surefoot.envs.env import Env
 
 CHECK_EVERY = 100
+NOT_REVERTED = (
+    "{method} has changed {names}, which the loaded state does not hold. That stays as it is now. "
+    "For the earlier value, load into a new env."
+)
 
-_WARNINGS = {
+WARNINGS = {
     "diverged": (
         "The simulation of {name} diverged (NaN, infinity or a MuJoCo reset). Such an episode "
         "ends as truncated, and env.check() counts them. If it happens often, use a smaller "
@@ -48,7 +52,7 @@ class RootEnv(Env):
         """The slots whose episodes the last load could not bring back."""
         self._defers = False
         """Masks and actions stay on a GPU, unread, so `_restart` needs no `obs`."""
-        self._counts = dict.fromkeys(_WARNINGS, 0)
+        self._counts = dict.fromkeys(WARNINGS, 0)
         self._attributes: dict[str, object] = {}
 
     @abstractmethod
@@ -144,10 +148,7 @@ class RootEnv(Env):
             )
         state = tree.map(lambda x: host.to_host(x) if torch.is_tensor(x) else x, state)
         if later := sorted(self._attributes.keys() - state["attributes"].keys()):
-            warn(
-                f"set_attr has changed {', '.join(later)}, which the loaded state does not hold. "
-                "That stays as it is now. For the earlier value, load into a new env."
-            )
+            warn(NOT_REVERTED.format(method="set_attr", names=", ".join(later)))
         for name, value in state["attributes"].items():
             self.set_attr(name, value)
         self._seed, self._counts = state["seed"], dict(state["counts"])
@@ -181,7 +182,7 @@ class RootEnv(Env):
         first = not self._counts[kind]
         self._counts[kind] += int(per_slot.sum())
         if first and self._counts[kind]:
-            warn(_WARNINGS[kind].format(name=self.name, slot=np.flatnonzero(per_slot)[0]))
+            warn(WARNINGS[kind].format(name=self.name, slot=np.flatnonzero(per_slot)[0]))
 
     def _identity(self) -> dict[str, str | int]:
         return {"engine": table.named(self.engine).family, "num_envs": self.num_envs}

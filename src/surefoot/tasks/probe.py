@@ -11,7 +11,8 @@ from gymnasium.spaces import Box
 from mujoco.batch import DATA_FIELDS
 
 from surefoot.core import spaces, tree
-from surefoot.core.errors import ConfigError, SurefootError, brief, suggest
+from surefoot.core.errors import ConfigError, SurefootError, brief, suggest, warn
+from surefoot.core.fingerprints import Snapshot
 from surefoot.core.tree import Tree
 from surefoot.tasks.driver import CONTROL_FIELDS, START_FIELDS, Driver
 from surefoot.tasks.physics import Fields
@@ -19,6 +20,9 @@ from surefoot.tasks.streams import SlotRandom
 from surefoot.tasks.task import Array, Control, Memory, Outcome, Sim, Start, Task
 
 _NEVER_COMPUTED = ("qfrc_inverse", "subtree_linvel", "subtree_angmom", "energy")
+_INPUTS = {*START_FIELDS.values(), *CONTROL_FIELDS.values(), "time", "history", "qacc_warmstart"}
+_INPUTS |= {"qfrc_applied", "userdata", "plugin_state"}
+_MIXING_CURE = "Give sums and norms an axis other than 0, and draw random numbers from sim.random."
 
 Result = TypeVar("Result")
 
@@ -37,14 +41,44 @@ def examine(driver: Driver, data: mujoco.MjData, dt: float, action_space: Box) -
     """Raise a `ConfigError` for the first mistake in the task. `data` has been forwarded."""
     with np.errstate(all="ignore"):
         # At two batch sizes, so that no shape fits by luck and a sum over slots shows.
-        few, more = (_trial(driver, data, dt, action_space, size) for size in (2, 5))
+        few = _trial(driver, data, dt, action_space, 2)
+        attributes = Snapshot(driver.task)  # only now, since a task may fill caches at first
+        more = _trial(driver, data, dt, action_space, 5)
+    impurity = ""
+    if written := ", ".join(f"self.{name}" for name in attributes.changed()):
+        impurity = (
+            f"{driver.name}'s methods change {written}, which all slots and episodes share and "
+            "which is not saved. Keep what an episode must remember in its memory."
+        )
     for what, rows in few.given.items():
         if not np.allclose(rows, more.given[what][:2], equal_nan=True):
             raise ConfigError(
-                f"In {driver.name}, one slot's {what} depends on the other slots. Give sums and "
-                "norms an axis other than 0, and draw random numbers from sim.random."
+                f"In {driver.name}, one slot's {what} depends on the other slots. "
+                + (impurity or _MIXING_CURE)
             )
-    return more._replace(fields=few.fields | more.fields)
+    if impurity:
+        warn(impurity)
+    fields = few.fields | more.fields
+    for name in _left_alone(data.model, fields):
+        warn(
+            f"{driver.name} reads sim.{name}, which MuJoCo never computes with this model's "
+            "options and flags. Change those, or do without it."
+        )
+    return more._replace(fields=fields)
+
+
+def _left_alone(model: mujoco.MjModel, fields: set[str]) -> list[str]:
+    """The derived fields, of these, that a step writes nothing to."""
+    data, mark = mujoco.MjData(model), 1234.5
+    arrays = {name: np.asarray(getattr(data, name)) for name in sorted(fields - _INPUTS)}
+    arrays = {name: x for name, x in arrays.items() if x.size and x.dtype.kind == "f"}
+    if not arrays:
+        return []
+    for array in arrays.values():
+        array[...] = mark
+    mujoco.mj_step(model, data)
+    mujoco.mj_rnePostConstraint(model, data)
+    return [name for name, array in arrays.items() if (array == mark).all()]
 
 
 def _trial(driver: Driver, data: mujoco.MjData, dt: float, space: Box, size: int) -> Findings:

@@ -48,16 +48,17 @@ class MjxPhysics:
 
     def start(self, state: Fields) -> None:
         """`data` must be fresh from `make_data`."""
-        self.data = mjx.forward(self._model, self._written(state))
+        self.data = self._with_forces(mjx.forward(self._model, self._written(state)))
 
     def advance(self, inputs: Fields, substeps: int) -> jax.Array:
         data, _ = jax.lax.scan(
             lambda d, _: (mjx.step(self._model, d), None), self._written(inputs), length=substeps
         )
-        if self._compiled.fields & FORCES:
-            data = mjx.rne_postconstraint(self._model, data)
-        self.data = data
+        self.data = self._with_forces(data)
         return ~(jnp.isfinite(data.qpos).all() & jnp.isfinite(data.qvel).all())[None]
+
+    def _with_forces(self, data: mjx.Data) -> mjx.Data:
+        return mjx.rne_postconstraint(self._model, data) if self._compiled.fields & FORCES else data
 
     def _written(self, fields: Fields) -> mjx.Data:
         def row(name: str) -> jax.Array:

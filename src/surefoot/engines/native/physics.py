@@ -9,7 +9,10 @@ from mujoco.batch import Batch, SimulationError
 
 from surefoot.core.errors import SimulatorError
 from surefoot.engines.mujoco_timers import Untimed
-from surefoot.engines.serial import MUJOCO_RESETS
+from surefoot.engines.native import support
+from surefoot.engines.native.delays import DelayLines
+from surefoot.engines.runner import require_fit
+from surefoot.engines.serial import MUJOCO_ALARMS
 from surefoot.tasks.compiled import FORCES, CompiledTask
 from surefoot.tasks.driver import CONTROL_FIELDS, START_FIELDS
 from surefoot.tasks.physics import Fields
@@ -34,20 +37,22 @@ class Simulations:
     ) -> None:
         self.compiled, self.size = compiled, size
         model, forces = compiled.model, compiled.fields & FORCES
+        support.require(compiled.name, model)
         self._scratch = mujoco.MjData(model)
-        self.batch = batch = Batch(model, size, threads, persistent=bool(forces))
+        self.batch = batch = Batch(model, size, threads, persistent=_persistent(compiled))
+        self._delays = DelayLines(batch) if model.nhistory else None
         self._forces = {x: np.zeros((size, *getattr(self._scratch, x).shape)) for x in forces}
         self.fields = {name: batch.bind(name) for name in compiled.fields - forces} | self._forces
         self.drawn: dict[str, np.ndarray] = {name: batch.expand(name) for name in randomized}
         written = {*START_FIELDS.values(), *CONTROL_FIELDS.values()}
         self.inputs: dict[str, np.ndarray] = {name: batch.bind(name) for name in written}
-        self._alarms = batch.warning[:, MUJOCO_RESETS, 1]
+        self._alarms = batch.warning[:, MUJOCO_ALARMS, 1]
 
     @staticmethod
     def nbytes(compiled: CompiledTask) -> int:
         """About what one simulation takes."""
         state = mujoco.mj_stateSize(compiled.model, mujoco.mjtState.mjSTATE_INTEGRATION)
-        whole = mujoco.MjData(compiled.model).nbuffer if compiled.fields & FORCES else 0
+        whole = mujoco.MjData(compiled.model).nbuffer if _persistent(compiled) else 0
         return 8 * state + 2048 + whole
 
     def redraw(self, ids: np.ndarray, drawn: Mapping[str, np.ndarray]) -> None:
@@ -56,15 +61,21 @@ class Simulations:
         self.batch.set_const(ids)
 
     def start(self, ids: np.ndarray, state: Fields) -> None:
-        self.batch.reset(ids, stage=_NO_STAGE)
-        for name, value in state.items():
-            self.inputs[name][ids] = value
         try:
+            self.batch.reset(ids, stage=_NO_STAGE)
+            for name, value in state.items():
+                self.inputs[name][ids] = value
+            if self._delays is not None:
+                for index in ids:
+                    self._delays.fill(index, with_ctrl="ctrl" in state)
             self.batch.forward(ids)
-        except SimulationError as error:
-            raise SimulatorError(f"A reset of {self.compiled.name} failed: {error}") from error
+        except (SimulationError, mujoco.FatalError, ValueError) as error:
+            cause = support.python_callback() or error
+            raise SimulatorError(f"A reset of {self.compiled.name} failed: {cause}.") from error
         for array in self._forces.values():
             array[ids] = 0
+        if self._forces and self.compiled.forces_at_start:
+            self._compute_forces(ids)
 
     def step(self, ids: np.ndarray | None, substeps: int) -> np.ndarray:
         """Returns a mask, over all slots, of where the physics failed."""
@@ -74,14 +85,13 @@ class Simulations:
                 self.batch.step(ids, substeps)
         except SimulationError as error:
             failed[error.ids] = True
+        except ValueError as error:
+            cause = support.python_callback() or error
+            raise SimulatorError(f"A step of {self.compiled.name} failed: {cause}.") from error
         if np.count_nonzero(self._alarms):
             failed |= self._alarms.any(axis=1)
         if self._forces:
-            data = self._scratch
-            for index in range(self.size) if ids is None else ids:
-                mujoco.mj_rnePostConstraint(self.compiled.model, self.batch.get_data(index, data))
-                for name, array in self._forces.items():
-                    array[index] = getattr(data, name)
+            self._compute_forces(range(self.size) if ids is None else ids)
         return failed
 
     def posed(self, slot: int) -> mujoco.MjData:
@@ -94,6 +104,9 @@ class Simulations:
         return {"state": self.batch.state, "fields": self.fields, "drawn": self.drawn}
 
     def load(self, saved: PhysicsState) -> None:
+        fields = {name: x for name, x in saved["fields"].items() if name in self.fields}
+        given = {"state": saved["state"], "fields": fields, "drawn": saved["drawn"]}
+        require_fit(self.compiled.name, self.save(), given)
         for name, array in self.drawn.items():
             array[:] = saved["drawn"][name]
         if self.drawn:
@@ -103,6 +116,18 @@ class Simulations:
         for name, array in self.fields.items():
             array.flags.writeable = True
             array[:] = saved["fields"][name]
+
+    def _compute_forces(self, ids: Iterable[int]) -> None:
+        data = self._scratch
+        for index in ids:
+            mujoco.mj_rnePostConstraint(self.compiled.model, self.batch.get_data(index, data))
+            for name, array in self._forces.items():
+                array[index] = getattr(data, name)
+
+
+def _persistent(compiled: CompiledTask) -> bool:
+    """Whether each slot needs its own `MjData`: for a pass after the step, or for its plugins."""
+    return bool(compiled.fields & FORCES or compiled.model.nplugin)
 
 
 class NativePhysics:

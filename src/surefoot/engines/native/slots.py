@@ -8,12 +8,13 @@ import numpy as np
 from gymnasium import Space
 
 from surefoot.core import ranks, spaces, tree
+from surefoot.core.errors import warn
 from surefoot.core.memory import require_memory
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos, rendering
 from surefoot.engines.episodes import Tick
 from surefoot.engines.native.physics import NativePhysics, PhysicsState, Simulations
-from surefoot.engines.runner import Slots
+from surefoot.engines.runner import Slots, require_fit
 from surefoot.tasks.compiled import CompiledTask
 from surefoot.tasks.randomizer import Randomizer
 from surefoot.tasks.streams import SlotRandom
@@ -41,7 +42,7 @@ class TaskSlots(Slots[TaskState]):
         threads = min(threads or ranks.cores(), size)
         randomized = randomizer.fields if randomizer else ()
         self._simulations = Simulations(compiled, size, threads, randomized)
-        self._changed: dict[str, Tree] = {}
+        self._changes = attributes.Changes(self._task)
         self._generators = [np.random.default_rng(0) for _ in range(size)]
         self._memory = tree.map(lambda x: np.zeros((size, *x.shape), x.dtype), compiled.memory)
         self._observation_spaces = spaces.as_tree(self.observation_space)
@@ -61,7 +62,8 @@ class TaskSlots(Slots[TaskState]):
 
     def step(self, ids: np.ndarray | None, action: Tree) -> Tick:
         if ids is None:
-            physics, memory = self._everything, dict(self._memory)
+            # The task may write to its action, which an action repeat gives it again.
+            physics, memory, action = self._everything, dict(self._memory), action.copy()
         else:
             physics = NativePhysics(self._simulations, ids, self._random(ids))
             memory, action = tree.map(lambda x: x[ids], (self._memory, action))
@@ -79,15 +81,25 @@ class TaskSlots(Slots[TaskState]):
 
     def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
         value = attributes.attribute(self._task, name)
-        return [
-            copy.copy(attributes.call(self._task, value, args, kwargs, self._changed))
-        ] * self.size
+        if callable(value):
+            fixed = self._compiled.fixed()
+            with attributes.unshared(self._task), self._changes.watch():
+                value = value(*args, **kwargs)
+            for changed in [key for key, x in self._compiled.fixed().items() if x != fixed[key]]:
+                warn(
+                    f"{self.name}.{name} changed the task's {changed}, which is fixed once its env "
+                    "is made, so that has no effect. Make a new env, or use randomize."
+                )
+        return [attributes.handed_out(value)] * self.size
 
     def set_attr(self, name: str, value: object) -> None:
         attributes.attribute(self._task, name)
         self._compiled.check_settable(name)
         setattr(self._task, name, copy.copy(value))
-        self._changed.pop(name, None)
+        self._changes.forget(name)
+
+    def changed(self) -> dict[str, bool]:
+        return self._changes.savable()
 
     def drawn(self) -> dict[str, np.ndarray]:
         return self._simulations.drawn
@@ -96,13 +108,14 @@ class TaskSlots(Slots[TaskState]):
         return {
             **self._simulations.save(),
             "memory": self._memory,
-            "changed": self._changed,
+            "changed": self._changes.packed,
             "random": [generator.bit_generator.state for generator in self._generators],
         }
 
     def load(self, state: TaskState, obs: Tree) -> np.ndarray:
-        self._changed = attributes.restore(self._task, state["changed"])
+        require_fit(self.name, {"memory": self._memory}, {"memory": state["memory"]})
         self._simulations.load(state)
+        self._changes.restore(state["changed"])
         self._memory = tree.map(lambda _, saved: saved, self._memory, state["memory"])
         for generator, saved in zip(self._generators, state["random"], strict=True):
             generator.bit_generator.state = saved

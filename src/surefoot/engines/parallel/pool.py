@@ -26,7 +26,7 @@ from surefoot.core.errors import ConfigError, SimulatorError, brief
 from surefoot.core.memory import require_memory
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
-from surefoot.engines import infos
+from surefoot.engines import attributes, infos
 from surefoot.engines.parallel import transport
 from surefoot.engines.parallel import worker as program
 from surefoot.engines.runner import RunnerState
@@ -158,7 +158,9 @@ class WorkerPool:
         if self._alike:
             return Step(**workers[0].step.read(b"".join([w.step.bytes for w in workers])))
         steps = [dict(worker.step.arrays) for worker in workers]  # whose infos differ
-        info = infos.concatenate([x.pop("info") for x in steps], [len(w.slots) for w in workers])
+        info: Tree = infos.concatenate(
+            [x.pop("info") for x in steps], [len(w.slots) for w in workers]
+        )
         return Step(**tree.map(_joined, *steps), info=info)
 
     def observe(self) -> Tree:
@@ -177,6 +179,9 @@ class WorkerPool:
 
     def set_attr(self, name: str, value: object) -> None:
         self._ask("set_attr", lambda _: (name, value))
+
+    def changed(self) -> dict[str, bool]:
+        return attributes.merged(self._ask("changed"))
 
     def save(self) -> RunnerState[list[SavedEpisode]]:
         """The state that `serial` would save, so it loads with any number of workers."""

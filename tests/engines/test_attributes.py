@@ -1,0 +1,99 @@
+"""What a method run by `env.call` changes is saved, or warned of."""
+
+import collections
+
+import numpy as np
+import pytest
+import torch
+from doubles import Bonus, Levels
+from rail import rail
+
+import surefoot as sf
+from surefoot.checkpoints import file
+from surefoot.engines import plain
+
+ENGINES = ["native", "serial", pytest.param("parallel", marks=pytest.mark.slow)]
+
+
+def levels_task():
+    """`Levels` as a task, whose containers belong to its class."""
+
+    def reward(self, sim, memory, action):
+        pay = self.pay + self.weights[1] + self.table["bonus"][-1] + self.helper.bonus
+        return sf.Outcome(sim.xp.full(sim.size, pay))
+
+    methods = {name: x for name, x in vars(Levels).items() if name[0] != "_" and name != "step"}
+    state = {name: getattr(Levels(), name) for name in ("pay", "weights", "table", "helper")}
+    return rail(reward=reward, **methods, **state)
+
+
+def make(engine):
+    source = levels_task() if engine == "native" else lambda: Bonus(Levels())
+    return sf.make(source, engine=engine)
+
+
+def through_a_file(state):
+    file.write("state", state)
+    return file.read("state")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_numbers_arrays_and_containers_are_saved(engine):
+    with make(engine) as env, make(engine) as other:
+        methods = ["set_level", "set_weight", "append", "read", "set_bonus"]
+        for power, method in enumerate(methods[:4] if engine == "native" else methods):
+            env.call(method, 10.0**power * 2)
+        env.reset()
+        other.load_state_dict(through_a_file(env.state_dict()))
+        assert other.rollout(1).reward.item() == (222 if engine == "native" else 20222)
+        assert type(other.call("table")[0]["bonus"][1]) is np.float32
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_what_cannot_be_saved_or_taken_back_is_warned_of(engine):
+    with make(engine) as env:
+        env.call("set_weight", 1.0)
+        with pytest.warns(sf.SurefootWarning, match=r"weights.*env\.reset\(\) before saving"):
+            env.state_dict()
+        env.reset()
+        earlier = env.state_dict()
+        env.call("append", 1.0)
+        with pytest.warns(sf.SurefootWarning, match="table, which the loaded state does not hold"):
+            env.load_state_dict(earlier)
+        env.call("set_on_helper", 1.0)
+        with pytest.warns(sf.SurefootWarning, match="helper, which is not plain data"):
+            env.state_dict()
+
+
+def test_a_call_reaches_neither_the_users_task_nor_another_env_of_it():
+    task = levels_task()
+    env, other = (sf.make(task, engine="native") for _ in range(2))
+    env.call("set_weight", 5.0)
+    env.call("table")[0]["bonus"].append(7.0)
+    assert [x.rollout(1).reward.item() for x in (env, other)] == [6, 1]
+    assert not task.weights.any() and task.table == {"bonus": [0]}
+
+
+def test_a_call_that_edits_a_tasks_model_is_warned_of():
+    task = rail(lighten=lambda self: self.model.body_mass.fill(0.5))
+    task.model = task.model.compile()
+    with pytest.warns(sf.SurefootWarning, match="changed the task's model.*no effect"):
+        sf.make(task, engine="native").call("lighten")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {1: (np.arange(3, dtype=np.uint32), None), "a": [True, 2**100, "text"]},
+        np.float32(0.1),
+        {(1, 2), "b"},
+        collections.deque([1.5], maxlen=2),
+        collections.OrderedDict(b=1, a=np.arange(4.0)[::-2]),
+        torch.tensor([0.1], dtype=torch.bfloat16),
+        torch.tensor(0.1, dtype=torch.float64),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_plain_data_comes_back_with_its_types(value):
+    back = plain.unpack(through_a_file(plain.pack(value)))
+    assert back == value if isinstance(value, set) else repr(back) == repr(value)

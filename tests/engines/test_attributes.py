@@ -74,6 +74,14 @@ def test_a_call_reaches_neither_the_users_task_nor_another_env_of_it():
     assert not task.weights.any() and task.table == {"bonus": [0]}
 
 
+def test_a_write_to_a_container_that_serial_returned_is_saved():
+    env, other = make("serial"), make("serial")
+    env.call("table")[0]["bonus"].append(7.0)
+    env.reset()
+    other.load_state_dict(env.state_dict())
+    assert [x.rollout(1).reward.item() for x in (env, other)] == [8, 8]
+
+
 def test_a_call_that_edits_a_tasks_model_is_warned_of():
     task = rail(lighten=lambda self: self.model.body_mass.fill(0.5))
     task.model = task.model.compile()

@@ -177,3 +177,25 @@ def test_a_plugin_with_state_keeps_it_for_each_slot_and_episode():
     other.load_state_dict(env.state_dict())
     assert_same(ends, torch.tensor(expected).float())
     assert_same(other.rollout(6, lambda obs: goals).final_obs[-1, :, 0], ends)
+
+
+def test_the_pass_after_a_step_uses_the_drawn_model():
+    task = rail(observe=lambda self, sim, memory: sim.cacc[:, 1, 5:])
+    env = sf.make(task, engine="native", randomize={"opt.gravity": sf.Scale(2, 2)})
+    assert env.reset().item() == held(env, 0.0, 1).item() == pytest.approx(19.62)
+
+
+def test_contacts_that_are_dropped_for_want_of_memory_are_warned_of_once():
+    boxes = [
+        f'<body pos="{x} 1 0.11"><freejoint/><geom type="box" size="0.1 0.1 0.1"/></body>'
+        for x in range(20)
+    ]
+    task = rail(
+        bodies="".join(boxes) + '<geom type="plane" size="0 0 1"/>',
+        more='<size memory="80K"/>',
+        reset=lambda self, sim: sf.Start(sim.qpos),
+    )
+    env = sf.make(task, engine="native")
+    with pytest.warns(sf.SurefootWarning, match=r"out of memory.*size memory") as caught:
+        env.rollout(10)
+    assert len(caught) == 1

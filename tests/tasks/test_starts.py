@@ -36,7 +36,7 @@ def test_a_filtered_servo_that_starts_settled_holds_its_pose(engine):
 
 
 def test_a_filtered_servo_that_starts_unsettled_is_warned_of():
-    with pytest.warns(sf.SurefootWarning, match="servo slow pulls.*Give Start the act"):
+    with pytest.warns(sf.SurefootWarning, match=r"servo slow pulls.*Give Start the act"):
         env = sf.make(rail(FILTERED), engine="native")
     assert held(env, 1.0, 25).min(0).values[0, 0] < 0.8
     sf.make(rail(FILTERED, reset=lambda self, sim: sf.Start(sim.qpos)), engine="native")
@@ -187,7 +187,7 @@ def test_a_task_that_writes_to_its_model_is_warned_of():
         sim.model.body_mass[1] = 1 + sim.random.uniform()[0]
         return sf.Start(sim.qpos)
 
-    with pytest.warns(sf.SurefootWarning, match="write to its model.*use randomize"):
+    with pytest.warns(sf.SurefootWarning, match=r"write to its model.*use randomize"):
         sf.make(rail(reset=reset), engine="native")
 
 

@@ -19,23 +19,26 @@ class Snapshot:
 
     def __init__(self, owner: object, opaque: Collection[object] = ()) -> None:
         self._owner, self._opaque = owner, {id(owner), *map(id, opaque)}
-        self._before = {name: (x, self._content(x)) for name, x in stored(owner).items()}
+        self._before = {name: fingerprint(x, self._opaque) for name, x in stored(owner).items()}
+        self._held = list(stored(owner).values())  # so that no new object takes the id of one
 
     def changed(self) -> dict[str, object]:
         """The attributes that are new, or hold other data than they did."""
         return {
             name: value
             for name, value in stored(self._owner).items()
-            if name not in self._before or self._content(value) != self._before[name][1]
+            if fingerprint(value, self._opaque) != self._before.get(name)
         }
 
-    def _content(self, value: object) -> bytes | int:
-        buffer = io.BytesIO()
-        try:
-            _Reader(buffer, self._opaque).dump(value)
-        except RecursionError:
-            return id(value)
-        return buffer.getvalue()
+
+def fingerprint(value: object, opaque: Collection[int] = ()) -> bytes | int:
+    """Differs once `value` holds other data. `opaque` has the ids of objects to stay out of."""
+    buffer = io.BytesIO()
+    try:
+        _Reader(buffer, opaque).dump(value)
+    except RecursionError:
+        return id(value)
+    return buffer.getvalue()
 
 
 def stored(owner: object) -> dict[str, object]:
@@ -52,7 +55,7 @@ def stored(owner: object) -> dict[str, object]:
 class _Reader(pickle.Pickler):
     """Writes out what any value holds. It is a pickler for speed alone: nothing loads its bytes."""
 
-    def __init__(self, buffer: io.BytesIO, opaque: set[int]) -> None:
+    def __init__(self, buffer: io.BytesIO, opaque: Collection[int]) -> None:
         super().__init__(buffer)
         self._opaque = opaque
 

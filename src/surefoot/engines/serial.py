@@ -112,6 +112,8 @@ class GymSlots(Slots[list[SavedEpisode]]):
         self._position = [0] if position is None else position.data
         self.size, self.first_slot = len(factories), first_slot
         self._slots: list[RecordedEnv] = []
+        self._lent: contextlib.ExitStack | None = None
+        """Watches for writes to the containers that `call` has returned, until the envs move."""
         self._camera = rendering.Camera()
         try:
             for index, factory in enumerate(factories):
@@ -136,6 +138,7 @@ class GymSlots(Slots[list[SavedEpisode]]):
             self._untimed = Untimed()
 
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
+        self._note_lent()
         observations = []
         for index in ids.tolist():
             self._position[0] = self.first_slot + index
@@ -149,6 +152,8 @@ class GymSlots(Slots[list[SavedEpisode]]):
         return self._stack(observations)
 
     def step(self, ids: np.ndarray | None, action: Tree) -> Tick:
+        if self._lent:
+            self._note_lent()
         if ids is None:
             return self._step_each(self._slots, action)
         chosen = [self._slots[index] for index in ids]
@@ -189,16 +194,21 @@ class GymSlots(Slots[list[SavedEpisode]]):
         return rendering.gymnasium_frame(env)
 
     def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
+        self._note_lent()
         results = []
         for index, slot in enumerate(self._slots):
             value = _attribute(slot.env, name)
             if callable(value):
                 with self._blame(index), slot.watch():
                     value = value(*args, **kwargs)
+            if isinstance(value, (dict, list, set, collections.deque)):
+                self._lent = self._lent or contextlib.ExitStack()
+                self._lent.enter_context(slot.watch())
             results.append(value)
         return [x.copy() if isinstance(x, np.ndarray) else x for x in results]
 
     def set_attr(self, name: str, value: object) -> None:
+        self._note_lent()
         for slot in self._slots:
             _attribute(slot.env, name)
         for slot in self._slots:
@@ -210,6 +220,7 @@ class GymSlots(Slots[list[SavedEpisode]]):
         return attributes.merged(x.savable() for slot in self._slots for x in slot.layers)
 
     def save(self) -> list[SavedEpisode]:
+        self._note_lent()
         return [
             {
                 "start": slot.start,
@@ -223,6 +234,7 @@ class GymSlots(Slots[list[SavedEpisode]]):
         ]
 
     def load(self, state: list[SavedEpisode], obs: Tree) -> np.ndarray:
+        self._note_lent()
         lost = np.ones(self.size, bool)
         for index, (slot, saved) in enumerate(zip(self._slots, state, strict=True)):
             changed = [saved["changed"], *saved.get("wrappers", ())]
@@ -241,6 +253,11 @@ class GymSlots(Slots[list[SavedEpisode]]):
         for slot in self._slots:
             if isinstance(slot.env, gym.Env):
                 slot.env.close()
+
+    def _note_lent(self) -> None:
+        if self._lent:
+            self._lent.close()
+            self._lent = None
 
     def _replay(self, index: int, saved: SavedEpisode) -> Tree:
         """The observation that the saved episode's actions lead to, or None if it ends early."""

@@ -2,20 +2,20 @@
 
 import copy
 import os
-import pickle
-import zlib
 
 import mujoco
 import numpy as np
 from gymnasium.spaces import Box
+from mujoco.batch import MODEL_FIELDS
 
 from surefoot.core import objects
 from surefoot.core.errors import ConfigError, brief, warn
+from surefoot.core.fingerprints import fingerprint
 from surefoot.core.settings import whole_number
 from surefoot.tasks import probe, servos
 from surefoot.tasks.driver import START_FIELDS, Driver
 from surefoot.tasks.gymnasium_v5 import V5Task
-from surefoot.tasks.task import Task
+from surefoot.tasks.task import Task, model_field
 
 FORCES = {"cfrc_ext", "cfrc_int", "cacc"}
 """Fields that `mj_step` leaves alone. They take one more pass after it."""
@@ -38,13 +38,13 @@ class CompiledTask:
         defaults = {field: getattr(data, field).copy() for field in START_FIELDS.values()}
         self.driver = Driver(self.task, self.name, self.substeps, defaults)
         mujoco.mj_forward(self.model, data)
-        before = _checksums(self.model, self.task.model)
+        before = _contents(self.model, self.task.model)
         found = probe.examine(self.driver, data, self.dt, self.action_space)
         self.observation_space, self.fields = found.observation_space, found.fields
         self.memory = found.memory
         self.forces_at_start = not isinstance(task, V5Task)
         """Else `FORCES` are 0 until the first step, as in Gymnasium's envs."""
-        if _checksums(self.model, self.task.model) != before:
+        if _contents(self.model, self.task.model) != before:
             warn(
                 f"{self.name}'s methods write to its model, which the simulations never see. To "
                 "vary a field, use randomize. To move a body, make it a mocap body."
@@ -60,15 +60,20 @@ class CompiledTask:
     def fixed(self) -> dict[str, object]:
         """A value for each attribute that cannot be set, which differs once that has changed."""
         values = {name: getattr(self.task, name) for name in _FIXED if name != "randomization"}
-        return values | {"model": (id(self.task.model), _checksums(self.task.model))}
+        return values | {"model": _contents(self.task.model)}
 
     def check_settable(self, name: str) -> None:
         if name in _FIXED:
             raise ConfigError(f"A task's {name} is fixed once its env is made. Make a new env.")
 
 
-def _checksums(*models: object) -> list[int]:
-    return [zlib.crc32(pickle.dumps(x)) for x in models if isinstance(x, mujoco.MjModel)]
+def _contents(*models: object) -> list[bytes | int]:
+    """A fingerprint of each `MjModel`, without its meshes and textures."""
+    return [
+        fingerprint([np.asarray(model_field(x, name)) for name in (*MODEL_FIELDS, "hfield_data")])
+        for x in models
+        if isinstance(x, mujoco.MjModel)
+    ]
 
 
 def _compile_model(name: str, source: object) -> mujoco.MjModel:

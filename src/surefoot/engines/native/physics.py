@@ -1,5 +1,6 @@
 """C MuJoCo as a task's `Physics`."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import TypedDict
 
@@ -7,7 +8,7 @@ import mujoco
 import numpy as np
 from mujoco.batch import Batch, SimulationError
 
-from surefoot.core.errors import SimulatorError
+from surefoot.core.errors import SimulatorError, warn
 from surefoot.engines.mujoco_timers import Untimed
 from surefoot.engines.native import support
 from surefoot.engines.native.delays import DelayLines
@@ -19,6 +20,8 @@ from surefoot.tasks.physics import Fields
 from surefoot.tasks.task import Random, Sim
 
 _NO_STAGE = mujoco.mjtStage.mjSTAGE_NONE.value
+_OUT_OF_MEMORY = slice(1, 3)
+"""MuJoCo's counters of contacts and constraints that it had no room for."""
 
 
 class PhysicsState(TypedDict):
@@ -44,9 +47,10 @@ class Simulations:
         self._forces = {x: np.zeros((size, *getattr(self._scratch, x).shape)) for x in forces}
         self.fields = {name: batch.bind(name) for name in compiled.fields - forces} | self._forces
         self.drawn: dict[str, np.ndarray] = {name: batch.expand(name) for name in randomized}
+        self._drawn_model = copy.copy(model) if forces and self.drawn else None
         written = {*START_FIELDS.values(), *CONTROL_FIELDS.values()}
         self.inputs: dict[str, np.ndarray] = {name: batch.bind(name) for name in written}
-        self._alarms = batch.warning[:, MUJOCO_ALARMS, 1]
+        self._warnings, self._warned = batch.warning[..., 1], False
 
     @staticmethod
     def nbytes(compiled: CompiledTask) -> int:
@@ -88,8 +92,14 @@ class Simulations:
         except ValueError as error:
             cause = support.python_callback() or error
             raise SimulatorError(f"A step of {self.compiled.name} failed: {cause}.") from error
-        if np.count_nonzero(self._alarms):
-            failed |= self._alarms.any(axis=1)
+        if np.count_nonzero(self._warnings):
+            failed |= self._warnings[:, MUJOCO_ALARMS].any(axis=1)
+            if not self._warned and self._warnings[:, _OUT_OF_MEMORY].any():
+                self._warned = True
+                warn(
+                    f"MuJoCo ran out of memory for {self.compiled.name}'s contacts, and stepped "
+                    'without some. Raise <size memory="..."/> in its model.'
+                )
         if self._forces:
             self._compute_forces(range(self.size) if ids is None else ids)
         return failed
@@ -118,9 +128,11 @@ class Simulations:
             array[:] = saved["fields"][name]
 
     def _compute_forces(self, ids: Iterable[int]) -> None:
-        data = self._scratch
+        model, data = self.compiled.model, self._scratch
         for index in ids:
-            mujoco.mj_rnePostConstraint(self.compiled.model, self.batch.get_data(index, data))
+            if self._drawn_model is not None:
+                model = self.batch.get_model(index, self._drawn_model)
+            mujoco.mj_rnePostConstraint(model, self.batch.get_data(index, data))
             for name, array in self._forces.items():
                 array[index] = getattr(data, name)
 

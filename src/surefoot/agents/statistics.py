@@ -21,6 +21,8 @@ class Statistics:
     def __init__(self, num_envs: int) -> None:
         self.seconds, self._episodes = 0.0, 0
         self._recent = collections.deque[tuple[float, int]](maxlen=max(10, num_envs))
+        self._scores = collections.deque[float](maxlen=max(10, num_envs))
+        """What a Monitor or RecordEpisodeStatistics within the env has reported."""
 
     def count(self, rollout: Rollout) -> None:
         done = host.to_host(rollout.done)
@@ -32,6 +34,11 @@ class Statistics:
             )
             self._recent.extend(zip(returns, lengths, strict=True))
             self._episodes += len(returns)
+        if "episode/r" in rollout.info:
+            reported = rollout.info.get("_episode/r", rollout.done) & ~rollout.info["diverged"]
+            self._scores.extend(
+                host.to_host(rollout.info["episode/r"])[host.to_host(reported)].tolist()
+            )
 
     def metrics(self) -> Metrics:
         episode_return, length = np.mean(self._recent, 0) if self._recent else (math.nan, math.nan)
@@ -40,15 +47,23 @@ class Statistics:
             "episode_return": float(episode_return),
             "episode_length": float(length),
             "episodes": self._episodes,
+            **({"monitor_return": float(np.mean(self._scores))} if self._scores else {}),
         }
 
     def state_dict(self) -> dict[str, Tree]:
-        return {"seconds": self.seconds, "episodes": self._episodes, "recent": list(self._recent)}
+        return {
+            "seconds": self.seconds,
+            "episodes": self._episodes,
+            "recent": list(self._recent),
+            "scores": list(self._scores),
+        }
 
     def load_state_dict(self, state: Mapping[str, Tree]) -> None:
         self.seconds, self._episodes = state["seconds"], state["episodes"]
         self._recent.clear()
         self._recent.extend(state["recent"])
+        self._scores.clear()
+        self._scores.extend(state.get("scores", ()))
 
 
 @torch.no_grad()

@@ -1,7 +1,8 @@
 """Runs a simulator on the host by the rules of `episodes`, all in NumPy."""
 
 from abc import ABC, abstractmethod
-from typing import Generic, Protocol, TypedDict, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, Protocol, TypedDict, TypeVar
 
 import numpy as np
 from gymnasium import Space
@@ -32,6 +33,8 @@ class Slots(ABC, Generic[Saved]):
     """The number that the user knows slot 0 by."""
     why_lost = ""
     """Why `load` can fail to bring an episode back, and the cure."""
+    can_rest = False
+    """`step` leaves the slots outside `ids` exactly as they are."""
 
     @abstractmethod
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree: ...
@@ -68,6 +71,10 @@ class Slots(ABC, Generic[Saved]):
         """The randomized fields, `[size, ...]`."""
         return {}
 
+    def visit(self, fn: Callable[[Any], object], ids: np.ndarray) -> list[object] | None:
+        """What `fn` gives for each of these slots, if they are Gymnasium envs. See `tap`."""
+        return None
+
 
 class RunnerState(TypedDict, Generic[Saved]):
     ledger: dict[str, Tree]
@@ -93,8 +100,13 @@ class Runner(Protocol[Saved]):
     ) -> list[object]: ...
     def set_attr(self, name: str, value: object) -> None: ...
     def changed(self) -> dict[str, bool]: ...
+    def visit(self, fn: Callable[[Any], object], mask: np.ndarray) -> list[object] | None: ...
     def save(self) -> RunnerState[Saved]: ...
     def close(self) -> None: ...
+
+    def rest(self, mask: np.ndarray) -> bool:
+        """Leave these slots out of the next step, unless a reset comes first. Returns False if
+        that cannot be done."""
 
     def load(self, state: RunnerState[Saved]) -> np.ndarray:
         """Go back to a saved state. Restarts the slots where that fails, and returns their mask."""
@@ -113,9 +125,10 @@ class LocalRunner(Generic[Saved]):
         count = np.zeros(slots.size, np.int64)
         obs = spaces.zeros(self.observation_space, slots.size)
         self.ledger = Ledger(obs, count, count, np.zeros(slots.size))
+        self._moving: np.ndarray | None = None
 
     def reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
-        ids = mask.nonzero()[0]
+        ids, self._moving = mask.nonzero()[0], None
         if not len(ids):
             return
 
@@ -142,14 +155,24 @@ class LocalRunner(Generic[Saved]):
             ids = live.nonzero()[0]
             return None, self._spread(self.slots.step(ids, action), ids)
 
-        _, ended, result = episodes.advance(
-            NUMPY, simulate, None, self.ledger, self.limit, self.repeat
-        )
+        if self._moving is None:
+            _, ended, result = episodes.advance(
+                NUMPY, simulate, None, self.ledger, self.limit, self.repeat
+            )
+        else:
+            ended, result = self._advance_some(simulate, self._moving)
         self.ledger = ended
         done = result.terminated | result.truncated
         if NUMPY.maybe(done):
             self.reset(None, done)
         return episodes.report(result, done, ended, self.ledger.obs)
+
+    def rest(self, mask: np.ndarray) -> bool:
+        self._moving = ~mask if self.slots.can_rest else None
+        return self.slots.can_rest
+
+    def visit(self, fn: Callable[[Any], object], mask: np.ndarray) -> list[object] | None:
+        return self.slots.visit(fn, mask.nonzero()[0])
 
     def observe(self) -> Tree:
         return self.ledger.obs
@@ -163,6 +186,23 @@ class LocalRunner(Generic[Saved]):
         lost = self.slots.load(state["slots"], self.ledger.obs)
         self.reset(None, lost)
         return lost
+
+    def _advance_some(self, simulate: episodes.Simulate, moving: np.ndarray) -> tuple[Ledger, Tick]:
+        """The other slots keep their observations, earn nothing and do not end."""
+        before, no, self._moving = self.ledger, np.zeros_like(moving), None
+        still = Tick(before.obs, np.zeros(len(moving), np.float32), no, no, no, {})
+        if not moving.any():
+            return before, still
+
+        def simulate_some(_: None, live: np.ndarray | None) -> tuple[None, Tick]:
+            _, tick = simulate(None, moving if live is None else live & moving)
+            return None, tick._replace(terminated=tick.terminated | ~moving)  # so never live
+
+        _, ended, tick = episodes.advance(
+            NUMPY, simulate_some, None, before, self.limit, self.repeat
+        )
+        ended, kept = episodes.select(np, moving, (ended, tick._replace(info={})), (before, still))
+        return ended, kept._replace(info=tick.info)
 
     def _spread(self, rows: Tick, ids: np.ndarray) -> Tick:
         """Rows for the slots `ids`, as a whole batch that is zero elsewhere."""

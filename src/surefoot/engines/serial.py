@@ -14,7 +14,7 @@ from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError, SimulatorError
 from surefoot.core.memory import require_memory
 from surefoot.core.tree import Tree
-from surefoot.engines import attributes, infos, rendering
+from surefoot.engines import attributes, infos, rendering, tap
 from surefoot.engines.episodes import Tick
 from surefoot.engines.runner import Slots
 
@@ -61,11 +61,17 @@ class RecordedEnv:
         """Each step's batch of actions, and this slot's row in it."""
         self.on_mujoco = isinstance(env, gym.Env) and mujoco_data(env) is not None
         self.alarms = np.zeros(0, int)
+        self.reset_info: tap.Info = {}
+        self.options: tap.Info | None = None
+        self.unread: tap.Info | None = None
+        """These three are for adapters: see `tap`."""
 
     def reset(self, seed: int | None) -> Tree:
         self.start = {"seed": seed, "random": self.random_state() if seed is None else None}
         self.actions.clear()
-        obs, _ = self.env.reset(seed=seed)
+        options: dict[str, tap.Info] = {"options": self.options} if self.options else {}
+        self.options = None
+        obs, self.reset_info = self.env.reset(seed=seed, **options)
         # Looked up each time, since some envs rebuild their data at a reset.
         if self.on_mujoco and (data := mujoco_data(self.env)) is not None:
             self.alarms = data.warning.number[MUJOCO_ALARMS]
@@ -100,6 +106,7 @@ class RecordedEnv:
 class GymSlots(Slots[list[SavedEpisode]]):
     """One Gymnasium env a factory."""
 
+    can_rest = True
     why_lost = (
         "since replaying their actions led elsewhere. For an exact resume, an env must draw all "
         "its randomness from self.np_random and carry nothing from one episode to the next."
@@ -184,7 +191,10 @@ class GymSlots(Slots[list[SavedEpisode]]):
         diverged = np.zeros(len(slots), bool)
         if self._on_mujoco and any(b"".join([slot.alarms.tobytes() for slot in slots])):
             diverged[:] = [slot.alarms.any() for slot in slots]
-        return Tick(self._stack(obs), reward, terminated, truncated, diverged, infos.gather(info))
+        gathered = infos.gather(info)
+        if slots[0].unread is not None:
+            tap.note_unread(slots, info, gathered)
+        return Tick(self._stack(obs), reward, terminated, truncated, diverged, gathered)
 
     def render(self, slot: int) -> np.ndarray:
         env = self._slots[slot].env
@@ -215,6 +225,13 @@ class GymSlots(Slots[list[SavedEpisode]]):
             slot.env.set_wrapper_attr(name, copy.copy(value))
             for layer in slot.layers:
                 layer.forget(name)
+
+    def visit(self, fn: Callable[[RecordedEnv], object], ids: np.ndarray) -> list[object]:
+        results = []
+        for index in ids.tolist():
+            self._position[0] = self.first_slot + index
+            results.append(fn(self._slots[index]))
+        return results
 
     def changed(self) -> dict[str, bool]:
         return attributes.merged(x.savable() for slot in self._slots for x in slot.layers)

@@ -144,6 +144,15 @@ class Env(ABC):
         """A masked reset within a transform's step. `obs` is current, and serves if none is due."""
         return self.reset(mask=mask) if host.to_host(mask).any() else obs
 
+    def _visit(self, fn: Callable[[Any], Any], mask: np.ndarray, changes: bool = False) -> Any:
+        """For adapters: a list of what a function of `engines.tap` gives for these slots, or None
+        if they are not Gymnasium envs. With `changes`, it may set their attributes."""
+        return None
+
+    def _rest(self, mask: np.ndarray) -> bool:
+        """For adapters: leave these slots out of the next step, if the engine can."""
+        return False
+
     def _advance(self, action: Tree) -> tuple[Step, Tree]:
         """One step of a rollout: a record for `_stack`, and observations for the policy to keep."""
         step = self.step(action)

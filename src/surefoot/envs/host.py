@@ -67,6 +67,17 @@ class HostEnv(RootEnv, Generic[Saved]):
         self.observe()
         return tree.map(self._deliver, self._runner.drawn())
 
+    def _visit(self, fn: Callable[[Any], Any], mask: np.ndarray, changes: bool = False) -> Any:
+        self._require_open()
+        results = self._runner.visit(fn, mask)
+        if changes:
+            self._changed = self._runner.changed()
+        return results
+
+    def _rest(self, mask: np.ndarray) -> bool:
+        self._require_open()
+        return self._runner.rest(mask)
+
     def _reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
         self._runner.reset(seeds, mask)
 

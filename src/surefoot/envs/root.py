@@ -46,6 +46,8 @@ class RootEnv(Env):
         self._seed, self._seed_given = seeding.resolve(seed), seed is not None
         self._random = np.random.default_rng()
         self._seeded = self._running = self._closed = False
+        self._next_seeds: np.ndarray | None = None
+        """From an adapter: each slot's own seed, for the next reset that is given one."""
         self._moves = 0
         """Counts steps, resets and loads, so that a transform can tell when it missed one."""
         self._lost = np.zeros(num_envs, bool)
@@ -94,7 +96,9 @@ class RootEnv(Env):
             seed = whole_number("seed", seed, 0)
             if not self._seeded:  # this is the seed that would repeat a run
                 self._seed, self._seed_given = seed, self._seed_given or given
-            seeds = seeding.slot_seeds(seed, self.num_envs, ranks.rank())
+            seeds, self._next_seeds = self._next_seeds, None
+            if seeds is None:
+                seeds = seeding.slot_seeds(seed, self.num_envs, ranks.rank())
             if everything:
                 self._random = np.random.default_rng(seeding.derive(seed, "actions", ranks.rank()))
         self._running = False

@@ -28,6 +28,8 @@ class TaskState(PhysicsState):
 
 
 class TaskSlots(Slots[TaskState]):
+    can_rest = True
+
     def __init__(
         self, compiled: CompiledTask, size: int, threads: int | None, randomizer: Randomizer | None
     ) -> None:

@@ -180,6 +180,12 @@ class WorkerPool:
     def set_attr(self, name: str, value: object) -> None:
         self._ask("set_attr", lambda _: (name, value))
 
+    def visit(self, fn: Callable[[Any], object], mask: np.ndarray) -> list[object]:
+        return [x for results in self._ask("visit", lambda rows: (fn, mask[rows])) for x in results]
+
+    def rest(self, mask: np.ndarray) -> bool:
+        return all(self._ask("rest", lambda rows: (mask[rows],)))
+
     def changed(self) -> dict[str, bool]:
         return attributes.merged(self._ask("changed"))
 

@@ -6,7 +6,7 @@ engine runs them inside its jit.
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,9 +14,8 @@ from surefoot.core import tree
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
+from surefoot.tasks.task import Array
 
-Array = Any
-"""An array of NumPy or of JAX, or a tensor."""
 Carried = TypeVar("Carried")
 
 

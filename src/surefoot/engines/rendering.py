@@ -7,12 +7,16 @@ import os
 import subprocess
 import sys
 import weakref
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import gymnasium as gym
 import numpy as np
 
 from surefoot.core.errors import ConfigError, DependencyError
+
+if TYPE_CHECKING:
+    from mujoco import GLContext, MjData, MjModel, MjrContext
 
 WIDTH, HEIGHT = 480, 360
 
@@ -50,12 +54,13 @@ def gl_backend() -> str:
 class Camera:
     """Draws MuJoCo scenes, following the first body that moves."""
 
+    _gl: "GLContext"
+
     def __init__(self) -> None:
-        self._gl: Any = None
-        self._model: Any = None
+        self._model: MjModel | None = None
         self._reach: float | None = None
 
-    def shoot(self, model: Any, data: Any) -> np.ndarray:
+    def shoot(self, model: "MjModel", data: "MjData") -> np.ndarray:
         import mujoco
 
         if model is not self._model:
@@ -86,7 +91,7 @@ class Camera:
             self._free()
             self._model = None
 
-    def _open(self, mujoco: Any, model: Any) -> None:
+    def _open(self, mujoco: ModuleType, model: "MjModel") -> None:
         self.close()
         backend = gl_backend()
         if backend in ("egl", "osmesa"):
@@ -104,7 +109,7 @@ class Camera:
         self._reach = None
 
 
-def _free(gl: Any, context: Any) -> None:
+def _free(gl: "GLContext", context: "MjrContext") -> None:
     gl.make_current()
     context.free()
     gl.free()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from surefoot.core import randomization
+from surefoot.core.tree import Tree
 from surefoot.engines import table
 from surefoot.envs.env import Env
 
@@ -37,11 +38,11 @@ def as_plain_data(arguments: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         arguments = arguments | {"randomize": tables}
     inexact = []
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> Tree:
         value = value.item() if isinstance(value, np.generic) else value
         if type(value) is dict:
             return {plain(key): plain(item) for key, item in value.items()}
-        if type(value) in (list, tuple):
+        if type(value) is list or type(value) is tuple:
             return type(value)(map(plain, value))
         if value is None or type(value) in (bool, int, float, str):
             return value

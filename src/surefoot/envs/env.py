@@ -6,7 +6,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 import torch
@@ -21,6 +21,9 @@ from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
 from surefoot.envs import actions
+
+if TYPE_CHECKING:
+    from surefoot.envs.root import RootEnv
 
 PolicyFn = Callable[[Tree], Tree | Act]
 
@@ -136,9 +139,9 @@ class Env(ABC):
         return spaces.as_tree(self.action_space)
 
     @property
-    def _root(self) -> Any:
+    def _root(self) -> RootEnv:
         """The env beneath any transforms."""
-        return self
+        return cast("RootEnv", self)
 
     def _restart(self, mask: torch.Tensor, obs: Tree) -> Tree:
         """A masked reset within a transform's step. `obs` is current, and serves if none is due."""
@@ -161,7 +164,7 @@ class Env(ABC):
     def _stack(self, steps: list[Step]) -> Step:
         return stack_steps(torch, steps)
 
-    def _keep(self, value: Any) -> torch.Tensor:
+    def _keep(self, value: object) -> torch.Tensor:
         """A copy, since a policy may reuse the memory of its outputs."""
         kept = host.to_tensor(value, self.device)
         return kept.clone() if kept is value else kept

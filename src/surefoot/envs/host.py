@@ -12,11 +12,12 @@ from surefoot.core.errors import warn
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import table
-from surefoot.engines.episodes import NUMPY, Array
+from surefoot.engines.episodes import NUMPY
 from surefoot.engines.runner import Runner, RunnerState, Saved
 from surefoot.envs import actions
 from surefoot.envs.env import stack_steps
 from surefoot.envs.root import NOT_REVERTED, RootEnv
+from surefoot.tasks.task import Array
 
 
 class HostEnv(RootEnv, Generic[Saved]):

@@ -29,13 +29,14 @@ from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import rendering, table
 from surefoot.engines.attributes import attribute
-from surefoot.engines.episodes import Array, Ledger
+from surefoot.engines.episodes import Ledger
 from surefoot.engines.jax.programs import Carry, Programs
 from surefoot.engines.jax.source import Source
 from surefoot.engines.jax.tracing import Context, Traced, Types
 from surefoot.envs import actions
 from surefoot.envs.jax_gradients import Graph, Pull
 from surefoot.envs.root import WARNINGS, RootEnv
+from surefoot.tasks.task import Array
 
 
 class JaxState(TypedDict):
@@ -306,7 +307,7 @@ class JaxEnv(RootEnv):
         self._check_memory(traced)
         programs = Programs(traced, self._limit, self._repeat, self._on_cpu)
 
-        def step(*args: Any) -> tuple[Carry, Packed]:
+        def step(*args: Tree) -> tuple[Carry, Packed]:
             carry, result = programs.step(*args)
             return carry, Packed.of(result)
 
@@ -365,10 +366,10 @@ def _copy_to(place: "jax.Device", torch_place: torch.device, tensor: torch.Tenso
     return jax.device_put(dlpack.to_jax(host.to_tensor(tensor, torch_place)), place)
 
 
-def _announced(fn: Callable[..., Any], message: str) -> Callable[..., Any]:
+def _announced(fn: Callable[..., Tree], message: str) -> Callable[..., Tree]:
     pending = [message] if ranks.rank() == 0 else []
 
-    def call(*args: Any) -> Any:
+    def call(*args: Tree) -> Tree:
         if pending:
             notify(f"{pending.pop()} (up to a minute the first time, then cached)")
         return fn(*args)

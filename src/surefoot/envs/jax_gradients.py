@@ -1,7 +1,6 @@
 """The graph of an env with `requires_grad`: one autograd node a step."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import torch
@@ -12,6 +11,7 @@ from surefoot.core import tree
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import episodes
+from surefoot.tasks.task import Array
 
 _FREED = (
     "The gradient reaches back to env steps whose graph an earlier backward() has freed. Call "
@@ -41,13 +41,15 @@ class Graph:
             self._link = torch.where(host.to_tensor(mask, self._device)[:, None], 0, self._link)
             self.obs = episodes.select(torch, mask, obs, self.obs)
 
-    def extend(self, step: Step, action: Any, pull: Pull) -> Step:
+    def extend(self, step: Step, action: Array, pull: Pull) -> Step:
         """The step, with its observations and reward joined to `action` and to the last step."""
         wanted = isinstance(action, Tensor) and action.requires_grad
         if not torch.is_grad_enabled() or (self._link is None and not wanted):
             self.cut()
             return step
-        inputs: list[Any] = [self._link] * (self._link is not None) + [action] * wanted
+        inputs: list[Tensor] = [
+            x for x in (self._link, action if wanted else None) if x is not None
+        ]
         kinds = [(x.dtype, x.device) for x in inputs]
         first, device = int(self._link is None), self._device
 

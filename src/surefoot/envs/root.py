@@ -198,10 +198,10 @@ class RootEnv(Env):
             warn(f"The attribute {name!r} is not plain data and is not saved. Set it after a load.")
         return savable
 
-    def _read_mask(self, mask: Any) -> np.ndarray:
-        if mask is None:
+    def _read_mask(self, given: object) -> np.ndarray:
+        if given is None:
             return np.ones(self.num_envs, bool)
-        mask = host.to_host(mask)
+        mask = host.to_host(given)
         if mask.dtype != bool or mask.shape != (self.num_envs,):
             raise ConfigError(
                 f"mask must be bool of shape ({self.num_envs},), with one entry a slot, not "

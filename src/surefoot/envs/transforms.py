@@ -23,6 +23,7 @@ from surefoot.engines import table
 from surefoot.engines.episodes import select
 from surefoot.envs import actions
 from surefoot.envs.env import Env
+from surefoot.envs.root import RootEnv
 
 
 class Transform(Env):
@@ -101,7 +102,7 @@ class Transform(Env):
             return super()._restart(mask, obs)
         return self.observation(self.env._restart(mask, None))
 
-    def _accept(self, space: Any, action: Any) -> Tensor:
+    def _accept(self, space: Space, action: object) -> Tensor:
         """A checked copy on the env's device, so that `action` cannot hide a wrong action."""
         continuous = isinstance(space, Box) and space.dtype.kind == "f"
         if not (continuous and isinstance(action, Tensor)):
@@ -113,7 +114,7 @@ class Transform(Env):
         return torch.where(action.isfinite(), action, math.nan)  # for `check` to find, unclipped
 
     @property
-    def _root(self) -> Any:
+    def _root(self) -> RootEnv:
         return self.env._root
 
 

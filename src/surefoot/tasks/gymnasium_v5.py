@@ -270,7 +270,7 @@ def _defaults(spec: EnvSpec) -> dict[str, Any]:
     return {p.name: p.default for p in parameters if p.default is not p.empty}
 
 
-def _draw_point(sim: Sim, low: Any, high: Any, distance: tuple[float, float]) -> Array:
+def _draw_point(sim: Sim, low: Array, high: Array, distance: tuple[float, float]) -> Array:
     """For each slot, draw until a point's distance from the origin is within a range."""
     points = []
     for generator in sim.random.generators:  # type: ignore[attr-defined]

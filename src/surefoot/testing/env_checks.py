@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -144,7 +143,7 @@ def _check_observation(env: Env, obs: Tree, what: str) -> None:
         )
 
 
-def _check_tensor(env: Env, value: Any, name: str, shape: tuple[int, ...]) -> None:
+def _check_tensor(env: Env, value: torch.Tensor, name: str, shape: tuple[int, ...]) -> None:
     _require(
         torch.is_tensor(value),
         "Always batched",
@@ -178,7 +177,7 @@ def _check_masked_reset(env: Env, action: Tree) -> None:
 
 
 def _check_refusals(env: Env, action: Tree) -> None:
-    def refuses(wrong: Callable[[Any, torch.Tensor], torch.Tensor]) -> bool:
+    def refuses(wrong: Callable[[spaces.Leaf, torch.Tensor], torch.Tensor]) -> bool:
         try:
             env.step(tree.map(wrong, spaces.as_tree(env.action_space), action))
             env.check()
@@ -186,7 +185,7 @@ def _check_refusals(env: Env, action: Tree) -> None:
             return True
         return False
 
-    def invalid(space: Any, x: torch.Tensor) -> torch.Tensor:
+    def invalid(space: spaces.Leaf, x: torch.Tensor) -> torch.Tensor:
         if isinstance(space, Box) and x.is_floating_point():
             return x * np.nan
         return torch.full_like(x.long(), int(spaces.integer_range(space)[1].max()) + 1)

@@ -46,6 +46,10 @@ _ONE_THREAD = (
 class _Worker:
     """The parent's side of one process."""
 
+    actions: transport.Records
+    step: transport.Records
+    """These two are set once the worker has told of their layout."""
+
     def __init__(self, slots: range) -> None:
         self.slots = slots
         self.rows = slice(slots.start, slots.stop)
@@ -66,8 +70,6 @@ class _Worker:
         )
         theirs.close()
         os.close(lifeline)
-        self.actions: Any = None
-        self.step: Any = None
 
     def where(self) -> str:
         slot = int(self.position[0])
@@ -81,7 +83,8 @@ class _Worker:
         self.process.wait()
         for descriptor in (self._lifeline, self.memory, self.stacks):
             os.close(descriptor)
-        self.position = self.actions = self.step = None  # type: ignore[assignment]
+        for shared in ("position", "actions", "step"):  # each holds a descriptor of its own
+            vars(self).pop(shared, None)
 
 
 class WorkerPool:
@@ -237,17 +240,17 @@ class WorkerPool:
             raise
         for worker, (failure, _) in zip(workers, answers, strict=True):
             if failure is not None:
-                kind, message, trace = failure
+                kind, text, trace = failure
                 if kind is not None:  # one of our own errors, which says all there is to say
-                    raise kind(message)
+                    raise kind(text)
                 raise SimulatorError(
-                    f"The env in {worker.where()} raised {message}.\nIn its worker:\n{trace}"
+                    f"The env in {worker.where()} raised {text}.\nIn its worker:\n{trace}"
                 )
         return [result for _, result in answers]
 
     def _receive(
         self, worker: _Worker, others: Sequence[_Worker], deadline: float
-    ) -> tuple[Any, Any]:
+    ) -> tuple[transport.Failure | None, Any]:
         while not worker.channel.poller.poll(200):
             for other in others:  # do not let one that is slow hide one that has died
                 if other.process.poll() is not None:

@@ -15,12 +15,17 @@ from typing import NamedTuple
 import numpy as np
 
 from surefoot.core import tree
+from surefoot.core.errors import SurefootError
 from surefoot.core.tree import Tree
 
 BUILD, STEP, FIRST_STEP, DONE, CLOSE = b"b", b"s", b"f", b"d", b"c"
 """Messages of one byte. All others are pickles."""
 _LONG = b"+"
 _PAGE = mmap.ALLOCATIONGRANULARITY
+
+
+Failure = tuple[type[SurefootError] | None, str, str]
+"""An error in a worker: its class if it is one of ours, its message and its traceback."""
 
 
 class Share(NamedTuple):

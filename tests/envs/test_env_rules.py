@@ -6,8 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from doubles import Counter, Match, counters, faulty
-from gymnasium import spaces
+from doubles import Chatty, Counter, Early, Match, Nested, counters, faulty
 from helpers import assert_same, zeros
 
 import surefoot as sf
@@ -190,13 +189,6 @@ def test_a_non_finite_reset_and_a_misshapen_observation_are_errors(make):
         make(faulty("shape")).rollout(3)
 
 
-class Chatty(Counter):
-    def step(self, action):
-        obs, reward, terminated, truncated, _ = super().step(action)
-        info = {"step_count": -1, "episode": {"r": 0.5}} if terminated else {}
-        return obs, reward, terminated, truncated, info
-
-
 @pytest.mark.parametrize("repeat", [1, 2])
 def test_an_info_entry_that_comes_and_goes_is_masked(make, repeat):
     env = make([lambda: Chatty(0, 2), lambda: Chatty(1, 5)], action_repeat=repeat)
@@ -207,25 +199,11 @@ def test_an_info_entry_that_comes_and_goes_is_masked(make, repeat):
     assert rollout.info["step_count"].min() == 1
 
 
-class Early(Counter):
-    def step(self, action):
-        *result, _ = super().step(action)
-        return *result, {"always": self.t} | ({"early": self.t} if self.t in (1, 2, 9) else {})
-
-
 def test_an_action_repeat_keeps_the_last_report_of_each_info_entry(make):
     info = make([lambda: Early(0), lambda: Early(1, 3)], action_repeat=4).rollout(3).info
     assert info["always"].T.tolist() == [[4, 8, 12], [3, 3, 3]]
     assert info["early"].T.tolist() == [[2, 0, 9], [2, 2, 2]]
     assert info["_early"].T.tolist() == [[True, False, True], [True] * 3]
-
-
-class Nested(Counter):
-    action_space = spaces.Dict({"gear": spaces.Discrete(2), "push": spaces.Box(-1, 1, (1,))})
-
-    def step(self, action):
-        assert self.action_space.contains(action)
-        return *super().step(0)[:4], dict(action)
 
 
 def test_dict_actions_reach_their_slots(make):

@@ -166,3 +166,24 @@ class Bonus(gym.RewardWrapper):
 
     def reward(self, reward):
         return reward + self.bonus
+
+
+class Chatty(Counter):
+    def step(self, action):
+        obs, reward, terminated, truncated, _ = super().step(action)
+        info = {"step_count": -1, "episode": {"r": 0.5}} if terminated else {}
+        return obs, reward, terminated, truncated, info
+
+
+class Early(Counter):
+    def step(self, action):
+        *result, _ = super().step(action)
+        return *result, {"always": self.t} | ({"early": self.t} if self.t in (1, 2, 9) else {})
+
+
+class Nested(Counter):
+    action_space = spaces.Dict({"gear": spaces.Discrete(2), "push": spaces.Box(-1, 1, (1,))})
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return *super().step(0)[:4], dict(action)

@@ -33,6 +33,9 @@ from surefoot.engines.simulator import Simulator
 from surefoot.envs.env import Env
 from surefoot.envs.make import make
 from surefoot.runs.loading import load
+from surefoot.runs.loggers.logger import Logger
+from surefoot.runs.loggers.tensorboard import TensorBoardLogger
+from surefoot.runs.loggers.wandb import WandbLogger
 from surefoot.runs.plots import plot
 from surefoot.runs.training import train
 from surefoot.tasks.task import Array, Control, Memory, Outcome, Sim, Start, Task
@@ -53,6 +56,7 @@ __all__ = [
     "DeviceError",
     "Env",
     "Evaluation",
+    "Logger",
     "Memory",
     "Offset",
     "Outcome",
@@ -72,10 +76,12 @@ __all__ = [
     "SurefootError",
     "SurefootWarning",
     "Task",
+    "TensorBoardLogger",
     "TooLargeError",
     "Transitions",
     "Tree",
     "Uniform",
+    "WandbLogger",
     "adapters",
     "best_device",
     "bridge",

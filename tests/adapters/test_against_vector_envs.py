@@ -249,7 +249,7 @@ def test_a_games_score_is_at_hand_under_wrappers_that_hide_it():
     env = sf.make(arcade, 2)
     with warnings.catch_warnings(action="ignore"):  # a life cannot be replayed by itself
         loaded = sf.load("agent", env)
-    assert state_of(loaded).statistics.metrics()["monitor_return"] == 120
+    assert state_of(loaded).statistics.report(0, {})["monitor_return"] == 120
 
 
 def test_sb3_gets_an_episode_that_our_limit_hides_from_a_monitor():

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from typing_extensions import TypeVar
 
 from surefoot.agents import attributes, distributed, registry, threads
+from surefoot.agents.averages import Metrics, Number
 from surefoot.agents.config import AgentConfig
 from surefoot.agents.prediction import predict
 from surefoot.agents.state import TrainingState
-from surefoot.agents.statistics import Metrics, to_floats
 from surefoot.bridge import host
 from surefoot.checkpoints import file
 from surefoot.core import memory, ranks, seeding, settings
@@ -34,6 +34,8 @@ ConfigT = TypeVar("ConfigT", bound=AgentConfig, default=AgentConfig, covariant=T
 PolicyT = TypeVar("PolicyT", bound=nn.Module, default=Policy, covariant=True)
 
 _STATE = "_Agent__state"
+_LATER_METHODS = ("log", "warm_start")
+"""Added since the first release, so a user's mixin that has one wins, wherever it stands."""
 
 
 class Agent(ABC, Generic[ConfigT, PolicyT]):
@@ -71,6 +73,10 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
             for argument in typing.get_args(base):
                 if isinstance(argument, type) and issubclass(argument, AgentConfig):
                     cls.Config = argument
+        for name in _LATER_METHODS:
+            owners = [base for base in cls.__mro__ if name in vars(base)]
+            if owners[1:] and owners[0] is Agent:
+                setattr(cls, name, vars(owners[1])[name])
         registry.register(cls)
 
     def __init__(
@@ -150,6 +156,13 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
                 yield
         finally:
             inventory.set_training(training)
+
+    def log(self, name: str, value: Number) -> None:
+        """Put a value in the next row of metrics, which averages all that came since the last.
+
+        A tensor stands for its mean, and is not read from its device until the iteration ends.
+        """
+        self.__state.statistics.log(name, value)
 
     def scheduled_rate(self) -> float:
         """The learning rate that the config's schedule gives at `self.steps`."""
@@ -234,20 +247,17 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         if self.steps == before:
             raise ConfigError(f"{type(self).__name__}.iterate took no steps: call self.collect.")
         skips = [module.skipped for module in inventory.modules if isinstance(module, Adam)]
-        metrics = to_floats({**diagnostics, "skipped_updates": sum(skips)})
-        if metrics["skipped_updates"]:
+        metrics = state.statistics.settle({**diagnostics, "skipped_updates": sum(skips)})
+        if skipped := metrics["skipped_updates"]:
             state.warn_once(
                 "An update was left out because its gradient was not finite (see the metric "
                 "skipped_updates). If that goes on, lower the learning rate or reward_scale."
             )
         state.statistics.seconds += time.perf_counter() - start
-        return {
-            "steps": self.steps,
-            **state.statistics.metrics(),
-            **metrics,
-            **env.check(),
-            "compile_seconds": state.compiler.seconds,
-        }
+        return state.statistics.report(
+            self.steps,
+            {"skipped_updates": skipped, **env.check(), "compile_seconds": state.compiler.seconds},
+        )
 
     def __stagger(self, steps: int) -> None:
         """Episodes of one length stay in step, so a short rollout sees only one phase of them and

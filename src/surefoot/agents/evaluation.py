@@ -2,14 +2,17 @@
 
 import functools
 import itertools
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import nn
 
 from surefoot.agents.agent import Agent, AnyAgent
+from surefoot.agents.averages import Averages
 from surefoot.agents.prediction import device_of
+from surefoot.agents.readings import REWARD, Episode, Reader
 from surefoot.bridge import host
 from surefoot.core import seeding
 from surefoot.core.errors import ConfigError, warn
@@ -25,10 +28,16 @@ _SUSPICIOUSLY_LONG = 100_000
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The return and the length of each episode."""
+    """The return and the length of each episode, and what else they showed."""
 
     returns: list[float]
     lengths: list[int]
+    info: dict[str, float] = field(default_factory=dict, compare=False)
+    """The mean over the episodes' steps of each `info` entry that has one number a slot."""
+    success_rate: float | None = field(default=None, compare=False)
+    """The share whose last `success` or `is_success` was true. None if the env reports neither."""
+    terminated: float = field(default=math.nan, compare=False)
+    """The share that reached a terminal state. For a robot, those are its falls."""
 
     @property
     def mean(self) -> float:
@@ -56,7 +65,8 @@ def evaluate(
     episodes = whole_number("episodes", episodes, 1)
     policy, device = as_policy(agent_or_policy, env, deterministic)
     owed = (episodes + np.arange(env.num_envs)[::-1]) // env.num_envs
-    played: list[list[tuple[float, int]]] = [[] for _ in owed]
+    played: list[list[Episode]] = [[] for _ in owed]
+    reader, averages = Reader(), Averages()
     obs = env.reset(seed)
     with Stream(seeding.derive(seeding.resolve(seed), "evaluation"), device):
         for count in itertools.count(1):
@@ -68,16 +78,21 @@ def evaluate(
                     "limit, evaluation may never end: make it with max_episode_steps."
                 )
             step = env.step(policy(obs))
-            obs, ended = step.obs, np.flatnonzero(host.to_host(step.done) & (owed > 0))
-            if len(ended):
-                returns = host.to_host(step.info["episode_return"])
-                lengths = host.to_host(step.info["step_count"])
-                for slot in ended:
-                    played[slot].append((float(returns[slot]), int(lengths[slot])))
-                owed[ended] -= 1
+            obs, (sums, ended, _) = step.obs, reader.read(step, owed > 0)
+            averages.merge(sums)
+            for episode in ended:
+                played[episode.slot].append(episode)
+                owed[episode.slot] -= 1
     env.check()
     results = [episode for slot in played for episode in slot]
-    return Evaluation([total for total, _ in results], [length for _, length in results])
+    info = {k: v for k, v in averages.means().items() if k != REWARD and not math.isnan(v)}
+    return Evaluation(
+        [episode.total for episode in results],
+        [episode.length for episode in results],
+        {name.removeprefix("info/"): value for name, value in info.items()},
+        sum(episode.success for episode in results) / episodes if reader.reports_success else None,
+        sum(episode.terminated for episode in results) / episodes,
+    )
 
 
 def as_policy(

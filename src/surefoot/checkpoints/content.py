@@ -20,6 +20,12 @@ class RankState(TypedDict):
     statistics: dict[str, Tree]
 
 
+class Best(TypedDict):
+    score: float
+    by: str
+    """What was scored, and where. Scores compare only if this is the same."""
+
+
 class Checkpoint(TypedDict):
     agent: str
     owner: Owner
@@ -36,5 +42,5 @@ class Checkpoint(TypedDict):
     versions: dict[str, str]
     policy: dict[str, Tensor]
     training: list[RankState] | None
-    episode_return: NotRequired[float]
-    """In a run's best policy: the score that made it the best."""
+    best: NotRequired[Best]
+    """Only in a run's best policy."""

@@ -12,6 +12,10 @@ def _from_version_1(content: dict[str, Tree]) -> None:
     for rank in content["training"] or ():
         rank["compiler"] = {"calls": rank.pop("calls")}
         rank["statistics"] = {key: rank.pop(key) for key in ("seconds", "episodes", "recent")}
+        rank["statistics"] |= {key: [] for key in ("scores", "iteration", "row", "succeeding")}
+        rank["statistics"]["reports_success"] = False
+    if "episode_return" in content:
+        content["best"] = {"score": content.pop("episode_return"), "by": "episode_return"}
 
 
 _STEPS = [_from_version_1]

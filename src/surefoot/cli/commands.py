@@ -20,6 +20,8 @@ from surefoot.envs import catalog, description
 from surefoot.envs.env import Env
 from surefoot.runs import experiment, folder, plots, tables
 from surefoot.runs.loading import LATEST, load
+from surefoot.runs.loggers.wandb import WandbLogger
+from surefoot.runs.progress import printable
 from surefoot.runs.training import run_in_folder
 
 
@@ -45,7 +47,14 @@ def _train(
         record.pop("made_in_python", None)
         if not tables.writable({"env_kwargs": run["env_kwargs"]}):
             raise ConfigError("TOML has no null, so env_kwargs cannot hold one. Leave it out.")
-        path = run_in_folder(agent, record, out, save_every=save_every, progress=not quiet)
+        given = experiment.options_in(run, type(agent))
+        options = {key: value for key, value in given.items() if str(value).lower() != "none"}
+        if "eval_every" in flags.keys() - options.keys() and "eval_episodes" not in flags:
+            options.pop("eval_episodes", None)  # as after --eval-every none
+        record |= {key: options.pop(key) for key in ("wandb", "init") if key in options}
+        if "wandb" in given and "wandb" in record:
+            options["loggers"] = [WandbLogger(record["wandb"])]
+        path = run_in_folder(agent, record, out, None, save_every, progress=not quiet, **options)
     if not quiet and ranks.rank() == 0:
         print(f"Saved {path} at {agent.steps:,} steps. Its learning curve is {path / folder.CURVE}")
 
@@ -57,10 +66,13 @@ def evaluate_run(
     seed: Any,
     engine: Any,
     env_kwargs: list[str],
+    randomize: bool | None,
     **which: Any,
 ) -> None:
     episodes = whole_number("episodes", episodes, 1)
     agent, run = _open(**which)
+    if randomize is False or (randomize and run.get("randomize") in (None, False, "none")):
+        run["randomize"] = randomize
     with _env_to_play(run, min(episodes, 64), engine, env_kwargs) as env:
         result = evaluate(agent, env, episodes, seed=seed, deterministic=not stochastic)
     if json:
@@ -71,6 +83,11 @@ def evaluate_run(
             f"Return {result.mean:,.1f} ± {result.std:,.1f} over {episodes} episodes "
             f"of {length:,.0f} steps"
         )
+        shares = {"Succeeded": result.success_rate, "Terminated": result.terminated or None}
+        lines = {name: f"{share:.0%}" for name, share in shares.items() if share is not None}
+        lines |= {f"info/{printable(name)}": f"{x:.4g}" for name, x in result.info.items()}
+        for name, value in lines.items():
+            print(f"  {name:<{max(map(len, lines))}}  {value}")
 
 
 def video(
@@ -91,7 +108,7 @@ def export_run(run: str, best: bool, imports: list[str], out: str | None) -> Non
     print(f"Saved {export(_open(run, best, imports)[0], out or _beside(run, 'policy.onnx'))}")
 
 
-def plot(runs: list[str], out: str, metric: str, x: str) -> None:
+def plot(runs: list[str], out: str, metric: str | list[str], x: str) -> None:
     plots.plot(runs, out, metric=metric, x=x)
     print(f"Saved {out}")
 

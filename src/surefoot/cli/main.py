@@ -60,6 +60,7 @@ def build_parser() -> tuple[Parser, Parser]:
         "train",
         "Train an agent, into a run folder.",
         argument_default=argparse.SUPPRESS,
+        conflict_handler="resolve",  # an algorithm's own setting takes the flag
         epilog="Settings come from the defaults, the shipped recipe, --config and the flags, each "
         "overriding the last. `surefoot train ppo --help` adds that algorithm's settings.",
     )
@@ -92,11 +93,19 @@ def build_parser() -> tuple[Parser, Parser]:
         sub.add_argument("--workers", metavar="N", help="processes, or native's threads")
         sub.add_argument("--timeout", metavar="SECONDS", help="for a worker to answer (120)")
         sub.add_argument("--save-every", metavar="SECONDS", help="between checkpoints (60)")
+        sub.add_argument("--eval-every", metavar="N", help="steps between evaluations, or none")
+        sub.add_argument("--eval-episodes", metavar="N", help="episodes in an evaluation (10)")
+        sub.add_argument("--wandb", metavar="PROJECT", help="also log to Weights & Biases")
         sub.add_argument("--quiet", action="store_true", help="show no progress")
 
     evaluate = of_a_policy("eval", "Score a trained policy.")
     evaluate.add_argument("--episodes", default=10, metavar="N", help="how many to play (10)")
-    evaluate.add_argument("--json", action="store_true", help="print mean, std, returns, lengths")
+    evaluate.add_argument("--json", action="store_true", help="print all the results as JSON")
+    evaluate.add_argument(
+        "--randomize",
+        action=argparse.BooleanOptionalAction,
+        help="domain randomization; by default as in training",
+    )
     evaluate.add_argument("--stochastic", action="store_true", help="sample the actions")
     evaluate.add_argument("--device", default="cpu", metavar="D", help="cpu, cuda, mps or auto")
     video = of_a_policy("video", "Film a trained policy.")
@@ -124,6 +133,14 @@ def build_parser() -> tuple[Parser, Parser]:
     plot.add_argument("runs", nargs="+", metavar="RUN", help="run folders")
     plot.add_argument("--out", default="plot.png", metavar="FILE", help="the picture (plot.png)")
     plot.add_argument("--metric", default="episode_return", help="a column of metrics.csv")
+    plot.add_argument(
+        "--y",
+        dest="metric",
+        nargs="+",
+        default=argparse.SUPPRESS,
+        metavar="METRIC",
+        help="several columns, or patterns such as 'info/*', in a panel each",
+    )
     plot.add_argument("--x", default="steps", choices=("steps", "seconds"), help="the x axis")
 
     listing = command("list", "List the algorithms, the tasks and the shipped recipes.")

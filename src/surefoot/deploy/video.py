@@ -80,12 +80,19 @@ def record_video(
         if path.suffix.lower() == ".mp4":
             _run(program, [*encode, "-pix_fmt", "yuv420p", "-f", "mp4", out.absolute()], pictures)
         else:  # a GIF's one palette needs all the frames, so they wait on disk
-            film, palette = Path(scratch, "film.mp4"), Path(scratch, "palette.png")
+            film = Path(scratch, "film.mp4")
             _run(program, [*encode, "-qp", "0", film], pictures)
-            _run(program, ["-i", film, "-vf", "palettegen=max_colors=64", palette])
-            dither = ["-lavfi", "paletteuse=dither=none"]
-            _run(program, ["-i", film, "-i", palette, *dither, "-f", "gif", out.absolute()])
+            to_gif(film, out)
     return path
+
+
+def to_gif(film: Path, out: Path) -> Path:
+    program, source = require("imageio_ffmpeg", "video").get_ffmpeg_exe(), film.absolute()
+    with tempfile.TemporaryDirectory() as scratch:
+        palette, dither = Path(scratch, "palette.png"), ["-lavfi", "paletteuse=dither=none"]
+        _run(program, ["-i", source, "-vf", "palettegen=max_colors=64", palette])
+        _run(program, ["-i", source, "-i", palette, *dither, "-f", "gif", out.absolute()])
+    return out
 
 
 def _run(

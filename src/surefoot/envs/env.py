@@ -51,6 +51,8 @@ class Env(ABC):
     """Those arguments alone build this env again."""
     _saves_episodes = True
     """Else a load restarts them all."""
+    _another: Callable[[int], Env] | None = None
+    """Makes an env like this one, with that many slots, that shares no state with it."""
     _sampler: Space | None = None
 
     @abstractmethod

@@ -1,5 +1,6 @@
 """`make`: from a name, a factory or an object to an `Env` on the right engine."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -110,7 +111,17 @@ def make(
     del arguments["name"], arguments["named"], arguments["device"]
     env._arguments, exact = description.as_plain_data(arguments)
     env._rebuildable = exact and request.named
+    if not isinstance(source, Simulator):
+        same = dataclasses.replace(request, engine=env.engine, requires_grad=False)
+        env._another = functools.partial(_another, source, same)
     return env
+
+
+def _another(source: object, request: Request, num_envs: int) -> Env:
+    options = {key: value for key, value in vars(request).items() if key not in ("name", "named")}
+    options["num_envs"] = num_envs = len(source) if isinstance(source, (list, tuple)) else num_envs
+    options["workers"] = request.workers and min(request.workers, num_envs)
+    return make(source, **options)
 
 
 def _build(source: object, request: Request) -> Env:

@@ -19,6 +19,7 @@ from surefoot.engines import table
 from surefoot.envs.env import Env
 from surefoot.envs.make import make
 from surefoot.runs import tables
+from surefoot.runs.folder import WATCHING
 
 ENV_KEYS = (
     "num_envs",
@@ -42,6 +43,8 @@ RUN_KEYS = (
     "made_in_python",
     *ENV_KEYS,
 )
+OPTIONS = (*WATCHING, "init")
+"""More keys of a run, unless its algorithm has a setting of that name."""
 
 
 def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,7 +61,8 @@ def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
         recipes = {}
     merged: dict[str, Any] = {"steps": 1_000_000, "device": "cpu", "env_kwargs": {}}
     for layer in (recipes.get("default", {}), recipes.get(task, {}), *layers):
-        settings.check_names(layer, [*RUN_KEYS, *settings.field_types(algorithm.Config)], "A run")
+        known = [*RUN_KEYS, *OPTIONS, *settings.field_types(algorithm.Config)]
+        settings.check_names(layer, known, "A run")
         options = layer.get("env_kwargs", {})
         if not isinstance(options, dict):
             raise ConfigError(f"env_kwargs must be a table of options, not {options!r}.")
@@ -80,13 +84,19 @@ def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
 def build_agent(run: Mapping[str, Any]) -> AnyAgent:
     """The untrained agent, with its env, that resolved settings describe."""
     algorithm = find_algorithm(run["algorithm"], run["algorithm_owner"])
-    config = algorithm.Config(**{key: value for key, value in run.items() if key not in RUN_KEYS})
+    ours = {*RUN_KEYS, *options_in(run, algorithm)}
+    config = algorithm.Config(**{key: value for key, value in run.items() if key not in ours})
     env = build_env(run)
     try:
         return algorithm(env, config, seed=run["seed"])
     except BaseException:
         env.close()
         raise
+
+
+def options_in(run: Mapping[str, Any], algorithm: type[AnyAgent]) -> dict[str, Any]:
+    theirs = settings.field_types(algorithm.Config)
+    return {key: run[key] for key in OPTIONS if key in run and key not in theirs}
 
 
 def build_env(run: Mapping[str, Any], **changes: Any) -> Env:

@@ -18,6 +18,9 @@ _LOCK = ".lock"
 _MAY_CHANGE = ("steps", "device", "workers", "timeout")
 """A resumed run may differ from its folder's settings in these."""
 
+WATCHING = ("eval_every", "eval_episodes", "wandb")
+"""Settings that change how a run is watched, and nothing in its training."""
+
 
 class Claim:
     """The sole right to write to a run folder. The system takes it back if the process dies."""
@@ -71,6 +74,11 @@ def check_same_run(path: Path, run: Mapping[str, Any], unspecified: Iterable[str
             f"{path} holds a different run: its {listed}. Choose another folder, or go on with "
             f"that run by: surefoot resume {path}"
         )
+
+
+def watching(run: Mapping[str, Any]) -> tuple[str, ...]:
+    """The keys that surely only watch this run. A user's algorithm may have settings so named."""
+    return WATCHING if run.get("algorithm_owner") == "surefoot" else ()
 
 
 def fresh_path(algorithm: str, task: str) -> Path:

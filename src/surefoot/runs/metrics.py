@@ -1,91 +1,148 @@
-"""`metrics.csv`, and the same rows as TensorBoard events."""
+"""`metrics.csv`: a run's rows, none of which is lost when someone else saves the file."""
 
-import csv
-import importlib.util
-import math
 import os
-import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-from surefoot.core.errors import CheckpointError
+from surefoot.agents.averages import Metrics
+from surefoot.core.errors import warn
 from surefoot.core.files import replacing
+from surefoot.runs import sheet
+from surefoot.runs.sheet import Sheet, UnreadableError
+
+RESCUED = "metrics.rescued.csv"
+"""Holds all the rows for as long as `metrics.csv` cannot be read or written."""
+
+_Stamp = tuple[int, int, int] | None
 
 
-def read_rows(path: Path) -> Iterator[dict[str, float]]:
-    """The rows of a metrics file. A last line that a kill cut short is left out."""
-    try:
-        with open(path, newline="", encoding="utf-8-sig") as file:
-            for row in csv.DictReader(line for line in file if line.endswith("\n")):
-                yield {key: float(value or "nan") for key, value in row.items()}
-    except (OSError, ValueError, TypeError, csv.Error) as error:
-        raise CheckpointError(f"{path} cannot be read ({error}). Mend it or remove it.") from error
+def read_rows(path: Path) -> Iterator[Metrics]:
+    """The rows of a metrics file, in the order of their steps. A missing value is NaN."""
+    table = sheet.read(path)
+    names = [name for name in table.columns if name not in table.notes]
+    for _, cells in sorted(table.rows.items()):
+        yield {name: float(cells.get(name) or "nan") for name in names}
 
 
 class MetricsLog:
-    """Appends rows. Opening it drops the rows after `steps`, which the run is about to repeat."""
+    """Appends rows. Opening it drops the rows after `steps`, which the run is about to repeat.
+
+    It keeps a copy of its lines. An editor saves what it read some time ago, and a spreadsheet
+    rounds, so when the file changes, the copy wins and only a user's new columns are taken in.
+    """
 
     def __init__(self, path: Path, steps: int) -> None:
-        self._path = path
-        self._columns = ["steps", "seconds", "episode_return"]
-        if path.exists():
-            self._columns = list(next(read_rows(path), self._columns))
-        self._rewrite(row for row in self._stored() if row["steps"] <= steps)
-        self._events = _open_events(path.parent, steps)
+        self._path, self._rescue = path, path.with_name(RESCUED)
+        self._stamp: _Stamp = None
+        """The file as it was last written or refused."""
+        self._refused = False
+        table = Sheet(["steps", "seconds", "episode_return"])
+        for file in filter(Path.exists, (path, self._rescue)):
+            try:
+                table.update(sheet.read(file, steps))
+            except UnreadableError as error:
+                spare = file == path and self._rescue.exists()
+                cure = f"remove it: {RESCUED} has all the rows" if spare else "move it away"
+                raise UnreadableError(f"{error} Or {cure}. Then resume again.") from error
+        self._hold(table)
+        self._write_whole()
 
     def append(self, row: Mapping[str, float]) -> None:
-        if added := [key for key in row if key not in self._columns]:
-            self._columns += added
-            self._file.close()
-            self._rewrite(self._stored())
-        self._file.write(self._line(row))
-        self._file.flush()
-        if self._events is not None:
-            _add_event(self._events, row)
+        cells = {name: sheet.as_cell(value) for name, value in row.items() if name}
+        if widened := cells.keys() - self._layout.columns:
+            table = self._own()
+            table.update(Sheet(list(cells)))
+            self._hold(table)
+        self._lines.append(self._layout.line(cells))
+        if widened or _stamp(self._path) != self._stamp:
+            self._take_in()
+        else:
+            self._write_last()
 
     def sync(self) -> None:
         """Put the rows on disk. Done before each checkpoint, so none that it covers is lost."""
-        os.fsync(self._file.fileno())
-        if self._events is not None:
-            self._events.flush()
+        if self._refused or _stamp(self._path) != self._stamp:
+            self._take_in()
+            return
+        try:
+            with open(self._path, "ab") as file:
+                os.fsync(file.fileno())
+        except PermissionError as error:
+            self._refuse_locked(error)
 
-    def close(self) -> None:
-        if self._events is not None:
-            self._events.close()
-        self._file.close()
+    def _own(self) -> Sheet:
+        return sheet.parse("".join(self._lines), self._path)
 
-    def _stored(self) -> Iterable[dict[str, float]]:
-        return read_rows(self._path) if self._path.exists() else ()
+    def _hold(self, table: Sheet) -> None:
+        self._lines, self._layout = table.lines(), Sheet(table.columns, notes=table.notes)
 
-    def _rewrite(self, rows: Iterable[Mapping[str, float]]) -> None:
-        with replacing(self._path) as new, open(new, "w", newline="", encoding="utf-8") as file:
-            csv.writer(file, lineterminator="\n").writerow(self._columns)
-            file.writelines(map(self._line, rows))
-        self._file = open(self._path, "a", newline="", encoding="utf-8")  # noqa: SIM115
+    def _take_in(self) -> None:
+        """Write the file again, with what a user has added to it."""
+        self._stamp, table = _stamp(self._path), self._own()
+        try:
+            theirs = sheet.read(self._path) if self._stamp else Sheet()
+            if foreign := theirs.rows.keys() - table.rows.keys():
+                raise UnreadableError(
+                    f"{self._path} has a row for step {min(foreign)}, which this run did not "
+                    "write. Remove that row."
+                )
+        except UnreadableError as error:
+            self._refuse(str(error))
+            return
+        metrics = set(table.columns) - table.notes
+        if mixed := [name for name in theirs.columns if name in theirs.notes & metrics]:
+            self._refuse(f"{self._path} has words for the metric {mixed[0]!r}. Remove them.")
+            return
+        for cells in theirs.rows.values():
+            for name in cells.keys() & metrics:
+                del cells[name]
+        table.update(theirs)
+        self._hold(table)
+        self._write_whole()
 
-    def _line(self, row: Mapping[str, float]) -> str:
-        values = (float(row.get(key, math.nan)) for key in self._columns)
-        return ",".join(f"{x:.0f}" if x.is_integer() else f"{x:.7g}" for x in values) + "\n"
+    def _write_whole(self) -> None:
+        try:
+            self._stamp = self._replace(self._path)
+        except PermissionError as error:
+            self._refuse_locked(error)
+            return
+        self._rescue.unlink(missing_ok=True)
+        self._refused = False
+
+    def _write_last(self) -> None:
+        line = self._lines[-1].encode()
+        if self._refused:
+            with open(self._rescue, "ab") as file:
+                file.write(line)
+            return
+        try:
+            with open(self._path, "ab", buffering=0) as file:
+                file.write(line)
+                before, after = self._stamp, _stamp(file.fileno())
+        except PermissionError as error:
+            self._refuse_locked(error)
+            return
+        if before and after and (before[0], before[1] + len(line)) == after[:2]:
+            self._stamp = after  # else someone else wrote just now, which the next row will see
+
+    def _replace(self, path: Path) -> _Stamp:
+        with replacing(path) as new:
+            new.write_bytes("".join(self._lines).encode())
+            return _stamp(new)
+
+    def _refuse_locked(self, error: PermissionError) -> None:
+        self._refuse(f"{self._path} cannot be written: {error.strerror}. Close what has it open.")
+
+    def _refuse(self, why: str) -> None:
+        self._replace(self._rescue)
+        if not self._refused:
+            self._refused = True
+            warn(f"{why} It is left as it is, and until then all the rows are in {self._rescue}.")
 
 
-def _open_events(folder: Path, steps: int) -> Any:
-    if importlib.util.find_spec("tensorboard") is None:
+def _stamp(file: Path | int) -> _Stamp:
+    try:
+        status = os.stat(file)
+    except FileNotFoundError:
         return None
-    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-    from tensorboard.summary.writer.event_file_writer import EventFileWriter
-
-    writer = EventFileWriter(str(folder))
-    # This tells TensorBoard to forget the steps that are about to be repeated.
-    writer.add_event(Event(step=steps + 1, session_log=SessionLog(status=SessionLog.START)))
-    return writer
-
-
-def _add_event(writer: Any, row: Mapping[str, float]) -> None:
-    from tensorboard.compat.proto.event_pb2 import Event
-
-    event = Event(step=int(row["steps"]), wall_time=time.time())
-    for key, value in row.items():
-        if key != "steps" and not math.isnan(value):
-            event.summary.value.add(tag=key, simple_value=value)
-    writer.add_event(event)
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -2,97 +2,201 @@
 
 from __future__ import annotations
 
+import fnmatch
+import math
 import os
-from collections.abc import Iterable
+import textwrap
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from surefoot.agents.readings import REWARD
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.files import replacing
+from surefoot.core.tree import Tree
 from surefoot.runs import folder
 from surefoot.runs.metrics import read_rows
+from surefoot.runs.progress import printable
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 PathLike = str | os.PathLike[str]
+Columns = dict[str, np.ndarray]
 
 _AXES = {"steps": "Environment steps", "seconds": "Training time (s)"}
 _INCIDENTAL = ("seed", "env_seed", "steps", "device", "workers", "timeout")
+_TITLES = {
+    "episode_return": "Episode return",
+    "episode_length": "Episode length",
+    "eval_return": "Evaluation return",
+    "success_rate": "Success rate",
+    REWARD: "Reward per step",
+}
+"""Any other metric is shown under its own name."""
+_OVERVIEW = ("episode_return", "eval_return", "success_rate", REWARD, "info/*")
+_MOST_IN_OVERVIEW = 12
+
+
+@dataclass
+class _Group:
+    """Runs that differ only in their seeds."""
+
+    settings: dict[str, Tree]
+    runs: list[Columns] = field(default_factory=list)
 
 
 def plot(
     runs: PathLike | Iterable[PathLike],
     out: PathLike | None = None,
     *,
-    metric: str = "episode_return",
+    metric: str | Sequence[str] = "episode_return",
     x: str = "steps",
 ) -> Figure:
-    """Chart a metric of one or more run folders against `"steps"` or `"seconds"`.
+    """Chart metrics of one or more run folders against `"steps"` or `"seconds"`, a panel each.
 
-    Runs that differ only in their seeds become one line, their median, in a band from the lowest
-    to the highest. The figure is saved to `out`, if that is given, and returned.
+    `metric` is a name, a pattern such as `"info/reward*"`, or a list of them. Runs that differ
+    only in their seeds become one line, their median, in a band from the lowest to the highest.
+    The figure is saved to `out`, if that is given, and returned.
     """
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
-
     if x not in _AXES:
         raise ConfigError(f"x must be 'steps' or 'seconds', not {x!r}.")
-    groups: list[tuple[dict[str, Any], list[np.ndarray]]] = []
-    for path in map(Path, [runs] if isinstance(runs, (str, os.PathLike)) else runs):
-        run = {k: v for k, v in folder.read_settings(path).items() if k not in _INCIDENTAL}
-        if all(run != known for known, _ in groups):
-            groups.append((run, []))
-        next(curves for known, curves in groups if known == run).append(_curve(path, x, metric))
+    groups = _read([runs] if isinstance(runs, (str, os.PathLike)) else runs)
+    known = _names(groups)
+    names = []
+    for pattern in [metric] if isinstance(metric, str) else metric:
+        found = _matching(pattern, known)
+        if not found and any(len(run["steps"]) for group in groups for run in group.runs):
+            hint = suggest(pattern, known, "-").removeprefix("-")
+            listed = ", ".join(map(printable, known))
+            raise ConfigError(f"There is no metric {pattern!r}. {hint} The metrics are: {listed}.")
+        names += found or [pattern]
+    if not names:
+        raise ConfigError("There is nothing to plot. Name at least one metric.")
+    if names == ["episode_return"] and not _has(groups, *names) and _has(groups, REWARD):
+        names.append(REWARD)
+    return _draw(groups, list(dict.fromkeys(names)), x, out)
+
+
+def overview(run: Path, out: Path) -> None:
+    """A run's results, and as many of its task's `info` entries as can be read in one picture."""
+    groups = _read([run])
+    names = [name for pattern in _OVERVIEW for name in _matching(pattern, _names(groups))]
+    _draw(groups, names[:_MOST_IN_OVERVIEW], "steps", out)
+
+
+def _read(runs: Iterable[PathLike]) -> list[_Group]:
+    groups: list[_Group] = []
+    for path in map(Path, runs):
+        stored = folder.read_settings(path)
+        incidental = {*_INCIDENTAL, *folder.watching(stored)}
+        settings = {key: value for key, value in stored.items() if key not in incidental}
+        if all(group.settings != settings for group in groups):
+            groups.append(_Group(settings))
+        rows = list(read_rows(path / folder.METRICS))
+        names = rows[0] if rows else ("steps", "episode_return")
+        columns = {name: np.array([row[name] for row in rows]) for name in names}
+        next(group for group in groups if group.settings == settings).runs.append(columns)
     if not groups:
         raise ConfigError("There is nothing to plot. Name at least one run folder.")
+    return groups
 
-    figure = Figure(figsize=(7, 4.2), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    for run, curves in groups:
-        label = _label(run, [known for known, _ in groups])
-        curves = [curve for curve in curves if curve.size]
-        if len(curves) > 1:
-            start, end = max(c[0, 0] for c in curves), min(c[0, -1] for c in curves)
-            grid = np.linspace(start, end, 400 if start <= end else 0)
-            values = np.array([np.interp(grid, *curve) for curve in curves])
-            (line,) = axes.plot(grid, np.median(values, 0), label=f"{label} ({len(curves)} seeds)")
-            band = values.min(0), values.max(0)
-            axes.fill_between(grid, *band, color=line.get_color(), alpha=0.2, linewidth=0)
+
+def _names(groups: list[_Group]) -> list[str]:
+    return list(dict.fromkeys(name for group in groups for run in group.runs for name in run))
+
+
+def _matching(pattern: str, known: list[str]) -> list[str]:
+    """A name, a task's entry without its `info/`, or else a pattern."""
+    exact = [name for name in (pattern, f"info/{pattern}") if name in known]
+    return exact[:1] or [name for name in known if fnmatch.fnmatchcase(name, pattern)]
+
+
+def _has(groups: list[_Group], name: str) -> bool:
+    return any(_curve(run, "steps", name).size for group in groups for run in group.runs)
+
+
+def _curve(run: Columns, x: str, name: str) -> np.ndarray:
+    """`[2, points]`, without the rows that have no value."""
+    curve = np.array([run[x], run[name]]) if x in run and name in run else np.zeros((2, 0))
+    return curve[:, np.isfinite(curve).all(0)]
+
+
+def _draw(groups: list[_Group], names: list[str], x: str, out: PathLike | None) -> Figure:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    across = len(names) if len(names) < 4 else min(4, math.ceil(math.sqrt(len(names))))
+    down = math.ceil(len(names) / across)
+    size = (7, 4.2) if len(names) == 1 else (4 * across, 2.7 * down + 0.3 * len(groups))
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rc("text", parse_math=False, usetex=False)  # names are plain text
+        matplotlib.rc("axes.formatter", use_mathtext=False)
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # a box shows that already
+        figure = Figure(figsize=size, dpi=120, layout="constrained")
+        for place, name in enumerate(names):
+            shared = figure.axes[0] if place else None
+            axes = figure.add_subplot(down, across, place + 1, sharex=shared)
+            _draw_panel(axes, groups, name, x)
+            title = _TITLES.get(name, printable(name))
+            if len(names) == 1:
+                axes.set_ylabel(textwrap.fill(title, 50))
+            else:
+                axes.set_title(textwrap.fill(title, 42), fontsize="medium", loc="left")
+            if place >= len(names) - across:
+                axes.set_xlabel(_AXES[x])
+        first = figure.axes[0]
+        first.set_xlim(0, None)
+        labels = [str(line.get_label()) for line in first.lines]
+        if len(names) == 1:
+            first.legend(first.lines, labels, frameon=False)
         else:
-            points = curves[0] if curves else np.zeros((2, 0))
-            axes.plot(*points, label=label, marker="." if points.shape[1] < 20 else "")
-    if not any(curve.size for _, curves in groups for curve in curves):
-        axes.text(0.5, 0.5, "No values yet", ha="center", transform=axes.transAxes)
-    axes.set(xlabel=_AXES[x], ylabel=metric.replace("_", " ").capitalize(), xlim=(0, None))
+            figure.legend(first.lines, labels, frameon=False, loc="outside upper left")
+        if out is not None:
+            _save(figure, Path(out))
+    return figure
+
+
+def _draw_panel(axes: Axes, groups: list[_Group], name: str, x: str) -> None:
+    from matplotlib.ticker import EngFormatter
+
+    for group in groups:
+        label = printable(_label(group.settings, [other.settings for other in groups]))
+        label += f" ({len(group.runs)} seeds)" if group.runs[1:] else ""
+        curves = [curve for run in group.runs if (curve := _curve(run, x, name)).size]
+        points, band = curves[0] if curves else np.zeros((2, 0)), None
+        if curves[1:]:
+            start, end = max(c[0, 0] for c in curves), min(c[0, -1] for c in curves)
+            grid = np.linspace(start, end, 400 if start < end else int(start == end))
+            values = np.array([np.interp(grid, *curve) for curve in curves])
+            points, band = np.array([grid, np.median(values, 0)]), (values.min(0), values.max(0))
+        (line,) = axes.plot(*points, label=label, marker="." if points.shape[1] < 20 else "")
+        if band:
+            axes.fill_between(points[0], *band, color=line.get_color(), alpha=0.2, linewidth=0)
+    if not _has(groups, name):
+        why = "No episode has ended yet" if name.startswith("episode_") else "No values yet"
+        axes.text(0.5, 0.5, why, ha="center", transform=axes.transAxes)
+        axes.set_yticks([])
     if x == "steps":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    axes.legend(frameon=False)
-    if out is not None:
-        kind = Path(out).suffix.lstrip(".").lower()
-        if kind not in figure.canvas.get_supported_filetypes():
-            raise ConfigError(f"{out} is not a picture's name. End it in .png, .svg or .pdf.")
-        with replacing(Path(out)) as temporary:
-            figure.savefig(temporary, format=kind)
-    return figure
 
 
-def _curve(path: Path, x: str, metric: str) -> np.ndarray:
-    """`[2, points]`, without the rows that have no value."""
-    points = []
-    for row in read_rows(path / folder.METRICS):
-        if metric not in row:
-            raise ConfigError(f"{path} has no metric {metric!r}. {suggest(metric, row)}")
-        points.append((row[x], row[metric]))
-    curve = np.array(points).reshape(-1, 2).T
-    return curve[:, np.isfinite(curve[1])]
+def _save(figure: Figure, out: Path) -> None:
+    kind = out.suffix.lstrip(".").lower()
+    if kind not in figure.canvas.get_supported_filetypes():
+        raise ConfigError(f"{out} is not a picture's name. End it in .png, .svg or .pdf.")
+    with replacing(out) as temporary:
+        figure.savefig(temporary, format=kind)
 
 
-def _label(run: dict[str, Any], runs: list[dict[str, Any]]) -> str:
+def _label(run: dict[str, Tree], runs: list[dict[str, Tree]]) -> str:
     """The algorithm and task, and the settings that tell the run from others of those."""
     kin = [r for r in runs if (r["algorithm"], r["task"]) == (run["algorithm"], run["task"])]
     varied = [

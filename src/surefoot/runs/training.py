@@ -2,29 +2,32 @@
 
 import contextlib
 import functools
-import gc
-import math
+import importlib.util
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from surefoot.agents import distributed
 from surefoot.agents.agent import Agent, AnyAgent, says_stop, state_of
-from surefoot.agents.statistics import Metrics
+from surefoot.agents.averages import Metrics
 from surefoot.checkpoints import file as checkpoint
 from surefoot.checkpoints.content import Checkpoint
-from surefoot.core import ranks, settings, signals, tree
+from surefoot.core import ranks, settings, signals
 from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, brief, notify
-from surefoot.runs import experiment, folder, tables
+from surefoot.core.tree import Tree
+from surefoot.envs.env import Env
+from surefoot.runs import experiment, folder
 from surefoot.runs.loading import LATEST
-from surefoot.runs.metrics import MetricsLog
-from surefoot.runs.plots import plot
+from surefoot.runs.loggers.logger import Logger, Loggers, checked
+from surefoot.runs.loggers.tensorboard import TensorBoardLogger
 from surefoot.runs.progress import Progress
+from surefoot.runs.scoring import Scorer
+from surefoot.runs.writer import Writer
+
+Callback = Callable[[Metrics], object]
+_EPISODES = 10
 
 
 def train(
@@ -32,10 +35,14 @@ def train(
     steps: int,
     out: str | os.PathLike[str] | None = None,
     *,
-    callback: Callable[[Metrics], object] | None = None,
+    callback: Callback | None = None,
     save_every: float = 60.0,
     log_every: int = 1000,
     progress: bool = True,
+    eval_every: int | None = None,
+    eval_episodes: int = _EPISODES,
+    eval_env: Env | None = None,
+    loggers: Iterable[Logger] = (),
 ) -> Path:
     """Train until `agent.steps` reaches `steps`, and return the run folder.
 
@@ -46,32 +53,62 @@ def train(
         agent: The agent to train.
         steps: The total of env steps, those already taken included.
         out: The run folder. By default a new one under `runs/`.
-        callback: As for `Agent.learn`.
+        callback: As for `Agent.learn`. It sees an evaluation's results in the iteration that has
+            one, and numbers that it puts in its dict are logged.
         save_every: The seconds between checkpoints.
         log_every: `metrics.csv` gets a row each time that `agent.steps` passes a multiple of this.
         progress: Show a progress bar on standard error.
+        eval_every: Score the deterministic policy each time that `agent.steps` passes a multiple
+            of this, and at the end. `best.safetensors` then follows that score.
+        eval_episodes: The episodes of an evaluation.
+        eval_env: Where to evaluate. By default a second env like the agent's.
+        loggers: Where else the settings, the rows and a video go.
     """
     if not isinstance(agent, Agent):
         raise ConfigError(f"train takes an agent, such as surefoot.PPO(env), not {agent!r}.")
     run = experiment.describe(agent, settings.whole_number("steps", steps, 0))
-    return run_in_folder(agent, run, out, callback, save_every, log_every, progress)
+    return run_in_folder(
+        agent,
+        run,
+        out,
+        callback,
+        save_every,
+        log_every,
+        progress,
+        eval_every=eval_every,
+        eval_episodes=eval_episodes,
+        eval_env=eval_env,
+        loggers=loggers,
+    )
 
 
 def run_in_folder(
     agent: AnyAgent,
-    run: dict[str, Any],
+    run: dict[str, Tree],
     out: str | os.PathLike[str] | None,
-    callback: Callable[[Metrics], object] | None = None,
+    callback: Callback | None = None,
     save_every: float = 60.0,
     log_every: int = 1000,
     progress: bool = True,
+    *,
+    eval_every: int | None = None,
+    eval_episodes: int = _EPISODES,
+    eval_env: Env | None = None,
+    loggers: Iterable[Logger] = (),
 ) -> Path:
     """`train`, with the settings to record given."""
     save_every = settings.coerce("save_every", save_every, float)
-    log_every = settings.whole_number("log_every", log_every, 1)
+    log_every, loggers = settings.whole_number("log_every", log_every, 1), checked(loggers)
+    eval_episodes = settings.whole_number("eval_episodes", eval_episodes, 1)
+    if eval_every is not None:
+        eval_every = settings.whole_number("eval_every", eval_every, 1)
+        recorded = {"eval_every": eval_every, "eval_episodes": eval_episodes}
+        run = run | experiment.options_in(recorded, type(agent))
+    elif eval_env is not None or eval_episodes != _EPISODES:
+        raise ConfigError("Nothing is evaluated without eval_every (--eval-every). Set that too.")
     state_of(agent).join(agent)
     with contextlib.ExitStack() as stack:
-        path, content, writer = Path(), None, None
+        path, content, writer, scorer = Path(), None, None, None
         if ranks.rank() == 0:  # the others need not even see the folder
             path = folder.fresh_path(run["algorithm"], run["task"]) if out is None else Path(out)
             stack.enter_context(folder.Claim(path))
@@ -82,50 +119,118 @@ def run_in_folder(
             _resume(agent, content, path)
             del content
         if ranks.rank() == 0:
-            writer = stack.enter_context(contextlib.closing(_Writer(agent, run, path)))
+            if eval_every:
+                scorer = Scorer(agent, eval_episodes, eval_env)
+                stack.callback(scorer.close)
+            writer = Writer(agent, run, path, scorer, _with_tensorboard(loggers))
+            stack.callback(writer.close)
         title, total = f"{type(agent).__name__} on {agent.env.name}", run["steps"]
-        bar = stack.enter_context(Progress(title, agent.steps, total, progress and bool(writer)))
-        received = stack.enter_context(signals.deferred())
-        save = writer.save if writer else functools.partial(agent.save, path / LATEST)
-        previous, saved_at, saved_step = agent.steps, time.monotonic(), agent.steps
-        compiler = state_of(agent).compiler
-
-        def after_iteration(metrics: Metrics) -> bool:
-            nonlocal previous, saved_at, saved_step
-            stopped, interrupted, due = distributed.anywhere(
-                callback is not None and says_stop(callback(metrics)),
-                bool(received),
-                time.monotonic() - saved_at >= save_every or compiler.about_to_start,
-            )
-            if writer and (
-                stopped or agent.steps >= total or agent.steps // log_every > previous // log_every
-            ):
-                writer.log(metrics)
-                bar.show(metrics)
-            previous = agent.steps
-            if interrupted and not received:
-                received.append(signal.SIGTERM)  # another rank's
-            if due:
-                save()
-                saved_at, saved_step = time.monotonic(), agent.steps
-            return not (stopped or interrupted)
-
-        # A signal does not wait for a compiler. It leaves the last checkpoint, so there is one.
-        if distributed.anywhere(compiler.about_to_start and not resumed)[0]:
-            save()
-        with contextlib.suppress(signals.Abandoned):
-            agent.learn(max(0, total - agent.steps), after_iteration)
-            save()
-            saved_step = agent.steps
+        with (
+            Progress(title, agent.steps, total, progress and bool(writer)) as bar,
+            signals.deferred() as received,
+        ):
+            rows = _Rows(agent, total, log_every, eval_every, scorer, writer, bar)
+            save = writer.save if writer else functools.partial(agent.save, path / LATEST)
+            start = agent.steps
+            saved_step = _learn(agent, total, callback, rows, save, save_every, resumed, received)
+        if writer and agent.steps > start and not received:
+            writer.send_video()
     if received:
         notify(f"stopped, with step {saved_step:,} saved. To go on: surefoot resume {path}")
         raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
     return path
 
 
+class _Rows:
+    """When to evaluate and when to write a row. Only rank 0 has a scorer and a writer."""
+
+    def __init__(
+        self,
+        agent: AnyAgent,
+        total: int,
+        log_every: int,
+        eval_every: int | None,
+        scorer: Scorer | None,
+        writer: Writer | None,
+        bar: Progress,
+    ) -> None:
+        self._agent, self._scorer, self._writer, self._bar = agent, scorer, writer, bar
+        self._total, self._log_every, self._eval_every = total, log_every, eval_every
+        self._previous = agent.steps
+        self._scores: Metrics = {}
+
+    def before_callback(self, metrics: Metrics) -> None:
+        self._scores = self._scorer.score() if self._scorer and self._due(self._eval_every) else {}
+        metrics.update(self._scores)
+
+    def after_callback(self, metrics: Metrics, stopped: bool) -> None:
+        if stopped and self._scorer and not self._scores:
+            metrics = {**metrics, **self._scorer.score()}
+        statistics = state_of(self._agent).statistics
+        statistics.keep(metrics)
+        if stopped or self._due(self._log_every) or self._due(self._eval_every):
+            row = statistics.row()
+            if self._writer:
+                self._writer.log(row)
+                self._bar.show(row)
+        self._previous = self._agent.steps
+
+    def _due(self, every: int | None) -> bool:
+        steps = self._agent.steps
+        return bool(every and (steps >= self._total or steps // every > self._previous // every))
+
+
+def _learn(
+    agent: AnyAgent,
+    total: int,
+    callback: Callback | None,
+    rows: _Rows,
+    save: Callable[[], None],
+    save_every: float,
+    resumed: bool,
+    received: list[int],
+) -> int:
+    """Learn until the total, a callback's stop or a signal. Returns the step that is saved."""
+    saved_at, saved_step = time.monotonic(), agent.steps
+    compiler = state_of(agent).compiler
+
+    def after_iteration(metrics: Metrics) -> bool:
+        nonlocal saved_at, saved_step
+        rows.before_callback(metrics)
+        stopped, interrupted, due = distributed.anywhere(
+            callback is not None and says_stop(callback(metrics)),
+            bool(received),
+            time.monotonic() - saved_at >= save_every or compiler.about_to_start,
+        )
+        rows.after_callback(metrics, stopped)
+        if interrupted and not received:
+            received.append(signal.SIGTERM)  # another rank's
+        if due:
+            save()
+            saved_at, saved_step = time.monotonic(), agent.steps
+        return not (stopped or interrupted)
+
+    # A signal does not wait for a compiler. It leaves the last checkpoint, so there is one.
+    if distributed.anywhere(compiler.about_to_start and not resumed)[0]:
+        save()
+    with contextlib.suppress(signals.Abandoned):
+        agent.learn(max(0, total - agent.steps), after_iteration)
+        save()
+        saved_step = agent.steps
+    return saved_step
+
+
+def _with_tensorboard(loggers: list[Logger]) -> Logger:
+    if importlib.util.find_spec("tensorboard") and not any(
+        isinstance(logger, TensorBoardLogger) for logger in loggers
+    ):
+        loggers = [TensorBoardLogger(), *loggers]
+    return Loggers(loggers)
+
+
 def _find_resume(
-    agent: AnyAgent, run: dict[str, Any], path: Path
-) -> tuple[dict[str, Any], Checkpoint | None]:
+    agent: AnyAgent, run: dict[str, Tree], path: Path
+) -> tuple[dict[str, Tree], Checkpoint | None]:
     """The run's settings, and the checkpoint that the agent should take on, if there is one."""
     if not (path / folder.CONFIG).exists():
         return run, None
@@ -136,7 +241,8 @@ def _find_resume(
         "env_seed": agent.env._root._seed_given,
     }
     unspecified = [key for key in given if not given[key]]
-    folder.check_same_run(path, run, unspecified)
+    watching = experiment.options_in(dict.fromkeys(folder.WATCHING), type(agent))
+    folder.check_same_run(path, run, [*unspecified, *watching])
     if not (path / LATEST).exists():
         if (path / folder.BEST).exists():
             raise CheckpointError(
@@ -159,59 +265,3 @@ def _resume(agent: AnyAgent, content: Checkpoint, path: Path) -> None:
             f"{path} holds a different run: its checkpoint does not fit this agent "
             f"({brief(error)}). Choose another folder."
         ) from error
-
-
-class _Writer:
-    """Writes a run's files, in an order that a kill cannot make inconsistent."""
-
-    def __init__(self, agent: AnyAgent, run: Mapping[str, Any], path: Path) -> None:
-        self._agent, self._path = agent, path
-        self._best: Checkpoint | None = None
-        self._best_return = -math.inf
-        if (path / folder.BEST).exists():
-            self._best_return = checkpoint.read(path / folder.BEST)["episode_return"]
-        with self._reporting():
-            tables.write(path / folder.CONFIG, {**run, "steps": max(run["steps"], agent.steps)})
-            self._log = MetricsLog(path / folder.METRICS, agent.steps)
-
-    def log(self, metrics: Metrics) -> None:
-        with self._reporting():
-            self._log.append(metrics)
-        if metrics["episode_return"] > self._best_return:
-            self._best_return, self._best = metrics["episode_return"], self._snapshot()
-
-    def save(self) -> None:
-        with self._reporting():
-            self._log.sync()
-            # The best policy goes first, since the rows that led to it are not repeated once a
-            # checkpoint covers them. But it never stands without a checkpoint.
-            writes = [self._save_best, lambda: self._agent.save(self._path / LATEST)]
-            for write in writes if (self._path / LATEST).exists() else reversed(writes):
-                write()
-            plot(self._path, self._path / folder.CURVE)
-        gc.collect()  # a figure is a megabyte of cycles, which Python may leave for hours
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):  # it has been reported, if it matters
-            self._log.close()
-
-    def _save_best(self) -> None:
-        if self._best is not None or self._best_return == -math.inf:
-            best = self._best or self._snapshot()
-            best["episode_return"] = self._best_return
-            checkpoint.write(self._path / folder.BEST, best)
-            self._best = None
-
-    def _snapshot(self) -> Checkpoint:
-        content = state_of(self._agent).policy_checkpoint(self._agent)
-        return tree.map(lambda x: x.clone() if torch.is_tensor(x) else x, content)
-
-    @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise CheckpointError(
-                f"{self._path} could not be written ({error.strerror}). Its last checkpoint is "
-                f"intact. Free some disk space, then run: surefoot resume {self._path}"
-            ) from error

@@ -8,7 +8,6 @@ from helpers import assert_same, weights
 from small_agents import small
 
 import surefoot as sf
-from surefoot.agents.agent import state_of
 from surefoot.algorithms import sac, sunrise
 
 t = torch.tensor
@@ -118,14 +117,14 @@ def test_it_learns_in_every_kind_of_observation(name, observations, options):
     assert sf.evaluate(agent.learn(2000), env, 16).mean > 0.8
 
 
-def test_sac_learns_pendulum_with_its_compiled_update():
+def test_sac_learns_pendulum_with_its_compiled_update(capsys):
     config = sf.SACConfig(
         net_arch=(64, 64), learning_rate=2e-3, tau=0.02, gamma=0.98, gradient_steps=2, compile=True
     )
     agent = sf.SAC(sf.make("Pendulum-v1", 4, seed=0), config, seed=0).learn(6000)
     agent.save("agent")
     assert_same(weights(sf.load("agent").learn(200)), weights(agent.learn(200)))
-    assert len(state_of(agent).compiler._graphs) == 2  # acting, and the whole update
+    assert "eagerly" not in capsys.readouterr().err
     assert sf.evaluate(agent.learn(10_000), sf.make("Pendulum-v1", 50), 50).mean > -200
 
 

@@ -182,21 +182,21 @@ def test_a_jax_step_on_a_gpu_never_waits_for_the_host_and_defers_its_errors(grad
     "name", [pytest.param(name, marks=cuda) for name in ["PPO", "SAC", "Sunrise", "SHAC"]]
 )
 def test_updates_replay_as_cuda_graphs_with_no_sync_and_resume_exactly(name, monkeypatch):
-    from surefoot.compiling import graphs
+    from surefoot.compiling import cuda_graphs
 
     def env():
         return sf.make(Pendulum(), 4, device="cuda", seed=0, requires_grad=name == "SHAC")
 
     agent = small(name, env(), compile=True).learn(64)
     agent.save("agent")
-    replays, replay = [], graphs._Replay.__call__
+    replays, replay = [], cuda_graphs.Replay.__call__
 
     def guarded(self, *tensors):
         with no_sync():
             replays.append(self)
             return replay(self, *tensors)
 
-    monkeypatch.setattr(graphs._Replay, "__call__", guarded)
+    monkeypatch.setattr(cuda_graphs.Replay, "__call__", guarded)
     after = weights(agent.learn(64))
     assert len(replays) >= 8
     torch.testing.assert_close(weights(sf.load("agent", env()).learn(64)), after)

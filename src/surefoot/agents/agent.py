@@ -1,6 +1,7 @@
 """`Agent`: what every algorithm shares. An algorithm adds `build` and `iterate`."""
 
 import contextlib
+import numbers
 import time
 import typing
 from abc import ABC, abstractmethod
@@ -20,14 +21,14 @@ from surefoot.agents.prediction import predict
 from surefoot.agents.state import TrainingState
 from surefoot.bridge import host
 from surefoot.checkpoints import file
-from surefoot.core import memory, ranks, seeding, settings
+from surefoot.core import memory, ranks, seeding, settings, spaces
 from surefoot.core.errors import ConfigError
 from surefoot.core.records import Act, Rollout
 from surefoot.core.tree import Tree
 from surefoot.envs.env import Env, PolicyFn
 from surefoot.nn import Adam, Policy, across_ranks
 from surefoot.nn.inspection import inspect
-from surefoot.nn.streams import Stream
+from surefoot.nn.streams import TURN, Stream
 
 Function = TypeVar("Function", bound=Callable[..., Tree])
 ConfigT = TypeVar("ConfigT", bound=AgentConfig, default=AgentConfig, covariant=True)
@@ -96,6 +97,11 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
             raise ConfigError(
                 f"{name} takes a {self.Config.__name__}, not {type(config).__name__}."
             )
+        if not spaces.space_nbytes(env.action_space):
+            raise ConfigError(
+                f"{env.name} takes actions of size 0, so there is nothing to learn. Give its model "
+                "actuators: a URDF has none, so add them in MJCF or through an MjSpec."
+            )
         self.accept(env)
         sizes = (env.observation_space, env.action_space, env.num_envs)
         _set_up(self, config, *sizes, networks, host.resolve_device(device or env.device), seed)
@@ -125,10 +131,10 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         """`fn` as one graph, when `config.compile` says so, and as a CUDA graph on a GPU.
 
         It takes and returns trees of tensors, and may take gradients, draw random numbers and
-        change the agent's tensors in place. It must not read a tensor's value in Python or change
-        its arguments. Each value of an argument that is no tensor gets its own graph.
+        change tensors in place. It must not read a tensor's value in Python. Python values that it
+        reads are built in, and it is compiled again when one changes.
         """
-        return cast(Function, self.__state.compiler.wrap(fn))
+        return cast(Function, self.__state.compiler.wrap(fn, self))
 
     def collect(self, steps: int, policy: PolicyFn | None = None, *, grad: bool = False) -> Rollout:
         """A rollout on the agent's device, with its steps and episodes counted."""
@@ -200,17 +206,21 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         After each iteration `callback` gets its metrics, and may return `False` to stop.
         """
         target = self.steps + settings.whole_number("steps", steps, 0)
-        self.__state.join(self)
+        state, iterated = self.__state, self.steps < target
+        state.join(self)
         while self.steps < target:
             metrics = self.__iteration()
             if callback is not None and distributed.anywhere(says_stop(callback(metrics)))[0]:
                 break
+        if iterated:
+            state.warn_of_settings(final=state.has_learnt)
         return self
 
     def predict(self, obs: Tree, deterministic: bool = True) -> Any:
         """Actions in the env's units, answered in kind: tensors or NumPy, batched or not."""
         space, keys = self.observation_space, self.config.actor_keys
-        with self.inference():
+        # Random actions use the default generator, which another thread's agent may have.
+        with contextlib.nullcontext() if deterministic else TURN, self.inference():
             return predict(self.policy, space, keys, obs, deterministic)
 
     def save(self, path: file.PathLike, training_state: bool = True) -> None:
@@ -236,16 +246,20 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         start = time.perf_counter()
         state.take_inventory(self)
         inventory = state.inventory
-        state.compiler.prepare(inventory)
+        state.compiler.prepare(self.config.compile)
         inventory.set_training(True)
         try:
             work = inventory.weight * getattr(self.config, "batch_size", self.num_envs)
-            with state.stream, torch.enable_grad(), threads.suited_to(work):
+            watching = state.settings.watching(self.config)
+            with state.stream, torch.enable_grad(), threads.suited_to(work), watching:
                 diagnostics = self.iterate()
         finally:
             inventory.set_training(False)
         if self.steps == before:
             raise ConfigError(f"{type(self).__name__}.iterate took no steps: call self.collect.")
+        if diagnostics:  # it has begun to learn
+            state.has_learnt = True
+            state.warn_of_settings(final=False)
         skips = [module.skipped for module in inventory.modules if isinstance(module, Adam)]
         metrics = state.statistics.settle({**diagnostics, "skipped_updates": sum(skips)})
         if skipped := metrics["skipped_updates"]:
@@ -296,8 +310,8 @@ def without_env(
 
 
 def says_stop(answer: object) -> bool:
-    """A callback stops learning by returning something false, other than None."""
-    return answer is not None and not answer
+    """A callback stops learning by returning False or 0, but not by None or an empty container."""
+    return isinstance(answer, numbers.Number | np.generic | np.ndarray | Tensor) and not answer
 
 
 def _set_up(
@@ -318,7 +332,9 @@ def _set_up(
     agent.observation_space, agent.action_space = observation_space, action_space
     agent.seed, agent.steps = seeding.resolve(seed), 0
     state = vars(agent)[_STATE] = TrainingState(agent, networks, seed is not None)
-    with Stream(seeding.derive(agent.seed, "weights"), host.CPU):
+    for network in networks.values():
+        attributes.note_modes(network)
+    with Stream(seeding.derive(agent.seed, "weights"), host.CPU), state.settings.watching(config):
         agent.build(networks)
     if not isinstance(getattr(agent, "policy", None), nn.Module):
         raise ConfigError(f"{type(agent).__name__}.build must set self.policy to an nn.Module.")

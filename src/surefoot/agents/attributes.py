@@ -14,6 +14,7 @@ from surefoot.core.errors import warn
 from surefoot.core.tree import Tree
 
 _PLAIN = (bool, int, float, str, np.generic, np.ndarray, Tensor)
+_TRAINS = "_surefoot_trains"
 
 
 class Inventory:
@@ -28,6 +29,9 @@ class Inventory:
         for module in self.modules:
             tensors += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
             tables += [module._modules, module._parameters, module._buffers]
+        self._training = [
+            vars(module) for module in self.modules if vars(module).get(_TRAINS, True)
+        ]
         self.tensors = list(dict.fromkeys(tensors))
         self.weight = threads.weight(self.modules)
         self._size = len(attributes)
@@ -50,8 +54,22 @@ class Inventory:
         )
 
     def set_training(self, training: bool) -> None:
-        for module in self.modules:
-            vars(module)["training"] = training  # Module.train() is too slow for every step
+        """Set the mode of all modules but those that a user gave in evaluation mode."""
+        for table in self._training:
+            table["training"] = training  # Module.train() is too slow for every step
+
+
+def note_modes(network: object) -> None:
+    """Mark the parts of a user's network that are to stay in evaluation mode, in any copy too.
+
+    An agent at rest leaves every part in that mode. So one that has trained under an agent before
+    trains again, unless its parameters have been frozen since.
+    """
+    if isinstance(network, nn.Module):
+        for module in network.modules():
+            parameters = list(module.parameters()) or list(network.parameters())
+            learns = not parameters or any(x.requires_grad for x in parameters)
+            vars(module)[_TRAINS] = module.training or (vars(module).get(_TRAINS, False) and learns)
 
 
 def to_device(value: Tree, device: torch.device) -> Tree:

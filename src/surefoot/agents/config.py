@@ -1,7 +1,8 @@
 """The settings that every agent has."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from surefoot.core import settings
 from surefoot.core.errors import ConfigError
@@ -10,6 +11,9 @@ from surefoot.nn.images import ImageChannels
 from surefoot.nn.layers import Activation
 
 _DEEPEST = 100
+
+READS: ContextVar[set[str] | None] = ContextVar("reads", default=None)
+"""While an algorithm's code runs: the names that it has looked up on a config."""
 
 
 class _SuggestsNames(type):
@@ -55,6 +59,13 @@ class AgentConfig(metaclass=_SuggestsNames):
     compile: bool | Literal["auto"] = setting(
         "auto", "Compile acting and updating. 'auto' does once a run has proved long."
     )
+
+    if not TYPE_CHECKING:  # which would take it to allow any name
+
+        def __getattribute__(self, name: str) -> object:
+            if (reads := READS.get()) is not None:
+                reads.add(name)
+            return object.__getattribute__(self, name)
 
     def __post_init__(self) -> None:
         settings.validate(self)

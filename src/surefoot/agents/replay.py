@@ -96,7 +96,7 @@ class ReplayBuffer(nn.Module):
                 name, torch.empty(capacity, *shape, dtype=kind, device=device), False
             )
         self.register_buffer("filled", torch.zeros((), dtype=torch.int64, device=device), False)
-        self._size = self._cursor = 0
+        self._size, self._cursor, self._empty = 0, 0, True
         self._last: dict[str, Tree] | None = None
         """Where each slot's newest row is, and what a step that goes on from it looks like."""
 
@@ -134,10 +134,11 @@ class ReplayBuffer(nn.Module):
         self._cursor = (self._cursor + steps * slots) % self.capacity
         self._size = min(self.capacity, self._size + steps * slots)
         self.filled.fill_(self._size)
+        self._empty = not self._size
 
     def sample(self, batch_size: int) -> Transitions:
         """Transitions drawn uniformly, with replacement. Observations come raw: normalise them."""
-        if not self._size:
+        if self._empty:  # not `_size`, which a compiled update would then depend on
             raise ConfigError("The replay buffer is empty. Add a rollout before sampling.")
         # The bound is a tensor, so that one compiled graph serves as the buffer fills.
         return self.gather(
@@ -180,6 +181,7 @@ class ReplayBuffer(nn.Module):
             self.get_buffer(name)[: self._size].copy_(state["columns"][name])
         self._last = host.move(state["last"], self.reward.device)
         self.filled.fill_(self._size)
+        self._empty = not self._size
 
     def _write(self, name: str, values: Tensor) -> None:
         column, start = getattr(self, name), self._cursor

@@ -13,6 +13,7 @@ from surefoot.agents import attributes, distributed, registry
 from surefoot.agents.attributes import Inventory
 from surefoot.agents.statistics import Statistics
 from surefoot.agents.training_env import TrainingEnv
+from surefoot.agents.unread import UnreadSettings
 from surefoot.checkpoints.content import Checkpoint, RankState
 from surefoot.compiling.compiler import Compiler
 from surefoot.core import ranks, seeding, spaces, tree
@@ -36,12 +37,14 @@ class TrainingState:
         """Called before `build`: whatever the agent gains from then on is the algorithm's."""
         self.network_names, self.seed_given = sorted(network_names), seed_given
         self.stream = Stream(seeding.derive(agent.seed, "learning", ranks.rank()), agent.device)
-        self.compiler = Compiler(agent, agent.config.compile, agent.device)
+        self.compiler = Compiler(agent.config.compile, agent.device)
         self.statistics = Statistics(agent.num_envs)
+        self.settings = UnreadSettings(type(agent), agent.config)
         self.training_env = TrainingEnv(agent.device)
         self.inventory = Inventory({})
         self.notice: str | None = None
         """A warning that matters only if the agent trains on."""
+        self.has_learnt = False
         self._reserved = set(vars(agent))
         self._warned: set[str] = set()
         self._joined = False
@@ -81,6 +84,10 @@ class TrainingState:
             self._warned.add(message)
             warn(message)
 
+    def warn_of_settings(self, final: bool) -> None:
+        for message in self.settings.warnings(final):
+            self.warn_once(message)
+
     def policy_checkpoint(self, agent: "AnyAgent") -> Checkpoint:
         """What prediction needs. The tensors are the agent's own, not copies."""
         cls = type(agent)
@@ -109,6 +116,7 @@ class TrainingState:
             "env": self.training_env.state_dict(),
             "random": self.stream.states,
             "compiler": self.compiler.state_dict(),
+            "settings_read": sorted(self.settings.read),
             "statistics": self.statistics.state_dict(),
         }
         if across_ranks.processes() > 1:  # a pickle takes a view's whole storage, on its device
@@ -141,6 +149,7 @@ class TrainingState:
         for kind in self.stream.states.keys() & saved["random"].keys():
             self.stream.states[kind] = saved["random"][kind]
         self.compiler.load_state_dict(saved["compiler"])
+        self.settings.excuse(saved["settings_read"])
         self.statistics.load_state_dict(saved["statistics"])
         self.take_inventory(agent)
         self.training_env.restore(content["env"], saved["env"])

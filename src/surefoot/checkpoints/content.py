@@ -18,6 +18,7 @@ class RankState(TypedDict):
     random: dict[str, Tensor]
     compiler: dict[str, Tree]
     statistics: dict[str, Tree]
+    settings_read: list[str] | None
 
 
 class Best(TypedDict):

@@ -10,7 +10,8 @@ def _from_version_1(content: dict[str, Tree]) -> None:
     content["owner"] = "surefoot" if content["agent"] in FIRST_ALGORITHMS else "user"
     content["module"] = None
     for rank in content["training"] or ():
-        rank["compiler"] = {"calls": rank.pop("calls")}
+        rank["compiler"] = {"calls": rank.pop("calls"), "functions": {}}
+        rank["settings_read"] = None
         rank["statistics"] = {key: rank.pop(key) for key in ("seconds", "episodes", "recent")}
         rank["statistics"] |= {key: [] for key in ("scores", "iteration", "row", "succeeding")}
         rank["statistics"]["reports_success"] = False

@@ -7,7 +7,7 @@ import torch
 
 from surefoot import __version__, bridge
 from surefoot.bridge import host, jax_setup
-from surefoot.compiling import graphs
+from surefoot.compiling import toolchain
 from surefoot.core import ranks
 from surefoot.core.errors import DependencyError, SurefootError, brief
 from surefoot.engines import rendering
@@ -49,7 +49,7 @@ def _findings() -> Iterator[Finding]:
         yield "FAIL", "versions", conflict
     for device in host.present_devices():
         yield _attempt(f"device {device}", lambda d=device: _copy_to(d))  # type: ignore[misc]
-        reason = graphs.obstacle(device)
+        reason = toolchain.try_out(device)
         text = f"Updates run eagerly, because {reason}." if reason else "Updates can be compiled."
         yield "note" if reason else "ok", f"compiler {device}", text
         if jax_setup.installed("jax"):

@@ -1,121 +1,140 @@
 """Turns a function of tensors, with its gradients and in-place updates, into one compiled graph.
 
 The function is traced to ATen operations with `make_fx`, backward pass included, and handed to
-Inductor. Unlike `torch.compile`, that has no guards to evaluate on each call, which for small
-networks cost as much as the arithmetic.
+Inductor. `torch.compile` would cut it at the backward pass, and its guards cost as much a call as a
+small network's arithmetic.
 """
 
 import contextlib
-import functools
-import importlib.util
-import os
-import shutil
-import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import Tensor, fx
 
+from surefoot.compiling import draws, toolchain
 from surefoot.compiling.cpu import matmul
+from surefoot.compiling.cuda_graphs import Replay
+from surefoot.compiling.journal import SMALL, Journal
+from surefoot.compiling.toolchain import Kernel
+from surefoot.compiling.trial import Call, Trial, rehearsal
 from surefoot.core import tree
-from surefoot.core.errors import hushed
+from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
-from surefoot.nn import streams
 
-
-def obstacle(device: torch.device) -> str | None:
-    """Why nothing can be compiled for this device here, if that is so."""
-    if device.type not in ("cpu", "cuda"):
-        return f"compiling is not supported on {device.type}"
-    if device.type == "cuda" and importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
-    compiler = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(
-        sys.platform, "g++"
-    )
-    if shutil.which(compiler) is None:
-        return f"there is no C++ compiler (install {compiler}, or name one in CXX)"
-    return None
+_TENSOR = object()
 
 
 class Graph:
-    """`fn(*args)` for arguments of one shape. `state` is every tensor that it reads or updates."""
+    """A call as it was in a trial. Tracing it leaves no trace, and `build` makes it ready."""
 
-    def __init__(
-        self, fn: Callable[..., Tree], args: Tree, state: Sequence[Tensor], device: torch.device
-    ) -> None:
-        from torch._inductor import compile as compile_graph
+    _kernel: Kernel
+
+    def __init__(self, call: Call, trial: Trial) -> None:
         from torch.fx.experimental.proxy_tensor import make_fx
 
-        leaves = tree.leaves(args)
-        inputs = [
-            x.detach().clone(memory_format=torch.contiguous_format)
-            for x in leaves
-            if isinstance(x, Tensor)
-        ]
-
-        def with_tensors(tensors: Sequence[Tensor]) -> Tree:
-            given = iter(tensors)
-            return tree.map(lambda x: next(given) if isinstance(x, Tensor) else x, args)
+        self.written, self.parameters = trial.written, trial.with_new_gradients
+        """The tensors that it writes to, and the parameters whose `grad` it sets."""
+        self._result = tree.map(lambda x: _TENSOR if torch.is_tensor(x) else x, trial.result)
+        self._cut, self._sources = trial.differentiable, [x for x in trial.state if x.requires_grad]
+        self._has_gradient: list[bool] = []
 
         def flat(*tensors: Tensor) -> list[Tensor]:
-            # `fn` reaches the state through its closure. The tracer knows those very tensors.
-            result = fn(*with_tensors(tensors[len(state) :]))
-            self._result = tree.map(lambda _: 0, result)
-            return [x.detach().clone() for x in tree.leaves(result)]
+            # The function reaches its state by itself. The tracer knows those very tensors.
+            found = tree.leaves(call.on(tensors[len(trial.state) :]))
+            found += [parameter.grad for parameter in self.parameters]
+            self._has_gradient = [parameter.grad is not None for parameter in self.parameters]
+            return [x.detach().clone() for x in found if torch.is_tensor(x)]
 
-        undo = _Undo(state)
-        with contextlib.ExitStack() as stack:
-            stack.callback(undo.restore)
-            stack.enter_context(streams.Stream(0, device))
-            stack.enter_context(hushed("torch.utils.cpp_extension"))
-            with undo:
-                fn(*with_tensors(inputs))
-            traced = make_fx(flat, matmul.replacements() if device.type == "cpu" else {})(
-                *state, *inputs
-            )
-            for node in traced.graph.nodes:
-                node.meta.clear()  # Inductor works out its own
-            self._state = _drop_unused(traced, state)
-            with torch.no_grad():
-                examples: Any = [x.detach() for x in (*self._state, *inputs)]
-                self._run: Any = compile_graph(traced, examples, options=_options(device))
-                if device.type == "cuda":
-                    self._run = _Replay(self._run, self._state, inputs)
+        replacements = matmul.replacements() if call.device.type == "cpu" else {}
+        with self.undone(call.device) as journal:
+            journal.regions += trial.regions
+            self._traced = make_fx(flat, replacements)(*trial.state, *call.copies())
+        self._state = _drop_unused(self._traced, trial.state)
+        self._draws, self._keeps_draws = draws.hoist(self._traced.graph)
+        for node in self._traced.graph.nodes:
+            node.meta.clear()  # Inductor works out its own
+        self._traced.graph.set_codegen(fx.graph.CodeGen())
+        self._traced.recompile()
+
+    def build(self, call: Call, trial: Trial, kernels: dict[str, Kernel]) -> None:
+        """Compile it, unless `kernels` holds the same code already."""
+        inputs = call.copies()
+        with rehearsal(call.device):
+            examples = [*self._state, *inputs, *(draw() for draw in self._draws)]
+            constants = [x.tolist() for x in self._traced.buffers()]
+            layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in examples]
+            key = repr((self._traced.code, constants, layouts))
+            if key not in kernels:
+                kernels[key] = toolchain.build(
+                    self._traced, examples, call.device, self._keeps_draws
+                )
+        self._kernel, self._replay = kernels[key], None
+        if call.device.type == "cuda":
+            with self.undone(call.device) as journal:
+                journal.regions += trial.regions
+                self.unrecorded(*inputs)  # tunes the kernels and sets up cuBLAS
+            self._replay = Replay(self.unrecorded, inputs)
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tree:
-        outputs = self._run(*self._state, *[x.contiguous() for x in tensors])
-        return tree.unflatten(self._result, outputs)
+        if self._replay is not None:
+            return self.deliver(self._replay(*tensors))
+        return self.deliver(self.unrecorded(*[x.contiguous() for x in tensors]))
+
+    def unrecorded(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """The outputs, from the compiled code but from no CUDA graph."""
+        return self._kernel(*self._state, *tensors, *[draw() for draw in self._draws])
+
+    @torch.no_grad()
+    def uncompiled(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """The outputs, one operation at a time."""
+        return self._traced(*self._state, *tensors, *[draw() for draw in self._draws])
+
+    def deliver(self, outputs: Sequence[Tensor]) -> Tree:
+        """The function's result. Gradients that it would have left in parameters are put there."""
+        if self._cut:
+            outputs = [
+                _CutGradient.apply(x, *self._sources) if index in self._cut else x
+                for index, x in enumerate(outputs)
+            ]
+        given = iter(outputs)
+        result = tree.map(lambda x: next(given) if x is _TENSOR else x, self._result)
+        for parameter, has_gradient in zip(self.parameters, self._has_gradient, strict=True):
+            parameter.grad = next(given) if has_gradient else None
+        return result
+
+    @contextlib.contextmanager
+    def undone(self, device: torch.device) -> Iterator[Journal]:
+        """A rehearsal, after which all that the journal holds is put back."""
+        journal, gradients = Journal(), [parameter.grad for parameter in self.parameters]
+        for tensor in self.written:
+            if tensor.numel() <= SMALL:
+                journal.keep(tensor)
+        try:
+            with rehearsal(device):
+                yield journal
+        finally:
+            journal.undo()
+            for parameter, gradient in zip(self.parameters, gradients, strict=True):
+                parameter.grad = gradient
 
 
-class _Replay:
-    """Records a compiled function as a CUDA graph, so that a call is one launch."""
+class _CutGradient(torch.autograd.Function):
+    """Marks a result that eager code could differentiate: to pass back nothing would be wrong."""
 
-    def __init__(self, run: Callable[..., Any], state: list[Tensor], inputs: list[Tensor]) -> None:
-        self._inputs, self._graph = inputs, torch.cuda.CUDAGraph()
-        self._sources: list[tuple[Tensor | None, int]] = [(None, 0)] * len(inputs)
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for _ in range(2):  # tunes the kernels and sets up cuBLAS
-                run(*state, *inputs)
-        # JAX's threads may use the GPU meanwhile, which the default mode forbids.
-        with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
-            self._outputs = run(*state, *inputs)
-        torch.cuda.current_stream().wait_stream(stream)
+    @staticmethod
+    def forward(ctx: object, result: Tensor, *sources: Tensor) -> Tensor:
+        return result.clone()
 
-    def __call__(self, *tensors: Tensor) -> list[Tensor]:
-        for index, given in enumerate(tensors[len(tensors) - len(self._inputs) :]):
-            source, version = self._sources[index]
-            if given is not source or given._version != version:
-                self._inputs[index].copy_(given)
-                self._sources[index] = given, given._version
-        self._graph.replay()
-        return [output.clone() for output in self._outputs]
+    @staticmethod
+    def backward(ctx: object, *gradients: Tensor) -> NoReturn:
+        raise ConfigError(
+            "A gradient cannot go back into a compiled function that takes gradients itself. Move "
+            "this loss into that function, or set compile=False."
+        )
 
 
-def _drop_unused(traced: Any, state: Sequence[Tensor]) -> list[Tensor]:
+def _drop_unused(traced: fx.GraphModule, state: Sequence[Tensor]) -> list[Tensor]:
     """Remove the state that a graph never touches from its inputs, and return the rest."""
     used = []
     for node, tensor in zip(traced.graph.find_nodes(op="placeholder"), state, strict=False):
@@ -123,43 +142,4 @@ def _drop_unused(traced: Any, state: Sequence[Tensor]) -> list[Tensor]:
             used.append(tensor)
         else:
             traced.graph.erase_node(node)
-    traced.graph.set_codegen(torch.fx.graph.CodeGen())
-    traced.recompile()
     return used
-
-
-@functools.cache
-def _options(device: torch.device) -> dict[str, Any]:
-    if device.type != "cpu":
-        return {}
-    return {"cpp_wrapper": True, "size_asserts": False, "cpp.use_decompose_tanh": True}
-
-
-class _Undo(TorchDispatchMode):
-    """Tracing and warming up run the function. This notes what it writes to, to put it back.
-
-    Copying all the state beforehand would double a replay buffer.
-    """
-
-    def __init__(self, state: Sequence[Tensor]) -> None:
-        super().__init__()
-        self._unwritten = {x.untyped_storage().data_ptr(): x for x in state}
-        self._saved: list[tuple[Tensor, Tensor]] = []
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | (
-            kwargs or {}
-        )
-        for argument in op._schema.arguments:
-            # Batch normalisation updates its statistics without declaring it.
-            if argument.is_write or argument.name in ("running_mean", "running_var"):
-                for tensor in tree.leaves(given.get(argument.name)):
-                    owner = self._unwritten.pop(tensor.untyped_storage().data_ptr(), None)
-                    if owner is not None:
-                        self._saved.append((owner, owner.detach().clone()))
-        return op(*args, **(kwargs or {}))
-
-    @torch.no_grad()
-    def restore(self) -> None:
-        for tensor, value in self._saved:
-            tensor.copy_(value)

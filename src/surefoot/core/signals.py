@@ -9,8 +9,11 @@ _received: list[int] = []
 _waiting = threading.Event()
 
 
-class Abandoned(BaseException):
-    """A signal cut a wait short. The work in hand is half done, and must not be saved."""
+class Abandoned(KeyboardInterrupt):
+    """A signal cut a wait short. The work in hand is half done, and must not be saved.
+
+    For a `KeyboardInterrupt`, `subprocess` gives its child a moment to remove half-written files.
+    """
 
 
 @contextlib.contextmanager

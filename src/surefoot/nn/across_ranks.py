@@ -1,8 +1,14 @@
 """Sums over the processes of a `torchrun` job. In one process they change nothing."""
 
+import contextlib
+import threading
+from collections.abc import Iterator
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+_alone = threading.Event()
 
 
 def processes() -> int:
@@ -20,8 +26,20 @@ def mean_over_ranks(x: Tensor) -> Tensor:
     return x if processes() == 1 else _all_reduce(x) / processes()
 
 
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Within, every other process is taken to hold the same values, and none is waited for."""
+    _alone.set()
+    try:
+        yield
+    finally:
+        _alone.clear()
+
+
 @torch.library.custom_op("surefoot::all_reduce", mutates_args=())
 def _all_reduce(x: Tensor) -> Tensor:
+    if _alone.is_set():
+        return x.contiguous() * processes()
     place = x.device if x.is_cuda else "cpu"  # gloo reaches no other device
     summed = x.to(place, memory_format=torch.contiguous_format, copy=True)
     dist.all_reduce(summed)

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
-from surefoot.core.errors import brief, notify
+from surefoot.compiling import toolchain
 
 aten = torch.ops.aten
 
@@ -23,19 +24,25 @@ torch.library.define(
 torch.library.register_fake("surefoot::matmul", lambda a, b: a.new_empty(*a.shape[:2], b.shape[2]))
 
 
-@functools.cache
-def replacements() -> dict[Any, Callable[..., Any]]:
+def replacements() -> dict[OpOverload, Callable[..., Tensor]]:
     """What to trace in place of PyTorch's products. Empty where those are as fast."""
-    if not (_on_amd() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")):
-        return {}
-    from torch._inductor.codecache import CppCodeCache
-
-    try:
-        CppCodeCache.load(Path(__file__).with_suffix(".cpp").read_text())
-    except Exception as error:
-        notify(f"using PyTorch's matrix product, since ours did not build ({brief(error)})")
+    if not _applies() or failure():
         return {}
     return {aten.mm.default: _product, aten.bmm.default: _product, aten.addmm.default: _affine}
+
+
+@functools.cache
+def failure() -> str | None:
+    """Builds the kernel where it applies, and returns why that failed, if it did."""
+    from torch._inductor.codecache import CppCodeCache
+
+    source = Path(__file__).with_suffix(".cpp").read_text()
+    try:
+        if _applies():
+            toolchain.twice(lambda: CppCodeCache.load(source))
+    except toolchain.ToolchainError as error:
+        return str(error)
+    return None
 
 
 def _product(a: Tensor, b: Tensor) -> Any:
@@ -50,7 +57,10 @@ def _affine(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Any:
     return product if product is NotImplemented else product + bias
 
 
-def _on_amd() -> bool:
+@functools.cache
+def _applies() -> bool:
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return False
     try:
         with open("/proc/cpuinfo") as file:
             return "AuthenticAMD" in file.read(256)

@@ -1,0 +1,103 @@
+"""Inductor, and the C++ compiler behind it. What fails here is never the fault of a user's code."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor, fx
+
+from surefoot.core.errors import brief, hushed
+
+T = TypeVar("T")
+Kernel = Callable[..., Sequence[Tensor]]
+
+
+class ToolchainError(Exception):
+    """Its text follows "because"."""
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why nothing can be compiled for this device here, where that shows without trying."""
+    if device.type not in ("cpu", "cuda"):
+        return f"compiling is not supported on {device.type}"
+    if device.type == "cuda" and importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    compiler = os.environ.get("CXX") or usual
+    if shutil.which(compiler) is None:
+        return f"there is no C++ compiler (install {compiler}, or name one in CXX)"
+    version = [compiler, "/help" if sys.platform == "win32" else "--version"]
+    if subprocess.run(version, capture_output=True, start_new_session=True).returncode:
+        return f"the C++ compiler {compiler} does not run (install it, or name another in CXX)"
+    return None
+
+
+def build(
+    traced: fx.GraphModule, examples: Sequence[Tensor], device: torch.device, draws: bool = False
+) -> Kernel:
+    """Compile a graph. With `draws`, it has random operations, which must stay in their order."""
+    from torch._inductor import compile as compile_graph
+
+    options: dict[str, object] = {}
+    if device.type == "cpu":
+        options |= {"cpp_wrapper": True, "size_asserts": False, "cpp.use_decompose_tanh": True}
+    if draws:
+        options |= {"fallback_random": True, "reorder_for_locality": False}
+    inputs = [x.detach() for x in examples]
+
+    def attempt(**more: object) -> Kernel:
+        return twice(lambda: cast(Kernel, compile_graph(traced, [*inputs], options | more)))
+
+    with torch.no_grad(), hushed("torch.utils.cpp_extension"):
+        try:
+            return attempt()
+        except ToolchainError as error:
+            if _compiler_output(error.__cause__) is not None:
+                raise
+            # Inductor's own faults are mostly in joining loops, as for a weight written twice.
+            return attempt(max_fusion_size=1)
+
+
+def twice(attempt: Callable[[], T]) -> T:
+    """The C++ compiler gets a second try: a signal that the program survives may have ended it."""
+    try:
+        try:
+            return attempt()
+        except Exception as error:
+            if _compiler_output(error) is None:
+                raise
+            return attempt()
+    except Exception as error:
+        raise ToolchainError(_reason(error)) from error
+
+
+def try_out(device: torch.device) -> str | None:
+    """Compile and run a small graph. Returns why that failed, if it did."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    if reason := obstacle(device):
+        return reason
+    x = torch.arange(4.0, device=device)
+    try:
+        (result,) = build(make_fx(lambda x: [x * x + 1])(x), [x], device)(x)
+    except ToolchainError as error:
+        return str(error)
+    return None if result.tolist() == [1, 2, 5, 10] else "a compiled graph gave wrong numbers"
+
+
+def _compiler_output(error: BaseException | None) -> str | None:
+    """What the C++ compiler printed, if it is what failed."""
+    return getattr(getattr(error, "inner_exception", error), "output", None)
+
+
+def _reason(error: Exception) -> str:
+    if (output := _compiler_output(error)) is None:
+        return f"PyTorch's compiler failed ({brief(error)[:200]})"
+    lines = sorted(str(output).splitlines(), key=lambda line: "error" not in line)
+    said = " ".join(lines[0].rpartition("error:")[2].split())[:200] if lines else "no output"
+    return f"the C++ compiler failed ({said}). `surefoot doctor` tries it by itself"

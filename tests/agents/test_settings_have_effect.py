@@ -1,0 +1,114 @@
+"""What an agent accepts has an effect, or is warned of."""
+
+import dataclasses
+import threading
+
+import pytest
+import torch
+from helpers import assert_same, weights
+from small_agents import ON_ANY_ENGINE, small
+from torch import nn
+
+import surefoot as sf
+
+
+def pendulums():
+    return sf.make("Pendulum-v1", 4, seed=0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(sf.AgentConfig):
+    bonus: float = 0.0
+    late: float = 0.0
+    in_init: float = 0.0
+
+
+class Plain(sf.Agent[Settings]):
+    def __init__(self, env, config):
+        super().__init__(env, config)
+        self.offset = config.in_init
+
+    def build(self, networks):
+        self.policy = sf.nn.mlp(3, self.config.net_arch, 1)
+
+    def iterate(self):
+        self.collect(1)
+        return {"late": self.config.late if self.steps > 40 else 0}
+
+
+def test_a_users_algorithm_is_warned_of_what_it_never_reads_at_its_first_update():
+    changes = {"reward_scale": 100, "activation": "relu", "bonus": 1}
+    agent = Plain(pendulums(), Settings(net_arch=(4,), late=1, in_init=1, **changes))
+    warned = []
+    with pytest.warns(sf.SurefootWarning) as caught:
+        agent.learn(80, lambda _: warned.append(len(caught)))
+    assert set(warned) == {3}
+    assert all(any(f"{name}=" in str(x.message) for x in caught) for name in changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("PPO", {"desired_kl": 0.1}),
+        ("PPO", {"schedule_steps": 1000}),
+        ("SAC", {"log_std_init": -1}),
+        ("SAC", {"ent_coef": 0.1, "ent_coef_init": 0.5}),
+    ],
+)
+def test_a_setting_that_needs_another_is_warned_of(name, setting):
+    with pytest.warns(sf.SurefootWarning, match=f"{list(setting)[-1]}=.*no effect"):
+        small(name, pendulums(), **setting).learn(64)
+
+
+def test_a_setting_is_not_missed_before_learning_starts_or_after_a_resume():
+    small("SAC", pendulums(), tau=0.1).learn(16)
+    agent = Plain(pendulums(), Settings(late=1)).learn(80)
+    agent.save("agent")
+    loaded = sf.load("agent")
+    loaded.steps = 0
+    assert loaded.learn(4).steps == 4
+
+
+def test_a_replaced_config_is_warned_of_where_it_was_read_only_once():
+    agent = small("PPO", pendulums()).learn(32)
+    agent.config = dataclasses.replace(agent.config, max_grad_norm=0.1, clip_range=0.1)
+    with pytest.warns(sf.SurefootWarning, match="max_grad_norm=0.1 since") as caught:
+        agent.learn(32)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("name", ON_ANY_ENGINE)
+def test_what_is_given_in_evaluation_mode_stays_so(name):
+    def network():
+        return nn.Sequential(nn.BatchNorm1d(3).eval(), nn.Linear(3, 4), nn.BatchNorm1d(4))
+
+    networks = {"actor": network(), "critic": network()}
+    for _ in range(2):  # the first agent leaves all of them in evaluation mode
+        before = networks["actor"][2].running_mean.clone()
+        agent = small(name, pendulums(), networks=networks).learn(64)
+        assert not torch.equal(networks["actor"][2].running_mean, before)
+    frozen = [x for path, x in sf.tree.paths(weights(agent)).items() if ".0.running_mean" in path]
+    assert len(frozen) >= 2 and not any(x.any() for x in frozen)
+    networks["actor"][2].requires_grad_(False)
+    before = networks["actor"][2].running_mean.clone()
+    small(name, pendulums(), networks=networks).learn(64)
+    assert torch.equal(networks["actor"][2].running_mean, before)
+
+
+@pytest.mark.parametrize("answer", [{}, [], (), "", None, True, {"loss": 0}])
+def test_only_false_or_zero_from_a_callback_stops_learning(answer):
+    agent = small("PPO", pendulums())
+    assert agent.learn(64, lambda _: answer).steps == 64
+    assert agent.learn(64, lambda _: 0).learn(64, lambda _: torch.tensor(False)).steps == 128
+
+
+def test_agents_in_two_threads_end_as_they_do_alone():
+    alone = [weights(small(name, pendulums()).learn(320)) for name in ("PPO", "SAC")]
+    agents, before = [small(name, pendulums()) for name in ("PPO", "SAC")], torch.get_rng_state()
+    threads = [threading.Thread(target=agent.learn, args=(320,)) for agent in agents]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert_same([weights(agent) for agent in agents], alone)
+    assert_same(torch.get_rng_state(), before)

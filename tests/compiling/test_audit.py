@@ -1,0 +1,133 @@
+"""Behind the guards, a graph is compared with eager code."""
+
+import os
+
+import pytest
+import torch
+from helpers import assert_same, weights
+from scripted import Scripted, both_ways
+from small_agents import small
+from torch import nn
+
+import surefoot as sf
+from surefoot.compiling import audit, compiler, toolchain
+
+pytestmark = pytest.mark.usefixtures("built")
+
+
+def unseen(agent):
+    """Uses a value that no guard can see."""
+    agent.total = torch.zeros(3)
+    agent.f = agent.compiled(lambda: agent.total.add_(float(os.getenv("AMOUNT"))).sum() * 0)
+
+
+@pytest.fixture
+def changing(monkeypatch):
+    def script(agent, index):
+        monkeypatch.setenv("AMOUNT", "1" if index < 21 else "1.01")
+        agent.f()
+        return agent.total
+
+    return script
+
+
+def test_a_mismatch_is_an_error_that_names_the_tensor(changing):
+    agent = Scripted(unseen, changing, True)
+    with pytest.raises(sf.ConfigError, match=r"disagree on agent\.total"):
+        agent.learn(100)
+    assert agent.total.tolist() == [21] * 3
+
+
+def test_under_auto_it_is_one_line_and_the_run_goes_on_eagerly(changing, monkeypatch, capsys):
+    monkeypatch.setattr(compiler, "AUTO_CALLS", 0)
+    both_ways(unseen, changing, 30, "auto")
+    compiling, line = capsys.readouterr().err.splitlines()
+    assert "compiling" in compiling and "eagerly" in line and "agent.total" in line
+
+
+@pytest.mark.parametrize("name", ["PPO", "SAC", "Sunrise"])
+@pytest.mark.parametrize("fault", ["scales a product", "drops a write"])
+def test_a_compiler_that_is_wrong_is_caught_at_first_use(name, fault, monkeypatch):
+    def build(traced, *_):
+        aten = torch.ops.aten
+        if fault == "drops a write":
+            for node in traced.graph.find_nodes(op="call_function", target=aten.sub_.Tensor)[-1:]:
+                node.target = aten.sub.Tensor
+        else:
+            for node in traced.graph.find_nodes(op="call_function", target=aten.exp.default):
+                node.target = aten.exp2.default
+        traced.recompile()
+        return torch.no_grad()(traced)
+
+    monkeypatch.setattr(toolchain, "build", build)
+    agent = small(name, sf.make("Pendulum-v1", 4, seed=0), compile=True)
+    with pytest.raises(sf.ConfigError, match=r"disagree on (self\.|its result)"):
+        agent.learn(64)
+
+
+def test_it_comes_at_growing_intervals_and_changes_nothing(monkeypatch):
+    def run():
+        agent = small("SAC", sf.make("Pendulum-v1", 4, seed=0), compile=True, policy_delay=1)
+        return weights(agent.learn(480))
+
+    real, updates = audit.audit, []
+
+    def counting(call, *rest):
+        agent = call.function.__self__
+        updates.extend([agent.updates] * (not call.tensors))
+        return real(call, *rest)
+
+    monkeypatch.setattr(audit, "audit", counting)
+    audited = run()
+    assert updates == [0, 1, 5, 21, 85]
+    monkeypatch.setattr(audit, "audit", lambda *_: None)
+    assert_same(run(), audited)
+
+
+def test_rounding_that_adam_magnifies_is_no_alarm(monkeypatch):
+    """The gradient of a bias before BatchNorm is all rounding, and Adam makes a step of it."""
+
+    def build(traced, *_):
+        def run(*inputs):
+            with torch.no_grad(), audit._Disturbed(99, 1):
+                return traced(*inputs)
+
+        return run
+
+    def setup(agent):
+        agent.net = nn.Sequential(nn.Linear(4, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 1))
+        agent.adam = sf.nn.Adam(agent.net.parameters(), 0.01)
+        agent.f = agent.compiled(lambda x: agent.adam.minimize((agent.net(x) - x).square().sum()))
+
+    def run():
+        return Scripted(setup, lambda agent, _: agent.f(torch.randn(32, 4)), True).learn(25)
+
+    monkeypatch.setattr(toolchain, "build", build)
+    assert run().adam.steps == 25
+    monkeypatch.setattr(audit, "_MARGIN", 0)
+    with pytest.raises(sf.ConfigError, match="disagree"):
+        run()
+
+
+@pytest.mark.parametrize("write", ["slice", "index", "scatter"])
+def test_a_large_buffer_is_never_copied_even_if_it_is_written_to(write):
+    def setup(agent):
+        agent.buffer = torch.zeros(2**20)
+
+        def update():
+            rows, values = torch.randint(2**20, (8,)), torch.rand(8)
+            if write == "slice":
+                agent.buffer[:8] += values
+            elif write == "index":
+                agent.buffer[rows] = values
+            else:
+                agent.buffer.scatter_add_(0, rows, values)
+            return agent.buffer[rows]
+
+        agent.f = agent.compiled(update)
+
+    eager, agent = (Scripted(setup, lambda agent, _: agent.f(), x) for x in (False, True))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        agent.learn(2)
+    assert max(event.cpu_memory_usage for event in profile.events()) < 2**20
+    assert_same(agent.buffer, eager.learn(2).buffer)

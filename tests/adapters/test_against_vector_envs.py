@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from any_space import AnySpaces
+from doubles import Counter
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from sled import Sled
@@ -140,6 +141,15 @@ def test_native_hoppers_move_as_gymnasiums(mode):
     assert ends > 2
 
 
+def test_a_slot_waits_through_a_whole_action_repeat():
+    ours = sf.adapters.to_gymnasium(
+        sf.make(talkative(1, 9), action_repeat=2), autoreset_mode="next_step"
+    )
+    ours.reset()
+    rewards = [ours.step([0, 0])[1].tolist() for _ in range(4)]
+    assert rewards == [[1, 3], [0, 7], [1, 0], [0, 3]] and ours.get_attr("steps_ever") == (2, 6)
+
+
 def test_slots_that_cannot_wait_still_restart_late():
     env = FrameStack(sf.make(talkative(*LENGTHS)), 2)
     ours, theirs = gymnasium_pair(env, AutoresetMode.NEXT_STEP)
@@ -229,6 +239,15 @@ def test_sb3_reads_a_tasks_method_without_calling_it():
     ours.set_options({"x": 1})
     with pytest.warns(sf.SurefootWarning, match="ignored"):
         ours.reset()
+
+
+def test_sb3s_floats_are_rounded_for_a_box_of_integers():
+    class Geared(Counter):
+        action_space = spaces.Box(0, 3, (2,), np.int32)
+
+    ours = sf.adapters.to_sb3(sf.make(Geared))
+    ours.reset()
+    assert ours.step(np.array([[0.4, 2.6]]))[-1][0]["action"].tolist() == [0, 3]
 
 
 def arcade():

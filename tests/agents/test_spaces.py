@@ -170,3 +170,28 @@ def test_entries_that_share_a_path_are_refused():
     observations = spaces.Dict({"a/b": VECTOR, "a": spaces.Dict(b=VECTOR)})
     with pytest.raises(sf.ConfigError, match="same path"):
         small("PPO", make(observations, VECTOR))
+
+
+def test_predict_warns_of_observations_that_give_meaningless_actions():
+    agent = small(
+        "PPO", make(spaces.Tuple([spaces.Discrete(3, start=7), VECTOR]), spaces.Discrete(2))
+    )
+    with pytest.warns(sf.SurefootWarning, match="outside Discrete"):
+        agent.predict((0, [0.0, 0.0]))
+    with pytest.warns(sf.SurefootWarning, match="NaN"):
+        agent.predict((7, [np.nan, 0.0]))
+
+
+def test_an_empty_observation_is_refused():
+    with pytest.raises(sf.ConfigError, match="is empty"):
+        small("PPO", make(spaces.Dict(), VECTOR))
+
+
+def test_transforms_take_types_that_arrive_widened():
+    env = sf.transforms.MapObservation(make(EVERY_KIND, VECTOR), lambda obs: obs)
+    assert env.reset()["choices"].dtype == torch.int32
+
+
+def test_every_kind_of_space_trains_on_a_device(device):
+    agent = small("PPO", make(EVERY_KIND, EVERY_KIND), device=device).learn(32)
+    assert_rows_lie_in(EVERY_KIND, agent.predict(agent.env.observe()))

@@ -50,3 +50,9 @@ def test_a_task_is_not_listed_while_it_lacks_a_package_or_models(monkeypatch, tm
     assert "playground/CartpoleSwingup" in listed("Cartpole")
     (tmp_path / "models").mkdir()
     assert "playground/Go1Getup" in listed("Go1")
+
+
+@pytest.mark.slow
+def test_fetch_runs_from_a_factory_that_imports_it():
+    with sf.make(lambda: gym.make("gymnasium_robotics:FetchReach-v4"), workers=1) as env:
+        assert env.rollout(1).reward.isfinite().all()

@@ -224,3 +224,36 @@ def test_an_action_that_a_new_policy_cannot_reach_is_warned_of():
     vector = gym.spaces.Box(-1, 1, (2,))
     with pytest.warns(sf.SurefootWarning, match="one bound, far from 0"):
         small("PPO", observing(vector, spaces.Box(20, np.inf, (1,))))
+
+
+@pytest.mark.parametrize("name", ["PPO", "SAC"])
+def test_a_network_that_writes_to_its_input_harms_nothing(name):
+    class Halving(nn.Linear):
+        def forward(self, obs):
+            return super().forward(obs.div_(2) if self.in_place else obs / 2)
+
+    def trained(in_place):
+        torch.manual_seed(0)
+        networks = {"actor": Halving(3, 8), "critic": Halving(3, 8)}
+        for network in networks.values():
+            network.in_place = in_place
+        agent = small(name, pendulums(), networks=networks, normalize_observations=False)
+        obs = torch.ones(3)
+        agent.learn(32).predict(obs)
+        assert obs.tolist() == [1, 1, 1]
+        return weights(agent)
+
+    assert_same(trained(True), trained(False))
+
+
+def test_parts_that_would_mix_up_a_rollouts_axes_say_so():
+    ppo = small("PPO", pendulums(1))
+    sac = small("SAC", pendulums(), networks={"actor": nn.Linear(3, 8), "critic": nn.Linear(3, 8)})
+    rollout = sac.env.rollout(2)
+    for misuse in (
+        lambda: ppo.policy.actor(ppo.env.rollout(5).obs),
+        lambda: sac.policy.actor(rollout.obs[:1]),
+        lambda: sac.critics(rollout.obs, rollout.action),
+    ):
+        with pytest.warns(sf.SurefootWarning, match="takes one batch axis"):
+            misuse()

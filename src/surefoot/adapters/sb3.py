@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
@@ -42,6 +43,10 @@ class SB3Env(VecEnv):
         return tree.map(to_host, obs)
 
     def step_async(self, actions: np.ndarray) -> None:
+        space = self.action_space
+        rounds = isinstance(space, Box) and not np.issubdtype(space.dtype, np.floating)
+        if rounds and np.asarray(actions).dtype.kind == "f":  # its policies take any Box for floats
+            actions = np.rint(actions).astype(np.int64)
         self._actions = actions
 
     def step_wait(self) -> VecEnvStepReturn:

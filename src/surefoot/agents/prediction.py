@@ -3,17 +3,19 @@
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from gymnasium import Space
+from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import nn
 
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
-from surefoot.core.errors import ConfigError
+from surefoot.core.errors import ConfigError, warn
 from surefoot.core.tree import Tree
+from surefoot.nn.actions import in_own_types
 from surefoot.nn.encoder import subspace
 from surefoot.nn.images import is_image
-from surefoot.nn.policy import Policy
 
 
 def predict(
@@ -49,16 +51,27 @@ def predict(
         tree.unflatten(leaf_spaces, tensors),
     )
     action = policy(rows) if deterministic else policy(rows, deterministic=False)
+    if device == host.CPU:  # elsewhere, looking at values would make the device wait
+        shows_nan = all(x.is_floating_point() for x in tree.leaves(action))
+        for tensor, leaf in zip(tensors, tree.leaves(leaf_spaces), strict=True):
+            _warn_of_strays(tensor.numpy(force=True), leaf, shows_nan)
     first = given[0].value
     action = tree.map(lambda x: x.reshape(batch + x.shape[1:]), action)
     action = host.move(action, first.device if torch.is_tensor(first) else host.CPU)
-    if isinstance(policy, Policy):
-        action = policy.to_env.in_own_types(action)
-    return (
-        action
-        if torch.is_tensor(first)
-        else tree.map(lambda x: x.numpy(force=True).copy()[()], action)
-    )
+    action = in_own_types(policy, action)
+    if torch.is_tensor(first):
+        return action
+    return tree.map(lambda x: x.numpy(force=True).copy()[()], action)
+
+
+def _warn_of_strays(values: np.ndarray, leaf: spaces.Leaf, shows_nan: bool) -> None:
+    """Of observations that would give an action which looks sound and means nothing."""
+    if isinstance(leaf, (Discrete, MultiDiscrete)):
+        low, high = spaces.integer_range(leaf)
+        if not ((values >= low) & (values <= high)).all():
+            warn(f"An observation lies outside {leaf}. The agent sees it as none of those values.")
+    elif not shows_nan and values.dtype.kind == "f" and np.isnan(values).any():
+        warn("An observation holds NaN, so the action chosen for it means nothing.")
 
 
 def device_of(module: nn.Module) -> torch.device:

@@ -13,8 +13,8 @@ from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError, hushed, require
 from surefoot.core.files import replacing
 from surefoot.core.tree import Tree
+from surefoot.nn.actions import in_own_types
 from surefoot.nn.encoder import subspace
-from surefoot.nn.policy import Policy
 
 
 def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
@@ -29,8 +29,7 @@ def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
     if path.suffix not in (".onnx", ".pt2"):
         raise ConfigError(f"{path} names no format. End it in .onnx, or in .pt2 for torch.export.")
     policy = copy.deepcopy(agent.policy).to(host.CPU).eval().requires_grad_(False)
-    if isinstance(policy, Policy):
-        policy.register_forward_hook(lambda module, _, action: module.to_env.in_own_types(action))
+    policy.register_forward_hook(lambda module, _, action: in_own_types(module, action))
     space = subspace(agent.observation_space, agent.config.actor_keys)
     obs = host.move(spaces.zeros(space, 2), host.CPU)
     batch = torch.export.Dim("batch")

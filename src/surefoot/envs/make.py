@@ -20,7 +20,7 @@ from surefoot.engines.runner import LocalRunner, Runner, Saved
 from surefoot.engines.serial import Factory, GymSlots
 from surefoot.engines.simulator import Simulator
 from surefoot.engines.table import Engine, Kind
-from surefoot.envs import catalog, description, gymnasium_ids, jax_names
+from surefoot.envs import catalog, description, gymnasium_ids, jax_names, upstream
 from surefoot.envs.env import Env
 from surefoot.envs.host import HostEnv
 from surefoot.envs.request import Randomize, Request
@@ -273,7 +273,7 @@ def _as_factory(source: object, request: Request) -> Factory:
         ) from error
     except ValueError:  # it has no signature to check
         pass
-    return functools.partial(source, **request.env_kwargs)
+    return functools.partial(upstream.build_mended, functools.partial(source, **request.env_kwargs))
 
 
 def _construct(cls: Callable[..., Built], request: Request, **ours: int) -> Built:

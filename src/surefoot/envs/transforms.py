@@ -154,7 +154,8 @@ class MapObservation(Transform):
             for path, x in tree.paths(mapped).items()
         }
         expected = {
-            path: ((self.num_envs, *s.shape), s.dtype.name) for path, s in self._expected.items()
+            path: ((self.num_envs, *s.shape), spaces.tensor_dtype(s.dtype).name)
+            for path, s in self._expected.items()
         }
         if found != expected:
             raise ConfigError(

@@ -5,10 +5,27 @@ Each shows one module of theirs a library as it expects it. No other code sees t
 
 import functools
 import importlib
+import sys
 import types
 from collections.abc import Callable
 
+import gymnasium as gym
 from packaging.version import Version
+
+
+def build_mended(factory: Callable[[], gym.Env]) -> gym.Env:
+    """A user's factory may itself be the first to import Gymnasium-Robotics."""
+    mended = mend_robotics.cache_info().currsize
+    try:
+        return factory()
+    except AssertionError:
+        if mended or "gymnasium_robotics" not in sys.modules:
+            raise
+        mend_robotics()
+        return factory()
+    finally:
+        if "gymnasium_robotics" in sys.modules:
+            mend_robotics()
 
 
 @functools.cache

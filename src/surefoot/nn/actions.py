@@ -67,11 +67,10 @@ class ActionMap(nn.Module):
                 action = action.floor().long() + self._origin
         return action.reshape(action.shape[:-1] + self.shape)
 
-    def in_own_types(self, action: Tree) -> Tree:
-        """What `forward` gave, in the space's own types wherever `contains` asks for those."""
+    def _in_own_types(self, action: Tree) -> Tree:
         if self._parts is not None:
             parts = list(self._parts)
-            return tree.map(lambda place, x: parts[place].in_own_types(x), self._places, action)  # type: ignore[operator]
+            return tree.map(lambda place, x: parts[place]._in_own_types(x), self._places, action)  # type: ignore[operator]
         if self._exact_bounds and action.is_cpu:  # no other device is given float64
             return action.double().clamp(*map(torch.tensor, self._exact_bounds))
         return action if self._own_type is None else action.to(self._own_type)
@@ -138,6 +137,12 @@ class ActionMap(nn.Module):
         center = np.where(bounded, (above + 1) / 2, 0.5)
         radius = np.where(bounded, center, 1.0)
         return {"low": below, "high": above, "center": center, "radius": radius, "_origin": origin}
+
+
+def in_own_types(policy: nn.Module, action: Tree) -> Tree:
+    """A policy's action in the types that its space's `contains` asks for, such as float16."""
+    to_env = getattr(policy, "to_env", None)
+    return to_env._in_own_types(action) if isinstance(to_env, ActionMap) else action
 
 
 def _index_range(low: np.ndarray, high: np.ndarray) -> dict[str, np.ndarray]:

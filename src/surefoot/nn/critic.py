@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.core.tree import Tree
-from surefoot.nn.encoder import Encoder
+from surefoot.nn.encoder import Encoder, warn_of_leading_axes
 from surefoot.nn.layers import Activation, mlp
 
 
@@ -35,6 +35,8 @@ class Critics(nn.Module):
 
     def forward(self, obs: Tree, action: Tensor) -> Tensor:
         features = self.encoder(obs)
+        if features.ndim > 2:  # it would be taken for the members' axis
+            warn_of_leading_axes(self, features)
         if action.ndim == 3 and len(action) > 1:
             action = action[:, None].expand(-1, self.members // len(action), -1, -1).flatten(0, 1)
         return self.body(torch.cat([features.expand(*action.shape[:-1], -1), action], -1))[..., 0]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
-from surefoot.core.errors import ConfigError, brief, suggest
+from surefoot.core.errors import ConfigError, brief, suggest, warn
 from surefoot.core.settings import coerce
 from surefoot.core.tree import Tree
 from surefoot.nn.images import ImageChannels, ImageEncoder, is_image
@@ -37,6 +37,14 @@ def is_normalized(leaf: Space) -> bool:
     return isinstance(leaf, Box) and not is_image(leaf)
 
 
+def warn_of_leading_axes(module: nn.Module, given: Tensor) -> None:
+    warn(
+        f"{type(module).__name__} takes one batch axis, but was given a tensor of shape "
+        f"{tuple(given.shape)}, and may mix its axes up. Flatten a rollout first: "
+        "tree.map(lambda x: x.flatten(0, 1), obs)."
+    )
+
+
 class Encoder(nn.Module):
     """Turns the entries `keys` of a batch of observations into `[B, features]`.
 
@@ -57,14 +65,17 @@ class Encoder(nn.Module):
         image_channels: ImageChannels = "auto",
     ) -> None:
         super().__init__()
-        self.keys, self.module, self._space = keys, module, subspace(space, keys)
-        self._channels = coerce("image_channels", image_channels, ImageChannels)
+        self.keys, self.module, self._seen_space = keys, module, subspace(space, keys)
+        self._image_channels = coerce("image_channels", image_channels, ImageChannels)
         if module is not None:
-            self.features = self._measure(module)
+            self.features = self.__measure(module)
             return
-        leaves = spaces.by_path(self._space)
+        leaves = spaces.by_path(self._seen_space)
+        if not leaves:
+            raise ConfigError(f"The observation {space} is empty. Give it an entry to learn from.")
         self.paths = sorted(leaves)
-        parts = [_part(leaves[path], self._channels) for path in self.paths]
+        self.__rank = len(leaves[self.paths[0]].shape or ())
+        parts = [_part(leaves[path], self._image_channels) for path in self.paths]
         self.parts = nn.ModuleList(parts)
         self.features = sum(part.features for part in parts)
 
@@ -72,26 +83,28 @@ class Encoder(nn.Module):
         if self.keys is not None:
             obs = {key: obs[key] for key in self.keys}
         if self.module is not None:
-            return self.module(obs)
+            return self.module(tree.map(torch.clone, obs) if self.__writes else obs)
         leaves = tree.paths(obs)
+        if leaves[self.paths[0]].ndim > self.__rank + 1:
+            warn_of_leading_axes(self, leaves[self.paths[0]])
         features = [part(leaves[path]) for path, part in zip(self.paths, self.parts, strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, dim=1)
 
-    def _measure(self, module: nn.Module) -> int:
+    def __measure(self, module: nn.Module) -> int:
         """The width of a module's output. It may take Boxes of integers normalised, or raw."""
         if not isinstance(module, nn.Module):
             raise ConfigError(f"networks holds nn.Module objects, not {type(module).__name__}.")
-        name, self._normalized = type(module).__name__, False
+        name, self.__normalized = type(module).__name__, False
         try:
             try:
-                shape = _output_shape(module, self._example())
+                shape, self.__writes = _try_out(module, self._example_batch())
             except (RuntimeError, TypeError):
-                self._normalized = True
-                shape = _output_shape(module, self._example())
+                self.__normalized = True
+                shape, self.__writes = _try_out(module, self._example_batch())
         except Exception as error:
             raise ConfigError(
-                f"The network {name} fails on a batch from {self._space}: {brief(error)}. It must "
-                "take any number of rows, and so keep no recurrent state."
+                f"The network {name} fails on a batch from {self._seen_space}: {brief(error)}. It must "
+                "take any number of rows, with floats as float32, and keep no recurrent state."
             ) from error
         if len(shape) != 2 or shape[0] != 2:
             raise ConfigError(
@@ -100,15 +113,16 @@ class Encoder(nn.Module):
             )
         return shape[1]
 
-    def _example(self) -> Tree:
+    def _example_batch(self) -> Tree:
         """Two observations, in the types that the module takes and on its device."""
         device = next((x.device for x in (*self.parameters(), *self.buffers())), host.CPU)
 
         def example(leaf: spaces.Leaf) -> Tensor:
             rows = host.to_tensor(_nearest_to_zero(leaf), device)
-            return rows.float() if self._normalized and is_normalized(leaf) else rows
+            return rows.float() if self.__normalized and is_normalized(leaf) else rows
 
-        return tree.map(example, spaces.as_tree(self._space))
+        with torch.inference_mode(False):  # within it, tensors do not count writes
+            return tree.map(example, spaces.as_tree(self._seen_space))
 
 
 class _Flat(nn.Module):
@@ -148,10 +162,13 @@ def _nearest_to_zero(leaf: spaces.Leaf) -> np.ndarray:
 
 
 @torch.no_grad()
-def _output_shape(module: nn.Module, batch: Tree) -> tuple[int, ...]:
+def _try_out(module: nn.Module, batch: Tree) -> tuple[tuple[int, ...], bool]:
+    """The shape of a module's output, and whether it writes to its input, as `x /= 255` does."""
+    versions = [x._version for x in tree.leaves(batch)]
     modes = [(part, part.training) for part in module.modules()]
     try:
-        return tuple(module.eval()(batch).shape)
+        shape = tuple(module.eval()(tree.map(lambda x: x, batch)).shape)
+        return shape, versions != [x._version for x in tree.leaves(batch)]
     finally:
         for part, training in modes:
             part.training = training

@@ -42,13 +42,13 @@ def inspect(
 
 def _image_doubts(encoders: list[Encoder]) -> list[str]:
     images = [
-        (encoder._channels, leaf.shape)
+        (encoder._image_channels, leaf.shape)
         for encoder in encoders
         if encoder.module is None
-        for leaf in spaces.by_path(encoder._space).values()
+        for leaf in spaces.by_path(encoder._seen_space).values()
         if is_image(leaf) and leaf.shape is not None and len(leaf.shape) > 2
     ]
-    if not images and any(encoder._channels != "auto" for encoder in encoders):
+    if not images and any(encoder._image_channels != "auto" for encoder in encoders):
         return [
             "image_channels has no effect: no image with channels goes through the built-in "
             "encoder. An image is a uint8 Box with two axes of 8 or more."
@@ -134,4 +134,4 @@ def _random_batch(encoder: Encoder, rows: int, seed: int) -> Tree:
         values = generator.integers(low, high, shape, endpoint=True)
         return host.to_tensor(values, example.device).to(example.dtype)
 
-    return tree.map(draw, spaces.as_tree(encoder._space), encoder._example())
+    return tree.map(draw, spaces.as_tree(encoder._seen_space), encoder._example_batch())

@@ -22,7 +22,7 @@ from surefoot.nn.distributions import (
     Joint,
     SquashedGaussian,
 )
-from surefoot.nn.encoder import Encoder
+from surefoot.nn.encoder import Encoder, warn_of_leading_axes
 from surefoot.nn.layers import Activation, linear, mlp
 from surefoot.nn.normalizer import Normalizer
 
@@ -62,9 +62,9 @@ class Actor(nn.Module):
         self.encoder, self.squash, self.sde = encoder, squash, sde_slots is not None
         actions = ActionMap(action_space)
         self.continuous, self.log_std_min = actions.continuous, log_std_min
-        self.sizes, self._expln = actions.choices or None, sde_expln
-        self._widths = [actions.reals, sum(actions.choices), actions.bits]
-        size, outputs = actions.reals, sum(self._widths)
+        self.sizes, self.__expln = actions.choices or None, sde_expln
+        self.__widths = [actions.reals, sum(actions.choices), actions.bits]
+        size, outputs = actions.reals, sum(self.__widths)
         if not self.continuous and (squash or self.sde):
             raise ConfigError(
                 f"gSDE and tanh squashing need Box actions of numbers, not {action_space}. Use "
@@ -75,6 +75,7 @@ class Actor(nn.Module):
         if sde_expln and not self.sde:
             raise ConfigError("use_expln shapes gSDE's noise. Set use_sde, or leave it out.")
         width = hidden[-1] if hidden else encoder.features
+        self.__ensemble = members is not None
         ensemble = () if members is None else (members,)
         self.body = mlp(encoder.features, hidden, activation=activation, members=members)
         self.head = linear(width, 2 * size if squash and not self.sde else outputs, members)
@@ -83,20 +84,20 @@ class Actor(nn.Module):
             self.register_buffer("noise", torch.randn(*ensemble, sde_slots, width, size))
         elif squash:
             self.head.get_parameter("bias").data[..., size:] += log_std_init
-        elif size:
+        elif size or self.continuous:
             shape = (size,) if members is None else (members, 1, size)
             self.log_std = nn.Parameter(torch.full(shape, float(log_std_init)))
 
     def forward(self, obs: Tree) -> Distribution:
-        features = self.body(self.encoder(obs))
+        features = self.__hidden(obs)
         output = self.head(features)
         if self.continuous:
-            return self._real(output, features)
-        reals, choices, bits = self._widths
+            return self.__real(output, features)
+        reals, choices, bits = self.__widths
         if not (reals or (choices and bits)):
             return Bernoulli(output) if self.sizes is None else Categorical(output, self.sizes)
-        mean, choice_logits, bit_logits = output.split(self._widths, -1)
-        parts = [(self._real(mean, features), reals)] if reals else []
+        mean, choice_logits, bit_logits = output.split(self.__widths, -1)
+        parts = [(self.__real(mean, features), reals)] if reals else []
         parts += [(Categorical(choice_logits, self.sizes), len(self.sizes))] if self.sizes else []
         parts += [(Bernoulli(bit_logits), bits)] if bits else []
         return Joint([part for part, _ in parts], [size for _, size in parts])
@@ -105,8 +106,8 @@ class Actor(nn.Module):
         """A random action for each slot of the training env, with gSDE's noise if that is on."""
         if not self.sde:
             return self(obs).sample()
-        features = self.body(self.encoder(obs))
-        matrices = self.noise * self._log_sigma().exp().unsqueeze(-3)
+        features = self.__hidden(obs)
+        matrices = self.noise * self.__log_sigma().exp().unsqueeze(-3)
         action = self._sde_mean(self.head(features)) + (features.unsqueeze(-1) * matrices).sum(-2)
         return action.tanh() if self.squash else action
 
@@ -120,7 +121,13 @@ class Actor(nn.Module):
         if step == 0 or (period > 0 and step % period == 0):
             self.resample_noise()
 
-    def _real(self, output: Tensor, features: Tensor) -> Distribution:
+    def __hidden(self, obs: Tree) -> Tensor:
+        encoded = self.encoder(obs)
+        if self.__ensemble and encoded.ndim > 2:  # it would be taken for the members' axis
+            warn_of_leading_axes(self, encoded)
+        return self.body(encoded)
+
+    def __real(self, output: Tensor, features: Tensor) -> Distribution:
         if self.sde:
             mean = self._sde_mean(output)
             log_std = self._sde_log_std(features if self.squash else features.detach())
@@ -130,10 +137,10 @@ class Actor(nn.Module):
             log_std = log_std.clamp(min=self.log_std_min)
         return SquashedGaussian(mean, log_std) if self.squash else Gaussian(mean, log_std)
 
-    def _log_sigma(self) -> Tensor:
+    def __log_sigma(self) -> Tensor:
         """The log of gSDE's sigma. With expln, sigma is 1 + log(1 + x) where x is above 0."""
         x: Tensor = self.log_std
-        if self._expln:
+        if self.__expln:
             x = torch.where(x > 0, x.clamp(min=0).log1p().log1p(), x)
         return x.clamp(*LOG_STD_RANGE)
 
@@ -143,7 +150,7 @@ class Actor(nn.Module):
     def _sde_log_std(self, features: Tensor) -> Tensor:
         """The variance is features² times sigma², with bounds that keep it finite and positive."""
         squares = features.clamp(-1e12, 1e12).square()
-        variance = squares @ (2 * self._log_sigma()).exp()
+        variance = squares @ (2 * self.__log_sigma()).exp()
         return 0.5 * (variance + 1e-6).log()
 
 
@@ -170,27 +177,27 @@ class Policy(nn.Module, Generic[ActorT]):
         self.normalizer = Normalizer(observation_space, normalize_observations)
         self.actor = actor
         self.to_env = ActionMap(action_space)
-        self._shapes = {
+        self.__shapes = {
             p: leaf.shape or () for p, leaf in spaces.by_path(observation_space).items()
         }
 
     def forward(self, obs: Tree, deterministic: bool = True) -> Tree:
-        axes = self._leading_axes(obs)
+        axes = self.__leading_axes(obs)
         if axes is None or len(axes) == 1:
-            return self.to_env(self._flat_action(obs, deterministic))
+            return self.to_env(self.__flat_action(obs, deterministic))
         rows = tree.map(lambda x: x.reshape(math.prod(axes), *x.shape[len(axes) :]), obs)
-        action = self._flat_action(rows, deterministic)
+        action = self.__flat_action(rows, deterministic)
         return self.to_env(action.reshape(*axes, action.shape[-1]))
 
-    def _leading_axes(self, obs: Tree) -> torch.Size | None:
+    def __leading_axes(self, obs: Tree) -> torch.Size | None:
         """The axes before the space's own. None if `obs` does not have the space's shapes."""
         for path, leaf in tree.paths(obs).items():
-            if (shape := self._shapes.get(path)) is not None:
+            if (shape := self.__shapes.get(path)) is not None:
                 split = leaf.ndim - len(shape)
                 return leaf.shape[:split] if split >= 0 and leaf.shape[split:] == shape else None
         return None
 
-    def _flat_action(self, obs: Tree, deterministic: bool) -> Tensor:
+    def __flat_action(self, obs: Tree, deterministic: bool) -> Tensor:
         action = self.actor(self.normalizer(obs))
         if isinstance(action, Distribution):
             action = action.mode() if deterministic else action.sample()

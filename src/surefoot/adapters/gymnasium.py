@@ -129,7 +129,7 @@ class GymnasiumEnv(VectorEnv):
         all_shown = shown.all()
         for key, (values, reported) in columns.items():
             if all_shown and reported is None:
-                info[key], info[f"_{key}"] = values.copy(), shown.copy()
+                info[key], info[f"_{key}"] = values, shown.copy()
                 continue
             mask = (ours if key in RESERVED else shown) & (True if reported is None else reported)
             if key in RESERVED or mask.any():

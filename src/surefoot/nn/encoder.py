@@ -103,8 +103,9 @@ class Encoder(nn.Module):
                 shape, self.__writes = _try_out(module, self._example_batch())
         except Exception as error:
             raise ConfigError(
-                f"The network {name} fails on a batch from {self._seen_space}: {brief(error)}. It must "
-                "take any number of rows, with floats as float32, and keep no recurrent state."
+                f"The network {name} fails on a batch from {self._seen_space}: {brief(error)}. "
+                "It must take any number of rows, with floats as float32, and keep no recurrent "
+                "state."
             ) from error
         if len(shape) != 2 or shape[0] != 2:
             raise ConfigError(

@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+import os
 import time
 import typing
 from abc import ABC, abstractmethod
@@ -19,6 +20,7 @@ from surefoot.agents.averages import Metrics, Number
 from surefoot.agents.config import AgentConfig
 from surefoot.agents.prediction import predict
 from surefoot.agents.state import TrainingState
+from surefoot.agents.warm_start import warm_start
 from surefoot.bridge import host
 from surefoot.checkpoints import file
 from surefoot.core import memory, ranks, seeding, settings, spaces
@@ -214,6 +216,16 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
                 break
         if iterated:
             state.warn_of_settings(final=state.has_learnt)
+        return self
+
+    def warm_start(self, path: file.PathLike) -> Self:
+        """Begin from the networks and normalisers of a checkpoint or a run folder.
+
+        The settings, the steps, the optimisers and any replay buffer stay this agent's own. One
+        line says what was taken, and what did not fit.
+        """
+        warm_start(self, self.__state.attributes(self), path)
+        self.__state.started_from = os.path.normpath(path)
         return self
 
     def predict(self, obs: Tree, deterministic: bool = True) -> Any:

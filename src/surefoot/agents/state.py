@@ -45,6 +45,8 @@ class TrainingState:
         self.notice: str | None = None
         """A warning that matters only if the agent trains on."""
         self.has_learnt = False
+        self.started_from: str | None = None
+        """The path of its warm start."""
         self._reserved = set(vars(agent))
         self._warned: set[str] = set()
         self._joined = False

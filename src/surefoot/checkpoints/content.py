@@ -7,6 +7,9 @@ from torch import Tensor
 from surefoot.core.tree import Tree
 from surefoot.envs.description import Description
 
+LATEST = "checkpoint.safetensors"
+"""The name of a run folder's latest checkpoint."""
+
 Owner = Literal["surefoot", "user"]
 
 

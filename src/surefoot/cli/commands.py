@@ -18,9 +18,8 @@ from surefoot.deploy.export import export
 from surefoot.deploy.video import record_video
 from surefoot.envs import catalog, description
 from surefoot.envs.env import Env
-from surefoot.runs import experiment, folder, plots, tables
+from surefoot.runs import experiment, folder, options, plots, tables
 from surefoot.runs.loading import LATEST, load
-from surefoot.runs.loggers.wandb import WandbLogger
 from surefoot.runs.progress import printable
 from surefoot.runs.training import run_in_folder
 
@@ -47,14 +46,9 @@ def _train(
         record.pop("made_in_python", None)
         if not tables.writable({"env_kwargs": run["env_kwargs"]}):
             raise ConfigError("TOML has no null, so env_kwargs cannot hold one. Leave it out.")
-        given = experiment.options_in(run, type(agent))
-        options = {key: value for key, value in given.items() if str(value).lower() != "none"}
-        if "eval_every" in flags.keys() - options.keys() and "eval_episodes" not in flags:
-            options.pop("eval_episodes", None)  # as after --eval-every none
-        record |= {key: options.pop(key) for key in ("wandb", "init") if key in options}
-        if "wandb" in given and "wandb" in record:
-            options["loggers"] = [WandbLogger(record["wandb"])]
-        path = run_in_folder(agent, record, out, None, save_every, progress=not quiet, **options)
+        recorded, more = options.apply(agent, run, out and Path(out))
+        record |= recorded
+        path = run_in_folder(agent, record, out, None, save_every, progress=not quiet, **more)
     if not quiet and ranks.rank() == 0:
         print(f"Saved {path} at {agent.steps:,} steps. Its learning curve is {path / folder.CURVE}")
 
@@ -97,11 +91,11 @@ def video(
     out: str | None,
     engine: Any,
     env_kwargs: list[str],
-    **options: Any,
+    **filming: Any,
 ) -> None:
     agent, settings = _open(run, best, imports)
     with _env_to_play(settings, 1, engine, env_kwargs) as env:
-        print(f"Saved {record_video(agent, env, out or _beside(run, 'video.mp4'), **options)}")
+        print(f"Saved {record_video(agent, env, out or _beside(run, 'video.mp4'), **filming)}")
 
 
 def export_run(run: str, best: bool, imports: list[str], out: str | None) -> None:

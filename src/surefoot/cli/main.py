@@ -68,6 +68,7 @@ def build_parser() -> tuple[Parser, Parser]:
     train.add_argument("task", nargs="?", help="a name from `surefoot list`, or module:name")
     train.add_argument("--out", metavar="RUN", help="the run folder; resumes it if it exists")
     train.add_argument("--config", metavar="FILE", help="a TOML file of settings")
+    train.add_argument("--init", metavar="RUN", help="start from this run's or file's networks")
     train.add_argument("--seed", metavar="S", help="by default a random one, which is recorded")
     train.add_argument("--num-envs", metavar="N", help="how many envs step together")
     train.add_argument("--engine", metavar="E", help="auto, serial, parallel, native or jax")

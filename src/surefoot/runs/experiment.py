@@ -134,6 +134,8 @@ def describe(agent: AnyAgent, steps: int) -> dict[str, Any]:
     }
     if state_of(agent).network_names or not (exact and env._rebuildable):
         run["made_in_python"] = True
+    if state_of(agent).started_from:
+        run["init"] = state_of(agent).started_from
     return run | dataclasses.asdict(agent.config)
 
 

@@ -13,12 +13,11 @@ from surefoot.agents.agent import Agent, state_of, without_env
 from surefoot.agents.replay import ReplayBuffer
 from surefoot.bridge import host
 from surefoot.checkpoints import file as checkpoint
-from surefoot.checkpoints.content import Checkpoint
+from surefoot.checkpoints.content import LATEST, Checkpoint
 from surefoot.core import spaces, tree
 from surefoot.core.errors import CheckpointError, TooLargeError, brief
 from surefoot.envs.env import Env
 
-LATEST = "checkpoint.safetensors"
 _LARGEST_LEAF = 2**26
 
 

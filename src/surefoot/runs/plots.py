@@ -20,7 +20,7 @@ from surefoot.core.files import replacing
 from surefoot.core.tree import Tree
 from surefoot.runs import folder
 from surefoot.runs.metrics import read_rows
-from surefoot.runs.progress import printable
+from surefoot.runs.progress import printable, telling
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -39,8 +39,7 @@ _TITLES = {
     REWARD: "Reward per step",
 }
 """Any other metric is shown under its own name."""
-_OVERVIEW = ("episode_return", "eval_return", "success_rate", REWARD, "info/*")
-_MOST_IN_OVERVIEW = 12
+_OVERVIEW = ("episode_return", "eval_return", "success_rate", REWARD)
 
 
 @dataclass
@@ -84,10 +83,10 @@ def plot(
 
 
 def overview(run: Path, out: Path) -> None:
-    """A run's results, and as many of its task's `info` entries as can be read in one picture."""
+    """A run's results. It is drawn at every save, so the panels are few."""
     groups = _read([run])
-    names = [name for pattern in _OVERVIEW for name in _matching(pattern, _names(groups))]
-    _draw(groups, names[:_MOST_IN_OVERVIEW], "steps", out)
+    known = _names(groups)
+    _draw(groups, [name for name in _OVERVIEW if name in known] + telling(known), "steps", out)
 
 
 def _read(runs: Iterable[PathLike]) -> list[_Group]:

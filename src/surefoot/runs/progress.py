@@ -4,7 +4,7 @@ import collections
 import datetime
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 from rich.cells import cell_len
@@ -22,7 +22,6 @@ _RATE_SECONDS = 30
 _BAR_WIDTHS = range(8, 41)
 _MOST_ENTRIES = 2
 _TELLING = ("error", "distance", "cost", "fell", "score")
-"""An `info` entry whose name ends in one of these tells how well a task is done."""
 
 
 class Progress:
@@ -74,8 +73,7 @@ class Progress:
             results.append(f"eval {_short(latest['eval_return'])}")
         if "success_rate" in latest:
             results.append(f"success {latest['success_rate']:.0%}")
-        entries = [k for k in latest if k.startswith("info/") and k.endswith(_TELLING)]
-        for name in [k for k in entries if "reward" not in k][:_MOST_ENTRIES]:
+        for name in telling(latest):
             results.append(f"{printable(name.removeprefix('info/'))} {_short(latest[name])}")
         return results
 
@@ -107,6 +105,12 @@ class Progress:
         line = Table.grid(padding=(0, 1))
         line.add_row(*cells, Text(status(), no_wrap=True, overflow="ellipsis"))
         return line
+
+
+def telling(names: Iterable[str]) -> list[str]:
+    """The few `info` entries whose names say that they measure how well the task is done."""
+    entries = [name for name in names if name.startswith("info/") and "reward" not in name]
+    return [name for name in entries if name.endswith(_TELLING)][:_MOST_ENTRIES]
 
 
 def printable(name: str) -> str:

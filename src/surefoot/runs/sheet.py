@@ -2,12 +2,13 @@
 
 import csv
 import io
+import itertools
 import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from surefoot.core.errors import CheckpointError
 
@@ -67,88 +68,115 @@ def parse(text: str, path: Path, last: int | None = None) -> Sheet:
     delimiter, lines = _split(text, path)
     if not lines:
         return Sheet()
-
-    def refuse(number: int, why: str) -> NoReturn:
-        raise UnreadableError(f"{path} cannot be read: line {number} {why}.")
-
-    (first, header), *body = lines
-    names = [name[1:] if name[:1] == "'" and _NEEDS_GUARD.match(name) else name for name in header]
-    if twice := [name for name in names if name and names.count(name) > 1]:
-        refuse(first, f"names {twice[0]!r} twice. Rename one")
-    if body and not text.endswith(("\n", "\r")) and _cut_short(body[-1][1], names, last):
+    header, *body = lines
+    if body and not text.endswith(("\n", "\r")) and _cut_short(body[-1], header, last):
         body.pop()
     # With semicolons, a decimal comma is sure only where there is no point to stand for one.
-    commas = delimiter != "," and not any(re.search(r"\d\.\d", x) for _, r in body for x in r)
-    sheet = Sheet(["steps", *(name for name in names if name not in ("", "steps"))])
-    words: dict[str, tuple[int, str]] = {}
-    short: dict[str, int] = {}
-    numeric = set()
-    for number, row in body:
-        if any(
-            cell for name, cell in zip([*names, *[""] * len(row)], row, strict=False) if not name
-        ):
-            refuse(number, "has a value in a column with no name. Name it, or remove the value")
-        cells = dict(zip(names, row, strict=False))
-        steps = _number(cells.get("steps", ""))
-        if (
-            steps is None
-            or not steps.is_integer()
-            or not re.fullmatch(r"\d+(\.0+)?", cells["steps"])
-        ):
-            refuse(number, f"has {cells.get('steps', '')!r} for steps. Write them as plain digits")
+    commas = delimiter != "," and not any(re.search(r"\d\.\d", x) for y in body for x in y.cells)
+    parser = _Parser(path, header, commas)
+    for line in body:
+        parser.add(line, last)
+    return parser.finish()
+
+
+class _Line(NamedTuple):
+    number: int
+    cells: list[str]
+
+
+class _Parser:
+    def __init__(self, path: Path, header: _Line, decimal_commas: bool) -> None:
+        self._path, self._decimal_commas = path, decimal_commas
+        self._names = names = [
+            name[1:] if name[:1] == "'" and _NEEDS_GUARD.match(name) else name
+            for name in header.cells
+        ]
+        if twice := [name for name in names if name and names.count(name) > 1]:
+            self._refuse(header, f"names {twice[0]!r} twice. Rename one")
+        self._sheet = Sheet(["steps", *(name for name in names if name not in ("", "steps"))])
+        self._doubts: dict[str, tuple[_Line, str]] = {}
+        """By column, what is wrong if that turns out to hold numbers and not a user's notes."""
+
+    def add(self, line: _Line, last: int | None) -> None:
+        cells = dict(zip(self._names, line.cells, strict=False))
+        if not re.fullmatch(r"[0-9]+(\.0+)?", typed := cells.get("steps", "")):
+            self._refuse(line, f"has {typed!r} for steps. Write them as plain digits")
+        steps = int(float(typed))
         if last is not None and steps > last:
-            continue
-        short |= dict.fromkeys(names[len(row) :], number)
-        for name, cell in cells.items():
-            plain = cell.replace(",", ".") if commas else cell
-            if (value := _number(plain)) is not None:
-                cells[name] = "nan" if math.isnan(value) else plain
-                numeric |= set() if math.isnan(value) else {name}
+            return
+        whole = len(line.cells) == len(self._names) == len(self._sheet.columns)
+        if not (whole and _all_numbers(line.cells)):
+            cells = self._examine(line)
+        if self._sheet.rows.setdefault(steps, cells) != cells:
+            self._refuse(line, f"is a second, different row for step {steps}. Remove one")
+
+    def finish(self) -> Sheet:
+        for name, (line, why) in self._doubts.items():
+            values = (_number(cells.get(name, "")) for cells in self._sheet.rows.values())
+            if any(value is not None and not math.isnan(value) for value in values):
+                self._refuse(line, why)
+        return self._sheet
+
+    def _examine(self, line: _Line) -> dict[str, str]:
+        cells = {}
+        for name, cell in itertools.zip_longest(self._names, line.cells):
+            plain = cell.replace(",", ".") if cell and self._decimal_commas else cell
+            if not name:
+                if cell:
+                    self._refuse(line, "has a value in a column with no name. Remove the value")
+            elif cell is None:
+                why = f"ends before {name!r}, so its values may have moved. Fill it in"
+                self._doubts.setdefault(name, (line, why))
+            elif not cell or _number(plain) is not None:
+                cells[name] = plain
             elif _LOOKS_NUMERIC.fullmatch(cell):
-                refuse(number, f"has {cell!r} for {name!r}. Write numbers plainly, like 1234.5")
-            elif cell:
-                words.setdefault(name, (number, cell))
-        if sheet.rows.setdefault(int(steps), cells) != cells:
-            refuse(number, f"is a second, different row for step {steps:.0f}. Remove one")
-    for name, (number, cell) in words.items():
-        if name in numeric:
-            refuse(number, f"has {cell!r} among the numbers of {name!r}. Remove it")
-    for name, number in short.items():
-        if name in numeric:
-            refuse(number, f"ends before {name!r}, so its values may have moved. Fill it in")
-    sheet.notes = set(words)
-    return sheet
+                self._refuse(line, f"has {cell!r} for {name!r}. Write numbers plainly, like 1234.5")
+            else:
+                cells[name] = cell
+                self._sheet.notes.add(name)
+                why = f"has {cell!r} among the numbers of {name!r}. Remove it"
+                self._doubts.setdefault(name, (line, why))
+        return cells
+
+    def _refuse(self, line: _Line, why: str) -> NoReturn:
+        raise UnreadableError(f"{self._path} cannot be read: line {line.number} {why}.")
 
 
-def _split(text: str, path: Path) -> tuple[str, list[tuple[int, list[str]]]]:
-    """The delimiter that the header shows, and the lines that hold anything, with their numbers."""
+def _split(text: str, path: Path) -> tuple[str, list[_Line]]:
+    """The delimiter that the header shows, and the lines that hold anything."""
     for delimiter in ",;\t":
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
-        lines = ((reader.line_num, row) for row in reader if any(map(str.strip, row)))
+        lines = (_Line(reader.line_num, row) for row in reader if any(map(str.strip, row)))
         try:
-            number, header = next(lines, (0, []))
-            if not header:
+            if (header := next(lines, None)) is None:
                 return delimiter, []
-            if "steps" in map(str.strip, header):
-                header = ["steps" if x.strip() == "steps" else x.lstrip() for x in header]
-                body = [(number, [cell.strip() for cell in row]) for number, row in lines]
-                return delimiter, [(number, header), *body]
+            if "steps" in map(str.strip, header.cells):
+                names = ["steps" if x.strip() == "steps" else x.lstrip() for x in header.cells]
+                body = [_Line(number, list(map(str.strip, row))) for number, row in lines]
+                return delimiter, [_Line(header.number, names), *body]
         except csv.Error as error:
-            raise UnreadableError(
-                f"{path} cannot be read: line {reader.line_num}: {error}."
-            ) from error
+            where = f"{path} cannot be read: line {reader.line_num}"
+            raise UnreadableError(f"{where} is not CSV ({error}). Mend it.") from error
     raise UnreadableError(
         f"{path} cannot be read: its first line must name the columns, with 'steps' among them. "
         "Remove any lines above that one."
     )
 
 
-def _cut_short(row: list[str], names: list[str], last: int | None) -> bool:
+def _cut_short(line: _Line, header: _Line, last: int | None) -> bool:
     """Whether a kill can have left this. It cuts no row that a checkpoint at `last` covers."""
-    if len(row) >= len(names) and row[len(names) - 1] not in ("n", "na", "-", "i", "in"):
+    cells, steps = line.cells, _number(line.cells[0])
+    mid_number = re.fullmatch(r"-?(na?|in?|[0-9.]+e[-+]?)|-", cells[-1])
+    if len(cells) >= len(header.cells) and not mid_number:
         return False
-    steps = _number(row[0])
-    return len(row) == 1 or last is None or (steps is not None and steps > last)
+    return len(cells) == 1 or last is None or (steps is not None and steps > last)
+
+
+def _all_numbers(cells: list[str]) -> bool:
+    try:
+        return bool(list(map(float, cells)))
+    except ValueError:
+        return False
 
 
 def _number(cell: str) -> float | None:

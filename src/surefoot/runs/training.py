@@ -13,13 +13,12 @@ from surefoot.agents import distributed
 from surefoot.agents.agent import Agent, AnyAgent, says_stop, state_of
 from surefoot.agents.averages import Metrics
 from surefoot.checkpoints import file as checkpoint
-from surefoot.checkpoints.content import Checkpoint
+from surefoot.checkpoints.content import LATEST, Checkpoint
 from surefoot.core import ranks, settings, signals
 from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, brief, notify
 from surefoot.core.tree import Tree
 from surefoot.envs.env import Env
 from surefoot.runs import experiment, folder
-from surefoot.runs.loading import LATEST
 from surefoot.runs.loggers.logger import Logger, Loggers, checked
 from surefoot.runs.loggers.tensorboard import TensorBoardLogger
 from surefoot.runs.progress import Progress
@@ -251,6 +250,13 @@ def _find_resume(
             )
         return run, None
     stored, content = folder.read_settings(path), checkpoint.read(path / LATEST)
+    if experiment.options_in(run, type(agent)).get("init") and "init" not in stored:
+        raise CheckpointError(
+            f"{path} holds a different run, which did not start from {run['init']}. Choose a new "
+            "folder for the fine-tuned run."
+        )
+    if "init" in stored:
+        run = {"init": stored["init"]} | run
     behind = content["steps"] > agent.steps or not agent.steps
     return run | {key: stored[key] for key in unspecified}, content if behind else None
 

@@ -11,13 +11,12 @@ import torch
 from surefoot.agents.agent import AnyAgent, state_of
 from surefoot.agents.averages import Metrics
 from surefoot.checkpoints import file as checkpoint
-from surefoot.checkpoints.content import Best, Checkpoint
+from surefoot.checkpoints.content import LATEST, Best, Checkpoint
 from surefoot.core import tree
 from surefoot.core.errors import CheckpointError, brief, notify, warn
 from surefoot.core.tree import Tree
 from surefoot.deploy.video import record_video
 from surefoot.runs import folder, plots, scoring, tables
-from surefoot.runs.loading import LATEST
 from surefoot.runs.loggers.logger import Logger
 from surefoot.runs.metrics import MetricsLog
 from surefoot.runs.scoring import Scorer

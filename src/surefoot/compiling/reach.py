@@ -24,6 +24,11 @@ from surefoot.compiling.guards import (
 
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"numpy", "surefoot", "torch"}
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_CALL_MACHINERY = {
+    *("_call_impl", "_compiled_call_impl"),
+    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+}
+"""Read at every call of a module, and never replaced. Only their content is guarded."""
 
 
 def is_library(module: str | None) -> bool:
@@ -110,6 +115,9 @@ class Reach:
             return self.global_name(vars(owner), name)
         if isinstance(owner, type):
             return self._of_class(owner, name, path)
+        if isinstance(owner, nn.Module) and table is not None and name in _CALL_MACHINERY:
+            self.use(table.get(name), path)
+            return table.get(name, MISSING)
         if name == "__dict__":
             self.use_all_attributes(owner)
             return MISSING

@@ -301,6 +301,22 @@ def test_an_effect_on_python_happens_once_a_call_and_is_named(effect, capsys):
     assert "eagerly" in line and effect in line
 
 
+def test_logging_and_stepping_happen_once_a_call(capsys):
+    def setup(agent):
+        agent.f = agent.compiled(lambda x: agent.log("x", x))
+        agent.g = agent.compiled(lambda: agent.env.step(torch.zeros(1, 1)).obs)
+
+    def script(agent, index):
+        agent.f(X * index)
+        return agent.g()
+
+    rows = []
+    both_ways(setup, script).learn(2, rows.append)
+    assert [row["x"] for row in rows] == [6, 7.5]
+    said = capsys.readouterr().err
+    assert "it logs a value" in said and "it uses an env" in said
+
+
 def test_a_cache_that_the_first_call_fills_does_not_make_that_call_eager(built):
     def setup(agent):
         cache = {}

@@ -47,7 +47,7 @@ def repeatable_trial(call: Call, history: History) -> Trial | None:
         first = Trial(call)
         trial = _without_changes(call, first, history) if first.changes else first
     except Irreversible as error:
-        raise Unfit(f"it takes from the iterator {error}", "Do that outside it") from None
+        raise Unfit(f"it {error}", "Do that outside it") from None
     if trial is None:
         return None
     history.set_up_calls = 0

@@ -28,13 +28,14 @@ _WATCHED = (
     "torch.optim",
 )
 """The parts of libraries whose objects hold settings. All of a user's code is watched."""
+_OUT_OF_BOUNDS = {"surefoot.envs": "uses an env", "surefoot.agents.statistics": "logs a value"}
 _ON_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR")
 _BY_NAME = {"getattr", "hasattr", "setattr", "attrgetter"}
 _WHOLESALE = {"vars", "asdict", "astuple"}
 
 
 class Irreversible(BaseException):
-    """The call was stopped before it could move an iterator on, which cannot be undone."""
+    """The call was stopped before it did what cannot be undone. The text follows "it"."""
 
 
 @contextlib.contextmanager
@@ -63,6 +64,9 @@ class _Watcher:
         if name == "__torch_dispatch__" or module.startswith(("importlib", "_frozen_importlib")):
             self._within, frame.f_trace_lines = frame, False
             return self._until_return
+        for package, deed in _OUT_OF_BOUNDS.items():
+            if module.startswith(package):
+                raise Irreversible(deed)
         if is_library(module) and (not module.startswith(_WATCHED) or name == "__getattr__"):
             return None
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
@@ -133,7 +137,7 @@ class _FrameWatcher:
         if id(value) not in reach.paths or id(value) in self._loose:
             return
         if hasattr(type(value), "__next__"):
-            raise Irreversible(reach.paths[id(value)])
+            raise Irreversible(f"takes from the iterator {reach.paths[id(value)]}")
         self._loose |= {id(x): x for x in (value, *reach.use(value, ""))}
         if self._wholesale:
             reach.use_all_attributes(value)

@@ -24,7 +24,8 @@ from surefoot.agents.warm_start import warm_start
 from surefoot.bridge import host
 from surefoot.checkpoints import file
 from surefoot.core import memory, ranks, seeding, settings, spaces
-from surefoot.core.errors import ConfigError
+from surefoot.core.errors import ConfigError, TooLargeError
+from surefoot.core.files import PathLike
 from surefoot.core.records import Act, Rollout
 from surefoot.core.tree import Tree
 from surefoot.envs.env import Env, PolicyFn
@@ -209,6 +210,8 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         """
         target = self.steps + settings.whole_number("steps", steps, 0)
         state, iterated = self.__state, self.steps < target
+        if state.too_large:
+            raise TooLargeError(state.too_large)
         state.join(self)
         while self.steps < target:
             metrics = self.__iteration()
@@ -235,7 +238,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         with contextlib.nullcontext() if deterministic else TURN, self.inference():
             return predict(self.policy, space, keys, obs, deterministic)
 
-    def save(self, path: file.PathLike, training_state: bool = True) -> None:
+    def save(self, path: PathLike, training_state: bool = True) -> None:
         """Write one safetensors file, atomically. Without `training_state`, the policy alone.
 
         Under `torchrun` every rank must call this, and rank 0 writes the file.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError
-from surefoot.core.memory import require_memory
+from surefoot.core.memory import checking, require_memory
 from surefoot.core.records import Rollout
 from surefoot.core.settings import coerce, whole_number
 from surefoot.core.tree import Tree
@@ -88,7 +88,7 @@ class ReplayBuffer(nn.Module):
         )
         what = f"A replay buffer of {capacity:,} transitions"
         require_memory(self.nbytes, what, "Lower buffer_size.", host.capacity(device))
-        if capacity >= 2**31:
+        if capacity >= 2**31 and checking():
             raise ConfigError(f"{what} is too long to index. Keep buffer_size below 2**31.")
         self._columns = list(columns)
         for name, (shape, kind) in columns.items():  # untouched pages take no memory until filled

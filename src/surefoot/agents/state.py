@@ -47,6 +47,10 @@ class TrainingState:
         self.has_learnt = False
         self.started_from: str | None = None
         """The path of its warm start."""
+        self.too_large: str | None = None
+        """Why the agent cannot train here, if only its policy could be built."""
+        self.run: str | None = None
+        """The settings of the run folder that it trains in, by which the folder knows its files."""
         self._reserved = set(vars(agent))
         self._warned: set[str] = set()
         self._joined = False
@@ -108,10 +112,13 @@ class TrainingState:
             "versions": _versions(),
             "policy": dict(agent.policy.state_dict()),
             "training": None,
+            "run": self.run,
         }
 
     def checkpoint(self, agent: "AnyAgent") -> Checkpoint:
         """Everything. Under `torchrun` every rank must ask, and only rank 0's is whole."""
+        if self.too_large:
+            return self.policy_checkpoint(agent)
         self.join(agent)
         own: RankState = {
             "attributes": attributes.capture(self.attributes(agent)),

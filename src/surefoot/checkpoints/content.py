@@ -48,3 +48,5 @@ class Checkpoint(TypedDict):
     training: list[RankState] | None
     best: NotRequired[Best]
     """Only in a run's best policy."""
+    run: NotRequired[str | None]
+    """The `config.toml` of the run that the agent last trained in."""

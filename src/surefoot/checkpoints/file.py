@@ -6,6 +6,7 @@ The format is described in docs/runs.md. Reading one runs and imports nothing th
 import json
 import os
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -16,17 +17,20 @@ from torch import Tensor
 
 from surefoot.checkpoints.content import Checkpoint
 from surefoot.checkpoints.migrations import FORMAT_VERSION, migrate
+from surefoot.checkpoints.stored import OpenFile, StoredTensor
 from surefoot.core.errors import CheckpointError, brief
-from surefoot.core.files import replacing
+from surefoot.core.files import PathLike, as_path, replacing
 from surefoot.core.tree import Tree
 
-PathLike = str | os.PathLike[str]
+_REPLAY = "_extra_state/columns/"
+"""In the names of a replay buffer's tensors, which it only ever copies into its own."""
 
 
 def write(path: PathLike, content: Checkpoint) -> None:
     """Write a tree of tensors, arrays and JSON values. On any failure the old file stays whole."""
     tensors: dict[str, Tensor] = {}
     text = json.dumps(_encode(content, "", tensors, {}))
+    _separate(tensors)
     metadata = {
         "format": "surefoot",
         "version": str(FORMAT_VERSION),
@@ -34,7 +38,7 @@ def write(path: PathLike, content: Checkpoint) -> None:
         "crc32": _checksum(text, tensors),
     }
     try:
-        with replacing(Path(path)) as temporary:
+        with replacing(as_path(path)) as temporary:
             save_file(tensors, temporary, metadata)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(
@@ -44,14 +48,14 @@ def write(path: PathLike, content: Checkpoint) -> None:
 
 
 def read(path: PathLike) -> Checkpoint:
-    """What `write` stored, in the current format, with its tensors on the CPU."""
-    if not os.path.isfile(path):
+    """What `write` stored, in the current format, with its tensors on the CPU.
+
+    A large replay buffer comes as `StoredTensor`s, so that it is never in memory twice.
+    """
+    if not as_path(path).is_file():
         raise CheckpointError(f"There is no checkpoint file at {path}. Check the path.")
     try:
-        with safe_open(os.fspath(path), "pt") as file:
-            metadata = file.metadata() or {}
-            _check_format(path, metadata)
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        metadata, tensors = _open(as_path(path))
         if metadata["crc32"] != _checksum(metadata["content"], tensors):
             raise ValueError("its checksum does not match")
         content = _decode(json.loads(metadata["content"]), tensors)
@@ -70,6 +74,19 @@ def damaged(path: PathLike, error: Exception) -> CheckpointError:
     )
 
 
+def _open(path: Path) -> tuple[dict[str, str], dict[str, Tensor | StoredTensor]]:
+    while True:
+        source = OpenFile(path)
+        with safe_open(path, "pt", backend="pread") as file:
+            if not os.path.samestat(os.fstat(source.file.fileno()), path.stat()):
+                continue  # a run saved in between, and these are two files
+            metadata = file.metadata() or {}
+            _check_format(path, metadata)
+            large = source.large_tensors(_REPLAY)
+            others = {name: file.get_tensor(name) for name in set(file.keys()) - set(large)}
+            return metadata, {**others, **large}
+
+
 def _check_format(path: PathLike, metadata: dict[str, str]) -> None:
     if metadata.get("format") != "surefoot":
         raise CheckpointError(
@@ -83,18 +100,32 @@ def _check_format(path: PathLike, metadata: dict[str, str]) -> None:
         )
 
 
-def _checksum(text: str, tensors: dict[str, Tensor]) -> str:
+def _checksum(text: str, tensors: Mapping[str, Tensor | StoredTensor]) -> str:
     crc = zlib.crc32(text.encode())
-    for name in sorted(tensors):
-        if tensors[name].numel():
-            crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
+    for _, tensor in sorted(tensors.items()):
+        for piece in tensor.pieces() if isinstance(tensor, StoredTensor) else [tensor]:
+            if piece.numel():
+                flat = piece.as_strided([piece.numel()], [1])
+                crc = zlib.crc32(flat.view(torch.uint8).numpy().data, crc)
     return f"{crc:08x}"
+
+
+def _separate(tensors: dict[str, Tensor]) -> None:
+    """safetensors refuses tensors that share memory. Of those, all but the largest are copied."""
+    storages = set()
+    for name in sorted(tensors, key=lambda name: -tensors[name].nbytes):
+        storage = tensors[name].untyped_storage().data_ptr()
+        if storage in storages:
+            tensors[name] = tensors[name].clone()
+        storages.add(storage)
 
 
 def _encode(value: Tree, path: str, tensors: dict[str, Tensor], seen: dict[object, str]) -> Tree:
     def child(key: object, item: Tree) -> Tree:
         return _encode(item, f"{path}/{key}" if path else str(key), tensors, seen)
 
+    if isinstance(value, StoredTensor):
+        value = value.read()
     if isinstance(value, Tensor):
         # A module that is reachable by two names is stored once.
         identity = (
@@ -106,11 +137,12 @@ def _encode(value: Tree, path: str, tensors: dict[str, Tensor], seen: dict[objec
         )
         if identity not in seen:
             seen[identity] = path if path not in tensors else f"{path}#{len(tensors)}"
-            stored = value.detach().cpu().clone(memory_format=torch.contiguous_format)
-            tensors[seen[identity]] = stored
+            tensors[seen[identity]] = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
         return {"$tensor": seen[identity]}
     if isinstance(value, np.ndarray):
-        return {"$array": _encode(torch.tensor(value.copy()), path, tensors, {})}
+        shareable = value.flags.writeable and min(value.strides, default=0) >= 0
+        tensor = torch.from_numpy(value if shareable and value.flags.c_contiguous else value.copy())
+        return {"$array": _encode(tensor, path, tensors, {})}
     if isinstance(value, dict):
         if all(isinstance(key, str) and not key.startswith("$") for key in value):
             return {key: child(key, item) for key, item in value.items()}
@@ -124,7 +156,7 @@ def _encode(value: Tree, path: str, tensors: dict[str, Tensor], seen: dict[objec
     raise CheckpointError(f"{path} cannot be saved: a {type(value).__name__} is not plain data.")
 
 
-def _decode(value: Tree, tensors: dict[str, Tensor]) -> Tree:
+def _decode(value: Tree, tensors: Mapping[str, Tensor | StoredTensor]) -> Tree:
     match value:
         case {"$tensor": name}:
             return tensors[name]

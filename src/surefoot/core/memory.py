@@ -1,14 +1,17 @@
 """Refuse sizes that cannot fit, before the operating system kills the process for them."""
 
 import contextlib
+import contextvars
 import functools
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from surefoot.core.errors import TooLargeError
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_checking = contextvars.ContextVar("checking", default=True)
 
 
 @functools.cache
@@ -25,7 +28,7 @@ def host_memory() -> float:
 
 def require_memory(nbytes: float, what: str, cure: str, capacity: float | None = None) -> None:
     """Raise unless `nbytes` fit in `capacity`, which defaults to the host's memory."""
-    if nbytes < 2**26:
+    if nbytes < 2**26 or not checking():
         return
     capacity = host_memory() if capacity is None else capacity
     if nbytes > capacity:
@@ -33,3 +36,17 @@ def require_memory(nbytes: float, what: str, cure: str, capacity: float | None =
             f"{what} would need about {nbytes / 2**30:,.1f} GiB of memory, and there is "
             f"{capacity / 2**30:,.1f} GiB. {cure}"
         )
+
+
+def checking() -> bool:
+    return _checking.get()
+
+
+@contextlib.contextmanager
+def unchecked() -> Iterator[None]:
+    """For building what will never be filled: `require_memory` refuses nothing."""
+    token = _checking.set(False)
+    try:
+        yield
+    finally:
+        _checking.reset(token)

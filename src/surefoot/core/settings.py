@@ -13,12 +13,29 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any, Literal, TypeVar
 
+from surefoot.core import values
 from surefoot.core.errors import ConfigError, suggest
 
 T = TypeVar("T")
 
+DOTTED_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.000")
+"""`100.000` is a hundred to some people, and a hundred thousand to others."""
+
+_ELSEWHERE = {
+    "lr": "learning_rate",
+    "discount": "gamma",
+    "total_timesteps": "steps",
+    "n_timesteps": "steps",
+    "timesteps": "steps",
+    "n_envs": "num_envs",
+    "env": "task",
+    "env_id": "task",
+    "algo": "algorithm",
+}
+"""What other libraries call our settings, where the spelling would not lead to them."""
+
 _SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
-_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_MISFITS = (ValueError, TypeError, OverflowError, InvalidOperation)
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
 
 
@@ -63,8 +80,12 @@ def coerce(name: str, value: Any, kind: Any) -> Any:
     """`value` as a plain value of the annotated type `kind`, or an error that names the setting."""
     try:
         return _convert(value, kind)
-    except (ValueError, TypeError, OverflowError, InvalidOperation):
-        raise ConfigError(f"{name} must be {describe(kind)}, not {value!r}.") from None
+    except _MISFITS:
+        problem = f"{name} must be {describe(kind)}, not {value!r}."
+        if isinstance(value, str) and DOTTED_THOUSANDS.fullmatch(value.strip()):
+            whole = value.strip().removesuffix(".000")
+            problem += f" That is ambiguous: write {whole} or {whole}_000."
+        raise ConfigError(problem) from None
 
 
 def validate(config: Any) -> None:
@@ -81,7 +102,12 @@ def check_names(given: Iterable[str], known: Iterable[str], where: str) -> None:
     known = list(known)
     for name in given:
         if name not in known:
-            raise ConfigError(f"{where} has no setting {name!r}. {suggest(name, known)}")
+            raise ConfigError(f"{where} has no setting {name!r}. {suggest(ours(name), known)}")
+
+
+def ours(name: str) -> str:
+    """Our name for what other libraries call `name`, to suggest in its place."""
+    return _ELSEWHERE.get(name, name)
 
 
 @functools.cache
@@ -110,24 +136,29 @@ def _convert(value: Any, kind: Any) -> Any:
     word = value.strip().lower() if isinstance(value, str) else None
     if origin in (typing.Union, types.UnionType):
         for option in sorted(args, key=lambda option: option is not type(None)):
-            with contextlib.suppress(ValueError, TypeError, OverflowError, InvalidOperation):
+            with contextlib.suppress(*_MISFITS):
                 return _convert(value, option)
     elif origin is Literal:
-        return args[args.index(value if word is None else word)]
+        if word is None or value in args:
+            return args[args.index(value)]
+        return args[[str(option).lower() for option in args].index(word)]
     elif origin in (tuple, list):
         if isinstance(value, str):
-            value = [item for item in re.split(r"[\s,\[\]()]+", value) if item]
+            value = [item for item in re.split(r"""[\s,\[\]()'"]+""", value) if item]
         if isinstance(value, (list, tuple)):
             return tuple(_convert(item, args[0]) for item in value)
     elif kind is type(None) and (value is None or word == "none"):
         return None
-    elif kind is bool and (isinstance(value, bool) or word in _WORDS):
-        return value if word is None else _WORDS[word]
     elif kind is str and isinstance(value, str):
         return value
+    elif kind is bool and isinstance(truth := values.parse(word) if word else value, bool):
+        return truth
     elif kind in (int, float) and isinstance(value, (str, numbers.Real)):
+        if word and kind is int and DOTTED_THOUSANDS.fullmatch(word):
+            raise ValueError(value)
         scale = _SUFFIXES.get(word[-1:], 1) if word and kind is int else 1
-        number = Decimal(word[:-1] if word and scale > 1 else str(value)) * scale
+        given = values.parse(word[:-1] if scale > 1 else word) if word else value
+        number = Decimal(str(given)) * scale
         if math.isfinite(number) and (kind is float or number == int(number)):
             return kind(number)
     raise ValueError(value)

@@ -11,7 +11,7 @@ from surefoot.agents.agent import AnyAgent
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError, hushed, require
-from surefoot.core.files import replacing
+from surefoot.core.files import as_path, replacing
 from surefoot.core.tree import Tree
 from surefoot.nn.actions import in_own_types
 from surefoot.nn.encoder import subspace
@@ -25,7 +25,7 @@ def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
     or tuple action has one output for each entry, named `action.PATH`. A path that ends in `.pt2`
     gets a `torch.export` program that takes the observation, or those entries.
     """
-    path = Path(path)
+    path = as_path(path)
     if path.suffix not in (".onnx", ".pt2"):
         raise ConfigError(f"{path} names no format. End it in .onnx, or in .pt2 for torch.export.")
     policy = copy.deepcopy(agent.policy).to(host.CPU).eval().requires_grad_(False)

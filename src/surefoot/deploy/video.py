@@ -15,7 +15,7 @@ from surefoot.agents.agent import AnyAgent
 from surefoot.agents.evaluation import as_policy
 from surefoot.bridge import host
 from surefoot.core.errors import ConfigError, SurefootError, require
-from surefoot.core.files import replacing
+from surefoot.core.files import as_path, replacing
 from surefoot.core.settings import whole_number
 from surefoot.envs.env import Env, PolicyFn
 
@@ -48,7 +48,7 @@ def record_video(
         fps: The most frames a second. Steps beyond that are not drawn.
         width: Scale the picture to this many pixels.
     """
-    path = Path(path)
+    path = as_path(path)
     if path.suffix.lower() not in (".mp4", ".gif"):
         raise ConfigError(f"{path} names no video format. End it in .mp4 or .gif.")
     ffmpeg = require("imageio_ffmpeg", "video")

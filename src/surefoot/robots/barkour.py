@@ -80,7 +80,7 @@ class Barkour(Task):
         self.history = read_setting("history", history, int, at_least=1)
         self.noise = read_setting("noise", noise, float)
         self.push = read_setting("push", push, float)
-        self.model = model = _load(Path(model_path or _packaged_model()))
+        self.model = model = _load(Path(os.path.expanduser(model_path or _packaged_model())))
         self._chassis = model.body("chassis").id
         self._floor = model.geom("floor").id
         self._feet = np.flatnonzero((model.geom_contype != 0) & (model.geom_bodyid != 0))

@@ -1,11 +1,11 @@
 """`load`: from a checkpoint to an agent."""
 
-import os
-from collections.abc import Mapping
-from pathlib import Path
+import contextlib
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import surefoot.algorithms  # noqa: F401  (which registers ours)
 from surefoot.agents import registry
@@ -14,15 +14,22 @@ from surefoot.agents.replay import ReplayBuffer
 from surefoot.bridge import host
 from surefoot.checkpoints import file as checkpoint
 from surefoot.checkpoints.content import LATEST, Checkpoint
-from surefoot.core import spaces, tree
+from surefoot.core import memory, spaces, tree
 from surefoot.core.errors import CheckpointError, TooLargeError, brief
+from surefoot.core.files import PathLike, as_path
+from surefoot.core.tree import Tree
 from surefoot.envs.env import Env
 
 _LARGEST_LEAF = 2**26
+_BLANKS = [
+    getattr(torch, kind + like)
+    for kind in ("empty", "zeros", "ones", "full")
+    for like in ("", "_like")
+]
 
 
 def load(
-    path: checkpoint.PathLike,
+    path: PathLike,
     env: Env | None = None,
     *,
     networks: Mapping[str, nn.Module] | None = None,
@@ -37,25 +44,18 @@ def load(
         networks: Modules like those that the agent was built with, if it had any.
         device: By default the env's, or the CPU.
     """
-    path = Path(path, LATEST) if os.path.isdir(path) else path
+    path = as_path(path) / LATEST if as_path(path).is_dir() else path
     device = host.resolve_device(device or (env.device if env else "cpu"))
     content = checkpoint.read(path)
     try:
-        try:
-            agent = _rebuild(path, content, env, networks, device)
-        except TooLargeError:
-            if content["training"] or "buffer_size" not in content["config"]:
-                raise
-            # A policy alone must load on a robot's computer, which needs no replay buffer.
-            content["config"]["buffer_size"] = env.num_envs if env else content["env"]["num_envs"]
-            agent = _rebuild(path, content, env, networks, device)
-            state_of(
-                agent
-            ).notice = "The replay buffer did not fit here, so this agent cannot learn well."
+        agent = _rebuild(path, content, env, networks, device)
     except CheckpointError:
         raise
-    except TooLargeError as error:
-        raise CheckpointError(f"{path} is damaged, or too large to load here. {error}") from error
+    except MemoryError as error:
+        hint = " A policy alone, saved with training_state=False, needs far less."
+        raise CheckpointError(
+            f"{path} is damaged, or too large to load here. {error}{hint}"
+        ) from error
     except (KeyError, TypeError, ValueError, RuntimeError, IndexError, AttributeError) as error:
         if networks:
             raise CheckpointError(
@@ -69,7 +69,7 @@ def load(
 
 
 def _rebuild(
-    path: checkpoint.PathLike,
+    path: PathLike,
     content: Checkpoint,
     env: Env | None,
     networks: Mapping[str, nn.Module] | None,
@@ -106,10 +106,31 @@ def _rebuild(
         sizes = (saved["observation_space"], saved["action_space"], num_envs)
         return without_env(cls, config, *sizes, networks, device, content["seed"])
 
+    alone, empty = content["training"] is None, None
     if not networks:  # a dry run, so that the metadata cannot ask for more than the file holds
-        with torch.device("meta") as meta:
-            _check_sizes(build(num_envs, meta), content)
-    agent = build(env.num_envs if env else num_envs, device)
+        with (
+            torch.device("meta") as meta,
+            memory.unchecked() if alone else contextlib.nullcontext(),
+        ):
+            empty = build(num_envs, meta)
+            _check_sizes(empty, content)
+    num_envs = env.num_envs if env else num_envs
+    try:
+        if empty is not None:
+            nbytes = sum(tensor.nbytes for tensor in state_of(empty).inventory.tensors)
+            what, cure = "Its training state", "Train it on a larger machine."
+            memory.require_memory(nbytes, what, cure, host.capacity(device))
+        agent = build(num_envs, device)
+    except TooLargeError as error:
+        if not alone:
+            raise
+        # A policy must load on a robot's computer, which has no room for what training needs.
+        largest = max(
+            (x.numel() for x in content["policy"].values() if torch.is_tensor(x)), default=0
+        )
+        with memory.unchecked(), _Hollow(max(16 * largest, 2**22), device):
+            agent = build(num_envs, device)
+        state_of(agent).too_large = f"This agent can predict here, but not train. {error}"
     state_of(agent).restore(agent, content)
     return agent
 
@@ -123,6 +144,30 @@ def _check_sizes(empty: Agent, content: Checkpoint) -> None:
     stored = sum(x.numel() for x in tree.leaves(content) if torch.is_tensor(x))
     # A replay buffer is stored only as far as it is filled, and checks its own size.
     modules = [m for m in state_of(empty).inventory.modules if not isinstance(m, ReplayBuffer)]
-    wanted = sum(x.numel() for m in modules for x in (*m.parameters(False), *m.buffers(False)))
+    wanted = sum(x.numel() for m in modules for x in m.parameters(False))
+    if content["training"]:
+        wanted += sum(x.numel() for m in modules for x in m.buffers(False))
     if wanted > (stored if content["training"] else 1000 * stored) + 2**26:
         raise ValueError(f"its settings ask for {wanted:,} numbers, and it holds {stored:,}")
+
+
+class _Hollow(TorchFunctionMode):
+    """A new blank tensor of more than `limit` numbers is one number, repeated without memory."""
+
+    def __init__(self, limit: int, device: torch.device) -> None:
+        super().__init__()
+        self._limit, self._device = limit, device
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Tree],
+        types: object,
+        args: tuple[Tree, ...] = (),
+        kwargs: Mapping[str, Tree] | None = None,
+    ) -> Tree:
+        kwargs = kwargs or {}
+        if function in _BLANKS:
+            wanted = function(*args, **{**kwargs, "device": "meta"})
+            if wanted.numel() > self._limit:
+                return torch.zeros((), dtype=wanted.dtype, device=self._device).expand(wanted.shape)
+        return function(*args, **kwargs)

@@ -11,18 +11,25 @@ from typing import Any
 import tomli_w
 
 from surefoot.core.errors import ConfigError
-from surefoot.core.files import replacing
+from surefoot.core.files import as_path, replacing
+from surefoot.core.settings import DOTTED_THOUSANDS
 
-_BARE_COUNT = re.compile(r"^([ \t]*[\w-]+[ \t]*=[ \t]*)(\d[\d_.]*[kKmMbB])([ \t]*(#.*)?)$", re.M)
+_LINE = r"^([ \t]*[\w-]+[ \t]*=[ \t]*)({})([ \t]*(#.*)?)$"
+_BARE_COUNT = re.compile(_LINE.format(r"\d[\d_.]*[kKmMbB]"), re.M)
+_DOTTED_COUNT = re.compile(_LINE.format(DOTTED_THOUSANDS.pattern), re.M)
 
 
 def read(path: Path) -> dict[str, Any]:
     """Read a file as editors save it: with a byte-order mark, any line ends, or a bare `1M`."""
     try:
-        raw = path.read_bytes()
+        raw = as_path(path).read_bytes()
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = re.sub(r"\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig"))
-        table = tomllib.loads(_BARE_COUNT.sub(r'\1"\2"\3', text))
+        text = _BARE_COUNT.sub(r'\1"\2"\3', text)
+        table = tomllib.loads(text)
+        # A setting of `100.000` stays as typed, as its type says whether it is clear.
+        typed = tomllib.loads(_DOTTED_COUNT.sub(r'\1"\2"\3', text))
+        table |= {key: typed[key] for key in table if isinstance(table[key], float)}
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
@@ -31,6 +38,9 @@ def read(path: Path) -> dict[str, Any]:
         raise ConfigError(
             f'{path} is not valid TOML: {error}. Write lines like gamma = 0.99 or task = "Ant-v5".'
         ) from error
+    for key in table:
+        if "-" in key and key.replace("-", "_") in table:
+            raise ConfigError(f"{path} sets both {key} and {key.replace('-', '_')}. Keep one.")
     return {key.replace("-", "_"): value for key, value in table.items()}
 
 

@@ -84,7 +84,7 @@ def _compile_model(name: str, source: object) -> mujoco.MjModel:
     try:
         if isinstance(source, mujoco.MjSpec):
             return source.copy().compile()
-        return mujoco.MjModel.from_xml_path(os.fspath(source))
+        return mujoco.MjModel.from_xml_path(os.path.expanduser(source))
     except ValueError as error:
         where = "its MjSpec" if isinstance(source, mujoco.MjSpec) else str(source)[:200]
         raise ConfigError(f"MuJoCo cannot load {name}'s model ({where}): {brief(error)}") from error

@@ -7,6 +7,8 @@ import pytest
 from helpers import assert_same, weights
 
 import surefoot as sf
+from surefoot.cli import commands
+from surefoot.cli.flags import read_env_kwargs
 from surefoot.cli.main import main
 from surefoot.core import settings
 from surefoot.runs import experiment, folder, tables
@@ -124,6 +126,13 @@ def test_every_recipe_is_valid_and_listed(capsys):
         (["train", "sac", "Pendulum-v1", "--batch-size=1e13"], "Lower batch_size"),
         (["trian"], "invalid choice"),
         ([*TRAIN, "--gama", "0.9"], "Did you mean '--gamma'"),
+        ([*TRAIN, "--lr", "0.1"], "Did you mean '--learning-rate'"),
+        (["train", "--gama", "0.9", *TRAIN[1:]], "Did you mean '--gamma'"),
+        (["train", "ppo", "--env", "Ant-v5"], "The task takes no flag"),
+        (["train", "--seed", "0", "pop", "CartPole-v1"], "no algorithm 'pop'"),
+        ([*TRAIN, "--steps", "100.000"], "ambiguous"),
+        (["train", "ppo", "elsewhere/doubles.py:Counter"], "there is no file at"),
+        (["train", "ppo", "json.py:make"], "Rename the file"),
         ([*TRAIN, "--gamma", "2"], "gamma must be at most 1"),
         ([*TRAIN, "--device", "cuda:99"], "not available"),
         ([*TRAIN, "--num-envs", "1e11"], "GiB"),
@@ -139,6 +148,7 @@ def test_every_recipe_is_valid_and_listed(capsys):
 )
 def test_bad_input_is_one_line_and_a_failure(argv, message, capsys):
     Path("misspelt.toml").write_text("gama = 0.9")
+    Path("json.py").touch()
     Path("broken.toml").write_text("gamma: 0.9")
     assert main(argv) != 0
     (line,) = capsys.readouterr().err.splitlines()
@@ -157,3 +167,74 @@ def test_a_serial_run_resumes_in_workers_and_flags_may_come_anywhere():
     assert main(["train", "ppo", "--out", "run", "CartPole-v1", *flags]) == 0
     assert main(["resume", "run", "--steps=512", "--workers=2", "--quiet"]) == 0
     assert folder.read_settings(Path("run"))["engine"] == "parallel"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train --gamma 0.5 ppo Pendulum-v1 --use-sde --net-arch 8 4 --env-kwargs g=.5",
+        "train --activation tanh --use-sde ppo --net-arch 8 4 Pendulum-v1 --gamma=.5 "
+        "--env_kwargs g=.5",
+        "--gamma 0.5 train --use-sde yes --net-arch 8 4 ppo --env-kwargs g=.5 Pendulum-v1",
+    ],
+)
+def test_flags_may_come_before_the_algorithm_and_the_task(line, monkeypatch):
+    runs = []
+    monkeypatch.setattr(commands, "launch", lambda run, *_, **__: (runs.append(run), 0))
+    assert main([*line.split(), "--log-std-init", "-1e-1", "--quiet"]) == 0
+    agent = experiment.build_agent(runs[0])
+    config = agent.config
+    assert (config.gamma, config.use_sde, config.net_arch) == (0.5, True, (8, 4))
+    assert config.log_std_init == -0.1 and agent.env.call("g")[0] == 0.5
+
+
+def test_no_is_false_unless_the_option_is_text():
+    Path("modes.py").write_text("def build(mode='on', loud=True): ...")
+    words = ["mode=off", "loud=off"]
+    assert read_env_kwargs(words, {"task": "modes.py:build"}) == {"mode": "off", "loud": False}
+    options = read_env_kwargs(["sutton_barto_reward=no"], {"task": "CartPole-v1"})
+    assert options == {"sutton_barto_reward": False}
+
+
+OWN_CODE = """
+import dataclasses, typing, gymnasium, surefoot as sf
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OwnConfig(sf.PPOConfig):
+    cell: typing.Literal["GRU", "LSTM"] = "GRU"
+    jobs: int = 1
+
+class Own(sf.PPO):
+    Config = OwnConfig
+
+def build():
+    return gymnasium.make("CartPole-v1")
+"""
+
+
+@pytest.mark.parametrize("module", ["code/roving.py", "wandering"])
+def test_a_run_of_a_users_code_resumes_from_anywhere(module, monkeypatch, tmp_path):
+    file = Path("project", module).with_suffix(".py")
+    file.parent.mkdir(parents=True)
+    file.write_text(OWN_CODE)
+    monkeypatch.chdir("project")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    flags = ["--steps=32", "--n-steps=4", "--num-envs=2", "--cell=LSTM", "--jobs=3", "--quiet"]
+    assert main(["train", f"{module}:Own", f"{module}:build", "--out=runs/a", *flags]) == 0
+    monkeypatch.chdir(tmp_path)
+    Path("project").rename("moved")
+    del sys.modules[file.stem]
+    assert main(["resume", "moved/runs/a", "--steps=64", "--quiet"]) == 0
+    assert main(["train", "--config=moved/runs/a/config.toml", "--out=b", "--quiet"]) == 0
+    agent = sf.load("moved/runs/a")
+    assert (agent.steps, agent.config.cell, agent.config.jobs) == (64, "LSTM", 3)
+    assert_same(weights(sf.load("b")), weights(agent))
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    assert main([*TRAIN, "--out=~/r"]) == main(["resume", "~/r", "--quiet"]) == 0
+    assert main(["train", "--config=~/r/config.toml", "--out=~/s", "--quiet"]) == 0
+    assert main(["eval", "~/r", "--episodes=1"]) == main(["plot", "~/s", "--out=~/p.png"]) == 0
+    assert [path.name for path in Path().iterdir()] == ["home"] and Path("home/p.png").exists()

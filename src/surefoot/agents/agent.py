@@ -221,7 +221,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
             state.warn_of_settings(final=state.has_learnt)
         return self
 
-    def warm_start(self, path: file.PathLike) -> Self:
+    def warm_start(self, path: PathLike) -> Self:
         """Begin from the networks and normalisers of a checkpoint or a run folder.
 
         The settings, the steps, the optimisers and any replay buffer stay this agent's own. One

@@ -1,9 +1,7 @@
 """A new agent takes on another's networks and normalisers, layer by layer where they fit."""
 
 import collections
-import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,6 +12,7 @@ from surefoot.checkpoints import file
 from surefoot.checkpoints.content import LATEST, Checkpoint
 from surefoot.core import ranks, spaces, tree
 from surefoot.core.errors import CheckpointError, ConfigError, notify, warn
+from surefoot.core.files import PathLike, as_path
 from surefoot.core.tree import Tree
 from surefoot.nn import Actor, Adam, Normalizer, Policy, RewardNormalizer
 
@@ -30,13 +29,13 @@ _REWARD_MEMORY = 10_000
 
 
 @torch.no_grad()
-def warm_start(agent: "AnyAgent", attributes: Mapping[str, Tree], path: file.PathLike) -> None:
+def warm_start(agent: "AnyAgent", attributes: Mapping[str, Tree], path: PathLike) -> None:
     if agent.steps:
         raise ConfigError(
             f"warm_start begins a new run, and this agent has taken {agent.steps:,} steps. Call "
             "it on a new agent."
         )
-    content = file.read(Path(path, LATEST) if os.path.isdir(path) else path)
+    content = file.read(as_path(path) / LATEST if as_path(path).is_dir() else path)
     parts = {"policy": agent.policy} | tree.paths(dict(attributes))
     own, saved = _learnt(parts), _stored(content, agent)
     fitting = {name for layer in _layers(own) if _fits(layer, own, saved) for name in layer}

@@ -9,48 +9,54 @@ from typing import Any
 from surefoot.agents.agent import Agent, state_of
 from surefoot.agents.evaluation import evaluate
 from surefoot.algorithms import SHIPPED
+from surefoot.checkpoints import file as checkpoint
 from surefoot.cli.doctor import doctor
-from surefoot.cli.flags import read_env_kwargs
+from surefoot.cli.flags import SETTING, read_env_kwargs
 from surefoot.core import ranks
-from surefoot.core.errors import ConfigError, notify
+from surefoot.core.errors import CheckpointError, ConfigError, notify, warn
+from surefoot.core.files import as_path
 from surefoot.core.settings import whole_number
 from surefoot.deploy.export import export
 from surefoot.deploy.video import record_video
 from surefoot.envs import catalog, description
 from surefoot.envs.env import Env
-from surefoot.runs import experiment, folder, options, plots, tables
+from surefoot.runs import experiment, folder, plots, tables
+from surefoot.runs.imports import import_module
+from surefoot.runs.launch import launch
 from surefoot.runs.loading import LATEST, load
 from surefoot.runs.progress import printable
-from surefoot.runs.training import run_in_folder
 
 
 def train(config: str | None = None, **flags: Any) -> None:
-    if "env_kwargs" in flags:
-        flags["env_kwargs"] = read_env_kwargs(flags["env_kwargs"])
-    _train({} if config is None else tables.read(Path(config)), **flags)
+    _train({} if config is None else experiment.read_config(Path(config)), **flags)
 
 
 def resume(run: str, **flags: Any) -> None:
-    _train(folder.read_settings(Path(run)), out=run, **flags)
+    _train(_settings_in(as_path(run)), out=run, **flags)
 
 
 def _train(
     stored: dict[str, Any], out: Any = None, save_every: Any = 60, quiet: bool = False, **flags: Any
 ) -> None:
-    run = experiment.resolve(stored, flags)
-    agent = experiment.build_agent(run)
-    with agent.env:
-        # What the user typed, such as module:name, is what rebuilds the run.
-        record = experiment.describe(agent, run["steps"]) | {"task": run["task"]}
-        record |= {"algorithm": run["algorithm"]} if ":" in run["algorithm"] else {}
-        record.pop("made_in_python", None)
-        if not tables.writable({"env_kwargs": run["env_kwargs"]}):
-            raise ConfigError("TOML has no null, so env_kwargs cannot hold one. Leave it out.")
-        recorded, more = options.apply(agent, run, out and Path(out))
-        record |= recorded
-        path = run_in_folder(agent, record, out, None, save_every, progress=not quiet, **more)
+    run = experiment.resolve(*_layers(stored, flags))
+    path, steps = launch(run, out, save_every=save_every, progress=not quiet)
     if not quiet and ranks.rank() == 0:
-        print(f"Saved {path} at {agent.steps:,} steps. Its learning curve is {path / folder.CURVE}")
+        print(f"Saved {path} at {steps:,} steps. Its learning curve is {path / folder.CURVE}")
+
+
+def _layers(stored: dict[str, Any], flags: dict[str, Any]) -> list[dict[str, Any]]:
+    """A file's settings, then those of the flags."""
+    given = {key.removeprefix(SETTING): value for key, value in flags.items()}
+    if words := given.pop("env_kwargs", None):
+        given["env_kwargs"] = read_env_kwargs(words, experiment.resolve(stored, given))
+    return [stored, given]
+
+
+def _settings_in(run: Path) -> dict[str, Any]:
+    lacking = [key for key in ("algorithm", "task") if key not in folder.read_settings(run)]
+    if lacking:
+        raise ConfigError(f"{run / folder.CONFIG} has no {lacking[0]}. Put that line back.")
+    return experiment.read_config(run / folder.CONFIG)
 
 
 def evaluate_run(
@@ -127,12 +133,18 @@ def _open(
 ) -> tuple[Agent, dict[str, Any]]:
     """The agent of a run folder or a checkpoint, and the settings of its env."""
     for module in imports:
-        experiment.import_module(module)
-    path = Path(run)
+        import_module(module)
+    path = as_path(run)
     if path.is_dir():
-        stored = folder.read_settings(path)
+        stored = _settings_in(path)
         settings = experiment.resolve(stored)  # also imports a user's own algorithm
-        return load(path / (folder.BEST if best else LATEST), device=device), settings
+        file = path / (folder.BEST if best else LATEST)
+        agent = load(file, device=device)
+        try:
+            folder.check_own(file, checkpoint.read(file), stored)
+        except CheckpointError as error:
+            warn(str(error))
+        return agent, settings
     agent = load(path, device=device)
     saved = state_of(agent).training_env.describe()
     settings = {
@@ -151,12 +163,13 @@ def _env_to_play(run: dict[str, Any], num_envs: int, engine: str | None, options
         device="cpu",
         requires_grad=False,
         workers=None,
-        env_kwargs=run.get("env_kwargs", {}) | read_env_kwargs(options),
+        env_kwargs=run.get("env_kwargs", {}) | read_env_kwargs(options, run),
     )
 
 
 def _beside(run: str, name: str) -> Path:
-    return Path(run, name) if Path(run).is_dir() else Path(run).with_name(name)
+    path = as_path(run)
+    return path / name if path.is_dir() else path.with_name(name)
 
 
 COMMANDS: dict[str, Callable[..., int | None]] = {

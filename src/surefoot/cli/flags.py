@@ -1,78 +1,123 @@
-"""Flags for an algorithm's settings, made from its config class."""
+"""Flags for an algorithm's settings, made from its config class, and the simulator's options."""
 
 import argparse
+import contextlib
 import dataclasses
-import json
-import tomllib
+import inspect
+import re
 import typing
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from surefoot.core import settings
+import gymnasium
+
+from surefoot.algorithms import SHIPPED
+from surefoot.cli.parser import Parser
+from surefoot.core import settings, values
 from surefoot.core.errors import ConfigError
-from surefoot.runs import experiment, tables
+from surefoot.core.tree import Tree
+from surefoot.runs import experiment, imports
+
+SETTING = "setting "
+"""Starts the key of an algorithm's flag, which may have the name of one of ours."""
 
 
-def add_algorithm_flags(train: argparse.ArgumentParser, argv: list[str]) -> list[str]:
-    """Add the flags of the algorithm that `argv` names, and return `argv` as they are spelt."""
-    argv = [_with_hyphens(word) for word in argv]
-    early, _ = train.parse_known_args([w for w in argv[1:] if w not in ("-h", "--help")])
-    name = getattr(early, "algorithm", None)
-    if hasattr(early, "config") and (name is None or argv[1].startswith("-")):
-        name = tables.read(Path(early.config)).get("algorithm", name)
-    if name is None:
-        return argv
-    config = experiment.find_algorithm(str(name)).Config
-    group = train.add_argument_group(f"{config.__name__}, with the defaults that recipes override")
+def add_algorithm_flags(parser: Parser, words: list[str]) -> None:
+    """Add the flags of the algorithm that `words` name."""
+    given = _algorithm_in(parser, words)
+    if "algorithm" not in given:
+        return
+    config = experiment.algorithm_of(given).Config
+    group = parser.add_argument_group(f"{config.__name__}, with the defaults that recipes override")
     for field in dataclasses.fields(config):
         flag, kind = field.name.replace("_", "-"), settings.field_types(config)[field.name]
-        options = (kind, *typing.get_args(kind))
+        options, dest = (kind, *typing.get_args(kind)), SETTING + field.name
         doc = f"{field.metadata.get('doc', '')} ({field.default})".replace("%", "%%")
         if bool in options:
-            group.add_argument(f"--{flag}", nargs="?", const=True, metavar="BOOL", help=doc)
+            action = group.add_argument(
+                f"--{flag}", dest=dest, nargs="?", const=True, metavar="BOOL", help=doc
+            )
             group.add_argument(
-                f"--no-{flag}", dest=field.name, action="store_false", help=argparse.SUPPRESS
+                f"--no-{flag}", dest=dest, action="store_false", help=argparse.SUPPRESS
             )
         elif any(typing.get_origin(option) in (tuple, list) for option in options):
-            group.add_argument(f"--{flag}", nargs="*", action=_Joined, metavar="X", help=doc)
+            action = group.add_argument(
+                f"--{flag}", dest=dest, nargs="*", action=_Joined, metavar="X", help=doc
+            )
         else:
-            group.add_argument(f"--{flag}", metavar="X", help=doc)
-    return argv
+            action = group.add_argument(f"--{flag}", dest=dest, metavar="X", help=doc)
+        parser.ends_at[action] = _names_a_part
 
 
-def read_env_kwargs(words: list[str]) -> dict[str, Any]:
-    """Options from `key=value` words or JSON objects. A value is JSON or TOML, or else text."""
-    options: dict[str, Any] = {}
+def read_env_kwargs(words: Sequence[str], run: Mapping[str, Tree]) -> dict[str, Tree]:
+    """Options for the simulator of a run, from `key=value` words or JSON objects."""
+    options: dict[str, Tree] = {}
     for word in words:
-        key, equals, value = word.partition("=")
-        if word.lstrip().startswith("{") and isinstance(table := _value(word), dict):
+        key, equals, text = (part.strip() for part in word.partition("="))
+        if key.startswith("{") and isinstance(table := values.parse(word), dict):
             options |= table
-        elif equals and not word.lstrip().startswith("{"):
-            options[key.strip()] = _value(value.strip())
+        elif equals and not key.startswith("{"):
+            plain = text.lower() in ("yes", "no", "on", "off") and _takes_text(run, key)
+            options[key] = text if plain else values.parse(text)
         else:
             raise ConfigError(f"--env-kwargs takes key=value words or a JSON object, not {word!r}.")
     return options
 
 
-def _value(text: str) -> Any:
-    if text.lower() in ("true", "false", "none"):  # as text, "False" would count as true
-        return {"true": True, "false": False, "none": None}[text.lower()]
-    text_as_list = f"[{text[1:-1]}]" if text[:1] + text[-1:] == "()" else text
-    for parse in (json.loads, lambda text: tomllib.loads(f"value = {text}")["value"]):
-        try:
-            return parse(text_as_list)
-        except ValueError:
+def _algorithm_in(parser: Parser, words: list[str]) -> dict[str, Tree]:
+    """The settings that name the algorithm. Its own flags are not known yet."""
+    config, named = None, []
+    for before, word in zip(["", *words], words, strict=False):
+        action = parser.flag(before) if "=" not in before else None
+        if word.startswith("--config=") or before == "--config":
+            config = word.removeprefix("--config=")
+        elif word.startswith("-") or (action and action.nargs is None):
             continue
-    return text
+        elif not before or _names_a_part(word) or (action and action.nargs == 0):
+            named.append(word)
+    if named and not _is_task(named[0]):
+        return {"algorithm": named[0]}
+    if config is not None:
+        return experiment.read_config(Path(config))
+    bare = [word for word in parser.without_known_flags(words) if word.isalpha()]
+    return {"algorithm": (bare + named)[0]} if bare + named else {}
 
 
-def _with_hyphens(word: str) -> str:
-    flag, equals, value = word.partition("=")
-    return flag.replace("_", "-") + equals + value if word.startswith("--") else word
+def _names_a_part(word: str) -> bool:
+    """Whether a word is surely an algorithm or a task, and no value of a setting."""
+    return "=" not in word and (
+        word.lower() in SHIPPED or imports.is_reference(word) or _is_task(word)
+    )
+
+
+def _is_task(word: str) -> bool:
+    return bool(re.fullmatch(r".+-v\d+|(brax|playground|surefoot)/[^:]+", word))
+
+
+def _takes_text(run: Mapping[str, Tree], name: str) -> bool:
+    """Whether the simulator declares this option as text, so that `off` is no truth value."""
+    task = run["task"]
+    maker: Tree = task if imports.is_reference(task) else None
+    if task in gymnasium.registry:
+        maker = gymnasium.registry[task].entry_point
+    with contextlib.suppress(ConfigError, KeyError, TypeError, ValueError):
+        if isinstance(maker, str):
+            maker = imports.import_object(maker, run.get("started_in"))
+        parameter = inspect.signature(maker).parameters[name]
+        kind = inspect.formatannotation(parameter.annotation)
+        declared = isinstance(parameter.default, str) or "str" in kind or "Literal" in kind
+        return declared and "bool" not in kind
+    return False
 
 
 class _Joined(argparse.Action):
     """`--net-arch 64 64` reads as `--net-arch 64,64` does."""
 
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+    def __call__(
+        self,
+        parser: object,
+        namespace: argparse.Namespace,
+        values: Tree,
+        option_string: Tree = None,
+    ) -> None:
         setattr(namespace, self.dest, " ".join(values))

@@ -5,42 +5,27 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from surefoot import __version__
-from surefoot.core.errors import ConfigError, SurefootError, SurefootWarning, notify, suggest
+from surefoot.cli.parser import Parser
+from surefoot.core.errors import ConfigError, SurefootError, SurefootWarning, notify
 
 
-class Parser(argparse.ArgumentParser):
-    """Reports a mistake as one line."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
-
-    def error(self, message: str) -> NoReturn:
-        raise ConfigError(f"{message}. See: {self.prog} --help")
-
-    def parse_all(self, argv: Sequence[str]) -> argparse.Namespace:
-        args, extra = self.parse_known_args(argv)
-        if args.command == "train" and "task" not in args and extra and extra[0][:1] != "-":
-            args.task = extra.pop(0)  # argparse gives up on it once a flag has come between
-        if extra:
-            flags = [flag for action in args.parser._actions for flag in action.option_strings]
-            hint = suggest(extra[0].partition("=")[0], flags, f"See: {args.parser.prog} --help")
-            raise ConfigError(f"{args.parser.prog} does not take {extra[0]!r}. {hint}")
-        return args
-
-
-def build_parser() -> tuple[Parser, Parser]:
-    """The whole parser, and that of `train`, to which an algorithm's flags are added later."""
+def build_parser() -> tuple[Parser, dict[str, Parser]]:
+    """The whole parser, and each command's. An algorithm's flags are added later."""
     parser = Parser(prog="surefoot", description="Reinforcement learning on any simulator.")
     parser.add_argument("--version", action="version", version=f"surefoot {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def command(name: str, summary: str, **options: Any) -> Parser:
-        sub = commands.add_parser(name, help=summary, description=summary, **options)
-        sub.set_defaults(parser=sub)
-        return sub
+        return commands.add_parser(name, help=summary, description=summary, **options)
+
+    def env_kwargs(sub: Parser, **options: Any) -> None:
+        flag = sub.add_argument(
+            "--env-kwargs", nargs="+", action="extend", metavar="KEY=VALUE", **options
+        )
+        sub.ends_at[flag] = lambda word: "=" not in word and not word.lstrip().startswith("{")
 
     def of_a_policy(name: str, summary: str) -> Parser:
         sub = command(name, summary)
@@ -79,13 +64,7 @@ def build_parser() -> tuple[Parser, Parser]:
         action=argparse.BooleanOptionalAction,
         help="use the task's domain randomization",
     )
-    train.add_argument(
-        "--env-kwargs",
-        nargs="+",
-        action="extend",
-        metavar="KEY=VALUE",
-        help="options for the simulator, or one JSON object",
-    )
+    env_kwargs(train, help="options for the simulator, or one JSON object")
     resume = command("resume", "Go on with a stopped run.", argument_default=argparse.SUPPRESS)
     resume.add_argument("run", metavar="RUN", help="the run folder")
     for sub in (train, resume):
@@ -116,14 +95,7 @@ def build_parser() -> tuple[Parser, Parser]:
     video.add_argument("--fps", default=30, metavar="N", help="the most frames a second (30)")
     video.add_argument("--width", metavar="PIXELS", help="scale the picture")
     for sub in (evaluate, video):
-        sub.add_argument(
-            "--env-kwargs",
-            nargs="+",
-            action="extend",
-            default=[],
-            metavar="KEY=VALUE",
-            help="simulator options to change",
-        )
+        env_kwargs(sub, default=[], help="simulator options to change")
         sub.add_argument("--seed", default=0, metavar="S", help="seeds the episodes (0)")
         sub.add_argument("--engine", metavar="E", help="by default the one that it trained on")
 
@@ -147,7 +119,7 @@ def build_parser() -> tuple[Parser, Parser]:
     listing = command("list", "List the algorithms, the tasks and the shipped recipes.")
     listing.add_argument("pattern", nargs="?", default="", help="only tasks that contain this")
     command("doctor", "Check this machine, and say how to mend what does not work.")
-    return parser, train
+    return parser, commands.choices
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -174,17 +146,22 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: list[str]) -> int:
-    parser, train = build_parser()
-    if argv[0] == "train" and argv[1:] not in ([], ["-h"], ["--help"]):
+    top, parsers = build_parser()
+    name = next((word for word in argv if word in parsers), None)
+    if name is None or not (argv[0] == name or argv[0].startswith("--")) or top.flag(argv[0]):
+        top.parse_args(argv)  # which shows the help or the version, or refuses
+    assert name is not None
+    words = argv.copy()
+    words.remove(name)
+    if name in ("train", "tune") and words not in ([], ["-h"], ["--help"]):
         from surefoot.cli import flags
 
-        argv = flags.add_algorithm_flags(train, argv)
-    args = vars(parser.parse_all(argv))
-    del args["parser"]
+        flags.add_algorithm_flags(parsers[name], words)
+    args = parsers[name].parse(words)
 
     from surefoot.cli import commands
 
-    return commands.COMMANDS[args.pop("command")](**args) or 0
+    return commands.COMMANDS[name](**args) or 0
 
 
 def _show_our_warnings_briefly() -> None:

@@ -7,6 +7,7 @@ import contextlib
 import re
 import tomllib
 from collections.abc import Callable
+from typing import ClassVar
 
 import yaml
 
@@ -23,7 +24,7 @@ _SCALARS: dict[str, tuple[str, Callable[[str], object] | None]] = {
 
 
 class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers = {}  # noqa: RUF012
+    yaml_implicit_resolvers: ClassVar[dict[str | None, list[object]]] = {}
 
 
 def _add_scalar(kind: str, pattern: str, build: Callable[[str], object] | None) -> None:

@@ -1,9 +1,6 @@
 """A run described by settings: the flat table of `config.toml`, of recipes and of the flags."""
 
 import dataclasses
-import importlib
-import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,10 +12,11 @@ from surefoot.checkpoints.content import Owner
 from surefoot.checkpoints.migrations import FIRST_ALGORITHMS
 from surefoot.core import settings
 from surefoot.core.errors import ConfigError, suggest
+from surefoot.core.files import as_path
 from surefoot.engines import table
 from surefoot.envs.env import Env
 from surefoot.envs.make import make
-from surefoot.runs import tables
+from surefoot.runs import imports, tables
 from surefoot.runs.folder import WATCHING
 
 ENV_KEYS = (
@@ -41,10 +39,20 @@ RUN_KEYS = (
     "env_seed",
     "device",
     "made_in_python",
+    "started_in",
     *ENV_KEYS,
 )
 OPTIONS = (*WATCHING, "init")
 """More keys of a run, unless its algorithm has a setting of that name."""
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A file of settings. The folder that it names for a user's code is seen from the file."""
+    layer = tables.read(path)
+    if "started_in" in layer:
+        folder = as_path(settings.coerce("started_in", layer["started_in"], str))
+        layer["started_in"] = str((as_path(path).resolve().parent / folder).resolve())
+    return layer
 
 
 def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,22 +60,22 @@ def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
     given = {key: value for layer in layers for key, value in layer.items()}
     if "algorithm" not in given or "task" not in given:
         raise ConfigError("Name an algorithm and a task, as in: surefoot train ppo CartPole-v1")
-    naming = [layer for layer in layers if "algorithm" in layer][-1]
-    owner = settings.coerce("algorithm_owner", naming.get("algorithm_owner"), Owner | None)
-    algorithm = find_algorithm(settings.coerce("algorithm", given["algorithm"], str), owner)
+    algorithm = algorithm_of([layer for layer in layers if "algorithm" in layer][-1])
     task = settings.coerce("task", given["task"], str)
     recipes = _recipes_of(algorithm)
     if "env_seed" in given:  # a run's own settings are whole, and a recipe must add nothing to them
         recipes = {}
+    theirs = settings.field_types(algorithm.Config)
     merged: dict[str, Any] = {"steps": 1_000_000, "device": "cpu", "env_kwargs": {}}
     for layer in (recipes.get("default", {}), recipes.get(task, {}), *layers):
-        known = [*RUN_KEYS, *OPTIONS, *settings.field_types(algorithm.Config)]
-        settings.check_names(layer, known, "A run")
+        settings.check_names(layer, [*RUN_KEYS, *OPTIONS, *theirs], "A run")
         options = layer.get("env_kwargs", {})
         if not isinstance(options, dict):
             raise ConfigError(f"env_kwargs must be a table of options, not {options!r}.")
         if "seed" in layer:
             merged.pop("env_seed", None)  # a new seed is a new seed for the env too
+        if any(":" in str(layer.get(key)) for key in ("algorithm", "task")):
+            merged.pop("started_in", None)
         merged |= {**layer, "env_kwargs": merged["env_kwargs"] | options}
     merged["algorithm_owner"] = registry.owner_of(algorithm)
     merged["steps"] = settings.whole_number("steps", merged["steps"], 1)
@@ -83,7 +91,7 @@ def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 def build_agent(run: Mapping[str, Any]) -> AnyAgent:
     """The untrained agent, with its env, that resolved settings describe."""
-    algorithm = find_algorithm(run["algorithm"], run["algorithm_owner"])
+    algorithm = algorithm_of(run)
     ours = {*RUN_KEYS, *options_in(run, algorithm)}
     config = algorithm.Config(**{key: value for key, value in run.items() if key not in ours})
     env = build_env(run)
@@ -110,8 +118,10 @@ def build_env(run: Mapping[str, Any], **changes: Any) -> Env:
         arguments["randomize"] = settings.coerce("randomize", arguments["randomize"], bool | None)
     seed = run["seed"] if run["env_seed"] is None else run["env_seed"]
     source = run["task"]
-    if ":" in source and source.rpartition(":")[2].isidentifier():  # else Gymnasium's module:id
-        source = import_object(source)
+    if imports.is_reference(source):
+        source = imports.import_object(source, run.get("started_in"))
+    elif ":" in source:  # Gymnasium's module:id
+        imports.import_module(source.rpartition(":")[0], run.get("started_in"))
     return make(source, **{**arguments, "seed": seed, "device": run["device"], **changes})
 
 
@@ -139,7 +149,15 @@ def describe(agent: AnyAgent, steps: int) -> dict[str, Any]:
     return run | dataclasses.asdict(agent.config)
 
 
-def find_algorithm(name: str, owner: Owner | None = None) -> type[AnyAgent]:
+def algorithm_of(run: Mapping[str, Any]) -> type[AnyAgent]:
+    owner = settings.coerce("algorithm_owner", run.get("algorithm_owner"), Owner | None)
+    name = settings.coerce("algorithm", run["algorithm"], str)
+    return find_algorithm(name, owner, run.get("started_in"))
+
+
+def find_algorithm(
+    name: str, owner: Owner | None = None, started_in: str | None = None
+) -> type[AnyAgent]:
     """The class that `module:Class` or a bare name stands for.
 
     Where no `owner` is given, a bare name is a user's if they have defined it, so that shipping an
@@ -149,7 +167,7 @@ def find_algorithm(name: str, owner: Owner | None = None) -> type[AnyAgent]:
         owner = "surefoot"
     theirs = {algorithm_name(cls): cls for cls in registry.defined("user")}
     known = {"surefoot": SHIPPED, "user": theirs, None: SHIPPED | theirs}[owner]
-    found = import_object(name) if ":" in name else known.get(name.lower())
+    found = imports.import_object(name, started_in) if ":" in name else known.get(name.lower())
     if found is None and owner == "user":
         raise ConfigError(
             f"This run's algorithm {name!r} is your own, and is not defined here. Name its module "
@@ -173,29 +191,3 @@ def _recipes_of(cls: type[AnyAgent]) -> dict[str, Any]:
     """Those of a shipped algorithm, which a subclass of the same name shares."""
     name = algorithm_name(cls)
     return tables.recipes().get(name, {}) if issubclass(cls, SHIPPED.get(name, ())) else {}
-
-
-def import_object(reference: str) -> Any:
-    """What `module:name` or `path/to/file.py:name` refers to."""
-    where, _, name = reference.rpartition(":")
-    module = import_module(where)
-    if not hasattr(module, name):
-        public = [known for known in vars(module) if not known.startswith("_")]
-        raise ConfigError(f"{where} defines no {name!r}. {suggest(name, public)}")
-    return getattr(module, name)
-
-
-def import_module(where: str) -> Any:
-    """Import a user's module by name, looking in the current folder too, or by its path."""
-    path = Path(where)
-    folder, name = (path.parent, path.stem) if where.endswith(".py") else (Path(), where)
-    if not name or name.startswith(".") or "/" in name:
-        raise ConfigError(f"{where!r} is no module. Write module:name, or path/to/file.py:name.")
-    if os.path.abspath(folder) not in sys.path:
-        sys.path.insert(0, os.path.abspath(folder))
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise ConfigError(
-            f"{where} cannot be imported: {error}. Check its name, and run from its folder."
-        ) from error

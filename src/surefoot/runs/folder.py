@@ -1,22 +1,31 @@
 """A run folder: who may write to it, and whether a run is the one that it holds."""
 
-import sys
+import contextlib
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from surefoot.core.errors import CheckpointError
-from surefoot.core.files import PARTIAL
+from surefoot.checkpoints import file as checkpoint
+from surefoot.checkpoints.content import Checkpoint
+from surefoot.core import files, settings
+from surefoot.core.errors import CheckpointError, ConfigError
+from surefoot.core.tree import Tree
 from surefoot.engines import table
 from surefoot.runs import tables
 
 CONFIG, METRICS, CURVE = "config.toml", "metrics.csv", "curve.png"
 BEST = "best.safetensors"
 _LOCK = ".lock"
+_OLDER_LEFTOVERS = (".*.[0-9]*.partial", ".tmp" + "[0-9A-Za-z]" * 6)
+"""The temporary files of the first release, and of safetensors under it."""
 
-_MAY_CHANGE = ("steps", "device", "workers", "timeout")
+_MAY_CHANGE = ("steps", "device", "workers", "timeout", "started_in")
 """A resumed run may differ from its folder's settings in these."""
+
+SEEDS = ("seed", "env_seed")
+INCIDENTAL = (*SEEDS, *_MAY_CHANGE)
+"""Runs that differ only in these are seeds of one experiment."""
 
 WATCHING = ("eval_every", "eval_episodes", "wandb")
 """Settings that change how a run is watched, and nothing in its training."""
@@ -33,50 +42,79 @@ class Claim:
         try:
             path.mkdir(parents=True, exist_ok=True)
             others = [entry for entry in path.iterdir() if not entry.name.startswith(".")]
+            if others and not (path / CONFIG).exists() and (path / _LOCK).exists():
+                raise CheckpointError(
+                    f"{path} has lost its {CONFIG}, and holds other files that starting again "
+                    "would overwrite. Put the file back, or choose another folder."
+                )
             if others and not ((path / CONFIG).exists() and _is_a_runs(path)):
                 raise CheckpointError(
                     f"{path} holds other files, such as {others[0].name}, and no run. Choose a "
-                    "new or empty folder."
+                    f"new or empty folder. (A run's {CONFIG} sets algorithm, task and env_seed.)"
                 )
-            self._file = open(path / _LOCK, "a")
+            self._file = open(path / _LOCK, "ab")
         except OSError as error:
             raise CheckpointError(
                 f"{path} cannot be used as a run folder: {error.strerror}. Choose another path."
             ) from error
-        if not _lock(self._file.fileno()):
+        if not files.lock(self._file):
             self._file.close()
             raise CheckpointError(
                 f"Another process is training in {path}. Stop it first, or choose another folder."
             )
-        for leftover in path.glob(PARTIAL):
-            leftover.unlink()
+        files.clear_leftovers(path)
+        for pattern in _OLDER_LEFTOVERS if others else ():
+            for leftover in filter(Path.is_file, path.glob(pattern)):
+                leftover.unlink()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._file.close()
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    if not (path / CONFIG).is_file():
+def read_settings(path: Path) -> dict[str, Tree]:
+    if not (files.as_path(path) / CONFIG).is_file():
         raise CheckpointError(f"{path} is not a run folder: it has no {CONFIG}. Check the path.")
     return tables.read(path / CONFIG)
 
 
-def check_same_run(path: Path, run: Mapping[str, Any], unspecified: Iterable[str]) -> None:
+def check_same_run(path: Path, run: Mapping[str, Tree], unspecified: Iterable[str]) -> None:
     """Refuse to go on in a folder whose run has other settings, apart from those `unspecified`."""
-    stored, wanted = _comparable(read_settings(path)), _comparable(run)
-    # A setting that the folder lacks was added after its release, with a default that keeps it.
-    keys = (stored.keys() & wanted.keys()).difference(_MAY_CHANGE, unspecified)
-    differences = [key for key in wanted if key in keys and stored[key] != wanted[key]]
-    if differences:
-        listed = ", ".join(f"{k} is {stored[k]!r}, not {wanted[k]!r}" for k in differences[:3])
+    if listed := _differences(read_settings(path), run, unspecified):
         raise CheckpointError(
             f"{path} holds a different run: its {listed}. Choose another folder, or go on with "
             f"that run by: surefoot resume {path}"
         )
 
 
-def watching(run: Mapping[str, Any]) -> tuple[str, ...]:
+def check_own(file: Path, content: Checkpoint, run: Mapping[str, Tree]) -> None:
+    """Refuse a checkpoint that did not come of these settings."""
+    if listed := _differences(_settings_of(content, run), run, ["compile", *WATCHING]):
+        raise CheckpointError(
+            f"{file} is not of the run that {CONFIG} describes: its {listed}. If it was copied "
+            f"in, put the run's own back. If {CONFIG} was edited, undo that: to go on under other "
+            f"settings, start a new run with --init {file}"
+        )
+
+
+def check_best(path: Path, run: Mapping[str, Tree]) -> None:
+    """Refuse a best policy that is not this run's, whose score the run would go on to trust."""
+    if not (path / BEST).exists():
+        return
+    cure = "Or remove it, and the best is chosen anew from here on."
+    try:
+        content = checkpoint.read(path / BEST)
+        check_own(path / BEST, content, run)
+    except CheckpointError as error:
+        raise CheckpointError(f"{str(error).rstrip('.')}. {cure}") from error
+    if "best" not in content:
+        raise CheckpointError(
+            f"{path / BEST} has no score, so the run did not write it, and would overwrite it. "
+            f"Move it elsewhere. {cure}"
+        )
+
+
+def watching(run: Mapping[str, Tree]) -> tuple[str, ...]:
     """The keys that surely only watch this run. A user's algorithm may have settings so named."""
     return WATCHING if run.get("algorithm_owner") == "surefoot" else ()
 
@@ -95,21 +133,34 @@ def _is_a_runs(path: Path) -> bool:
     return {"algorithm", "task", "env_seed"} <= read_settings(path).keys()
 
 
-def _comparable(run: Mapping[str, Any]) -> dict[str, Any]:
+def _settings_of(content: Checkpoint, run: Mapping[str, Tree]) -> dict[str, Tree]:
+    """Those that a checkpoint was trained under, as far as it tells."""
+    if recorded := content.get("run"):
+        return tomllib.loads(recorded)
+    found = {"algorithm": content["agent"].lower(), "task": content["env"]["name"]}
+    found = {key: name for key, name in found.items() if ":" not in run[key]}
+    arguments = content["env"]["arguments"]
+    found |= arguments if tables.writable(arguments) else {}
+    return found | {"seed": content["seed"]} | content["config"]
+
+
+def _differences(one: Mapping[str, Tree], other: Mapping[str, Tree], free: Iterable[str]) -> str:
+    one, other = _comparable(one), _comparable(other)
+    # A setting that one lacks was added after its release, with a default that keeps it.
+    keys = (one.keys() & other.keys()).difference(_MAY_CHANGE, free)
+    differing = [key for key in other if key in keys and not _same(one[key], other[key])]
+    return ", ".join(f"{key} is {one[key]!r}, not {other[key]!r}" for key in differing[:3])
+
+
+def _same(one: Tree, other: Tree) -> bool:
+    """Either may be spelt as a person would, such as `"1k"`."""
+    for typed, value in ((one, other), (other, one)):
+        if isinstance(typed, str) and isinstance(value, (int, float)):
+            with contextlib.suppress(ConfigError):
+                return settings.coerce("", typed, type(value)) == value
+    return one == other or repr(one) == repr(other)  # NaN is not equal to itself
+
+
+def _comparable(run: Mapping[str, Tree]) -> dict[str, Tree]:
     plain = tomllib.loads(tables.dumps(run))
     return plain | ({"engine": table.named(plain["engine"]).family} if "engine" in plain else {})
-
-
-def _lock(descriptor: int) -> bool:
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True

@@ -16,7 +16,7 @@ import numpy as np
 
 from surefoot.agents.readings import REWARD
 from surefoot.core.errors import ConfigError, suggest
-from surefoot.core.files import replacing
+from surefoot.core.files import PathLike, as_path, replacing
 from surefoot.core.tree import Tree
 from surefoot.runs import folder
 from surefoot.runs.metrics import read_rows
@@ -26,11 +26,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-PathLike = str | os.PathLike[str]
 Columns = dict[str, np.ndarray]
 
 _AXES = {"steps": "Environment steps", "seconds": "Training time (s)"}
-_INCIDENTAL = ("seed", "env_seed", "steps", "device", "workers", "timeout")
 _TITLES = {
     "episode_return": "Episode return",
     "episode_length": "Episode length",
@@ -91,9 +89,9 @@ def overview(run: Path, out: Path) -> None:
 
 def _read(runs: Iterable[PathLike]) -> list[_Group]:
     groups: list[_Group] = []
-    for path in map(Path, runs):
+    for path in map(as_path, runs):
         stored = folder.read_settings(path)
-        incidental = {*_INCIDENTAL, *folder.watching(stored)}
+        incidental = {*folder.INCIDENTAL, *folder.watching(stored)}
         settings = {key: value for key, value in stored.items() if key not in incidental}
         if all(group.settings != settings for group in groups):
             groups.append(_Group(settings))
@@ -157,7 +155,7 @@ def _draw(groups: list[_Group], names: list[str], x: str, out: PathLike | None) 
         else:
             figure.legend(first.lines, labels, frameon=False, loc="outside upper left")
         if out is not None:
-            _save(figure, Path(out))
+            _save(figure, as_path(out))
     return figure
 
 

@@ -1,6 +1,7 @@
 """Settings as TOML: users' files, a run's `config.toml`, and the shipped recipes."""
 
 import codecs
+import contextlib
 import functools
 import re
 import tomllib
@@ -50,6 +51,10 @@ def dumps(table: Mapping[str, Any]) -> str:
 
 
 def write(path: Path, table: Mapping[str, Any]) -> None:
+    """A file that already says the same is left as it is, with any comments."""
+    with contextlib.suppress(ConfigError):
+        if read(path) == tomllib.loads(dumps(table)):
+            return
     with replacing(path) as temporary:
         temporary.write_text(dumps(table), encoding="utf-8")
 

@@ -16,9 +16,10 @@ from surefoot.checkpoints import file as checkpoint
 from surefoot.checkpoints.content import LATEST, Checkpoint
 from surefoot.core import ranks, settings, signals
 from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, brief, notify
+from surefoot.core.files import as_path
 from surefoot.core.tree import Tree
 from surefoot.envs.env import Env
-from surefoot.runs import experiment, folder
+from surefoot.runs import experiment, folder, tables
 from surefoot.runs.loggers.logger import Logger, Loggers, checked
 from surefoot.runs.loggers.tensorboard import TensorBoardLogger
 from surefoot.runs.progress import Progress
@@ -109,9 +110,10 @@ def run_in_folder(
     with contextlib.ExitStack() as stack:
         path, content, writer, scorer = Path(), None, None, None
         if ranks.rank() == 0:  # the others need not even see the folder
-            path = folder.fresh_path(run["algorithm"], run["task"]) if out is None else Path(out)
+            path = folder.fresh_path(run["algorithm"], run["task"]) if out is None else as_path(out)
             stack.enter_context(folder.Claim(path))
             run, content = _find_resume(agent, run | {"seed": agent.seed}, path)
+            state_of(agent).run = tables.dumps(run)
         path, content = distributed.from_first((path, content))
         resumed = content is not None
         if content is not None:
@@ -258,7 +260,10 @@ def _find_resume(
     if "init" in stored:
         run = {"init": stored["init"]} | run
     behind = content["steps"] > agent.steps or not agent.steps
-    return run | {key: stored[key] for key in unspecified}, content if behind else None
+    run = run | {key: stored[key] for key in unspecified if key in stored}
+    folder.check_own(path / LATEST, content, run)
+    folder.check_best(path, run)
+    return run, content if behind else None
 
 
 def _resume(agent: AnyAgent, content: Checkpoint, path: Path) -> None:

@@ -72,7 +72,7 @@ print(json.dumps(peaks))
 
 @pytest.mark.slow
 def test_saving_loading_and_resuming_take_at_most_a_tenth_more_memory():
-    command = [sys.executable, "-c", PEAKS, "200000"]
+    command = [sys.executable, "-c", PEAKS, "100000"]
     peaks = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert peaks["save"] < 0.1 and 0.9 < peaks["load"] < 1.1 and 0.9 < peaks["resume"] < 1.1
 

@@ -17,9 +17,7 @@ CONFIG, LATEST, BEST = (
 )
 
 
-@pytest.fixture(autouse=True)
-def _no_curves(monkeypatch):
-    monkeypatch.setattr("surefoot.runs.plots.overview", lambda *_: None)
+pytestmark = pytest.mark.usefixtures("undrawn")
 
 
 def train(out=RUN, seed=0, env_seed=0, g=10.0, callback=None, steps=32, **settings):

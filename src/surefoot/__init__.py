@@ -43,6 +43,8 @@ _EXPORTS = {
     "runs.loggers.tensorboard": "TensorBoardLogger",
     "runs.loggers.wandb": "WandbLogger",
     "runs.plots": "plot",
+    "runs.studies.comparison": "Comparison compare",
+    "runs.studies.seeds": "train_seeds",
     "runs.training": "train",
     "tasks.task": "Array Control Memory Outcome Sim Start Task",
 }

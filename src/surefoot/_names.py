@@ -37,6 +37,8 @@ from surefoot.runs.loggers.logger import Logger
 from surefoot.runs.loggers.tensorboard import TensorBoardLogger
 from surefoot.runs.loggers.wandb import WandbLogger
 from surefoot.runs.plots import plot
+from surefoot.runs.studies.comparison import Comparison, compare
+from surefoot.runs.studies.seeds import train_seeds
 from surefoot.runs.training import train
 from surefoot.tasks.task import Array, Control, Memory, Outcome, Sim, Start, Task
 
@@ -50,6 +52,7 @@ __all__ = [
     "AgentConfig",
     "Array",
     "CheckpointError",
+    "Comparison",
     "ConfigError",
     "Control",
     "DependencyError",
@@ -85,6 +88,7 @@ __all__ = [
     "adapters",
     "best_device",
     "bridge",
+    "compare",
     "evaluate",
     "export",
     "gae",
@@ -98,6 +102,7 @@ __all__ = [
     "space_nbytes",
     "testing",
     "train",
+    "train_seeds",
     "transforms",
     "tree",
 ]

@@ -207,6 +207,9 @@ class OwnConfig(sf.PPOConfig):
 class Own(sf.PPO):
     Config = OwnConfig
 
+    def iterate(self):
+        return super().iterate() | {self.config.cell: self.config.jobs}
+
 def build():
     return gymnasium.make("CartPole-v1")
 """

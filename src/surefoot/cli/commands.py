@@ -1,6 +1,7 @@
 """What each command does."""
 
 import collections
+import inspect
 import json as json_format
 from collections.abc import Callable
 from pathlib import Path
@@ -25,31 +26,67 @@ from surefoot.runs.imports import import_module
 from surefoot.runs.launch import launch
 from surefoot.runs.loading import LATEST, load
 from surefoot.runs.progress import printable
+from surefoot.runs.studies import comparison
+from surefoot.runs.studies.seeds import read_seeds, train_seeds
 
 
-def train(config: str | None = None, **flags: Any) -> None:
-    _train({} if config is None else experiment.read_config(Path(config)), **flags)
-
-
-def resume(run: str, **flags: Any) -> None:
-    _train(_settings_in(as_path(run)), out=run, **flags)
-
-
-def _train(
-    stored: dict[str, Any], out: Any = None, save_every: Any = 60, quiet: bool = False, **flags: Any
+def train(
+    out: str | None = None,
+    seeds: list[str] | None = None,
+    jobs: Any = None,
+    save_every: Any = 60,
+    quiet: bool = False,
+    **flags: Any,
 ) -> None:
-    run = experiment.resolve(*_layers(stored, flags))
-    path, steps = launch(run, out, save_every=save_every, progress=not quiet)
+    config, given = _read_settings(flags)
+    if seeds is None:
+        if jobs is not None:
+            raise ConfigError("--jobs is how many seeds train at a time. Add --seeds 0-4.")
+        return _train_one(config, out, save_every, quiet)
+    if "seed" in given:
+        raise ConfigError("Give --seed or --seeds, not both.")
+    options = {"jobs": 1 if jobs is None else jobs, "save_every": save_every, "progress": not quiet}
+    path = train_seeds(config, read_seeds(seeds), out, **options)
+    if not quiet:
+        print(f"Saved {path}. For its score: surefoot compare {path}")
+
+
+def resume(run: str, save_every: Any = 60, quiet: bool = False, **flags: Any) -> None:
+    _train_one(experiment.merge(_settings_in(as_path(run)), flags), run, save_every, quiet)
+
+
+def tune(space: str, out: str | None = None, quiet: bool = False, **flags: Any) -> None:
+    from surefoot.runs.studies import tuning  # which imports Optuna
+
+    own = inspect.signature(tuning.tune).parameters.keys() - {"config"}
+    options = {name: flags.pop(name) for name in own & flags.keys()}
+    config, given = _read_settings(flags)
+    print(tuning.tune(config, space, out, flags=given, progress=not quiet, **options))
+
+
+def compare(
+    folders: list[str], metric: str | None, json: bool, out: str | None, ranges: str | None
+) -> None:
+    scales = None if ranges is None else tables.read_as_written(Path(ranges))
+    result = comparison.compare(folders, out, metric=metric, ranges=scales)
+    print(json_format.dumps(result.to_dict()) if json else result)
+    if out is not None and not json:
+        print(f"Saved {out}")
+
+
+def _train_one(config: dict[str, Any], out: str | None, save_every: Any, quiet: bool) -> None:
+    path, steps = launch(experiment.resolve(config), out, save_every=save_every, progress=not quiet)
     if not quiet and ranks.rank() == 0:
         print(f"Saved {path} at {steps:,} steps. Its learning curve is {path / folder.CURVE}")
 
 
-def _layers(stored: dict[str, Any], flags: dict[str, Any]) -> list[dict[str, Any]]:
-    """A file's settings, then those of the flags."""
+def _read_settings(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those of `--config` overridden by the other flags', and the latter alone."""
+    stored = experiment.read_config(Path(flags.pop("config"))) if "config" in flags else {}
     given = {key.removeprefix(SETTING): value for key, value in flags.items()}
     if words := given.pop("env_kwargs", None):
         given["env_kwargs"] = read_env_kwargs(words, experiment.resolve(stored, given))
-    return [stored, given]
+    return experiment.merge(stored, given), given
 
 
 def _settings_in(run: Path) -> dict[str, Any]:
@@ -175,6 +212,8 @@ def _beside(run: str, name: str) -> Path:
 COMMANDS: dict[str, Callable[..., int | None]] = {
     "train": train,
     "resume": resume,
+    "tune": tune,
+    "compare": compare,
     "eval": evaluate_run,
     "video": video,
     "export": export_run,

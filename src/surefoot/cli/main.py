@@ -49,25 +49,40 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
         epilog="Settings come from the defaults, the shipped recipe, --config and the flags, each "
         "overriding the last. `surefoot train ppo --help` adds that algorithm's settings.",
     )
-    train.add_argument("algorithm", nargs="?", help="ppo, sac, sunrise, shac, or module:Class")
-    train.add_argument("task", nargs="?", help="a name from `surefoot list`, or module:name")
-    train.add_argument("--out", metavar="RUN", help="the run folder; resumes it if it exists")
-    train.add_argument("--config", metavar="FILE", help="a TOML file of settings")
-    train.add_argument("--init", metavar="RUN", help="start from this run's or file's networks")
-    train.add_argument("--seed", metavar="S", help="by default a random one, which is recorded")
-    train.add_argument("--num-envs", metavar="N", help="how many envs step together")
-    train.add_argument("--engine", metavar="E", help="auto, serial, parallel, native or jax")
-    train.add_argument("--max-episode-steps", metavar="N", help="the step limit; -1 for none")
-    train.add_argument("--action-repeat", metavar="N", help="simulator steps an action")
-    train.add_argument(
-        "--randomize",
-        action=argparse.BooleanOptionalAction,
-        help="use the task's domain randomization",
-    )
-    env_kwargs(train, help="options for the simulator, or one JSON object")
     resume = command("resume", "Go on with a stopped run.", argument_default=argparse.SUPPRESS)
     resume.add_argument("run", metavar="RUN", help="the run folder")
-    for sub in (train, resume):
+    tune = command(
+        "tune",
+        "Search for good settings.",
+        argument_default=argparse.SUPPRESS,
+        conflict_handler="resolve",
+        epilog="A space has lines like `learning_rate = { low = 1e-4, high = 1e-2, log = true }` "
+        "and `n_steps = [16, 32]`. Other settings are given as to `train`.",
+    )
+    train.add_argument("--out", metavar="RUN", help="the run folder; resumes it if it exists")
+    train.add_argument("--seed", metavar="S", help="by default a random one, which is recorded")
+    seeds = train.add_argument(
+        "--seeds", nargs="+", metavar="S", help="such as 0 1 2 or 0-4: a run each, in OUT/seed-N"
+    )
+    train.ends_at[seeds] = lambda word: word[:1].isalpha() or ":" in word
+    _add_tuning_flags(tune)
+    for sub in (train, tune):
+        sub.add_argument("algorithm", nargs="?", help="ppo, sac, sunrise, shac, or module:Class")
+        sub.add_argument("task", nargs="?", help="a name from `surefoot list`, or module:name")
+        sub.add_argument("--jobs", metavar="N", help="how many runs at a time share the cores (1)")
+        sub.add_argument("--config", metavar="FILE", help="a TOML file of settings")
+        sub.add_argument("--init", metavar="RUN", help="start from this run's or file's networks")
+        sub.add_argument("--num-envs", metavar="N", help="how many envs step together")
+        sub.add_argument("--engine", metavar="E", help="auto, serial, parallel, native or jax")
+        sub.add_argument("--max-episode-steps", metavar="N", help="the step limit; -1 for none")
+        sub.add_argument("--action-repeat", metavar="N", help="simulator steps an action")
+        sub.add_argument(
+            "--randomize",
+            action=argparse.BooleanOptionalAction,
+            help="use the task's domain randomization",
+        )
+        env_kwargs(sub, help="options for the simulator, or one JSON object")
+    for sub in (train, resume, tune):
         sub.add_argument("--steps", metavar="N", help="env steps in all, such as 200k or 1e6")
         sub.add_argument("--device", metavar="D", help="cpu, cuda, mps or auto")
         sub.add_argument("--workers", metavar="N", help="processes, or native's threads")
@@ -116,10 +131,32 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     )
     plot.add_argument("--x", default="steps", choices=("steps", "seconds"), help="the x axis")
 
+    compare = command("compare", "Give each group's interquartile mean, with an interval.")
+    compare.add_argument("folders", nargs="+", metavar="FOLDER", help="each holds a group's runs")
+    compare.add_argument("--metric", help="a column of metrics.csv (eval_return, if all have it)")
+    compare.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    compare.add_argument("--out", metavar="FILE", help="also draw a figure: a .pdf, .svg or .png")
+    compare.add_argument("--ranges", metavar="FILE", help='TOML lines like "Ant-v5" = [0, 6000]')
+
     listing = command("list", "List the algorithms, the tasks and the shipped recipes.")
     listing.add_argument("pattern", nargs="?", default="", help="only tasks that contain this")
     command("doctor", "Check this machine, and say how to mend what does not work.")
     return parser, commands.choices
+
+
+def _add_tuning_flags(tune: Parser) -> None:
+    add = tune.add_argument
+    add("--space", required=True, metavar="FILE", help="a TOML file of ranges and choices")
+    add("--trials", metavar="N", help="how many the study is to have in all")
+    add("--budget", metavar="TIME", help="start no trial after this long, such as 30m or 2h")
+    add("--metric", help="the column of metrics.csv to maximise (eval_return)")
+    add("--minimize", action="store_true", help="make it small instead")
+    add("--no-prune", dest="prune", action="store_false", help="let poor trials run to their end")
+    add("--finalists", metavar="N", help="how many of the best train again on fresh seeds (3)")
+    add("--fresh-seeds", metavar="N", help="how many seeds each of them gets (3)")
+    add("--out", metavar="FOLDER", help="for the study and its runs; goes on if it exists")
+    add("--storage", metavar="URL", help="a database for the study, as Optuna names one")
+    add("--seed", metavar="S", help="seeds the search and its trials")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 from surefoot.agents import registry
 from surefoot.agents.agent import Agent, AnyAgent, state_of
+from surefoot.agents.config import AgentConfig
 from surefoot.algorithms import SHIPPED
 from surefoot.checkpoints.content import Owner
 from surefoot.checkpoints.migrations import FIRST_ALGORITHMS
@@ -55,28 +56,36 @@ def read_config(path: Path) -> dict[str, Any]:
     return layer
 
 
-def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """The shipped recipe, overridden by each layer in turn."""
-    given = {key: value for layer in layers for key, value in layer.items()}
-    if "algorithm" not in given or "task" not in given:
-        raise ConfigError("Name an algorithm and a task, as in: surefoot train ppo CartPole-v1")
-    algorithm = algorithm_of([layer for layer in layers if "algorithm" in layer][-1])
-    task = settings.coerce("task", given["task"], str)
-    recipes = _recipes_of(algorithm)
-    if "env_seed" in given:  # a run's own settings are whole, and a recipe must add nothing to them
-        recipes = {}
-    theirs = settings.field_types(algorithm.Config)
-    merged: dict[str, Any] = {"steps": 1_000_000, "device": "cpu", "env_kwargs": {}}
-    for layer in (recipes.get("default", {}), recipes.get(task, {}), *layers):
-        settings.check_names(layer, [*RUN_KEYS, *OPTIONS, *theirs], "A run")
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Each layer overrides those before it, and `env_kwargs` option by option."""
+    merged: dict[str, Any] = {"env_kwargs": {}}
+    for layer in layers:
         options = layer.get("env_kwargs", {})
         if not isinstance(options, dict):
             raise ConfigError(f"env_kwargs must be a table of options, not {options!r}.")
-        if "seed" in layer:
-            merged.pop("env_seed", None)  # a new seed is a new seed for the env too
+        if "seed" in layer and "env_seed" in merged:
+            merged["env_seed"] = None  # a new seed is a new seed for the env too
+        if "algorithm" in layer:
+            merged.pop("algorithm_owner", None)
         if any(":" in str(layer.get(key)) for key in ("algorithm", "task")):
             merged.pop("started_in", None)
         merged |= {**layer, "env_kwargs": merged["env_kwargs"] | options}
+    return merged
+
+
+def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """The shipped recipe, overridden by each layer in turn."""
+    given = merge(*layers)
+    if "algorithm" not in given or "task" not in given:
+        raise ConfigError("Name an algorithm and a task, as in: surefoot train ppo CartPole-v1")
+    algorithm, task = algorithm_of(given), settings.coerce("task", given["task"], str)
+    recipes = _recipes_of(algorithm)
+    if "env_seed" in given:  # a run's own settings are whole, and a recipe must add nothing to them
+        recipes = {}
+    defaults = {"steps": 1_000_000, "device": "cpu"}
+    merged = merge(defaults, recipes.get("default", {}), recipes.get(task, {}), given)
+    known = [*RUN_KEYS, *OPTIONS, *settings.field_types(algorithm.Config)]
+    settings.check_names(merged, known, "A run")
     merged["algorithm_owner"] = registry.owner_of(algorithm)
     merged["steps"] = settings.whole_number("steps", merged["steps"], 1)
     for key in ("seed", "env_seed", "max_episode_steps", "workers"):
@@ -91,15 +100,19 @@ def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 def build_agent(run: Mapping[str, Any]) -> AnyAgent:
     """The untrained agent, with its env, that resolved settings describe."""
-    algorithm = algorithm_of(run)
-    ours = {*RUN_KEYS, *options_in(run, algorithm)}
-    config = algorithm.Config(**{key: value for key, value in run.items() if key not in ours})
+    algorithm, config = algorithm_of(run), build_config(run)
     env = build_env(run)
     try:
         return algorithm(env, config, seed=run["seed"])
     except BaseException:
         env.close()
         raise
+
+
+def build_config(run: Mapping[str, Any]) -> AgentConfig:
+    algorithm = algorithm_of(run)
+    ours = {*RUN_KEYS, *options_in(run, algorithm)}
+    return algorithm.Config(**{key: value for key, value in run.items() if key not in ours})
 
 
 def options_in(run: Mapping[str, Any], algorithm: type[AnyAgent]) -> dict[str, Any]:

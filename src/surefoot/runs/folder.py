@@ -47,7 +47,7 @@ class Claim:
                     f"{path} has lost its {CONFIG}, and holds other files that starting again "
                     "would overwrite. Put the file back, or choose another folder."
                 )
-            if others and not ((path / CONFIG).exists() and _is_a_runs(path)):
+            if others and not is_run(path):
                 raise CheckpointError(
                     f"{path} holds other files, such as {others[0].name}, and no run. Choose a "
                     f"new or empty folder. (A run's {CONFIG} sets algorithm, task and env_seed.)"
@@ -74,7 +74,10 @@ class Claim:
 
 def read_settings(path: Path) -> dict[str, Tree]:
     if not (files.as_path(path) / CONFIG).is_file():
-        raise CheckpointError(f"{path} is not a run folder: it has no {CONFIG}. Check the path.")
+        cure = "Check the path."
+        if inner := sorted(path.glob(f"*/{CONFIG}")):
+            cure = f"Name one, such as {inner[0].parent}, or repeat the command that made them all."
+        raise CheckpointError(f"{path} is not a run folder: it has no {CONFIG}. {cure}")
     return tables.read(path / CONFIG)
 
 
@@ -121,16 +124,30 @@ def watching(run: Mapping[str, Tree]) -> tuple[str, ...]:
 
 def fresh_path(algorithm: str, task: str) -> Path:
     """The first of `runs/ppo-Ant-v5-1`, `runs/ppo-Ant-v5-2`, ... that does not exist."""
-    stem = "-".join(name.rpartition(":")[2].replace("/", "-") for name in (algorithm.lower(), task))
     number = 1
-    while (path := Path("runs", f"{stem}-{number}")).exists():
+    while (path := Path("runs", f"{stem(algorithm, task)}-{number}")).exists():
         number += 1
     return path
 
 
-def _is_a_runs(path: Path) -> bool:
+def stem(algorithm: str, task: str) -> str:
+    return "-".join(name.rpartition(":")[2].replace("/", "-") for name in (algorithm.lower(), task))
+
+
+def runs_in(path: Path) -> list[Path]:
+    """The run folders at any depth within a folder, or the folder itself."""
+    if is_run(path):
+        return [path]
+    found = [file.parent for file in sorted(path.glob(f"*/**/{CONFIG}")) if is_run(file.parent)]
+    if not found:
+        raise CheckpointError(f"{path} is not a run folder, and holds none. Check the path.")
+    return found
+
+
+def is_run(path: Path) -> bool:
     """A user's own `config.toml` is not a run's, which always has these keys."""
-    return {"algorithm", "task", "env_seed"} <= read_settings(path).keys()
+    keys = {"algorithm", "task", "env_seed"}
+    return (path / CONFIG).is_file() and keys <= read_settings(path).keys()
 
 
 def _settings_of(content: Checkpoint, run: Mapping[str, Tree]) -> dict[str, Tree]:

@@ -12,6 +12,13 @@ from surefoot.core.files import as_path
 
 _by_path: set[str] = set()
 """The modules that were named by their files."""
+_added: set[str] = set()
+"""The folders that were put on `sys.path` for them and for other modules."""
+
+
+def own_path() -> list[str]:
+    """`sys.path` for a new process, in which a user's `json.py` must not hide Python's."""
+    return [os.path.abspath(entry) for entry in sys.path if entry not in _added]
 
 
 def is_reference(name: str) -> bool:
@@ -60,6 +67,7 @@ def _import_file(where: str, candidates: list[Path]) -> ModuleType:
 def _import(name: str, folder: Path, where: str) -> ModuleType:
     entry = os.path.realpath(folder)
     if name not in sys.modules:
+        _added.update({entry}.difference(sys.path))
         sys.path[:] = [entry, *(other for other in sys.path if other != entry)]
     try:
         return importlib.import_module(name)

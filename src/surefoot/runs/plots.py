@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import math
 import os
 import textwrap
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -89,7 +90,7 @@ def overview(run: Path, out: Path) -> None:
 
 def _read(runs: Iterable[PathLike]) -> list[_Group]:
     groups: list[_Group] = []
-    for path in map(as_path, runs):
+    for path in (run for given in runs for run in folder.runs_in(as_path(given))):
         stored = folder.read_settings(path)
         incidental = {*folder.INCIDENTAL, *folder.watching(stored)}
         settings = {key: value for key, value in stored.items() if key not in incidental}
@@ -125,22 +126,18 @@ def _curve(run: Columns, x: str, name: str) -> np.ndarray:
 
 
 def _draw(groups: list[_Group], names: list[str], x: str, out: PathLike | None) -> Figure:
-    import matplotlib
     from matplotlib.figure import Figure
 
     across = len(names) if len(names) < 4 else min(4, math.ceil(math.sqrt(len(names))))
     down = math.ceil(len(names) / across)
     size = (7, 4.2) if len(names) == 1 else (4 * across, 2.7 * down + 0.3 * len(groups))
-    with matplotlib.rc_context(), warnings.catch_warnings():
-        matplotlib.rc("text", parse_math=False, usetex=False)  # names are plain text
-        matplotlib.rc("axes.formatter", use_mathtext=False)
-        warnings.filterwarnings("ignore", "Glyph .* missing from")  # a box shows that already
+    with plain_text():
         figure = Figure(figsize=size, dpi=120, layout="constrained")
         for place, name in enumerate(names):
             shared = figure.axes[0] if place else None
             axes = figure.add_subplot(down, across, place + 1, sharex=shared)
             _draw_panel(axes, groups, name, x)
-            title = _TITLES.get(name, printable(name))
+            title = title_of(name)
             if len(names) == 1:
                 axes.set_ylabel(textwrap.fill(title, 50))
             else:
@@ -155,7 +152,7 @@ def _draw(groups: list[_Group], names: list[str], x: str, out: PathLike | None) 
         else:
             figure.legend(first.lines, labels, frameon=False, loc="outside upper left")
         if out is not None:
-            _save(figure, as_path(out))
+            save(figure, as_path(out))
     return figure
 
 
@@ -185,7 +182,23 @@ def _draw_panel(axes: Axes, groups: list[_Group], name: str, x: str) -> None:
     axes.grid(alpha=0.25)
 
 
-def _save(figure: Figure, out: Path) -> None:
+def title_of(metric: str) -> str:
+    return _TITLES.get(metric, printable(metric))
+
+
+@contextlib.contextmanager
+def plain_text() -> Iterator[None]:
+    """Draw within this, so that a user's names are never taken for mathematics."""
+    import matplotlib
+
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rc("text", parse_math=False, usetex=False)
+        matplotlib.rc("axes.formatter", use_mathtext=False)
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # a box shows that already
+        yield
+
+
+def save(figure: Figure, out: Path) -> None:
     kind = out.suffix.lstrip(".").lower()
     if kind not in figure.canvas.get_supported_filetypes():
         raise ConfigError(f"{out} is not a picture's name. End it in .png, .svg or .pdf.")

@@ -45,6 +45,9 @@ class Progress:
         if self._live:
             self._live.stop()
 
+    def __rich__(self) -> Table:
+        return self._bar()
+
     def show(self, row: Mapping[str, float]) -> None:
         now, self._steps = time.monotonic(), int(row["steps"])
         self._latest = self._latest | {k: v for k, v in row.items() if not math.isnan(v)}

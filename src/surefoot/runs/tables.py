@@ -21,6 +21,15 @@ _DOTTED_COUNT = re.compile(_LINE.format(DOTTED_THOUSANDS.pattern), re.M)
 
 
 def read(path: Path) -> dict[str, Any]:
+    """Settings, whose names may be spelt with hyphens as their flags are."""
+    table = read_as_written(path)
+    for key in table:
+        if "-" in key and key.replace("-", "_") in table:
+            raise ConfigError(f"{path} sets both {key} and {key.replace('-', '_')}. Keep one.")
+    return {key.replace("-", "_"): value for key, value in table.items()}
+
+
+def read_as_written(path: Path) -> dict[str, Any]:
     """Read a file as editors save it: with a byte-order mark, any line ends, or a bare `1M`."""
     try:
         raw = as_path(path).read_bytes()
@@ -39,10 +48,7 @@ def read(path: Path) -> dict[str, Any]:
         raise ConfigError(
             f'{path} is not valid TOML: {error}. Write lines like gamma = 0.99 or task = "Ant-v5".'
         ) from error
-    for key in table:
-        if "-" in key and key.replace("-", "_") in table:
-            raise ConfigError(f"{path} sets both {key} and {key.replace('-', '_')}. Keep one.")
-    return {key.replace("-", "_"): value for key, value in table.items()}
+    return table
 
 
 def dumps(table: Mapping[str, Any]) -> str:

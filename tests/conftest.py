@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 import surefoot as sf
+from surefoot.engines.agreement import verdicts
 
 sf.testing.simulated_accelerator()  # before any backward pass, which fixes the list of devices
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # tests compile much and run little
@@ -37,3 +38,12 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _mjx_is_checked_only_in_marked_modules(request):
+    """The check costs a JAX compilation for each model."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("checks_mjx"):
+            patch.setattr(verdicts, "complaint", lambda subject, name: None)
+        yield

@@ -1,8 +1,6 @@
 """Domain randomization, on `native` and on MJX."""
 
 import jax
-import mujoco
-import numpy as np
 import pytest
 import torch
 from helpers import assert_same
@@ -10,7 +8,6 @@ from sled import Sled
 from small_agents import small
 
 import surefoot as sf
-from surefoot.engines.jax.constants import Constants
 from surefoot.tasks.randomizer import FIELDS
 
 close = torch.testing.assert_close
@@ -58,26 +55,6 @@ def test_a_doubled_mass_moves_as_one_compiled_so_however_often_it_is_redrawn(eng
         "mass"
     ].tolist() == [[2, 0.5]]
     assert task.model.body("sled").mass == 1
-
-
-@pytest.mark.parametrize("task", ["Humanoid-v5", "Ant-v5"])
-def test_constants_derived_in_jax_equal_mujocos(task):
-    model, random = sf.make(task).call("model")[0], np.random.default_rng(0)
-    drawn = {
-        name: getattr(model, name) * random.uniform(0.5, 2, getattr(model, name).shape)
-        for name in ("body_mass", "body_inertia", "dof_armature")
-    }
-    derived = jax.jit(Constants(model).derive)(drawn)
-    for name, value in drawn.items():
-        getattr(model, name)[:] = value
-    mujoco.mj_setConst(model, mujoco.MjData(model))
-    for name, value in derived.items():
-        np.testing.assert_allclose(
-            value,
-            getattr(model, name),
-            rtol=2e-3,
-            atol=1e-6,
-        )
 
 
 @pytest.mark.parametrize("engine", ENGINES)

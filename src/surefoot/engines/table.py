@@ -22,6 +22,8 @@ class Engine:
     runs: tuple[Kind, ...] = ()
     gradients: bool = False
     randomizes: bool = False
+    fixed_constraints: bool = False
+    """It sizes the constraints once, so no draw can add one."""
     workers: bool = False
     """It takes `workers`."""
     on_device: bool = False
@@ -38,7 +40,14 @@ class Engine:
 SERIAL = Engine("serial", (Kind.GYMNASIUM, Kind.V5))
 PARALLEL = Engine("parallel", SERIAL.runs, workers=True, same_as=SERIAL)
 NATIVE = Engine("native", (Kind.TASK, Kind.V5), randomizes=True, workers=True)
-JAX = Engine("jax", (Kind.TASK, Kind.JAX_ENV), gradients=True, randomizes=True, on_device=True)
+JAX = Engine(
+    "jax",
+    (Kind.TASK, Kind.JAX_ENV),
+    gradients=True,
+    randomizes=True,
+    fixed_constraints=True,
+    on_device=True,
+)
 BATCHED = Engine("batched", (Kind.SIMULATOR,))
 
 ENGINES = (NATIVE, SERIAL, PARALLEL, JAX, BATCHED)

@@ -259,10 +259,15 @@ class JaxEnv(RootEnv):
 
     def _load(self, state: JaxState) -> None:
         carry = self._carry
+        nominal = {
+            path: np.broadcast_to(value, x.shape)
+            for path, x in carry.state.items()
+            if (value := self._source.nominal(path)) is not None
+        }
         try:
             now = (carry.state, carry.ledger, carry.key, carry.started, self._fixed)
             saved = (
-                state["state"],
+                nominal | state["state"],
                 Ledger(**state["ledger"]),
                 state["key"],
                 state["started"],

@@ -11,7 +11,7 @@ import gymnasium as gym
 from surefoot.bridge.host import Device, resolve_device
 from surefoot.bridge.jax_setup import cache_compilations, import_jax, import_simulator
 from surefoot.core import spaces
-from surefoot.core.errors import ConfigError, suggest, warn
+from surefoot.core.errors import ConfigError, notify, suggest, warn
 from surefoot.core.memory import require_memory
 from surefoot.core.settings import coerce, whole_number
 from surefoot.engines import batched, table
@@ -29,6 +29,9 @@ from surefoot.tasks.task import Task
 
 if TYPE_CHECKING:
     from surefoot.engines.jax.source import Source
+    from surefoot.envs.jax_env import JaxEnv
+    from surefoot.tasks.compiled import CompiledTask
+    from surefoot.tasks.randomizer import Randomizer
 
 Built = TypeVar("Built")
 
@@ -188,32 +191,48 @@ def _from_task(task: Task, request: Request, engine: Engine) -> Env:
     from surefoot.engines.native import support
     from surefoot.engines.native.slots import TaskSlots
     from surefoot.tasks.compiled import CompiledTask
-    from surefoot.tasks.randomizer import Randomizer
 
     if engine is table.NATIVE:
         support.require(request.name)  # MuJoCo cannot even compile a model under a Python callback
-    compiled, randomizer = CompiledTask(task), None
-    if request.randomize:
-        how = compiled.task.randomization if request.randomize is True else request.randomize
-        if not how:
-            raise ConfigError(
-                f"{request.name} has no randomization of its own. Pass a dict of model fields, as "
-                'in {"body_mass": sf.Scale(0.8, 1.2)}.'
-            )
-        if callable(request.randomize):
-            raise ConfigError(
-                "A function given as randomize fits only Brax and Playground envs. Give the task "
-                "a `randomization` method, and pass randomize=True."
-            )
-        randomizer = Randomizer(how, compiled.model, engine.name)
+    compiled = CompiledTask(task)
+    randomizer = _randomizer(compiled, request, engine)
     if engine is table.JAX:
         import_simulator("mujoco.mjx")
+        from surefoot.engines.agreement import verdicts
+        from surefoot.engines.jax import subjects
         from surefoot.engines.jax.mjx_task import TaskSource
 
-        return _on_jax(TaskSource(compiled, randomizer), request)
+        if not request.free_to_take(table.NATIVE) or support.obstacle(compiled.model):
+            return _checked(_on_jax(TaskSource(compiled, randomizer), request), request)
+        complaint = verdicts.complaint(subjects.of_task(compiled, randomizer), request.name)
+        if complaint is None:
+            return _on_jax(TaskSource(compiled, randomizer), request)
+        notify(f"{complaint}. So it runs on the 'native' engine.")
+        engine = table.NATIVE
     slots = TaskSlots(compiled, request.num_envs, request.workers, randomizer)
     runner = LocalRunner(slots, request.limit(task.max_episode_steps), request.action_repeat)
     return _on_host(runner, engine, slots.size, request)
+
+
+def _randomizer(compiled: "CompiledTask", request: Request, engine: Engine) -> "Randomizer | None":
+    from surefoot.tasks.randomizer import Randomizer
+
+    if not request.randomize:
+        return None
+    if callable(request.randomize):
+        raise ConfigError(
+            "A function given as randomize fits only Brax and Playground envs. Give the task "
+            "a `randomization` method, and pass randomize=True."
+        )
+    how = compiled.task.randomization if request.randomize is True else request.randomize
+    if not how:
+        raise ConfigError(
+            f"{request.name} has no randomization of its own. Pass a dict of model fields, as "
+            'in {"body_mass": sf.Scale(0.8, 1.2)}.'
+        )
+    return Randomizer(
+        how, compiled.model, engine.name, fixed_constraints=engine.fixed_constraints, task=compiled
+    )
 
 
 def _from_jax_name(name: str, request: Request) -> Env:
@@ -229,7 +248,7 @@ def _from_jax_env(env: object, request: Request, randomize: Randomize) -> Env:
     cache_compilations()
     from surefoot.engines.jax.brax_style import BraxStyleSource
 
-    return _on_jax(BraxStyleSource(env, randomize), request)
+    return _checked(_on_jax(BraxStyleSource(env, randomize), request), request)
 
 
 def _on_host(runner: Runner[Saved], engine: Engine, num_envs: int, request: Request) -> Env:
@@ -237,7 +256,7 @@ def _on_host(runner: Runner[Saved], engine: Engine, num_envs: int, request: Requ
     return HostEnv(runner, name, engine.name, num_envs, request.device, request.seed)
 
 
-def _on_jax(source: "Source", request: Request) -> Env:
+def _on_jax(source: "Source", request: Request) -> "JaxEnv":
     from surefoot.envs.jax_env import JaxEnv
 
     return JaxEnv(
@@ -250,6 +269,16 @@ def _on_jax(source: "Source", request: Request) -> Env:
         request.action_repeat,
         request.requires_grad,
     )
+
+
+def _checked(env: "JaxEnv", request: Request) -> Env:
+    """The env, with a warning if it runs on MJX and MJX gets its model wrong."""
+    if subject := env._source.subject(env._fixed):
+        from surefoot.engines.agreement import verdicts
+
+        if complaint := verdicts.complaint(subject, request.name):
+            warn(f"{complaint}. Change that in the model, or run it as a Task on engine='native'.")
+    return env
 
 
 def _is_jax_env(source: object) -> bool:

@@ -52,6 +52,10 @@ class Request:
             raise ConfigError(refusals[0])
         return engine
 
+    def free_to_take(self, engine: Engine) -> bool:
+        """Whether no engine was asked for, and this one can do all that was."""
+        return self.auto and not self._refusals(engine)
+
     def _preferred(self, possible: list[Engine]) -> Engine:
         """The first that can do what is asked. Where there is a GPU, one that uses it leads."""
         able = [engine for engine in possible if not self._refusals(engine)]

@@ -13,6 +13,7 @@ from surefoot.core.errors import ConfigError, brief, warn
 from surefoot.core.fingerprints import fingerprint
 from surefoot.core.settings import whole_number
 from surefoot.tasks import probe, servos
+from surefoot.tasks.derived import Derivation
 from surefoot.tasks.driver import START_FIELDS, Driver
 from surefoot.tasks.gymnasium_v5 import V5Task
 from surefoot.tasks.task import Task, model_field
@@ -29,6 +30,7 @@ class CompiledTask:
         (self.task,) = objects.copies([task])
         self.name = type(task).__name__
         self.model = _compile_model(self.name, getattr(task, "model", None))
+        self.derivation = Derivation(self.model)
         self.substeps = whole_number(f"{self.name}.substeps", task.substeps, 1)
         self.dt = float(self.model.opt.timestep * self.substeps)
         self.action_space = task.action_space or _control_space(self.model)
@@ -42,6 +44,9 @@ class CompiledTask:
         found = probe.examine(self.driver, data, self.dt, self.action_space)
         self.observation_space, self.fields = found.observation_space, found.fields
         self.memory = found.memory
+        given = {field: found.given.get(f"start/{name}") for name, field in START_FIELDS.items()}
+        self.starts = [{k: x[row] for k, x in given.items() if x is not None} for row in range(2)]
+        """Samples of where episodes start."""
         self.forces_at_start = not isinstance(task, V5Task)
         """Else `FORCES` are 0 until the first step, as in Gymnasium's envs."""
         if _contents(self.model, self.task.model) != before:

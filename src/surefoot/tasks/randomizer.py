@@ -1,16 +1,20 @@
 """Draws model fields from their nominal values, on any engine, and refuses what would not work."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import ModuleType
 
 import mujoco
 import numpy as np
 
 from surefoot.core import randomization
-from surefoot.core.errors import ConfigError, SurefootError, brief, suggest
+from surefoot.core.errors import ConfigError, SurefootError, brief, suggest, warn
 from surefoot.core.randomization import Draw
+from surefoot.tasks import elements, felt
+from surefoot.tasks.compiled import CompiledTask
+from surefoot.tasks.derived import Derivation
+from surefoot.tasks.links import Links
 from surefoot.tasks.streams import SlotRandom
-from surefoot.tasks.task import Array, Sim, Task, model_field
+from surefoot.tasks.task import Array, Random, Sim, Task, model_field
 
 FIELDS = (
     "actuator_biasprm",
@@ -25,36 +29,65 @@ FIELDS = (
     "jnt_stiffness",
     "opt.gravity",
 )
-INERTIAL = {"body_inertia", "body_mass", "dof_armature"}
-"""The fields that MuJoCo derives constants from."""
 _SIGNED = ("actuator_biasprm", "actuator_gainprm", "actuator_gear", "opt.gravity")
+_SAMPLES = 17
+_LEAST_FRICTIONLOSS = 1e-12
+"""MJX takes a frictionloss of 0, on a joint that was compiled with some, as a lock."""
+
+Method = Callable[[Sim], Mapping[str, Array]]
 
 
 class Randomizer:
-    """Built from a dict of draws, or from a function that takes a `Sim` and returns the fields."""
+    """Draws fields, after trying them once. It warns of a draw that the physics cannot feel.
+
+    Args:
+        how: A dict of draws, or a function that takes a `Sim` and returns the fields.
+        backend: What messages call the engine.
+        fixed_constraints: Whether a joint that has no frictionloss in the model can never get any.
+        task: The task whose model this is. It knows the model's source, where episodes start
+            and which fields are read.
+    """
 
     def __init__(
         self,
-        how: Mapping[str, Any] | Callable[[Sim], Mapping[str, Array]],
-        model: Any,
+        how: Mapping[str, object] | Method,
+        model: mujoco.MjModel,
         backend: str,
         supported: Iterable[str] = FIELDS,
+        *,
+        fixed_constraints: bool = True,
+        task: CompiledTask | None = None,
     ) -> None:
         self._model, self._backend, self._supported = model, backend, list(supported)
-        if isinstance(how, Mapping):
-            draws = randomization.parse(how)
-            self._plan = {
-                field: [(draw, self._select(field, draw)) for draw in draws[field]]
-                for field in sorted(draws)
-            }
-            self._function: Callable[[Sim], Mapping[str, Array]] = self._follow_plan
-        else:
-            self._function = how
-        self.fields = self._try()
+        self._fixed_constraints = fixed_constraints
+        self._links = Links(Derivation(model), task and task.task.model)
+        draws = randomization.parse(how) if isinstance(how, Mapping) else {}
+        self._plan = {
+            field: [(draw, self._select(field, draw)) for draw in draws[field]]
+            for field in sorted(draws)
+        }
+        self._function: Method = self._follow_plan if isinstance(how, Mapping) else how
+        self._check_order()
+        asked = self._try()
+        drawn = self._completed(np, asked)
+        self.fields = sorted(drawn)
+        self.linked = sorted(drawn.keys() - asked.keys())
+        """The fields that only follow others. Older saved states lack them."""
+        self.samples = [{field: x[row] for field, x in drawn.items()} for row in range(_SAMPLES)]
+        """Some draws, from a stream of their own."""
+        known = (task.starts, task.fields) if task else ()
+        felt.warn_of_unfelt(model, asked, list(self._parts(asked)), *known)
 
-    def draw(self, xp: Any, size: int, random: Any, task: Any = None) -> dict[str, Array]:
+    def draw(
+        self, xp: ModuleType, size: int, random: Random, task: Task | None = None
+    ) -> dict[str, Array]:
         """New values of each field, `[size, ...]`. A task's method runs on `task`, if given."""
-        function: Any = self._function
+        return self._completed(xp, self._ask(xp, size, random, task))
+
+    def _ask(
+        self, xp: ModuleType, size: int, random: Random, task: Task | None = None
+    ) -> dict[str, Array]:
+        function = self._function
         if task is not None and isinstance(getattr(function, "__self__", None), Task):
             function = task.randomization
 
@@ -62,6 +95,13 @@ class Randomizer:
             raise ConfigError(f"Randomization cannot read sim.{name}: it comes before the state.")
 
         return dict(function(Sim(xp, size, random, self._model, 0.0, {}, read)))
+
+    def _completed(self, xp: ModuleType, asked: Mapping[str, Array]) -> dict[str, Array]:
+        drawn = self._links.follow(xp, asked)
+        if "dof_frictionloss" in drawn and self._fixed_constraints:
+            least = _LEAST_FRICTIONLOSS * (self._model.dof_frictionloss > 0)
+            drawn["dof_frictionloss"] = xp.maximum(drawn["dof_frictionloss"], least)
+        return drawn
 
     def _follow_plan(self, sim: Sim) -> dict[str, Array]:
         drawn = {}
@@ -74,64 +114,73 @@ class Randomizer:
             drawn[field] = value
         return drawn
 
-    def _try(self) -> list[str]:
-        """Draw a sample, check it, and return its fields."""
-        size = 17
+    def _try(self) -> dict[str, np.ndarray]:
+        """Draw some samples, and check them."""
+        random = SlotRandom([np.random.default_rng(row) for row in range(_SAMPLES)])
         try:
-            drawn = self.draw(np, size, SlotRandom([np.random.default_rng(i) for i in range(size)]))
+            asked = self._ask(np, _SAMPLES, random)
         except SurefootError:
             raise
         except Exception as error:
             raise ConfigError(f"The task's randomization failed: {brief(error)}") from error
-        for field, value in drawn.items():
+        for field, value in asked.items():
             self._check_supported(field)
             nominal = model_field(self._model, field)
-            if np.shape(value) != (size, *nominal.shape):
+            if np.shape(value) != (_SAMPLES, *nominal.shape):
                 raise ConfigError(
                     f"The task's randomization gave {field} of shape {np.shape(value)} for a batch "
-                    f"of {size}. It must have shape {(size, *nominal.shape)}."
+                    f"of {_SAMPLES}. It must have shape {(_SAMPLES, *nominal.shape)}."
                 )
             self._check_range(field, value)
             if (
                 field == "dof_frictionloss"
-                and self._backend != "native"
+                and self._fixed_constraints
                 and value[:, nominal == 0].any()
             ):
                 raise ConfigError(
                     "On MJX, only joints with some frictionloss in the model can have it "
                     "randomized. Give each a little, or draw for those alone."
                 )
-        return sorted(drawn)
+        return {field: np.asarray(value, float) for field, value in asked.items()}
+
+    def _parts(self, samples: Mapping[str, np.ndarray]) -> Iterator[felt.Part]:
+        """What should each be felt: a field, or else each of its draws and each name in those."""
+        for field, values in samples.items():
+            changed = (values != model_field(self._model, field)).any(0)
+            if not changed.any():
+                continue  # as at the start of a curriculum
+            if field not in self._plan:
+                yield felt.Part(field, changed, field)
+            for draw, chosen in self._plan.get(field, ()):
+                label = field if draw.column is None else f"column {draw.column} of {field}"
+                if not (chosen & changed).any():
+                    continue
+                if draw.names is None:
+                    yield felt.Part(field, chosen, label)
+                for name in draw.names or ():
+                    mask = elements.named(self._model, field, [name])
+                    mask &= chosen.any(0) if mask.ndim == 2 else True  # the draw's columns
+                    yield felt.Part(field, mask, f"{label} for {name!r}")
 
     def _select(self, field: str, draw: Draw) -> np.ndarray:
-        """A mask of the elements that a draw changes and that the physics reads."""
+        """A mask of the elements that a draw changes."""
         self._check_supported(field)
-        nominal = model_field(self._model, field)
-        chosen = np.ones(nominal.shape, bool)
-        if draw.names is not None:
-            chosen[~_rows(self._model, field, draw.names)] = False
-        if draw.column is not None:
-            columns = nominal.shape[-1] if nominal.ndim == 2 or field == "opt.gravity" else 0
-            if not 0 <= draw.column < columns:
-                raise ConfigError(
-                    f"{field} has {columns or 'no'} columns, so no column {draw.column}."
-                )
-            chosen &= np.arange(columns) == draw.column
-        used, condition = _used(self._model, field)
-        chosen &= used
-        if not chosen.any():
-            raise ConfigError(
-                f"{field}: {draw} would change nothing, since only {condition} count."
-            )
-        ends = np.array(
-            [np.where(chosen, draw.apply(nominal, end), nominal) for end in (draw.low, draw.high)]
-        )
+        nominal, chosen = model_field(self._model, field), elements.chosen(self._model, field, draw)
         if isinstance(draw, randomization.Scale) and not nominal[chosen].any():
             raise ConfigError(
                 f"{field} is 0 in the model, so Scale changes nothing. Use Offset or Uniform."
             )
-        self._check_range(field, ends)
+        ends = [np.where(chosen, draw.apply(nominal, x), nominal) for x in (draw.low, draw.high)]
+        self._check_range(field, np.array(ends))
         return chosen
+
+    def _check_order(self) -> None:
+        for field, steps in self._plan.items():
+            replaced = np.zeros(model_field(self._model, field).shape, bool)
+            for draw, chosen in reversed(steps):
+                if replaced[chosen].all():
+                    warn(f"{field}: {draw} has no effect, as a later Uniform replaces its values.")
+                replaced |= chosen & isinstance(draw, randomization.Uniform)
 
     def _check_supported(self, field: str) -> None:
         if field not in self._supported:
@@ -148,6 +197,8 @@ class Randomizer:
             )
 
     def _check_range(self, field: str, values: np.ndarray) -> None:
+        if not np.isfinite(values).all():
+            raise ConfigError(f"{field} could be drawn as NaN or infinity. Keep its range finite.")
         massless = (
             field.startswith("body_")
             and ((values <= 0) & (model_field(self._model, field) > 0)).any()
@@ -156,48 +207,3 @@ class Randomizer:
             raise ConfigError(
                 f"{field} could be drawn as {values.min():.3g} or less. Keep its range above 0."
             )
-
-
-def _rows(model: Any, field: str, names: Iterable[str]) -> np.ndarray:
-    prefix = field.partition("_")[0]
-    kinds = {"body": "nbody", "geom": "ngeom", "jnt": "njnt", "dof": "njnt", "actuator": "nu"}
-    if prefix not in kinds:
-        raise ConfigError(f"{field} has no named rows. Leave names out.")
-    kind = "joint" if kinds[prefix] == "njnt" else prefix
-    known = [getattr(model, kind)(index).name for index in range(getattr(model, kinds[prefix]))]
-    for name in names:
-        if not name or name not in known:
-            raise ConfigError(
-                f"The model has no {kind} {name!r}. {suggest(name, filter(None, known))}"
-            )
-    named = np.isin(known, list(names))
-    return named[model.dof_jntid] if prefix == "dof" else named
-
-
-def _used(model: Any, field: str) -> tuple[Any, str]:
-    """A mask of the elements of a field that the physics reads, and that in words."""
-    if field == "geom_friction":
-        meets = (model.geom_contype[:, None] & model.geom_conaffinity) != 0
-        body = model.body_weldid[model.geom_bodyid]
-        meets = (meets | meets.T) & (body[:, None] != body)
-        meets[model.pair_geom1, model.pair_geom2] = meets[model.pair_geom2, model.pair_geom1] = 0
-        collides = (meets & (model.geom_priority[:, None] >= model.geom_priority)).any(1)
-        columns = np.array([3, 4, 6]) <= model.geom_condim[collides].max(initial=0)
-        return collides[:, None] & columns, (
-            "geoms that collide, outside a <pair> and with no geom of higher priority, in the "
-            "columns that condim uses,"
-        )
-    if field.startswith("body_"):
-        moving = model.body_weldid != 0
-        return moving if field == "body_mass" else moving[:, None], "bodies that move"
-    if field in ("actuator_gainprm", "actuator_biasprm"):
-        gain = field == "actuator_gainprm"
-        types = model.actuator_gaintype if gain else model.actuator_biastype
-        counts = np.select([types == 0, types == 1], [int(gain), 3], mujoco.mjNGAIN)
-        columns = np.arange(mujoco.mjNGAIN) < counts[:, None]
-        return columns, "the columns that an actuator's type reads"
-    if field == "actuator_gear":
-        joint = model.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT
-        scalar = joint & np.isin(model.actuator_trnid[:, 0], np.flatnonzero(model.jnt_type >= 2))
-        return ~scalar[:, None] | (np.arange(6) == 0), "column 0 of a hinge's or a slide's motor"
-    return True, "elements that exist"

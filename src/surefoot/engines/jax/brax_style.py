@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import operator
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,9 +18,10 @@ from surefoot.core import objects
 from surefoot.core.errors import ConfigError, DependencyError, SimulatorError, brief
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
+from surefoot.engines.agreement.subject import Subject
 from surefoot.engines.episodes import Tick
-from surefoot.engines.jax.constants import DERIVED, Constants
-from surefoot.engines.jax.source import Source, iterations_advice
+from surefoot.engines.jax.constants import Constants
+from surefoot.engines.jax.source import Fixed, Source, iterations_advice
 from surefoot.tasks.randomizer import FIELDS, Randomizer
 
 _DEFAULT_LIMIT = 1000
@@ -129,6 +131,24 @@ class BraxStyleSource(Source):
                 f"in_axes). This one failed: {brief(error)}"
             ) from error
 
+    def subject(self, fixed: Fixed) -> Subject | None:
+        if self._own_backend or "mujoco.mjx" not in sys.modules:
+            return None
+        from surefoot.engines.jax import subjects
+
+        draws = self.randomizer.samples if self.randomizer else ()
+        subject = subjects.of_env(_chain(self._env)[::-1], [self._nominal, self.model], draws)
+        if subject is None or self._once is None:
+            return subject
+        paths = [path for path, _ in jax.tree.leaves_with_path(self._batched)]
+        names = [
+            jax.tree_util.keystr(path, simple=True, separator=".")
+            for path, axis in zip(paths, self._axes, strict=True)
+            if axis is not None
+        ]
+        drawn = dict(zip(names, map(np.asarray, fixed), strict=True))
+        return subjects.with_function(subject, self._nominal, self._once, drawn)
+
     def why_no_gradient(self) -> str | None:
         if "warp" in str(getattr(self._nominal, "impl", "")).lower():
             return 'the Warp implementation has none. Use env_kwargs={"impl": "jax"}'
@@ -159,7 +179,7 @@ class BraxStyleSource(Source):
     def _as_simulated(self) -> Any:
         """The `MjModel` with the values that the env steps with, which it may have edited."""
         model = copy.copy(self.model)
-        for name in (*FIELDS, *DERIVED):
+        for name in FIELDS:
             path, part = (self._own_backend and _BRAX_PLACES.get(name)) or (name, np.s_[:])
             with contextlib.suppress(AttributeError):  # not every implementation keeps every one
                 value = np.asarray(operator.attrgetter(path)(self._nominal))

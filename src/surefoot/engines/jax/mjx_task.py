@@ -13,7 +13,9 @@ from surefoot.core import objects, tree
 from surefoot.core.errors import ConfigError, brief
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
+from surefoot.engines.agreement.subject import Subject
 from surefoot.engines.episodes import Tick
+from surefoot.engines.jax import subjects
 from surefoot.engines.jax.constants import Constants
 from surefoot.engines.jax.source import (
     Attributes,
@@ -43,7 +45,7 @@ class MjxPhysics:
     ) -> None:
         self._compiled, self._model, self.data = compiled, model, data
         self._shapes = mujoco.MjData(compiled.model)
-        rows = {field: value[None] for field, value in drawn.items()}
+        rows = compiled.derivation.of(jnp, {field: value[None] for field, value in drawn.items()})
         self.sim = Sim(jnp, 1, random, compiled.model, compiled.dt, rows, self._read)
 
     def start(self, state: Fields) -> None:
@@ -129,6 +131,9 @@ class TaskSource(Source):
             self._compiled.check_settable(name)
             setattr(task, name, value)
         return [task]
+
+    def subject(self, fixed: Fixed) -> Subject:
+        return subjects.of_task(self._compiled, self.randomizer)
 
     def why_no_gradient(self) -> str | None:
         return iterations_advice(self._compiled.model.opt.iterations)

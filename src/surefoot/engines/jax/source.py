@@ -15,10 +15,12 @@ from surefoot.core.tree import Tree
 from surefoot.engines.attributes import attribute
 from surefoot.engines.episodes import Tick
 from surefoot.tasks.randomizer import Randomizer
-from surefoot.tasks.task import Array, Task
+from surefoot.tasks.task import Array, Task, model_field
 
 if TYPE_CHECKING:
     from mujoco import MjModel
+
+    from surefoot.engines.agreement.subject import Subject
 
 Attributes = Mapping[str, object]
 """What `set_attr` has changed. The values may be tracers."""
@@ -89,6 +91,21 @@ class Source(ABC):
             for key, x in vars(layer).items()
             if key not in old or x is not old[key][0] or _content(x) != old[key][1]
         }
+
+    def subject(self, fixed: Sequence[jax.Array]) -> "Subject | None":
+        """What to hold to C MuJoCo, if this runs on MJX. `fixed` is what `fix` gave."""
+        return None
+
+    def nominal(self, path: str) -> np.ndarray | None:
+        """The model's own value for a part of the state that follows from what is drawn.
+
+        Older saved states lack some of those, and were stepped with this.
+        """
+        group, _, field = path.partition("/")
+        linked = self.randomizer.linked if self.randomizer else ()
+        if group == "derived" or (group == "drawn" and field in linked):
+            return np.asarray(model_field(self.model, field))
+        return None
 
     def fix(self, keys: jax.Array) -> list[jax.Array]:
         """Arrays `[N, ...]` that are drawn once for each slot, and not at every reset."""

@@ -165,7 +165,8 @@ class NativePhysics:
 
         size = simulations.size if ids is None else len(ids)
         drawn = {name: shown(array) for name, array in simulations.drawn.items()}
-        self.sim = Sim(np, size, random, compiled.model, compiled.dt, drawn, read)
+        parameters = compiled.derivation.of(np, drawn)
+        self.sim = Sim(np, size, random, compiled.model, compiled.dt, parameters, read)
         if ids is None:  # live views, so that a read costs no call
             vars(self.sim).update({name: shown(array) for name, array in fields.items()})
 

@@ -116,6 +116,9 @@ class TaskSlots(Slots[TaskState]):
 
     def load(self, state: TaskState, obs: Tree) -> np.ndarray:
         require_fit(self.name, {"memory": self._memory}, {"memory": state["memory"]})
+        model, linked = self._compiled.model, self._randomizer.linked if self._randomizer else ()
+        nominal = {name: np.stack([getattr(model, name)] * self.size) for name in linked}
+        state = {**state, "drawn": nominal | state["drawn"]}
         self._simulations.load(state)
         self._changes.restore(state["changed"])
         self._memory = tree.map(lambda _, saved: saved, self._memory, state["memory"])

@@ -1,0 +1,1 @@
+"""Holds another physics engine to C MuJoCo, on the user's own model."""

@@ -1,0 +1,275 @@
+"""Another engine answers to C MuJoCo."""
+
+import copy
+import dataclasses
+import random
+import re
+import shutil
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+import pytest
+import sled
+import torch
+from jax_doubles import State
+from rail import held, rail
+
+import surefoot as sf
+from surefoot.bridge.jax_setup import import_simulator
+from surefoot.engines.agreement import comparison, verdicts
+from surefoot.engines.agreement.subject import Contacts, Subject
+from surefoot.engines.jax.under_test import Mjx
+from surefoot.envs import request
+from surefoot.tasks import trials
+
+pytestmark = pytest.mark.checks_mjx
+
+DELAY = 'delay="0.05" nsample="6"'
+PID = """<extension><plugin plugin="mujoco.pid"><instance name="pid">
+    <config key="kp" value="40"/> <config key="kd" value="10"/></instance></plugin></extension>"""
+READS_SENSORS = {"observe": lambda self, sim, memory: sim.sensordata}
+DROPPED = {
+    "motor delay": ({"actuators": f'<motor name="m" joint="x" {DELAY}/>'}, "actuator 'm'"),
+    "sensor delay": (
+        {"sensors": f'<jointvel name="v" joint="x" {DELAY}/>', **READS_SENSORS},
+        "jointvel sensor 'v'",
+    ),
+    "plugin": (
+        {"actuators": '<plugin joint="x" plugin="mujoco.pid" instance="pid"/>', "more": PID},
+        "qvel of joint 'x'.*actuator_force",
+    ),
+    "accelerometer": (
+        {"sensors": '<accelerometer site="imu"/>', **READS_SENSORS},
+        "accelerometer sensor 0 is 0 and not 9.8",
+    ),
+}
+COUSINS = {
+    "motor armature": ({"actuators": '<motor joint="x" armature="0.05"/>'}, "qvel"),
+    "early activation": (
+        {"actuators": '<general joint="x" dyntype="filter" dynprm="0.1" actearly="true"/>'},
+        "actuator_force",
+    ),
+    "disabled group": ({"more": '<option actuatorgroupdisable="0"/>'}, "actuator_force"),
+    "sampled sensor": (
+        {"sensors": '<jointpos joint="x" interval="0.03" nsample="2"/>', **READS_SENSORS},
+        "jointpos sensor",
+    ),
+    "field left at 0": (
+        {"more": '<option viscosity="1"/>', "observe": lambda self, sim, memory: sim.qfrc_fluid},
+        "qfrc_fluid of joint 'x' is 0",
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def kept(tmp_path, monkeypatch):
+    """The folder of verdicts, empty in each test."""
+    monkeypatch.setattr(verdicts, "cache_folder", lambda: tmp_path)
+    return tmp_path / "verdicts"
+
+
+@pytest.fixture
+def with_a_gpu(monkeypatch):
+    monkeypatch.setattr(request, "jax_has_gpu", lambda: True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", DROPPED)
+def test_a_dropped_feature_is_warned_of_on_jax(case):
+    options, message = DROPPED[case]
+    with pytest.warns(sf.SurefootWarning, match=f"MJX does not simulate .*Rail.*{message}"):
+        assert sf.make(rail(**options), engine="jax").engine == "jax"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [*DROPPED, *COUSINS])
+def test_auto_takes_native_and_says_why_in_one_line(case, with_a_gpu, capsys):
+    options, message = (DROPPED | COUSINS)[case]
+    assert sf.make(rail(**options)).engine == "native"
+    (line,) = (x for x in capsys.readouterr().err.splitlines() if "'native'" in x)
+    assert re.search(f"MJX does not simulate.*{message}", line)
+
+
+@pytest.mark.slow
+def test_auto_then_gives_the_right_answers(with_a_gpu):
+    def last(case, action, steps):
+        return held(sf.make(rail(**DROPPED[case][0])), action, steps)[-1, 0].tolist()
+
+    assert last("motor delay", 1, 4)[1] == 0
+    assert last("plugin", 0.5, 300)[0] == pytest.approx(0.5, abs=1e-3)
+    assert last("accelerometer", 1, 1) == pytest.approx([1, 0, 9.81])
+
+
+@pytest.mark.slow
+def test_auto_stays_on_jax_where_it_agrees_or_must_give_gradients(with_a_gpu):
+    assert sf.make(rail('<motor joint="x" nsample="6"/>')).engine == "jax"  # a record, no delay
+    with pytest.warns(sf.SurefootWarning, match="MJX does not simulate"):
+        assert sf.make(rail(**DROPPED["motor delay"][0]), requires_grad=True).engine == "jax"
+
+
+def test_auto_takes_native_for_a_model_that_mjx_refuses(with_a_gpu, capsys):
+    assert sf.make(rail(more='<option solver="PGS"/>')).engine == "native"
+    assert "cannot run this model (mjtSolver.mjSOL_PGS" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("belt", "crate", "agrees"),
+    [("", "", True), ('surfacevel="0.5 0 0 0 0 0"', "", False), ("", 'adhesion="20"', False)],
+)
+def test_other_contact_points_are_honest_and_other_contact_laws_are_not(belt, crate, agrees):
+    model = mujoco.MjModel.from_xml_string(f"""<mujoco><option iterations="1"/><worldbody>
+        <geom type="box" size="2 2 0.1" pos="0 0 -0.1" {belt}/>
+        <body pos="0 0 0.12"><freejoint/>
+        <geom type="capsule" size="0.1 0.1" euler="0 90 0" {crate}/>
+        </body></worldbody></mujoco>""")
+    assert (comparison.difference(Subject(model, Mjx(model))) is None) == agrees
+
+
+class OwnEnv:
+    """A user's env on MJX, which edits its MJX model and not the `MjModel`."""
+
+    action_size = 1
+
+    def __init__(self, **options):
+        self.mjx = import_simulator("mujoco.mjx")
+        self.mj = rail(**options).model.compile()
+        model = self.mjx.put_model(self.mj, impl="jax")
+        self._mjx_model = model.tree_replace(
+            {"body_mass": 3 * model.body_mass, "opt.timestep": jnp.asarray(0.003)}
+        )
+
+    def reset(self, key):
+        return self.state(self.mjx.make_data(self.mj, impl="jax"))
+
+    def step(self, state, action):
+        data = state.pipeline_state.replace(ctrl=action)
+        return self.state(self.mjx.step(self._mjx_model, data))
+
+    def state(self, data):
+        return State(data, data.qvel, 0.0, 0.0, {}, {})
+
+
+def drag(data):
+    return data.qfrc_fluid
+
+
+class ReadsDrag(OwnEnv):
+    def state(self, data):
+        return State(data, drag(data), 0.0, 0.0, {}, {})
+
+
+@pytest.mark.slow
+def test_an_env_is_checked_as_it_steps_and_on_what_it_reads(kept):
+    def lighter(model, keys):
+        masses = model.body_mass * jax.vmap(jax.random.uniform)(keys)[:, None]
+        axes = jax.tree.map(lambda _: None, model).tree_replace({"body_mass": 0})
+        return model.tree_replace({"body_mass": masses}), axes
+
+    viscous = '<option viscosity="1"/>'
+    for seed in (0, 1):
+        sf.make(OwnEnv(more=viscous), 3, randomize=lighter, seed=seed)
+    assert len(list(kept.iterdir())) == 1
+    with pytest.warns(sf.SurefootWarning, match="ReadsDrag.*qfrc_fluid"):
+        sf.make(ReadsDrag(more=viscous))
+    with pytest.warns(sf.SurefootWarning, match="OwnEnv.*actuator 'm'"):
+        sf.make(OwnEnv(**DROPPED["motor delay"][0]))
+
+
+class Single:
+    """C MuJoCo itself with its state in float32, on a model that `edit` may spoil."""
+
+    name, caps_contacts = "Single", False
+
+    def __init__(self, model, edit=lambda model: None, ignores_draws=False):
+        self.model, self.ignores_draws, self.steps = copy.copy(model), ignores_draws, 0
+        edit(self.model)
+
+    def version(self):
+        return "1"
+
+    def stepper(self, drawn, forces):
+        model = copy.copy(self.model)
+        trials.write(model, {} if self.ignores_draws else drawn)
+        data = mujoco.MjData(model)
+
+        def step(state):
+            self.steps += 1
+            for name, value in state.items():
+                exact = name in ("time", "history", "eq_active")
+                setattr(data, name, value if exact else value.astype(np.float32))
+            mujoco.mj_step(model, data)
+            names = (*state, "qacc", "sensordata", "xpos")
+            contacts = Contacts(*(getattr(data.contact, name).copy() for name in Contacts._fields))
+            return {name: np.array(getattr(data, name)) for name in names}, contacts
+
+        return step
+
+
+def sled_model():
+    return mujoco.MjModel.from_xml_string(sled.MJCF.format(mass=1, iterations=30))
+
+
+@pytest.mark.parametrize(
+    "field", ["body_mass", "geom_friction", "dof_damping", "dof_frictionloss", "geom_solref"]
+)
+def test_a_tenth_more_of_any_field_shows_and_rounding_does_not(field):
+    model = sled_model()
+
+    def spoil(model):
+        trials.write(model, {field: 1.1 * getattr(model, field)})
+
+    assert comparison.difference(Subject(model, Single(model))) is None
+    assert "qvel" in comparison.difference(Subject(model, Single(model, spoil)))
+
+
+def test_an_engine_must_keep_up_its_own_delay_lines_and_feel_each_draw():
+    model = rail('<motor joint="x" delay="0.5" nsample="60"/>').model.compile()
+    assert comparison.difference(Subject(model, Single(model))) is None
+    late = Single(model, lambda model: model.actuator_delay.fill(0.52))
+    assert comparison.difference(Subject(model, late))
+    draws = [{"body_mass": 2 * model.body_mass}]
+    assert comparison.difference(Subject(model, Single(model), draws=draws)) is None
+    assert comparison.difference(Subject(model, Single(model, ignores_draws=True), draws=draws))
+
+
+def test_a_verdict_is_paid_for_once_for_each_model_draw_set_of_fields_and_version(kept):
+    model = rail().model.compile()
+    subject = Subject(model, Single(model, lambda model: model.actuator_gear.fill(2)))
+
+    def pays(subject):
+        before = subject.engine.steps
+        assert "qvel" in verdicts.difference(subject, "Rail")
+        return subject.engine.steps > before
+
+    heavier = copy.copy(model)
+    heavier.body_mass *= 1.01
+    changes = {"model": heavier, "fields": {"xpos"}, "draws": [{"dof_damping": np.ones(1)}]}
+    assert pays(subject) and not pays(dataclasses.replace(subject, model=copy.copy(model)))
+    (file,) = kept.iterdir()
+    for damage in (b"", b"\xff", b"[]", b'{"digest": "other", "difference": null}'):
+        file.write_bytes(damage)
+        assert pays(subject) and not pays(subject)
+    assert all(pays(dataclasses.replace(subject, **{k: x})) for k, x in changes.items())
+    subject.engine.version = lambda: "2"
+    assert pays(subject)
+    shutil.rmtree(kept)
+    kept.touch()  # so that nothing can be written there
+    assert pays(subject) and pays(subject)
+
+
+def test_the_check_leaves_no_trace_even_where_the_model_diverges(tmp_path, capfd):
+    model = rail('<position joint="x" kp="1e16"/>').model.compile()
+    before = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+    contents = model.__getstate__()
+    assert (
+        verdicts.difference(Subject(model, Single(model), starts=[{"qpos": np.ones(1)}]), "Rail")
+        is None
+    )
+    out, err = capfd.readouterr()
+    assert "Rail is not checked, since the model diverges" in err and "WARNING" not in out + err
+    assert not list(tmp_path.iterdir()) and model.__getstate__() == contents
+    after = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+    assert after == before

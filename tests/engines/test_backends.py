@@ -163,12 +163,17 @@ def test_playground_takes_both_kinds_of_randomization_and_its_object_stays_as_it
         return env.rollout(4, lambda obs: torch.ones(2, 1)).final_obs[1::2, :, 3]
 
     with jax.checking_leaks():
-        once = speeds(sf.make(source, 2, randomize=heavier, max_episode_steps=2))
+        fixed = sf.make(source, 2, randomize=heavier, max_episode_steps=2)
+        once = speeds(fixed)
         env = sf.make(source, 2, randomize={"body_mass": sf.Scale(2, 2)}, max_episode_steps=2)
         each = speeds(env)
     assert (once[:, 0] > 1.5 * once[:, 1]).all()
     torch.testing.assert_close(once[:, 1], each[:, 1], atol=1e-4, rtol=0)
     assert env.render().std() > 5
+    for doubled in (fixed, env):
+        model, data = doubled.mujoco(1)
+        assert model.body_mass == pytest.approx(2 * nominal)
+        assert data.qvel == pytest.approx(doubled.observe()[1, 3:].numpy())
     assert (
         all(vars(source)[key] is value for key, value in before.items())
         and (source.mjx_model.body_mass == nominal).all()

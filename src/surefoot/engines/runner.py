@@ -13,6 +13,7 @@ from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import episodes
 from surefoot.engines.episodes import NUMPY, Ledger, Tick
+from surefoot.engines.mujoco_slot import MujocoSlot, Result, not_on_mujoco
 
 Saved = TypeVar("Saved")
 
@@ -71,6 +72,9 @@ class Slots(ABC, Generic[Saved]):
         """The randomized fields, `[size, ...]`."""
         return {}
 
+    def mujoco(self, slot: int) -> MujocoSlot:
+        raise not_on_mujoco(self.name)
+
     def visit(self, fn: Callable[[Any], object], ids: np.ndarray) -> list[object] | None:
         """What `fn` gives for each of these slots, if they are Gymnasium envs. See `tap`."""
         return None
@@ -95,6 +99,7 @@ class Runner(Protocol[Saved]):
     def observe(self) -> Tree: ...
     def drawn(self) -> dict[str, np.ndarray]: ...
     def render(self, slot: int) -> np.ndarray: ...
+    def on_mujoco(self, slot: int, fn: Callable[[MujocoSlot], Result]) -> Result: ...
     def call(
         self, name: str, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> list[object]: ...
@@ -173,6 +178,9 @@ class LocalRunner(Generic[Saved]):
 
     def visit(self, fn: Callable[[Any], object], mask: np.ndarray) -> list[object] | None:
         return self.slots.visit(fn, mask.nonzero()[0])
+
+    def on_mujoco(self, slot: int, fn: Callable[[MujocoSlot], Result]) -> Result:
+        return fn(self.slots.mujoco(slot))
 
     def observe(self) -> Tree:
         return self.ledger.obs

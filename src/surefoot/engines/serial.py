@@ -16,6 +16,7 @@ from surefoot.core.memory import require_memory
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos, rendering, tap
 from surefoot.engines.episodes import Tick
+from surefoot.engines.mujoco_slot import DataSlot, MujocoSlot
 from surefoot.engines.runner import Slots
 
 if TYPE_CHECKING:
@@ -202,6 +203,10 @@ class GymSlots(Slots[list[SavedEpisode]]):
         if data is not None:
             return self._camera.shoot(data.model, data)
         return rendering.gymnasium_frame(env)
+
+    def mujoco(self, slot: int) -> MujocoSlot:
+        data = mujoco_data(self._slots[slot].env)
+        return super().mujoco(slot) if data is None else DataSlot(data)
 
     def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
         self._note_lent()

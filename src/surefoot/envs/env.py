@@ -20,9 +20,12 @@ from surefoot.core.records import Act, Rollout, Step
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
+from surefoot.engines.mujoco_slot import not_on_mujoco
 from surefoot.envs import actions
 
 if TYPE_CHECKING:
+    from mujoco import MjData, MjModel
+
     from surefoot.envs.root import RootEnv
 
 PolicyFn = Callable[[Tree], Tree | Act]
@@ -82,6 +85,10 @@ class Env(ABC):
     @abstractmethod
     def render(self, slot: int = 0) -> np.ndarray:
         """A picture of one slot, as `[height, width, 3]` uint8."""
+
+    def mujoco(self, slot: int = 0) -> tuple[MjModel, MjData]:
+        """Copies of one slot's model, as randomized, and of its data, after an `mj_forward`."""
+        raise not_on_mujoco(self.name)
 
     @abstractmethod
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:

@@ -13,6 +13,7 @@ from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import table
 from surefoot.engines.episodes import NUMPY
+from surefoot.engines.mujoco_slot import MujocoSlot, Result
 from surefoot.engines.runner import Runner, RunnerState, Saved
 from surefoot.envs import actions
 from surefoot.envs.env import stack_steps
@@ -117,6 +118,9 @@ class HostEnv(RootEnv, Generic[Saved]):
 
     def _render(self, slot: int) -> np.ndarray:
         return self._runner.render(slot)
+
+    def _on_mujoco(self, slot: int, fn: Callable[[MujocoSlot], Result]) -> Result:
+        return self._runner.on_mujoco(slot, fn)
 
     def _set_attr(self, name: str, value: object) -> None:
         self._runner.set_attr(name, value)

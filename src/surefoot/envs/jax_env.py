@@ -30,9 +30,11 @@ from surefoot.core.tree import Tree
 from surefoot.engines import rendering, table
 from surefoot.engines.attributes import attribute
 from surefoot.engines.episodes import Ledger
+from surefoot.engines.jax.mujoco_slot import JaxSlot
 from surefoot.engines.jax.programs import Carry, Programs
 from surefoot.engines.jax.source import Source
-from surefoot.engines.jax.tracing import Context, Traced, Types
+from surefoot.engines.jax.tracing import SHOWN, Context, State, Traced, Types
+from surefoot.engines.mujoco_slot import MujocoSlot, Result, data_at
 from surefoot.envs import actions
 from surefoot.envs.jax_gradients import Graph, Pull
 from surefoot.envs.root import WARNINGS, RootEnv
@@ -189,23 +191,18 @@ class JaxEnv(RootEnv):
         return tree.map(lambda x: dlpack.to_torch(x, self.device), self._carry.ledger.obs)
 
     def _render(self, slot: int) -> np.ndarray:
-        import mujoco
-
         model = self._source.model
         if model is None:
             raise ConfigError(f"{self.name} has no MuJoCo model, so it cannot be drawn.")
-        data = mujoco.MjData(model)
-        for path, value in self._carry.state.items():
-            owner, _, field = path.removeprefix("inner/").rpartition("/")
-            if owner in ("data", "pipeline_state") and field in (
-                "q",
-                "qpos",
-                "mocap_pos",
-                "mocap_quat",
-            ):
-                getattr(data, "qpos" if field == "q" else field)[:] = np.asarray(value)[slot]
-        mujoco.mj_forward(model, data)
-        return self._camera.shoot(model, data)
+        return self._camera.shoot(model, data_at(model, self._on_mujoco(slot, lambda x: x.state())))
+
+    def _on_mujoco(self, slot: int, fn: Callable[[MujocoSlot], Result]) -> Result:
+        def write(state: State) -> None:
+            self._carry = self._carry._replace(state=state)
+
+        source, carry = self._source, self._carry
+        seconds = int(np.asarray(carry.ledger.ticks)[slot]) * (source.dt or 0)
+        return fn(JaxSlot(self.name, source, carry.state, self._fixed, slot, seconds, write))
 
     def _set_attr(self, name: str, value: object) -> None:
         """A number or an array becomes an argument of the step, which then compiles only once
@@ -264,6 +261,7 @@ class JaxEnv(RootEnv):
             for path, x in carry.state.items()
             if (value := self._source.nominal(path)) is not None
         }
+        nominal |= {p: np.zeros(x.shape) for p, x in carry.state.items() if p.endswith(SHOWN)}
         try:
             now = (carry.state, carry.ledger, carry.key, carry.started, self._fixed)
             saved = (

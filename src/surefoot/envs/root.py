@@ -1,7 +1,8 @@
 """What every engine's `Env` does alike: checks arguments, seeds, counts faults and saves."""
 
 from abc import abstractmethod
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,8 +14,12 @@ from surefoot.core.records import Step
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
 from surefoot.engines import table
+from surefoot.engines.mujoco_slot import MujocoSlot, Result, data_at
 from surefoot.envs import actions
 from surefoot.envs.env import Env
+
+if TYPE_CHECKING:
+    from mujoco import MjData, MjModel
 
 CHECK_EVERY = 100
 NOT_REVERTED = (
@@ -70,6 +75,10 @@ class RootEnv(Env):
     def _render(self, slot: int) -> np.ndarray: ...
 
     @abstractmethod
+    def _on_mujoco(self, slot: int, fn: Callable[[MujocoSlot], Result]) -> Result:
+        """What `fn` gives for a running slot's simulation, in whichever process that is."""
+
+    @abstractmethod
     def _set_attr(self, name: str, value: object) -> None: ...
 
     @abstractmethod
@@ -117,10 +126,11 @@ class RootEnv(Env):
         return dict(self._counts)
 
     def render(self, slot: int = 0) -> np.ndarray:
-        if not 0 <= slot < self.num_envs:
-            raise ConfigError(f"There is no slot {slot}. Choose 0 to {self.num_envs - 1}.")
-        self.observe()
-        return self._render(slot)
+        return self._render(self._running_slot(slot))
+
+    def mujoco(self, slot: int = 0) -> "tuple[MjModel, MjData]":
+        model, state = self._on_mujoco(self._running_slot(slot), lambda x: (x.model(), x.state()))
+        return model, data_at(model, state)
 
     def set_attr(self, name: str, value: Any) -> None:
         self._require_open()
@@ -197,6 +207,12 @@ class RootEnv(Env):
         if not savable:
             warn(f"The attribute {name!r} is not plain data and is not saved. Set it after a load.")
         return savable
+
+    def _running_slot(self, slot: int) -> int:
+        if slot not in range(self.num_envs):
+            raise ConfigError(f"There is no slot {slot!r}. Choose 0 to {self.num_envs - 1}.")
+        self.observe()
+        return int(slot)
 
     def _read_mask(self, given: object) -> np.ndarray:
         if given is None:

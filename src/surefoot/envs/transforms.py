@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
@@ -24,6 +24,9 @@ from surefoot.engines.episodes import select
 from surefoot.envs import actions
 from surefoot.envs.env import Env
 from surefoot.envs.root import RootEnv
+
+if TYPE_CHECKING:
+    from mujoco import MjData, MjModel
 
 
 class Transform(Env):
@@ -81,6 +84,9 @@ class Transform(Env):
 
     def render(self, slot: int = 0) -> np.ndarray:
         return self.env.render(slot)
+
+    def mujoco(self, slot: int = 0) -> "tuple[MjModel, MjData]":
+        return self.env.mujoco(slot)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         return self.env.call(name, *args, **kwargs)

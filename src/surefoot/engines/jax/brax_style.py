@@ -77,7 +77,7 @@ class BraxStyleSource(Source):
         if randomize and (self._nominal is None or not (self._once or self.model)):
             raise ConfigError("This env has no MuJoCo model in `sys` or `_mjx_model` to randomize.")
         if isinstance(randomize, Mapping):
-            self.model = self._as_simulated()
+            self.model = self._as_simulated(self._nominal)
             self.randomizer = Randomizer(randomize, self.model, self._backend, self._supported())
         self._constants = Constants(self.model)
 
@@ -149,6 +149,20 @@ class BraxStyleSource(Source):
         drawn = dict(zip(names, map(np.asarray, fixed), strict=True))
         return subjects.with_function(subject, self._nominal, self._once, drawn)
 
+    def model_with(self, fields: Mapping[str, np.ndarray], fixed: Fixed) -> Any:
+        if self._nominal is None:
+            return super().model_with(fields, fixed)
+        import mujoco
+
+        from surefoot.engines.jax import edits
+
+        held = getattr(_chain(self._with_model({}, fixed, dict(fields)))[-1], str(self._slot))
+        if not self._own_backend:
+            return edits.as_held(self.model, held)
+        model = self._as_simulated(held)
+        mujoco.mj_setConst(model, mujoco.MjData(model))
+        return model
+
     def why_no_gradient(self) -> str | None:
         if "warp" in str(getattr(self._nominal, "impl", "")).lower():
             return 'the Warp implementation has none. Use env_kwargs={"impl": "jax"}'
@@ -176,13 +190,13 @@ class BraxStyleSource(Source):
             setattr(layers[-1], str(self._slot), model)
         return layers[0]
 
-    def _as_simulated(self) -> Any:
+    def _as_simulated(self, held: Any) -> Any:
         """The `MjModel` with the values that the env steps with, which it may have edited."""
         model = copy.copy(self.model)
         for name in FIELDS:
             path, part = (self._own_backend and _BRAX_PLACES.get(name)) or (name, np.s_[:])
             with contextlib.suppress(AttributeError):  # not every implementation keeps every one
-                value = np.asarray(operator.attrgetter(path)(self._nominal))
+                value = np.asarray(operator.attrgetter(path)(held))
                 value = value.diagonal(0, 1, 2) if path == "link.inertia.i" else value
                 operator.attrgetter(name)(model)[part] = value
         return model

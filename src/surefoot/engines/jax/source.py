@@ -107,6 +107,14 @@ class Source(ABC):
             return np.asarray(model_field(self.model, field))
         return None
 
+    def model_with(self, fields: Mapping[str, np.ndarray], fixed: Fixed) -> "MjModel":
+        """A copy of `model` with the values of one slot, which has drawn and derived `fields`."""
+        from surefoot.tasks import trials
+
+        model = copy.copy(self.model)
+        trials.write(model, fields)
+        return model
+
     def fix(self, keys: jax.Array) -> list[jax.Array]:
         """Arrays `[N, ...]` that are drawn once for each slot, and not at every reset."""
         return []

@@ -26,7 +26,9 @@ Context = tuple[dict[str, jax.Array], list[jax.Array]]
 """The dynamic attributes, which all slots share, and each slot's fixed arrays."""
 
 POSE = ("/q", "/qpos", "/mocap_pos", "/mocap_quat")
-"""Kept for drawing, whether or not a step reads them."""
+SHOWN = ("/qd", "/qvel", "/ctrl", "/xfrc_applied")
+"""Both are kept for `render` and `mujoco`, whether or not a step reads them. Older saved states
+hold one of `SHOWN` only if a step does."""
 
 
 class Traced:
@@ -55,7 +57,7 @@ class Traced:
         if jax.tree.map(jnp.shape, step.result[1].obs) != jax.tree.map(jnp.shape, self.observation):
             raise SimulatorError("The env's reset and step give observations of different shapes.")
 
-        pose = {p for p in self._types if p.endswith(POSE) or p.startswith("drawn/")}
+        pose = {p for p in self._types if p.endswith(POSE + SHOWN) or p.startswith("drawn/")}
         kept = _read_by(step, pose, _flags(step.result[1], True))
         unused = _flags(step.result[1], False)
         learning = _read_by(step, set(), unused._replace(obs=_flags(unused.obs, True), reward=True))

@@ -142,6 +142,22 @@ def _persistent(compiled: CompiledTask) -> bool:
     return bool(compiled.fields & FORCES or compiled.model.nplugin)
 
 
+class NativeSlot:
+    """The `MujocoSlot` of one simulation of a batch."""
+
+    def __init__(self, batch: Batch, slot: int) -> None:
+        self._batch, self._slot = batch, slot
+
+    def model(self) -> mujoco.MjModel:
+        return self._batch.get_model(self._slot)
+
+    def state(self) -> np.ndarray:
+        return self._batch.state[self._slot].copy()
+
+    def kick(self, change: np.ndarray) -> None:
+        self._batch.bind("qvel")[self._slot] += change
+
+
 class NativePhysics:
     """The `Physics` of the simulations `ids`, or of all of them."""
 

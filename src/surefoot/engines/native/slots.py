@@ -13,7 +13,7 @@ from surefoot.core.memory import require_memory
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos, rendering
 from surefoot.engines.episodes import Tick
-from surefoot.engines.native.physics import NativePhysics, PhysicsState, Simulations
+from surefoot.engines.native.physics import NativePhysics, NativeSlot, PhysicsState, Simulations
 from surefoot.engines.runner import Slots, require_fit
 from surefoot.tasks.compiled import CompiledTask
 from surefoot.tasks.randomizer import Randomizer
@@ -80,6 +80,9 @@ class TaskSlots(Slots[TaskState]):
 
     def render(self, slot: int) -> np.ndarray:
         return self._camera.shoot(self._compiled.model, self._simulations.posed(slot))
+
+    def mujoco(self, slot: int) -> NativeSlot:
+        return NativeSlot(self._simulations.batch, slot)
 
     def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
         value = attributes.attribute(self._task, name)

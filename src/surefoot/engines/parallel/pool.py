@@ -27,6 +27,7 @@ from surefoot.core.memory import require_memory
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos
+from surefoot.engines.mujoco_slot import MujocoSlot, Result
 from surefoot.engines.parallel import transport
 from surefoot.engines.parallel import worker as program
 from surefoot.engines.runner import RunnerState
@@ -173,9 +174,10 @@ class WorkerPool:
         return {}
 
     def render(self, slot: int) -> np.ndarray:
-        worker = next(worker for worker in self._workers if slot in worker.slots)
-        message = pickle.dumps(("render", (slot - worker.slots.start,)))
-        return self._exchange([message], [worker], grace=_START_SECONDS)[0]
+        return self._ask_about(slot, "render")
+
+    def on_mujoco(self, slot: int, fn: Callable[[MujocoSlot], Result]) -> Result:
+        return self._ask_about(slot, "on_mujoco", fn)
 
     def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
         return [x for results in self._ask("call", lambda _: (name, args, kwargs)) for x in results]
@@ -222,6 +224,11 @@ class WorkerPool:
         return self._exchange(
             [_pickled((method, args(w.rows))) for w in self._workers], grace=grace
         )
+
+    def _ask_about(self, slot: int, method: str, *args: object) -> Any:
+        worker = next(worker for worker in self._workers if slot in worker.slots)
+        message = _pickled((method, (slot - worker.slots.start, *args)))
+        return self._exchange([message], [worker], grace=_START_SECONDS)[0]
 
     def _exchange(
         self, messages: Sequence[bytes], workers: Sequence[_Worker] | None = None, grace: float = 0

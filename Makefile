@@ -3,7 +3,7 @@ DEVICE ?= cpu
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test quick setup bench
+.PHONY: demo test quick setup browser bench
 
 # Train HalfCheetah-v5 with PPO into a new folder under runs/.
 demo: .venv/.core
@@ -16,12 +16,20 @@ test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # All but mypy and the tests marked slow.
-quick: setup
+quick: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
 
-setup: .venv/.dev
+setup: .venv/.dev browser
+
+# The viewer's test opens its page in Chromium.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive
+browser:
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || { \
+		$(AS_ROOT) apt-get update -qq && \
+		$(AS_ROOT) apt-get install -y -qq --no-install-recommends chromium; \
+	} || { echo "The tests need Chromium. Install it, and put chromium on the PATH."; exit 1; }
 
 # `make bench ONLY="p1 p2"` runs some workloads; `make bench DEVICE=cuda` picks the device.
 bench: .venv/.bench

@@ -35,6 +35,7 @@ _EXPORTS = {
     "core.tree": "Tree",
     "deploy.export": "export",
     "deploy.video": "record_video",
+    "deploy.viewer.play": "play",
     "engines.simulator": "Simulator",
     "envs.env": "Env",
     "envs.make": "make",

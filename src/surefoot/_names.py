@@ -29,6 +29,7 @@ from surefoot.core.spaces import space_nbytes
 from surefoot.core.tree import Tree
 from surefoot.deploy.export import export
 from surefoot.deploy.video import record_video
+from surefoot.deploy.viewer.play import play
 from surefoot.engines.simulator import Simulator
 from surefoot.envs.env import Env
 from surefoot.envs.make import make
@@ -95,6 +96,7 @@ __all__ = [
     "load",
     "make",
     "nn",
+    "play",
     "plot",
     "read_setting",
     "record_video",

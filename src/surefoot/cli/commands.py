@@ -7,24 +7,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from surefoot.agents.agent import Agent, state_of
 from surefoot.agents.evaluation import evaluate
 from surefoot.algorithms import SHIPPED
-from surefoot.checkpoints import file as checkpoint
 from surefoot.cli.doctor import doctor
 from surefoot.cli.flags import SETTING, read_env_kwargs
+from surefoot.cli.opening import env_to_play, open_policy, settings_in
+from surefoot.cli.play import play_run
 from surefoot.core import ranks
-from surefoot.core.errors import CheckpointError, ConfigError, notify, warn
+from surefoot.core.errors import ConfigError, notify
 from surefoot.core.files import as_path
 from surefoot.core.settings import whole_number
 from surefoot.deploy.export import export
 from surefoot.deploy.video import record_video
-from surefoot.envs import catalog, description
-from surefoot.envs.env import Env
+from surefoot.envs import catalog
 from surefoot.runs import experiment, folder, plots, tables
-from surefoot.runs.imports import import_module
 from surefoot.runs.launch import launch
-from surefoot.runs.loading import LATEST, load
 from surefoot.runs.progress import printable
 from surefoot.runs.studies import comparison
 from surefoot.runs.studies.seeds import read_seeds, train_seeds
@@ -52,7 +49,7 @@ def train(
 
 
 def resume(run: str, save_every: Any = 60, quiet: bool = False, **flags: Any) -> None:
-    _train_one(experiment.merge(_settings_in(as_path(run)), flags), run, save_every, quiet)
+    _train_one(experiment.merge(settings_in(as_path(run)), flags), run, save_every, quiet)
 
 
 def tune(space: str, out: str | None = None, quiet: bool = False, **flags: Any) -> None:
@@ -89,13 +86,6 @@ def _read_settings(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any
     return experiment.merge(stored, given), given
 
 
-def _settings_in(run: Path) -> dict[str, Any]:
-    lacking = [key for key in ("algorithm", "task") if key not in folder.read_settings(run)]
-    if lacking:
-        raise ConfigError(f"{run / folder.CONFIG} has no {lacking[0]}. Put that line back.")
-    return experiment.read_config(run / folder.CONFIG)
-
-
 def evaluate_run(
     episodes: Any,
     json: bool,
@@ -107,10 +97,8 @@ def evaluate_run(
     **which: Any,
 ) -> None:
     episodes = whole_number("episodes", episodes, 1)
-    agent, run = _open(**which)
-    if randomize is False or (randomize and run.get("randomize") in (None, False, "none")):
-        run["randomize"] = randomize
-    with _env_to_play(run, min(episodes, 64), engine, env_kwargs) as env:
+    agent, run = open_policy(**which)
+    with env_to_play(run, min(episodes, 64), engine, env_kwargs, randomize) as env:
         result = evaluate(agent, env, episodes, seed=seed, deterministic=not stochastic)
     if json:
         print(json_format.dumps({"mean": result.mean, "std": result.std, **vars(result)}))
@@ -136,13 +124,13 @@ def video(
     env_kwargs: list[str],
     **filming: Any,
 ) -> None:
-    agent, settings = _open(run, best, imports)
-    with _env_to_play(settings, 1, engine, env_kwargs) as env:
+    agent, settings = open_policy(run, best, imports)
+    with env_to_play(settings, 1, engine, env_kwargs) as env:
         print(f"Saved {record_video(agent, env, out or _beside(run, 'video.mp4'), **filming)}")
 
 
 def export_run(run: str, best: bool, imports: list[str], out: str | None) -> None:
-    print(f"Saved {export(_open(run, best, imports)[0], out or _beside(run, 'policy.onnx'))}")
+    print(f"Saved {export(open_policy(run, best, imports)[0], out or _beside(run, 'policy.onnx'))}")
 
 
 def plot(runs: list[str], out: str, metric: str | list[str], x: str) -> None:
@@ -165,45 +153,6 @@ def list_tasks(pattern: str) -> None:
         notify(f"not listed, as they cannot start here: {names[0]}{more}. {lacks.rstrip('.')}.")
 
 
-def _open(
-    run: str, best: bool, imports: list[str], device: str = "cpu"
-) -> tuple[Agent, dict[str, Any]]:
-    """The agent of a run folder or a checkpoint, and the settings of its env."""
-    for module in imports:
-        import_module(module)
-    path = as_path(run)
-    if path.is_dir():
-        stored = _settings_in(path)
-        settings = experiment.resolve(stored)  # also imports a user's own algorithm
-        file = path / (folder.BEST if best else LATEST)
-        agent = load(file, device=device)
-        try:
-            folder.check_own(file, checkpoint.read(file), stored)
-        except CheckpointError as error:
-            warn(str(error))
-        return agent, settings
-    agent = load(path, device=device)
-    saved = state_of(agent).training_env.describe()
-    settings = {
-        **saved["arguments"],
-        "task": saved["name"],
-        "made_in_python": not description.can_rebuild(saved),
-    }
-    return agent, {**settings, "env_seed": None, "device": "cpu"}
-
-
-def _env_to_play(run: dict[str, Any], num_envs: int, engine: str | None, options: list[str]) -> Env:
-    return experiment.build_env(
-        run,
-        num_envs=num_envs,
-        engine=engine or run.get("engine", "auto"),
-        device="cpu",
-        requires_grad=False,
-        workers=None,
-        env_kwargs=run.get("env_kwargs", {}) | read_env_kwargs(options, run),
-    )
-
-
 def _beside(run: str, name: str) -> Path:
     path = as_path(run)
     return path / name if path.is_dir() else path.with_name(name)
@@ -215,6 +164,7 @@ COMMANDS: dict[str, Callable[..., int | None]] = {
     "tune": tune,
     "compare": compare,
     "eval": evaluate_run,
+    "play": play_run,
     "video": video,
     "export": export_run,
     "doctor": doctor,

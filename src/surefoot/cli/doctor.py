@@ -17,6 +17,7 @@ _EXTRAS = {
     "jax": ("jax", "brax", "mujoco-mjx"),
     "playground": ("playground",),
     "robotics": ("gymnasium-robotics",),
+    "play": ("viser",),
     "video": ("imageio-ffmpeg",),
     "tensorboard": ("tensorboard",),
     "onnx": ("onnx", "onnxscript"),

@@ -96,22 +96,28 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     evaluate = of_a_policy("eval", "Score a trained policy.")
     evaluate.add_argument("--episodes", default=10, metavar="N", help="how many to play (10)")
     evaluate.add_argument("--json", action="store_true", help="print all the results as JSON")
-    evaluate.add_argument(
-        "--randomize",
-        action=argparse.BooleanOptionalAction,
-        help="domain randomization; by default as in training",
-    )
     evaluate.add_argument("--stochastic", action="store_true", help="sample the actions")
     evaluate.add_argument("--device", default="cpu", metavar="D", help="cpu, cuda, mps or auto")
+    play = of_a_policy("play", "Watch and steer a policy in a browser, even while it trains.")
+    play.add_argument("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
+    play.add_argument("--port", default=8080, metavar="N", help="0 for any that is free (8080)")
+    play.add_argument("--engine", default="auto", metavar="E", help="by default the best for a CPU")
+    for sub in (evaluate, play):
+        sub.add_argument(
+            "--randomize",
+            action=argparse.BooleanOptionalAction,
+            help="domain randomization; by default as in training",
+        )
     video = of_a_policy("video", "Film a trained policy.")
     video.add_argument("--out", metavar="FILE", help="an .mp4 or a .gif (video.mp4 in the run)")
     video.add_argument("--episodes", default=1, metavar="N", help="how many to film (1)")
     video.add_argument("--max-steps", metavar="N", help="stop after this many steps")
     video.add_argument("--fps", default=30, metavar="N", help="the most frames a second (30)")
     video.add_argument("--width", metavar="PIXELS", help="scale the picture")
-    for sub in (evaluate, video):
+    for sub in (evaluate, play, video):
         env_kwargs(sub, default=[], help="simulator options to change")
         sub.add_argument("--seed", default=0, metavar="S", help="seeds the episodes (0)")
+    for sub in (evaluate, video):
         sub.add_argument("--engine", metavar="E", help="by default the one that it trained on")
 
     export = of_a_policy("export", "Write a policy as ONNX or a torch.export program.")

@@ -1,0 +1,1 @@
+"""A policy live in a browser. Only `page`, `panel`, `scene` and `shapes` need the `play` extra."""

@@ -1,0 +1,195 @@
+"""`Player`: a policy at work in the first slot of an env, and what a spectator can do to it."""
+
+import collections
+import math
+from typing import NamedTuple
+
+import mujoco
+import numpy as np
+import torch
+
+from surefoot.agents.agent import Agent, AnyAgent
+from surefoot.agents.evaluation import as_policy
+from surefoot.bridge import host
+from surefoot.core.errors import ConfigError
+from surefoot.core.records import Step
+from surefoot.core.tree import Tree
+from surefoot.envs.env import Env, PolicyFn
+
+Command = tuple[float, ...] | None
+"""(forward, sideways, yaw), or None for the task's own random commands."""
+
+TOTAL = "total"
+_POINT_SECONDS, _POINTS = 0.1, 100
+_FREE, _SLIDE = mujoco.mjtJoint.mjJNT_FREE.value, mujoco.mjtJoint.mjJNT_SLIDE.value
+
+
+class Actor:
+    """All that the viewer asks of an agent or a policy."""
+
+    def __init__(self, agent_or_policy: AnyAgent | PolicyFn, env: Env) -> None:
+        self._policy = as_policy(agent_or_policy, env, deterministic=True)[0]
+        self.steps = agent_or_policy.steps if isinstance(agent_or_policy, Agent) else None
+        """How long it has trained."""
+        owner = self._policy if isinstance(agent_or_policy, Agent) else agent_or_policy
+        self._reset = getattr(owner, "reset", None)
+
+    def __call__(self, obs: Tree) -> Tree:
+        with torch.no_grad():
+            return self._policy(obs)
+
+    def reset(self, mask: torch.Tensor) -> None:
+        """These slots begin an episode, so a policy with a memory must forget."""
+        if self._reset is not None:
+            self._reset(mask)
+
+
+class Ending(NamedTuple):
+    total: float
+    seconds: float
+    how: str
+
+
+class Rewards:
+    """The reward and its terms over the last ten seconds, as means over tenths of a second."""
+
+    def __init__(self) -> None:
+        self.names = [TOTAL]
+        self._points = collections.deque[tuple[float, dict[str, float]]](maxlen=_POINTS)
+        self._sums = collections.defaultdict[str, float](float)
+        self._count, self._clock, self._began = 0, 0.0, 0.0
+
+    def add(self, step: Step, seconds: float) -> None:
+        terms = {name: x for name, x in step.info.items() if name[:7] in ("reward/", "reward_")}
+        for name, values in {TOTAL: step.reward, **terms}.items():
+            if values[0].numel() == 1 and math.isfinite(value := float(values[0].detach())):
+                self._sums[name] += value
+        self.names += [name for name in self._sums if name not in self.names]
+        self._count, self._clock = self._count + 1, self._clock + seconds
+        if self._clock - self._began > _POINT_SECONDS - 1e-9:
+            self._points.append((self._clock, {k: x / self._count for k, x in self._sums.items()}))
+            self._sums.clear()
+            self._count, self._began = 0, self._clock
+
+    def columns(self) -> tuple[np.ndarray, ...]:
+        """The times, and then the values of each of `names`."""
+        times = np.array([time for time, _ in self._points])
+        return times, *(np.array([x.get(name, 0) for _, x in self._points]) for name in self.names)
+
+
+class Player:
+    """`model` and `data` are copies of the slot's, which follow it."""
+
+    def __init__(self, agent_or_policy: AnyAgent | PolicyFn, env: Env, seed: int | None) -> None:
+        self.env, self.actor = env, Actor(agent_or_policy, env)
+        self.dt = env.dt or 0.02
+        """The simulated seconds that the last step took."""
+        self.rewards = Rewards()
+        self.ending: Ending | None = None
+        self.pushed: float | None = None
+        """The speed that the last push gave to the robot's centre of mass."""
+        self.reset(seed)
+        self.command_range = _command_range(env)
+        self.command: Command = None
+        if self.command_range is not None and (given := env.call("command")[0]) is not None:
+            self.command = tuple(map(float, given))
+
+    def reset(self, seed: int | None = None) -> None:
+        self.env.reset(seed)
+        self._forget()
+        self._begin()
+
+    def take(self, agent_or_policy: AnyAgent | PolicyFn) -> None:
+        """Go on with the episode under another policy."""
+        self.actor = Actor(agent_or_policy, self.env)
+        self._forget()
+
+    def step(self) -> None:
+        step = self.env.step(self.actor(self.env.observe()))
+        if step.done.any():
+            self.actor.reset(step.done)
+        self.total = float(step.info["episode_return"][0])
+        if step.done[0]:
+            how = "terminated" if step.terminated[0] else "truncated"
+            how = "diverged" if step.info["diverged"][0] else how
+            self.ending = Ending(self.total, self.seconds + self.dt, how)
+            self._begin()
+        else:
+            before = self.data.time
+            self._follow()
+            # A Gymnasium env's `dt` comes from its frame rate, which need not be that of its steps.
+            self.dt = self.data.time - before if self.data.time > before else self.dt
+            self.seconds += self.dt
+        self.rewards.add(step, self.dt)
+
+    def steer(self, command: Command) -> None:
+        if command != self.command:
+            self.command = command
+            # As an array, which the `jax` engine takes without compiling again.
+            self.env.set_attr("command", None if command is None else np.array(command))
+
+    def push(self, forward: float, sideways: float) -> None:
+        """Strike every part of the robot so that, if it is free, its velocity changes by this."""
+        model, data = self.model, self.data
+        jacobian, change = self._jacobian(), np.zeros((1, model.nv))
+        impulse = model.body_subtreemass[self.trunk] * self._heading() @ [forward, sideways, 0]
+        mujoco.mj_solveM(model, data, change, (impulse @ jacobian)[None])
+        self.env._root._on_mujoco(0, lambda slot: slot.kick(change[0]))
+        self.pushed = float(np.linalg.norm(jacobian @ change[0]))
+        self._follow()
+
+    def velocity(self) -> np.ndarray:
+        """The robot's, in the terms of a command."""
+        forward, sideways, _ = self._heading().T @ self._jacobian() @ self.data.qvel
+        return np.array([forward, sideways, self.data.cvel[self.trunk, 2]])
+
+    def roams(self) -> bool:
+        """Whether the robot can travel, so that a camera must follow it."""
+        model = self.model
+        kinds, own = model.jnt_type, model.body_rootid[model.jnt_bodyid] == self.trunk
+        return bool((own & ((kinds == _FREE) | (kinds == _SLIDE) & (model.jnt_limited == 0))).any())
+
+    def _forget(self) -> None:
+        self.actor.reset(torch.ones(self.env.num_envs, dtype=torch.bool, device=self.env.device))
+
+    def _begin(self) -> None:
+        self.model, self.data = self.env.mujoco()
+        self.trunk = _trunk(self.model)
+        self.total = self.seconds = 0.0
+
+    def _follow(self) -> None:
+        """`env.mujoco` would copy the model's meshes at every step."""
+        state = self.env._root._on_mujoco(0, lambda slot: slot.state())
+        mujoco.mj_setState(self.model, self.data, state, mujoco.mjtState.mjSTATE_INTEGRATION)
+        mujoco.mj_forward(self.model, self.data)
+
+    def _jacobian(self) -> np.ndarray:
+        """Of the robot's centre of mass."""
+        jacobian = np.zeros((3, self.model.nv))
+        mujoco.mj_jacSubtreeCom(self.model, self.data, jacobian, self.trunk)
+        return jacobian
+
+    def _heading(self) -> np.ndarray:
+        """The rotation about the vertical to where a free trunk faces."""
+        if not (self.model.jnt_type[self.model.jnt_bodyid == self.trunk] == _FREE).any():
+            return np.eye(3)
+        x, y, _ = self.data.xmat[self.trunk, ::3]
+        cos, sin = np.cos(yaw := np.arctan2(y, x)), np.sin(yaw)
+        return np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]])
+
+
+def _trunk(model: mujoco.MjModel) -> int:
+    """The root of what the motors move, else of the first thing that can move."""
+    driven = model.actuator_trnid[model.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT.value, 0]
+    bodies = model.jnt_bodyid[driven] if len(driven) else model.jnt_bodyid
+    return int(model.body_rootid[bodies[0]]) if len(bodies) else 0
+
+
+def _command_range(env: Env) -> np.ndarray | None:
+    """The lows and highs, `[2, 3]`, if the task takes commands."""
+    try:
+        given = env.call("command_range")[0]
+        env.call("command")
+    except ConfigError:
+        return None
+    return host.to_host(given).astype(float) if np.shape(given) == (2, 3) else None

@@ -1,0 +1,179 @@
+"""The viewer's parts, with no browser. `tests/cli/test_play.py` opens the page."""
+
+import socket
+import sys
+
+import mujoco
+import numpy as np
+import pytest
+import torch
+import trimesh
+from helpers import zeros
+from puck import ODD_TERM, Puck
+from rail import rail
+
+import surefoot as sf
+from surefoot.deploy.viewer import page
+from surefoot.deploy.viewer.pace import Pace
+from surefoot.deploy.viewer.player import Player
+from surefoot.deploy.viewer.scene import Scene
+
+SHAPES = """
+<asset>
+  <mesh name="unused" vertex="0 0 0  1 0 0  0 1 0  0 0 1"/>
+  <mesh name="wedge" vertex="0 0 0  .3 0 0  0 .2 0  0 0 .4"/>
+  <hfield name="flat" nrow="2" ncol="2" size="1 1 1 1"/>
+  <hfield name="hill" nrow="2" ncol="3" size=".4 .2 .3 .1" elevation="0 1 0 0 .2 .7"/>
+</asset>
+<worldbody>
+  <geom type="hfield" hfield="hill" pos="0 1 0"/>
+  <geom type="plane" size=".2 .3 1" pos="0 2 0" euler="0 30 0"/>
+  <body pos="0 0 1" euler="20 30 40">
+    <joint type="slide"/>
+    <geom type="mesh" mesh="wedge" pos="0 3 0"/> <geom size=".2" pos="0 4 0"/>
+    <geom type="box" size=".1 .2 .3" pos="0 5 0"/> <geom type="capsule" size=".1 .3" pos="0 6 0"/>
+    <geom type="cylinder" size=".1 .3" pos="0 7 0"/>
+    <geom type="ellipsoid" size=".1 .2 .3" pos="0 8 0"/> <geom size=".1" group="3" pos="0 9 0"/>
+  </body>
+</worldbody>
+"""
+
+
+def player_of(source, **options):
+    env = sf.make(source, **options)
+    return Player(lambda obs: zeros(env), env, 0)
+
+
+def run(player, steps):
+    for _ in range(steps):
+        player.step()
+
+
+@pytest.fixture(scope="module")
+def server():
+    with page.serving("localhost", 0) as server:
+        yield server
+
+
+def test_a_push_and_the_velocity_are_in_the_frame_that_the_robot_faces():
+    player = player_of(Puck(yaw=90), randomize=True)
+    player.push(1.5, 0)
+    run(player, 2)
+    assert player.env.observe()[0, :3].tolist() == pytest.approx([0, 1.5, 0], abs=1e-6)
+    assert [*player.velocity(), player.pushed] == pytest.approx([1.5, 0, 0, 1.5], abs=1e-6)
+
+
+def test_a_push_moves_a_jointed_robot_as_a_whole_and_only_as_it_can_move():
+    player = player_of("HalfCheetah-v5", engine="serial")
+    before = player.data.qvel.copy()
+    player.push(2, 1)
+    assert player.env.mujoco()[1].qvel - before == pytest.approx([2] + 8 * [0], abs=1e-9)
+    assert player.pushed == pytest.approx(2) and player.roams() and player.command_range is None
+    run(player, 2)
+    assert player.rewards.names == ["total", "reward_forward", "reward_ctrl"]
+    assert not player_of("InvertedPendulum-v5").roams()
+
+
+def test_commands_reach_the_task_and_its_reward_terms_are_kept_for_ten_seconds():
+    player = player_of(Puck(command=(0.5, 0, 0)))
+    assert player.command == (0.5, 0, 0)
+    player.steer((1.5, -0.25, 0))
+    run(player, 550)
+    assert player.velocity() == pytest.approx([1.5, -0.25, 0])
+    assert player.rewards.names == ["total", "reward/speed", f"reward/{ODD_TERM}"]
+    times, *terms = player.rewards.columns()
+    assert [times[0], times[-1], player.seconds] == pytest.approx([1.1, 11, 11])
+    assert [term[-1] for term in terms] == pytest.approx([2.5, 1.5, 1])
+    player.steer(None)
+    assert player.env.call("command") == [None]
+
+
+def test_a_policy_with_a_memory_is_reset_as_each_episode_begins():
+    class Counting:
+        seen, count = [], None
+
+        def __call__(self, obs):
+            self.count += 1
+            self.seen.append(self.count.item())
+            return torch.zeros(1, 1)
+
+        def reset(self, mask):
+            assert mask.tolist() == [True]
+            self.count = torch.zeros(1)
+
+    player = Player(Counting(), sf.make(Puck(steps=3)), 0)
+    run(player, 4)
+    assert player.ending == (3, pytest.approx(0.06), "truncated")
+    player.reset()
+    run(player, 1)
+    player.take(Counting())
+    run(player, 1)
+    assert Counting.seen == [1, 2, 3, 1, 1, 1] and player.seconds == pytest.approx(0.04)
+
+
+def test_the_pace_is_real_time_and_a_hold_up_is_not_made_up_for():
+    pace, now = Pace(), 0.0
+    for _ in range(100):
+        now += 0.005
+        now += pace.wait(now, 0.02)
+    assert now == pytest.approx(2.005) and pace.share == pytest.approx(1)
+    assert [pace.wait(now + 60, 0.02) > 1e-9 for _ in range(8)] == 6 * [False] + 2 * [True]
+    assert not any(pace.wait(100 + 0.08 * step, 0.02) for step in range(50))
+    assert pace.share == pytest.approx(0.25)
+
+
+def test_every_kind_of_geom_is_drawn_where_mujoco_has_it(server):
+    player = player_of(rail(more=SHAPES))
+    player.push(0.1, 0)
+    run(player, 10)
+    scene, model, data = Scene(server, player), player.model, player.data
+    scene.draw(follow=True)
+    assert scene._world.position == pytest.approx(-data.body("cart").xpos)
+    listed = scene._geoms[: len(scene._nodes)]
+    nodes = {x.objid: scene._nodes[i] for i, x in enumerate(listed) if x.objtype == 5}
+    assert sorted(nodes) == np.flatnonzero(model.geom_group < 3).tolist()
+    for geom, (_, frame, meshes) in nodes.items():
+        turn = trimesh.transformations.quaternion_matrix(frame.wxyz)[:3, :3]
+        for mesh in meshes:
+            drawn = trimesh.Trimesh(
+                mesh.vertices * mesh.scale @ turn.T + frame.position, mesh.faces
+            )
+            for middle, outward in zip(drawn.triangles_center, drawn.face_normals, strict=True):
+                hit = np.zeros(1, np.int32)
+                start = middle + 0.02 * outward
+                gap = mujoco.mj_ray(model, data, start, -outward, None, True, -1, hit)
+                assert (hit[0], gap) == (geom, pytest.approx(0.02, abs=0.003))
+
+
+def test_a_port_that_is_taken_and_a_host_that_is_not_ours_are_refused(server):
+    assert server.get_host() == "127.0.0.1"
+    env, taken = sf.make(Puck()), server.get_port()
+    with pytest.raises(sf.ConfigError, match=f"Port {taken} is taken.*--port 0"):
+        sf.play(lambda obs: zeros(env), env, port=taken)
+    with pytest.raises(sf.ConfigError, match="at most 65535"):
+        sf.play(lambda obs: zeros(env), env, port=65536)
+    with pytest.raises(sf.ConfigError, match="an address of this machine"):
+        sf.play(lambda obs: zeros(env), env, host="no..host")
+
+
+def test_no_page_can_open_a_tunnel(server, monkeypatch):
+    monkeypatch.setattr("viser._viser.ViserTunnel", lambda *_: pytest.fail("it opened one"))
+    assert server.request_share_url() is None
+
+
+def test_the_port_is_free_again_after_ctrl_c(capsys):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    env = sf.make(Puck())
+    sf.play(lambda obs: zeros(env), env, port=0, newer=interrupt)
+    (line,) = capsys.readouterr().out.splitlines()
+    socket.create_server(("127.0.0.1", int(line.split()[3].rpartition(":")[2]))).close()
+
+
+def test_without_viser_or_mujoco_the_error_names_the_cure(monkeypatch):
+    with pytest.raises(sf.ConfigError, match=r"CartPole-v1 has no MuJoCo model.*surefoot video"):
+        sf.play(lambda obs: 0, sf.make("CartPole-v1"))
+    monkeypatch.setitem(sys.modules, "viser", None)
+    with pytest.raises(sf.DependencyError, match=r'pip install "\.\[play\]"'):
+        sf.play(lambda obs: 0, sf.make(Puck()))

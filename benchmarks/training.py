@@ -57,7 +57,7 @@ def sac_products(steps: int, device: str) -> Work:
 
     agent = _filled("SAC", device, compile=False)
     products = (torch.ops.aten.bmm.default, torch.ops.aten.mm.default)
-    graph = make_fx(lambda: agent._minimize(True))().graph
+    graph = make_fx(lambda: agent._minimize(True, True))().graph
     operands = [
         [
             torch.empty_strided(x.shape, x.stride(), device=device).fill_(0.1)
@@ -84,7 +84,7 @@ def updates(name: str, steps: int, device: str) -> Work:
 
     def work() -> float:
         for _ in range(steps):
-            result = agent._update(True)
+            result = agent._update(True, True)
         result["q"].item()
         return steps
 

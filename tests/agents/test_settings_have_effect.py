@@ -1,11 +1,13 @@
 """What an agent accepts has an effect, or is warned of."""
 
+import copy
 import dataclasses
 import threading
 
 import pytest
 import torch
 from helpers import assert_same, weights
+from rail import rail
 from small_agents import ON_ANY_ENGINE, small
 from torch import nn
 
@@ -21,6 +23,7 @@ class Settings(sf.AgentConfig):
     bonus: float = 0.0
     late: float = 0.0
     in_init: float = 0.0
+    left_alone: tuple[int, ...] = dataclasses.field(default_factory=tuple)
 
 
 class Plain(sf.Agent[Settings]):
@@ -75,6 +78,104 @@ def test_a_replaced_config_is_warned_of_where_it_was_read_only_once():
     with pytest.warns(sf.SurefootWarning, match="max_grad_norm=0.1 since") as caught:
         agent.learn(32)
     assert len(caught) == 1
+
+
+def test_saving_a_config_that_the_agent_was_not_built_with_is_warned_of():
+    agent = small("PPO", pendulums()).learn(32)
+    agent.config = dataclasses.replace(agent.config, activation="relu", learning_rate=0.1)
+    with pytest.warns(sf.SurefootWarning, match="built with activation='tanh'") as caught:
+        agent.save("agent")
+    assert len(caught) == 1
+
+
+def test_a_setting_that_is_put_on_the_agent_itself_is_warned_of():
+    agent = small("PPO", pendulums()).learn(32)
+    agent.gamma, agent.note = 0.5, "mine"
+    with pytest.warns(sf.SurefootWarning, match=r"agent\.gamma is no setting") as caught:
+        agent.learn(32)
+    assert len(caught) == 1
+
+
+def test_a_default_that_dataclass_does_not_see_is_warned_of():
+    class Undecorated(sf.PPOConfig):
+        gamma: float = 0.5
+
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Unannotated(sf.PPOConfig):
+        gamma = 0.5
+
+    for cls in (Undecorated, Unannotated):
+        with pytest.warns(sf.SurefootWarning, match=f"gamma in the body of {cls.__name__}"):
+            sf.PPO(pendulums(), cls())
+
+
+def test_actions_of_size_0_are_refused():
+    with pytest.warns(sf.SurefootWarning, match="size 0"):
+        env = sf.make(rail(actuators=""), engine="native")
+    with pytest.raises(sf.ConfigError, match=r"size 0.*actuators"):
+        sf.PPO(env)
+
+
+def test_one_slot_cannot_be_staggered():
+    with pytest.warns(sf.SurefootWarning, match="stagger_steps=9.*no effect"):
+        small("PPO", sf.make("Pendulum-v1"), stagger_steps=9).learn(8)
+
+
+class Quiet(sf.Agent):
+    """Learns from a copy of the actor's network, and returns `metrics`."""
+
+    metrics = property(lambda self: {})
+
+    def build(self, networks):
+        self.policy = copy.deepcopy(networks.get("actor", nn.Linear(3, 1)))
+        self.optimizer = sf.nn.Adam(self.policy.parameters(), 0.1)
+
+    def iterate(self):
+        self.optimizer.minimize(self.policy(self.collect(1).obs).sum())
+        return self.metrics
+
+
+def test_an_algorithm_that_returns_no_metrics_is_warned_too():
+    with pytest.warns(sf.SurefootWarning, match="learning_rate=0.5.*no effect"):
+        Quiet(pendulums(), sf.AgentConfig(learning_rate=0.5)).learn(8)
+
+
+def test_a_network_that_is_left_unused_is_warned_of():
+    with pytest.warns(sf.SurefootWarning, match="'critic' has no effect") as caught:
+        Quiet(pendulums(), networks={"actor": nn.Linear(3, 1), "critic": nn.Linear(3, 1)})
+    assert len(caught) == 1
+
+
+def test_an_evaluation_mode_that_build_sets_is_warned_of():
+    class WithTarget(Quiet):
+        def build(self, networks):
+            super().build(networks)
+            self.target, self.plain = nn.BatchNorm1d(3).eval(), nn.Linear(3, 1).eval()
+
+    with pytest.warns(sf.SurefootWarning, match=r"eval\(\) on self\.target") as caught:
+        WithTarget(pendulums())
+    assert len(caught) == 1
+
+
+def test_a_metric_that_would_be_lost_is_named(monkeypatch):
+    monkeypatch.setattr(Quiet, "metrics", {"diverged": 1.0})
+    with pytest.warns(sf.SurefootWarning, match="returns 'diverged'"):
+        Quiet(pendulums()).learn(4)
+    for metrics, message in [({"loss": {"a": 1}}, "'loss' must be a number"), (None, "a dict")]:
+        monkeypatch.setattr(Quiet, "metrics", metrics)
+        with pytest.raises(sf.ConfigError, match=message):
+            Quiet(pendulums()).learn(4)
+
+
+@pytest.mark.parametrize("name", ON_ANY_ENGINE)
+@pytest.mark.parametrize("role", ["actor", "critic"])
+def test_a_network_that_returns_float64_is_refused(name, role):
+    class Doubles(nn.Module):
+        def forward(self, x):
+            return x.double()
+
+    with pytest.raises(sf.ConfigError, match="Doubles returns float64"):
+        small(name, pendulums(), networks={role: Doubles()})
 
 
 @pytest.mark.parametrize("name", ON_ANY_ENGINE)

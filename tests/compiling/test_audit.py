@@ -45,6 +45,16 @@ def test_under_auto_it_is_one_line_and_the_run_goes_on_eagerly(changing, monkeyp
     assert "compiling" in compiling and "eagerly" in line and "agent.total" in line
 
 
+def test_a_graph_must_leave_the_generator_where_eager_code_does():
+    def peek():
+        with torch.random.fork_rng([]):
+            return torch.rand(2)
+
+    agent = Scripted(lambda a: setattr(a, "f", a.compiled(peek)), lambda a, _: a.f(), True)
+    with pytest.raises(sf.ConfigError, match="disagree on the state of a random generator"):
+        agent.learn(1)
+
+
 @pytest.mark.parametrize("name", ["PPO", "SAC", "Sunrise"])
 @pytest.mark.parametrize("fault", ["scales a product", "drops a write"])
 def test_a_compiler_that_is_wrong_is_caught_at_first_use(name, fault, monkeypatch):

@@ -1,11 +1,14 @@
 """A graph is used only while all that it built in still holds."""
 
+import array
+import collections
 import copy
 import dataclasses
 import functools
 import gc
 import itertools
 import random
+import threading
 import types
 import weakref
 
@@ -19,7 +22,7 @@ from torch import nn
 
 import surefoot as sf
 from surefoot.agents.agent import state_of
-from surefoot.compiling import compiler
+from surefoot.compiling import compiler, fitness
 
 pytestmark = pytest.mark.usefixtures("built")
 
@@ -64,6 +67,15 @@ def closure():
 
 def set_scale(owner):
     owner.scale = 3.0
+
+
+def weakly_held():
+    box = Box()
+    return types.SimpleNamespace(box=box, ref=weakref.ref(box))
+
+
+def parameter():
+    return nn.Parameter(X.clone())
 
 
 PLACES = {
@@ -116,6 +128,15 @@ PLACES = {
         lambda o: o.sum(),
         lambda o: setattr(o, "data", X),
     ),
+    "a tensor's shape": (lambda: torch.ones(2, 3), len, lambda o: o.t_()),
+    "a tensor's part": (lambda: torch.ones(4), torch.sum, lambda o: setattr(o, "data", o[:2])),
+    "a tensor's attribute": (lambda: with_scale(X.clone()), lambda o: o.scale, set_scale),
+    "requires_grad": (parameter, lambda o: 1 + o.requires_grad, lambda o: o.requires_grad_(False)),
+    "no gradient": (parameter, lambda o: 1 + (o.grad is None), lambda o: setattr(o, "grad", X)),
+    "a UserDict": (lambda: collections.UserDict(a=1), lambda o: o["a"], lambda o: o.update(a=2)),
+    "an Event": (threading.Event, lambda o: 1 + o.is_set(), threading.Event.set),
+    "Python's array": (lambda: array.array("f", [1, 2]), lambda o: o[0], lambda o: o.reverse()),
+    "a weak reference": (weakly_held, lambda o: o.ref().scale, lambda o: set_scale(o.box)),
     "a partial": (
         lambda: functools.partial(lambda o: o.scale, Box()),
         lambda o: o(),
@@ -265,6 +286,106 @@ def test_freezing_a_parameter_is_followed():
     both_ways(setup, script, 5)
 
 
+@pytest.mark.parametrize("hook", ["on a weight", "on all modules"])
+def test_a_hook_that_comes_later_is_followed(hook):
+    def setup(agent):
+        agent.net = nn.Linear(2, 1)
+        agent.adam = sf.nn.Adam(agent.net.parameters(), 0.1)
+        agent.f = agent.compiled(lambda x: agent.adam.minimize(agent.net(x).sum()))
+
+    def script(agent, index):
+        if index < 3:
+            return agent.f(X)
+        if hook == "on a weight":
+            handle = agent.net.weight.register_hook(torch.zeros_like)
+        else:
+            handle = nn.modules.module.register_module_forward_hook(lambda *given: 2 * given[-1])
+        with handle:
+            return agent.f(X)
+
+    both_ways(setup, script)
+
+
+def test_a_function_that_freezes_a_weight_trains_it_once():
+    def setup(agent):
+        agent.net = nn.Linear(2, 1)
+        agent.adam = sf.nn.Adam(agent.net.parameters(), 0.1)
+
+        def update(x):
+            agent.adam.minimize(agent.net(x).sum())
+            agent.net.bias.requires_grad_(False)
+
+        agent.f = agent.compiled(update)
+
+    both_ways(setup, lambda agent, _: (agent.f(X), agent.net.bias))
+
+
+LEAKS = {
+    "tolist": lambda t: t.tolist()[0],
+    "numpy": lambda t: float(np.asarray(t)[0]),
+    "a list of tensors": lambda t: torch.tensor([t[0], t[1]]),
+    "the old constructor": lambda t: torch.Tensor([t[0], t[1]]),
+    "a mask's count": lambda t: len(t[t > 1]),
+    "nonzero": lambda t: len((t - 1).nonzero()),
+}
+
+
+@pytest.mark.parametrize("leak", LEAKS)
+def test_a_tensors_values_are_never_built_in(leak, capsys):
+    def setup(agent):
+        agent.t = X.clone()
+        agent.f = agent.compiled(lambda x: x * LEAKS[leak](agent.t))
+
+    def script(agent, index):
+        agent.t += index == 3
+        return agent.f(X)
+
+    both_ways(setup, script)
+    said = capsys.readouterr().err
+    assert "in Python at test_guards.py:" in said or "shape depends on values" in said
+
+
+def test_a_generator_of_ones_own_gives_eagers_numbers(built):
+    def setup(agent):
+        own = torch.Generator().manual_seed(1)
+        agent.f = agent.compiled(lambda: [torch.rand(2, generator=own) for _ in range(2)])
+
+    both_ways(setup, lambda agent, _: agent.f())
+    assert built
+
+
+def test_a_result_that_is_part_of_the_state_is_no_copy(built):
+    def setup(agent):
+        agent.total = torch.zeros(3)
+        agent.f = agent.compiled(lambda: agent.total.add_(1)[:2])
+
+    both_ways(setup, lambda agent, _: (agent.f().mul_(2), agent.total))
+    assert built
+
+
+def test_a_change_to_a_container_among_the_arguments_reaches_the_caller(capsys):
+    def script(agent, index):
+        metrics = {"loss": X}
+        agent.f(metrics)
+        return metrics
+
+    both_ways(lambda a: setattr(a, "f", a.compiled(lambda d: d.update(loss=2 * X))), script)
+    assert "writes to an argument" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("new", ["argument", "function"])
+def test_what_is_new_at_every_call_is_not_compiled_for_ever(new, monkeypatch, capsys):
+    def script(agent, index):
+        if new == "function":
+            return agent.compiled(lambda x: x + 1)(X)
+        return agent.f(lambda x: x + 1)
+
+    monkeypatch.setattr(fitness, "_MOST_SIGNATURES", 2)
+    monkeypatch.setattr(compiler, "_MOST_NAMESAKES", 2)
+    both_ways(lambda a: setattr(a, "f", a.compiled(lambda g: g(X))), script)
+    assert capsys.readouterr().err.count("eagerly") == 1
+
+
 def count(state):
     state.n += 1
     return state.n
@@ -353,7 +474,8 @@ def tally(compile=True):
 
 
 @pytest.mark.parametrize(
-    ("mistake", "message"), [("assigns", r"assigns to self\.amount"), ("reads", "compile=False")]
+    ("mistake", "message"),
+    [("assigns", r"assigns to self\.amount"), ("reads", r"at test_guards\.py:\d+.*compile=False")],
 )
 def test_what_no_graph_can_hold_is_an_error_or_under_auto_one_line(
     mistake, message, monkeypatch, capsys

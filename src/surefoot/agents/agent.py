@@ -15,7 +15,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 from typing_extensions import TypeVar
 
-from surefoot.agents import attributes, distributed, registry, threads
+from surefoot.agents import attributes, distributed, registry, threads, unread
 from surefoot.agents.averages import Metrics, Number
 from surefoot.agents.config import AgentConfig
 from surefoot.agents.prediction import predict
@@ -24,7 +24,7 @@ from surefoot.agents.warm_start import warm_start
 from surefoot.bridge import host
 from surefoot.checkpoints import file
 from surefoot.core import memory, ranks, seeding, settings, spaces
-from surefoot.core.errors import ConfigError, TooLargeError
+from surefoot.core.errors import ConfigError, TooLargeError, warn
 from surefoot.core.files import PathLike
 from surefoot.core.records import Act, Rollout
 from surefoot.core.tree import Tree
@@ -107,7 +107,10 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
             )
         self.accept(env)
         sizes = (env.observation_space, env.action_space, env.num_envs)
-        _set_up(self, config, *sizes, networks, host.resolve_device(device or env.device), seed)
+        device = host.resolve_device(device or env.device)
+        doubts = _set_up(self, config, *sizes, networks, device, seed)
+        for doubt in (*unread.undeclared(config), *doubts):
+            warn(doubt)
         inspect(self.__state.inventory.modules, networks or {}, env.action_space, env.num_envs)
         self.__state.training_env.attach(env)
 
@@ -258,11 +261,15 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         state, env, before = self.__state, self.env, self.steps
         if state.notice:
             state.warn_once(state.notice)
+        if strangers := vars(self).keys() - state.own_names:
+            for message in unread.misplaced(type(self), self.config, strangers):
+                state.warn_once(message)
         start = time.perf_counter()
         state.take_inventory(self)
         inventory = state.inventory
         state.compiler.prepare(self.config.compile)
         inventory.set_training(True)
+        writes = None if state.has_learnt else inventory.writes()
         try:
             work = inventory.weight * getattr(self.config, "batch_size", self.num_envs)
             watching = state.settings.watching(self.config)
@@ -270,9 +277,13 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
                 diagnostics = self.iterate()
         finally:
             inventory.set_training(False)
+            state.own_names = set(vars(self))
+        name = type(self).__name__
         if self.steps == before:
-            raise ConfigError(f"{type(self).__name__}.iterate took no steps: call self.collect.")
-        if diagnostics:  # it has begun to learn
+            raise ConfigError(f"{name}.iterate took no steps: call self.collect.")
+        if not isinstance(diagnostics, Mapping):
+            raise ConfigError(f"{name}.iterate must return a dict of metrics, not {diagnostics!r}.")
+        if state.has_learnt or diagnostics or writes != inventory.writes():  # it has begun to learn
             state.has_learnt = True
             state.warn_of_settings(final=False)
         skips = [module.skipped for module in inventory.modules if isinstance(module, Adam)]
@@ -283,15 +294,19 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
                 "skipped_updates). If that goes on, lower the learning rate or reward_scale."
             )
         state.statistics.seconds += time.perf_counter() - start
-        return state.statistics.report(
-            self.steps,
-            {"skipped_updates": skipped, **env.check(), "compile_seconds": state.compiler.seconds},
-        )
+        counters = {"skipped_updates": skipped, **env.check()}
+        counters["compile_seconds"] = state.compiler.seconds
+        for metric in sorted(diagnostics.keys() & {"steps", "seconds", *counters}):
+            state.warn_once(
+                f"{name}.iterate returns {metric!r}, which Surefoot counts itself, so that value "
+                "is lost. Give it another name."
+            )
+        return state.statistics.report(self.steps, counters)
 
     def __stagger(self, steps: int) -> None:
         """Episodes of one length stay in step, so a short rollout sees only one phase of them and
         the policy forgets the others. Restart the slots whose turn comes in the next `steps`."""
-        span = self.config.stagger_steps
+        span = self.config.stagger_steps if self.num_envs > 1 else 0
         taken = self.steps // (self.num_envs * across_ranks.processes())
         if 0 < taken < span:
             turns = np.arange(self.num_envs) * span // self.num_envs
@@ -338,7 +353,8 @@ def _set_up(
     networks: Mapping[str, nn.Module] | None,
     device: torch.device,
     seed: int | None,
-) -> None:
+) -> list[str]:
+    """Build it. Returns the warnings that a new agent should give."""
     if not isinstance(networks, Mapping | None):
         raise ConfigError(f"networks must be a dict with keys among {agent.network_names}.")
     networks = dict(networks or {})
@@ -349,10 +365,14 @@ def _set_up(
     state = vars(agent)[_STATE] = TrainingState(agent, networks, seed is not None)
     for network in networks.values():
         attributes.note_modes(network)
-    with Stream(seeding.derive(agent.seed, "weights"), host.CPU), state.settings.watching(config):
+    watching = state.settings.watching(config, building=True)
+    with Stream(seeding.derive(agent.seed, "weights"), host.CPU), watching:
         agent.build(networks)
     if not isinstance(getattr(agent, "policy", None), nn.Module):
         raise ConfigError(f"{type(agent).__name__}.build must set self.policy to an nn.Module.")
     for name, value in state.attributes(agent).items():
         setattr(agent, name, attributes.to_device(value, device))
+    doubts = attributes.in_vain(state.attributes(agent), networks)
     state.take_inventory(agent)
+    state.own_names = set(vars(agent))
+    return doubts

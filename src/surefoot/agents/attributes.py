@@ -14,7 +14,8 @@ from surefoot.core.errors import warn
 from surefoot.core.tree import Tree
 
 _PLAIN = (bool, int, float, str, np.generic, np.ndarray, Tensor)
-_TRAINS = "_surefoot_trains"
+_TRAINS, _ORIGIN = "_surefoot_trains", "_surefoot_origin"
+_HAVE_MODES = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
 
 
 class Inventory:
@@ -53,6 +54,10 @@ class Inventory:
             and self._trained == [tensor.requires_grad for tensor in self.tensors]
         )
 
+    def writes(self) -> int:
+        """A count that grows when a parameter is changed."""
+        return sum(x._version for x in self.tensors if isinstance(x, nn.Parameter))
+
     def set_training(self, training: bool) -> None:
         """Set the mode of all modules but those that a user gave in evaluation mode."""
         for table in self._training:
@@ -70,6 +75,29 @@ def note_modes(network: object) -> None:
             parameters = list(module.parameters()) or list(network.parameters())
             learns = not parameters or any(x.requires_grad for x in parameters)
             vars(module)[_TRAINS] = module.training or (vars(module).get(_TRAINS, False) and learns)
+            vars(module)[_ORIGIN] = id(module)
+
+
+def in_vain(attributes: Mapping[str, Tree], networks: Mapping[str, nn.Module]) -> list[str]:
+    """Warnings for what an algorithm's `build` was given, or did, to no effect."""
+    origins = {vars(module).get(_ORIGIN) for module in Inventory(attributes).modules}
+    found = [
+        f"The network {name!r} has no effect, since the algorithm has kept neither it nor a copy. "
+        "Leave it out of networks."
+        for name, network in networks.items()
+        if isinstance(network, nn.Module) and origins.isdisjoint(map(id, network.modules()))
+    ]
+    for name, value in attributes.items():
+        modules = Inventory({name: value}).modules
+        if any(
+            isinstance(x, _HAVE_MODES) and not x.training and _TRAINS not in vars(x)
+            for x in modules
+        ):
+            found.append(
+                f"eval() on self.{name} in build does not last, since modules train in iterate. "
+                "Call it within `with self.inference():`."
+            )
+    return found
 
 
 def to_device(value: Tree, device: torch.device) -> Tree:

@@ -8,12 +8,14 @@ import atexit
 import datetime
 import os
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from surefoot.core import ranks
+
+T = TypeVar("T")
 
 _TIMEOUT = datetime.timedelta(minutes=10)
 """How long a process waits for one that has stalled. One that dies is noticed at once."""
@@ -34,7 +36,7 @@ def join(device: torch.device) -> None:
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
-def from_first(value: Any) -> Any:
+def from_first(value: T) -> T:
     """Rank 0's value, on every rank."""
     if not dist.is_initialized():
         return value
@@ -43,11 +45,11 @@ def from_first(value: Any) -> Any:
     return box[0]
 
 
-def to_first(value: Any) -> list[Any]:
+def to_first(value: T) -> list[T]:
     """Every rank's value, in order, on rank 0. The others get an empty list."""
     if not dist.is_initialized():
         return [value]
-    values: list[Any] = [None] * ranks.world_size() * (ranks.rank() == 0)
+    values = [value] * ranks.world_size() * (ranks.rank() == 0)  # to be overwritten
     dist.gather_object(value, values or None)
     return values
 

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 from torch import Tensor, nn
 
 from surefoot import __version__
-from surefoot.agents import attributes, distributed, registry
+from surefoot.agents import attributes, distributed, registry, unread
 from surefoot.agents.attributes import Inventory
 from surefoot.agents.statistics import Statistics
 from surefoot.agents.training_env import TrainingEnv
-from surefoot.agents.unread import UnreadSettings
 from surefoot.checkpoints.content import Checkpoint, RankState
 from surefoot.compiling.compiler import Compiler
 from surefoot.core import ranks, seeding, spaces, tree
@@ -39,7 +38,7 @@ class TrainingState:
         self.stream = Stream(seeding.derive(agent.seed, "learning", ranks.rank()), agent.device)
         self.compiler = Compiler(agent.config.compile, agent.device)
         self.statistics = Statistics(agent.num_envs)
-        self.settings = UnreadSettings(type(agent), agent.config)
+        self.settings = unread.UnreadSettings(type(agent), agent.config)
         self.training_env = TrainingEnv(agent.device)
         self.inventory = Inventory({})
         self.notice: str | None = None
@@ -51,6 +50,8 @@ class TrainingState:
         """Why the agent cannot train here, if only its policy could be built."""
         self.run: str | None = None
         """The settings of the run folder that it trains in, by which the folder knows its files."""
+        self.own_names: set[str] = set()
+        """The agent's attributes as the algorithm last left them."""
         self._reserved = set(vars(agent))
         self._warned: set[str] = set()
         self._joined = False
@@ -97,6 +98,8 @@ class TrainingState:
     def policy_checkpoint(self, agent: "AnyAgent") -> Checkpoint:
         """What prediction needs. The tensors are the agent's own, not copies."""
         cls = type(agent)
+        for message in self.settings.misleading(agent.config):
+            self.warn_once(message)
         return {
             "agent": cls.__name__,
             "owner": registry.owner_of(cls),
@@ -155,6 +158,7 @@ class TrainingState:
             if name in self._reserved or name.startswith("__") or current is self:
                 raise ValueError(f"it sets the reserved attribute {name!r}")
             setattr(agent, name, attributes.restore(current, value, device, resized=resized))
+        self.own_names = set(vars(agent))
         for kind in self.stream.states.keys() & saved["random"].keys():
             self.stream.states[kind] = saved["random"][kind]
         self.compiler.load_state_dict(saved["compiler"])

@@ -86,15 +86,12 @@ class Statistics:
                 f"log({name!r}, ...) is called within a compiled function, whose graph would not "
                 "repeat it. Return the value from that function, and log it outside."
             )
-        try:
-            self._iteration.logged.add(name, value)
-        except (TypeError, ValueError) as error:
-            raise ConfigError(f"The metric {name!r} must be a number, not {value!r}.") from error
+        self._add(name, value)
 
     def settle(self, diagnostics: Mapping[str, Number]) -> Metrics:
         """The means of these and of what has been logged, read from a device in one transfer."""
         for name, value in diagnostics.items():
-            self._iteration.logged.add(name, value)
+            self._add(name, value)
         return self._iteration.logged.means()
 
     def report(self, steps: int, counters: Metrics) -> Metrics:
@@ -129,7 +126,8 @@ class Statistics:
         """End the row, and return it. Every rank must ask, and rank 0's holds the means of all."""
         late = self._iteration.logged  # what the last callback logged
         self._row.logged.merge(late.sums())
-        shares = distributed.to_first((*self._row.sums(), self._reader.reports_success))
+        measured, logged = self._row.sums()
+        shares = distributed.to_first((measured, logged, self._reader.reports_success))
         # A name stays its user's, so that no column mixes their values with ours.
         taken = self._row.logged.sums().keys() & self._row.measured.sums().keys()
         self._iteration = _Span.of()
@@ -161,6 +159,12 @@ class Statistics:
         self._iteration, self._row = _Span.of(*state["iteration"]), _Span.of(*state["row"])
         self._reader.succeeding = np.array(state["succeeding"], int)
         self._reader.reports_success = state["reports_success"]
+
+    def _add(self, name: str, value: Number) -> None:
+        try:
+            self._iteration.logged.add(name, value)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"The metric {name!r} must be a number, not {value!r}.") from error
 
     def _keep_users(self, name: str, value: Number) -> None:
         try:

@@ -7,7 +7,7 @@ is well beyond what the graph itself does when its roundings are disturbed.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -116,6 +116,9 @@ def _values(
     for index, parameter in enumerate(graph.parameters):
         if parameter.grad is not None:
             found[f"{names.get(memory_of(parameter))}.grad#{index}"] = parameter.grad
+    for index, generator in enumerate([torch.default_generator, *graph.generators]):
+        if generator.device.type == "cpu":
+            found[f"the state of a random generator#{index}"] = generator.get_state()
     values = {name: torch.as_tensor(x).detach().clone() for name, x in found.items()}
     for index, region in enumerate(regions):
         values[f"{names.get(memory_of(region.tensor), 'a tensor')}#{index}"] = region.read()
@@ -130,8 +133,8 @@ class _Disturbed(TorchDispatchMode):
         self._generator, self._sign = torch.Generator().manual_seed(seed), sign
 
     def __torch_dispatch__(
-        self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, op: OpOverload, types: object, args: Tree = (), kwargs: Tree = None
+    ) -> Tree:
         result = op(*args, **(kwargs or {}))
         sums = any(word in op.__name__ for word in _SUMS)
         if op._schema.is_mutable or not (sums or torch.Tag.pointwise in op.tags):

@@ -19,6 +19,7 @@ Mode = bool | Literal["auto"]
 AUTO_CALLS = 5000
 """`compile="auto"` runs this many calls eagerly, a few seconds' worth, so that short runs never
 wait. Counting calls, not time, keeps a resumed run the same as an unbroken one."""
+_MOST_NAMESAKES = 32
 
 
 class Compiler:
@@ -45,11 +46,18 @@ class Compiler:
             self.give_up(reason)
         self.active = self._wanted
 
-    def wrap(self, function: Callable[..., Tree], agent: object) -> CompiledFunction:
+    def wrap(self, function: Callable[..., Tree], agent: object) -> Callable[..., Tree]:
         own = getattr(function, "__self__", None) is agent
         key = function.__func__ if own else function  # type: ignore[attr-defined]
         if key not in self._functions:
             name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+            if self.calls and self._names[name] >= _MOST_NAMESAKES:
+                if self.active:
+                    self._say_once(
+                        f"running {name} eagerly, which is slower, because it is made anew again "
+                        "and again. Call self.compiled once, in build."
+                    )
+                return function
             self._names[name] += 1
             self._functions[key] = CompiledFunction(
                 self, function, f"{name}#{self._names[name]}", own

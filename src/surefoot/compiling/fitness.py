@@ -85,13 +85,16 @@ def _without_changes(call: Call, first: Trial, history: History) -> Trial | None
     return None
 
 
-def count_trace(history: History, signature: Hashable, guard: Guard, failed: Guard | None) -> None:
-    """Enter a new trace in the history. `failed` is the guard of the last for this signature."""
+def count_trace(
+    history: History, signature: Hashable, guard: Guard, failed: Guard | None, kinds: int
+) -> None:
+    """Enter a new trace in the history. `failed` is the guard of the last for this signature, and
+    `kinds` counts the signatures in this process, where each new object among them makes one."""
     digests = history.digests.setdefault(signatures.digest(signature), [])
     if (digest := guard.digest()) not in digests:
         digests.append(digest)
     history.retraces += bool(failed or history.retraces)
-    if len(history.digests) > _MOST_SIGNATURES:
+    if max(len(history.digests), kinds) > _MOST_SIGNATURES:
         cure = "Pass numbers that change as tensors, and keep to a few shapes"
         raise Unfit("its arguments keep changing in shape or in Python values", cure)
     if len(digests) > _MOST_VALUES or (

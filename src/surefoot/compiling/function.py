@@ -1,6 +1,7 @@
 """One compiled function: its graphs, and the choice at each call between one and eager code."""
 
 import time
+import traceback
 import types
 import weakref
 from collections.abc import Callable, Hashable
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from surefoot.compiling import audit
+from surefoot.compiling import audit, leaks
 from surefoot.compiling.fitness import History, Unfit, count_trace, repeatable_trial
 from surefoot.compiling.graphs import Graph
 from surefoot.compiling.guards import Guard
@@ -66,24 +67,24 @@ class CompiledFunction:
         return type(self), (self._compiler, self.__wrapped__, self._name, self._weak)
 
     def __call__(self, *args: Tree, **kwargs: Tree) -> Tree:
-        compiler, function = self._compiler, self.__wrapped__
+        compiler = self._compiler
         if compiler.busy:  # it is part of another function, which is being tried or traced
-            return function(*args, **kwargs)
+            return self.__wrapped__(*args, **kwargs)
         compiler.calls += 1
         if not compiler.active:
-            return function(*args, **kwargs)
+            return self.__wrapped__(*args, **kwargs)
         history = compiler.histories[self._name]
         history.calls += 1
         if history.unfit is None:
             signature, tensors = signature_of((args, kwargs))
             variant = self._usable(signature)
             if variant is None or variant.calls >= variant.audit_at:
-                call = Call(function, (args, kwargs), tensors, compiler.device)
+                call = Call(self.__wrapped__, (args, kwargs), tensors, compiler.device)
                 variant = self._prepare(call, signature, variant)
             if variant and variant.takes(tensors):
                 variant.calls += 1
                 return variant.graph(tensors)
-        result = function(*args, **kwargs)
+        result = self.__wrapped__(*args, **kwargs)
         self._after_eager_call(history)
         return result
 
@@ -141,16 +142,18 @@ class CompiledFunction:
         if trial is None:
             return None
         guard = trial.guard()
-        count_trace(history, signature, guard, variants[0].guard if variants else None)
+        failed = variants[0].guard if variants else None
+        count_trace(history, signature, guard, failed, len(self._variants))
         try:
             with signals.long_wait():
                 compiler.announce()
                 graph = Graph(call, trial)
         except ToolchainError:
             raise
+        except leaks.Leak as leak:
+            raise Unfit(f"it {leak}", "Keep to torch.where, torch.stack and the like") from None
         except Exception as error:
-            cure = "It must not read a tensor's value in Python. Mend it"
-            raise Unfit(f"tracing it failed ({brief(error)})", cure, fatal=True) from error
+            raise _untraceable(error) from error
         with signals.long_wait():
             graph.build(call, trial, self._kernels)
         compiler.has_built()
@@ -171,3 +174,15 @@ class CompiledFunction:
             )
         gap = min((_AUDIT_GROWTH - 1) * variant.calls + 1, _LONGEST_AUDIT_GAP)
         variant.audit_at = variant.calls + gap
+
+
+def _untraceable(error: Exception) -> Unfit:
+    place = leaks.place(traceback.extract_tb(error.__traceback__))
+    if "value out of a tracing tensor" not in str(error):
+        return Unfit(f"tracing it failed{place} ({brief(error)})", "Mend that", fatal=True)
+    return Unfit(
+        f"it reads a tensor's value in Python{place}, as .item(), an if on a tensor, "
+        "torch.optim.Adam and the checks of torch.distributions do",
+        "Use torch.where and the parts of surefoot.nn",
+        fatal=True,
+    )

@@ -12,7 +12,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor, fx
 
-from surefoot.compiling import draws, toolchain
+from surefoot.compiling import draws, leaks, toolchain
 from surefoot.compiling.cpu import matmul
 from surefoot.compiling.cuda_graphs import Replay
 from surefoot.compiling.journal import SMALL, Journal
@@ -38,10 +38,12 @@ class Graph:
         self._result = tree.map(lambda x: _TENSOR if torch.is_tensor(x) else x, trial.result)
         self._cut, self._sources = trial.differentiable, [x for x in trial.state if x.requires_grad]
         self._has_gradient: list[bool] = []
+        self._views, self.generators = trial.views, trial.generators
 
         def flat(*tensors: Tensor) -> list[Tensor]:
             # The function reaches its state by itself. The tracer knows those very tensors.
-            found = tree.leaves(call.on(tensors[len(trial.state) :]))
+            with leaks.NoLeaks():
+                found = tree.leaves(call.on(tensors[len(trial.state) :]))
             found += [parameter.grad for parameter in self.parameters]
             self._has_gradient = [parameter.grad is not None for parameter in self.parameters]
             return [x.detach().clone() for x in found if torch.is_tensor(x)]
@@ -50,6 +52,7 @@ class Graph:
         with self.undone(call.device) as journal:
             journal.regions += trial.regions
             self._traced = make_fx(flat, replacements)(*trial.state, *call.copies())
+        leaks.require_fixed_shapes(self._traced.graph)
         self._state = _drop_unused(self._traced, trial.state)
         self._draws, self._keeps_draws = draws.hoist(self._traced.graph)
         for node in self._traced.graph.nodes:
@@ -97,6 +100,8 @@ class Graph:
                 _CutGradient.apply(x, *self._sources) if index in self._cut else x
                 for index, x in enumerate(outputs)
             ]
+        if self._views:
+            outputs = [self._views.get(index, x) for index, x in enumerate(outputs)]
         given = iter(outputs)
         result = tree.map(lambda x: next(given) if x is _TENSOR else x, self._result)
         for parameter, has_gradient in zip(self.parameters, self._has_gradient, strict=True):
@@ -107,6 +112,7 @@ class Graph:
     def undone(self, device: torch.device) -> Iterator[Journal]:
         """A rehearsal, after which all that the journal holds is put back."""
         journal, gradients = Journal(), [parameter.grad for parameter in self.parameters]
+        journal.generators += [(x, x.get_state()) for x in self.generators]
         for tensor in self.written:
             if tensor.numel() <= SMALL:
                 journal.keep(tensor)

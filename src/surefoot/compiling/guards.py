@@ -125,17 +125,17 @@ class Hidden(Note):
 
 
 class Guard:
-    """Says whether some notes still hold, and some tensors are still in the same memory.
+    """Says whether some notes still hold, and some tensors keep their memory and shapes.
 
     It runs before every call of a graph, so it compares identities, with the loops inside C.
     """
 
     def __init__(self, notes: Sequence[Note], tensors: Sequence[Tensor]) -> None:
         self._notes, self._tensors = notes, tensors
-        self._addresses = list(map(Tensor.data_ptr, tensors))
+        self._layouts = list(map(Tensor.detach, tensors))
         entries = [note for note in notes if isinstance(note, Entry)]
         self._entries = [x.table for x in entries], [x.name for x in entries]
-        attributes = [note for note in notes if isinstance(note, Attribute)]
+        attributes = {(id(x.owner), x.name): x for x in notes if isinstance(x, Attribute)}.values()
         self._attributes = [x.owner for x in attributes], [x.name for x in attributes]
         views = [view for x in notes if isinstance(x, Content) for view in _views(x.container)]
         self._views = [view for view in views if view]
@@ -145,7 +145,7 @@ class Guard:
         self._objects = list(self._current())
 
     def holds(self) -> bool:
-        if self._addresses != list(map(Tensor.data_ptr, self._tensors)):
+        if not all(map(Tensor.is_set_to, self._tensors, self._layouts)):
             return False
         if (
             not any(self._empty)
@@ -160,7 +160,8 @@ class Guard:
 
     def culprit(self) -> str:
         """Why it no longer holds."""
-        return next(filter(None, (note.changed() for note in self._notes)), "a tensor's memory")
+        paths = filter(None, (note.changed() for note in self._notes))
+        return next(paths, "a tensor's memory or shape")
 
     def digest(self) -> int:
         """A checksum of the plain values, which is the same in another process."""

@@ -1,7 +1,7 @@
 """Records which older tensors a call uses and writes, so that it can be undone."""
 
 from dataclasses import dataclass
-from typing import Any
+from types import EllipsisType
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
+
+from surefoot.core.tree import Tree
 
 SMALL = 2**16
 """Of a tensor with more numbers than this, only the rows that are written are copied."""
@@ -19,7 +21,7 @@ class Region:
     """Part of a tensor, with what it held."""
 
     tensor: Tensor
-    index: Any = ...
+    index: tuple[Tensor | slice, ...] | EllipsisType = ...
 
     def __post_init__(self) -> None:
         self.before = self.read()
@@ -42,14 +44,15 @@ class Journal(TorchDispatchMode):
         """Each older tensor that was used, with a view of the memory that it had."""
         self.regions: list[Region] = []
         self.ran_backward = False
-        self._generators: dict[torch.Generator, Tensor] = {}
+        self.generators: list[tuple[torch.Generator, Tensor]] = []
+        """Each that was drawn from by name, with its state before."""
         self._new_memory: set[int] = set()
         self._views = WeakIdKeyDictionary()
         self._whole: set[tuple[object, ...]] = set()
 
     def __torch_dispatch__(
-        self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, op: OpOverload, types: object, args: Tree = (), kwargs: Tree = None
+    ) -> Tree:
         kwargs = kwargs or {}
         given = tree_leaves((args, kwargs))
         tensors = [x for x in given if isinstance(x, Tensor)]
@@ -59,8 +62,7 @@ class Journal(TorchDispatchMode):
         for tensor in old:
             if tensor not in self._views and tensor not in self.older:
                 self.older[tensor] = tensor.detach()
-        for generator in (x for x in given if isinstance(x, torch.Generator)):
-            self._generators.setdefault(generator, generator.get_state())
+        self.generators += [(x, x.get_state()) for x in given if isinstance(x, torch.Generator)]
         if old:
             names = (argument.name for argument in op._schema.arguments)
             self._before_writes(op, dict(zip(names, args, strict=False)) | kwargs)
@@ -82,18 +84,18 @@ class Journal(TorchDispatchMode):
             self.regions.append(Region(tensor.detach()))
 
     def rebound(self) -> list[Tensor]:
-        """The tensors whose `data` was assigned to."""
-        return [x for x, view in self.older.items() if memory_of(x) != memory_of(view)]
+        """The tensors whose `data` was assigned to, or whose shape was changed in place."""
+        return [x for x, view in self.older.items() if not x.is_set_to(view)]
 
     def undo(self) -> None:
         for tensor in self.rebound():
             tensor.data = self.older[tensor]
         for region in reversed(self.regions):
             region.restore()
-        for generator, state in self._generators.items():
+        for generator, state in reversed(self.generators):
             generator.set_state(state)
 
-    def _before_writes(self, op: OpOverload, given: dict[str, Any]) -> None:
+    def _before_writes(self, op: OpOverload, given: dict[str, Tree]) -> None:
         for argument in op._schema.arguments:
             # Batch normalisation updates its statistics without declaring it.
             hidden = argument.name in ("running_mean", "running_var")
@@ -108,7 +110,7 @@ class Journal(TorchDispatchMode):
                     self.keep(tensor)
 
 
-def _rows(given: dict[str, Any]) -> tuple[Tensor | slice, ...]:
+def _rows(given: dict[str, Tree]) -> tuple[Tensor | slice, ...]:
     """An index that covers what an operation such as `index_put_` or `scatter_` writes."""
     if "indices" in given:
         return tuple(slice(None) if x is None else x.clone() for x in given["indices"])

@@ -1,15 +1,20 @@
 """The objects that a call reaches and that are older than it, with notes of what they held."""
 
+import array
+import copy
 import functools
 import inspect
 import random
 import sys
 import types
+import weakref
 from collections import deque
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from surefoot.compiling.guards import (
     MISSING,
@@ -24,11 +29,16 @@ from surefoot.compiling.guards import (
 
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"numpy", "surefoot", "torch"}
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _CALL_MACHINERY = {
     *("_call_impl", "_compiled_call_impl"),
     *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
 }
 """Read at every call of a module, and never replaced. Only their content is guarded."""
+
+
+def is_standard(module: str) -> bool:
+    return module.partition(".")[0] in sys.stdlib_module_names
 
 
 def is_library(module: str | None) -> bool:
@@ -46,6 +56,9 @@ class Reach:
         """What the call depends on."""
         self.gradients: list[tuple[Tensor, Tensor | None]] = []
         """Each parameter, with the `grad` that it had."""
+        self.tensors: list[Tensor] = []
+        """Those that it has had in hand, if only to ask for their shapes."""
+        self.asked_for_gradients: list[Tensor] = []
         self._states: list[Note] = [
             Hidden("the generator of `random`", random.getstate, random.setstate),
             Hidden("NumPy's generator", lambda: np.random.get_state(False), np.random.set_state),
@@ -58,7 +71,7 @@ class Reach:
         """The notes of what the call has changed."""
         return [x for x in (*self._tables.values(), *self.reads, *self._states) if x.changed()]
 
-    def meet(self, value: Any, path: str) -> None:
+    def meet(self, value: object, path: str) -> None:
         """Remember an object as it is now."""
         if isinstance(value, PLAIN) or value is MISSING or id(value) in self.paths:
             return
@@ -67,6 +80,8 @@ class Reach:
         if isinstance(value, Tensor):
             if value.is_leaf and value.requires_grad:
                 self.gradients.append((value, value.grad))
+                for name in TENSOR_HOOKS:
+                    self.use(getattr(value, name), f"{path}.{name}")
         elif isinstance(value, random.Random):
             self._states.append(Hidden(path, value.getstate, value.setstate))
         elif isinstance(value, np.random.Generator):
@@ -81,7 +96,7 @@ class Reach:
                 if isinstance(part, nn.Module | Tensor):
                     self.meet(part, f"{path}.{name}")
 
-    def use(self, value: Any, path: str) -> list[object]:
+    def use(self, value: object, path: str) -> list[object]:
         """Note all of a value that code which cannot be watched may read. Returns the objects
         within it."""
         self.meet(value, path)
@@ -101,16 +116,18 @@ class Reach:
 
     def global_name(self, table: dict[str, object], name: str) -> object:
         module = str(table.get("__name__", ""))
-        if is_library(module):
+        if is_library(module) and not name.startswith("_global_"):  # the hooks of all modules
             return MISSING
         self._meet_table(table, module)
         return self._entry(table, name, name if module == "__main__" else f"{module}.{name}")
 
-    def attribute(self, owner: Any, name: str) -> object:
+    def attribute(self, owner: object, name: str) -> object:
         """Note `owner.name` and return it, or `MISSING` where only running code could tell."""
-        if id(owner) not in self.paths or isinstance(owner, Tensor | np.ndarray):
+        if id(owner) not in self.paths or isinstance(owner, np.ndarray):
             return MISSING
         path, table = f"{self.paths[id(owner)]}.{name}", table_of(owner)
+        if isinstance(owner, Tensor):
+            return self._of_tensor(owner, name, path)
         if isinstance(owner, types.ModuleType):
             return self.global_name(vars(owner), name)
         if isinstance(owner, type):
@@ -133,6 +150,16 @@ class Reach:
             if (value := self._entry(table, name, path)) is not MISSING:
                 return value
         return self._of_class(type(owner), name, path)
+
+    def _of_tensor(self, tensor: Tensor, name: str, path: str) -> object:
+        self.use(tensor, path)
+        if name == "grad" and tensor.is_leaf:
+            self.asked_for_gradients.append(tensor)
+        elif name in ("requires_grad", "requires_grad_"):
+            self._attribute(tensor, "requires_grad", path.removesuffix("_"))
+        elif not hasattr(type(tensor), name):
+            return self._entry(vars(tensor), name, path)
+        return MISSING
 
     def _of_class(self, cls: type, name: str, path: str) -> object:
         value = inspect.getattr_static(cls, name, MISSING)
@@ -177,6 +204,13 @@ class Reach:
             return [(item, item_path(path, index)) for index, item in enumerate(value)]
         if isinstance(value, np.ndarray):
             self.reads.append(Hidden(path, value.copy, functools.partial(np.copyto, value)))
+        if isinstance(value, array.array | bytearray):
+            read = functools.partial(copy.copy, value)
+            self.reads.append(Hidden(path, read, functools.partial(value.__setitem__, slice(None))))
+        if isinstance(value, Tensor) and value.layout == torch.strided and not is_lazy(value):
+            self.tensors.append(value)
+        if isinstance(value, weakref.ref):
+            return [(value(), f"{path}()")]
         if isinstance(value, functools.partial):
             return [(value.func, path), (value.args, path), (value.keywords, path)]
         if isinstance(value, types.MethodType):

@@ -23,7 +23,7 @@ def _structure(value: Tree, tensors: list[Tensor]) -> tuple[object, ...]:
         return value.shape, value.dtype, value.device, value.requires_grad
     if isinstance(value, dict):
         return dict, *value, *[_structure(item, tensors) for item in value.values()]
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return type(value), *[_structure(item, tensors) for item in value]
     if hasattr(type(value), "__dataclass_fields__"):
         fields = [getattr(value, x.name) for x in dataclasses.fields(value)]

@@ -9,12 +9,15 @@ from torch import Tensor
 
 from surefoot.compiling.guards import Attribute, Guard, Note
 from surefoot.compiling.journal import Journal, memory_of
-from surefoot.compiling.reach import Reach
+from surefoot.compiling.reach import TENSOR_HOOKS, Reach
+from surefoot.compiling.signatures import signature_of
 from surefoot.compiling.watching import watched
 from surefoot.core import tree
 from surefoot.core.tree import Tree
 from surefoot.nn import across_ranks
 from surefoot.nn.streams import Stream
+
+Arguments = tuple[tuple[Tree, ...], dict[str, Tree]]
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Call:
     """A function with its arguments."""
 
     function: Callable[..., Tree]
-    arguments: tuple[tuple[Tree, ...], dict[str, Tree]]
+    arguments: Arguments
     tensors: Sequence[Tensor]
     """Those among the arguments."""
     device: torch.device
@@ -30,10 +33,13 @@ class Call:
     def copies(self) -> list[Tensor]:
         return [x.detach().clone(memory_format=torch.contiguous_format) for x in self.tensors]
 
-    def on(self, tensors: Sequence[Tensor]) -> Tree:
-        """The result for other tensors in their places."""
+    def arguments_with(self, tensors: Sequence[Tensor]) -> Arguments:
+        """With other tensors in their places, in containers of their own."""
         given = iter(tensors)
-        args, kwargs = tree.map(lambda x: next(given) if torch.is_tensor(x) else x, self.arguments)
+        return tree.map(lambda x: next(given) if torch.is_tensor(x) else x, self.arguments)
+
+    def on(self, tensors: Sequence[Tensor]) -> Tree:
+        args, kwargs = self.arguments_with(tensors)
         return self.function(*args, **kwargs)
 
 
@@ -54,9 +60,13 @@ class Trial:
             if not torch.is_tensor(value):
                 reach.use(value, getattr(value, "__name__", type(value).__name__))
         inputs, journal = call.copies(), Journal()
+        args, kwargs = call.arguments_with(inputs)
+        before = _identity((args, kwargs))
         try:
-            with rehearsal(call.device), journal, watched(reach):
-                self.result = call.on(inputs)
+            # On a GPU the backward pass has threads of its own, which would not be watched.
+            one_thread = torch.autograd.set_multithreading_enabled(False)
+            with one_thread, rehearsal(call.device), journal, watched(reach):
+                self.result = call.function(*args, **kwargs)
             self.values = [x.detach().clone() for x in _tensors(self.result)]
             self.values += [region.read() for region in journal.regions]
             results = enumerate(_tensors(self.result))
@@ -79,7 +89,12 @@ class Trial:
         self.state = [x for x in journal.older if x not in given]
         """The older tensors that it used."""
         self.written = [x for x in self.state if memory_of(x) in written]
-        self.writes_arguments = any(memory_of(x) in written for x in inputs)
+        replaced = _identity((args, kwargs)) != before
+        self.writes_arguments = replaced or any(memory_of(x) in written for x in inputs)
+        held, results = set(map(memory_of, self.state)), enumerate(_tensors(self.result))
+        self.views = {i: x for i, x in results if memory_of(x) in held and not x.requires_grad}
+        """By their places, the results that are no copies of the state, but the state itself."""
+        self.generators = [generator for generator, _ in journal.generators]
         self.regions, self.ran_backward = journal.regions, journal.ran_backward
         self.with_new_gradients = [parameter for parameter, _ in self._gradients]
 
@@ -101,8 +116,12 @@ class Trial:
         for parameter, gradient in self._reach.gradients:
             if gradient in state:
                 notes.append(self._attribute(parameter, "grad"))
-        notes += [_HasGradient(f"{self.name_of(x)}.grad", x) for x in self.with_new_gradients]
-        return Guard(notes, self.state)
+            if self.ran_backward and parameter in state:
+                notes += [self._attribute(parameter, name) for name in TENSOR_HOOKS]
+        for x in dict.fromkeys([*self.with_new_gradients, *self._reach.asked_for_gradients]):
+            path = f"{self.name_of(x)}.grad"
+            notes.append(self._attribute(x, "grad") if x.grad is None else _HasGradient(path, x))
+        return Guard(notes, list(dict.fromkeys([*self.state, *self._reach.tensors])))
 
     def _attribute(self, tensor: Tensor, name: str) -> Attribute:
         return Attribute(f"{self.name_of(tensor)}.{name}", tensor, name, getattr(tensor, name))
@@ -110,15 +129,12 @@ class Trial:
 
 @dataclass
 class _HasGradient(Note):
-    """`backward` adds to a gradient if there is one."""
+    """`backward` adds to a gradient if there is one, and an optimiser skips those with none."""
 
     parameter: Tensor
 
-    def __post_init__(self) -> None:
-        self._gradient_is_none = self.parameter.grad is None
-
     def changed(self) -> str | None:
-        return None if (self.parameter.grad is None) == self._gradient_is_none else self.path
+        return self.path if self.parameter.grad is None else None
 
     def restore(self) -> None:
         """`Trial` does."""
@@ -133,6 +149,11 @@ def _can_go_back(result: Tensor, journal: Journal) -> bool:
     except RuntimeError:  # the call's own backward pass has freed its graph
         return False
     return True
+
+
+def _identity(arguments: Arguments) -> tuple[object, ...]:
+    signature, tensors = signature_of(arguments)
+    return signature, *map(id, tensors)
 
 
 def _tensors(values: Tree) -> list[Tensor]:

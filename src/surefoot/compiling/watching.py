@@ -12,10 +12,13 @@ import itertools
 import sys
 import types
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from surefoot.compiling.guards import MISSING
-from surefoot.compiling.reach import MODULE_TABLES, Reach, is_library, table_of
+from surefoot.compiling.reach import MODULE_TABLES, Reach, is_library, is_standard, table_of
+
+if TYPE_CHECKING:
+    from _typeshed import TraceFunction
 
 _WATCHED = (
     "surefoot.agents.agent",
@@ -57,7 +60,7 @@ class _Watcher:
         self._within: types.FrameType | None = None
         """A frame beneath which nothing belongs to the call."""
 
-    def on_call(self, frame: types.FrameType, event: str, arg: object) -> Any:
+    def on_call(self, frame: types.FrameType, event: str, arg: object) -> "TraceFunction | None":
         if self._within is not None:
             return None
         module, name = frame.f_globals.get("__name__") or "", frame.f_code.co_name
@@ -67,14 +70,20 @@ class _Watcher:
         for package, deed in _OUT_OF_BOUNDS.items():
             if module.startswith(package):
                 raise Irreversible(deed)
-        if is_library(module) and (not module.startswith(_WATCHED) or name == "__getattr__"):
+        if is_library(module) and not self._holds_settings(frame, module):
             return None
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         if frame.f_trace is None:  # else it is a generator that goes on
             frame.f_trace = _FrameWatcher(self, frame.f_code).on_event
         return frame.f_trace
 
-    def _until_return(self, frame: types.FrameType, event: str, arg: object) -> Any:
+    def _holds_settings(self, frame: types.FrameType, module: str) -> bool:
+        """Python's own classes are followed for an older object, such as a `UserDict`."""
+        if is_standard(module):
+            return id(frame.f_locals.get("self")) in self.reach.paths
+        return module.startswith(_WATCHED) and frame.f_code.co_name != "__getattr__"
+
+    def _until_return(self, frame: types.FrameType, event: str, arg: object) -> "TraceFunction":
         if event == "return":
             self._within = None
         return self._until_return
@@ -92,7 +101,7 @@ class _FrameWatcher:
         """Older objects that have gone where they cannot be followed."""
         self._words: set[str] = set()
 
-    def on_event(self, frame: types.FrameType, event: str, arg: object) -> Any:
+    def on_event(self, frame: types.FrameType, event: str, arg: object) -> "TraceFunction":
         if event == "opcode" and self._instructions[frame.f_lasti] is not self._last:
             self._follow(frame, self._instructions[frame.f_lasti])
         elif event == "return":

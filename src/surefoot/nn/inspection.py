@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -14,8 +14,10 @@ from surefoot.bridge import host
 from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError, warn
 from surefoot.core.tree import Tree
+from surefoot.nn.critic import Critics
 from surefoot.nn.encoder import Encoder
 from surefoot.nn.images import channels_in_doubt, is_image
+from surefoot.nn.policy import Actor
 from surefoot.nn.streams import Stream
 
 _LATER_CALLS = 3
@@ -24,7 +26,7 @@ _OUT_OF_REACH = 3.0  # standard deviations of a new policy's actions
 
 
 def inspect(
-    modules: Iterable[nn.Module],
+    modules: Sequence[nn.Module],
     networks: Mapping[str, nn.Module],
     action_space: Space,
     num_envs: int,
@@ -32,10 +34,13 @@ def inspect(
     """Refuse, or warn of, what would train to no purpose. A stored agent is not put through this:
     it loads as it was saved."""
     encoders = [module for module in modules if isinstance(module, Encoder)]
+    all_float32 = not any(x.dtype == torch.float64 for m in modules for x in m.parameters(False))
     for encoder in encoders:
         # A module that an algorithm has built, or uses with no Encoder, is its author's affair.
         if encoder.module is not None and encoder.module in networks.values():
             _require_no_memory(encoder, encoder.module, num_envs)
+            if all_float32 and any(_feeds_layers(encoder, parent) for parent in modules):
+                _require_no_float64(encoder, encoder.module)
     for doubt in dict.fromkeys([*_image_doubts(encoders), *_out_of_reach(action_space)]):
         warn(doubt)
 
@@ -77,6 +82,23 @@ def _out_of_reach(action_space: Space) -> list[str]:
     ]
 
 
+def _feeds_layers(encoder: Encoder, parent: nn.Module) -> bool:
+    return isinstance(parent, Actor | Critics | nn.Sequential) and encoder in parent.children()
+
+
+def _require_no_float64(encoder: Encoder, module: nn.Module) -> None:
+    batch = _random_batch(encoder, 2, 0)
+    try:
+        dtype = _trial(module, batch, batch).dtype
+    except Exception:  # as in `_remembers`
+        return
+    if dtype == torch.float64:
+        raise ConfigError(
+            f"The network {type(module).__name__} returns float64, but the layers after it take "
+            "float32. End its forward with .float()."
+        )
+
+
 def _require_no_memory(encoder: Encoder, module: nn.Module, num_envs: int) -> None:
     for rows in sorted({3, max(2, num_envs)}):
         first, later = (_random_batch(encoder, rows, seed) for seed in (0, 1))
@@ -98,7 +120,9 @@ def _remembers(module: nn.Module, first: Tree, later: Tree) -> bool:
     moved = max(2, len(tree.leaves(first)[0]) - 1)
     reordered = tree.map(lambda x: torch.cat([x[:moved].flip(0), x[moved:]]), first)
     try:
-        plain, again, other = (_trial(module, x, later)[moved:] for x in (first, first, reordered))
+        plain, again, other = (
+            _trial(module, x, later)[moved:].float() for x in (first, first, reordered)
+        )
     except Exception:  # it cannot be copied, or takes only real observations: there is no telling
         return False
     noise = 100 * (plain - again).abs().mean() + _ROUNDING * plain.abs().mean()
@@ -116,7 +140,7 @@ def _trial(module: nn.Module, first: Tree, later: Tree) -> Tensor:
             for parameter in module.parameters():
                 if parameter.is_floating_point() and not parameter.any():  # it hides its inputs
                     parameter.normal_(std=0.1)
-            return torch.cat([module(batch).clone() for batch in batches]).float()
+            return torch.cat([module(batch).clone() for batch in batches])
     finally:
         random.setstate(python)
         np.random.set_state(numpy)

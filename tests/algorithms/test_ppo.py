@@ -63,6 +63,7 @@ def test_it_learns_in_every_kind_of_space(actions, observations, options):
     assert sf.evaluate(agent.learn(4000), env, 32).mean > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "goal"), [("CartPole-v1", 475), ("Pendulum-v1", -200)])
 def test_the_shipped_recipe_learns(task, goal):
     run = experiment.resolve({"algorithm": "ppo", "task": task, "seed": 0})

@@ -76,7 +76,7 @@ def test_a_member_learns_nothing_from_what_its_mask_leaves_out():
     agent = small("Sunrise", sf.make("Pendulum-v1", 4, seed=0)).learn(16)
     agent.replay.get_buffer("extras/mask")[:16] = t([True, False, True])
     before = {**weights(agent), "alpha": agent.log_alpha.detach().clone()}
-    agent._update(True)
+    agent._update(True, True)
     after = {**weights(agent), "alpha": agent.log_alpha}
 
     def moved(*path):

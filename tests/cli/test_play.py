@@ -24,6 +24,10 @@ from surefoot.cli.main import main
 RUN = "<b>a&amp;b"
 PATIENCE = 120_000
 """Milliseconds. Chromium draws without a GPU here, on cores that other tests use."""
+FEW_FRAMES = """
+window.requestAnimationFrame = draw => setTimeout(() => draw(performance.now()), 400);
+window.cancelAnimationFrame = clearTimeout;
+"""
 
 
 def train(steps):
@@ -55,12 +59,13 @@ def chromium():
         )
         page = browser.new_page(viewport={"width": 800, "height": 640})
         page.set_default_timeout(PATIENCE)
+        page.add_init_script(FEW_FRAMES)
         yield page
 
 
 def red_share(page):
     """Of the middle of the 3D view."""
-    clip = {"x": 150, "y": 270, "width": 100, "height": 100}
+    clip = {"x": 180, "y": 310, "width": 80, "height": 60}
     pixels = imageio.imread(io.BytesIO(page.screenshot(clip=clip))).astype(int)
     return (pixels[..., 0] > pixels[..., 1:3].max(-1) + 60).mean()
 

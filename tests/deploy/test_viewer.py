@@ -74,6 +74,14 @@ def test_a_push_moves_a_jointed_robot_as_a_whole_and_only_as_it_can_move():
     assert not player_of("InvertedPendulum-v5").roams()
 
 
+def test_a_push_does_not_move_a_joint_that_damping_locks():
+    joint = '<joint name="base" type="slide" axis="1 0 0" damping="1e11"/>'
+    base = f'<body>{joint}<geom size="0.1"/></body>'
+    player = player_of(rail('<motor joint="base"/>', bodies=base))
+    player.push(1, 0)
+    assert player.pushed < 1e-5
+
+
 def test_commands_reach_the_task_and_its_reward_terms_are_kept_for_ten_seconds():
     player = player_of(Puck(command=(0.5, 0, 0)))
     assert player.command == (0.5, 0, 0)

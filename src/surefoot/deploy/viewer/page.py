@@ -27,24 +27,23 @@ class _Server(viser.ViserServer):
 def show(player: Player, host: str, port: int, title: str, update: Callable[[], None]) -> None:
     """Until Ctrl-C. The simulation waits while no page is open."""
     with serving(host, port) as server:
-        server.gui.configure_theme(control_width="large", show_logo=False, show_share_button=False)
-        server.gui.main_panel.dock_right()
         scene, panel, pace = Scene(server, player), Panel(server.gui, player, title), Pace()
         print(f"Watch it at {_url(server)} and stop it with Ctrl-C.", flush=True)
-        drawn = reported = -float("inf")
+        next_frame = next_report = 0.0
         while True:
             panel.obey()
             if running := bool(server.get_clients()) and not panel.paused:
                 player.step()
-            if (now := time.monotonic()) - drawn > _FRAME_SECONDS:
+            if (now := time.monotonic()) >= next_frame:
                 with server.atomic():
                     scene.draw(panel.follow.value)
                 server.flush()
-                drawn = now
-            if now - reported > _REPORT_SECONDS:
+                # Frames get at most half of the time, and the simulation keeps its pace.
+                next_frame = now + max(_FRAME_SECONDS, 2 * (time.monotonic() - now))
+            if now >= next_report:
                 update()
                 panel.report(pace.share)
-                reported = now
+                next_report = now + _REPORT_SECONDS
             if running:
                 time.sleep(pace.wait(time.monotonic(), player.dt))
             else:

@@ -28,7 +28,10 @@ class Panel:
         self._gui, self._player = gui, player
         self._clicks = queue.SimpleQueue[Callable[[], None]]()
         self.paused = False
+        gui.configure_theme(show_logo=False, show_share_button=False)
         gui.set_panel_label(title)
+        gui.main_panel.dock_right()
+        gui.main_panel.set_width(360)
         self._readings = gui.add_html("")
         self._pause = gui.add_button("Pause")
         self._pause.on_click(lambda _: self._clicks.put(self._toggle))
@@ -42,7 +45,9 @@ class Panel:
             self._strength = gui.add_slider("Speed, m/s", 0.1, 5.0, 0.1, 1.0)
             pushes = gui.add_button_group("Direction", list(_PUSHES))
             pushes.on_click(lambda _: self._clicks.put(functools.partial(self._push, pushes.value)))
-        self._rewards = gui.add_folder("Reward a step")
+        window = gui.add_panel()
+        self._rewards = window.add_tab("Reward a step")
+        window.float(x=10, y=10, width=380)
         self._plot: viser.GuiUplotHandle | None = None
 
     def obey(self) -> None:
@@ -74,7 +79,7 @@ class Panel:
                 (uplot.Series(label="seconds"), *lines),
                 scales={"x": uplot.Scale(time=False)},
                 legend=uplot.Legend(live=False),
-                height=200,
+                height=170,
             )
 
     def _rows(self, pace: float) -> dict[str, str]:

@@ -131,11 +131,14 @@ class Player:
     def push(self, forward: float, sideways: float) -> None:
         """Strike every part of the robot so that, if it is free, its velocity changes by this."""
         model, data = self.model, self.data
-        jacobian, change = self._jacobian(), np.zeros((1, model.nv))
+        jacobian, inertia = self._jacobian(), np.zeros((model.nv, model.nv))
+        for row, unit in zip(inertia, np.eye(model.nv), strict=True):
+            mujoco.mj_mulM(model, data, row, unit)
+        inertia += model.opt.timestep * np.diag(model.dof_damping)  # some joints are locked by it
         impulse = model.body_subtreemass[self.trunk] * self._heading() @ [forward, sideways, 0]
-        mujoco.mj_solveM(model, data, change, (impulse @ jacobian)[None])
-        self.env._root._on_mujoco(0, lambda slot: slot.kick(change[0]))
-        self.pushed = float(np.linalg.norm(jacobian @ change[0]))
+        change = np.linalg.solve(inertia, impulse @ jacobian)
+        self.env._root._on_mujoco(0, lambda slot: slot.kick(change))
+        self.pushed = float(np.linalg.norm(jacobian @ change))
         self._follow()
 
     def velocity(self) -> np.ndarray:

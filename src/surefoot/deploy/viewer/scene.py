@@ -43,7 +43,7 @@ class Scene:
         self._adopt(player.model)
         self._focus, self._drawn_at = self._target(), 0.0
         model, data = player.model, player.data
-        own = model.body_rootid[model.geom_bodyid] == player.trunk
+        own = _moving(model)
         spread = np.linalg.norm(data.geom_xpos[own] - self._focus, axis=1) + model.geom_rbound[own]
         camera = server.initial_camera
         camera.position = np.max(spread, initial=0.05) * np.array([1.6, -3.6, 1.2])
@@ -73,9 +73,9 @@ class Scene:
         """Each episode has its own model."""
         self._model, self._option = model, mujoco.MjvOption()
         self._assets = zlib.crc32(model.mesh_vert, zlib.crc32(model.hfield_data))
-        self._listing = mujoco.MjvScene(model, model.ngeom + model.nsite + 2 * model.nwrap + 1)
+        self._listing = mujoco.MjvScene(model, model.ngeom + model.nsite + 64 * model.nwrap)
         self._geoms = self._listing.geoms
-        moving = model.geom_group[model.body_weldid[model.geom_bodyid] != 0]
+        moving = model.geom_group[_moving(model)]
         if not self._option.geomgroup.take(moving, mode="clip").any():  # else nothing would show
             self._option.geomgroup[:] = 1
 
@@ -98,7 +98,8 @@ class Scene:
         mujoco.mju_mat2Quat(turn, geom.mat.ravel().astype(float))
         node.frame.position, node.frame.wxyz = geom.pos, turn
         for mesh in node.meshes:
-            mesh.scale = scale
+            if mesh.scale != scale:  # viser's own comparison is slow
+                mesh.scale = scale
 
     def _node(self, name: str, look: _Look) -> _Node:
         frame = self._api.add_frame(name, show_axes=False)
@@ -127,6 +128,11 @@ class Scene:
             for number, part in enumerate(look.shape.parts(self._model))
         ]
         return _Node(look, frame, meshes)
+
+
+def _moving(model: mujoco.MjModel) -> np.ndarray:
+    """A mask of the geoms that joints move."""
+    return model.body_dofnum[model.body_weldid[model.geom_bodyid]] > 0
 
 
 def _tint(model: mujoco.MjModel, material: int) -> np.ndarray:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from helpers import assert_same, weights
+from small_agents import small
 
 import surefoot as sf
 from surefoot.cli import commands
@@ -25,13 +26,16 @@ def python(script):
 def test_help_needs_no_torch_and_the_package_loads_no_extra():
     show = "import sys, atexit; atexit.register(lambda: print(sorted({%s} & set(sys.modules))))\n"
     helped = python(
-        show % "'torch', 'numpy'" + "from surefoot.cli.main import main; main(['--help'])"
+        show % "'torch', 'numpy', 'optuna', 'scipy'"
+        + "from surefoot.cli.main import main; main(['--help'])"
     )
     assert "train" in helped.stdout and helped.stdout.endswith("[]\n")
     extras = (
         "'jax', 'brax', 'tensorboard', 'onnx', 'torchrl', 'stable_baselines3', 'gymnasium_robotics'"
     )
-    used = python(show % extras + "from surefoot import *; PPO(make('HalfCheetah-v5')).learn(1)")
+    extras += ", 'optuna', 'scipy', 'wandb'"
+    imports = "import surefoot.cli.commands; from surefoot import *; "
+    used = python(show % extras + imports + "PPO(make('HalfCheetah-v5')).learn(1)")
     assert (used.stdout, used.stderr) == ("[]\n", "")
     assert not list(Path().iterdir())
 
@@ -48,6 +52,28 @@ def test_train_then_eval_resume_and_plot(capsys):
         main(["eval", "a run/best.safetensors"]) == main(["plot", "a run", "--x", "seconds"]) == 0
     )
     assert "over 10 episodes" in capsys.readouterr().out and Path("plot.png").exists()
+
+
+def test_eval_scores_in_another_world_and_plot_takes_its_runs_last(capsys):
+    drawn, options = {"body_mass": sf.Scale(0.5, 2)}, {"max_episode_steps": 5, "seed": 0}
+    agent = small("PPO", sf.make("HalfCheetah-v5", 2, randomize=drawn, **options))
+    sf.train(agent, 16, "run", progress=False)
+    worlds = {
+        "": {"randomize": drawn},
+        "--no-randomize": {},
+        "--no-randomize --engine=serial --env-kwargs ctrl_cost_weight=9": {
+            "engine": "serial",
+            "env_kwargs": {"ctrl_cost_weight": 9},
+        },
+    }
+    means = set()
+    for flags, world in worlds.items():
+        assert main(["eval", "run", "--episodes=2", "--json", *flags.split()]) == 0
+        result = json.loads(capsys.readouterr().out)
+        expected = sf.evaluate(agent, sf.make("HalfCheetah-v5", 2, **options, **world), 2)
+        assert (result["returns"], result["info"]) == (expected.returns, expected.info)
+        means.add(result["mean"])
+    assert len(means) == 3 and main(["plot", "--y", "entropy", "reward_ctrl", "run"]) == 0
 
 
 def test_settings_come_from_the_recipe_then_the_file_then_the_flags():
@@ -131,6 +157,8 @@ def test_every_recipe_is_valid_and_listed(capsys):
         (["train", "ppo", "--env", "Ant-v5"], "The task takes no flag"),
         (["train", "--seed", "0", "pop", "CartPole-v1"], "no algorithm 'pop'"),
         ([*TRAIN, "--steps", "100.000"], "ambiguous"),
+        ([*TRAIN, "--net-arch", "1,024", "64"], "without commas"),
+        (["train", "ppo", "Pendulum-v1", "--env-kwargs", "g=9,81"], "without commas"),
         (["train", "ppo", "elsewhere/doubles.py:Counter"], "there is no file at"),
         (["train", "ppo", "json.py:make"], "Rename the file"),
         ([*TRAIN, "--gamma", "2"], "gamma must be at most 1"),

@@ -94,6 +94,32 @@ def test_harmless_changes_are_read_rightly_and_older_leftovers_are_cleared():
     assert sorted(file.name for file in RUN.glob(".*")) == [".lock", ".notes"]
 
 
+def test_another_runs_metrics_are_refused(capsys):
+    train()
+    train("other", env_seed=1)
+    shutil.copy("other/metrics.csv", RUN)
+    assert_refused("metrics.csv is not this run's", capsys)
+
+
+@pytest.mark.parametrize("change", [CONFIG.unlink, lambda: RUN.rename("moved")])
+def test_a_run_whose_settings_or_folder_are_taken_away_as_it_trains_resumes(change):
+    train(callback=lambda agent: change() and None)
+    assert resume() == 0 and sf.load(RUN).steps == 64
+
+
+def test_training_a_finished_run_again_keeps_its_settings():
+    train(steps=20)
+    before = CONFIG.read_text()
+    train(steps=20)
+    assert CONFIG.read_text() == before
+
+
+def test_a_folder_is_not_saved_over():
+    train()
+    with pytest.raises(sf.CheckpointError, match="is a folder"):
+        sf.load(RUN).save(RUN)
+
+
 def test_a_run_whose_callback_replaces_its_config_resumes():
     def anneal(agent):
         agent.config = dataclasses.replace(agent.config, ent_coef=0.5)

@@ -1,5 +1,6 @@
 """What reaches a row of metrics."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -38,6 +39,24 @@ def test_reward_terms_add_up_to_the_reward_on_each_engine(engine):
         assert math.isnan(row["episode_return"]) and row["info/reward_ctrl"] < 0
         terms = row["info/reward_forward"] + row["info/reward_ctrl"]
         assert terms == pytest.approx(row["reward_per_step"], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_jax_envs_metrics_and_successes_reach_the_rows_and_the_evaluations():
+    from jax_doubles import JaxCounter
+
+    class Succeeding(JaxCounter):
+        def reset(self, key):
+            state = super().reset(key)
+            return dataclasses.replace(state, metrics={"t": 0.0, "success": 0.0})
+
+        def step(self, state, action):
+            state = super().step(state, action)
+            return dataclasses.replace(state, metrics={"t": state.obs[2], "success": state.done})
+
+    train(small("PPO", sf.make(Succeeding([4]), 2, seed=0)), 16, eval_every=16, eval_episodes=2)
+    names = ["info/t", "success_rate", "eval_info/t", "eval_success_rate"]
+    assert [column(name)[16] for name in names] == [2.5, 1, 2.5, 1]
 
 
 @pytest.mark.parametrize(

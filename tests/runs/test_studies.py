@@ -40,6 +40,15 @@ def test_seeds_outlast_a_kill_and_a_crash_and_equal_single_runs(capsys, undrawn)
     assert_same(weights(sf.load(out / "seed-0")), weights(sf.load("alone")))
 
 
+@pytest.mark.slow
+def test_a_script_that_its_own_runs_import_is_refused_once_for_all_seeds(capsys):
+    config = {"algorithm": "ppo", "task": "unguarded.py:make"}
+    Path("unguarded.py").write_text(f"import surefoot as sf\nsf.train_seeds({config}, [0])")
+    with pytest.raises(sf.ConfigError, match="if __name__"):
+        sf.train_seeds(config, range(3))
+    assert "seed 1" not in capsys.readouterr().err and not Path("runs").exists()
+
+
 @pytest.mark.parametrize("words", [["0-2"], ["0", "1", "2"], ["0,1,2"], ["0-1,", "2"]])
 def test_seeds_read_as_people_write_them(words):
     assert read_seeds(words) == [0, 1, 2]
@@ -87,6 +96,29 @@ def test_a_search_outlasts_a_kill_and_failures_prunes_and_writes_the_best(capsys
     assert "different search: its gamma is 0.99, not 0.5" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_two_machines_share_a_database_and_a_diverged_trial_fails_alone(capsys, monkeypatch):
+    home = Path.cwd()
+    url = f"sqlite:///{home / 'shared.db'}"
+    command = [*TUNE, f"--storage={url}", "--fresh-seeds=0", "--env-kwargs", "extras={fee: 2}"]
+    study = optuna.create_study(storage=url, study_name="t", direction="maximize")
+    for rate, tip in [(1e30, 9), (1e-3, 5), (1e-3, 3)]:
+        study.enqueue_trial({"learning_rate": rate, "env_kwargs.extras.tip": tip})
+    for machine, limit in [("one", "--trials=2"), ("two", "--budget=0.5s")]:
+        (home / machine).mkdir()
+        monkeypatch.chdir(home / machine)
+        Path("space.toml").write_text(
+            "learning_rate = [1e-3, 1e30]\nenv_kwargs.extras.tip = { low = 0, high = 9 }"
+        )
+        assert main([*command, limit]) == 0
+    assert "2 finished, 0 pruned, 1 failed" in capsys.readouterr().out
+    assert [trial.value for trial in study.trials] == [None, 1 + 2 + 5, 1 + 2 + 3]
+    assert "diverged" in study.trials[0].user_attrs["error"]
+    assert sf.load("../one/t/trial-0").steps < 64
+    best = tables.read(Path("t/best.toml"))
+    assert (best["num_envs"], best["env_kwargs"]) == (2, {"extras": {"fee": 2, "tip": 5}})
+
+
 @pytest.mark.parametrize(
     ("space", "message"),
     [
@@ -105,6 +137,7 @@ def test_a_search_outlasts_a_kill_and_failures_prunes_and_writes_the_best(capsys
         ("critic_net_arch = [64, 64]", "critic_net_arch must be a list"),
         ("n_steps = [4, 8]", "entry n_steps is also given as a flag"),
         ("[env_kwargs]\nwage = [1]", "entry env_kwargs.wage = 1 cannot work"),
+        ("[env_kwargs.extras]\ntip = [1]\nfee = 2", "entry env_kwargs.extras.fee cannot work"),
         ("[env_kwargs]\npay = [1, -2]", "entry env_kwargs.pay = -2 cannot work"),
     ],
 )

@@ -18,10 +18,10 @@ TINY = ["--n-steps=8", "--num-envs=2", "--n-epochs=1", "--net-arch=4", "--no-com
 class Paid(gym.Env):
     observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
 
-    def __init__(self, pay=1.0):
+    def __init__(self, pay=1.0, extras=None):
         if pay < -1:
             raise ValueError("nobody works for that")
-        self.pay = pay
+        self.pay = pay + sum((extras or {}).values())
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

@@ -65,6 +65,10 @@ class Statistics:
         self._reported: Metrics = {}
         self._refused: set[str] = set()
 
+    @property
+    def episode_return(self) -> float:
+        return float(np.mean(self._recent, 0)[0]) if self._recent else math.nan
+
     # Within an iteration.
 
     def count(self, rollout: Rollout) -> None:

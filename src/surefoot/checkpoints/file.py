@@ -28,6 +28,8 @@ _REPLAY = "_extra_state/columns/"
 
 def write(path: PathLike, content: Checkpoint) -> None:
     """Write a tree of tensors, arrays and JSON values. On any failure the old file stays whole."""
+    if as_path(path).is_dir():
+        raise CheckpointError(f"{path} is a folder. Name a file, such as agent.safetensors.")
     tensors: dict[str, Tensor] = {}
     text = json.dumps(_encode(content, "", tensors, {}))
     _separate(tensors)

@@ -57,8 +57,7 @@ def read_env_kwargs(words: Sequence[str], run: Mapping[str, Tree]) -> dict[str, 
         if key.startswith("{") and isinstance(table := values.parse(word), dict):
             options |= table
         elif equals and not key.startswith("{"):
-            plain = text.lower() in ("yes", "no", "on", "off") and _takes_text(run, key)
-            options[key] = text if plain else values.parse(text)
+            options[key] = _read_option(run, key, text)
         else:
             raise ConfigError(f"--env-kwargs takes key=value words or a JSON object, not {word!r}.")
     return options
@@ -94,8 +93,21 @@ def _is_task(word: str) -> bool:
     return bool(re.fullmatch(r".+-v\d+|(brax|playground|surefoot)/[^:]+", word))
 
 
-def _takes_text(run: Mapping[str, Tree], name: str) -> bool:
-    """Whether the simulator declares this option as text, so that `off` is no truth value."""
+def _read_option(run: Mapping[str, Tree], name: str, text: str) -> object:
+    """Where the text alone leaves a doubt, what the simulator declares decides."""
+    value = values.parse(text)
+    if text.lower() in ("yes", "no", "on", "off") and (declared := _parameter(run, name)):
+        kind = inspect.formatannotation(declared.annotation)
+        is_text = isinstance(declared.default, str) or "str" in kind or "Literal" in kind
+        return text if is_text and "bool" not in kind else value
+    if re.fullmatch(r"[-+]?[\d.]+,[\d.,]+", text) and (declared := _parameter(run, name)):
+        kind = inspect.formatannotation(declared.annotation)
+        if type(declared.default) in (int, float) and "str" not in kind:
+            return settings.coerce(name, text, float)  # which refuses the comma
+    return value
+
+
+def _parameter(run: Mapping[str, Tree], name: str) -> inspect.Parameter | None:
     task = run["task"]
     maker: Tree = task if imports.is_reference(task) else None
     if task in gymnasium.registry:
@@ -103,11 +115,8 @@ def _takes_text(run: Mapping[str, Tree], name: str) -> bool:
     with contextlib.suppress(ConfigError, KeyError, TypeError, ValueError):
         if isinstance(maker, str):
             maker = imports.import_object(maker, run.get("started_in"))
-        parameter = inspect.signature(maker).parameters[name]
-        kind = inspect.formatannotation(parameter.annotation)
-        declared = isinstance(parameter.default, str) or "str" in kind or "Literal" in kind
-        return declared and "bool" not in kind
-    return False
+        return inspect.signature(maker).parameters[name]
+    return None
 
 
 class _Joined(argparse.Action):

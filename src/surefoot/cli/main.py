@@ -127,7 +127,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     plot.add_argument("runs", nargs="+", metavar="RUN", help="run folders")
     plot.add_argument("--out", default="plot.png", metavar="FILE", help="the picture (plot.png)")
     plot.add_argument("--metric", default="episode_return", help="a column of metrics.csv")
-    plot.add_argument(
+    metrics = plot.add_argument(
         "--y",
         dest="metric",
         nargs="+",
@@ -135,6 +135,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
         metavar="METRIC",
         help="several columns, or patterns such as 'info/*', in a panel each",
     )
+    plot.ends_at[metrics] = os.path.isdir
     plot.add_argument("--x", default="steps", choices=("steps", "seconds"), help="the x axis")
 
     compare = command("compare", "Give each group's interquartile mean, with an interval.")

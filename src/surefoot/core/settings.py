@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 DOTTED_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.000")
 """`100.000` is a hundred to some people, and a hundred thousand to others."""
+_COMMA_THOUSANDS = re.compile(r"(?<![\d.])[1-9]\d{0,2},0\d\d(?!\d)")
+"""`1,024`, which is not meant as a list of 1 and 24."""
 
 _ELSEWHERE = {
     "lr": "learning_rate",
@@ -85,6 +87,8 @@ def coerce(name: str, value: Any, kind: Any) -> Any:
         if isinstance(value, str) and DOTTED_THOUSANDS.fullmatch(value.strip()):
             whole = value.strip().removesuffix(".000")
             problem += f" That is ambiguous: write {whole} or {whole}_000."
+        elif isinstance(value, str) and re.search(r"\d,\d", value):
+            problem += " Write a number without commas, like 1024 or 0.99."
         raise ConfigError(problem) from None
 
 
@@ -143,7 +147,7 @@ def _convert(value: Any, kind: Any) -> Any:
             return args[args.index(value)]
         return args[[str(option).lower() for option in args].index(word)]
     elif origin in (tuple, list):
-        if isinstance(value, str):
+        if isinstance(value, str) and not _COMMA_THOUSANDS.search(value):
             value = [item for item in re.split(r"""[\s,\[\]()'"]+""", value) if item]
         if isinstance(value, (list, tuple)):
             return tuple(_convert(item, args[0]) for item in value)

@@ -45,6 +45,8 @@ RUN_KEYS = (
 )
 OPTIONS = (*WATCHING, "init")
 """More keys of a run, unless its algorithm has a setting of that name."""
+_KINDS = {"num_envs": int, "action_repeat": int, "eval_every": int | None, "eval_episodes": int}
+"""Read early, so that `1k` and `1000` are one experiment."""
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -90,6 +92,8 @@ def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
     merged["steps"] = settings.whole_number("steps", merged["steps"], 1)
     for key in ("seed", "env_seed", "max_episode_steps", "workers"):
         merged[key] = settings.coerce(key, merged.get(key), int | None)
+    for key in merged.keys() & _KINDS.keys() - settings.field_types(algorithm.Config).keys():
+        merged[key] = settings.coerce(key, merged[key], _KINDS[key])
     if merged["workers"] and "engine" in merged and "env_seed" in given:
         merged["engine"] = table.with_workers(merged["engine"])
     schedules = (merged.get("lr_schedule"), merged.get("clip_schedule"))

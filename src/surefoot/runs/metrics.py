@@ -29,9 +29,11 @@ class MetricsLog:
 
     It keeps a copy of its lines. An editor saves what it read some time ago, and a spreadsheet
     rounds, so when the file changes, the copy wins and only a user's new columns are taken in.
+
+    `saved` is what the run knows of its metrics at `steps`, by which another run's file is told.
     """
 
-    def __init__(self, path: Path, steps: int) -> None:
+    def __init__(self, path: Path, steps: int, saved: Mapping[str, float] | None = None) -> None:
         self._path, self._rescue = path, path.with_name(RESCUED)
         self._stamp: _Stamp = None
         """The file as it was last written or refused."""
@@ -44,6 +46,13 @@ class MetricsLog:
                 spare = file == path and self._rescue.exists()
                 cure = f"remove it: {RESCUED} has all the rows" if spare else "move it away"
                 raise UnreadableError(f"{error} Or {cure}. Then resume again.") from error
+        for name, value in (saved or {}).items():
+            cell = "nan" if name in table.notes else table.rows.get(steps, {}).get(name, "nan")
+            if abs(float(cell) - value) > 0.5 + 0.01 * abs(value):  # a spreadsheet may round
+                raise UnreadableError(
+                    f"{path} is not this run's: its {name} at step {steps:,} is {cell}, and the "
+                    f"checkpoint's is {value:.7g}. Put the run's own back, or move it away."
+                )
         self._hold(table)
         self._write_whole()
 

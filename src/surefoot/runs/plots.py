@@ -165,8 +165,7 @@ def _draw_panel(axes: Axes, groups: list[_Group], name: str, x: str) -> None:
         curves = [curve for run in group.runs if (curve := _curve(run, x, name)).size]
         points, band = curves[0] if curves else np.zeros((2, 0)), None
         if curves[1:]:
-            start, end = max(c[0, 0] for c in curves), min(c[0, -1] for c in curves)
-            grid = np.linspace(start, end, 400 if start < end else int(start == end))
+            grid = shared_grid(curves, 400)
             values = np.array([np.interp(grid, *curve) for curve in curves])
             points, band = np.array([grid, np.median(values, 0)]), (values.min(0), values.max(0))
         (line,) = axes.plot(*points, label=label, marker="." if points.shape[1] < 20 else "")
@@ -180,6 +179,13 @@ def _draw_panel(axes: Axes, groups: list[_Group], name: str, x: str) -> None:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
+
+
+def shared_grid(curves: Sequence[np.ndarray], most: int) -> np.ndarray:
+    """Where all the curves have values: at their own points, unless those are too many."""
+    start, end = max(curve[0, 0] for curve in curves), min(curve[0, -1] for curve in curves)
+    grid = np.unique([x for curve in curves for x in curve[0] if start <= x <= end])
+    return np.linspace(start, end, most) if len(grid) > most else grid
 
 
 def title_of(metric: str) -> str:

@@ -37,13 +37,16 @@ class Writer:
         self._agent, self._path, self._scorer, self._logger = agent, path, scorer, logger
         self._best = _BestPolicy(agent, path / folder.BEST, scorer)
         self._curve_failed = False
-        run = {**run, "steps": max(run["steps"], agent.steps)}
+        # A finished run has gone past its steps to the end of an iteration, and keeps its plan.
+        stored = folder.read_settings(path) if (path / folder.CONFIG).exists() else {}
+        steps = run["steps"] if stored.get("steps") == run["steps"] else agent.steps
+        self._run = {**run, "steps": max(run["steps"], steps)}
+        saved = {"episode_return": state_of(agent).statistics.episode_return}
         with self._reporting():
-            if not (path / folder.CONFIG).exists():  # which makes the folder a run's
-                tables.write(path / folder.CONFIG, run)
-            self._log = MetricsLog(path / folder.METRICS, agent.steps)  # which may refuse
-            tables.write(path / folder.CONFIG, run)
-        logger.start(path, run, agent.steps)
+            self._keep_settings()
+            self._log = MetricsLog(path / folder.METRICS, agent.steps, saved)  # which may refuse
+            tables.write(path / folder.CONFIG, self._run)
+        logger.start(path, self._run, agent.steps)
 
     def log(self, row: Metrics) -> None:
         with self._reporting():
@@ -54,6 +57,7 @@ class Writer:
     def save(self) -> None:
         self._logger.flush()
         with self._reporting():
+            self._keep_settings()
             self._log.sync()
             # The best policy goes first, since the rows that led to it are not repeated once a
             # checkpoint covers them. But it never stands without a checkpoint.
@@ -76,6 +80,11 @@ class Writer:
 
     def close(self) -> None:
         self._logger.close()
+
+    def _keep_settings(self) -> None:
+        """They make the folder a run's, and someone may have removed them, or moved the folder."""
+        if not (self._path / folder.CONFIG).exists():
+            tables.write(self._path / folder.CONFIG, self._run)
 
     def _film(self) -> None:
         agent = self._agent

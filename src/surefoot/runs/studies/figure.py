@@ -74,12 +74,8 @@ def _end(curves: list[np.ndarray]) -> float:
 
 
 def _draw_curve(axes: Axes, line: Line, by_share: bool, colour: str, dashes: str) -> None:
-    """Over the steps for which every run has values."""
     tasks = [[c / [[_end(task) if by_share else 1], [1]] for c in task] for task in line.curves]
-    curves = [curve for task in tasks for curve in task]
-    start, end = max(curve[0, 0] for curve in curves), _end(curves)
-    grid = np.unique([x for curve in curves for x in curve[0] if start <= x <= end])
-    grid = np.linspace(start, end, _POINTS) if len(grid) > _POINTS else grid
+    grid = plots.shared_grid([curve for task in tasks for curve in task], _POINTS)
     strata = [np.array([np.interp(grid, *curve) for curve in task]).T for task in tasks]
     middle = iqm(np.concatenate(strata, -1)) if len(grid) else grid
     axes.plot(grid, middle, color=colour, linestyle=dashes, marker="o" if len(grid) == 1 else "")

@@ -28,7 +28,10 @@ _WORKER = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
     "from surefoot.runs.studies.worker import main; main()"
 )
+_IN_WORKER = "SUREFOOT_IN_POOL"
 _EXIT_SECONDS = 20
+_LAST = ("refused", "failed")
+"""After these messages a worker ends."""
 
 
 class Job:
@@ -37,6 +40,8 @@ class Job:
     def __init__(self, name: str, order: Order) -> None:
         self.name, self.order = name, order
         self.error: str | None = None
+        self.refused = False
+        """It failed before it started, for a mistake in its settings."""
         self.last_row: Mapping[str, float] = {}
 
     def may_go_on(self, row: Mapping[str, float]) -> bool:
@@ -53,6 +58,11 @@ class Pool:
     def __init__(self, jobs: int, visible: bool) -> None:
         if ranks.world_size() > 1:
             raise ConfigError("Seeds and trials start processes of their own. Leave out torchrun.")
+        if _IN_WORKER in os.environ:
+            raise ConfigError(
+                "A run imports the script that starts the runs, which would start them again. Put "
+                "that call under `if __name__ == '__main__':`."
+            )
         self._jobs = whole_number("jobs", jobs, 1)
         self._events = queue.SimpleQueue[tuple[_Worker, str, Tree]]()
         self._workers: list[_Worker] = []
@@ -104,7 +114,7 @@ class Pool:
 
     def _handle(self, worker: "_Worker", kind: str, value: Tree, stopping: list[int]) -> None:
         job = worker.job
-        if kind in ("failed", "died") and worker in self._workers:
+        if kind in (*_LAST, "died") and worker in self._workers:
             self._workers.remove(worker)
             worker.close()
         if kind == "said" and not stopping:
@@ -119,7 +129,7 @@ class Pool:
             if kind == "scored":
                 worker.tell(job.may_go_on(value))
         else:
-            worker.job, job.error = None, value
+            worker.job, job.error, job.refused = None, value, kind == "refused"
             if kind == "died" and stopping:
                 return
             outcome = job.end()
@@ -132,7 +142,7 @@ class _Worker:
         self.name, self._events = "", events
         # As under torchrun, by which the engines know their share of the cores.
         environment = {"OMP_NUM_THREADS": str(max(1, ranks.cores() // jobs))} if jobs > 1 else {}
-        environment |= os.environ | {"LOCAL_WORLD_SIZE": str(jobs)}
+        environment |= os.environ | {"LOCAL_WORLD_SIZE": str(jobs), _IN_WORKER: "1"}
         environment["PYTHONPATH"] = os.pathsep.join(imports.own_path())
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-c", _WORKER],
@@ -169,7 +179,7 @@ class _Worker:
     def _relay_messages(self) -> None:
         assert self.process.stdout
         with self.process.stdout as pipe, contextlib.suppress(EOFError, pickle.UnpicklingError):
-            while (message := pickle.load(pipe))[0] != "failed":
+            while (message := pickle.load(pipe))[0] not in _LAST:
                 self._events.put((self, message[0], message[1]))
             self._report_end(*message)
             return

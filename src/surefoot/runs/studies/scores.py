@@ -12,6 +12,7 @@ from surefoot.core.settings import whole_number
 from surefoot.runs import folder
 from surefoot.runs.metrics import read_rows
 from surefoot.runs.progress import printable
+from surefoot.runs.scoring import SCORE
 
 
 class Run:
@@ -35,6 +36,14 @@ class Run:
     def last(self, metric: str) -> float:
         values = self.curve(metric)[1]
         return float(values[-1]) if len(values) else math.nan
+
+    def has_diverged(self) -> bool:
+        """Its last evaluation is not finite, or in its last two rows a loss was not, and updates
+        were left out. Such a run may still score, with the weights that it is stuck at."""
+        losses = [values[-2:] for name, values in self.columns.items() if name.endswith("loss")]
+        skips = np.diff(self.columns.get("skipped_updates", [0]), prepend=0)[-2:]
+        stuck = (skips > 0).sum() == 2 and any(not np.isfinite(x).any() for x in losses)
+        return bool(stuck or not math.isfinite(self.columns.get(SCORE, [0])[-1]))
 
     def differences(self, other: "Run") -> list[str]:
         """The settings, beside the seeds, by which they are not one experiment."""
@@ -70,12 +79,13 @@ def interval(strata: Sequence[np.ndarray], resamples: int = 10_000) -> np.ndarra
     return np.array(result.confidence_interval)
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """Columns of plain text: the first to the left, and the others to the right."""
+def table(rows: Sequence[Sequence[str]], words: int = 1) -> str:
+    """Columns of plain text: the first `words` to the left, and the numbers to the right."""
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     lines = []
     for row in cells:
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        lines.append("  ".join([row[0] + gaps[0], *map(str.__add__, gaps[1:], row[1:])]))
+        left = map(str.__add__, row[:words], gaps)
+        lines.append("  ".join([*left, *map(str.__add__, gaps[words:], row[words:])]))
     return "\n".join(lines)

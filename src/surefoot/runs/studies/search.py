@@ -20,7 +20,6 @@ from surefoot.core import files, seeding
 from surefoot.core.errors import CheckpointError, ConfigError, brief, suggest
 from surefoot.core.tree import Tree
 from surefoot.runs import experiment, folder
-from surefoot.runs.scoring import SCORE
 from surefoot.runs.studies.pool import Job
 from surefoot.runs.studies.scores import Run
 from surefoot.runs.studies.space import Space
@@ -44,9 +43,8 @@ class Objective:
         return next((name for name in spellings if name in names), self.metric)
 
     def of(self, run: Run) -> float:
-        """The run's last value, or NaN if its last evaluation shows that it has diverged."""
-        diverged = not math.isfinite(run.columns.get(SCORE, [0])[-1])
-        return math.nan if diverged else run.last(self.column(run.columns))
+        """The run's last value, or NaN if it has diverged."""
+        return math.nan if run.has_diverged() else run.last(self.column(run.columns))
 
 
 class Search:
@@ -178,7 +176,7 @@ class Search:
 
 class _TrialJob(Job):
     def __init__(self, search: Search, trial: optuna.Trial) -> None:
-        self._search, self._trial, self._pruned = search, trial, False
+        self._search, self._trial, self._pruned, self._diverged = search, trial, False, False
         name = trial.user_attrs["name"]
         seed = {"seed": seeding.derive(search.seed, name)}
         run = experiment.resolve(search.base, search.space.layer(trial.params), seed)
@@ -186,6 +184,9 @@ class _TrialJob(Job):
 
     def may_go_on(self, row: Mapping[str, float]) -> bool:
         search = self._search
+        if row.get("skipped_updates") and Run(self.order.out).has_diverged():
+            self._diverged = True
+            return False
         value = row.get(search.objective.column(row), math.nan)
         if not math.isnan(value) and row["steps"] < search.steps:
             # By the evaluation's number, since trials reach it at different steps.
@@ -203,8 +204,11 @@ class _TrialJob(Job):
                 raise ConfigError(
                     f"A trial has no metric {metric!r}. {suggest(metric, run.columns)}"
                 )
-            if not math.isfinite(value := search.objective.of(run)):
-                self.error = f"it has no finite {metric}, as when training diverges."
+            value = search.objective.of(run)
+            if self._diverged or run.has_diverged():
+                self.error = f"it has diverged by step {run.steps:,}."
+            elif not math.isfinite(value):
+                self.error = f"it has no finite {metric}."
         if self.error:
             self._trial.set_user_attr("error", self.error)
             study.tell(self._trial, state=TrialState.FAIL)

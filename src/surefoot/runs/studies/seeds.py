@@ -1,6 +1,7 @@
 """`train_seeds`: one experiment, trained once for each of several seeds."""
 
 import collections
+import itertools
 import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,13 +27,14 @@ def train_seeds(
     save_every: float = 60.0,
     progress: bool = True,
 ) -> Path:
-    """Train a run for each seed into `out/seed-N`, each in a process of its own, and return `out`.
+    """Train a run for each seed into `out/seed-N`, in worker processes, and return `out`.
 
     Calling it again finishes what is left. If a seed fails, the others go on, and the error is
     raised once they have finished.
 
     Args:
         config: What a `--config` file would hold: `algorithm`, `task`, `steps` and any settings.
+            Your own algorithm or task is named as `file.py:name`, which the workers import.
         seeds: The seeds.
         out: By default a folder under `runs/` whose name follows from the settings.
         jobs: How many to train at a time. They share the cores.
@@ -54,7 +56,11 @@ def train_seeds(
         for seed, run in runs.items()
     ]
     with Pool(min(settings.whole_number("jobs", jobs, 1), len(todo)), progress) as pool:
-        pool.run(todo, f"{first['algorithm']} on {first['task']}", len(todo))
+        # A mistake in the settings would be the same for every seed.
+        waiting = itertools.takewhile(lambda _: not any(job.refused for job in todo), todo)
+        pool.run(waiting, f"{first['algorithm']} on {first['task']}", len(todo))
+    if refused := [job for job in todo if job.refused]:
+        raise ConfigError(refused[0].error)
     if failed := [job for job in todo if job.error]:
         raise SurefootError(
             f"{len(failed)} of {len(todo)} seeds failed ({', '.join(job.name for job in failed)}). "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -46,7 +46,9 @@ class Space:
         options = table.pop("env_kwargs", {})
         if not isinstance(options, dict):
             raise ConfigError(f"{path}: env_kwargs must be a table, with an entry for each option.")
-        self.table = table | {_OPTION + key: entry for key, entry in options.items()}
+        within = dict(_entries_within(options))
+        self._keys = {_OPTION + ".".join(keys): keys for keys in within}
+        self.table = table | {name: within[keys] for name, keys in self._keys.items()}
         if not self.table:
             raise ConfigError(f"{path} has nothing to search. Add a line like gamma = [0.9, 0.99].")
         kinds = settings.field_types(experiment.algorithm_of(base).Config) | _OF_THE_ENV
@@ -63,7 +65,7 @@ class Space:
     def layer(self, params: Mapping[str, Tree]) -> dict[str, Tree]:
         """The settings that a trial's parameters stand for."""
         drawn = {k: json.loads(v) if self._entries[k].labelled else v for k, v in params.items()}
-        return _layer(drawn)
+        return self._layer(drawn)
 
     def check(self) -> None:
         """Build the base run, then each entry's settings, and its envs if it changes those."""
@@ -86,8 +88,24 @@ class Space:
                 run = self._run(options | {name: value})
                 self._naming(f"{name} = {value!r}", self._build, run)
 
+    def is_given(self, name: str, given: Mapping[str, Tree]) -> bool:
+        """Whether these settings hold a value for an entry."""
+        for key in ("env_kwargs", *self._keys[name]) if name in self._keys else [name]:
+            if not isinstance(given, Mapping) or key not in given:
+                return False
+            given = given[key]
+        return True
+
+    def _layer(self, values: Mapping[str, Tree]) -> dict[str, Tree]:
+        """An option that is a table, such as of rewards, keeps what is not searched in it."""
+        options = experiment.resolve(self._base)["env_kwargs"]
+        for name, keys in self._keys.items():
+            if name in values:
+                options = _with(options, keys, values[name])
+        return {k: v for k, v in values.items() if k not in self._keys} | {"env_kwargs": options}
+
     def _run(self, values: Mapping[str, Tree]) -> dict[str, Tree]:
-        return experiment.resolve(self._base, _layer(values))
+        return experiment.resolve(self._base, self._layer(values))
 
     def _try(self, name: str, value: Tree) -> None:
         experiment.build_config(self._run({name: value}))
@@ -103,9 +121,21 @@ class Space:
             raise ConfigError(f"{self._path}: the entry {entry} cannot work. {why}") from error
 
 
-def _layer(values: Mapping[str, Tree]) -> dict[str, Tree]:
-    options = {k.removeprefix(_OPTION): v for k, v in values.items() if k.startswith(_OPTION)}
-    return {k: v for k, v in values.items() if not k.startswith(_OPTION)} | {"env_kwargs": options}
+def _entries_within(table: Mapping[str, Tree]) -> Iterator[tuple[tuple[str, ...], Tree]]:
+    """Each entry at any depth, with the keys that lead to it."""
+    for key, entry in table.items():
+        nested = isinstance(entry, dict) and entry and entry.keys() != {"choices"}
+        if nested and any(isinstance(inner, (dict, list)) for inner in entry.values()):
+            yield from (((key, *keys), inner) for keys, inner in _entries_within(entry))
+        else:
+            yield (key,), entry
+
+
+def _with(table: Tree, keys: Sequence[str], value: Tree) -> Tree:
+    if not keys:
+        return value
+    table = table if isinstance(table, dict) else {}
+    return table | {keys[0]: _with(table.get(keys[0]), keys[1:], value)}
 
 
 def _read_entry(name: str, entry: Tree, kind: Tree) -> _Entry:

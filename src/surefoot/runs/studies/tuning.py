@@ -89,8 +89,7 @@ def _read_duration(text: str) -> float:
 def _eval_every(run: Mapping[str, Tree]) -> int:
     if "eval_every" in settings.field_types(experiment.algorithm_of(run).Config):
         raise ConfigError("Tuning needs the name eval_every, which this algorithm has. Rename it.")
-    given = run.get("eval_every", "none")
-    every = settings.read_setting("eval_every", given, int | None, at_least=1)
+    every = settings.read_setting("eval_every", run.get("eval_every"), int | None, at_least=1)
     return every or max(1, run["steps"] // _EVALUATIONS)
 
 
@@ -98,8 +97,7 @@ def _read_space(
     path: Path, base: Mapping[str, Tree], flags: Mapping[str, Tree], metric: str
 ) -> Space:
     space = Space(path, base)
-    fixed = [*flags, *(f"env_kwargs.{name}" for name in flags.get("env_kwargs", ()))]
-    if twice := [name for name in space.table if name in fixed]:
+    if twice := [name for name in space.table if space.is_given(name, flags)]:
         raise ConfigError(f"{path}: the entry {twice[0]} is also given as a flag. Drop one.")
     space.check()
     changing = [name for name in space.changes_the_env if name != "num_envs"]
@@ -141,20 +139,16 @@ def _conclude(
         failures, middle = len(each) - len(finite), float(iqm(finite)) if finite else 0.0
         fresh = f"{middle:,.5g}" if finite else "-"
         fresh += f" ({failures} failed)" if failures else ""
-        row = [trial.user_attrs["name"], f"{trial.value:,.5g}", fresh, describe(trial.params)]
+        row = [trial.user_attrs["name"], describe(trial.params), f"{trial.value:,.5g}", fresh]
         ranked.append((failures, sign * middle, place, row))
     ranked.sort()
     if ranked[0][0]:
         warn("Every finalist failed on a fresh seed, so these settings are not stable.")
     _write_best(search, best[ranked[0][2]], config)
-    heads = [
-        "Finalist",
-        search.objective.metric,
-        f"IQM on {len(scores[0])} fresh seeds",
-        "Settings",
-    ]
+    afresh = f"IQM on {len(scores[0])} fresh seeds"
+    heads = ["Finalist", "Settings", search.objective.metric, afresh]
     return (
-        f"Trials: {_tally(search)}\n{table([heads, *(row for *_, row in ranked)])}\n"
+        f"Trials: {_tally(search)}\n{table([heads, *(row for *_, row in ranked)], 2)}\n"
         f"To train with the first: surefoot train --config {search.out / BEST}"
     )
 

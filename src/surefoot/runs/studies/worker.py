@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal
 
-from surefoot.core.errors import SurefootError, brief
+from surefoot.core.errors import ConfigError, SurefootError, brief
 from surefoot.core.tree import Tree
 from surefoot.runs.launch import launch
 from surefoot.runs.loggers.logger import Logger
 from surefoot.runs.scoring import SCORE
 
-Message = tuple[Literal["started", "row", "scored", "done", "failed"], Tree]
+Message = tuple[Literal["started", "row", "scored", "done", "refused", "failed"], Tree]
 """From a worker. After `"scored"`, a row with an evaluation, it waits to hear whether to go on."""
 
 
@@ -38,9 +38,10 @@ def send(pipe: IO[bytes], message: object) -> None:
 class _Reporter(Logger):
     def __init__(self, pipe: IO[bytes], inbox: queue.SimpleQueue[Tree]) -> None:
         self._pipe, self._inbox = pipe, inbox
-        self.going_on = True
+        self.started, self.going_on = False, True
 
     def start(self, folder: Path, settings: Mapping[str, Tree], steps: int) -> None:
+        self.started = True
         send(self._pipe, ("started", steps))
 
     def log(self, row: Mapping[str, float]) -> None:
@@ -59,16 +60,23 @@ def _listen(pipe: IO[bytes], inbox: queue.SimpleQueue[Tree]) -> None:
         os._exit(1)
 
 
-def _train(order: Order, pipe: IO[bytes], inbox: queue.SimpleQueue[Tree]) -> None:
-    reporter = _Reporter(pipe, inbox)
-    launch(
-        order.run,
-        order.out,
-        save_every=order.save_every,
-        progress=False,
-        callback=lambda _: reporter.going_on,
-        loggers=[reporter],
-    )
+def _train(order: Order, reporter: _Reporter) -> Message:
+    try:
+        launch(
+            order.run,
+            order.out,
+            save_every=order.save_every,
+            progress=False,
+            callback=lambda _: reporter.going_on,
+            loggers=[reporter],
+        )
+    except SurefootError as error:
+        refused = isinstance(error, ConfigError) and not reporter.started
+        return "refused" if refused else "failed", str(error)
+    except Exception as error:
+        traceback.print_exc()
+        return "failed", brief(error)
+    return "done", None
 
 
 def main() -> None:
@@ -79,12 +87,8 @@ def main() -> None:
     warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
     inbox = queue.SimpleQueue[Tree]()
     threading.Thread(target=_listen, args=(orders, inbox), daemon=True).start()
-    try:
-        while (order := inbox.get()) is not None:
-            _train(order, pipe, inbox)
-            send(pipe, ("done", None))
-    except Exception as error:  # the process ends too, since a device may be unusable now
-        ours = isinstance(error, SurefootError)
-        if not ours:
-            traceback.print_exc()
-        send(pipe, ("failed", str(error) if ours else brief(error)))
+    while (order := inbox.get()) is not None:
+        outcome = _train(order, _Reporter(pipe, inbox))
+        send(pipe, outcome)
+        if outcome[0] != "done":
+            return  # since a device may be unusable now

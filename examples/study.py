@@ -13,13 +13,11 @@ parser.add_argument("--seeds", type=int, default=5)
 parser.add_argument("--jobs", type=int, default=2)
 args = parser.parse_args()
 
-shared = {
-    "algorithm": "ppo",
-    "task": "Pendulum-v1",
-    "steps": args.steps,
-    "eval_every": 10_000,
+shared = {"algorithm": "ppo", "task": "Pendulum-v1", "steps": args.steps, "eval_every": 10_000}
+variants = {
+    "Gaussian": {"use_sde": False, "sde_sample_freq": -1, "log_std_init": 0},
+    "gSDE": {"use_sde": True, "sde_sample_freq": 4},
 }
-variants = {"Gaussian": {"use_sde": False}, "gSDE": {"use_sde": True, "sde_sample_freq": 4}}
 
 folders = {
     name: sf.train_seeds(shared | variant, range(args.seeds), f"runs/study/{name}", jobs=args.jobs)

@@ -3,10 +3,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from stored_agents import RELEASES
 
 import surefoot as sf
 from surefoot.cli.main import main
 from surefoot.runs import tables
+from surefoot.runs.metrics import read_rows
 
 
 def write(group, scores, task="A-v0", first_seed=0, rows=(50, 100), **settings):
@@ -85,6 +87,12 @@ def test_runs_given_one_by_one_are_grouped_by_their_settings():
     assert [group.iqm for group in sf.compare([*runs, runs[0]]).groups] == [2, 4.5]
     with pytest.raises(sf.ConfigError, match="Did you mean 'eval_return'"):
         sf.compare(runs, metric="eval_retrun")
+
+
+def test_a_released_run_is_compared():
+    run = RELEASES / "f70b393" / "files" / "run"
+    last = list(read_rows(run / "metrics.csv"))[-1]
+    assert sf.compare(run).groups[0].iqm == last["episode_return"]
 
 
 @pytest.mark.slow

@@ -52,6 +52,7 @@ SAVED_AGAIN = {
     "empty rows and columns": TEXT.replace("\n", ",,\n") + ",,,,,\n\n",
     "quoted": "".join('"' + '","'.join(line.split(",")) + '"\n' for line in TEXT.split()),
     "spaces": TEXT.replace(",", ", "),
+    "aligned": TEXT.replace(",", "  ,").replace("\n", " \n"),
     "tabs": TEXT.replace(",", "\t"),
     "decimal commas": TEXT.replace(",", ";").replace(".", ","),
     "sorted": "".join(TEXT.splitlines(True)[i] for i in (0, 2, 1)),

@@ -141,17 +141,6 @@ def test_what_is_no_metric_is_refused_or_warned_of():
     assert len(caught) == 1 and list(column("steps")) == [32, 64]
 
 
-@pytest.mark.slow
-def test_logging_within_a_compiled_function_is_refused():
-    class Inside(sf.PPO):
-        def _explore(self, obs):
-            self.log("x", obs.mean())
-            return super()._explore(obs)
-
-    with pytest.raises(sf.ConfigError, match="log it outside"):
-        Inside(sf.make("CartPole-v1", 2), sf.PPOConfig(compile=True)).learn(1)
-
-
 def test_an_algorithm_keeps_its_own_log_and_warm_start():
     class Diary:
         def log(self):

@@ -162,6 +162,7 @@ def test_seeds_are_plotted_as_one_median_in_a_band():
     assert labels == ["PPO on CartPole-v1, gamma=0.99 (3 seeds)", "PPO on CartPole-v1, gamma=0.5"]
     finals = sorted(list(read_rows(run / "metrics.csv"))[-1]["entropy"] for run in runs[:3])
     assert axes.lines[0].get_ydata()[-1] == finals[1] and len(axes.collections) == 1
+    assert list(axes.lines[0].get_xdata()) == list(axes.lines[1].get_xdata())  # the rows' own
     assert Path("all.svg").stat().st_size > 1000
     assert sf.plot(runs[0], x="seconds").axes[0].lines[0].get_xdata().max() < 100
     with pytest.raises(sf.ConfigError, match="Did you mean 'entropy'"):

@@ -101,6 +101,7 @@ def test_two_machines_share_a_database_and_a_diverged_trial_fails_alone(capsys, 
     home = Path.cwd()
     url = f"sqlite:///{home / 'shared.db'}"
     command = [*TUNE, f"--storage={url}", "--fresh-seeds=0", "--env-kwargs", "extras={fee: 2}"]
+    command += ["--steps=96"]
     study = optuna.create_study(storage=url, study_name="t", direction="maximize")
     for rate, tip in [(1e30, 9), (1e-3, 5), (1e-3, 3)]:
         study.enqueue_trial({"learning_rate": rate, "env_kwargs.extras.tip": tip})
@@ -114,7 +115,7 @@ def test_two_machines_share_a_database_and_a_diverged_trial_fails_alone(capsys, 
     assert "2 finished, 0 pruned, 1 failed" in capsys.readouterr().out
     assert [trial.value for trial in study.trials] == [None, 1 + 2 + 5, 1 + 2 + 3]
     assert "diverged" in study.trials[0].user_attrs["error"]
-    assert sf.load("../one/t/trial-0").steps < 64
+    assert sf.load("../one/t/trial-0").steps < 96
     best = tables.read(Path("t/best.toml"))
     assert (best["num_envs"], best["env_kwargs"]) == (2, {"extras": {"fee": 2, "tip": 5}})
 

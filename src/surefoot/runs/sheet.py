@@ -12,7 +12,7 @@ from typing import NamedTuple, NoReturn
 
 from surefoot.core.errors import CheckpointError
 
-_NEEDS_GUARD = re.compile(r"'*[=+\-@\s]")
+_NEEDS_GUARD = re.compile(r"'*[=+\-@\s]|(?s:.*)\s\Z")
 """A spreadsheet takes such a name for a formula, or trims it, unless an apostrophe leads."""
 _LOOKS_NUMERIC = re.compile(r"[-+\u2212(]?[\d.,' \u00a0\u202f]*\d([eE][-+]?\d+)?\s*[%)]?")
 
@@ -151,7 +151,7 @@ def _split(text: str, path: Path) -> tuple[str, list[_Line]]:
             if (header := next(lines, None)) is None:
                 return delimiter, []
             if "steps" in map(str.strip, header.cells):
-                names = ["steps" if x.strip() == "steps" else x.lstrip() for x in header.cells]
+                names = [x.lstrip() if x.lstrip()[:1] == "'" else x.strip() for x in header.cells]
                 body = [_Line(number, list(map(str.strip, row))) for number, row in lines]
                 return delimiter, [_Line(header.number, names), *body]
         except csv.Error as error:

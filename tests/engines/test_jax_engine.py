@@ -128,6 +128,24 @@ def test_set_attr_takes_effect_and_a_number_compiles_only_once():
     assert_same(other.rollout(5), env.rollout(5))
 
 
+def test_a_number_compiles_only_once_after_the_attribute_was_none():
+    class Optional(JaxCounter):
+        bonus = None
+
+        def step(self, state, action):
+            reward = 0.0 if self.bonus is None else self.bonus
+            return dataclasses.replace(super().step(state, action), reward=reward)
+
+    env = sf.make(Optional())
+    for bonus in (None, 2.0):
+        env.set_attr("bonus", bonus)
+    env.rollout(1)
+    with count_compilations() as later:
+        env.set_attr("bonus", 3.0)
+        assert env.rollout(1).reward.item() == 3
+    assert not later
+
+
 def test_a_diverged_slot_is_contained_and_a_non_finite_reset_is_an_error():
     env = sf.make(JaxCounter((5,), nan_at=3), 4, seed=0)
     with pytest.warns(sf.SurefootWarning, match="diverged") as caught:

@@ -212,7 +212,7 @@ class JaxEnv(RootEnv):
         static = {key: old for key, old in self._static.items() if key != name}
         dynamic = {key: old for key, old in self._context[0].items() if key != name}
         old, kept = self._context[0].get(name), self._programs.traced.types
-        numeric = isinstance(value, (int, float, np.ndarray)) and name not in self._static
+        numeric = isinstance(value, (int, float, np.ndarray)) and self._static.get(name) is None
         array = self._put(np.asarray(value)) if numeric else None
         if (
             old is not None

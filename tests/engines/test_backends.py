@@ -105,7 +105,7 @@ def test_every_field_that_a_brax_backend_accepts_changes_the_motion(backend, mon
     jax_setup.import_simulator("brax.envs")
     from brax.envs.base import PipelineEnv, State
     from brax.io import mjcf
-    from robots import MJCF
+    from sled import MJCF
 
     class Sled(PipelineEnv):
         def reset(self, key):

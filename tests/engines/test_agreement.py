@@ -29,6 +29,8 @@ pytestmark = pytest.mark.checks_mjx
 DELAY = 'delay="0.05" nsample="6"'
 PID = """<extension><plugin plugin="mujoco.pid"><instance name="pid">
     <config key="kp" value="40"/> <config key="kd" value="10"/></instance></plugin></extension>"""
+WALL = """<geom type="box" pos="6 1 0" size="0.1 1 1" adhesion="20"/>
+    <body pos="0 1 0"><joint name="y" type="slide" axis="1 0 0"/><geom size="0.1"/></body>"""
 READS_SENSORS = {"observe": lambda self, sim, memory: sim.sensordata}
 DROPPED = {
     "motor delay": ({"actuators": f'<motor name="m" joint="x" {DELAY}/>'}, "actuator 'm'"),
@@ -56,6 +58,8 @@ COUSINS = {
         {"sensors": '<jointpos joint="x" interval="0.03" nsample="2"/>', **READS_SENSORS},
         "jointpos sensor",
     ),
+    "motor damping": ({"actuators": '<motor joint="x" damping="2"/>'}, "qfrc_passive of joint 'x'"),
+    "distant sticky wall": ({"bodies": WALL}, "qvel of joint 'y'"),
     "field left at 0": (
         {"more": '<option viscosity="1"/>', "observe": lambda self, sim, memory: sim.qfrc_fluid},
         "qfrc_fluid of joint 'x' is 0",
@@ -178,6 +182,24 @@ def test_an_env_is_checked_as_it_steps_and_on_what_it_reads(kept):
         sf.make(OwnEnv(**DROPPED["motor delay"][0]))
 
 
+@pytest.mark.slow
+def test_a_functions_draws_that_are_not_felt_or_not_read_are_warned_of(monkeypatch):
+    def scale(model, keys):
+        factors = 1 + jax.vmap(jax.random.uniform)(keys)
+        fields = {"body_mass": model.body_mass, "opt.gravity": model.opt.gravity}
+        fields["geom_rgba"] = model.geom_rgba
+        axes = jax.tree.map(lambda _: None, model).tree_replace(dict.fromkeys(fields, 0))
+        drawn = {name: jax.vmap(jnp.multiply, (0, None))(factors, x) for name, x in fields.items()}
+        return model.tree_replace(drawn), axes
+
+    monkeypatch.setattr(verdicts, "complaint", lambda subject, name: None)
+    with pytest.warns(sf.SurefootWarning) as caught:
+        sf.make(OwnEnv(), 8, randomize=scale)
+    unread, unfelt = (str(warning.message) for warning in caught)
+    assert "Randomizing geom_rgba has no effect, as the step of OwnEnv never reads" in unread
+    assert "Randomizing opt.gravity has no effect: in trials" in unfelt
+
+
 class Single:
     """C MuJoCo itself with its state in float32, on a model that `edit` may spoil."""
 
@@ -223,6 +245,24 @@ def test_a_tenth_more_of_any_field_shows_and_rounding_does_not(field):
 
     assert comparison.difference(Subject(model, Single(model))) is None
     assert "qvel" in comparison.difference(Subject(model, Single(model, spoil)))
+
+
+@pytest.mark.parametrize(
+    "mover",
+    [
+        '<freejoint/><geom size="0.1"/>',
+        """<joint axis="0 0 1" damping="1"/><geom size="0.1"/><body pos="-2 0.5 0">
+        <joint axis="0 0 1" damping="1"/><geom size="0.1" pos="-2 -0.5 0"/></body>""",
+    ],
+    ids=["a free body", "an arm"],
+)
+def test_a_kind_of_geom_that_no_trial_comes_near_is_visited(mover):
+    model = mujoco.MjModel.from_xml_string(f"""<mujoco><worldbody>
+        <geom type="plane" size="0 0 1"/><geom name="far" type="box" pos="3 0 0" size="0.3 0.3 1"/>
+        <body pos="0 0 0.2">{mover}</body></worldbody></mujoco>""")
+    softer = Single(model, lambda model: model.geom("far").solref.fill(0.1))
+    assert comparison.difference(Subject(model, Single(model))) is None
+    assert "qvel" in comparison.difference(Subject(model, softer))
 
 
 def test_an_engine_must_keep_up_its_own_delay_lines_and_feel_each_draw():

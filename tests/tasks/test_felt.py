@@ -47,6 +47,11 @@ def friction(names, low=0.1, high=0.9):
         ({"flags": '<flag override="enable"/>'}, friction(None), "'floor' and 'front'"),
         ({"flags": '<flag contact="disable"/>'}, friction(None), "never collides"),
         ({"feet": 'priority="1" condim="1"'}, friction(FEET), "'floor' and '(front|hind)'"),
+        (
+            {},
+            {"geom_friction": [sf.Uniform(1, 2, names=["floor"]), sf.Uniform(0, 1, names=FEET)]},
+            "for '(front|hind)'.*'floor' and",
+        ),
         ({"more": EXCLUDED}, friction(["trunk"], 2, 3), "for 'trunk'.*never collides"),
     ],
 )
@@ -63,6 +68,11 @@ def test_friction_that_no_contact_takes(options, randomize, message):
         ({}, friction(FEET, 0.5, 2)),
         ({}, friction(["trunk"], 2, 3)),
         ({"feet": 'priority="1"'}, friction(FEET)),
+        ({"feet": 'priority="1"'}, friction(["floor", *FEET])),
+        (
+            {},
+            {"geom_friction": [sf.Uniform(2, 2, names=FEET), sf.Uniform(2, 3, names=["trunk"])]},
+        ),
         ({"feet": 'friction="0.01"'}, friction(["floor"], 0.5, 0.5)),
     ],
 )
@@ -89,6 +99,8 @@ def test_a_tasks_own_method_is_judged_alike():
 
 
 ANCHOR = '<body name="anchor"><geom size="0.1" contype="0" conaffinity="0"/></body>'
+FLOATING = '<body gravcomp="1"><joint axis="0 1 0"/><geom size="0.1" pos="0.2 0 0"/></body>'
+SATURATED = '<motor joint="x" ctrlrange="1 2" forcerange="-0.1 0.1"/>'
 
 
 @pytest.mark.parametrize(
@@ -102,6 +114,10 @@ ANCHOR = '<body name="anchor"><geom size="0.1" contype="0" conaffinity="0"/></bo
         ({"actuators": '<pid joint="x" kp="1"/>'}, "actuator_gainprm", sf.Offset(1, 2, column=7)),
         ({"bodies": ANCHOR}, "body_mass", sf.Scale(0.5, 2, names=["cart", "anchor"])),
         ({}, "body_mass", [sf.Scale(0.5, 2), sf.Uniform(1, 2)]),
+        ({}, "dof_damping", sf.Uniform(0, 0)),
+        ({"bodies": FLOATING}, "opt.gravity", sf.Scale(0.5, 2)),
+        ({"bodies": FLOATING}, "body_inertia", sf.Scale(0.5, 2, column=0)),
+        ({"actuators": SATURATED}, "actuator_gainprm", sf.Scale(0.5, 2)),
     ],
 )
 def test_any_other_draw_that_changes_no_motion(options, field, draw):

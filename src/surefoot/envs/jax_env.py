@@ -85,6 +85,11 @@ class JaxEnv(RootEnv):
         self._fixed = self._put(source.fix(self._slot_keys()))
         self._graph = Graph((0, 0), self._torch_place)
         self._build({}, {})
+        if unread := ", ".join(self._programs.traced.unread_fields):
+            warn(
+                f"Randomizing {unread} has no effect, as the step of {name} never reads that. "
+                "Leave it out, or draw the field that this simulator reads in its place."
+            )
         self._carry: Carry = self._put(jax.jit(self._programs.blank, static_argnums=0)(num_envs))
         self._bad_gradients = self._put(np.zeros(num_envs, np.int32))
         self._no_seeds = self._put(np.full(num_envs, -1, np.int32))

@@ -1,4 +1,4 @@
-"""Which elements of a model field a draw chooses."""
+"""Masks of a model's elements, such as those that a draw chooses."""
 
 from collections.abc import Iterable
 
@@ -62,12 +62,25 @@ def by_output(model: mujoco.MjModel, values: np.ndarray) -> np.ndarray:
     return np.repeat(values, model.actuator_outnum, axis=0)
 
 
+def meeting(model: mujoco.MjModel) -> np.ndarray:
+    """`[ngeom, ngeom]`: whether two geoms of different bodies pass the collision bitmasks."""
+    meets = (model.geom_contype[:, None] & model.geom_conaffinity) != 0
+    body = model.body_weldid[model.geom_bodyid]
+    return (meets | meets.T) & (body[:, None] != body)
+
+
+def sliding(model: mujoco.MjModel) -> np.ndarray:
+    """`[nv]`: whether a dof is a length, and not an angle."""
+    kind = model.jnt_type[model.dof_jntid]
+    index = np.arange(model.nv) - model.jnt_dofadr[model.dof_jntid]
+    free = (kind == mujoco.mjtJoint.mjJNT_FREE.value) & (index < 3)
+    return free | (kind == mujoco.mjtJoint.mjJNT_SLIDE.value)
+
+
 def _used(model: mujoco.MjModel, field: str) -> tuple[np.ndarray, str]:
     """A mask of the elements of a field that the physics could read, and that in words."""
     if field == "geom_friction":
-        meets = (model.geom_contype[:, None] & model.geom_conaffinity) != 0
-        body = model.body_weldid[model.geom_bodyid]
-        meets = (meets | meets.T) & (body[:, None] != body)
+        meets = meeting(model)
         meets[model.pair_geom1, model.pair_geom2] = meets[model.pair_geom2, model.pair_geom1] = 0
         collides = (meets & (model.geom_priority[:, None] >= model.geom_priority)).any(1)
         columns = np.array([3, 4, 6]) <= model.geom_condim[collides].max(initial=0)

@@ -26,6 +26,14 @@ class Part(NamedTuple):
     field: str
     mask: np.ndarray
     label: str
+    draw: np.ndarray
+    """All the elements that are drawn with them."""
+
+
+def of_field(model: mujoco.MjModel, field: str, samples: np.ndarray) -> list[Part]:
+    """The elements that a function changes. It may change none, as at the start of a curriculum."""
+    changed = (samples != model_field(model, field).astype(samples.dtype)).any(0)
+    return [Part(field, changed, field, changed)] if changed.any() else []
 
 
 def warn_of_unfelt(
@@ -97,13 +105,14 @@ def _unfelt_friction(
     feet that could rub on each other, or a trunk that could hit the floor, do not hide a floor
     that decides how the feet slide.
     """
-    constant = (samples == samples[0]).all()
-    frictions = _frictions(model, [model.geom_friction, samples[0]] if constant else samples)
-    if frictions is None:
+    if (frictions := _frictions(model, samples)) is None:
         return
-    felt = {pair for pair, values in frictions.items() if (values != values[0]).any()}
     tree = model.body_treeid[model.geom_bodyid]
     for part in parts:
+        constant = (samples == samples[0])[:, part.draw].all()
+        other = model.geom_friction if constant else np.roll(samples, 1, axis=0)
+        changed = _frictions(model, np.where(part.draw, other, samples)) or {}
+        felt = {pair for pair, values in changed.items() if (values != frictions[pair]).any()}
         geoms = set(np.flatnonzero(part.mask.any(1)).tolist())
         pairs = {pair for pair in frictions if geoms.intersection(pair)}
         if pairs and pairs <= felt:
@@ -122,9 +131,7 @@ def _unfelt_friction(
             )
 
 
-def _frictions(
-    model: mujoco.MjModel, samples: Sequence[np.ndarray] | np.ndarray
-) -> dict[Pair, np.ndarray] | None:
+def _frictions(model: mujoco.MjModel, samples: np.ndarray) -> dict[Pair, np.ndarray] | None:
     """For each two geoms that can touch, the friction that their contact uses, `[n, 5]`.
 
     MuJoCo's own filters and mixing rules say so, once every geom is a ball that reaches all the

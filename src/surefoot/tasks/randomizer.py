@@ -30,7 +30,7 @@ FIELDS = (
     "opt.gravity",
 )
 _SIGNED = ("actuator_biasprm", "actuator_gainprm", "actuator_gear", "opt.gravity")
-_SAMPLES = 17
+SAMPLES = 17
 _LEAST_FRICTIONLOSS = 1e-12
 """MJX takes a frictionloss of 0, on a joint that was compiled with some, as a lock."""
 
@@ -73,7 +73,7 @@ class Randomizer:
         self.fields = sorted(drawn)
         self.linked = sorted(drawn.keys() - asked.keys())
         """The fields that only follow others. Older saved states lack them."""
-        self.samples = [{field: x[row] for field, x in drawn.items()} for row in range(_SAMPLES)]
+        self.samples = [{field: x[row] for field, x in drawn.items()} for row in range(SAMPLES)]
         """Some draws, from a stream of their own."""
         known = (task.starts, task.fields) if task else ()
         felt.warn_of_unfelt(model, asked, list(self._parts(asked)), *known)
@@ -116,9 +116,9 @@ class Randomizer:
 
     def _try(self) -> dict[str, np.ndarray]:
         """Draw some samples, and check them."""
-        random = SlotRandom([np.random.default_rng(row) for row in range(_SAMPLES)])
+        random = SlotRandom([np.random.default_rng(row) for row in range(SAMPLES)])
         try:
-            asked = self._ask(np, _SAMPLES, random)
+            asked = self._ask(np, SAMPLES, random)
         except SurefootError:
             raise
         except Exception as error:
@@ -126,10 +126,10 @@ class Randomizer:
         for field, value in asked.items():
             self._check_supported(field)
             nominal = model_field(self._model, field)
-            if np.shape(value) != (_SAMPLES, *nominal.shape):
+            if np.shape(value) != (SAMPLES, *nominal.shape):
                 raise ConfigError(
                     f"The task's randomization gave {field} of shape {np.shape(value)} for a batch "
-                    f"of {_SAMPLES}. It must have shape {(_SAMPLES, *nominal.shape)}."
+                    f"of {SAMPLES}. It must have shape {(SAMPLES, *nominal.shape)}."
                 )
             self._check_range(field, value)
             if (
@@ -146,21 +146,16 @@ class Randomizer:
     def _parts(self, samples: Mapping[str, np.ndarray]) -> Iterator[felt.Part]:
         """What should each be felt: a field, or else each of its draws and each name in those."""
         for field, values in samples.items():
-            changed = (values != model_field(self._model, field)).any(0)
-            if not changed.any():
-                continue  # as at the start of a curriculum
             if field not in self._plan:
-                yield felt.Part(field, changed, field)
+                yield from felt.of_field(self._model, field, values)
             for draw, chosen in self._plan.get(field, ()):
                 label = field if draw.column is None else f"column {draw.column} of {field}"
-                if not (chosen & changed).any():
-                    continue
                 if draw.names is None:
-                    yield felt.Part(field, chosen, label)
+                    yield felt.Part(field, chosen, label, chosen)
                 for name in draw.names or ():
                     mask = elements.named(self._model, field, [name])
                     mask &= chosen.any(0) if mask.ndim == 2 else True  # the draw's columns
-                    yield felt.Part(field, mask, f"{label} for {name!r}")
+                    yield felt.Part(field, mask, f"{label} for {name!r}", chosen)
 
     def _select(self, field: str, draw: Draw) -> np.ndarray:
         """A mask of the elements that a draw changes."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import mujoco
 import numpy as np
 
+from surefoot.tasks import elements
 from surefoot.tasks.task import model_field
 
 Pose = Mapping[str, np.ndarray]
@@ -30,12 +31,8 @@ class Trial:
         for name, value in pose.items():
             getattr(self.data, name)[:] = value
         self._start, self._rest = self.save(), self.data.ctrl.copy()
-        # Lengths follow the model's size, and angles do not.
-        kind = model.jnt_type[model.dof_jntid]
-        index = np.arange(model.nv) - model.jnt_dofadr[model.dof_jntid]
-        free = (kind == mujoco.mjtJoint.mjJNT_FREE.value) & (index < 3)
         self._size = min(model.stat.extent, 1.0)
-        self._unit = np.where(free | (kind == mujoco.mjtJoint.mjJNT_SLIDE.value), self._size, 1)
+        self._unit = np.where(elements.sliding(model), self._size, 1)
 
     def situations(self) -> Iterator[None]:
         """Bring `data` into one situation after another, for as long as the physics is sound."""

@@ -14,12 +14,14 @@ import mujoco
 import numpy as np
 
 from surefoot.core.errors import brief
-from surefoot.engines.agreement import reference
+from surefoot.engines.agreement import reference, visits
 from surefoot.engines.agreement.subject import CARRIED, SHARED, Fields, Step, Subject
 from surefoot.tasks import trials
 
 _VIGOURS = (1.0, 0.3, 0.05, 0.3, 1.0, 0.05)
 """One trial each."""
+_VISITS, _VIGOUR_OF_VISIT = 12, 0.3
+"""The single steps that are taken against each kind of fixed geom."""
 _STEPS, _MOST_STEPS = 2, 200
 _STATE = ("qvel", "qpos", "act")
 _CLUES = ("actuator_force", "qfrc_actuator", "qfrc_passive", "qfrc_bias", "qfrc_constraint")
@@ -110,6 +112,9 @@ def _samples(subject: Subject) -> Iterator[_Sample]:
         for count, _ in enumerate(trial.situations()):
             steps = _STEPS if count else long  # once, for long enough that every delay runs out
             yield from _side_by_side(subject, trial, step, steps, next(situations))
+    for pose, seed in itertools.product(visits.poses(model, poses[0]), range(_VISITS)):
+        trial = trials.Trial(model, pose, _VIGOUR_OF_VISIT, seed)
+        yield from _side_by_side(subject, trial, step, 1, next(situations))
 
 
 def _side_by_side(

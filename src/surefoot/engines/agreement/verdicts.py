@@ -13,7 +13,7 @@ from surefoot.bridge.jax_setup import cache_folder
 from surefoot.core import ranks
 from surefoot.core.errors import notify
 from surefoot.core.files import replacing
-from surefoot.engines.agreement import comparison, reference
+from surefoot.engines.agreement import comparison, reference, visits
 from surefoot.engines.agreement.subject import Subject
 from surefoot.tasks import derived, trials
 
@@ -49,7 +49,7 @@ def _digest(subject: Subject) -> str:
     mujoco.mj_saveModel(subject.model, None, model)
     digest = hashlib.sha256(model.data)
     # The check's own code counts as its version.
-    for part in (comparison, reference, trials, derived, type(subject.engine)):
+    for part in (comparison, reference, visits, trials, derived, type(subject.engine)):
         digest.update(Path(inspect.getfile(part)).read_bytes())
     draws = subject.draws if subject.drawn_by is None else ()
     samples = [{name: x.tolist() for name, x in each.items()} for each in (*draws, *subject.starts)]

@@ -123,8 +123,14 @@ class BraxStyleSource(Source):
             self._batched, axes = self._once(self._nominal, keys)
             structure: Any = jax.tree.structure(self._batched)
             self._axes = structure.flatten_up_to(axes)
-            leaves = zip(jax.tree.leaves(self._batched), self._axes, strict=True)
-            return [jnp.moveaxis(leaf, axis, 0) for leaf, axis in leaves if axis is not None]
+            leaves = zip(jax.tree.leaves_with_path(self._batched), self._axes, strict=True)
+            drawn = {
+                jax.tree_util.keystr(path, simple=True, separator="."): jnp.moveaxis(leaf, axis, 0)
+                for (path, leaf), axis in leaves
+                if axis is not None
+            }
+            self.fixed_fields = list(drawn)
+            return list(drawn.values())
         except Exception as error:
             raise ConfigError(
                 "A function given as randomize must take (model, keys) and return (batched model, "
@@ -140,13 +146,7 @@ class BraxStyleSource(Source):
         subject = subjects.of_env(_chain(self._env)[::-1], [self._nominal, self.model], draws)
         if subject is None or self._once is None:
             return subject
-        paths = [path for path, _ in jax.tree.leaves_with_path(self._batched)]
-        names = [
-            jax.tree_util.keystr(path, simple=True, separator=".")
-            for path, axis in zip(paths, self._axes, strict=True)
-            if axis is not None
-        ]
-        drawn = dict(zip(names, map(np.asarray, fixed), strict=True))
+        drawn = dict(zip(self.fixed_fields, map(np.asarray, fixed), strict=True))
         return subjects.with_function(subject, self._nominal, self._once, drawn)
 
     def model_with(self, fields: Mapping[str, np.ndarray], fixed: Fixed) -> Any:

@@ -48,6 +48,8 @@ class Source(ABC):
     model: "MjModel | None"
     """The nominal `MjModel`, if there is one."""
     randomizer: Randomizer | None = None
+    fixed_fields: Sequence[str] = ()
+    """The model field of each array that `fix` gave."""
 
     @abstractmethod
     def reset(

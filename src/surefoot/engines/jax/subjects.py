@@ -13,10 +13,13 @@ from surefoot.core.errors import brief, notify
 from surefoot.engines.agreement.subject import Fields, Subject
 from surefoot.engines.jax import edits
 from surefoot.engines.jax.under_test import Mjx
+from surefoot.tasks import felt
 from surefoot.tasks.compiled import FORCES, CompiledTask
-from surefoot.tasks.randomizer import Randomizer
+from surefoot.tasks.randomizer import FIELDS, SAMPLES, Randomizer
 
 _DRAWS = 6
+_ENOUGH = 8
+"""With fewer slots, a draw that is felt only now and then could be taken for one that never is."""
 _LIBRARIES = {"builtins", "flax", "jax", "mujoco", "numpy"}
 """Their code reads fields for its own ends, not for an env's."""
 
@@ -54,8 +57,15 @@ def of_env(
 def with_function(
     subject: Subject, held: mjx.Model, function: Callable[..., object], drawn: Fields
 ) -> Subject:
-    """Where a user's function drew some fields, `[N, ...]`, and left the others as they were."""
+    """Where a user's function drew some fields, `[N, ...]`, and left the others as they were.
+
+    Only now are its draws known, so this is where those that cannot be felt are warned of.
+    """
     names = edits.writable(subject.model, {name: rows[0] for name, rows in drawn.items()})
+    samples = {name: drawn[name][:SAMPLES] for name in names if name in FIELDS}
+    parts = [x for name in samples for x in felt.of_field(subject.model, name, samples[name])]
+    if len(next(iter(drawn.values()), ())) >= _ENOUGH:
+        felt.warn_of_unfelt(subject.model, samples, parts, read=subject.fields)
     slots = zip(*(drawn[name][:_DRAWS] for name in names), strict=True)
     code = getattr(function, "__code__", None)
     identity = [names, code.co_code if code else type(function).__qualname__]

@@ -87,8 +87,11 @@ class Traced:
         attributes, fixed = jax.tree.map(operator.or_, of_reset, of_step)
         self.unread = {name for name, read in attributes.items() if not read}
         felt = _read_by(step, set(), _flags(step.result[1], True))
-        randomized = [*fixed, *(path in felt for path in self._types if path.startswith("drawn/"))]
-        if randomized and not any(randomized):
+        randomized = dict(zip(self._source.fixed_fields, fixed, strict=True)) | {
+            p.removeprefix("drawn/"): p in felt for p in self._types if p.startswith("drawn/")
+        }
+        self.unread_fields = [field for field, read in randomized.items() if not read]
+        if randomized and not any(randomized.values()):
             raise ConfigError(
                 "The env's step reads none of the randomized fields. It must take its model from "
                 "self.sys or self._mjx_model at each call."

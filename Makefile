@@ -5,9 +5,11 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 
 .PHONY: demo test quick setup browser bench
 
-# Train HalfCheetah-v5 with PPO into a new folder under runs/.
-demo: .venv/.core
-	$(BIN)/surefoot train ppo HalfCheetah-v5 --seed 0 --steps 1M
+# Teach a Go1 to walk, in a new folder under runs/.
+DEMO := runs/go1-$(shell date +%Y%m%d-%H%M%S)
+demo: .venv/.demo
+	$(BIN)/surefoot train ppo surefoot/Go1 --randomize --seed 0 --out $(DEMO)
+	@echo "Watch it walk, and steer it: $(BIN)/surefoot play $(DEMO)"
 
 test: setup
 	$(BIN)/ruff check .
@@ -38,8 +40,8 @@ bench: .venv/.bench
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.core: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) .
+.venv/.demo: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) ".[robots,play]"
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python

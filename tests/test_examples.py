@@ -27,6 +27,7 @@ EXAMPLES = {
 def scripts():
     """Today's examples, and each release's as they were written. Equal ones run once."""
     paths = [*ROOT.glob("tests/release/*/examples/*.py"), *ROOT.glob("examples/*.py")]
+    paths.remove(ROOT / "examples/deploy.py")  # which tests/deploy runs on an exported policy
     return sorted({path.read_text(): path for path in paths}.values())
 
 

@@ -78,6 +78,8 @@ def test_the_lowest_layers_need_no_pytorch(package):
 @pytest.mark.parametrize("path", AS_A_USER, ids=lambda path: path.name)
 def test_algorithms_and_robots_use_public_names_alone(path):
     for parts in ours(path):
+        if parts[0] == package_of(path) == "robots":  # a user's package has several files too
+            continue
         owner = sf
         for part in parts:
             assert part in owner.__all__, f"surefoot.{'.'.join(parts)} is private"
@@ -87,7 +89,7 @@ def test_algorithms_and_robots_use_public_names_alone(path):
     defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     defined |= {node.attr for node in used if isinstance(node.ctx, ast.Store)}
     private = {node.attr for node in used if node.attr[0] == "_" and node.attr[-2:] != "__"}
-    assert private <= defined
+    assert private <= defined | {"_asdict", "_fields"}  # which a NamedTuple publishes
 
 
 def test_editors_see_the_names_that_programs_do():

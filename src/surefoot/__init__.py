@@ -14,7 +14,7 @@ __version__ = "0.1.0"
 if not any(name.startswith(("XLA_PYTHON_CLIENT_", "XLA_CLIENT_MEM_")) for name in os.environ):
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
-_SUBMODULES = ("adapters", "bridge", "nn", "testing", "transforms", "tree")
+_SUBMODULES = ("adapters", "bridge", "nn", "robots", "testing", "transforms", "tree")
 _EXPORTS = {
     "agents.agent": "Agent",
     "agents.config": "AgentConfig",
@@ -47,6 +47,7 @@ _EXPORTS = {
     "runs.studies.comparison": "Comparison compare",
     "runs.studies.seeds": "train_seeds",
     "runs.training": "train",
+    "tasks.mirror": "Mirror",
     "tasks.task": "Array Control Memory Outcome Sim Start Task",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

@@ -1,6 +1,6 @@
 """The public names, for editors and type checkers. At run time `__init__` loads each lazily."""
 
-from surefoot import adapters, bridge, nn, testing, transforms, tree
+from surefoot import adapters, bridge, nn, robots, testing, transforms, tree
 from surefoot.agents.agent import Agent
 from surefoot.agents.config import AgentConfig
 from surefoot.agents.estimators import gae
@@ -41,6 +41,7 @@ from surefoot.runs.plots import plot
 from surefoot.runs.studies.comparison import Comparison, compare
 from surefoot.runs.studies.seeds import train_seeds
 from surefoot.runs.training import train
+from surefoot.tasks.mirror import Mirror
 from surefoot.tasks.task import Array, Control, Memory, Outcome, Sim, Start, Task
 
 __all__ = [
@@ -62,6 +63,7 @@ __all__ = [
     "Evaluation",
     "Logger",
     "Memory",
+    "Mirror",
     "Offset",
     "Outcome",
     "PPOConfig",
@@ -100,6 +102,7 @@ __all__ = [
     "plot",
     "read_setting",
     "record_video",
+    "robots",
     "setting",
     "space_nbytes",
     "testing",

@@ -72,6 +72,7 @@ def _add_actuator(spec, kind, site, random):
     actuator.gear = random.uniform(0.5, 2, 6) * (1 if kind == "site" else np.eye(6)[0])
     if kind == "servo":
         actuator.set_to_position(kp=3, kv=0.2)
+        actuator.forcerange = [-1, 1]
     elif kind in ("dampratio", "tendon"):
         actuator.set_to_position(kp=3, dampratio=0.7)
     elif kind == "muscle":
@@ -112,6 +113,8 @@ def redrawn(spec, fields, seed):
     for body in spec.bodies[1:]:
         put("body_mass", body.id, body, "mass", random.uniform(0.1, 5))
         put("body_inertia", body.id, body, "inertia", random.uniform(0.05, 0.09, 3))
+        if not np.allclose(body.ipos, 0):  # else MuJoCo has shortcuts that a move would end
+            put("body_ipos", body.id, body, "ipos", random.uniform(-0.1, 0.1, 3))
     for geom in spec.geoms:
         put("geom_friction", geom.id, geom, "friction", random.uniform(0.1, 2, 3))
     for joint in spec.joints:
@@ -123,6 +126,8 @@ def redrawn(spec, fields, seed):
             put("jnt_stiffness", joint.id, joint, "stiffness", some(2), 0)
     for actuator in spec.actuators:
         row, factor = actuator.id, random.uniform(0.5, 2)
+        if actuator.forcerange.any():
+            put("actuator_forcerange", row, actuator, "forcerange", actuator.forcerange * factor)
         sign = random.choice([1, 1, -1])
         put(
             "actuator_gear", row, actuator, "gear", actuator.gear * sign * random.uniform(0.5, 2, 6)

@@ -111,6 +111,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         doubts = _set_up(self, config, *sizes, networks, device, seed)
         for doubt in (*unread.undeclared(config), *doubts):
             warn(doubt)
+        self.__state.take_mirror(env)
         inspect(self.__state.inventory.modules, networks or {}, env.action_space, env.num_envs)
         self.__state.training_env.attach(env)
 

@@ -51,6 +51,7 @@ class AgentConfig(metaclass=_SuggestsNames):
     image_channels: ImageChannels = setting(
         "auto", "Where images have their channels. 'auto' is last if that axis is shorter than 8."
     )
+    symmetry: bool = setting(False, "Treat left and right alike, by the task's mirror.")
     stagger_steps: int = setting(
         0,
         "Restart each slot once within its first so many steps, to spread episodes' phases.",

@@ -18,7 +18,8 @@ from surefoot.compiling.compiler import Compiler
 from surefoot.core import ranks, seeding, spaces, tree
 from surefoot.core.errors import DeviceError, warn
 from surefoot.core.tree import Tree
-from surefoot.nn import Encoder, across_ranks
+from surefoot.envs.env import Env
+from surefoot.nn import Encoder, across_ranks, symmetry
 from surefoot.nn.streams import Stream
 
 if TYPE_CHECKING:
@@ -74,6 +75,16 @@ class TrainingState:
                 )
         self.inventory = inventory
         inventory.set_training(False)
+
+    def take_mirror(self, env: Env) -> None:
+        """Fill in each `Symmetry` that the algorithm has built."""
+        for module in self.inventory.modules:
+            if not isinstance(module, symmetry.Symmetry):
+                continue
+            if isinstance(env._mirror, str):
+                self.warn_once(f"{env.name} trains without symmetry: {env._mirror}.")
+            else:
+                symmetry.adopt(module, env._mirror)
 
     def join(self, agent: "AnyAgent") -> None:
         """Under `torchrun`, start from rank 0's weights. Not before they are needed, so that a

@@ -24,8 +24,10 @@ from surefoot.nn import (
     Actor,
     Adam,
     Encoder,
+    Invariant,
     Policy,
     RewardNormalizer,
+    Symmetry,
     init_orthogonal,
     mean_over_ranks,
     mlp,
@@ -55,6 +57,7 @@ class PPOConfig(AgentConfig):
     desired_kl: float = setting(0.02, "The KL an iteration that 'adaptive' aims for.", above=0)
     normalize_advantage: bool = setting(True, "Standardise advantages in each minibatch.")
     normalize_rewards: bool = setting(True, "Divide rewards by the return's running spread.")
+    normalizer_steps: int = setting(0, "First env steps that only fill normalisers.", at_least=0)
     log_std_init: float = setting(0.0, "The starting log std, where ±1 spans the action bounds.")
     ortho_init: bool = setting(True, "Start from orthogonal weights and a near-zero output.")
     use_sde: bool = setting(False, "Explore with state-dependent noise (gSDE).")
@@ -132,6 +135,7 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
             f"An iteration of {config.n_steps:,} steps of {self.num_envs:,} envs",
             "Lower n_steps or num_envs.",
         )
+        symmetry = Symmetry(space, self.action_space) if config.symmetry else None
         actor = Actor(
             Encoder(space, config.actor_keys, networks.get("actor"), image_channels=channels),
             self.action_space,
@@ -140,16 +144,22 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
             log_std_init=config.log_std_init,
             sde_slots=self.num_envs if config.use_sde else None,
             sde_expln=config.use_expln,
+            symmetry=symmetry,
         )
         self.policy = Policy(
-            space, self.action_space, actor, normalize_observations=config.normalize_observations
+            space,
+            self.action_space,
+            actor,
+            normalize_observations=config.normalize_observations,
+            symmetry=symmetry,
         )
         encoder = Encoder(
             space, config.critic_keys, networks.get("critic"), image_channels=channels
         )
         hidden = config.net_arch if config.critic_net_arch is None else config.critic_net_arch
         body = mlp(encoder.features, hidden, 1, activation=config.activation)
-        self.critic = nn.Sequential(encoder, body, nn.Flatten(0))
+        critic = nn.Sequential(encoder, body, nn.Flatten(0))
+        self.critic = Invariant(critic, symmetry, config.critic_keys) if symmetry else critic
         if config.ortho_init:
             ours = [part for part in (actor.encoder, encoder) if part.module is None]
             init_orthogonal(nn.ModuleList([*ours, actor.body, body]), math.sqrt(2))
@@ -171,7 +181,11 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
         if config.lr_schedule != "adaptive":
             self.optimizer.lr.fill_(self.scheduled_rate())
         clip_range = self._falling_clip_range()
-        rollout = self._collect()
+        filling, rollout = self.steps < config.normalizer_steps, self._collect()
+        if filling:  # else the first update would learn from observations of another scale
+            self.policy.normalizer.update(rollout.obs, ~rollout.info["diverged"])
+            self.reward_normalizer.update(rollout)
+            return {}
         with self.inference():
             data = self._training_batch(rollout)
 

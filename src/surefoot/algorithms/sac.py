@@ -36,6 +36,7 @@ from surefoot.nn import (
     Encoder,
     Policy,
     RewardNormalizer,
+    Symmetry,
     mean_over_ranks,
     soft_update,
 )
@@ -135,6 +136,7 @@ class SAC(Agent[SACConfig, Policy[Actor]]):
         if networks.get("actor") is networks.get("critic", object()):
             raise ConfigError("The actor and the critic learn apart, so give each its own network.")
         channels = config.image_channels
+        symmetry = Symmetry(space, self.action_space) if config.symmetry else None
         actor = Actor(
             Encoder(space, config.actor_keys, networks.get("actor"), image_channels=channels),
             self.action_space,
@@ -145,9 +147,14 @@ class SAC(Agent[SACConfig, Policy[Actor]]):
             sde_slots=self.num_envs if config.use_sde else None,
             sde_expln=config.use_expln,
             members=members,
+            symmetry=symmetry,
         )
         self.policy = Policy(
-            space, self.action_space, actor, normalize_observations=config.normalize_observations
+            space,
+            self.action_space,
+            actor,
+            normalize_observations=config.normalize_observations,
+            symmetry=symmetry,
         )
         self.critics = Critics(
             Encoder(space, config.critic_keys, networks.get("critic"), image_channels=channels),
@@ -156,6 +163,7 @@ class SAC(Agent[SACConfig, Policy[Actor]]):
             members=members * config.n_critics,
             activation=config.activation,
             layer_norm=config.layer_norm,
+            symmetry=symmetry,
         )
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         alpha = config.ent_coef_init if config.ent_coef == "auto" else max(config.ent_coef, 1e-30)

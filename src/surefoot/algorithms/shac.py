@@ -8,7 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from surefoot import Agent, AgentConfig, ConfigError, Env, Rollout, Tree, gae, setting, tree
-from surefoot.nn import Activation, Actor, Adam, Encoder, Policy, linear_scan, mlp, soft_update
+from surefoot.nn import (
+    Activation,
+    Actor,
+    Adam,
+    Encoder,
+    Invariant,
+    Policy,
+    Symmetry,
+    linear_scan,
+    mlp,
+    soft_update,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +79,7 @@ class SHAC(Agent[SHACConfig, Policy[Actor]]):
     def build(self, networks: Mapping[str, nn.Module]) -> None:
         config, space, channels = self.config, self.observation_space, self.config.image_channels
         betas, clip = (config.adam_beta1, config.adam_beta2), config.max_grad_norm
+        symmetry = Symmetry(space, self.action_space) if config.symmetry else None
         actor = Actor(
             Encoder(space, config.actor_keys, networks.get("actor"), image_channels=channels),
             self.action_space,
@@ -76,9 +88,14 @@ class SHAC(Agent[SHACConfig, Policy[Actor]]):
             squash=True,
             log_std_init=config.log_std_init,
             log_std_min=config.log_std_min,
+            symmetry=symmetry,
         )
         self.policy = Policy(
-            space, self.action_space, actor, normalize_observations=config.normalize_observations
+            space,
+            self.action_space,
+            actor,
+            normalize_observations=config.normalize_observations,
+            symmetry=symmetry,
         )
         self.actor_optimizer = Adam(
             actor.parameters(), config.learning_rate, betas=betas, max_grad_norm=clip
@@ -89,7 +106,8 @@ class SHAC(Agent[SHACConfig, Policy[Actor]]):
             )
             hidden = config.net_arch if config.critic_net_arch is None else config.critic_net_arch
             body = mlp(encoder.features, hidden, 1, activation=config.activation, layer_norm=True)
-            self.critic = nn.Sequential(encoder, body, nn.Flatten(0))
+            critic = nn.Sequential(encoder, body, nn.Flatten(0))
+            self.critic = Invariant(critic, symmetry, config.critic_keys) if symmetry else critic
             self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
             self.critic_optimizer = Adam(
                 self.critic.parameters(),

@@ -1,13 +1,14 @@
 """A policy as a file that runs without Surefoot."""
 
 import copy
+import json
 import os
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from surefoot.agents.agent import AnyAgent
+from surefoot.agents.agent import AnyAgent, state_of
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError, hushed, require
@@ -24,6 +25,9 @@ def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
     input for each entry that the actor sees, named by its path (`obs.action` for `action`). A dict
     or tuple action has one output for each entry, named `action.PATH`. A path that ends in `.pt2`
     gets a `torch.export` program that takes the observation, or those entries.
+
+    A task's `deployment` goes with it, as JSON under the name `surefoot`: in ONNX's metadata, or as
+    an extra file of the program.
     """
     path = as_path(path)
     if path.suffix not in (".onnx", ".pt2"):
@@ -33,13 +37,14 @@ def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
     space = subspace(agent.observation_space, agent.config.actor_keys)
     obs = host.move(spaces.zeros(space, 2), host.CPU)
     batch = torch.export.Dim("batch")
+    deployment = state_of(agent).training_env.describe().get("deployment")
+    notes = {"surefoot": json.dumps(deployment)} if deployment else {}
     with replacing(path) as temporary, hushed("torch.onnx"):
         if path.suffix == ".pt2":
             shapes = tree.map(lambda _: {0: batch}, obs)
             with open(temporary, "wb") as file:
-                torch.export.save(
-                    torch.export.export(policy, (obs,), dynamic_shapes=(shapes,)), file
-                )
+                exported = torch.export.export(policy, (obs,), dynamic_shapes=(shapes,))
+                torch.export.save(exported, file, extra_files=notes)
         else:
             require("onnxscript", "onnx")
             inputs, outputs = tree.paths(obs), spaces.by_path(agent.action_space)
@@ -52,6 +57,7 @@ def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
                 verbose=False,
             )
             assert program is not None
+            program.model.metadata_props.update(notes)
             temporary.write_bytes(program.model_proto.SerializeToString())
     return path
 

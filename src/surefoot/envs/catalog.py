@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+from types import ModuleType
 from typing import NamedTuple
 
 import gymnasium as gym
@@ -13,7 +14,13 @@ from surefoot.envs import gymnasium_ids, jax_names
 from surefoot.tasks import gymnasium_v5
 from surefoot.tasks.task import Task
 
-_SHIPPED = {"surefoot/Barkour": "surefoot.robots.barkour:Barkour"}
+_SHIPPED = {
+    # name: (its module in `surefoot.robots`, its robot in Menagerie)
+    "surefoot/Barkour": ("barkour", None),
+    "surefoot/BarkourVB": ("shipped", "google_barkour_vb"),
+    "surefoot/G1": ("shipped", "unitree_g1"),
+    "surefoot/Go1": ("shipped", "unitree_go1"),
+}
 
 
 class Entry(NamedTuple):
@@ -29,9 +36,7 @@ def tasks() -> dict[str, tuple[str, ...]]:
 
 def entries() -> dict[str, Entry]:
     """Each name that the installed packages know, in its newest version."""
-    # The shipped robot's model comes with MJX.
-    no_mjx = None if installed("mujoco-mjx") else 'MJX is not installed: pip install ".[jax]"'
-    found = dict.fromkeys(_SHIPPED, Entry(_engines(Kind.TASK), no_mjx))
+    found = {name: Entry(_engines(Kind.TASK), _lacks(x)) for name, (_, x) in _SHIPPED.items()}
     gymnasium_ids.register_robotics()
     newest = {(spec.namespace, spec.name): spec for spec in sorted(gym.registry.values(), key=_age)}
     for spec in sorted(newest.values(), key=lambda spec: spec.id):
@@ -49,8 +54,19 @@ def entries() -> dict[str, Entry]:
 def shipped_task(name: str) -> type[Task]:
     if name not in _SHIPPED:
         raise ConfigError(f"There is no task {name!r}. {suggest(name, _SHIPPED)}")
-    module, _, cls = _SHIPPED[name].partition(":")
-    return getattr(importlib.import_module(module), cls)
+    return getattr(_robots(_SHIPPED[name][0]), name.removeprefix("surefoot/"))
+
+
+def _robots(module: str) -> ModuleType:
+    """They are built on this layer, so they are imported only when one is asked for."""
+    return importlib.import_module(f"surefoot.robots.{module}")
+
+
+def _lacks(robot: str | None) -> str | None:
+    if robot is None:  # Barkour v0 comes with MJX
+        return None if installed("mujoco-mjx") else 'MJX is not installed: pip install ".[jax]"'
+    held = _robots("sources").holds(robot)
+    return None if held else 'MuJoCo Menagerie is not installed: pip install ".[robots]"'
 
 
 def _engines(kind: Kind) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ class Description(TypedDict):
     arguments: dict[str, Any]
     rebuildable: bool
     on_agent_device: bool
+    deployment: NotRequired[Mapping[str, Any] | None]
 
 
 def name_of(source: object) -> str:
@@ -60,6 +61,7 @@ def describe(env: Env, agent_device: torch.device) -> Description:
         "arguments": env._arguments,
         "rebuildable": env._rebuildable,
         "on_agent_device": env.device == agent_device,
+        "deployment": env._deployment,
     }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -22,6 +22,7 @@ from surefoot.core.tree import Tree
 from surefoot.engines import infos
 from surefoot.engines.mujoco_slot import not_on_mujoco
 from surefoot.envs import actions
+from surefoot.tasks.mirror import Reflections
 
 if TYPE_CHECKING:
     from mujoco import MjData, MjModel
@@ -56,6 +57,10 @@ class Env(ABC):
     """Else a load restarts them all."""
     _another: Callable[[int], Env] | None = None
     """Makes an env like this one, with that many slots, that shares no state with it."""
+    _mirror: Reflections | str = "only a Task can declare a mirror"
+    """The task's, or why there is none."""
+    _deployment: Mapping[str, Any] | None = None
+    """What the task says that a robot's program needs, as JSON values."""
     _sampler: Space | None = None
 
     @abstractmethod

@@ -139,6 +139,8 @@ def _build(source: object, request: Request) -> Env:
         source = _construct(source, request, num_envs=request.num_envs)
     elif isinstance(source, type) and (issubclass(source, Task) or _is_jax_env(source)):
         source = _construct(source, request)
+    elif request.env_kwargs and isinstance(source, Task) and hasattr(source, "with_options"):
+        source = _construct(source.with_options, request)
     elif request.env_kwargs and not (callable(source) or isinstance(source, (list, tuple))):
         raise ConfigError(f"{request.name} is already built. Give env_kwargs to its constructor.")
     if isinstance(source, Simulator):
@@ -189,12 +191,22 @@ def _from_simulator(simulator: Simulator, request: Request) -> Env:
 
 def _from_task(task: Task, request: Request, engine: Engine) -> Env:
     from surefoot.engines.native import support
-    from surefoot.engines.native.slots import TaskSlots
     from surefoot.tasks.compiled import CompiledTask
 
     if engine is table.NATIVE:
         support.require(request.name)  # MuJoCo cannot even compile a model under a Python callback
     compiled = CompiledTask(task)
+    env = _from_compiled(compiled, request, engine)
+    env._mirror = compiled.mirror
+    if deployment := compiled.deployment():
+        env._deployment = deployment | {"action_repeat": request.action_repeat}
+    return env
+
+
+def _from_compiled(compiled: "CompiledTask", request: Request, engine: Engine) -> Env:
+    from surefoot.engines.native import support
+    from surefoot.engines.native.slots import TaskSlots
+
     randomizer = _randomizer(compiled, request, engine)
     if engine is table.JAX:
         import_simulator("mujoco.mjx")
@@ -210,7 +222,8 @@ def _from_task(task: Task, request: Request, engine: Engine) -> Env:
         notify(f"{complaint}. So it runs on the 'native' engine.")
         engine = table.NATIVE
     slots = TaskSlots(compiled, request.num_envs, request.workers, randomizer)
-    runner = LocalRunner(slots, request.limit(task.max_episode_steps), request.action_repeat)
+    limit = request.limit(compiled.task.max_episode_steps)
+    runner = LocalRunner(slots, limit, request.action_repeat)
     return _on_host(runner, engine, slots.size, request)
 
 

@@ -43,6 +43,10 @@ class Transform(Env):
         self.num_envs, self.device, self.engine = env.num_envs, env.device, env.engine
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.requires_grad, self.dt, self._arguments = env.requires_grad, env.dt, env._arguments
+        if isinstance(self, (TimeLimit, MapReward)):
+            self._mirror, self._deployment = env._mirror, env._deployment
+        else:
+            self._mirror = f"no mirror passes through {type(self).__name__}"
 
     def observation(self, obs: Tree) -> Tree:
         """Applied to every observation, `final_obs` included."""
@@ -230,6 +234,10 @@ class FrameStack(Transform):
         self.size = whole_number("size", size, 1)
         self.name = f"FrameStack({env.name}, {self.size})"
         self.observation_space = batch_space(env.observation_space, self.size)
+        self._mirror = env._mirror
+        if not isinstance(env._mirror, str):
+            frames = {path: x.stacked(self.size) for path, x in env._mirror.observation.items()}
+            self._mirror = env._mirror._replace(observation=frames)
         self._frames: Tree = None
         self._seen = -1
 

@@ -16,6 +16,7 @@ from surefoot.nn.normalizer import Normalizer, RewardNormalizer
 from surefoot.nn.optimizer import Adam
 from surefoot.nn.policy import Actor, Policy
 from surefoot.nn.scan import linear_scan
+from surefoot.nn.symmetry import Invariant, Symmetry
 
 __all__ = [
     "ActionMap",
@@ -29,10 +30,12 @@ __all__ = [
     "Encoder",
     "EnsembleLinear",
     "Gaussian",
+    "Invariant",
     "Normalizer",
     "Policy",
     "RewardNormalizer",
     "SquashedGaussian",
+    "Symmetry",
     "init_orthogonal",
     "linear_scan",
     "mean_over_ranks",

@@ -10,6 +10,7 @@ from surefoot.core.tree import Tree
 from surefoot.nn.across_ranks import sum_over_ranks
 from surefoot.nn.encoder import is_normalized
 from surefoot.nn.scan import linear_scan
+from surefoot.nn.symmetry import Symmetry
 
 CLIP = 10.0
 """Normalised values stay within this many standard deviations."""
@@ -53,11 +54,15 @@ class Moments(nn.Module):
 class Normalizer(nn.Module):
     """Standardises the Box leaves of an observation. Images and discrete leaves pass unchanged.
 
-    Calling it never changes its statistics: only `update` does.
+    Calling it never changes its statistics: only `update` does. With a `symmetry` they also count
+    each observation's mirror image, so that mirroring and normalising commute.
     """
 
-    def __init__(self, space: Space, enabled: bool = True) -> None:
+    def __init__(
+        self, space: Space, enabled: bool = True, *, symmetry: Symmetry | None = None
+    ) -> None:
         super().__init__()
+        self._symmetry = symmetry
         leaves = spaces.by_path(space) if enabled else {}
         chosen = [path for path in sorted(leaves) if is_normalized(leaves[path])]
         self.index = {path: index for index, path in enumerate(chosen)}
@@ -74,6 +79,9 @@ class Normalizer(nn.Module):
 
     def update(self, obs: Tree, valid: Tensor | None = None) -> None:
         """Take in observations with any leading axes, leaving out those not marked `valid`."""
+        if self._symmetry is not None:
+            obs = tree.map(lambda *both: torch.stack(both), obs, self._symmetry.observation(obs))
+            valid = None if valid is None else torch.stack([valid, valid])
         leaves = tree.paths(obs)
         for path, moments in zip(self.index, self.moments, strict=True):
             assert isinstance(moments, Moments)

@@ -25,6 +25,7 @@ from surefoot.nn.distributions import (
 from surefoot.nn.encoder import Encoder, warn_of_leading_axes
 from surefoot.nn.layers import Activation, linear, mlp
 from surefoot.nn.normalizer import Normalizer
+from surefoot.nn.symmetry import Symmetry, halves
 
 
 class Actor(nn.Module):
@@ -40,6 +41,7 @@ class Actor(nn.Module):
         sde_slots: Explore with gSDE (arXiv 2005.05719), with a noise matrix for this many slots.
         sde_expln: Let gSDE's sigma grow only logarithmically above 1.
         members: Be this many independent actors, whose distributions are `[members, B, A]`.
+        symmetry: Answer an observation's mirror image with the mirror image of the action.
     """
 
     noise: Tensor
@@ -57,8 +59,10 @@ class Actor(nn.Module):
         sde_slots: int | None = None,
         sde_expln: bool = False,
         members: int | None = None,
+        symmetry: Symmetry | None = None,
     ) -> None:
         super().__init__()
+        self._symmetry = symmetry
         self.encoder, self.squash, self.sde = encoder, squash, sde_slots is not None
         actions = ActionMap(action_space)
         self.continuous, self.log_std_min = actions.continuous, log_std_min
@@ -89,8 +93,7 @@ class Actor(nn.Module):
             self.log_std = nn.Parameter(torch.full(shape, float(log_std_init)))
 
     def forward(self, obs: Tree) -> Distribution:
-        features = self.__hidden(obs)
-        output = self.head(features)
+        output, features = self.__outputs(obs)
         if self.continuous:
             return self.__real(output, features)
         reals, choices, bits = self.__widths
@@ -106,9 +109,9 @@ class Actor(nn.Module):
         """A random action for each slot of the training env, with gSDE's noise if that is on."""
         if not self.sde:
             return self(obs).sample()
-        features = self.__hidden(obs)
+        output, features = self.__outputs(obs)
         matrices = self.noise * self.__log_sigma().exp().unsqueeze(-3)
-        action = self._sde_mean(self.head(features)) + (features.unsqueeze(-1) * matrices).sum(-2)
+        action = self._sde_mean(output) + (features.unsqueeze(-1) * matrices).sum(-2)
         return action.tanh() if self.squash else action
 
     def resample_noise(self) -> None:
@@ -121,6 +124,21 @@ class Actor(nn.Module):
         if step == 0 or (period > 0 and step % period == 0):
             self.resample_noise()
 
+    def __outputs(self, obs: Tree) -> tuple[Tensor, Tensor]:
+        """The head's output, and the features that it came from."""
+        symmetry = self._symmetry
+        if symmetry is None or not self.continuous:  # only a Task has a mirror
+            features = self.__hidden(obs)
+            return self.head(features), features
+        features = self.__hidden(symmetry.doubled(obs, self.encoder.keys))
+        own, image = halves(self.head(features), -2)
+        if self.squash and not self.sde:
+            mean, log_std = image.chunk(2, -1)
+            image = torch.cat([symmetry.action(mean), symmetry.spread(log_std)], -1)
+        else:
+            image = symmetry.action(image)
+        return (own + image) / 2, halves(features, -2)[0]
+
     def __hidden(self, obs: Tree) -> Tensor:
         encoded = self.encoder(obs)
         if self.__ensemble and encoded.ndim > 2:  # it would be taken for the members' axis
@@ -131,8 +149,12 @@ class Actor(nn.Module):
         if self.sde:
             mean = self._sde_mean(output)
             log_std = self._sde_log_std(features if self.squash else features.detach())
+        elif self.squash:
+            mean, log_std = output.chunk(2, -1)
         else:
-            mean, log_std = output.chunk(2, -1) if self.squash else (output, self.log_std)
+            mean, log_std = output, self.log_std
+            if self._symmetry is not None:
+                log_std = (log_std + self._symmetry.spread(log_std)) / 2
         if self.log_std_min is not None:
             log_std = log_std.clamp(min=self.log_std_min)
         return SquashedGaussian(mean, log_std) if self.squash else Gaussian(mean, log_std)
@@ -163,6 +185,7 @@ class Policy(nn.Module, Generic[ActorT]):
     `actor` takes normalised observations, and returns a `Distribution` or flat actions in ±1.
     If it is an ensemble, the policy's action is the mean of its members'. Observations may
     have any leading axes, such as a rollout's `[T, N]`: the actor is given them as one batch.
+    Give it the actor's `symmetry`, if that has one, for the normaliser.
     """
 
     def __init__(
@@ -172,9 +195,10 @@ class Policy(nn.Module, Generic[ActorT]):
         actor: ActorT,
         *,
         normalize_observations: bool = True,
+        symmetry: Symmetry | None = None,
     ) -> None:
         super().__init__()
-        self.normalizer = Normalizer(observation_space, normalize_observations)
+        self.normalizer = Normalizer(observation_space, normalize_observations, symmetry=symmetry)
         self.actor = actor
         self.to_env = ActionMap(action_space)
         self.__shapes = {

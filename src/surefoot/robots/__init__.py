@@ -1,1 +1,8 @@
-"""The robots that come with Surefoot, written with public names alone."""
+"""Legged robots. They are written with Surefoot's public names alone."""
+
+from surefoot.robots.joystick import Joystick
+from surefoot.robots.rewards import Reading
+from surefoot.robots.shipped import G1, BarkourVB, Go1
+from surefoot.robots.sources import menagerie
+
+__all__ = ["G1", "BarkourVB", "Go1", "Joystick", "Reading", "menagerie"]

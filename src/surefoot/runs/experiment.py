@@ -15,8 +15,10 @@ from surefoot.core import settings
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.files import as_path
 from surefoot.engines import table
+from surefoot.envs import catalog
 from surefoot.envs.env import Env
 from surefoot.envs.make import make
+from surefoot.robots import Joystick
 from surefoot.runs import imports, tables
 from surefoot.runs.folder import WATCHING
 
@@ -47,6 +49,7 @@ OPTIONS = (*WATCHING, "init")
 """More keys of a run, unless its algorithm has a setting of that name."""
 _KINDS = {"num_envs": int, "action_repeat": int, "eval_every": int | None, "eval_episodes": int}
 """Read early, so that `1k` and `1000` are one experiment."""
+_BY_LEGS = {2: "surefoot/G1", 4: "surefoot/Go1"}
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -85,7 +88,8 @@ def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
     if "env_seed" in given:  # a run's own settings are whole, and a recipe must add nothing to them
         recipes = {}
     defaults = {"steps": 1_000_000, "device": "cpu"}
-    merged = merge(defaults, recipes.get("default", {}), recipes.get(task, {}), given)
+    own = recipes.get(task) or (recipes and recipes.get(_robot_like(task, given), {}))
+    merged = merge(defaults, recipes.get("default", {}), own, given)
     known = [*RUN_KEYS, *OPTIONS, *settings.field_types(algorithm.Config)]
     settings.check_names(merged, known, "A run")
     merged["algorithm_owner"] = registry.owner_of(algorithm)
@@ -202,6 +206,22 @@ def find_algorithm(
 
 def algorithm_name(cls: type[AnyAgent]) -> str:
     return cls.__name__.lower()
+
+
+def _robot_like(task: str, run: Mapping[str, Any]) -> str | None:
+    """For any `Joystick`, the shipped one that has as many legs."""
+    if task.startswith("surefoot/"):
+        source: object = catalog.shipped_task(task)
+    elif imports.is_reference(task):
+        source = imports.import_object(task, run.get("started_in"))
+    else:
+        return None
+    if isinstance(source, type) and issubclass(source, Joystick):
+        try:
+            source = source(**run["env_kwargs"])
+        except TypeError:  # which `make` reports
+            return None
+    return _BY_LEGS[len(source.feet)] if isinstance(source, Joystick) else None
 
 
 def _recipes_of(cls: type[AnyAgent]) -> dict[str, Any]:

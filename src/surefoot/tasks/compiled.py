@@ -1,7 +1,10 @@
 """A task with its model compiled and its methods tried once, so that mistakes show in `make`."""
 
 import copy
+import json
 import os
+from collections.abc import Mapping
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -12,7 +15,7 @@ from surefoot.core import objects
 from surefoot.core.errors import ConfigError, brief, warn
 from surefoot.core.fingerprints import fingerprint
 from surefoot.core.settings import whole_number
-from surefoot.tasks import probe, servos
+from surefoot.tasks import mirror, probe, servos
 from surefoot.tasks.derived import Derivation
 from surefoot.tasks.driver import START_FIELDS, Driver
 from surefoot.tasks.gymnasium_v5 import V5Task
@@ -43,7 +46,8 @@ class CompiledTask:
         before = _contents(self.model, self.task.model)
         found = probe.examine(self.driver, data, self.dt, self.action_space)
         self.observation_space, self.fields = found.observation_space, found.fields
-        self.memory = found.memory
+        self.memory, self.recalled = found.memory, found.recalled
+        self.mirror = self._mirror()
         given = {field: found.given.get(f"start/{name}") for name, field in START_FIELDS.items()}
         self.starts = [{k: x[row] for k, x in given.items() if x is not None} for row in range(2)]
         """Samples of where episodes start."""
@@ -61,6 +65,20 @@ class CompiledTask:
                 f"{self.name}'s episodes start with act at 0, so the servo {pulling[0]} pulls its "
                 "joint away from where it starts. Give Start the act that holds the pose."
             )
+
+    def deployment(self) -> dict[str, Any] | None:
+        if not isinstance(given := self.task.deployment, Mapping):
+            return None
+        try:
+            return json.loads(json.dumps(dict(given), default=lambda array: array.tolist()))
+        except (TypeError, AttributeError, ValueError) as error:
+            warn(f"{self.name}.deployment is not exported, as it is no JSON ({brief(error)}).")
+            return None
+
+    def _mirror(self) -> mirror.Reflections | str:
+        if isinstance(given := self.task.mirror, mirror.Mirror):
+            return mirror.tabulate(self.name, given, self.observation_space, self.action_space)
+        return given if isinstance(given, str) else "it declares no mirror (see surefoot.Mirror)"
 
     def fixed(self) -> dict[str, object]:
         """A value for each attribute that cannot be set, which differs once that has changed."""

@@ -18,7 +18,7 @@ from surefoot.tasks.elements import by_output
 from surefoot.tasks.task import Array, model_field
 
 _MASS, _GEAR = frozenset({"body_mass"}), frozenset({"actuator_gear"})
-_INERTIAL = _MASS | {"body_inertia", "dof_armature"}
+_INERTIAL = _MASS | {"body_inertia", "body_ipos", "dof_armature"}
 _WEIGHTS = ("body_invweight0", "dof_invweight0", "tendon_invweight0")
 _SLIDER = 2
 """The `body_simple` of a lone body on slides, which MuJoCo weighs by its mass alone."""
@@ -39,6 +39,10 @@ class _Geometry(NamedTuple):
     """`[nout, 7]`: its length, likewise."""
     centres: np.ndarray
     """`[nbody, 3]`"""
+    axes: np.ndarray
+    """`[nbody, 3, 3]`: each body's, in which its centre of mass can be moved."""
+    levers: np.ndarray
+    """`[nbody, 3, 3, nv]`: what a unit of that move along each axis adds to `linear`."""
     within: np.ndarray
     """`[nbody, nbody]`: whether the second body is in the subtree of the first."""
     mean: np.ndarray
@@ -63,7 +67,8 @@ class Derivation:
             **dict.fromkeys(
                 (*_WEIGHTS, "body_subtreemass", "dof_M0", "stat.meaninertia"), inertial
             ),
-            **dict.fromkeys(("cam_poscom0", "light_poscom0", "stat.meanmass"), _MASS),
+            **dict.fromkeys(("cam_poscom0", "light_poscom0"), _MASS | {"body_ipos"}),
+            "stat.meanmass": _MASS,
             "actuator_acc0": inertial | _GEAR,
             "actuator_length0": _GEAR,
         }
@@ -85,6 +90,8 @@ class Derivation:
         linear, angular = np.zeros((2, model.nbody, 3, model.nv))
         for body in range(model.nbody):
             mujoco.mj_jacBodyCom(model, data, linear[body], angular[body], body)
+        axes = data.xmat.reshape(-1, 3, 3).copy()
+        levers = np.cross(angular[:, None], axes.mT[..., None], axis=2)
         angular = np.einsum("bji,bjv->biv", data.ximat.reshape(-1, 3, 3), angular)
         tendon = np.zeros((model.ntendon, model.nv))
         sparse = (model.ten_J_rownnz, model.ten_J_rowadr, model.ten_J_colind)
@@ -106,7 +113,16 @@ class Derivation:
         mean = together / together.sum(1, keepdims=True)
         centres = data.xipos.copy()
         return _Geometry(
-            linear, angular, tendon, moment.swapaxes(0, 1), length.T, centres, within, mean
+            linear,
+            angular,
+            tendon,
+            moment.swapaxes(0, 1),
+            length.T,
+            centres,
+            axes,
+            levers,
+            within,
+            mean,
         )
 
 
@@ -157,6 +173,15 @@ class Parameters(Mapping[str, Array]):
         mobility = self._einsum("...av,...vw,...aw->...a", moment, self._inverse_inertia(), moment)
         return 1 / self._xp.maximum(mobility, mujoco.mjMINVAL)
 
+    def _shift(self) -> Array:
+        """`[..., nbody, 3]`: how far each centre of mass has moved, in its body's axes."""
+        return self.value("body_ipos") - self._model.body_ipos
+
+    def _linear(self) -> Array:
+        """`[..., nbody, 3, nv]`: the Jacobian of each centre of mass."""
+        geometry = self._derivation.geometry
+        return geometry.linear + self._einsum("...bk,bkiv->...biv", self._shift(), geometry.levers)
+
     def _moment(self) -> Array:
         """`[..., nout, nv]`: the force on each dof for a unit of each actuator's."""
         return self._geared(self._derivation.geometry.moment)
@@ -185,8 +210,8 @@ class Parameters(Mapping[str, Array]):
     def _inertia(self) -> Array:
         """`[..., nv, nv]`"""
         geometry, einsum, model = self._derivation.geometry, self._einsum, self._model
-        linear, angular, tendon = geometry.linear, geometry.angular, geometry.tendon
-        inertia = einsum("...b,biv,biw->...vw", self.value("body_mass"), linear, linear)
+        linear, angular, tendon = self._linear(), geometry.angular, geometry.tendon
+        inertia = einsum("...b,...biv,...biw->...vw", self.value("body_mass"), linear, linear)
         inertia = inertia + self.value("dof_armature")[..., None] * np.eye(model.nv)
         inertia = inertia + einsum(
             "...bi,biv,biw->...vw", self.value("body_inertia"), angular, angular
@@ -204,7 +229,7 @@ class Parameters(Mapping[str, Array]):
 
     def _dof_M0(self) -> Array:
         geometry, einsum = self._derivation.geometry, self._einsum
-        inertia = einsum("...b,bv->...v", self.value("body_mass"), (geometry.linear**2).sum(1))
+        inertia = einsum("...b,...biv->...v", self.value("body_mass"), self._linear() ** 2)
         inertia = inertia + einsum(
             "...bi,biv->...v", self.value("body_inertia"), geometry.angular**2
         )
@@ -213,8 +238,8 @@ class Parameters(Mapping[str, Array]):
     def _body_invweight0(self) -> Array:
         geometry, inverse = self._derivation.geometry, self._inverse_inertia()
         weights = [
-            self._einsum("biv,...vw,biw->...b", jacobian, inverse, jacobian) / 3
-            for jacobian in (geometry.linear, geometry.angular)
+            self._einsum("...biv,...vw,...biw->...b", jacobian, inverse, jacobian) / 3
+            for jacobian in (self._linear(), geometry.angular)
         ]
         slider = self._model.body_simple == _SLIDER
         weights[0] = self._xp.where(slider, self._inverse_mass(), weights[0])
@@ -261,7 +286,8 @@ class Parameters(Mapping[str, Array]):
         geometry = self._derivation.geometry
         masses = geometry.within[bodies] * self.value("body_mass")[..., None, :]
         total = self._xp.maximum(masses.sum(-1, keepdims=True), mujoco.mjMINVAL)
-        return self._einsum("...ab,bi->...ai", masses / total, geometry.centres)
+        centres = geometry.centres + self._einsum("bik,...bk->...bi", geometry.axes, self._shift())
+        return self._einsum("...ab,...bi->...ai", masses / total, centres)
 
     def _meaninertia(self) -> Array:
         return self._statistic("meaninertia", lambda x: x._diagonal(x._inertia()).mean(-1))

@@ -41,9 +41,9 @@ class Driver:
     defaults: Mapping[str, np.ndarray]
     """One slot's `START_FIELDS`, as the model has them."""
 
-    def reset(self, physics: Physics) -> tuple[Memory, Tree]:
+    def reset(self, physics: Physics, previous: Mapping[str, Tree]) -> tuple[Memory, Tree]:
         """Start episodes. Returns their memory and their first observation."""
-        start = self.task.reset(self._before_start(physics.sim))
+        start = self.task.reset(self._before_start(physics.sim, previous))
         physics.start(_given(start, START_FIELDS))
         return self._look(physics.sim, start.memory)
 
@@ -51,7 +51,9 @@ class Driver:
         task, sim = self.task, physics.sim
         inputs = _given(task.control(sim, memory, action), CONTROL_FIELDS)
         inputs.setdefault("xfrc_applied", 0.0)  # a push lasts one step, and a mocap pose stays
-        failed = physics.advance(inputs, self.substeps)
+        motors = task.substep_control
+        each = motors and (lambda: {"ctrl": motors(sim, memory, inputs["ctrl"])})
+        failed = physics.advance(inputs, self.substeps, each)
         outcome = task.reward(sim, memory, action)
         memory, obs = self._look(sim, memory if outcome.memory is None else outcome.memory)
         return Transition(memory, obs, outcome, failed)
@@ -60,7 +62,7 @@ class Driver:
         memory = self.task.remember(sim, memory)
         return memory, self.task.observe(sim, memory)
 
-    def _before_start(self, sim: Sim) -> Sim:
+    def _before_start(self, sim: Sim, previous: Mapping[str, Tree]) -> Sim:
         def read(name: str) -> Array:
             if name not in self.defaults:
                 raise ConfigError(
@@ -69,7 +71,9 @@ class Driver:
                 )
             return sim.xp.repeat(sim.xp.asarray(self.defaults[name])[None], sim.size, axis=0)
 
-        return sim._reading(read)
+        before = sim._reading(read)
+        before.previous = previous
+        return before
 
 
 def _given(record: Start | Control, fields: Mapping[str, str]) -> dict[str, Array]:

@@ -97,6 +97,8 @@ def _used(model: mujoco.MjModel, field: str) -> tuple[np.ndarray, str]:
         counts = np.select([types == 0, types == 1], [int(gain), 3], mujoco.mjNGAIN)
         columns = np.arange(mujoco.mjNGAIN) < counts[:, None]
         return columns, "the columns that an actuator's type reads"
+    if field == "actuator_forcerange":
+        return model.actuator_forcelimited[:, None] != 0, "actuators that have a forcerange"
     if field == "actuator_gear":
         joint = model.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT
         scalar = joint & np.isin(model.actuator_trnid[:, 0], np.flatnonzero(model.jnt_type >= 2))

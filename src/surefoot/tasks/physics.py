@@ -9,6 +9,7 @@ Fields = Mapping[str, Array]
 """Values for fields of `MjData`, by name. Each broadcasts to `[size, ...]`."""
 Reader = Callable[[str], Array]
 """From the name of a field of `MjData` to its values, `[size, ...]`."""
+Substep = Callable[[], Fields]
 
 
 class Physics(Protocol):
@@ -20,5 +21,8 @@ class Physics(Protocol):
     def start(self, state: Fields) -> None:
         """Go to the model's default state, write `state`, and compute the derived fields."""
 
-    def advance(self, inputs: Fields, substeps: int) -> Array:
-        """Write `inputs` and take time steps. Returns a mask `[size]` of where that failed."""
+    def advance(self, inputs: Fields, substeps: int, each: Substep | None = None) -> Array:
+        """Write `inputs` and take time steps, writing what `each` gives before every one.
+
+        Returns a mask `[size]` of where that failed.
+        """

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import mujoco
 import numpy as np
@@ -15,7 +15,8 @@ from surefoot.core.errors import ConfigError, SurefootError, brief, suggest, war
 from surefoot.core.fingerprints import Snapshot
 from surefoot.core.tree import Tree
 from surefoot.tasks.driver import CONTROL_FIELDS, START_FIELDS, Driver
-from surefoot.tasks.physics import Fields
+from surefoot.tasks.physics import Fields, Substep
+from surefoot.tasks.previous import first_memory
 from surefoot.tasks.streams import SlotRandom
 from surefoot.tasks.task import Array, Control, Memory, Outcome, Sim, Start, Task
 
@@ -35,6 +36,8 @@ class Findings(NamedTuple):
     """One slot's memory, as zeros of a type that holds all that is stored there."""
     given: dict[str, np.ndarray]
     """What each method first returned, by a path such as `"start/qpos"`."""
+    recalled: list[str]
+    """The entries of `sim.previous` that it reads."""
 
 
 def examine(driver: Driver, data: mujoco.MjData, dt: float, action_space: Box) -> Findings:
@@ -82,10 +85,16 @@ def _left_alone(model: mujoco.MjModel, fields: set[str]) -> list[str]:
 
 
 def _trial(driver: Driver, data: mujoco.MjData, dt: float, space: Box, size: int) -> Findings:
-    physics, task = _Frozen(driver.name, data, dt, size), _Checked(driver.task, driver.name, data)
-    driver = dataclasses.replace(driver, task=task)
+    def checked() -> tuple[Driver, _Frozen]:
+        task = _Checked(driver.task, driver.name, data)
+        return dataclasses.replace(driver, task=task), _Frozen(driver.name, data, dt, size)
+
+    memory, recalled = first_memory(size, lambda guess: Driver.reset(*checked(), guess)[0])
+    previous = {key: tree.map(np.zeros_like, memory[key]) for key in recalled if key in memory}
+    driver, physics = checked()
+    task = cast(_Checked, driver.task)
     action = _apart(np.zeros(space.shape, space.dtype), size)
-    memory, obs = driver.reset(physics)
+    memory, obs = driver.reset(physics, previous)
     while True:  # an entry that starts as an integer may become a float, and pass that on later
         later = driver.step(physics, memory, action).memory
         wider = tree.map(lambda a, b: a.astype(np.result_type(a, b)), memory, later)
@@ -93,7 +102,7 @@ def _trial(driver: Driver, data: mujoco.MjData, dt: float, space: Box, size: int
             break
         memory = wider
     blank = tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), memory)
-    return Findings(spaces.of_batch(obs), physics.fields, blank, tree.paths(task.given))
+    return Findings(spaces.of_batch(obs), physics.fields, blank, tree.paths(task.given), recalled)
 
 
 class _Frozen:
@@ -121,7 +130,9 @@ class _Frozen:
     def start(self, state: Fields) -> None:
         pass
 
-    def advance(self, inputs: Fields, substeps: int) -> np.ndarray:
+    def advance(self, inputs: Fields, substeps: int, each: Substep | None = None) -> np.ndarray:
+        if each is not None:
+            each()
         return np.zeros(self.sim.size, bool)
 
 
@@ -132,6 +143,7 @@ class _Checked(Task):
         self._task, self._name, self._data = task, name, data
         self._memory_shapes: dict[str, tuple[int, ...]] | None = None
         self.given: dict[str, Tree] = {}
+        self.substep_control = task.substep_control and self._substep_control
 
     def reset(self, sim: Sim) -> Start:
         start = self._run("reset", Start, sim)
@@ -174,6 +186,12 @@ class _Checked(Task):
             raise ConfigError(f"{self._name}.observe returned nothing. Return [size, ...] arrays.")
         self.given.setdefault("observation", obs)
         return obs
+
+    def _substep_control(self, sim: Sim, memory: Memory, ctrl: Array) -> Array:
+        result = self._run("substep_control", object, sim, memory, ctrl)
+        self._expect("substep_control", "ctrl", result, ctrl.shape)
+        self.given.setdefault("substep control", result)
+        return result
 
     def _run(self, method: str, returns: type[Result], sim: Sim, *args: Tree) -> Result:
         try:

@@ -18,9 +18,11 @@ from surefoot.tasks.task import Array, Random, Sim, Task, model_field
 
 FIELDS = (
     "actuator_biasprm",
+    "actuator_forcerange",
     "actuator_gainprm",
     "actuator_gear",
     "body_inertia",
+    "body_ipos",
     "body_mass",
     "dof_armature",
     "dof_damping",
@@ -29,7 +31,11 @@ FIELDS = (
     "jnt_stiffness",
     "opt.gravity",
 )
-_SIGNED = ("actuator_biasprm", "actuator_gainprm", "actuator_gear", "opt.gravity")
+_SIGNED = (
+    *(field for field in FIELDS if field.startswith("actuator_")),
+    "body_ipos",
+    "opt.gravity",
+)
 SAMPLES = 17
 _LEAST_FRICTIONLOSS = 1e-12
 """MJX takes a frictionloss of 0, on a joint that was compiled with some, as a lock."""
@@ -194,6 +200,16 @@ class Randomizer:
     def _check_range(self, field: str, values: np.ndarray) -> None:
         if not np.isfinite(values).all():
             raise ConfigError(f"{field} could be drawn as NaN or infinity. Keep its range finite.")
+        if field == "actuator_forcerange" and (values[..., 0] > values[..., 1]).any():
+            raise ConfigError(f"{field} could be drawn with its ends swapped. Use Scale.")
+        if field == "body_ipos":
+            moved = (values != self._model.body_ipos).any((0, 2)) & (self._model.body_simple != 0)
+            if moved.any():
+                name = self._model.body(moved.argmax()).name
+                raise ConfigError(
+                    f"MuJoCo cannot move the centre of mass of {name!r}, "
+                    'as it takes a shortcut for that body. Give it simple="false".'
+                )
         massless = (
             field.startswith("body_")
             and ((values <= 0) & (model_field(self._model, field) > 0)).any()

@@ -13,6 +13,7 @@ from gymnasium.spaces import Box
 
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.tree import Tree
+from surefoot.tasks.mirror import Mirror
 
 if TYPE_CHECKING:
     from mujoco import MjModel
@@ -46,6 +47,9 @@ class Sim:
     """The nominal `MjModel`, for names and constants."""
     dt: float
     """The seconds that one step of the task takes."""
+    previous: Mapping[str, Tree]
+    """In `reset` alone: the memory that each slot's last episode ended with. It is zeros at first,
+    and after a reset with a seed."""
 
     def __init__(
         self,
@@ -59,6 +63,11 @@ class Sim:
     ) -> None:
         self.xp, self.size, self.random, self.model, self.dt = xp, size, random, model, dt
         self._drawn, self._read = drawn, read
+
+    @property
+    def randomized(self) -> bool:
+        """Whether the env was made with `randomize`, for what varies outside the model."""
+        return bool(self._drawn)
 
     def parameter(self, name: str) -> Array:
         """A model field in this episode, `[size, ...]`: as drawn if it is randomized."""
@@ -158,6 +167,13 @@ class Task(ABC):
     randomization: Any = None
     """What `randomize=True` means: a dict as `make` takes, or a method that takes a `Sim` and
     returns a dict of model fields `[size, ...]`."""
+    mirror: Mirror | str | None = None
+    """Its left-right mirror, for `symmetry=True`, or a phrase that says why it has none."""
+    substep_control: Callable[[Sim, Memory, Array], Array] | None = None
+    """Define it as a method `(sim, memory, ctrl)` to turn `Control.ctrl` into the controls of each
+    substep, as a motor's own electronics do."""
+    deployment: Mapping[str, Any] | None = None
+    """What a robot's program needs beside the policy, as JSON values. `export` writes it."""
 
     @abstractmethod
     def reset(self, sim: Sim) -> Start:

@@ -27,9 +27,12 @@ from surefoot.engines.jax.source import (
 )
 from surefoot.tasks.compiled import FORCES, CompiledTask
 from surefoot.tasks.driver import Driver
-from surefoot.tasks.physics import Fields
+from surefoot.tasks.physics import Fields, Substep
 from surefoot.tasks.randomizer import Randomizer
 from surefoot.tasks.task import Memory, Sim, Task
+
+_MEMORY = "inner/memory/"
+"""How the paths of a task's memory start in a slot's state."""
 
 
 class MjxPhysics:
@@ -44,7 +47,7 @@ class MjxPhysics:
         drawn: Mapping[str, jax.Array],
     ) -> None:
         self._compiled, self._model, self.data = compiled, model, data
-        self._shapes = mujoco.MjData(compiled.model)
+        self._shapes, self._random = mujoco.MjData(compiled.model), random
         rows = compiled.derivation.of(jnp, {field: value[None] for field, value in drawn.items()})
         self.sim = Sim(jnp, 1, random, compiled.model, compiled.dt, rows, self._read)
 
@@ -52,10 +55,14 @@ class MjxPhysics:
         """`data` must be fresh from `make_data`."""
         self.data = self._with_forces(mjx.forward(self._model, self._written(state)))
 
-    def advance(self, inputs: Fields, substeps: int) -> jax.Array:
-        data, _ = jax.lax.scan(
-            lambda d, _: (mjx.step(self._model, d), None), self._written(inputs), length=substeps
-        )
+    def advance(self, inputs: Fields, substeps: int, each: Substep | None = None) -> jax.Array:
+        def substep(carry: Tree, _: None) -> tuple[Tree, None]:
+            self.data, self._random.key = carry
+            data = self._written(each()) if each else self.data
+            return (mjx.step(self._model, data), self._random.key), None
+
+        start = self._written(inputs), self._random.key
+        (data, self._random.key), _ = jax.lax.scan(substep, start, length=substeps)
         self.data = self._with_forces(data)
         return ~(jnp.isfinite(data.qpos).all() & jnp.isfinite(data.qvel).all())[None]
 
@@ -93,6 +100,10 @@ class TaskSource(Source):
                 "or use engine='native'."
             ) from error
         self._constants = Constants(self.model)
+        self.recalled = {
+            f"{_MEMORY}{path}": jnp.asarray(x)[None]
+            for path, x in tree.paths({k: compiled.memory[k] for k in compiled.recalled}).items()
+        }
 
     def reset(
         self, attributes: Attributes, fixed: Fixed, key: jax.Array
@@ -105,7 +116,9 @@ class TaskSource(Source):
             mjx.make_data(self.model, impl="jax"),
         )
         physics = MjxPhysics(self._compiled, model, data, random, drawn)
-        memory, obs = driver.reset(physics)
+        like = {key: self._compiled.memory[key] for key in self._compiled.recalled}
+        previous = tree.unflatten(like, [self.recalled[_MEMORY + x] for x in tree.paths(like)])
+        memory, obs = driver.reset(physics, previous)
         inner = _inner(physics, memory, random)
         return {"drawn": drawn, "derived": derived, "inner": inner}, _only_row(obs)
 

@@ -85,7 +85,8 @@ class Programs:
         if self._on_cpu:
             # A reset for every slot at every step would be dear. Draw only once a slot that has
             # used its spare needs another, and then for all.
-            stale = (done & ~carry.has_spare).any()
+            # A start that depends on how the last episode ended cannot be drawn ahead.
+            stale = (done if self.traced.recalled else done & ~carry.has_spare).any()
             spare = jax.lax.cond(
                 stale, lambda: Packed.of(self._draw(context, carry)), lambda: carry.spare
             )
@@ -148,7 +149,9 @@ class Programs:
 
     def _draw(self, context: Context, carry: Carry) -> tuple[State, Tree]:
         keys = jax.vmap(jax.random.fold_in)(carry.key, carry.started)
-        return jax.vmap(self.traced.reset, ((None, 0), 0))(context, keys)
+        ended = {path: carry.state[path] for path in self.traced.recalled}
+        ended = episodes.select(jnp, carry.started > 0, ended, tree.map(jnp.zeros_like, ended))
+        return jax.vmap(self.traced.reset, ((None, 0), 0, 0))(context, keys, ended)
 
     def _restart(self, carry: Carry, mask: jax.Array, start: tuple[State, Tree]) -> Carry:
         state, obs = start

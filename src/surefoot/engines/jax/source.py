@@ -50,6 +50,8 @@ class Source(ABC):
     randomizer: Randomizer | None = None
     fixed_fields: Sequence[str] = ()
     """The model field of each array that `fix` gave."""
+    recalled: Mapping[str, jax.Array] = types.MappingProxyType({})
+    """What `reset` reads of the state that the last episode ended in, by path. Here it is zeros."""
 
     @abstractmethod
     def reset(
@@ -116,6 +118,12 @@ class Source(ABC):
         model = copy.copy(self.model)
         trials.write(model, fields)
         return model
+
+    def after(self, recalled: Mapping[str, jax.Array]) -> "Source":
+        """The source for a slot whose last episode ended with these values."""
+        twin = copy.copy(self)
+        twin.recalled = recalled
+        return twin
 
     def fix(self, keys: jax.Array) -> list[jax.Array]:
         """Arrays `[N, ...]` that are drawn once for each slot, and not at every reset."""

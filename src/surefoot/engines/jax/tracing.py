@@ -48,7 +48,8 @@ class Traced:
         context = (dynamic, fixed)
         key = jax.ShapeDtypeStruct((2,), jnp.uint32)
         action = jax.ShapeDtypeStruct(source.action_space.shape, jnp.float32)
-        reset = _Program(self._reset, context, key)
+        reset = _Program(self._reset, context, key, dict(source.recalled))
+        self.recalled = dict(source.recalled)
         self._types, self.observation = reset.result
         step = _Program(self._step, context, self._types, action)
         while (wider := _widen(self._types, step.result[0])) != self._types:
@@ -58,7 +59,7 @@ class Traced:
             raise SimulatorError("The env's reset and step give observations of different shapes.")
 
         pose = {p for p in self._types if p.endswith(POSE + SHOWN) or p.startswith("drawn/")}
-        kept = _read_by(step, pose, _flags(step.result[1], True))
+        kept = _read_by(step, pose | set(self.recalled), _flags(step.result[1], True))
         unused = _flags(step.result[1], False)
         learning = _read_by(step, set(), unused._replace(obs=_flags(unused.obs, True), reward=True))
         self._find_unread(reset, step)
@@ -71,8 +72,10 @@ class Traced:
         self._run_reset = reset.pruned((wanted, _flags(self.observation, True)))
         self._run_step = step.pruned((wanted, _flags(step.result[1], True)))
 
-    def reset(self, context: Context, key: jax.Array) -> tuple[State, Tree]:
-        state, obs = self._run_reset(context, key)
+    def reset(self, context: Context, key: jax.Array, ended: State) -> tuple[State, Tree]:
+        """`ended` is the `recalled` part of the state that the last episode ended in."""
+        ended = {path: ended[path].astype(x.dtype) for path, x in self.recalled.items()}
+        state, obs = self._run_reset(context, key, ended)
         return self._conform(state), obs
 
     def step(self, context: Context, state: State, action: jax.Array) -> tuple[State, Tick]:
@@ -83,7 +86,7 @@ class Traced:
 
     def _find_unread(self, reset: "_Program", step: "_Program") -> None:
         """An env can hold on to its first model or attribute, in a closure that no copy reaches."""
-        (of_reset, _), (of_step, *_) = (x.reads(_flags(x.result, True)) for x in (reset, step))
+        (of_reset, *_), (of_step, *_) = (x.reads(_flags(x.result, True)) for x in (reset, step))
         attributes, fixed = jax.tree.map(operator.or_, of_reset, of_step)
         self.unread = {name for name, read in attributes.items() if not read}
         felt = _read_by(step, set(), _flags(step.result[1], True))
@@ -102,8 +105,10 @@ class Traced:
             p: jnp.broadcast_to(state[p], t.shape).astype(t.dtype) for p, t in self.types.items()
         }
 
-    def _reset(self, context: Context, key: jax.Array) -> tuple[State, Tree]:
-        state, obs = self._source.reset({**self._static, **context[0]}, context[1], key)
+    def _reset(self, context: Context, key: jax.Array, ended: State) -> tuple[State, Tree]:
+        state, obs = self._source.after(ended).reset(
+            {**self._static, **context[0]}, context[1], key
+        )
         flat, self._structure, self._key_kinds = _flatten(state)
         self._order = list(flat)
         return flat, tree.map(_as_delivered, obs)

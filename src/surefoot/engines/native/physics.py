@@ -16,7 +16,7 @@ from surefoot.engines.runner import require_fit
 from surefoot.engines.serial import MUJOCO_ALARMS
 from surefoot.tasks.compiled import FORCES, CompiledTask
 from surefoot.tasks.driver import CONTROL_FIELDS, START_FIELDS
-from surefoot.tasks.physics import Fields
+from surefoot.tasks.physics import Fields, Substep
 from surefoot.tasks.task import Random, Sim
 
 _NO_STAGE = mujoco.mjtStage.mjSTAGE_NONE.value
@@ -189,8 +189,10 @@ class NativePhysics:
     def start(self, state: Fields) -> None:
         self._simulations.start(np.arange(self._simulations.size)[self._rows], state)
 
-    def advance(self, inputs: Fields, substeps: int) -> np.ndarray:
+    def advance(self, inputs: Fields, substeps: int, each: Substep | None = None) -> np.ndarray:
         simulations, rows = self._simulations, self._rows
         for name, value in inputs.items():
             simulations.inputs[name][rows] = value
+        if each is not None:
+            return np.any([self.advance(each(), 1) for _ in range(substeps)], axis=0)
         return simulations.step(self._ids, substeps)[rows]

@@ -40,7 +40,7 @@ class TaskSlots(Slots[TaskState]):
         require_memory(each * size, f"{size:,} envs of {compiled.name}", "Lower num_envs.")
 
         self._compiled, self._task, self._driver = compiled, compiled.task, compiled.driver
-        self._randomizer = randomizer
+        self._randomizer, self._recalled = randomizer, compiled.recalled
         threads = min(threads or ranks.cores(), size)
         randomized = randomizer.fields if randomizer else ()
         self._simulations = Simulations(compiled, size, threads, randomized)
@@ -56,10 +56,14 @@ class TaskSlots(Slots[TaskState]):
             for index in ids:
                 self._generators[index] = np.random.default_rng(seeds[index])
         random = self._random(ids)
+        previous = {key: tree.map(lambda x: x[ids], self._memory[key]) for key in self._recalled}
+        if seeds is not None:
+            previous = tree.map(np.zeros_like, previous)
         if self._randomizer is not None:
             self._simulations.redraw(ids, self._randomizer.draw(np, len(ids), random))
         with np.errstate(all="ignore"):
-            memory, obs = self._driver.reset(NativePhysics(self._simulations, ids, random))
+            physics = NativePhysics(self._simulations, ids, random)
+            memory, obs = self._driver.reset(physics, previous)
             return self._keep(ids, memory, obs)
 
     def step(self, ids: np.ndarray | None, action: Tree) -> Tick:

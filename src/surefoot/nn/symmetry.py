@@ -1,0 +1,97 @@
+"""Networks that treat left and right alike, by averaging over an input and its mirror image."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from surefoot.core import spaces, tree
+from surefoot.core.tree import Tree
+from surefoot.nn.actions import ActionMap
+from surefoot.tasks.mirror import Reflection, Reflections
+
+
+class _Reflector(nn.Module):
+    source: Tensor
+    sign: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.rank = len(shape)
+        self.register_buffer("source", torch.arange(math.prod(shape)))
+        self.register_buffer("sign", torch.ones(math.prod(shape), dtype=torch.int8))
+
+    def forward(self, x: Tensor) -> Tensor:
+        flat = x.reshape(*x.shape[: x.ndim - self.rank], len(self.source))
+        image = flat.gather(-1, self.source.expand_as(flat)) * self.sign
+        return image.to(x.dtype).reshape(x.shape)
+
+    def take(self, reflection: Reflection) -> None:
+        self.source.copy_(torch.tensor(reflection.source))
+        self.sign.copy_(torch.tensor(reflection.sign))
+
+
+class Symmetry(nn.Module):
+    """An env's mirror, for tensors with any leading axes.
+
+    Make one in `build` if `config.symmetry` is set, and give it to `Actor`, `Policy`, and `Critics`
+    or `Invariant`. The agent fills in its env's mirror, and that is saved with the weights. Where
+    the env has none, it changes nothing.
+    """
+
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
+        super().__init__()
+        leaves = spaces.by_path(observation_space)
+        self._index = {path: index for index, path in enumerate(sorted(leaves))}
+        self._leaves = nn.ModuleList(_Reflector(leaves[path].shape or ()) for path in self._index)
+        self._action = _Reflector((ActionMap(action_space).size,))
+
+    def observation(self, obs: Tree) -> Tree:
+        """The image of an observation or of some of its entries, normalised or not."""
+        leaves = tree.paths(obs).items()
+        return tree.unflatten(obs, [self._leaves[self._index[path]](x) for path, x in leaves])
+
+    def action(self, action: Tensor) -> Tensor:
+        """The image of flat actions."""
+        return self._action(action)
+
+    def spread(self, spread: Tensor) -> Tensor:
+        """The image of a magnitude for each entry of an action, which keeps its sign."""
+        return spread[..., self._action.source]
+
+    def doubled(self, obs: Tree, keys: Sequence[str] | None = None) -> Tree:
+        """A batch, or its entries `keys`, with its image after it."""
+        obs = obs if keys is None else {key: obs[key] for key in keys}
+        return tree.map(lambda x, image: torch.cat([x, image]), obs, self.observation(obs))
+
+
+def adopt(symmetry: Symmetry, mirror: Reflections) -> None:
+    for path, leaf in zip(symmetry._index, symmetry._leaves, strict=True):
+        assert isinstance(leaf, _Reflector)
+        leaf.take(mirror.observation[path])
+    symmetry._action.take(mirror.action)
+
+
+def halves(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """The results for a doubled batch and for its image."""
+    own, image = x.unflatten(axis, (2, -1)).unbind(axis - 1 if axis < 0 else axis)
+    return own, image
+
+
+class Invariant(nn.Module):
+    """A function of observations, such as a value, that is the same for their images.
+
+    `keys` are the entries that `module` reads, if it does not read all.
+    """
+
+    def __init__(
+        self, module: nn.Module, symmetry: Symmetry, keys: Sequence[str] | None = None
+    ) -> None:
+        super().__init__()
+        self.module, self.symmetry, self.keys = module, symmetry, keys
+
+    def forward(self, obs: Tree) -> Tensor:
+        own, image = halves(self.module(self.symmetry.doubled(obs, self.keys)), 0)
+        return (own + image) / 2

@@ -1,0 +1,362 @@
+"""`Joystick`: any robot with two or four legs, following a commanded velocity."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import mujoco
+import numpy as np
+from gymnasium.spaces import Box
+
+from surefoot import (
+    Array,
+    ConfigError,
+    Control,
+    Memory,
+    Mirror,
+    Outcome,
+    Sim,
+    Start,
+    Task,
+    Tree,
+    read_setting,
+)
+from surefoot.robots import anatomy, gait, models, reports, senses, servos, symmetry, variation
+from surefoot.robots.anatomy import PerJoint, Source
+from surefoot.robots.rewards import FALL, Reading, Rewards, chosen, paid, squares
+from surefoot.robots.scales import Scales
+from surefoot.robots.stance import Forward, Pose, Stance
+from surefoot.robots.trunk import Trunk
+
+Motor = Callable[[Sim, Array, Array], Array]
+
+_EPISODE, _COMMAND, _PUSH = 20.0, 3.0, 0.1
+"""The seconds that each lasts. There is one push in the middle of each command."""
+_STANDING_SHARE = 0.1
+
+
+class Joystick(Task):
+    """Follows a forward speed, a sideways speed and a rate of turn. A fall ends the episode.
+
+    All that is left as None is worked out from the model, and `print(task)` shows the result.
+
+    Args:
+        model: The path of an MJCF or URDF file, or an `MjSpec`.
+        feet: The names of two or four geoms, sites or bodies.
+        physics: `"fast"` is simplified for training. `"full"` has the file's own collisions,
+            solver and time step.
+        command: A fixed (forward, sideways, yaw), in place of a new one every three seconds.
+        command_range: The lowest and the highest of the random commands, as two such rows.
+        terrain: `"flat"`.
+        rewards: Weights by name, and terms of your own: a function of a `Reading`, or a weight
+            and such a function.
+        trunk: The body that carries the legs. It is given a free joint if it has none.
+        forward: The axis that the robot faces along in its file.
+        pose: How it stands: the name of a keyframe, or angles by joint name.
+        height: How high it should carry its trunk, in m.
+        motors: The joints that actions move. The others are held in the standing pose.
+        kp: The servos' stiffness: one value, or values by joint name.
+        kd: Their damping, likewise. It comes on top of the joints' own.
+        max_torque: Their limits, likewise. A joint without a motor is given one.
+        motor: A function `(sim, torque, speed)` that gives the torque that the motors deliver,
+            when the servos ask for `torque`. It runs at every substep.
+        action_scale: The radians that an action of 1 adds to a servo's target.
+        control_period: The seconds from one action to the next.
+        stride: The seconds from one step of a foot to its next.
+        step_height: How high a foot is lifted, in m.
+        mirror: A `Mirror` in place of the derived one, or False for none.
+        noise: Scales the sensors' noise.
+        push: The hardest push of a randomized episode, in N.
+        latency: The longest delay of a randomized episode's actions, in s.
+        encoder_offset: The largest offset of a randomized episode's encoders, in rad.
+    """
+
+    def __init__(
+        self,
+        model: Source,
+        feet: Sequence[str],
+        *,
+        physics: Literal["fast", "full"] = "fast",
+        command: Sequence[float] | None = None,
+        command_range: Sequence[Sequence[float]] | None = None,
+        terrain: Literal["flat"] = "flat",
+        rewards: Rewards | None = None,
+        trunk: str | None = None,
+        forward: Forward | None = None,
+        pose: Pose | None = None,
+        height: float | None = None,
+        motors: Sequence[str] | None = None,
+        kp: PerJoint | None = None,
+        kd: PerJoint | None = None,
+        max_torque: PerJoint | None = None,
+        motor: Motor | None = None,
+        action_scale: float | None = None,
+        control_period: float = 0.02,
+        stride: float | None = None,
+        step_height: float | None = None,
+        mirror: Mirror | bool = True,
+        noise: float = 1.0,
+        push: float | None = None,
+        latency: float = 0.01,
+        encoder_offset: float = 0.02,
+    ) -> None:
+        self._arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
+
+        def number(name: str, default: float, **bounds: float) -> float:
+            given = self._arguments[name]
+            bounds = bounds or {"above": 0}
+            return default if given is None else read_setting(name, given, float, **bounds)
+
+        self.physics = read_setting("physics", physics, Literal["fast", "full"])
+        self.terrain = read_setting("terrain", terrain, Literal["flat"])
+        self.feet = read_setting("feet", feet, tuple[str, ...])
+        motors = read_setting("motors", motors, tuple[str, ...] | None)
+        parts = anatomy.examine(model, self.feet, trunk, motors, max_torque)
+        stance = Stance(parts, pose, read_setting("forward", forward, Forward | None))
+        scales = Scales(stance, number("height", stance.height))
+        self.robot, self.mass = parts.name, parts.mass
+        self.height, self.pace = scales.height, scales.pace
+        self.servos, self.held = servos.tune(stance, scales, kp, kd)
+        self.sideways = np.abs(stance.data.xaxis[parts.learnt, 1]) < 0.6
+
+        self.control_period = dt = number("control_period", 0.02, above=0, at_most=_PUSH)
+        self.action_scale = number("action_scale", scales.build.action_scale)
+        self.step_height = number("step_height", scales.step_height)
+        steps = 2 * max(2, round(number("stride", scales.stride) / dt / 2))
+        self.gait = gait.plan(stance, scales, self.servos, steps, self.step_height, dt)
+        self.command = command
+        self.command_range = _read_range(command_range, scales.command_range)
+        self.rewards, self.motor = chosen(len(self.feet), rewards), motor
+        self.noise = number("noise", 1.0, at_least=0)
+        self.push = number("push", scales.push, at_least=0)
+        self.latency = number("latency", 0.0, at_least=0, at_most=dt)
+        self.encoder_offset = number("encoder_offset", 0.0, at_least=0)
+        self.mirror = _mirror(mirror, stance, self.servos)
+
+        self.model = models.build(stance, self.servos, self.held, self.physics == "fast", dt)
+        self.substeps = _substeps(self.model, dt)
+        self.max_episode_steps = round(_EPISODE / dt)
+        self.action_space = Box(-1, 1, self.servos.pose.shape, np.float32)
+        self._locate(stance)
+
+    def _locate(self, stance: Stance) -> None:
+        """Find each part in the finished model."""
+        model, count = self.model, len(self.servos.joints)
+        self.trunk = Trunk(model, stance)
+        driven = model.actuator_trnid[:, 0]
+        self._standing = model.key(models.STANDING).qpos.copy()
+        self._angles, self._speeds = (
+            model.jnt_qposadr[driven[:count]],
+            model.jnt_dofadr[driven[:count]],
+        )
+        self._holding = self._standing[model.jnt_qposadr[driven[count:]]]
+        self._soles = np.array([model.site(models.sole_site(foot)).id for foot in self.feet])
+        self._sole_heights = np.array([stance.centre(leg)[2] for leg in range(len(self.feet))])
+        self._floor = int(np.argmax(model.geom_type == int(mujoco.mjtGeom.mjGEOM_PLANE)))
+        self._noise = senses.spread(count, **{k: part.noise for k, part in senses.STATE.items()})
+        self._encoders = np.eye(len(self._noise))[senses.spread(count, angles=1) > 0]
+
+    @property
+    def command(self) -> Array | None:
+        return self._command
+
+    @command.setter
+    def command(self, value: Array | None) -> None:
+        if isinstance(value, (str, Sequence, np.ndarray)) or np.shape(value) != (3,):
+            value = read_setting("command", value, tuple[float, ...] | None)
+        if value is not None and len(value) != 3:
+            raise ConfigError(f"command must be (forward, sideways, yaw), not {value}.")
+        self._command = value
+
+    @property
+    def deployment(self) -> dict[str, Any]:  # type: ignore[override]
+        return reports.deployment(self)
+
+    @property
+    def substep_control(self) -> Callable[[Sim, Memory, Array], Array] | None:  # type: ignore[override]
+        return self._through_motors if self.motor else None
+
+    def with_options(self, **options: Any) -> "Joystick":
+        """The same robot, with other arguments."""
+        other = copy.copy(self)
+        Joystick.__init__(other, **self._arguments | {"command": self.command} | options)
+        return other
+
+    def __str__(self) -> str:
+        return reports.summary(self)
+
+    def randomization(self, sim: Sim) -> dict[str, Array]:
+        return variation.draw(sim, self.trunk.body, self.height)
+
+    def reset(self, sim: Sim) -> Start:
+        xp, size, count = sim.xp, sim.size, len(self._angles)
+        draws = sim.random.uniform(-1, 1, (2 * count + 3,))
+        jitter, offsets, (heading, phase, delay) = (
+            draws[:, :count],
+            draws[:, count:-3],
+            draws[:, -3:].T,
+        )
+        qpos = self._standing + 0.05 * jitter @ np.eye(sim.model.nq)[self._angles]
+        pose = xp.tile(xp.asarray(self.servos.pose + self.gait.standing), (size, 1))
+        memory = {
+            "step": xp.zeros(size, int),
+            "phase": xp.floor((phase + 1) / 2 * len(self.gait.clock)).astype(int),
+            "command": xp.zeros((size, 3)),
+            "moving": xp.zeros(size),
+            "action": xp.zeros((size, count)),
+            "target": pose,
+            "soles": xp.zeros((size, len(self.feet), 3)),
+            "push": xp.zeros((size, 3)),
+            "noise": xp.zeros((size, len(self._noise))),
+            "offsets": offsets * self.encoder_offset * sim.randomized,
+            "delay": (delay + 1) / 2 * self.latency / sim.dt * sim.randomized,
+        }
+        qpos = self.trunk.turned(xp, qpos, np.pi * heading)
+        return Start(qpos, memory=memory, ctrl=self._with_held(sim, pose))
+
+    def control(self, sim: Sim, memory: Memory, action: Array) -> Control:
+        """A late action shares its step with the one before, in proportion to its delay."""
+        target, delay = self._target(sim, memory, action), memory["delay"][:, None]
+        target = target + delay * (memory["target"] - target) - memory["offsets"]
+        ctrl = self._with_held(sim, target)
+        return Control(ctrl, self.trunk.wrench(sim, self._push(memory)))
+
+    def reward(self, sim: Sim, memory: Memory, action: Array) -> Outcome:
+        xp, robot = sim.xp, self.reading(sim, memory, action)
+        terms = paid(self.rewards, robot)
+        fell = (robot.down[:, 2] > -0.5) | (robot.height < 0.5 * self.height)
+        total = xp.where(fell, FALL, xp.maximum(sum(terms.values()), 0))
+        info = {"velocity_error": robot.velocity_error, "yaw_error": robot.yaw_error, **terms}
+        memory = memory | {
+            "step": memory["step"] + 1,
+            "phase": (memory["phase"] + 1) % len(self.gait.clock),
+            "action": action,
+            "target": self._target(sim, memory, action),
+        }
+        return Outcome(total, fell, info, memory)
+
+    def reading(self, sim: Sim, memory: Memory, action: Array) -> Reading:
+        """What the reward terms are given."""
+        xp, command, moving = sim.xp, memory["command"], memory["moving"]
+        velocity, spin, down, _ = self.trunk.motion(sim)
+        soles = sim.site_xpos[:, self._soles]
+        return Reading(
+            task=self,
+            sim=sim,
+            xp=xp,
+            command=command,
+            moving=moving,
+            velocity=velocity,
+            spin=spin,
+            down=down,
+            height=self.trunk.height(sim),
+            velocity_error=xp.sqrt(squares(command[:, :2] - velocity[:, :2]) + 1e-12),
+            yaw_error=xp.abs(command[:, 2] - spin[:, 2]),
+            angles=sim.qpos[:, self._angles] - self.servos.pose,
+            speeds=sim.qvel[:, self._speeds],
+            torques=sim.actuator_force[:, : len(self._angles)],
+            action=action,
+            last_action=memory["action"],
+            foot_heights=soles[..., 2] - self._sole_heights,
+            wanted_foot_heights=xp.asarray(self.gait.heights)[memory["phase"]] * moving[:, None],
+            foot_velocities=(soles - memory["soles"]) / sim.dt,
+        )
+
+    def remember(self, sim: Sim, memory: Memory) -> Memory:
+        xp, (low, high) = sim.xp, self.command_range
+        draws = sim.random.uniform(0, 1, (6 + len(self._noise),))  # each call costs a loop
+        stick, (rest, bearing, force), noise = draws[:, :3], draws[:, 3:6].T, draws[:, 6:]
+        due = (memory["step"] % round(_COMMAND / sim.dt) == 0)[:, None]
+        fresh = (low + stick * (high - low)) * (rest > _STANDING_SHARE)[:, None]
+        command = xp.where(due, fresh, memory["command"])
+        if self.command is not None:
+            command = 0 * command + xp.asarray(self.command)
+        bearing, force = 2 * np.pi * bearing, (1 + 2 * force) / 3 * self.push * sim.randomized
+        push = xp.stack([force * xp.cos(bearing), force * xp.sin(bearing), 0 * force], 1)
+        return memory | {
+            "command": command,
+            "moving": 1.0 * (squares(command) > reports.DEAD_BAND**2),
+            "soles": sim.site_xpos[:, self._soles],
+            "push": xp.where(due, push, memory["push"]),
+            "noise": (2 * noise - 1) * self.noise * self._noise
+            + memory["offsets"] @ self._encoders,
+        }
+
+    def observe(self, sim: Sim, memory: Memory) -> Tree:
+        xp = sim.xp
+        velocity, spin, down, axes = self.trunk.motion(sim)
+        parts = {
+            "command": memory["command"],
+            "clock": xp.asarray(self.gait.clock)[memory["phase"]] * memory["moving"][:, None],
+            "spin": spin,
+            "down": down,
+            "angles": sim.qpos[:, self._angles] - self.servos.pose,
+            "speeds": sim.qvel[:, self._speeds],
+            "last_action": memory["action"],
+            "velocity": velocity,
+            "height": self.trunk.height(sim)[:, None],
+            "foot_heights": memory["soles"][..., 2] - self._sole_heights,
+            "push": (self._push(memory)[:, None] @ axes)[:, 0],
+            "friction": sim.parameter("geom_friction")[:, self._floor, :1],
+            "mass": sim.parameter("body_mass")[:, self.trunk.body, None],
+        }
+        privileged = xp.concatenate([parts[name] for name in senses.PRIVILEGED], 1)
+        state = privileged[:, : len(self._noise)] + memory["noise"]
+        return {"state": state, "privileged": privileged}
+
+    def _target(self, sim: Sim, memory: Memory, action: Array) -> Array:
+        """The standing pose, the gait's offsets for the command, and the action."""
+        table = sim.xp.asarray(self.gait.targets)[memory["phase"]]
+        stepping = table[:, 0] + (memory["command"][:, None] @ table[:, 1:])[:, 0]
+        standing = self.servos.pose + self.gait.standing
+        return standing + memory["moving"][:, None] * stepping + self.action_scale * action
+
+    def _with_held(self, sim: Sim, targets: Array) -> Array:
+        held = sim.xp.broadcast_to(self._holding, (sim.size, len(self._holding)))
+        return sim.xp.concatenate([targets, held], 1)
+
+    def _push(self, memory: Memory) -> Array:
+        period, length = (round(seconds / self.control_period) for seconds in (_COMMAND, _PUSH))
+        return memory["push"] * ((memory["step"] + period // 2) % period < length)[:, None]
+
+    def _through_motors(self, sim: Sim, memory: Memory, ctrl: Array) -> Array:
+        """The targets at which the servos give the torque that `motor` allows them."""
+        assert self.motor is not None
+        count = len(self._angles)
+        angle, speed = sim.qpos[:, self._angles], sim.qvel[:, self._speeds]
+        kp = sim.parameter("actuator_gainprm")[:, :count, 0]
+        kd = -sim.parameter("actuator_biasprm")[:, :count, 2]
+        torque = self.motor(sim, kp * (ctrl[:, :count] - angle) - kd * speed, speed)
+        return self._with_held(sim, angle + (torque + kd * speed) / kp)
+
+
+def _read_range(given: Sequence[Sequence[float]] | None, default: np.ndarray) -> np.ndarray:
+    if given is None:
+        return default
+    rows = given if isinstance(given, (Sequence, np.ndarray)) else [given]
+    rows = [read_setting("command_range", row, tuple[float, ...]) for row in rows]
+    if list(map(len, rows)) != [3, 3] or np.greater(*rows).any():
+        raise ConfigError(
+            f"command_range must be the lowest (forward, sideways, yaw) and then the highest, such "
+            f"as [[-0.5, -0.4, -0.7], [1.0, 0.4, 0.7]], not {given}."
+        )
+    return np.array(rows)
+
+
+def _mirror(given: Mirror | bool, stance: Stance, learnt: servos.Servos) -> Mirror | str:
+    if isinstance(given, Mirror):
+        return given
+    if not read_setting("mirror", given, bool):
+        return "it was made with mirror=False"
+    found = symmetry.find(stance, learnt)
+    return f"it is not symmetric, as {found}" if isinstance(found, str) else senses.mirror(found)
+
+
+def _substeps(model: mujoco.MjModel, control_period: float) -> int:
+    substeps = max(1, round(control_period / model.opt.timestep))
+    if not np.isclose(substeps * model.opt.timestep, control_period):
+        raise ConfigError(
+            f"The model's time step of {model.opt.timestep} s does not divide the control period "
+            f"of {control_period} s. Pass control_period={substeps * model.opt.timestep:.6g}."
+        )
+    return substeps

@@ -1,0 +1,160 @@
+"""The model that is simulated: the file's own physics, or a fast likeness of it."""
+
+import mujoco
+import numpy as np
+
+from surefoot import ConfigError
+from surefoot.robots import soles
+from surefoot.robots.anatomy import Anatomy, ancestors
+from surefoot.robots.servos import Servos
+from surefoot.robots.stance import Stance
+
+STANDING = "standing"
+"""The name of the model's one keyframe."""
+FAST = {4: 0.01, 2: 0.007}
+"""By the number of legs: the longest time step of fast physics."""
+
+_OBJECT = mujoco.mjtObj
+
+
+def sole_site(foot: str) -> str:
+    return f"sole of {foot}"
+
+
+def build(stance: Stance, learnt: Servos, held: Servos, fast: bool, dt: float) -> mujoco.MjModel:
+    """The learnt joints' servos come first, and then those of the held joints that remain."""
+    anatomy = stance.anatomy
+    spec = anatomy.spec
+    spec.visual.global_.bvactive = 0  # else each step clears a flag for every face of each mesh
+    for index, leg in enumerate(anatomy.legs):
+        place = _in_body(stance, leg.body, stance.centre(index))
+        spec.bodies[leg.body].add_site(name=sole_site(leg.foot), pos=place, group=5)
+    welded = _welded_joints(anatomy) if fast else []
+    _replace_actuators(anatomy, [learnt, held], anatomy.names(welded))
+    if fast:
+        _collide_soles_alone(stance)
+        _weld(stance, welded)
+        spec.option.timestep = dt / np.ceil(dt / FAST[len(anatomy.legs)] - 1e-6)
+        # A loose tolerance is as quick as a few iterations, and never leaves a wild force.
+        spec.option.iterations, spec.option.ls_iterations, spec.option.tolerance = 20, 20, 1e-3
+        spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
+        spec.option.solver, spec.option.cone = mujoco.mjtSolver.mjSOL_NEWTON, 0
+        spec.option.impratio, spec.option.noslip_iterations = 1, 0
+    for key in list(spec.keys):
+        spec.delete(key)
+    pose = [stance.data.joint(joint.name).qpos for joint in spec.joints]
+    spec.add_key(name=STANDING, qpos=np.concatenate(pose))
+    try:
+        return spec.compile()
+    except ValueError as error:
+        raise ConfigError(
+            f"{anatomy.name} does not compile with Joystick's servos and physics "
+            f'({" ".join(str(error).split())}). Remove that part, or try physics="full".'
+        ) from error
+
+
+def _replace_actuators(anatomy: Anatomy, groups: list[Servos], welded: list[str]) -> None:
+    spec, model, names = anatomy.spec, anatomy.model, {}
+    for index, actuator in enumerate(list(spec.actuators)):
+        if actuator.trntype == mujoco.mjtTrn.mjTRN_JOINT:
+            joint, gear = spec.joint(actuator.target), actuator.gear[0]
+            joint.armature += model.actuator_armature[index] * gear**2
+            joint.damping[0] += model.actuator_damping[index] * gear**2
+            names[joint.name] = actuator.name
+        spec.delete(actuator)
+    for group in groups:
+        for joint, _, kp, kd, limit in zip(*group, strict=True):
+            if joint in welded:
+                continue
+            servo = spec.add_actuator(name=names.get(joint, joint), target=joint)
+            servo.trntype, servo.gear[:] = mujoco.mjtTrn.mjTRN_JOINT, np.eye(6)[0]
+            servo.set_to_position(kp=kp, kv=kd)
+            servo.dyntype, servo.ctrllimited, servo.inheritrange = 0, False, 0
+            servo.forcelimited, servo.forcerange = True, [-limit, limit]
+    _drop_sensors(spec, _OBJECT.mjOBJ_ACTUATOR, {actuator.name for actuator in spec.actuators})
+
+
+def _collide_soles_alone(stance: Stance) -> None:
+    anatomy, spec = stance.anatomy, stance.anatomy.spec
+    contacts = [_floor_contact(stance, index) for index in range(len(anatomy.legs))]
+    for pair in list(spec.pairs):
+        spec.delete(pair)
+    for geom in spec.geoms:
+        geom.contype = geom.conaffinity = 0
+    floor = spec.geoms[anatomy.floor]
+    floor.conaffinity, floor.margin = 1, 0
+    for leg, sole, contact in zip(anatomy.legs, stance.soles, contacts, strict=True):
+        for centre, radius in zip(*sole, strict=True):
+            spec.bodies[leg.body].add_geom(
+                type=mujoco.mjtGeom.mjGEOM_SPHERE,
+                size=[radius, 0, 0],
+                pos=_in_body(stance, leg.body, centre),
+                mass=0,
+                group=3,
+                contype=1,
+                conaffinity=0,
+                condim=3,
+                margin=0,
+                priority=floor.priority + 1,
+                **contact,
+            )
+
+
+def _floor_contact(stance: Stance, index: int) -> dict[str, list[float]]:
+    """The friction and the softness that MuJoCo mixes for a foot on the file's floor."""
+    anatomy, model = stance.anatomy, stance.model
+    data, geoms = mujoco.MjData(model), soles.foot_geoms(anatomy, anatomy.legs[index])
+    data.qpos = stance.data.qpos
+    data.joint(anatomy.root).qpos[2] -= 0.06 * stance.leg_length
+    mujoco.mj_kinematics(model, data)
+    mujoco.mj_collision(model, data)
+    on_floor = [x for x in data.contact if anatomy.floor in x.geom and set(x.geom) & set(geoms)]
+    if not on_floor:
+        raise ConfigError("The robot has no way to stand: its file has contacts switched off.")
+    contact = min(on_floor, key=lambda contact: contact.dist)
+    mixed = {"friction": contact.friction[1:4], "solref": contact.solref, "solimp": contact.solimp}
+    return {name: values.tolist() for name, values in mixed.items()}
+
+
+def _welded_joints(anatomy: Anatomy) -> list[int]:
+    """All but the trunk's, the learnt ones, and those within the legs."""
+    model = anatomy.model
+    hips = {model.jnt_bodyid[leg.joints[0]] for leg in anatomy.legs}
+    kept = [j for j in range(model.njnt) if hips & set(ancestors(model, model.jnt_bodyid[j]))]
+    kept += [anatomy.root, *anatomy.learnt]
+    bodies = set(model.jnt_bodyid[kept])
+    return [joint for joint in range(model.njnt) if model.jnt_bodyid[joint] not in bodies]
+
+
+def _weld(stance: Stance, joints: list[int]) -> None:
+    """Fix joints where they stand, and drop what refers to them."""
+    spec, model, data = stance.anatomy.spec, stance.model, stance.data
+    for index in set(model.jnt_bodyid[joints].tolist()):
+        body, parent, inverse = spec.bodies[index], model.body_parentid[index], np.zeros(4)
+        body.set_frame(body.parent.add_frame())
+        body.pos = _in_body(stance, parent, data.xpos[index])
+        body.alt.type = mujoco.mjtOrientation.mjORIENTATION_QUAT
+        mujoco.mju_negQuat(inverse, data.xquat[parent])
+        mujoco.mju_mulQuat(body.quat, inverse, data.xquat[index])
+    wraps = (model.wrap_type == int(mujoco.mjtWrap.mjWRAP_JOINT)) & np.isin(
+        model.wrap_objid, joints
+    )
+    spans = zip(spec.tendons, model.tendon_adr, model.tendon_num, strict=True)
+    gone = [tendon for tendon, first, count in spans if wraps[first : first + count].any()]
+    gone += [spec.joint(name) for name in stance.anatomy.names(joints)]
+    names, kinds = {x.name for x in gone}, (mujoco.mjtEq.mjEQ_JOINT, mujoco.mjtEq.mjEQ_TENDON)
+    gone += [x for x in spec.equalities if x.type in kinds and {x.name1, x.name2} & names]
+    for element in gone:
+        spec.delete(element)
+    _drop_sensors(spec, _OBJECT.mjOBJ_JOINT, {joint.name for joint in spec.joints})
+    _drop_sensors(spec, _OBJECT.mjOBJ_TENDON, {tendon.name for tendon in spec.tendons})
+
+
+def _drop_sensors(spec: mujoco.MjSpec, kind: mujoco.mjtObj, remaining: set[str]) -> None:
+    for sensor in list(spec.sensors):
+        if sensor.objtype == kind and sensor.objname not in remaining:
+            spec.delete(sensor)
+
+
+def _in_body(stance: Stance, body: int, point: np.ndarray) -> np.ndarray:
+    return stance.data.xmat[body].reshape(3, 3).T @ (point - stance.data.xpos[body])

@@ -1,0 +1,59 @@
+import sys
+import types
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+import pytest
+
+import surefoot as sf
+from surefoot.envs import catalog
+from surefoot.robots import menagerie, sources
+
+
+def checkout(*files):
+    for file in files:
+        Path("checkout", file).parent.mkdir(parents=True, exist_ok=True)
+        Path("checkout", file).write_text("<mujoco/>")
+    return Path("checkout").absolute()
+
+
+def test_any_robot_of_the_installed_copies_is_found():
+    assert menagerie("boston_dynamics_spot").parts[-2:] == ("boston_dynamics_spot", "scene.xml")
+    assert menagerie("unitree_g1/scene_mjx.xml").is_file()
+    assert menagerie("leap_hand").name == "scene_left.xml"
+    with pytest.raises(sf.ConfigError, match=r"no 'unitree_go' here.*unitree_go1.*MENAGERIE_ROOT"):
+        menagerie("unitree_go")
+    with pytest.raises(sf.ConfigError, match=r"no file 'x.xml'.*go1.xml"):
+        menagerie("unitree_go1/x.xml")
+
+
+def test_a_checkout_is_the_only_source_once_it_is_named(monkeypatch):
+    monkeypatch.setenv("MENAGERIE_ROOT", str(root := checkout("rover/scene.xml", "rover/a.xml")))
+    assert menagerie("rover") == root / "rover/scene.xml"
+    with pytest.raises(sf.ConfigError, match="It has rover"):
+        menagerie("unitree_go1")
+    monkeypatch.setenv("MENAGERIE_ROOT", "nowhere")
+    with pytest.raises(sf.ConfigError, match="nowhere, which holds no robots"):
+        menagerie("rover")
+
+
+def test_deepminds_package_gives_the_rest(monkeypatch):
+    package, root = types.ModuleType("mujoco_menagerie"), checkout("rover/flat.xml")
+    package.__spec__, package.MenagerieError = ModuleSpec(package.__name__, None), OSError
+    package.names = lambda: ["rover", "remote"]
+    package.get = lambda name: types.SimpleNamespace(
+        path=lambda: (root / name).resolve(strict=True),
+        entry=lambda: types.SimpleNamespace(file="flat.xml"),
+    )
+    monkeypatch.setitem(sys.modules, package.__name__, package)
+    assert menagerie("rover") == root / "rover/flat.xml"
+    with pytest.raises(sf.DependencyError, match=r"could not fetch remote.*MENAGERIE_ROOT"):
+        menagerie("remote")
+
+
+def test_with_no_source_the_error_gives_the_install_command(monkeypatch):
+    monkeypatch.setattr(sources, "_PACKAGES", ())
+    monkeypatch.setitem(sys.modules, "mujoco_menagerie", None)
+    with pytest.raises(sf.DependencyError, match=r'pip install "\.\[robots\]"'):
+        sf.make("surefoot/Go1")
+    assert "robots" in catalog._lacks("unitree_go1")

@@ -21,6 +21,7 @@ class Controller:
         self.policy = onnxruntime.InferenceSession(path)
         self.about = json.loads(self.policy.get_modelmeta().custom_metadata_map["surefoot"])
         self.pose, self.frame = np.array(self.about["default_pose"]), self.about["trunk_frame"]
+        self.eased = np.zeros(3)
         self.action, self.steps, self.phase = np.zeros(len(self.pose)), 0, 0
 
     def targets(
@@ -33,10 +34,12 @@ class Controller:
     ) -> np.ndarray:
         """`gyro` and the unit vector `gravity` are in the trunk body's own axes."""
         about, gait = self.about, self.about["gait"]
-        moving = np.linalg.norm(command) > about["dead_band"]
+        self.eased += gait["easing"] * (command - self.eased)
+        moving = max(np.linalg.norm(command), np.linalg.norm(self.eased)) > about["dead_band"]
         if self.steps % about["action_repeat"] == 0:
             parts = {
                 "command": command,
+                "gait_command": self.eased,
                 "clock": moving * np.array(gait["clock"][self.phase]),
                 "spin": self.frame @ gyro,
                 "down": self.frame @ gravity,
@@ -46,9 +49,10 @@ class Controller:
             }
             state = np.concatenate([parts[part["name"]] for part in about["observation"]])
             self.action = self.policy.run(["action"], {"state": np.float32([state])})[0][0]
-        stepping = np.append(1, command) @ gait["targets"][self.phase]
+        stepping = np.append(1, self.eased) @ gait["targets"][self.phase]
         self.steps, self.phase = self.steps + 1, (self.phase + 1) % len(gait["clock"])
-        return self.pose + gait["standing"] + moving * stepping + about["action_scale"] * self.action
+        open_loop = self.pose + gait["standing"] + moving * stepping
+        return open_loop + about["action_scale"] * self.action
 
 
 class Robot:
@@ -63,10 +67,8 @@ class Robot:
         joints = [model.joint(name).id for name in self.servos["joints"]]
         self.angles, self.speeds = model.jnt_qposadr[joints], model.jnt_dofadr[joints]
         self.trunk = self.data.joint(model.body(about["trunk"]).jntadr[0])
-        self.data.qpos[self.angles], self.trunk.qpos[2] = (
-            self.servos["default_pose"],
-            about["height"],
-        )
+        self.data.qpos[self.angles] = self.servos["default_pose"]
+        self.trunk.qpos[2] = about["height"]
         mujoco.mju_mat2Quat(self.trunk.qpos[3:], np.ravel(about["trunk_frame"]))
 
     def sense(self) -> tuple[np.ndarray, ...]:

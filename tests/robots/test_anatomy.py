@@ -20,7 +20,12 @@ def idle(task, steps=50, **options):
 def test_straight_legs_are_bent_into_a_stance_that_holds():
     dog = Dog(command=(0, 0, 0))
     knee = -2 * np.arccos(0.7 * 0.42 / 0.4)
-    np.testing.assert_allclose(dog.servos.pose[:3], [0, -knee / 2, knee], atol=0.1)
+    np.testing.assert_allclose(dog.servos.pose[[0, 2]], [0, knee], atol=0.02)
+    data = mujoco.MjData(dog.model)
+    data.qpos = dog.model.key("standing").qpos
+    mujoco.mj_forward(dog.model, data)
+    feet = np.mean([data.geom(paw).xpos for paw in PAWS], 0)
+    np.testing.assert_allclose(feet[:2], data.body("trunk").subtree_com[:2], atol=0.01)
     assert dog.height == pytest.approx(0.7 * 0.42 + 0.02, abs=0.001)
     rollout = idle(dog, 100)
     assert not rollout.done.any()

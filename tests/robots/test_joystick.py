@@ -11,7 +11,7 @@ from surefoot.cli.main import main
 from surefoot.runs import experiment, tables
 
 CALM = {"noise": 0, "push": 0, "latency": 0, "encoder_offset": 0}
-ANGLES = slice(11, 23)
+ANGLES = slice(14, 26)
 
 
 def play(task, steps=20, slots=4, **options):
@@ -151,18 +151,21 @@ def test_a_motor_model_runs_at_every_substep():
 
 
 @pytest.mark.slow
+@pytest.mark.checks_mjx
 def test_it_is_the_same_task_on_mjx():
     class Settled(Dog):
         def reset(self, sim):
             start = super().reset(sim)
             start.qpos = sim.xp.tile(sim.model.key("standing").qpos, (sim.size, 1))
+            start.qpos += 0.001 * np.eye(19)[2]  # else rounding decides whether its feet touch
             start.memory["phase"] = 0 * start.memory["phase"]
             return start
 
-    task = Settled(**CALM, command=(0.5, 0.1, 0.2), motor=lambda sim, torque, speed: 0.9 * torque)
+    options = CALM | {"command": (0.5, 0.1, 0.2), "max_torque": 6}  # which the servos reach
+    task = Settled(**options, motor=lambda sim, torque, speed: 0.9 * torque)
     native, mjx = (play(task, 8, 2, engine=engine) for engine in ("native", "jax"))
-    torch.testing.assert_close(mjx.obs, native.obs, atol=0.05, rtol=0.02)
-    torch.testing.assert_close(mjx.reward, native.reward, atol=0.02, rtol=0)
+    torch.testing.assert_close(mjx.obs, native.obs, atol=0.002, rtol=0)
+    torch.testing.assert_close(mjx.reward, native.reward, atol=0.002, rtol=0)
 
 
 def test_any_joystick_gets_the_recipe_for_its_legs_and_takes_env_kwargs(capsys):

@@ -24,7 +24,7 @@ MJCF = """
   </worldbody>
   <actuator>
     <motor name="push" joint="x" gear="15" ctrlrange="-1 1"/>
-    <position name="lift" joint="swing" kp="2" ctrlrange="-1 1"/>
+    <position name="lift" joint="swing" kp="2" ctrlrange="-1 1" forcerange="-1.5 1.5"/>
   </actuator>
 </mujoco>
 """

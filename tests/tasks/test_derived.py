@@ -20,7 +20,8 @@ SEEDS = st.integers(0, 2**16)
 _EMPTY = mujoco.MjModel.from_xml_string("<mujoco/>")
 PARAMETERS = [
     *(x for x in dir(_EMPTY) if getattr(getattr(_EMPTY, x), "dtype", None) == np.float64),
-    *("opt.gravity", "stat.meaninertia", "stat.meanmass", "stat.meansize", "stat.extent"),
+    *("opt.gravity", "stat.meaninertia", "stat.meanmass", "stat.meansize"),
+    *("stat.extent", "stat.center"),
     *("body_simple", "body_sameframe", "geom_sameframe", "site_sameframe", "dof_simplenum"),
 ]
 _DATA = mujoco.MjData(_EMPTY)
@@ -62,6 +63,9 @@ class Reader(sf.Task):
     def observe(self, sim, memory):
         found = {name: sim.parameter(name) for name in PARAMETERS}
         found |= {f"data {name}": getattr(sim, name) for name in self.readings}
+        found["bvh_aabb"] = found["bvh_aabb"][
+            :, sim.model.body_bvhnum[0] :
+        ]  # not the endless floor
         return {name: 1.0 * x for name, x in found.items() if x.size}
 
 

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import mujoco
 import numpy as np
 
 from surefoot import ConfigError
 
-Source = str | os.PathLike[str] | mujoco.MjSpec
+Source: TypeAlias = str | os.PathLike[str] | mujoco.MjSpec
 PerJoint = float | Mapping[str, float]
 """One value for every joint, or values by a joint's name."""
 
@@ -131,8 +131,10 @@ def _load(source: Source, trunk: str | None) -> tuple[mujoco.MjSpec, mujoco.MjMo
             f"or an MjSpec, and not {type(source).__name__}."
         )
     try:
-        is_spec = isinstance(source, mujoco.MjSpec)
-        spec = source.copy() if is_spec else mujoco.MjSpec.from_file(os.path.expanduser(source))  # type: ignore[union-attr]
+        if isinstance(source, (str, os.PathLike)):
+            spec = mujoco.MjSpec.from_file(os.path.expanduser(source))
+        else:
+            spec = source.copy()
         spec.compiler.fusestatic = False  # which would merge a URDF's feet into its shins
         if not any(map(_is_floor, spec.geoms)):
             plane = mujoco.mjtGeom.mjGEOM_PLANE
@@ -147,7 +149,7 @@ def _load(source: Source, trunk: str | None) -> tuple[mujoco.MjSpec, mujoco.MjMo
             joint.name = joint.name or f"joint_{index}"
         return spec, spec.compile()
     except ValueError as error:
-        where = "the MjSpec" if is_spec else str(source)[:200]
+        where = "the MjSpec" if isinstance(source, mujoco.MjSpec) else str(source)[:200]
         raise ConfigError(f"MuJoCo cannot load {where}: {' '.join(str(error).split())}") from error
 
 

@@ -9,12 +9,17 @@ from surefoot.robots.scales import Scales
 from surefoot.robots.servos import Servos
 from surefoot.robots.stance import Stance
 
-KNOBS = {"lift": 1.0, "sweep": 1.0, "lead": 0.7, "load": 0.5, "rest": 1.0}
+DEAD_BAND = 0.05
+"""The legs stop once the command and the gait's own are both at most this long."""
+KNOBS = {"lift": 1.0, "sweep": 1.2, "lead": 1.0, "load": 0.5, "rest": 1.0, "ease": 0.25}
 
 
 class Gait(NamedTuple):
     """Tables with a row for each control step of a stride. A biped walks, and a quadruped trots."""
 
+    easing: float
+    """The share of the way to the command that the gait goes in a step. A gait that changed or
+    stopped at once would throw a running robot over its feet."""
     clock: np.ndarray
     """`[steps, 2]`: the sine and the cosine of the phase."""
     standing: np.ndarray
@@ -25,7 +30,9 @@ class Gait(NamedTuple):
     """`[steps, 4, joints]`: further offsets, for each of (1, *command)."""
 
 
-def plan(stance: Stance, scales: Scales, servos: Servos, steps: int, step_height: float, dt: float) -> Gait:
+def plan(
+    stance: Stance, scales: Scales, servos: Servos, steps: int, step_height: float, dt: float
+) -> Gait:
     model, learnt, swing = stance.model, stance.anatomy.learnt, scales.build.swing
     angles, dofs = model.jnt_qposadr[learnt], model.jnt_dofadr[learnt]
     phase = np.arange(steps) / steps
@@ -49,7 +56,13 @@ def plan(stance: Stance, scales: Scales, servos: Servos, steps: int, step_height
     targets += KNOBS["lead"] * lag * (np.roll(targets, -1, 0) - np.roll(targets, 1, 0)) / (2 * dt)
     targets[:, 0] += KNOBS["load"] * loads
     turn = 2 * np.pi * phase
-    return Gait(np.stack([np.sin(turn), np.cos(turn)], 1), KNOBS["rest"] * support.sum(0), heights, targets)
+    return Gait(
+        min(1.0, 1 / (KNOBS["ease"] * steps)),
+        np.stack([np.sin(turn), np.cos(turn)], 1),
+        KNOBS["rest"] * support.sum(0),
+        heights,
+        targets,
+    )
 
 
 def _late_legs(stance: Stance) -> np.ndarray:

@@ -162,7 +162,8 @@ class Joystick(Task):
 
     @command.setter
     def command(self, value: Array | None) -> None:
-        if isinstance(value, (str, Sequence, np.ndarray)) or np.shape(value) != (3,):
+        traced = getattr(value, "shape", None) == (3,) and not isinstance(value, np.ndarray)
+        if not traced:
             value = read_setting("command", value, tuple[float, ...] | None)
         if value is not None and len(value) != 3:
             raise ConfigError(f"command must be (forward, sideways, yaw), not {value}.")
@@ -179,7 +180,8 @@ class Joystick(Task):
     def with_options(self, **options: Any) -> "Joystick":
         """The same robot, with other arguments."""
         other = copy.copy(self)
-        Joystick.__init__(other, **self._arguments | {"command": self.command} | options)
+        arguments: dict[str, Any] = self._arguments | {"command": self.command} | options
+        Joystick.__init__(other, **arguments)
         return other
 
     def __str__(self) -> str:
@@ -202,6 +204,7 @@ class Joystick(Task):
             "step": xp.zeros(size, int),
             "phase": xp.floor((phase + 1) / 2 * len(self.gait.clock)).astype(int),
             "command": xp.zeros((size, 3)),
+            "gait_command": xp.zeros((size, 3)),
             "moving": xp.zeros(size),
             "action": xp.zeros((size, count)),
             "target": pose,
@@ -273,9 +276,11 @@ class Joystick(Task):
             command = 0 * command + xp.asarray(self.command)
         bearing, force = 2 * np.pi * bearing, (1 + 2 * force) / 3 * self.push * sim.randomized
         push = xp.stack([force * xp.cos(bearing), force * xp.sin(bearing), 0 * force], 1)
+        eased = memory["gait_command"] + self.gait.easing * (command - memory["gait_command"])
         return memory | {
             "command": command,
-            "moving": 1.0 * (squares(command) > reports.DEAD_BAND**2),
+            "gait_command": eased,
+            "moving": 1.0 * (xp.maximum(squares(command), squares(eased)) > gait.DEAD_BAND**2),
             "soles": sim.site_xpos[:, self._soles],
             "push": xp.where(due, push, memory["push"]),
             "noise": (2 * noise - 1) * self.noise * self._noise
@@ -287,6 +292,7 @@ class Joystick(Task):
         velocity, spin, down, axes = self.trunk.motion(sim)
         parts = {
             "command": memory["command"],
+            "gait_command": memory["gait_command"],
             "clock": xp.asarray(self.gait.clock)[memory["phase"]] * memory["moving"][:, None],
             "spin": spin,
             "down": down,
@@ -307,7 +313,7 @@ class Joystick(Task):
     def _target(self, sim: Sim, memory: Memory, action: Array) -> Array:
         """The standing pose, the gait's offsets for the command, and the action."""
         table = sim.xp.asarray(self.gait.targets)[memory["phase"]]
-        stepping = table[:, 0] + (memory["command"][:, None] @ table[:, 1:])[:, 0]
+        stepping = table[:, 0] + (memory["gait_command"][:, None] @ table[:, 1:])[:, 0]
         standing = self.servos.pose + self.gait.standing
         return standing + memory["moving"][:, None] * stepping + self.action_scale * action
 

@@ -4,14 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from surefoot.robots import senses
+from surefoot.robots import gait, senses
 from surefoot.robots.servos import Servos
 
 if TYPE_CHECKING:
     from surefoot.robots.joystick import Joystick
 
-DEAD_BAND = 0.05
-"""A command whose length is at most this is one to stand."""
+_OF_THE_GAIT = ("easing", "clock", "standing", "targets")
 
 
 def summary(task: "Joystick") -> str:
@@ -55,8 +54,8 @@ def deployment(task: "Joystick") -> dict[str, Any]:
         "held": _table(task.held),
         "action_scale": task.action_scale,
         "command_range": task.command_range.tolist(),
-        "dead_band": DEAD_BAND,
-        "gait": {name: getattr(task.gait, name).tolist() for name in ("clock", "standing", "targets")},
+        "dead_band": gait.DEAD_BAND,
+        "gait": {name: np.asarray(getattr(task.gait, name)).tolist() for name in _OF_THE_GAIT},
         "observation": layout,
     }
 

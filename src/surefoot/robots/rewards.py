@@ -25,7 +25,7 @@ class Reading:
     command: Array
     """Forward speed, sideways speed and rate of turn."""
     moving: Array
-    """1, or 0 where the command is to stand."""
+    """1, or 0 where the legs are to stand still."""
     velocity: Array
     spin: Array
     down: Array
@@ -125,14 +125,14 @@ def fidget(robot: Reading) -> Array:
 
 WEIGHTS: dict[Term, tuple[float, float]] = {
     # term: (for two legs, for four)
-    alive: (1.5, 1.0),
+    alive: (2.5, 2.0),
     tracking: (1.5, 1.5),
-    velocity_error: (-0.5, -1.0),
+    velocity_error: (-1.5, -2.0),
     turning: (1.0, 0.8),
     yaw_error: (-0.5, -0.5),
     gait: (1.0, 1.0),
     height: (-20.0, -10.0),
-    tilt: (-5.0, -5.0),
+    tilt: (-5.0, -2.5),
     bounce: (-1.0, -1.0),
     wobble: (-0.05, -0.03),
     slip: (-0.5, -0.3),
@@ -156,7 +156,7 @@ def chosen(legs: int, given: Rewards | None) -> dict[str, tuple[float, Term]]:
         elif isinstance(entry, (tuple, list)) and len(entry) == 2 and callable(entry[1]):
             weight, term = entry
         elif name in terms:
-            weight, term = entry, terms[name][1]  # type: ignore[assignment]
+            weight, term = entry, terms[name][1]
         else:
             raise ConfigError(
                 f"There is no reward term {name!r}. Choose from: {', '.join(terms)}. For one of "

@@ -18,7 +18,8 @@ class Part(NamedTuple):
 
 STATE = {
     "command": Part("command", 0, "forward and sideways speed in m/s, and rate of turn in rad/s"),
-    "clock": Part("clock", 0, "the gait clock's row, or zeros while the command is to stand"),
+    "gait_command": Part("command", 0, "the command as the gait follows it, a little behind"),
+    "clock": Part("clock", 0, "the gait clock's row, or zeros while the robot is to stand"),
     "spin": Part("rotation", 0.2, "the trunk's angular velocity in rad/s"),
     "down": Part("vector", 0.05, "the direction of gravity, as a unit vector"),
     "angles": Part("joints", 0.01, "joint angles less the default pose, in rad"),

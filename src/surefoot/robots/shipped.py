@@ -6,6 +6,7 @@ from surefoot.robots.joystick import Joystick
 from surefoot.robots.sources import menagerie
 
 _QUADRUPED_COMMANDS = ((-0.6, -0.8, -0.7), (1.5, 0.8, 0.7))
+_BIPED_COMMANDS = ((-0.5, -0.4, -0.7), (1.0, 0.4, 0.7))
 
 
 class Go1(Joystick):
@@ -13,8 +14,8 @@ class Go1(Joystick):
 
     def __init__(self, **options: Any) -> None:
         feet = ["FL", "FR", "RL", "RR"]
-        ours = {"feet": feet, "command_range": _QUADRUPED_COMMANDS, "push": 60.0}
-        super().__init__(options.pop("model", None) or menagerie("unitree_go1"), **ours | options)
+        options = {"feet": feet, "command_range": _QUADRUPED_COMMANDS, "push": 60} | options
+        super().__init__(options.pop("model", None) or menagerie("unitree_go1"), **options)
 
 
 class BarkourVB(Joystick):
@@ -22,15 +23,14 @@ class BarkourVB(Joystick):
 
     def __init__(self, **options: Any) -> None:
         feet = [f"foot_{end}_{side}" for end in ("front", "hind") for side in ("left", "right")]
-        ours = {"feet": feet, "command_range": _QUADRUPED_COMMANDS}
-        model = options.pop("model", None) or menagerie("google_barkour_vb")
-        super().__init__(model, **ours | options)
+        options = {"feet": feet, "command_range": _QUADRUPED_COMMANDS, "push": 60} | options
+        super().__init__(options.pop("model", None) or menagerie("google_barkour_vb"), **options)
 
 
 class G1(Joystick):
     """Unitree's G1 humanoid. Its waist and arms are held."""
 
     def __init__(self, **options: Any) -> None:
-        commands = ((-0.5, -0.4, -0.7), (1.0, 0.4, 0.7))
-        ours = {"feet": ["left_foot", "right_foot"], "command_range": commands, "push": 100.0}
-        super().__init__(options.pop("model", None) or menagerie("unitree_g1"), **ours | options)
+        feet = ["left_foot", "right_foot"]
+        options = {"feet": feet, "command_range": _BIPED_COMMANDS, "push": 100} | options
+        super().__init__(options.pop("model", None) or menagerie("unitree_g1"), **options)

@@ -24,8 +24,8 @@ def draw(sim: Sim, trunk: int, height: float) -> dict[str, Array]:
     least = max(PAYLOAD[0] * model.body_subtreemass[trunk], -0.4 * model.body_mass[trunk])
     payload = uniform(least, PAYLOAD[1] * model.body_subtreemass[trunk], (1,))
     shift = uniform(-1, 1, (1, 3)) * CENTRE_OF_MASS * height
-    ranges = np.array([GAIN, DAMPING, STRENGTH]).T[..., None, None]
-    gain, damping, strength = xp.moveaxis(uniform(*ranges, (3, model.nu, 1)), 1, 0)
+    low, high = np.array([GAIN, DAMPING, STRENGTH]).T[..., None, None]
+    gain, damping, strength = xp.moveaxis(uniform(low, high, (3, model.nu, 1)), 1, 0)
     is_kp = np.arange(mujoco.mjNBIAS) == 1
     drawn = {
         "geom_friction": xp.where(

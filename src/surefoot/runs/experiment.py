@@ -208,20 +208,20 @@ def algorithm_name(cls: type[AnyAgent]) -> str:
     return cls.__name__.lower()
 
 
-def _robot_like(task: str, run: Mapping[str, Any]) -> str | None:
-    """For any `Joystick`, the shipped one that has as many legs."""
+def _robot_like(task: str, run: Mapping[str, Any]) -> str:
+    """For any `Joystick`, the shipped one that has as many legs. Other tasks keep their name."""
     if task.startswith("surefoot/"):
         source: object = catalog.shipped_task(task)
     elif imports.is_reference(task):
         source = imports.import_object(task, run.get("started_in"))
     else:
-        return None
+        return task
     if isinstance(source, type) and issubclass(source, Joystick):
         try:
             source = source(**run["env_kwargs"])
         except TypeError:  # which `make` reports
-            return None
-    return _BY_LEGS[len(source.feet)] if isinstance(source, Joystick) else None
+            return task
+    return _BY_LEGS[len(source.feet)] if isinstance(source, Joystick) else task
 
 
 def _recipes_of(cls: type[AnyAgent]) -> dict[str, Any]:

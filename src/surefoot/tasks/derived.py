@@ -15,11 +15,13 @@ import mujoco
 import numpy as np
 
 from surefoot.tasks.elements import by_output
+from surefoot.tasks.sizes import Sizes
 from surefoot.tasks.task import Array, model_field
 
 _MASS, _GEAR = frozenset({"body_mass"}), frozenset({"actuator_gear"})
 _INERTIAL = _MASS | {"body_inertia", "body_ipos", "dof_armature"}
 _WEIGHTS = ("body_invweight0", "dof_invweight0", "tendon_invweight0")
+LENGTHS = ("bvh_aabb", "dof_length", "stat.center", "stat.extent", "stat.meansize")
 _SLIDER = 2
 """The `body_simple` of a lone body on slides, which MuJoCo weighs by its mass alone."""
 
@@ -41,6 +43,8 @@ class _Geometry(NamedTuple):
     """`[nbody, 3]`"""
     axes: np.ndarray
     """`[nbody, 3, 3]`: each body's, in which its centre of mass can be moved."""
+    principal: np.ndarray
+    """`[nbody, 3, 3]`: its principal axes, in those."""
     levers: np.ndarray
     """`[nbody, 3, 3, nv]`: what a unit of that move along each axis adds to `linear`."""
     within: np.ndarray
@@ -68,10 +72,15 @@ class Derivation:
                 (*_WEIGHTS, "body_subtreemass", "dof_M0", "stat.meaninertia"), inertial
             ),
             **dict.fromkeys(("cam_poscom0", "light_poscom0"), _MASS | {"body_ipos"}),
+            **dict.fromkeys(LENGTHS, frozenset({"body_ipos"})),
             "stat.meanmass": _MASS,
             "actuator_acc0": inertial | _GEAR,
             "actuator_length0": _GEAR,
         }
+
+    @functools.cached_property
+    def sizes(self) -> Sizes:
+        return Sizes(self.model)
 
     @functools.cached_property
     def nominal(self) -> "Parameters":
@@ -120,6 +129,7 @@ class Derivation:
             length.T,
             centres,
             axes,
+            axes.mT @ data.ximat.reshape(-1, 3, 3),
             levers,
             within,
             mean,
@@ -286,8 +296,35 @@ class Parameters(Mapping[str, Array]):
         geometry = self._derivation.geometry
         masses = geometry.within[bodies] * self.value("body_mass")[..., None, :]
         total = self._xp.maximum(masses.sum(-1, keepdims=True), mujoco.mjMINVAL)
-        centres = geometry.centres + self._einsum("bik,...bk->...bi", geometry.axes, self._shift())
-        return self._einsum("...ab,...bi->...ai", masses / total, centres)
+        return self._einsum("...ab,...bi->...ai", masses / total, self._own_centres())
+
+    def _own_centres(self) -> Array:
+        geometry = self._derivation.geometry
+        return geometry.centres + self._einsum("bik,...bk->...bi", geometry.axes, self._shift())
+
+    def _bvh_aabb(self) -> Array:
+        """A body's bounding boxes stay where they are, and are given from its centre of mass."""
+        model = self._model
+        node = np.arange(model.nbvh)[:, None] - model.body_bvhadr
+        owned = 1.0 * ((node >= 0) & (node < model.body_bvhnum))
+        principal = self._derivation.geometry.principal
+        moved = self._einsum("nb,bki,...bk->...ni", owned, principal, self._shift())
+        return model.bvh_aabb - moved @ np.eye(3, 6)
+
+    def _dof_length(self) -> Array:
+        return self._derivation.sizes.of_dofs(self._xp, self._own_centres())
+
+    def _center(self) -> Array:
+        return self._length("center", self._derivation.sizes.middle)
+
+    def _extent(self) -> Array:
+        return self._length("extent", self._derivation.sizes.extent)
+
+    def _meansize(self) -> Array:
+        return self._length("meansize", self._derivation.sizes.mean)
+
+    def _length(self, name: str, measure: Callable[[ModuleType, Array], Array]) -> Array:
+        return self._statistic(name, lambda x: measure(x._xp, x._own_centres()))
 
     def _meaninertia(self) -> Array:
         return self._statistic("meaninertia", lambda x: x._diagonal(x._inertia()).mean(-1))
@@ -298,4 +335,4 @@ class Parameters(Mapping[str, Array]):
     def _statistic(self, name: str, formula: Callable[["Parameters"], Array]) -> Array:
         """A statistic follows its formula, unless the model's file sets it."""
         own = getattr(self._model.stat, name)
-        return formula(self) if np.isclose(formula(self._derivation.nominal), own) else own
+        return formula(self) if np.allclose(formula(self._derivation.nominal), own) else own

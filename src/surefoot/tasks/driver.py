@@ -52,7 +52,7 @@ class Driver:
         inputs = _given(task.control(sim, memory, action), CONTROL_FIELDS)
         inputs.setdefault("xfrc_applied", 0.0)  # a push lasts one step, and a mocap pose stays
         motors = task.substep_control
-        each = motors and (lambda: {"ctrl": motors(sim, memory, inputs["ctrl"])})
+        each = (lambda: {"ctrl": motors(sim, memory, inputs["ctrl"])}) if motors else None
         failed = physics.advance(inputs, self.substeps, each)
         outcome = task.reward(sim, memory, action)
         memory, obs = self._look(sim, memory if outcome.memory is None else outcome.memory)

@@ -1,5 +1,6 @@
 """A task's left-right mirror."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -76,7 +77,7 @@ def tabulate(name: str, mirror: Mirror, observation_space: Space, action_space: 
 
 
 def _reflection(what: str, function: Reflect, leaf: spaces.Leaf) -> Reflection:
-    numbered = 1.0 + np.arange(np.prod(leaf.shape, dtype=int))
+    numbered = 1.0 + np.arange(math.prod(leaf.shape or ()))
     rows = np.stack([numbered, -np.sqrt(numbered)])
     try:
         images = np.reshape(function(rows.reshape(2, *leaf.shape or ()).copy()), rows.shape)

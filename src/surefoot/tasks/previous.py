@@ -34,7 +34,8 @@ class Guess(Mapping[str, Tree]):
 def first_memory(size: int, reset: Callable[[Guess], Memory]) -> tuple[Memory, list[str]]:
     """What `reset` gives for the first guess that it can work with, and the keys that it reads."""
     keys: list[str] = []
-    guesses, errors = itertools.product(_SHAPES, repeat=0), []
+    errors: list[ConfigError] = []
+    guesses = itertools.product(_SHAPES, repeat=0)
     while len(errors) < _MOST_TRIES and (shapes := next(guesses, None)) is not None:
         guess = Guess(size, dict(zip(keys, shapes, strict=True)))
         try:

@@ -17,7 +17,7 @@ _STOPS = (0.0, 0.1, 0.3, 0.7, 1.5)
 _MOST_STEPS = 1000
 _HOLD = 0.05
 """The seconds for which a run holds its controls."""
-_WILD_SPEED = 300.0
+_WILD_SPEED, _NUDGE = 300.0, 1e-3
 _STATE = mujoco.mjtState.mjSTATE_INTEGRATION
 
 
@@ -30,9 +30,11 @@ class Trial:
         self._vigour = vigour
         for name, value in pose.items():
             getattr(self.data, name)[:] = value
-        self._start, self._rest = self.save(), self.data.ctrl.copy()
         self._size = min(model.stat.extent, 1.0)
         self._unit = np.where(elements.sliding(model), self._size, 1)
+        # A keyframe often rests exactly on the floor, where rounding decides whether it touches.
+        mujoco.mj_integratePos(model, self.data.qpos, self._noise(_NUDGE * self._unit), 1)
+        self._start, self._rest = self.save(), self.data.ctrl.copy()
 
     def situations(self) -> Iterator[None]:
         """Bring `data` into one situation after another, for as long as the physics is sound."""

@@ -23,7 +23,7 @@ def poses(model: mujoco.MjModel, start: Pose) -> Iterator[Pose]:
     meets, moves = elements.meeting(model), model.body_treeid[model.geom_bodyid] >= 0
     meets[model.pair_geom1, model.pair_geom2] = meets[model.pair_geom2, model.pair_geom1] = True
     fixed = np.flatnonzero(~moves & meets[:, moves].any(1))
-    kinds = {b"".join(x[geom].tobytes() for x in fields): geom for geom in fixed}
+    kinds = {b"".join(x[geom].tobytes() for x in fields): geom for geom in fixed.tolist()}
     for geom in [*kinds.values()][:_MOST_KINDS]:
         with contextlib.suppress(mujoco.FatalError):  # not all shapes have a distance
             movers = _nearest(model, start, geom, np.flatnonzero(meets[geom] & moves))

@@ -6,8 +6,11 @@ from types import ModuleType
 import jax.numpy as jnp
 import mujoco
 
-from surefoot.tasks.derived import Derivation
+from surefoot.tasks.derived import LENGTHS, Derivation
 from surefoot.tasks.task import Array
+
+_UNUSED = {"actuator_length0", *LENGTHS}
+"""MJX does without these."""
 
 
 class Constants:
@@ -20,5 +23,5 @@ class Constants:
         return {
             name: xp.asarray(fields[name], float)
             for name in fields
-            if name not in drawn and name != "actuator_length0"  # MJX does without it
+            if name not in drawn and name not in _UNUSED
         }

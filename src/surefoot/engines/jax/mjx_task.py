@@ -15,7 +15,7 @@ from surefoot.core.tree import Tree
 from surefoot.engines import infos
 from surefoot.engines.agreement.subject import Subject
 from surefoot.engines.episodes import Tick
-from surefoot.engines.jax import subjects
+from surefoot.engines.jax import stepping, subjects
 from surefoot.engines.jax.constants import Constants
 from surefoot.engines.jax.source import (
     Attributes,
@@ -59,7 +59,7 @@ class MjxPhysics:
         def substep(carry: Tree, _: None) -> tuple[Tree, None]:
             self.data, self._random.key = carry
             data = self._written(each()) if each else self.data
-            return (mjx.step(self._model, data), self._random.key), None
+            return (stepping.step(self._model, data), self._random.key), None
 
         start = self._written(inputs), self._random.key
         (data, self._random.key), _ = jax.lax.scan(substep, start, length=substeps)

@@ -1,7 +1,7 @@
 """MJX as the engine under test in `engines.agreement`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 
 import jax
@@ -14,6 +14,7 @@ from surefoot.bridge.jax_setup import quietly
 from surefoot.core.errors import brief
 from surefoot.core.tree import Tree
 from surefoot.engines.agreement.subject import Contacts, Fields, Step
+from surefoot.engines.jax import stepping
 from surefoot.engines.jax.constants import Constants
 
 _CAPS = ("max_contact_points", "max_geom_pairs")
@@ -23,7 +24,8 @@ class Mjx:
     """Implements `agreement.subject.Engine`.
 
     Args:
-        held: The model as an env holds it. By default `model` is put on MJX.
+        held: The model as an env holds it. By default `model` is put on MJX, and is stepped
+            as a `Task`'s is.
         derives: Whether the derived constants follow a draw, as they do all but a user's function.
     """
 
@@ -33,6 +35,7 @@ class Mjx:
         self, model: mujoco.MjModel, held: mjx.Model | None = None, derives: bool = True
     ) -> None:
         self._model, self._given = model, held
+        self._advance = stepping.step if held is None else mjx.step
         self._constants = Constants(model) if derives else None
         caps = (model.numeric(index) for index in range(model.nnumeric))
         self.caps_contacts = any(cap.name in _CAPS and cap.data[0] >= 0 for cap in caps)
@@ -50,7 +53,8 @@ class Mjx:
         def step(state: Fields) -> tuple[Fields, Contacts]:
             try:
                 with quietly(), jax.default_matmul_precision(_precision()):
-                    result = _step(structure, leaves, _canonical(dict(state)), forces)
+                    given = _canonical(dict(state))
+                    result = _step(self._advance, structure, leaves, given, forces)
             except (TypeError, ValueError, IndexError) as error:  # as where shapes do not fit
                 raise NotImplementedError(brief(error)) from error
             after, contacts, active = jax.device_get(result)
@@ -66,15 +70,19 @@ class Mjx:
         return mjx.Model(**{x.name: getattr(self._given, x.name) for x in mjx.Model.fields()})
 
 
-@functools.partial(jax.jit, static_argnums=(0, 3))
+@functools.partial(jax.jit, static_argnums=(0, 1, 4))
 def _step(
-    structure: jax.tree_util.PyTreeDef, leaves: Sequence[jax.Array], state: Fields, forces: bool
+    advance: Callable[[mjx.Model, mjx.Data], mjx.Data],
+    structure: jax.tree_util.PyTreeDef,
+    leaves: Sequence[jax.Array],
+    state: Fields,
+    forces: bool,
 ) -> tuple[dict[str, jax.Array], tuple[jax.Array, ...], jax.Array]:
     """The model's values are arguments, so that all its draws share one compilation."""
     model = jax.tree.unflatten(structure, leaves)
     data = mjx.make_data(model, impl="jax")
     data = data.replace(**{k: jnp.asarray(x, getattr(data, k).dtype) for k, x in state.items()})
-    data = mjx.step(model, data)
+    data = advance(model, data)
     if forces:
         data = mjx.rne_postconstraint(model, data)
     fields = {

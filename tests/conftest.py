@@ -1,4 +1,5 @@
 import os
+import signal
 from importlib.metadata import version
 
 import pytest
@@ -14,6 +15,7 @@ if version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it does n
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")  # compiles sooner
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 torch.set_num_threads(1)  # two test processes share the machine
 
 

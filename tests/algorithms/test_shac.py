@@ -26,7 +26,9 @@ def test_shacs_loss_by_hand():
 @pytest.mark.parametrize("use_critic", [True, False])
 def test_shac_learns(use_critic):
     env = sf.make(Pendulum(), 8, seed=0, requires_grad=True, max_episode_steps=24)
-    agent = small("SHAC", env, n_steps=8, gamma=0.9, learning_rate=0.02, use_critic=use_critic)
+    critic = {"batch_size": 32, "n_epochs": 2} if use_critic else {"use_critic": False}
+    settings = {"n_steps": 8, "gamma": 0.9, "learning_rate": 0.02, **critic}
+    agent = sf.SHAC(env, sf.SHACConfig(net_arch=(16,), compile=False, **settings), seed=0)
     assert sf.evaluate(agent, env, 16).mean < -10
     assert sf.evaluate(agent.learn(5000), env, 16).mean > -3
 

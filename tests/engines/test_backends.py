@@ -100,6 +100,7 @@ def test_a_users_registered_env_has_a_name():
     del brax._envs["mine"]
 
 
+@pytest.mark.filterwarnings("ignore:Randomizing .* has no effect")  # few draws double each field
 @pytest.mark.parametrize("backend", ["generalized", "spring", "positional"])
 def test_every_field_that_a_brax_backend_accepts_changes_the_motion(backend, monkeypatch):
     jax_setup.import_simulator("brax.envs")

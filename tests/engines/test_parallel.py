@@ -105,7 +105,6 @@ def test_a_factory_that_cannot_travel_is_explained():
 
 UNGUARDED = """
 import os, signal, sys, time, gymnasium as gym, surefoot as sf
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 class Stalling(gym.Wrapper):
     def pid(self): return os.getpid()
     def step(self, action):

@@ -10,6 +10,8 @@ import surefoot as sf
 from surefoot.cli.main import main
 from surefoot.runs import experiment, tables
 
+pytestmark = pytest.mark.checks_mjx
+
 CALM = {"noise": 0, "push": 0, "latency": 0, "encoder_offset": 0}
 ANGLES = slice(14, 26)
 
@@ -151,7 +153,6 @@ def test_a_motor_model_runs_at_every_substep():
 
 
 @pytest.mark.slow
-@pytest.mark.checks_mjx
 def test_it_is_the_same_task_on_mjx():
     class Settled(Dog):
         def reset(self, sim):

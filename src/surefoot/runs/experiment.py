@@ -15,7 +15,6 @@ from surefoot.core import settings
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.files import as_path
 from surefoot.engines import table
-from surefoot.envs import catalog
 from surefoot.envs.env import Env
 from surefoot.envs.make import make
 from surefoot.robots import Joystick
@@ -49,6 +48,7 @@ OPTIONS = (*WATCHING, "init")
 """More keys of a run, unless its algorithm has a setting of that name."""
 _KINDS = {"num_envs": int, "action_repeat": int, "eval_every": int | None, "eval_episodes": int}
 """Read early, so that `1k` and `1000` are one experiment."""
+SHARED_RECIPES = {"surefoot/BarkourVB": "surefoot/Go1"}
 _BY_LEGS = {2: "surefoot/G1", 4: "surefoot/Go1"}
 
 
@@ -210,12 +210,9 @@ def algorithm_name(cls: type[AnyAgent]) -> str:
 
 def _robot_like(task: str, run: Mapping[str, Any]) -> str:
     """For any `Joystick`, the shipped one that has as many legs. Other tasks keep their name."""
-    if task.startswith("surefoot/"):
-        source: object = catalog.shipped_task(task)
-    elif imports.is_reference(task):
-        source = imports.import_object(task, run.get("started_in"))
-    else:
-        return task
+    if not imports.is_reference(task):
+        return SHARED_RECIPES.get(task, task)
+    source = imports.import_object(task, run.get("started_in"))
     if isinstance(source, type) and issubclass(source, Joystick):
         try:
             source = source(**run["env_kwargs"])

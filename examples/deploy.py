@@ -21,7 +21,7 @@ class Controller:
         self.policy = onnxruntime.InferenceSession(path)
         self.about = json.loads(self.policy.get_modelmeta().custom_metadata_map["surefoot"])
         self.pose, self.frame = np.array(self.about["default_pose"]), self.about["trunk_frame"]
-        self.eased = np.zeros(3)
+        self.eased, self.calm = np.zeros(3), self.about["gait"]["settling"]
         self.action, self.steps, self.phase = np.zeros(len(self.pose)), 0, 0
 
     def targets(
@@ -35,14 +35,17 @@ class Controller:
         """`gyro` and the unit vector `gravity` are in the trunk body's own axes."""
         about, gait = self.about, self.about["gait"]
         self.eased += gait["easing"] * (command - self.eased)
-        moving = max(np.linalg.norm(command), np.linalg.norm(self.eased)) > about["dead_band"]
+        down = self.frame @ gravity
+        urged = np.linalg.norm(command) > about["dead_band"] or np.hypot(*down[:2]) > gait["tilt"]
+        self.calm = 0 if urged else self.calm + 1
+        moving = self.calm < gait["settling"] or self.phase % (len(gait["clock"]) // 2) > 0
         if self.steps % about["action_repeat"] == 0:
             parts = {
                 "command": command,
                 "gait_command": self.eased,
                 "clock": moving * np.array(gait["clock"][self.phase]),
                 "spin": self.frame @ gyro,
-                "down": self.frame @ gravity,
+                "down": down,
                 "angles": angles - self.pose,
                 "speeds": speeds,
                 "last_action": self.action,
@@ -50,7 +53,7 @@ class Controller:
             state = np.concatenate([parts[part["name"]] for part in about["observation"]])
             self.action = self.policy.run(["action"], {"state": np.float32([state])})[0][0]
         stepping = np.append(1, self.eased) @ gait["targets"][self.phase]
-        self.steps, self.phase = self.steps + 1, (self.phase + 1) % len(gait["clock"])
+        self.steps, self.phase = self.steps + 1, (self.phase + moving) % len(gait["clock"])
         open_loop = self.pose + gait["standing"] + moving * stepping
         return open_loop + about["action_scale"] * self.action
 

@@ -10,8 +10,8 @@ from surefoot.robots.servos import Servos
 from surefoot.robots.stance import Stance
 
 DEAD_BAND = 0.05
-"""The legs stop once the command and the gait's own are both at most this long."""
-KNOBS = {"lift": 1.0, "sweep": 1.2, "lead": 1.0, "load": 0.5, "rest": 1.0, "ease": 0.25}
+"""A command that is at most this long is one to stand."""
+KNOBS = {"lift": 1.0, "sweep": 1.2, "lead": 1.0, "load": 0.5, "rest": 1.0, "ease": 0.2, "tilt": 0.15, "settle": 1.5}
 
 
 class Gait(NamedTuple):
@@ -20,6 +20,10 @@ class Gait(NamedTuple):
     easing: float
     """The share of the way to the command that the gait goes in a step. A gait that changed or
     stopped at once would throw a running robot over its feet."""
+    settling: int
+    """The steps for which the legs go on after the last reason to. They then end their half stride."""
+    tilt: float
+    """A robot that senses more of a lean than this, as a sine, steps to catch itself."""
     clock: np.ndarray
     """`[steps, 2]`: the sine and the cosine of the phase."""
     standing: np.ndarray
@@ -58,6 +62,8 @@ def plan(
     turn = 2 * np.pi * phase
     return Gait(
         min(1.0, 1 / (KNOBS["ease"] * steps)),
+        round(KNOBS['settle'] * steps),
+        KNOBS['tilt'],
         np.stack([np.sin(turn), np.cos(turn)], 1),
         KNOBS["rest"] * support.sum(0),
         heights,

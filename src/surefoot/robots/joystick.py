@@ -154,6 +154,7 @@ class Joystick(Task):
         self._sole_heights = np.array([stance.centre(leg)[2] for leg in range(len(self.feet))])
         self._floor = int(np.argmax(model.geom_type == int(mujoco.mjtGeom.mjGEOM_PLANE)))
         self._noise = senses.spread(count, **{k: part.noise for k, part in senses.STATE.items()})
+        self._down = np.flatnonzero(senses.spread(count, down=1))
         self._encoders = np.eye(len(self._noise))[senses.spread(count, angles=1) > 0]
 
     @property
@@ -193,16 +194,14 @@ class Joystick(Task):
     def reset(self, sim: Sim) -> Start:
         xp, size, count = sim.xp, sim.size, len(self._angles)
         draws = sim.random.uniform(-1, 1, (2 * count + 3,))
-        jitter, offsets, (heading, phase, delay) = (
-            draws[:, :count],
-            draws[:, count:-3],
-            draws[:, -3:].T,
-        )
+        jitter, offsets = draws[:, :count], draws[:, count:-3]
+        heading, side, delay = draws[:, -3:].T
         qpos = self._standing + 0.05 * jitter @ np.eye(sim.model.nq)[self._angles]
         pose = xp.tile(xp.asarray(self.servos.pose + self.gait.standing), (size, 1))
         memory = {
             "step": xp.zeros(size, int),
-            "phase": xp.floor((phase + 1) / 2 * len(self.gait.clock)).astype(int),
+            "phase": (side > 0) * (len(self.gait.clock) // 2),
+            "calm": xp.full(size, self.gait.settling),
             "command": xp.zeros((size, 3)),
             "gait_command": xp.zeros((size, 3)),
             "moving": xp.zeros(size),
@@ -232,7 +231,7 @@ class Joystick(Task):
         info = {"velocity_error": robot.velocity_error, "yaw_error": robot.yaw_error, **terms}
         memory = memory | {
             "step": memory["step"] + 1,
-            "phase": (memory["phase"] + 1) % len(self.gait.clock),
+            "phase": (memory["phase"] + (memory["moving"] > 0)) % len(self.gait.clock),
             "action": action,
             "target": self._target(sim, memory, action),
         }
@@ -276,15 +275,19 @@ class Joystick(Task):
             command = 0 * command + xp.asarray(self.command)
         bearing, force = 2 * np.pi * bearing, (1 + 2 * force) / 3 * self.push * sim.randomized
         push = xp.stack([force * xp.cos(bearing), force * xp.sin(bearing), 0 * force], 1)
-        eased = memory["gait_command"] + self.gait.easing * (command - memory["gait_command"])
+        noise = (2 * noise - 1) * self.noise * self._noise + memory["offsets"] @ self._encoders
+        lean = self.trunk.down(sim)[:, :2] + noise[:, self._down][:, :2]
+        urged = (squares(command) > gait.DEAD_BAND**2) | (squares(lean) > self.gait.tilt**2)
+        calm, eased = xp.where(urged, 0, memory["calm"] + 1), memory["gait_command"]
+        in_the_air = memory["phase"] % (len(self.gait.clock) // 2) > 0
         return memory | {
             "command": command,
-            "gait_command": eased,
-            "moving": 1.0 * (xp.maximum(squares(command), squares(eased)) > gait.DEAD_BAND**2),
+            "gait_command": eased + self.gait.easing * (command - eased),
+            "calm": calm,
+            "moving": 1.0 * ((calm < self.gait.settling) | in_the_air),
             "soles": sim.site_xpos[:, self._soles],
             "push": xp.where(due, push, memory["push"]),
-            "noise": (2 * noise - 1) * self.noise * self._noise
-            + memory["offsets"] @ self._encoders,
+            "noise": noise,
         }
 
     def observe(self, sim: Sim, memory: Memory) -> Tree:

@@ -14,6 +14,8 @@ STANDING = "standing"
 FAST = {4: 0.01, 2: 0.007}
 """By the number of legs: the longest time step of fast physics."""
 
+_WAIST = 0.3
+"""The share of the robot's mass that a joint must carry to be one."""
 _OBJECT = mujoco.mjtObj
 
 
@@ -117,11 +119,13 @@ def _floor_contact(stance: Stance, index: int) -> dict[str, list[float]]:
 
 
 def _welded_joints(anatomy: Anatomy) -> list[int]:
-    """All but the trunk's, the learnt ones, and those within the legs."""
+    """All but the trunk's, the learnt ones, those within the legs, and a waist. A policy that had
+    learnt with a rigid waist would shake a real one."""
     model = anatomy.model
     hips = {model.jnt_bodyid[leg.joints[0]] for leg in anatomy.legs}
     kept = [j for j in range(model.njnt) if hips & set(ancestors(model, model.jnt_bodyid[j]))]
-    kept += [anatomy.root, *anatomy.learnt]
+    carried = model.body_subtreemass[model.jnt_bodyid] / anatomy.mass
+    kept += [anatomy.root, *anatomy.learnt, *(j for j in anatomy.held if carried[j] > _WAIST)]
     bodies = set(model.jnt_bodyid[kept])
     return [joint for joint in range(model.njnt) if model.jnt_bodyid[joint] not in bodies]
 

@@ -10,7 +10,7 @@ from surefoot.robots.servos import Servos
 if TYPE_CHECKING:
     from surefoot.robots.joystick import Joystick
 
-_OF_THE_GAIT = ("easing", "clock", "standing", "targets")
+_OF_THE_GAIT = ("easing", "settling", "tilt", "clock", "standing", "targets")
 
 
 def summary(task: "Joystick") -> str:

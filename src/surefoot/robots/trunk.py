@@ -25,10 +25,11 @@ class Trunk:
 
     def motion(self, sim: Sim) -> tuple[Array, Array, Array, Array]:
         """Its velocity, its angular velocity, the way down, and its axes as columns `[3, 3]`."""
-        quat, rates = sim.qpos[:, self._qpos + 3 : self._qpos + 7], sim.qvel[:, self._qvel :]
-        products = (quat[:, :, None] * quat[:, None]).reshape(-1, 16)
-        axes = (products @ self._to_axes).reshape(-1, 3, 3)
+        axes, rates = self._axes(sim), sim.qvel[:, self._qvel :]
         return (rates[:, None, :3] @ axes)[:, 0], rates[:, 3:6] @ self.frame.T, -axes[:, 2], axes
+
+    def down(self, sim: Sim) -> Array:
+        return -self._axes(sim)[:, 2]
 
     def height(self, sim: Sim) -> Array:
         return sim.qpos[:, self._qpos + 2] - self.ground
@@ -43,6 +44,11 @@ class Trunk:
         quat, half = qpos[:, before:after], angle[:, None] / 2
         quat = xp.cos(half) * quat + xp.sin(half) * quat[:, ::-1] * np.array([-1, -1, 1, 1])
         return xp.concatenate([qpos[:, :before], quat, qpos[:, after:]], 1)
+
+    def _axes(self, sim: Sim) -> Array:
+        quat = sim.qpos[:, self._qpos + 3 : self._qpos + 7]
+        products = (quat[:, :, None] * quat[:, None]).reshape(-1, 16)
+        return (products @ self._to_axes).reshape(-1, 3, 3)
 
 
 def _rotation_terms() -> np.ndarray:

@@ -1,5 +1,6 @@
 """Behind the guards, a graph is compared with eager code."""
 
+import gc
 import os
 
 import pytest
@@ -92,6 +93,23 @@ def test_it_comes_at_growing_intervals_and_changes_nothing(monkeypatch):
     assert updates == [0, 1, 5, 21, 85]
     monkeypatch.setattr(audit, "audit", lambda *_: None)
     assert_same(run(), audited)
+
+
+def test_what_the_garbage_collector_runs_is_no_part_of_a_function(capsys):
+    collections = []
+
+    def littering(x):
+        return x + len([[] for _ in range(2 * gc.get_threshold()[0])])
+
+    def setup(agent):
+        agent.f = agent.compiled(littering)
+
+    gc.callbacks.append(lambda phase, info: collections.append(phase))
+    try:
+        both_ways(setup, lambda agent, _: agent.f(torch.ones(2)), 5, True)
+    finally:
+        gc.callbacks.pop()
+    assert collections and "eagerly" not in capsys.readouterr().err
 
 
 def test_rounding_that_adam_magnifies_is_no_alarm(monkeypatch):

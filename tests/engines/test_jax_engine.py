@@ -16,6 +16,7 @@ from jax_doubles import JaxCounter, Pendulum, Root, State
 from small_agents import small
 
 import surefoot as sf
+from surefoot.runs.imports import own_path
 
 close = torch.testing.assert_close
 
@@ -302,7 +303,7 @@ def test_a_second_process_finds_the_programs_on_disk(tmp_path):
     environment = {
         **os.environ,
         "XDG_CACHE_HOME": str(tmp_path),
-        "PYTHONPATH": os.pathsep.join([str(SUPPORT), *sys.path]),
+        "PYTHONPATH": os.pathsep.join([str(SUPPORT), *own_path()]),
     }
     first, second = (
         subprocess.run(

@@ -43,7 +43,8 @@ def test_seeds_outlast_a_kill_and_a_crash_and_equal_single_runs(capsys, undrawn)
 @pytest.mark.slow
 def test_a_script_that_its_own_runs_import_is_refused_once_for_all_seeds(capsys):
     config = {"algorithm": "ppo", "task": "unguarded.py:make"}
-    Path("unguarded.py").write_text(f"import surefoot as sf\nsf.train_seeds({config}, [0])")
+    script = f"import surefoot as sf\ndef make(): ...\nsf.train_seeds({config}, [0])"
+    Path("unguarded.py").write_text(script)
     with pytest.raises(sf.ConfigError, match="if __name__"):
         sf.train_seeds(config, range(3))
     assert "seed 1" not in capsys.readouterr().err and not Path("runs").exists()

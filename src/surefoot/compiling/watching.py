@@ -8,6 +8,7 @@ each attribute's owner is what the instruction before it loaded. Where the owner
 import contextlib
 import dis
 import functools
+import gc
 import itertools
 import sys
 import types
@@ -43,14 +44,21 @@ class Irreversible(BaseException):
 
 @contextlib.contextmanager
 def watched(reach: Reach) -> Iterator[None]:
-    """Note in `reach` what the calls made within read. A debugger's tracer rests meanwhile."""
-    usual = sys.gettrace()
+    """Note in `reach` what the calls made within read.
+
+    A debugger's tracer rests meanwhile. So does the garbage collector, whose callbacks and
+    finalisers would be taken for a part of the call.
+    """
+    usual, collecting = sys.gettrace(), gc.isenabled()
+    gc.disable()
     sys._getframe().f_trace_opcodes = True  # Python 3.12 sends none unless a frame has asked before
     sys.settrace(_Watcher(reach).on_call)
     try:
         yield
     finally:
         sys.settrace(usual)
+        if collecting:
+            gc.enable()
 
 
 class _Watcher:

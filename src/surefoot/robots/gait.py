@@ -1,27 +1,36 @@
 """A clock for the legs, and the open-loop stepping that a policy corrects."""
 
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
-from surefoot import ConfigError
+from surefoot import Array, ConfigError, Memory
+from surefoot.robots.rewards import squares
 from surefoot.robots.scales import Scales
 from surefoot.robots.servos import Servos
 from surefoot.robots.stance import Stance
 
 DEAD_BAND = 0.05
 """A command that is at most this long is one to stand."""
-KNOBS = {"lift": 1.0, "sweep": 1.2, "lead": 1.0, "load": 0.5, "rest": 1.0, "ease": 0.2, "tilt": 0.15, "settle": 1.5}
+_SWEEP = 1.2
+"""The feet are swept further than the command asks, since the servos fall short under load."""
+_SETTLING = 1.5
+"""In strides."""
+_TILT = 0.15
 
 
 class Gait(NamedTuple):
-    """Tables with a row for each control step of a stride. A biped walks, and a quadruped trots."""
+    """A biped walks, and a quadruped trots: each foot is in the air for half of a stride.
+
+    The tables have a row for each control step of the stride.
+    """
 
     easing: float
     """The share of the way to the command that the gait goes in a step. A gait that changed or
     stopped at once would throw a running robot over its feet."""
     settling: int
-    """The steps for which the legs go on after the last reason to. They then end their half stride."""
+    """The steps that the legs go on for after the last reason to. They then end a half stride."""
     tilt: float
     """A robot that senses more of a lean than this, as a sine, steps to catch itself."""
     clock: np.ndarray
@@ -33,41 +42,73 @@ class Gait(NamedTuple):
     targets: np.ndarray
     """`[steps, 4, joints]`: further offsets, for each of (1, *command)."""
 
+    def at_rest(self, xp: ModuleType, late: Array) -> Memory:
+        """What the gait keeps in a task's memory. `late` robots start with their other legs."""
+        return {
+            "phase": late * (len(self.clock) // 2),
+            "calm": xp.full(len(late), self.settling),
+            "gait_command": xp.zeros((len(late), 3)),
+            "moving": xp.zeros(len(late)),
+        }
+
+    def follow(self, xp: ModuleType, memory: Memory, command: Array, lean: Array) -> Memory:
+        """Ease towards the command, and decide whether the legs step."""
+        urged = (squares(command) > DEAD_BAND**2) | (squares(lean) > self.tilt**2)
+        calm, eased = xp.where(urged, 0, memory["calm"] + 1), memory["gait_command"]
+        in_the_air = memory["phase"] % (len(self.clock) // 2) > 0
+        return {
+            "calm": calm,
+            "gait_command": eased + self.easing * (command - eased),
+            "moving": 1.0 * ((calm < self.settling) | in_the_air),
+        }
+
+    def next_phase(self, memory: Memory) -> Array:
+        return (memory["phase"] + (memory["moving"] > 0)) % len(self.clock)
+
+    def now(self, xp: ModuleType, table: np.ndarray, memory: Memory) -> Array:
+        """Each robot's row of one of the tables, or zeros where it stands."""
+        moving = memory["moving"].reshape(-1, *[1] * (table.ndim - 1))
+        return xp.asarray(table)[memory["phase"]] * moving
+
+    def offsets(self, xp: ModuleType, memory: Memory) -> Array:
+        """What is added to the standing pose, for the servos' targets."""
+        rows = self.now(xp, self.targets, memory)
+        return self.standing + rows[:, 0] + (memory["gait_command"][:, None] @ rows[:, 1:])[:, 0]
+
 
 def plan(
     stance: Stance, scales: Scales, servos: Servos, steps: int, step_height: float, dt: float
 ) -> Gait:
-    model, learnt, swing = stance.model, stance.anatomy.learnt, scales.build.swing
+    model, learnt, build = stance.model, stance.anatomy.learnt, scales.build
     angles, dofs = model.jnt_qposadr[learnt], model.jnt_dofadr[learnt]
-    phase = np.arange(steps) / steps
     heights, targets = np.zeros((steps, len(stance.soles))), np.zeros((steps, 4, len(learnt)))
     loads, support = np.zeros((steps, len(learnt))), stance.support()[:, dofs] / servos.kp
     for leg, late in enumerate(_late_legs(stance)):
         own = (np.arange(steps) + 1 + late * steps // 2) % steps / steps
-        in_air = np.minimum(own / swing, 1)
+        in_air = np.minimum(2 * own, 1)
         lift = np.sin(np.pi * in_air).round(12)
         heights[:, leg] = step_height * lift
-        targets[:, 0] += KNOBS["lift"] * np.outer(lift, stance.lifted(leg, step_height)[angles])
+        targets[:, 0] += np.outer(lift, stance.lifted(leg, step_height)[angles])
         # The seconds of travel by which the foot is ahead of its place.
-        ahead = np.where(own < swing, -np.cos(np.pi * in_air), 1 - 2 * (own - swing) / (1 - swing))
-        ahead *= (1 - swing) * steps * dt / 2
+        ahead = np.where(own < 0.5, -np.cos(np.pi * in_air), 3 - 4 * own) * steps * dt / 4
         x, y, _ = stance.centre(leg)
         motions = np.array([[1, 0, 0, 0, 0, 0], [0, 1, 0, 0, 0, 0], [-y, x, 0, 0, 0, 1]])
         rates = np.array([stance.rates(leg, motion)[dofs] for motion in motions])
-        targets[:, 1:] += KNOBS["sweep"] * ahead[:, None, None] * rates
-        loads += np.outer(np.where(own < swing, -1, 1), support[leg])
+        targets[:, 1:] += _SWEEP * ahead[:, None, None] * rates
+        loads += np.outer(np.where(own < 0.5, -1, 1), support[leg])
+    # A damped servo lags its target, so the target leads by as much.
     lag = (servos.kd + model.dof_damping[dofs]) / servos.kp
-    targets += KNOBS["lead"] * lag * (np.roll(targets, -1, 0) - np.roll(targets, 1, 0)) / (2 * dt)
-    targets[:, 0] += KNOBS["load"] * loads
-    turn = 2 * np.pi * phase
+    targets += lag * (np.roll(targets, -1, 0) - np.roll(targets, 1, 0)) / (2 * dt)
+    targets[:, 0] += build.weight_shift * loads
+    turn = 2 * np.pi * np.arange(steps) / steps
     return Gait(
-        min(1.0, 1 / (KNOBS["ease"] * steps)),
-        round(KNOBS['settle'] * steps),
-        KNOBS['tilt'],
-        np.stack([np.sin(turn), np.cos(turn)], 1),
-        KNOBS["rest"] * support.sum(0),
-        heights,
-        targets,
+        easing=min(1.0, 1 / (build.easing * steps)),
+        settling=round(_SETTLING * steps),
+        tilt=_TILT,
+        clock=np.stack([np.sin(turn), np.cos(turn)], 1),
+        standing=support.sum(0),
+        heights=heights,
+        targets=targets,
     )
 
 

@@ -125,7 +125,7 @@ class Joystick(Task):
         steps = 2 * max(2, round(number("stride", scales.stride) / dt / 2))
         self.gait = gait.plan(stance, scales, self.servos, steps, self.step_height, dt)
         self.command = command
-        self.command_range = _read_range(command_range, scales.command_range)
+        self.command_range = scales.commands(command_range)
         self.rewards, self.motor = chosen(len(self.feet), rewards), motor
         self.noise = number("noise", 1.0, at_least=0)
         self.push = number("push", scales.push, at_least=0)
@@ -134,7 +134,7 @@ class Joystick(Task):
         self.mirror = _mirror(mirror, stance, self.servos)
 
         self.model = models.build(stance, self.servos, self.held, self.physics == "fast", dt)
-        self.substeps = _substeps(self.model, dt)
+        self.substeps = models.substeps(self.model, dt)
         self.max_episode_steps = round(_EPISODE / dt)
         self.action_space = Box(-1, 1, self.servos.pose.shape, np.float32)
         self._locate(stance)
@@ -198,13 +198,9 @@ class Joystick(Task):
         heading, side, delay = draws[:, -3:].T
         qpos = self._standing + 0.05 * jitter @ np.eye(sim.model.nq)[self._angles]
         pose = xp.tile(xp.asarray(self.servos.pose + self.gait.standing), (size, 1))
-        memory = {
+        memory = self.gait.at_rest(xp, side > 0) | {
             "step": xp.zeros(size, int),
-            "phase": (side > 0) * (len(self.gait.clock) // 2),
-            "calm": xp.full(size, self.gait.settling),
             "command": xp.zeros((size, 3)),
-            "gait_command": xp.zeros((size, 3)),
-            "moving": xp.zeros(size),
             "action": xp.zeros((size, count)),
             "target": pose,
             "soles": xp.zeros((size, len(self.feet), 3)),
@@ -231,7 +227,7 @@ class Joystick(Task):
         info = {"velocity_error": robot.velocity_error, "yaw_error": robot.yaw_error, **terms}
         memory = memory | {
             "step": memory["step"] + 1,
-            "phase": (memory["phase"] + (memory["moving"] > 0)) % len(self.gait.clock),
+            "phase": self.gait.next_phase(memory),
             "action": action,
             "target": self._target(sim, memory, action),
         }
@@ -239,7 +235,7 @@ class Joystick(Task):
 
     def reading(self, sim: Sim, memory: Memory, action: Array) -> Reading:
         """What the reward terms are given."""
-        xp, command, moving = sim.xp, memory["command"], memory["moving"]
+        xp, command = sim.xp, memory["command"]
         velocity, spin, down, _ = self.trunk.motion(sim)
         soles = sim.site_xpos[:, self._soles]
         return Reading(
@@ -247,7 +243,7 @@ class Joystick(Task):
             sim=sim,
             xp=xp,
             command=command,
-            moving=moving,
+            moving=memory["moving"],
             velocity=velocity,
             spin=spin,
             down=down,
@@ -260,7 +256,7 @@ class Joystick(Task):
             action=action,
             last_action=memory["action"],
             foot_heights=soles[..., 2] - self._sole_heights,
-            wanted_foot_heights=xp.asarray(self.gait.heights)[memory["phase"]] * moving[:, None],
+            wanted_foot_heights=self.gait.now(xp, self.gait.heights, memory),
             foot_velocities=(soles - memory["soles"]) / sim.dt,
         )
 
@@ -277,14 +273,9 @@ class Joystick(Task):
         push = xp.stack([force * xp.cos(bearing), force * xp.sin(bearing), 0 * force], 1)
         noise = (2 * noise - 1) * self.noise * self._noise + memory["offsets"] @ self._encoders
         lean = self.trunk.down(sim)[:, :2] + noise[:, self._down][:, :2]
-        urged = (squares(command) > gait.DEAD_BAND**2) | (squares(lean) > self.gait.tilt**2)
-        calm, eased = xp.where(urged, 0, memory["calm"] + 1), memory["gait_command"]
-        in_the_air = memory["phase"] % (len(self.gait.clock) // 2) > 0
         return memory | {
+            **self.gait.follow(xp, memory, command, lean),
             "command": command,
-            "gait_command": eased + self.gait.easing * (command - eased),
-            "calm": calm,
-            "moving": 1.0 * ((calm < self.gait.settling) | in_the_air),
             "soles": sim.site_xpos[:, self._soles],
             "push": xp.where(due, push, memory["push"]),
             "noise": noise,
@@ -296,7 +287,7 @@ class Joystick(Task):
         parts = {
             "command": memory["command"],
             "gait_command": memory["gait_command"],
-            "clock": xp.asarray(self.gait.clock)[memory["phase"]] * memory["moving"][:, None],
+            "clock": self.gait.now(xp, self.gait.clock, memory),
             "spin": spin,
             "down": down,
             "angles": sim.qpos[:, self._angles] - self.servos.pose,
@@ -314,11 +305,7 @@ class Joystick(Task):
         return {"state": state, "privileged": privileged}
 
     def _target(self, sim: Sim, memory: Memory, action: Array) -> Array:
-        """The standing pose, the gait's offsets for the command, and the action."""
-        table = sim.xp.asarray(self.gait.targets)[memory["phase"]]
-        stepping = table[:, 0] + (memory["gait_command"][:, None] @ table[:, 1:])[:, 0]
-        standing = self.servos.pose + self.gait.standing
-        return standing + memory["moving"][:, None] * stepping + self.action_scale * action
+        return self.servos.pose + self.gait.offsets(sim.xp, memory) + self.action_scale * action
 
     def _with_held(self, sim: Sim, targets: Array) -> Array:
         held = sim.xp.broadcast_to(self._holding, (sim.size, len(self._holding)))
@@ -339,19 +326,6 @@ class Joystick(Task):
         return self._with_held(sim, angle + (torque + kd * speed) / kp)
 
 
-def _read_range(given: Sequence[Sequence[float]] | None, default: np.ndarray) -> np.ndarray:
-    if given is None:
-        return default
-    rows = given if isinstance(given, (Sequence, np.ndarray)) else [given]
-    rows = [read_setting("command_range", row, tuple[float, ...]) for row in rows]
-    if list(map(len, rows)) != [3, 3] or np.greater(*rows).any():
-        raise ConfigError(
-            f"command_range must be the lowest (forward, sideways, yaw) and then the highest, such "
-            f"as [[-0.5, -0.4, -0.7], [1.0, 0.4, 0.7]], not {given}."
-        )
-    return np.array(rows)
-
-
 def _mirror(given: Mirror | bool, stance: Stance, learnt: servos.Servos) -> Mirror | str:
     if isinstance(given, Mirror):
         return given
@@ -359,13 +333,3 @@ def _mirror(given: Mirror | bool, stance: Stance, learnt: servos.Servos) -> Mirr
         return "it was made with mirror=False"
     found = symmetry.find(stance, learnt)
     return f"it is not symmetric, as {found}" if isinstance(found, str) else senses.mirror(found)
-
-
-def _substeps(model: mujoco.MjModel, control_period: float) -> int:
-    substeps = max(1, round(control_period / model.opt.timestep))
-    if not np.isclose(substeps * model.opt.timestep, control_period):
-        raise ConfigError(
-            f"The model's time step of {model.opt.timestep} s does not divide the control period "
-            f"of {control_period} s. Pass control_period={substeps * model.opt.timestep:.6g}."
-        )
-    return substeps

@@ -55,6 +55,16 @@ def build(stance: Stance, learnt: Servos, held: Servos, fast: bool, dt: float) -
         ) from error
 
 
+def substeps(model: mujoco.MjModel, control_period: float) -> int:
+    count = max(1, round(control_period / model.opt.timestep))
+    if not np.isclose(count * model.opt.timestep, control_period):
+        raise ConfigError(
+            f"The model's time step of {model.opt.timestep} s does not divide the control period "
+            f"of {control_period} s. Pass control_period={count * model.opt.timestep:.6g}."
+        )
+    return count
+
+
 def _replace_actuators(anatomy: Anatomy, groups: list[Servos], welded: list[str]) -> None:
     spec, model, names = anatomy.spec, anatomy.model, {}
     for index, actuator in enumerate(list(spec.actuators)):

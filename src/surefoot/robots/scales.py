@@ -4,10 +4,12 @@ Bodies of one shape move alike when times and speeds go with the root of their h
 with their weight. So each figure here is one robot's, and is scaled from it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from surefoot import ConfigError, read_setting
 from surefoot.robots.stance import Stance
 
 _GRAVITY = 9.81
@@ -20,8 +22,6 @@ class Build:
     height: float
     stride: float
     """The seconds from one step of a foot to its next."""
-    swing: float
-    """The share of that time that the foot is in the air."""
     step_height: float
     commands: tuple[tuple[float, float, float], tuple[float, float, float]]
     push: float
@@ -31,11 +31,37 @@ class Build:
     damping: float
     """Its damping over its stiffness, in seconds."""
     action_scale: float
+    easing: float
+    """The strides that the gait takes to go most of the way to a new command."""
+    weight_shift: float
+    """How much of a lifted leg's load the gait moves to the others."""
 
 
 BUILDS = {
-    4: Build(0.29, 0.28, 0.5, 0.06, ((-0.6, -0.8, -0.7), (1.5, 0.8, 0.7)), 0.48, 1.0, 0.025, 0.55),
-    2: Build(0.76, 0.52, 0.5, 0.08, ((-0.5, -0.4, -0.7), (1.0, 0.4, 0.7)), 0.31, 0.6, 0.03, 0.5),
+    4: Build(
+        height=0.29,
+        stride=0.28,
+        step_height=0.06,
+        commands=((-0.6, -0.8, -0.7), (1.5, 0.8, 0.7)),
+        push=0.48,
+        stiffness=1.0,
+        damping=0.025,
+        action_scale=0.55,
+        easing=0.2,
+        weight_shift=0.5,
+    ),
+    2: Build(
+        height=0.76,
+        stride=0.52,
+        step_height=0.08,
+        commands=((-0.5, -0.4, -0.7), (1.0, 0.4, 0.7)),
+        push=0.31,
+        stiffness=0.6,
+        damping=0.03,
+        action_scale=0.5,
+        easing=0.25,
+        weight_shift=1.0,
+    ),
 }
 """By the number of legs."""
 
@@ -49,7 +75,19 @@ class Scales:
         self.pace = pace = float(np.sqrt(height / build.height))
         """Times and speeds are this many times the build's."""
         self.stride, self.step_height = build.stride * pace, build.step_height * pace**2
-        self.command_range = np.array(build.commands) * [pace, pace, 1 / pace]
         self.push = build.push * self.weight
         self.torque = self.weight * height
         self.stiffness, self.damping = build.stiffness * self.torque, build.damping * pace
+
+    def commands(self, given: Sequence[Sequence[float]] | None) -> np.ndarray:
+        """`[2, 3]`: the lowest and the highest command, as given or else as suits the robot."""
+        if given is None:
+            return np.array(self.build.commands) * [self.pace, self.pace, 1 / self.pace]
+        rows = given if isinstance(given, (Sequence, np.ndarray)) else [given]
+        rows = [read_setting("command_range", row, tuple[float, ...]) for row in rows]
+        if list(map(len, rows)) != [3, 3] or np.greater(*rows).any():
+            raise ConfigError(
+                "command_range must be the lowest (forward, sideways, yaw) and then the highest, "
+                f"such as [[-0.5, -0.4, -0.7], [1.0, 0.4, 0.7]], not {given}."
+            )
+        return np.array(rows)

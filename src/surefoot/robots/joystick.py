@@ -151,7 +151,9 @@ class Joystick(Task):
         )
         self._holding = self._standing[model.jnt_qposadr[driven[count:]]]
         self._soles = np.array([model.site(models.sole_site(foot)).id for foot in self.feet])
-        self._sole_heights = np.array([stance.centre(leg)[2] for leg in range(len(self.feet))])
+        _, across, self._sole_heights = np.transpose([*map(stance.centre, range(len(self.feet)))])
+        self.foot_sides = across - across.mean()
+        """How far to the left of their middle the feet stand."""
         self._floor = int(np.argmax(model.geom_type == int(mujoco.mjtGeom.mjGEOM_PLANE)))
         self._noise = senses.spread(count, **{k: part.noise for k, part in senses.STATE.items()})
         self._down = np.flatnonzero(senses.spread(count, down=1))
@@ -236,7 +238,7 @@ class Joystick(Task):
     def reading(self, sim: Sim, memory: Memory, action: Array) -> Reading:
         """What the reward terms are given."""
         xp, command = sim.xp, memory["command"]
-        velocity, spin, down, _ = self.trunk.motion(sim)
+        velocity, spin, down, axes = self.trunk.motion(sim)
         soles = sim.site_xpos[:, self._soles]
         return Reading(
             task=self,
@@ -255,6 +257,7 @@ class Joystick(Task):
             torques=sim.actuator_force[:, : len(self._angles)],
             action=action,
             last_action=memory["action"],
+            foot_places=(soles - self.trunk.position(sim)[:, None]) @ axes,
             foot_heights=soles[..., 2] - self._sole_heights,
             wanted_foot_heights=self.gait.now(xp, self.gait.heights, memory),
             foot_velocities=(soles - memory["soles"]) / sim.dt,

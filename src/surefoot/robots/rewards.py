@@ -39,6 +39,8 @@ class Reading:
     torques: Array
     action: Array
     last_action: Array
+    foot_places: Array
+    """`[size, feet, 3]`, from the trunk."""
     foot_heights: Array
     wanted_foot_heights: Array
     """As the gait has them."""
@@ -109,6 +111,13 @@ def splay(robot: Reading) -> Array:
     return squares(robot.angles * robot.task.sideways)
 
 
+def crowding(robot: Reading) -> Array:
+    """How far left and right feet have closed in. Fast physics would let the legs cross."""
+    sides = robot.task.foot_sides
+    width = robot.foot_places[..., 1] @ sides / (sides @ sides)  # 1 in the standing pose
+    return robot.xp.maximum(0.8 - width, 0)
+
+
 def action_rate(robot: Reading) -> Array:
     return squares(robot.action - robot.last_action)
 
@@ -125,19 +134,20 @@ def fidget(robot: Reading) -> Array:
 
 WEIGHTS: dict[Term, tuple[float, float]] = {
     # term: (for two legs, for four)
-    alive: (3.0, 2.0),
+    alive: (3.0, 3.0),
     tracking: (1.5, 1.5),
-    velocity_error: (-2.0, -2.0),
+    velocity_error: (-2.0, -4.0),
     turning: (1.0, 0.8),
     yaw_error: (-0.5, -0.5),
-    gait: (1.0, 1.0),
+    gait: (1.0, 0.5),
     height: (-20.0, -10.0),
     tilt: (-5.0, -1.5),
     bounce: (-1.0, -1.0),
     wobble: (-0.05, -0.02),
     slip: (-0.5, -0.2),
     splay: (-0.5, -0.2),
-    action_rate: (-0.1, -0.1),
+    crowding: (-4.0, 0.0),
+    action_rate: (-0.1, -0.05),
     torque: (-0.05, -0.05),
     fidget: (-1.0, -1.0),
 }

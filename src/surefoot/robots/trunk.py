@@ -31,8 +31,11 @@ class Trunk:
     def down(self, sim: Sim) -> Array:
         return -self._axes(sim)[:, 2]
 
+    def position(self, sim: Sim) -> Array:
+        return sim.qpos[:, self._qpos : self._qpos + 3]
+
     def height(self, sim: Sim) -> Array:
-        return sim.qpos[:, self._qpos + 2] - self.ground
+        return self.position(sim)[:, 2] - self.ground
 
     def wrench(self, sim: Sim, force: Array) -> Array:
         """A `Control.push` with a force on the trunk alone."""

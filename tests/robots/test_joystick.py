@@ -56,7 +56,7 @@ def test_rewards_are_the_sum_of_named_terms_to_which_a_user_adds():
         return robot.xp.abs(robot.torques * robot.speeds).sum(1)
 
     usual = play(Dog()).info
-    rollout = play(Dog(rewards={"power": (-0.001, power), "tilt": -3, "slip": 0, "alive": 9}))
+    rollout = play(Dog(rewards={"power": (-0.001, power), "tilt": -10, "slip": 0, "alive": 9}))
     terms = {k: x for k, x in rollout.info.items() if k.startswith("reward/")}
     assert "reward/slip" in usual.keys() - terms.keys()
     assert (terms["reward/power"] < 0).all()

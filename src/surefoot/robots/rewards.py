@@ -134,14 +134,14 @@ def fidget(robot: Reading) -> Array:
 
 WEIGHTS: dict[Term, tuple[float, float]] = {
     # term: (for two legs, for four)
-    alive: (3.0, 3.0),
+    alive: (3.0, 4.0),
     tracking: (1.5, 1.5),
     velocity_error: (-2.0, -4.0),
     turning: (1.0, 0.8),
     yaw_error: (-0.5, -0.5),
     gait: (1.0, 0.5),
     height: (-20.0, -10.0),
-    tilt: (-5.0, -1.5),
+    tilt: (-5.0, -5.0),
     bounce: (-1.0, -1.0),
     wobble: (-0.05, -0.02),
     slip: (-0.5, -0.2),

@@ -33,7 +33,8 @@ def test_auto_chooses_jax_for_gradients_and_they_match_finite_differences_on_nat
         env.reset()
         return env.rollout(4, lambda obs: action).final_obs["state"][-1, 0, 5]
 
-    action, nudge = torch.tensor([0.9, -0.8], requires_grad=True), torch.tensor([0, 1e-2])
+    action = torch.tensor([0.9, -0.6], requires_grad=True)  # short of the servo's force limit
+    nudge = torch.tensor([0, 1e-2])
     (gradient,) = torch.autograd.grad(swing(env, action), action)
     close(
         gradient[1],

@@ -5,16 +5,15 @@ from typing import Any
 from surefoot.robots.joystick import Joystick
 from surefoot.robots.sources import menagerie
 
-_QUADRUPED_COMMANDS = ((-0.6, -0.8, -0.7), (1.5, 0.8, 0.7))
-_BIPED_COMMANDS = ((-0.5, -0.4, -0.7), (1.0, 0.4, 0.7))
+_QUADRUPED: dict[str, Any] = {"command_range": ((-0.6, -0.8, -0.7), (1.5, 0.8, 0.7)), "push": 60}
+_BIPED: dict[str, Any] = {"command_range": ((-0.5, -0.4, -0.7), (1.0, 0.4, 0.7)), "push": 100}
 
 
 class Go1(Joystick):
     """Unitree's Go1 quadruped."""
 
     def __init__(self, **options: Any) -> None:
-        feet = ["FL", "FR", "RL", "RR"]
-        options = {"feet": feet, "command_range": _QUADRUPED_COMMANDS, "push": 60} | options
+        options = _QUADRUPED | {"feet": ["FL", "FR", "RL", "RR"]} | options
         super().__init__(options.pop("model", None) or menagerie("unitree_go1"), **options)
 
 
@@ -23,7 +22,7 @@ class BarkourVB(Joystick):
 
     def __init__(self, **options: Any) -> None:
         feet = [f"foot_{end}_{side}" for end in ("front", "hind") for side in ("left", "right")]
-        options = {"feet": feet, "command_range": _QUADRUPED_COMMANDS, "push": 60} | options
+        options = _QUADRUPED | {"feet": feet} | options
         super().__init__(options.pop("model", None) or menagerie("google_barkour_vb"), **options)
 
 
@@ -31,6 +30,5 @@ class G1(Joystick):
     """Unitree's G1 humanoid. Its waist and arms are held."""
 
     def __init__(self, **options: Any) -> None:
-        feet = ["left_foot", "right_foot"]
-        options = {"feet": feet, "command_range": _BIPED_COMMANDS, "push": 100} | options
+        options = _BIPED | {"feet": ["left_foot", "right_foot"]} | options
         super().__init__(options.pop("model", None) or menagerie("unitree_g1"), **options)

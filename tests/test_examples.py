@@ -31,6 +31,7 @@ def scripts():
     return sorted({path.read_text(): path for path in paths}.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", scripts(), ids=lambda path: str(path.relative_to(ROOT)))
 def test_example(path, monkeypatch, capsys):
     arguments, expected = EXAMPLES[path.name]
@@ -39,6 +40,7 @@ def test_example(path, monkeypatch, capsys):
     assert re.search(expected, capsys.readouterr().out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
 )
@@ -51,6 +53,7 @@ def test_the_code_and_links_of_a_page_work(page):
         exec(re.sub(r"\b\d+(_000)+\b", "1024", block), names)  # with its training cut short
 
 
+@pytest.mark.slow
 def test_a_users_robot_and_algorithm_get_the_command_line_and_exact_resume():
     command = [
         "train",

@@ -63,6 +63,7 @@ def test_sb3_gets_final_observations_truncations_and_statistics():
     assert env.get_attr("slot", [1]) == [1] and not env.has_attr("absent")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["InvertedPendulum-v5", "brax/inverted_pendulum"])
 def test_sb3s_ppo_learns(task):
     options = {"env_kwargs": {"backend": "spring"}} if "/" in task else {}
@@ -107,6 +108,7 @@ def test_a_torchrl_rollout_equals_ours_and_its_own_limits_reset_slots():
     ]
 
 
+@pytest.mark.slow
 def test_a_torchrl_rollout_backpropagates_through_brax_at_batch_size_1():
     env = sf.make(
         "brax/inverted_pendulum", requires_grad=True, seed=0, env_kwargs={"backend": "spring"}

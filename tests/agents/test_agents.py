@@ -114,6 +114,7 @@ def test_a_users_networks_are_trained_in_place_and_only_in_updates(name):
         small(name, pendulums(), networks={"actr": net()})
 
 
+@pytest.mark.slow
 def test_memory_levels_off(name):
     agent = small(name, sf.make("Hopper-v5", 4, seed=0))
     agent.learn(320)

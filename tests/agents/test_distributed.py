@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from helpers import SUPPORT, assert_same, weights
 
@@ -70,6 +71,7 @@ def torchrun(*arguments):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_ranks_see_different_steps_and_keep_identical_weights():
     Path("script.py").write_text(EVERY_AGENT)
     torchrun("script.py")
@@ -85,6 +87,7 @@ def test_ranks_see_different_steps_and_keep_identical_weights():
         assert result["weights"]["policy"]["normalizer.moments.0.count"] == 96
 
 
+@pytest.mark.slow
 def test_a_killed_rank_restarts_from_the_checkpoint_and_ends_the_same():
     Path("script.py").write_text(KILLED)
     torchrun("script.py", "unbroken")
@@ -96,6 +99,7 @@ def test_a_killed_rank_restarts_from_the_checkpoint_and_ends_the_same():
     )
 
 
+@pytest.mark.slow
 def test_the_command_line_runs_as_it_is():
     torchrun("-m", "surefoot", "train", "ppo", "CartPole-v1", "--steps=1024", "--quiet")
     (run,) = Path("runs").iterdir()

@@ -29,6 +29,7 @@ def test_after_wrapping_round_twice_each_next_observation_is_its_own_episodes():
     assert_same(batch.discount == 0, batch.next_obs[:, 2] == 3)
 
 
+@pytest.mark.slow
 @given(st.integers(3, 40), st.integers(1, 5), st.lists(st.integers(1, 9), min_size=1, max_size=5))
 def test_n_step_returns_stop_at_episode_ends_and_at_the_newest_row(capacity, n_steps, sizes):
     env = sf.make(counters(2, 4, None, nested=True), max_episode_steps=5)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from helpers import SUPPORT, assert_same, weights
 from jax_doubles import Pendulum
@@ -26,6 +27,7 @@ def make(name, engine):
     return sf.transforms.FrameStack(env, 2)
 
 
+@pytest.mark.slow
 def test_another_process_ends_with_the_same_weights():
     unbroken = {}
     for name, engine in CASES:

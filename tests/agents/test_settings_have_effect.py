@@ -203,6 +203,7 @@ def test_only_false_or_zero_from_a_callback_stops_learning(answer):
     assert agent.learn(64, lambda _: 0).learn(64, lambda _: torch.tensor(False)).steps == 128
 
 
+@pytest.mark.slow
 def test_agents_in_two_threads_end_as_they_do_alone():
     alone = [weights(small(name, pendulums()).learn(320)) for name in ("PPO", "SAC")]
     agents, before = [small(name, pendulums()) for name in ("PPO", "SAC")], torch.get_rng_state()

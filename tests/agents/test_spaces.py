@@ -192,6 +192,7 @@ def test_transforms_take_types_that_arrive_widened():
     assert env.reset()["choices"].dtype == torch.int32
 
 
+@pytest.mark.slow
 def test_every_kind_of_space_trains_on_a_device(device):
     agent = small("PPO", make(EVERY_KIND, EVERY_KIND), device=device).learn(32)
     assert_rows_lie_in(EVERY_KIND, agent.predict(agent.env.observe()))

@@ -80,6 +80,7 @@ def test_a_class_is_found_after_its_module_is_renamed_and_a_tie_is_warned_of(cop
         assert type(sf.load("agent")) is last
 
 
+@pytest.mark.slow
 def test_a_run_folder_keeps_to_its_own_class(copy_of, capsys):
     mine = copy_of(sf.PPO)
     for name, cls in [("ours", sf.PPO), ("mine", mine)]:

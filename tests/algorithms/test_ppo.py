@@ -43,6 +43,7 @@ def test_a_truncation_bootstraps_from_the_final_observation():
     assert target[3].tolist() == pytest.approx([4 * 0.9, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("actions", "observations", "options"),
     [

@@ -94,6 +94,7 @@ def test_updates_follow_their_ratio_and_delay():
     assert agent.log_alpha.exp().item() == pytest.approx(0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "observations", "options"),
     [
@@ -117,6 +118,7 @@ def test_it_learns_in_every_kind_of_observation(name, observations, options):
     assert sf.evaluate(agent.learn(2000), env, 16).mean > 0.8
 
 
+@pytest.mark.slow
 def test_sac_learns_pendulum_with_its_compiled_update(capsys):
     config = sf.SACConfig(
         net_arch=(64, 64), learning_rate=2e-3, tau=0.02, gamma=0.98, gradient_steps=2, compile=True

@@ -23,6 +23,7 @@ def test_shacs_loss_by_hand():
         assert actor_loss(reward, value, *flags, gamma=0.5).item() == pytest.approx(-total / 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use_critic", [True, False])
 def test_shac_learns(use_critic):
     env = sf.make(Pendulum(), 8, seed=0, requires_grad=True, max_episode_steps=24)

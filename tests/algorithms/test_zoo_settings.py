@@ -31,6 +31,7 @@ def test_the_clip_range_falls_and_the_loss_uses_it():
         sf.PPOConfig(clip_schedule="linear")
 
 
+@pytest.mark.slow
 def test_the_command_line_lets_the_clip_range_fall_over_its_steps():
     flags = "--lr-schedule=constant --clip-schedule=linear --num-envs=2 --n-steps=8 --steps=32"
     assert main(f"train ppo Taxi-v4 {flags} --out=run --quiet".split()) == 0

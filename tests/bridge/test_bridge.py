@@ -58,6 +58,7 @@ def check_crossing(tensor):
     assert_same(sf.bridge.to_torch(array), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["cpu", CUDA])
 @given(data=st.data())
 def test_any_view_crosses_with_its_values_in_a_buffer_of_its_own(place, data):

@@ -28,6 +28,7 @@ def saved():
     return agent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ON_ANY_ENGINE)
 @pytest.mark.parametrize(("task", "engine"), [("Pendulum-v1", "serial"), ("Hopper-v5", "native")])
 def test_training_on_equals_never_having_stopped(name, task, engine):
@@ -44,6 +45,7 @@ def test_training_on_equals_never_having_stopped(name, task, engine):
     assert resumed.steps == 192
 
 
+@pytest.mark.slow
 def test_another_process_gives_the_same_actions_for_observations_near_1000():
     env = sf.make(lambda: Match("box", "dict", offset=1000), 4, seed=0)
     agent = small("PPO", env, gamma=np.float32(0.5), n_epochs=np.int64(2)).learn(256)

@@ -23,6 +23,7 @@ def python(script):
     )
 
 
+@pytest.mark.slow
 def test_help_needs_no_torch_and_the_package_loads_no_extra():
     show = "import sys, atexit; atexit.register(lambda: print(sorted({%s} & set(sys.modules))))\n"
     helped = python(
@@ -40,6 +41,7 @@ def test_help_needs_no_torch_and_the_package_loads_no_extra():
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_train_then_eval_resume_and_plot(capsys):
     assert main([*TRAIN, "--out", "a run", "--lr-schedule", "constant"]) == 0
     assert main(["resume", "a run", "--steps", "0.5k", "--quiet"]) == 0
@@ -54,6 +56,7 @@ def test_train_then_eval_resume_and_plot(capsys):
     assert "over 10 episodes" in capsys.readouterr().out and Path("plot.png").exists()
 
 
+@pytest.mark.slow
 def test_eval_scores_in_another_world_and_plot_takes_its_runs_last(capsys):
     drawn, options = {"body_mass": sf.Scale(0.5, 2)}, {"max_episode_steps": 5, "seed": 0}
     agent = small("PPO", sf.make("HalfCheetah-v5", 2, randomize=drawn, **options))
@@ -76,6 +79,7 @@ def test_eval_scores_in_another_world_and_plot_takes_its_runs_last(capsys):
     assert len(means) == 3 and main(["plot", "--y", "entropy", "reward_ctrl", "run"]) == 0
 
 
+@pytest.mark.slow
 def test_settings_come_from_the_recipe_then_the_file_then_the_flags():
     Path("c.toml").write_text(
         "gamma = 0.5\nclip_range = 0.3\n[env_kwargs]\nsutton_barto_reward = true"
@@ -95,6 +99,7 @@ def test_settings_come_from_the_recipe_then_the_file_then_the_flags():
     assert sf.load("again").env.call("_sutton_barto_reward")[0] is True
 
 
+@pytest.mark.slow
 def test_a_users_module_names_the_task(capsys):
     Path("my_envs.py").write_text(
         "import gymnasium\ndef build(g): return gymnasium.make('Pendulum-v1', g=g)"
@@ -129,6 +134,7 @@ def test_an_ambiguous_count_is_refused(text):
         settings.whole_number("steps", text, 0)
 
 
+@pytest.mark.slow
 def test_every_recipe_is_valid_and_listed(capsys):
     assert main(["list"]) == 0
     listed = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line}
@@ -190,6 +196,7 @@ def test_no_recipe_leaks_into_a_stored_run():
     assert experiment.resolve({**named, "env_seed": 0, "env_kwargs": {}})["env_kwargs"] == {}
 
 
+@pytest.mark.slow
 def test_a_serial_run_resumes_in_workers_and_flags_may_come_anywhere():
     flags = ["--steps=256", "--lr-schedule=constant", "--quiet"]
     assert main(["train", "ppo", "--out", "run", "CartPole-v1", *flags]) == 0
@@ -243,6 +250,7 @@ def build():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", ["code/roving.py", "wandering"])
 def test_a_run_of_a_users_code_resumes_from_anywhere(module, monkeypatch, tmp_path):
     file = Path("project", module).with_suffix(".py")
@@ -262,6 +270,7 @@ def test_a_run_of_a_users_code_resumes_from_anywhere(module, monkeypatch, tmp_pa
     assert_same(weights(sf.load("b")), weights(agent))
 
 
+@pytest.mark.slow
 def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
     for variable in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(variable, str(tmp_path / "home"))

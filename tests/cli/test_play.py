@@ -120,6 +120,7 @@ def test_the_page_shows_the_robot_and_obeys_its_controls():
         assert process.communicate(timeout=60)[0] == "" and process.returncode == 0
 
 
+@pytest.mark.slow
 def test_it_plays_in_the_world_that_its_flags_ask_for(monkeypatch):
     def note(agent, env, **options):
         seen.append((env.mujoco()[0].body_mass[1], env.call("command")[0], options["host"]))
@@ -132,6 +133,7 @@ def test_it_plays_in_the_world_that_its_flags_ask_for(monkeypatch):
     assert seen == [(1, None, "127.0.0.1"), (3, [1, 0, 0], "::1")]
 
 
+@pytest.mark.slow
 def test_it_waits_for_a_first_save_and_keeps_its_weights_if_a_later_one_is_unfit(monkeypatch):
     train(16)
     file = Path(RUN, "checkpoint.safetensors")

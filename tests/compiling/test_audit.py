@@ -56,6 +56,7 @@ def test_a_graph_must_leave_the_generator_where_eager_code_does():
         agent.learn(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["PPO", "SAC", "Sunrise"])
 @pytest.mark.parametrize("fault", ["scales a product", "drops a write"])
 def test_a_compiler_that_is_wrong_is_caught_at_first_use(name, fault, monkeypatch):
@@ -76,6 +77,7 @@ def test_a_compiler_that_is_wrong_is_caught_at_first_use(name, fault, monkeypatc
         agent.learn(64)
 
 
+@pytest.mark.slow
 def test_it_comes_at_growing_intervals_and_changes_nothing(monkeypatch):
     def run():
         agent = small("SAC", sf.make("Pendulum-v1", 4, seed=0), compile=True, policy_delay=1)
@@ -112,6 +114,7 @@ def test_what_the_garbage_collector_runs_is_no_part_of_a_function(capsys):
     assert collections and "eagerly" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_rounding_that_adam_magnifies_is_no_alarm(monkeypatch):
     """The gradient of a bias before BatchNorm is all rounding, and Adam makes a step of it."""
 

@@ -237,6 +237,7 @@ def test_a_function_may_switch_modes_itself_and_call_another(capsys):
     assert "eagerly" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_replaced_config_is_used():
     agents = [small("PPO", sf.make("Pendulum-v1", 4, seed=0), compile=x) for x in (False, True)]
     for agent in agents:
@@ -244,6 +245,7 @@ def test_a_replaced_config_is_used():
     assert_same(*(weights(agent.learn(64)) for agent in agents))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["zero first", "zero between", "zero every third"])
 @pytest.mark.parametrize("options", [{}, {"momentum": 0.9}, {"momentum": 0.9, "dampening": 0.5}])
 def test_pytorchs_own_optimiser_is_right(options, order, built, capsys):
@@ -554,6 +556,7 @@ def test_an_error_in_the_function_is_raised_as_it_is_and_leaves_it_compiled(buil
     assert len(built) == 1 and "eagerly" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_copy_of_an_agent_trains_itself():
     agent = small("SAC", sf.make("Pendulum-v1", 4, seed=0), compile=True).learn(48)
     twin, before = copy.deepcopy(agent), weights(agent)
@@ -562,6 +565,7 @@ def test_a_copy_of_an_agent_trains_itself():
     assert_same(weights(agent.learn(32)), weights(twin))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile", [False, True])
 def test_a_dropped_agent_frees_its_buffer_at_once(compile):
     agent = small("SAC", sf.make("Pendulum-v1", 4, seed=0), compile=compile).learn(48)

@@ -60,6 +60,7 @@ def test_a_compiler_that_fails_on_real_work_is_quoted_and_the_doctor_finds_it(tm
     assert_same(weights(sf.load("agent")), weights(ppo(False).learn(96)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [True, "auto"])
 @pytest.mark.parametrize(
     ("number", "ending"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]

@@ -40,6 +40,7 @@ def test_a_value_reads_as_it_was_meant(text, value):
     assert parsed == value and type(parsed) is type(value)
 
 
+@pytest.mark.slow
 @given(
     st.recursive(
         st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),

@@ -20,6 +20,7 @@ from surefoot.cli.main import main
 from surefoot.engines import rendering
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "actions", "observations", "options"),
     [
@@ -45,6 +46,7 @@ def test_exports_match_predict_at_any_batch_size(name, actions, observations, op
         torch.testing.assert_close(program(obs), agent.predict(obs))
 
 
+@pytest.mark.slow
 def test_an_observation_named_action_exports():
     env = sf.make("Pendulum-v1")
     space = gym.spaces.Dict(action=env.observation_space)
@@ -62,6 +64,7 @@ def frames(path):
     return [np.frombuffer(frame, np.uint8).reshape(height, width, 3) for frame in reader]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "engine", "name", "count"),
     [
@@ -78,6 +81,7 @@ def test_videos_play_and_show_something_that_moves(source, engine, name, count, 
     assert film[0].std() > 5 and (film[0] != film[-1]).any()
 
 
+@pytest.mark.slow
 def test_fifty_episodes_take_no_more_memory_than_a_few():
     class Painter(Counter):
         metadata = {"render_modes": ["rgb_array"], "render_fps": 30}
@@ -94,6 +98,7 @@ def test_fifty_episodes_take_no_more_memory_than_a_few():
     assert len(frames("long.gif")) == 500 and peak < 20 * 200 * 200 * 3
 
 
+@pytest.mark.slow
 def test_without_a_gl_library_training_works_and_video_names_the_package(monkeypatch, capsys):
     monkeypatch.setattr(rendering, "_PROBE", "raise SystemExit(1)")
     monkeypatch.setattr(rendering, "gl_backend", rendering.gl_backend.__wrapped__)
@@ -108,6 +113,7 @@ def test_without_a_gl_library_training_works_and_video_names_the_package(monkeyp
     )
 
 
+@pytest.mark.slow
 def test_the_commands_write_into_the_run():
     sf.train(small("PPO", sf.make("Reacher-v5", 4)), 32, "run", progress=False)
     assert main(["video", "run", "--max-steps=3"]) == main(["export", "run", "--best"]) == 0
@@ -115,6 +121,7 @@ def test_the_commands_write_into_the_run():
     assert main(["video", "run", "--out=a.avi"]) == main(["export", "run", "--out=a.bin"]) == 2
 
 
+@pytest.mark.slow
 def test_the_doctor_passes_here_and_finds_planted_faults(monkeypatch, capsys):
     assert main(["doctor"]) == 0
     assert "gradients cross to JAX" in capsys.readouterr().out

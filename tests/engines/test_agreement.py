@@ -265,6 +265,7 @@ def test_a_kind_of_geom_that_no_trial_comes_near_is_visited(mover):
     assert "qvel" in comparison.difference(Subject(model, softer))
 
 
+@pytest.mark.slow
 def test_an_engine_must_keep_up_its_own_delay_lines_and_feel_each_draw():
     model = rail('<motor joint="x" delay="0.5" nsample="60"/>').model.compile()
     assert comparison.difference(Subject(model, Single(model))) is None
@@ -275,6 +276,7 @@ def test_an_engine_must_keep_up_its_own_delay_lines_and_feel_each_draw():
     assert comparison.difference(Subject(model, Single(model, ignores_draws=True), draws=draws))
 
 
+@pytest.mark.slow
 def test_a_verdict_is_paid_for_once_for_each_model_draw_set_of_fields_and_version(kept):
     model = rail().model.compile()
     subject = Subject(model, Single(model, lambda model: model.actuator_gear.fill(2)))

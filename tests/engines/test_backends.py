@@ -17,6 +17,7 @@ from surefoot.envs import jax_names
 from surefoot.tasks.randomizer import Randomizer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "options"),
     [
@@ -41,6 +42,7 @@ def test_gradients_match_finite_differences(task, options):
     torch.testing.assert_close(found[:, 0], expected, rtol=0.03, atol=0)
 
 
+@pytest.mark.slow
 def test_gradients_equal_those_of_the_same_rollout_in_jax():
     source = jax_names.build("brax/inverted_pendulum", {"backend": "generalized"})
     env = sf.make(source, requires_grad=True, seed=0)
@@ -68,6 +70,7 @@ def test_gradients_equal_those_of_the_same_rollout_in_jax():
     np.testing.assert_allclose(actions.grad, expected, rtol=2e-2, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_reacher_starts_ten_episodes_from_ten_places_and_a_users_wrappers_come_off():
     brax = jax_setup.import_simulator("brax.envs")
     env = sf.make(
@@ -82,6 +85,7 @@ def test_reacher_starts_ten_episodes_from_ten_places_and_a_users_wrappers_come_o
         sf.make(brax.create("reacher", action_repeat=2))
 
 
+@pytest.mark.slow
 def test_ppo_runs_on_braxs_mjx_backend_where_a_fall_is_no_time_out():
     env, rows = sf.make("brax/inverted_pendulum", 4, seed=0, env_kwargs={"backend": "mjx"}), []
     small("PPO", env).learn(160, rows.append)
@@ -100,6 +104,7 @@ def test_a_users_registered_env_has_a_name():
     del brax._envs["mine"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Randomizing .* has no effect")  # few draws double each field
 @pytest.mark.parametrize("backend", ["generalized", "spring", "positional"])
 def test_every_field_that_a_brax_backend_accepts_changes_the_motion(backend, monkeypatch):
@@ -139,6 +144,7 @@ def test_every_field_that_a_brax_backend_accepts_changes_the_motion(backend, mon
         sf.make(source, randomize={"actuator_gainprm": sf.Scale(1, 2)})
 
 
+@pytest.mark.slow
 def test_draws_start_from_the_values_that_the_env_steps_with_and_not_from_its_file():
     source = jax_names.build("brax/reacher", {"backend": "spring"})  # which lowers its gears
     assert source.sys.mj_model.actuator_gear[0, 0] == 200
@@ -150,6 +156,7 @@ def test_draws_start_from_the_values_that_the_env_steps_with_and_not_from_its_fi
         sf.make(source, randomize={"actuator_gear": sf.Scale(2, 2)})
 
 
+@pytest.mark.slow
 def test_playground_takes_both_kinds_of_randomization_and_its_object_stays_as_it_was():
     source = jax_names.build("playground/CartpoleBalance", {})
     nominal, before = np.array(source.mjx_model.body_mass), dict(vars(source))
@@ -181,6 +188,7 @@ def test_playground_takes_both_kinds_of_randomization_and_its_object_stays_as_it
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "options", "message"),
     [

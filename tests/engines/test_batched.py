@@ -22,6 +22,7 @@ def test_it_keeps_the_rules_as_a_class_or_an_object_and_with_action_repeat(sourc
     sf.testing.check_env(sf.make(source, 4, action_repeat=3), 30)
 
 
+@pytest.mark.slow
 def test_tensors_on_a_device_give_what_they_give_on_the_cpu(device):
     there = sf.make(Climb(3, device), seed=0, device=device)
     assert_same(there.rollout(9), sf.make(Climb(3), seed=0).rollout(9))

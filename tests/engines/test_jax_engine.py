@@ -21,6 +21,7 @@ from surefoot.runs.imports import own_path
 close = torch.testing.assert_close
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nested", [False, True])
 def test_the_last_step_gives_both_the_final_and_the_fresh_observation(nested):
     env = sf.make(JaxCounter(nested=nested), 2, max_episode_steps=4, seed=0)
@@ -36,6 +37,7 @@ def test_the_last_step_gives_both_the_final_and_the_fresh_observation(nested):
     sf.testing.check_env(env, 12)
 
 
+@pytest.mark.slow
 def test_each_slot_restarts_alone_with_all_its_data_and_from_a_new_start():
     env = sf.make(JaxCounter((1, 2, 3, 5)), 4, seed=0)
     rollout = env.rollout(40, lambda obs: torch.full((4, 2), 0.5))
@@ -65,6 +67,7 @@ def test_an_envs_own_time_limit_is_a_truncation(flag):
     assert not rollout.terminated.any()
 
 
+@pytest.mark.slow
 def test_a_limit_cuts_an_action_repeat_short_and_so_does_a_termination():
     limited = sf.make(JaxCounter(), max_episode_steps=10, action_repeat=3).rollout(4)
     assert limited.reward.ravel().tolist() == [3, 3, 3, 1] and limited.truncated[3]
@@ -77,6 +80,7 @@ def test_a_limit_cuts_an_action_repeat_short_and_so_does_a_termination():
     assert ended.terminated.ravel().tolist() == [False, True, False]
 
 
+@pytest.mark.slow
 def test_any_action_works_and_the_step_is_traced_and_compiled_once():
     source = JaxCounter()
     env, candidates = sf.make(source, max_episode_steps=3), torch.rand(5, 2)
@@ -111,6 +115,7 @@ class count_compilations(list):
         jax.monitoring.unregister_event_duration_listener(self.note)
 
 
+@pytest.mark.slow
 def test_set_attr_takes_effect_and_a_number_compiles_only_once():
     source = JaxCounter()
     env = sf.make(source, 2, seed=0)
@@ -129,6 +134,7 @@ def test_set_attr_takes_effect_and_a_number_compiles_only_once():
     assert_same(other.rollout(5), env.rollout(5))
 
 
+@pytest.mark.slow
 def test_a_number_compiles_only_once_after_the_attribute_was_none():
     class Optional(JaxCounter):
         bonus = None
@@ -147,6 +153,7 @@ def test_a_number_compiles_only_once_after_the_attribute_was_none():
     assert not later
 
 
+@pytest.mark.slow
 def test_a_diverged_slot_is_contained_and_a_non_finite_reset_is_an_error():
     env = sf.make(JaxCounter((5,), nan_at=3), 4, seed=0)
     with pytest.warns(sf.SurefootWarning, match="diverged") as caught:
@@ -182,6 +189,7 @@ def in_jax(start, weight, steps, repeat=1):
     return jnp.stack(rewards)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("num_envs", "repeat"), [(1, 1), (3, 1), (3, 2)])
 def test_gradients_equal_jaxs_own_and_finite_differences(num_envs, repeat):
     env = sf.make(Pendulum(), num_envs, seed=0, requires_grad=True, action_repeat=repeat)
@@ -245,6 +253,7 @@ def test_reusing_a_freed_graph_names_detach():
     env.rollout(3, policy).reward.sum().backward()
 
 
+@pytest.mark.slow
 def test_a_square_root_at_zero_spoils_one_slot_and_no_weight():
     env, weight = sf.make(Root(), 3, seed=0, requires_grad=True), torch.ones(1, requires_grad=True)
     reward = env.rollout(1, lambda obs: torch.tensor([[1.0], [0.0], [4.0]]) * weight).reward
@@ -254,6 +263,7 @@ def test_a_square_root_at_zero_spoils_one_slot_and_no_weight():
     assert weight.grad.item() == pytest.approx(0.5 + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backward", [False, True])
 def test_live_arrays_and_compilations_level_off(backward):
     env, policy = (
@@ -281,6 +291,7 @@ def test_live_arrays_and_compilations_level_off(backward):
     assert not compilations
 
 
+@pytest.mark.slow
 def test_a_graph_holds_one_state_a_step_until_backward():
     env, policy = sf.make(Pendulum(), 64, requires_grad=True), torch.nn.Linear(2, 1)
     env.rollout(1, policy).reward.sum().backward()
@@ -294,6 +305,7 @@ def test_a_graph_holds_one_state_a_step_until_backward():
     assert sum(x.nbytes for x in jax.live_arrays()) <= before
 
 
+@pytest.mark.slow
 def test_a_second_process_finds_the_programs_on_disk(tmp_path):
     script = (
         "import jax, surefoot as sf; from jax_doubles import Pendulum\n"
@@ -315,6 +327,7 @@ def test_a_second_process_finds_the_programs_on_disk(tmp_path):
     assert "cache_hits" in second.stdout and "cache_misses" not in second.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["PPO", "SAC", "Sunrise", "SHAC"])
 def test_every_agent_resumes_exactly_and_survives_nan(name):
     def env(source):
@@ -358,6 +371,7 @@ class Wrapper:
         return getattr(self.env, name)
 
 
+@pytest.mark.slow
 def test_changes_reach_stored_methods_containers_and_wrapped_envs_but_not_the_users_object():
     source = Wage()
     source.step = jax.jit(source.step)

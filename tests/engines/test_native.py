@@ -60,6 +60,7 @@ def rollout(task, engine, steps=70, **options):
         return env.rollout(steps), env.observation_space, env.action_space
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", OPTIONS)
 @pytest.mark.parametrize("changed", [False, True])
 def test_native_equals_serial_over_resets(task, changed):

@@ -43,6 +43,7 @@ def is_our_worker(pid):
 NOTHING = ([], [], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "workers"), [("Hopper-v5", 1), ("Hopper-v5", 3), ("FrozenLake-v1", 2)]
 )
@@ -58,6 +59,7 @@ def test_any_number_of_workers_gives_serials_trajectory_and_state(task, workers)
     assert holdings() == NOTHING
 
 
+@pytest.mark.slow
 def test_lambdas_and_envs_registered_at_run_time_work_after_jax_has_run():
     class Local(Counter):
         def threads(self):
@@ -72,6 +74,7 @@ def test_lambdas_and_envs_registered_at_run_time_work_after_jax_has_run():
     del gym.registry["Local-v0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["constructor", "reset", 2])
 @pytest.mark.parametrize(
     ("fault", "message"),
@@ -92,6 +95,7 @@ def test_a_failing_worker_names_its_slot_and_leaves_nothing(fault, when, message
     assert holdings()[:2] == NOTHING[:2]
 
 
+@pytest.mark.slow
 def test_an_env_that_is_dropped_takes_its_workers_along():
     sf.make("CartPole-v1", 2, workers=2).rollout(2)
     assert holdings()[:2] == NOTHING[:2]
@@ -117,6 +121,7 @@ env.rollout(1)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["raise", "SIGINT", "SIGKILL"])
 def test_a_script_needs_no_guard_and_its_workers_end_with_it(ending):
     Path("script.py").write_text(UNGUARDED)
@@ -153,6 +158,7 @@ def test_info_keeps_its_keys_after_a_step_that_failed_in_another_worker():
     assert (info["bonus"].tolist(), info["speed"].tolist()) == ([[7, 7]], [[1, 1]])
 
 
+@pytest.mark.slow
 def test_an_env_may_close_slowly_and_end_a_process_of_its_own():
     class Launcher(Counter):
         def close(self):

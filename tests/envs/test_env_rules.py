@@ -60,6 +60,7 @@ def test_a_limit_cuts_an_action_repeat_short_and_so_does_a_termination(make):
     assert rollout.info["episode_return"][-1].tolist() == [10, 5]
 
 
+@pytest.mark.slow
 def test_limits_replace_the_default_and_never_clear_a_factorys(make):
     def first_end(env):
         return env.rollout(260).done[:, 0].nonzero().ravel()[:1].add(1).tolist()
@@ -211,6 +212,7 @@ def test_dict_actions_reach_their_slots(make):
     assert_same(rollout.action, {key: rollout.info[key] for key in ("gear", "push")})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["FrozenLake-v1", "Blackjack-v1", "Pendulum-v1", "Hopper-v5"])
 def test_a_loaded_state_goes_on_exactly(make, task):
     env, other = (
@@ -223,6 +225,7 @@ def test_a_loaded_state_goes_on_exactly(make, task):
         assert_same(env.rollout(20), other.rollout(20))
 
 
+@pytest.mark.slow
 def test_an_episode_that_cannot_be_replayed_restarts_with_a_warning(make):
     env, other = make(counters(3, 50)), make(counters(3, 50))
     env.rollout(4)  # slot 0 is in its second episode, and counts its episodes in secret

@@ -64,6 +64,7 @@ def test_a_dropped_env_is_freed_at_once(source, options):
     assert [part() for part in alive] == [None] * len(alive)
 
 
+@pytest.mark.slow
 def test_a_gradient_outlives_its_env():
     action = torch.tensor([[0.25], [0.0]], requires_grad=True)
     reward = sf.make(Root, 2, requires_grad=True).rollout(1, lambda obs: action).reward

@@ -22,6 +22,7 @@ def kick(env, slot, change):
     env._root._on_mujoco(slot, lambda simulation: simulation.kick(np.array(change)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["native", pytest.param("jax", marks=pytest.mark.slow)])
 def test_the_copies_of_a_randomized_slot_step_on_as_it_does(engine):
     masses = {"body_mass": sf.Scale(1, 3)}

@@ -45,6 +45,7 @@ def test_the_order_of_a_limit_and_a_stack_does_not_matter():
     assert rollout.terminated[2, 1] and rollout.truncated[2, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["serial", "parallel", "native", "jax"])
 def test_a_pile_of_transforms_keeps_the_rules_on_every_engine_and_device(engine, device):
     source = Pendulum() if engine == "jax" else "InvertedPendulum-v5"
@@ -76,6 +77,7 @@ def test_a_diverged_step_keeps_its_meaning():
     assert_same(rollout.final_obs[2, 2], rollout.obs[2, 2])
 
 
+@pytest.mark.slow
 def test_gradients_pass_through_every_transform():
     def gradient(wrap):
         env, action = (
@@ -171,6 +173,7 @@ def test_check_env_fails_on_each_planted_fault(fault, message):
         sf.testing.check_env(Planted(fault), 12)
 
 
+@pytest.mark.slow
 def test_check_env_passes_sound_envs_and_takes_what_make_takes():
     class Unseeded(Match):
         def reset(self, **options):

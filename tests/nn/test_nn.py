@@ -121,6 +121,7 @@ def test_adam_never_applies_a_non_finite_update(poison):
     assert_same((net.state_dict(), optimizer.state_dict()), before)
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(1, 40), min_size=2, max_size=6), st.sampled_from([0.0, 1000.0]))
 def test_the_normalizer_has_the_statistics_of_all_valid_rows(sizes, offset):
     normalizer = sf.nn.Normalizer(

@@ -46,6 +46,7 @@ def test_a_checkpoint_predicts_keeps_everything_and_trains_on_as_it_did(files, c
     assert_trained_on_as_it_did(agent, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("files", "name", "expected"), stored("runs"))
 def test_a_run_folder_resumes_as_it_did(files, name, expected):
     shutil.copytree(files / name, "run")

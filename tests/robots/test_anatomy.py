@@ -48,6 +48,7 @@ def test_a_robot_of_four_times_the_size_gets_a_gait_commands_and_forces_to_match
     np.testing.assert_allclose(large.servos.kp, 4**4 * small.servos.kp, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_a_robot_that_faces_along_y_is_the_same_once_that_is_said():
     sideways = quadruped(turn=np.pi / 2)
     with pytest.raises(sf.ConfigError, match='Pass forward="y"'):
@@ -98,6 +99,7 @@ def test_what_is_given_wins():
     assert "a stride of 0.40 s" in str(dog) and "FL_knee" in str(dog)
 
 
+@pytest.mark.slow
 def test_a_urdf_says_what_it_lacks_and_then_stands():
     path = legged.urdf("pup.urdf")
     with pytest.raises(sf.ConfigError, match=r"no free joint.*Pass trunk='base'"):

@@ -17,6 +17,7 @@ def make(num_envs=4, engine="native", randomize=None, **options):
     )
 
 
+@pytest.mark.slow
 def test_it_stands_and_its_velocity_error_is_then_the_commands_speed():
     env = make(8, randomize=True)
     rollout = env.rollout(100, stand)
@@ -34,6 +35,7 @@ def test_it_stands_and_its_velocity_error_is_then_the_commands_speed():
     )
 
 
+@pytest.mark.slow
 def test_the_state_is_a_noisy_history_of_sensors_and_holds_no_base_velocity():
     quiet, noisy, moving = make(noise=0), make(), make(noise=0)
     moving._runner.slots._task.reset = lambda sim: sf.Start(
@@ -98,6 +100,7 @@ class Steady(barkour.Barkour):
         }
 
 
+@pytest.mark.slow
 def test_the_engines_agree_and_both_train_under_randomization():
     native, mjx = (
         sf.make(Steady(), 2, engine=engine, randomize=True, seed=0) for engine in ("native", "jax")

@@ -24,6 +24,7 @@ def play(task, steps=20, slots=4, **options):
         return env.rollout(steps, lambda obs: 0.1 * torch.randn(shape, generator=random))
 
 
+@pytest.mark.slow
 def test_commands_change_every_three_seconds_until_one_is_set():
     env = sf.make(Dog(), 64, seed=0)
     rollout = env.rollout(152, lambda obs: torch.zeros(64, 12))
@@ -51,6 +52,7 @@ def test_the_errors_are_those_of_mujocos_own_state():
     assert info["yaw_error"][-1] == pytest.approx(abs(data.qvel[5] - 0.3), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_rewards_are_the_sum_of_named_terms_to_which_a_user_adds():
     def power(robot):
         return robot.xp.abs(robot.torques * robot.speeds).sum(1)
@@ -73,6 +75,7 @@ def test_a_fall_is_a_termination():
     assert (rollout.reward[~rollout.terminated] >= 0).all()
 
 
+@pytest.mark.slow
 def test_the_state_is_noisy_and_holds_nothing_that_a_robot_cannot_sense():
     class Gliding(Dog):
         def reset(self, sim):
@@ -87,6 +90,7 @@ def test_the_state_is_noisy_and_holds_nothing_that_a_robot_cannot_sense():
     assert 0.005 < (still["state"] - noisy["state"])[..., ANGLES].abs().max() <= 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fields",
     [
@@ -112,6 +116,7 @@ def test_each_drawn_field_is_felt(fields):
     assert ((drawn["state"] - nominal["state"])[..., ANGLES].abs().amax((0, 2)) > 1e-4).sum() >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["push", "latency", "encoder_offset"])
 def test_what_varies_outside_the_model_is_felt_only_if_randomized(name):
     varied = Dog(**{key: 0 for key in CALM if key != name}, command=(0, 0, 0))
@@ -136,6 +141,7 @@ def test_torque_limits_hold(physics):
     assert 11 < env.rollout(20).info["reward/peak"].max() <= 12
 
 
+@pytest.mark.slow
 def test_a_motor_model_runs_at_every_substep():
     speeds = []
 
@@ -169,6 +175,7 @@ def test_it_is_the_same_task_on_mjx():
     torch.testing.assert_close(mjx.reward, native.reward, atol=0.002, rtol=0)
 
 
+@pytest.mark.slow
 def test_any_joystick_gets_the_recipe_for_its_legs_and_takes_env_kwargs(capsys):
     with open("mine.py", "w") as file:
         file.write("from legged import Dog, walker\nbiped = walker()\n")

@@ -68,6 +68,7 @@ def test_a_released_run_is_plotted_beside_one_with_later_metrics(run):
     assert drawn == [[[7.735762], []], [[], [1, 1, 1]]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["in the way", "cannot be drawn"])
 def test_a_curve_that_fails_is_one_warning(fault, monkeypatch):
     def callback(metrics):

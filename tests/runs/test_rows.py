@@ -59,6 +59,7 @@ def test_a_jax_envs_metrics_and_successes_reach_the_rows_and_the_evaluations():
     assert [column(name)[16] for name in names] == [2.5, 1, 2.5, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("report", "expected"),
     [
@@ -160,6 +161,7 @@ def test_an_algorithm_keeps_its_own_log_and_warm_start():
     assert (resumed.log(), resumed.warm_start) == ("a mixin's", [32])
 
 
+@pytest.mark.slow
 def test_rows_after_a_kill_between_them_are_those_of_an_unbroken_run():
     def run(out, kill=None):
         env = reporters(lambda episode, t: {"success": True} if t == 1 else {"t": t}, length=11)
@@ -179,6 +181,7 @@ def test_rows_after_a_kill_between_them_are_those_of_an_unbroken_run():
     assert rows() == rows("unbroken") and column("success_rate") == {40: 1, 80: 1, 96: 1}
 
 
+@pytest.mark.slow
 def test_metrics_add_no_synchronisation(monkeypatch):
     """A step of SAC with one env reads the device for the env's action, for the episodes that
     ended and for the diagnostics, however much is reported and logged."""

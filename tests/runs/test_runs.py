@@ -38,6 +38,7 @@ def contents(run):
     return {file.name: file.read_bytes() for file in run.iterdir()}
 
 
+@pytest.mark.slow
 def test_a_run_folder_holds_what_it_should():
     trained = agent()
     assert train(trained, 320) == RUN
@@ -51,6 +52,7 @@ def test_a_run_folder_holds_what_it_should():
     assert [event.value for event in events] == pytest.approx([row["entropy"] for row in table])
 
 
+@pytest.mark.slow
 def test_training_again_resumes_up_to_the_total():
     unbroken = agent()
     train(unbroken, 320, "unbroken")
@@ -66,6 +68,7 @@ def test_training_again_resumes_up_to_the_total():
     assert rows(RUN) == rows(Path("unbroken"))
 
 
+@pytest.mark.slow
 def test_an_unseeded_script_resumes_its_own_run():
     first, second = agent(None), agent(None)
     train(first, 64)
@@ -74,6 +77,7 @@ def test_an_unseeded_script_resumes_its_own_run():
     assert folder.read_settings(RUN)["seed"] == first.seed
 
 
+@pytest.mark.slow
 def test_a_different_run_never_overwrites_a_folder():
     train(agent(), 32)
     before = contents(RUN)
@@ -97,6 +101,7 @@ def test_a_folder_of_other_files_is_left_alone(name):
     assert contents(RUN) == {name: b"gamma = 0.9"}
 
 
+@pytest.mark.slow
 def test_each_run_without_a_name_gets_a_new_folder():
     assert [train(agent(), 32, None).name for _ in range(2)] == [
         "ppo-CartPole-v1-1",
@@ -104,6 +109,7 @@ def test_each_run_without_a_name_gets_a_new_folder():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "exception"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
@@ -119,6 +125,7 @@ def test_a_signal_saves_and_then_ends_the_program(number, exception):
     assert signal.getsignal(number) == usual
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights_and_rows():
     settings = [
         "ppo",
@@ -154,6 +161,7 @@ def test_a_killed_run_resumes_to_the_same_weights_and_rows():
     assert not list(RUN.glob(".*partial"))
 
 
+@pytest.mark.slow
 def test_seeds_are_plotted_as_one_median_in_a_band():
     runs = [train(agent(seed), 320, f"seed {seed}") for seed in range(3)]
     runs.append(train(agent(gamma=0.5), 320, "other"))
@@ -169,6 +177,7 @@ def test_seeds_are_plotted_as_one_median_in_a_band():
         sf.plot(runs, metric="entropi")
 
 
+@pytest.mark.slow
 def test_envs_built_in_python_are_told_apart_by_their_arguments():
     def learner(limit=10, **options):
         return small(
@@ -182,6 +191,7 @@ def test_envs_built_in_python_are_told_apart_by_their_arguments():
     train(learner(), 64)
 
 
+@pytest.mark.slow
 def test_a_seed_given_to_the_first_reset_is_recorded():
     env = sf.make("CartPole-v1", 4)
     env.reset(seed=5)
@@ -189,6 +199,7 @@ def test_a_seed_given_to_the_first_reset_is_recorded():
     assert folder.read_settings(RUN)["env_seed"] == 5
 
 
+@pytest.mark.slow
 def test_saves_leave_no_figures_in_memory():
     def figures():
         return sum(type(x).__name__ == "Figure" for x in gc.get_objects())

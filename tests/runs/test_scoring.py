@@ -50,6 +50,7 @@ def test_a_run_that_a_callback_stops_is_evaluated_where_it_stopped():
     assert list(column("eval_return")) == [64] and best_steps() == 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["PPO", "SAC"])
 def test_training_is_the_same_with_evaluation_also_across_a_kill(name):
     def learner():

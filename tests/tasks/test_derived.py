@@ -133,6 +133,7 @@ def test_a_muscles_length_range_follows_its_gear_if_it_was_simulated(from_limit)
     np.testing.assert_allclose(found, twin.actuator_lengthrange, rtol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["native", pytest.param("jax", marks=pytest.mark.slow)])
 def test_a_state_that_was_saved_without_a_linked_field_goes_on_with_the_nominal_one(engine):
     def make(task):

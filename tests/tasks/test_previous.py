@@ -28,6 +28,7 @@ class Climber(Twins):
         return {"level": memory["level"], "place": sim.qpos[:, 0]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["native", pytest.param("jax", marks=pytest.mark.slow)])
 def test_each_slot_recalls_its_last_episode_and_each_substep_has_its_control(engine):
     env, action = sf.make(Climber(), 2, engine=engine, seed=0), torch.tensor([[1.0, 0], [0.5, 0]])

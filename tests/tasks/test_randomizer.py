@@ -28,6 +28,7 @@ class DoublingOneField(Sled):
         }
 
 
+@pytest.mark.slow
 def test_every_accepted_field_changes_the_motion_alike_on_both_engines():
     nominal = motion(sf.make(Sled(), engine="native"))
     mjx = sf.make(DoublingOneField(), engine="jax", randomize=True)
@@ -38,6 +39,7 @@ def test_every_accepted_field_changes_the_motion_alike_on_both_engines():
         close(motion(mjx), changed, atol=3e-3, rtol=1e-3, msg=field)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_doubled_mass_moves_as_one_compiled_so_however_often_it_is_redrawn(engine):
     task = Sled()
@@ -57,6 +59,7 @@ def test_a_doubled_mass_moves_as_one_compiled_so_however_often_it_is_redrawn(eng
     assert task.model.body("sled").mass == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_draws_are_fresh_for_each_slot_and_episode_and_resume_exactly(engine):
     def make(seed):
@@ -85,6 +88,7 @@ def test_draws_are_fresh_for_each_slot_and_episode_and_resume_exactly(engine):
     assert (motion(env, 3)[-1, :, 3] > before[-1, :, 3] + 0.1).all()
 
 
+@pytest.mark.slow
 def test_randomization_is_saved_with_a_named_env():
     env = sf.make("Hopper-v5", 4, seed=0, randomize={"body_mass": sf.Scale(0.5, 2, names=["foot"])})
     agent = small("PPO", env)

@@ -23,6 +23,7 @@ def resumes_exactly(task, engine):
     assert_same(other.rollout(12), env.rollout(12))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_filtered_servo_that_starts_settled_holds_its_pose(engine):
     task = rail(
@@ -42,6 +43,7 @@ def test_a_filtered_servo_that_starts_unsettled_is_warned_of():
     sf.make(rail(FILTERED, reset=lambda self, sim: sf.Start(sim.qpos)), engine="native")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_mocap_bodies_start_and_move_as_told_and_else_stay(engine):
     def reset(self, sim):
@@ -62,6 +64,7 @@ def test_mocap_bodies_start_and_move_as_told_and_else_stay(engine):
     assert_same(env.rollout(3), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_sensors_are_read_by_name_and_forces_exist_from_the_first_observation(engine):
     task = rail(

@@ -13,6 +13,7 @@ ENGINES = ["native", "jax"]
 EVERYTHING = {field: sf.Scale(0.8, 1.2) for field in FIELDS}
 
 
+@pytest.mark.slow
 def test_the_engines_agree_from_the_same_state():
     native, mjx = (sf.make(Sled(), 2, engine=engine, seed=0).rollout(30) for engine in ENGINES)
     assert native.done.sum() == 2 and native.obs["state"].std() > 0.1
@@ -20,6 +21,7 @@ def test_the_engines_agree_from_the_same_state():
     sf.testing.check_env(sf.make(Sled(spread=0.1), 3, randomize=EVERYTHING), 25)
 
 
+@pytest.mark.slow
 def test_auto_chooses_jax_for_gradients_and_they_match_finite_differences_on_native():
     task = Sled(iterations=1)  # in the air and free of dry friction, where the motion is smooth
     task.model.body("sled").pos[2], task.model.joint("swing").frictionloss = 1, 0
@@ -44,6 +46,7 @@ def test_auto_chooses_jax_for_gradients_and_they_match_finite_differences_on_nat
     )
 
 
+@pytest.mark.slow
 def test_more_solver_iterations_than_mjx_can_differentiate_fail_in_make():
     with pytest.raises(sf.ConfigError, match=r"opt\.iterations=4"):
         sf.make(Sled(iterations=4), requires_grad=True)
@@ -101,6 +104,7 @@ def test_a_float_survives_any_chain_of_memory_that_starts_as_integers():
     assert rollout.reward.ravel().tolist() == [0, 0, 0.75]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["native", pytest.param("jax", marks=pytest.mark.slow)])
 def test_an_action_repeat_keeps_what_a_task_reported_under_a_mask(engine):
     def reward(self, sim, memory, action):

@@ -63,6 +63,7 @@ def test_the_simulated_device_shows_noise_that_was_left_behind():
         Noisy(2, 2).to(SIMULATED)(torch.ones(1, 2, device=SIMULATED))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["serial", "parallel"])
 def test_step_counts_and_truncations_are_exact(engine, device):
     def limited():
@@ -104,6 +105,7 @@ def test_a_moved_gsde_policy_predicts_at_once_at_any_batch_size(name, device):
         agent.learn(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["serial", "parallel", "native", "jax"])
 @pytest.mark.parametrize("name", [*ON_ANY_ENGINE, "SHAC"])
 def test_every_agent_trains_saves_and_resumes_on_every_engine(name, engine, device):
@@ -129,6 +131,7 @@ def test_every_agent_trains_saves_and_resumes_on_every_engine(name, engine, devi
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("actions", "observations"), [("multidiscrete", "image"), ("multibinary", "discrete")]
 )

@@ -192,7 +192,7 @@ def test_any_joystick_gets_the_recipe_for_its_legs_and_takes_env_kwargs(capsys):
 
 @pytest.mark.slow
 def test_a_robot_of_a_users_own_learns_to_follow_commands():
-    run = {"algorithm": "ppo", "task": "legged:Dog", "seed": 0, "steps": 120_000, "randomize": True}
+    run = {"algorithm": "ppo", "task": "legged:Dog", "seed": 0, "steps": 250_000, "randomize": True}
     agent = experiment.build_agent(experiment.resolve(run | {"workers": 1}))
     env = sf.make(Dog(), 32, randomize=True, max_episode_steps=300, workers=1)
     before = sf.evaluate(agent, env, 32)

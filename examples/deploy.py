@@ -62,10 +62,16 @@ class Robot:
     """MuJoCo in place of the hardware: its own actuators are off, and the servos are below."""
 
     def __init__(self, scene: str, about: dict) -> None:
-        self.model = model = mujoco.MjModel.from_xml_path(scene)
+        spec = mujoco.MjSpec.from_file(scene)
+        if not any(geom.type == mujoco.mjtGeom.mjGEOM_PLANE for geom in spec.geoms):
+            spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1])
+        if not spec.body(about["trunk"]).joints:  # as in a URDF
+            spec.body(about["trunk"]).add_freejoint()
+        self.model = model = spec.compile()
         self.data, self.count = mujoco.MjData(model), len(about["joints"])
         model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_ACTUATION.value
         self.substeps = round(about["control_period"] / model.opt.timestep)
+        model.opt.timestep = about["control_period"] / self.substeps
         self.servos = {name: about[name] + about["held"][name] for name in about["held"]}
         joints = [model.joint(name).id for name in self.servos["joints"]]
         self.angles, self.speeds = model.jnt_qposadr[joints], model.jnt_dofadr[joints]
@@ -93,7 +99,7 @@ class Robot:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("policy", help="the ONNX file")
-    parser.add_argument("scene", help="the robot's MJCF, with a floor")
+    parser.add_argument("scene", help="the robot's MJCF or URDF file")
     for name, default in [("forward", 0.8), ("sideways", 0.0), ("yaw", 0.0), ("seconds", 10.0)]:
         parser.add_argument(f"--{name}", type=float, default=default)
     args = parser.parse_args()

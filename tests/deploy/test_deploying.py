@@ -10,7 +10,7 @@ import mujoco
 import numpy as np
 import pytest
 import torch
-from legged import walker
+from legged import PAWS, urdf, walker
 
 import surefoot as sf
 
@@ -56,6 +56,15 @@ def test_the_example_gives_the_same_actions_and_the_same_motion():
     alone += "sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
     command = [sys.executable, "-c", alone, EXAMPLE, "go1.onnx", scene, "--seconds=0.5"]
     assert "After 0.5 s" in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.slow
+def test_the_example_stands_a_urdf_on_a_floor():
+    task = sf.robots.Joystick(urdf("pup.urdf"), PAWS, trunk="base", max_torque=20)
+    robot = runpy.run_path(str(EXAMPLE))["Robot"]("pup.urdf", task.deployment)
+    for _ in range(50):
+        robot.drive(task.servos.pose + task.gait.standing)
+    assert robot.trunk.qpos[2] == pytest.approx(task.height, rel=0.1)
 
 
 @pytest.mark.slow

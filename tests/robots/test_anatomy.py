@@ -48,6 +48,12 @@ def test_a_robot_of_four_times_the_size_gets_a_gait_commands_and_forces_to_match
     np.testing.assert_allclose(large.servos.kp, 4**4 * small.servos.kp, rtol=0.01)
 
 
+def test_legs_that_cannot_move_sideways_are_not_told_to():
+    pitching = Dog(motors=[f"{paw}_{joint}" for paw in PAWS for joint in ("hip", "knee")])
+    np.testing.assert_allclose(pitching.command_range, Dog().command_range * [1, 0, 1], rtol=0.01)
+    assert "sideways 0 to 0 m/s" in str(pitching)
+
+
 @pytest.mark.slow
 def test_a_robot_that_faces_along_y_is_the_same_once_that_is_said():
     sideways = quadruped(turn=np.pi / 2)

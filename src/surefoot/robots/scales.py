@@ -75,6 +75,7 @@ class Scales:
         self.pace = pace = float(np.sqrt(height / build.height))
         """Times and speeds are this many times the build's."""
         self.stride, self.step_height = build.stride * pace, build.step_height * pace**2
+        self._speeds = np.array([pace, pace * stance.sidesteps(), 1 / pace])
         self.push = build.push * self.weight
         self.torque = self.weight * height
         self.stiffness, self.damping = build.stiffness * self.torque, build.damping * pace
@@ -82,7 +83,7 @@ class Scales:
     def commands(self, given: Sequence[Sequence[float]] | None) -> np.ndarray:
         """`[2, 3]`: the lowest and the highest command, as given or else as suits the robot."""
         if given is None:
-            return np.array(self.build.commands) * [self.pace, self.pace, 1 / self.pace]
+            return self.build.commands * self._speeds + 0.0  # with no negative zero
         rows = given if isinstance(given, (Sequence, np.ndarray)) else [given]
         rows = [read_setting("command_range", row, tuple[float, ...]) for row in rows]
         if list(map(len, rows)) != [3, 3] or np.greater(*rows).any():

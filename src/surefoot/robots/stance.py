@@ -59,6 +59,12 @@ class Stance:
         """`[nv]`: the joint speeds that give a sole a velocity and an angular velocity, `[6]`."""
         return self._solve(index, self.jacobian(index), motion)
 
+    def sidesteps(self) -> bool:
+        """Whether the legs can move the feet sideways, which those that only pitch cannot."""
+        dofs = self.model.jnt_dofadr[self.anatomy.learnt]
+        reaches = [np.abs(self.jacobian(leg)[1, dofs]).max() for leg in range(len(self.soles))]
+        return bool(min(reaches) > 0.1 * self.leg_length)
+
     def support(self) -> np.ndarray:
         """`[legs, nv]`: the joint torques with which each leg bears its share of the weight."""
         model, trunk, legs = self.model, self.anatomy.trunk, range(len(self.soles))

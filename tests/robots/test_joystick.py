@@ -126,6 +126,11 @@ def test_what_varies_outside_the_model_is_felt_only_if_randomized(name):
     assert (found - calm)[..., ANGLES].abs().amax((0, 2)).median() > 1e-3
 
 
+def test_torque_limits_that_are_out_of_reach_are_not_drawn():
+    drawn = sf.make(Dog(max_torque=1000), 2, randomize=True).drawn()  # a warning would fail this
+    assert "actuator_gainprm" in drawn and "actuator_forcerange" not in drawn
+
+
 def test_the_payload_and_the_motors_strength_have_their_ranges():
     dog = Dog()
     drawn = sf.make(dog, 256, randomize=True, seed=0).drawn()

@@ -39,6 +39,9 @@ def draw(sim: Sim, trunk: int, height: float) -> dict[str, Array]:
         "actuator_forcerange": model.actuator_forcerange * strength,
         "dof_damping": model.dof_damping * uniform(*DAMPING, (model.nv,)),
     }
-    return {
-        name: x for name, x in drawn.items() if getattr(model, name).any() or name == "body_ipos"
-    }
+    if not model.dof_damping.any():
+        del drawn["dof_damping"]
+    # Some files give limits that a servo would reach only half a turn away from its target.
+    if (model.actuator_forcerange[:, 1] > np.pi * model.actuator_gainprm[:, 0]).all():
+        del drawn["actuator_forcerange"]
+    return drawn

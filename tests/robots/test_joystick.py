@@ -63,7 +63,9 @@ def test_rewards_are_the_sum_of_named_terms_to_which_a_user_adds():
     assert "reward/slip" in usual.keys() - terms.keys()
     assert (terms["reward/power"] < 0).all()
     torch.testing.assert_close(terms["reward/tilt"], 2 * usual["reward/tilt"])
-    torch.testing.assert_close(rollout.reward, sum(terms.values()).float())
+    total = sum(terms.values()).float()
+    assert total.min() < 0 < total.median()
+    torch.testing.assert_close(rollout.reward, total.clamp(min=0))
     with pytest.raises(sf.ConfigError, match="reward term 'mean' gave"):
         sf.make(Dog(rewards={"mean": lambda robot: robot.height.mean()}))
 

@@ -134,9 +134,9 @@ def fidget(robot: Reading) -> Array:
 
 WEIGHTS: dict[Term, tuple[float, float]] = {
     # term: (for two legs, for four)
-    alive: (3.0, 4.0),
+    alive: (3.0, 10.0),
     tracking: (1.5, 1.5),
-    velocity_error: (-2.0, -4.0),
+    velocity_error: (-2.0, -6.0),
     turning: (1.0, 0.8),
     yaw_error: (-0.5, -0.5),
     gait: (1.0, 0.5),
@@ -152,7 +152,11 @@ WEIGHTS: dict[Term, tuple[float, float]] = {
     fidget: (-1.0, -1.0),
 }
 FALL = -5.0
-"""Paid once. The other terms' sum is never below 0, so that a fall is no way to escape them."""
+"""Paid once. The other terms' sum is never below 0, so that a fall is no way to escape them.
+
+At 0 no term has a slope, so `alive` must outweigh the miss after a sharp change of command.
+Otherwise nothing tells the robot there that it is about to roll over.
+"""
 
 
 def chosen(legs: int, given: Rewards | None) -> dict[str, tuple[float, Term]]:

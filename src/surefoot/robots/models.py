@@ -11,9 +11,11 @@ from surefoot.robots.stance import Stance
 
 STANDING = "standing"
 """The name of the model's one keyframe."""
-FAST = {4: 0.01, 2: 0.007}
-"""By the number of legs: the longest time step of fast physics."""
 
+_FAST_STEP = 0.007
+"""The longest time step of fast physics. At 10 ms, a Barkour runs a tenth too slowly."""
+_MOST_GRIP = 10.0
+"""At this `impratio` a Go1 grips in a pyramidal cone as it does at 100 in an elliptic one."""
 _WAIST = 0.3
 """The share of the robot's mass that a joint must carry to be one."""
 _OBJECT = mujoco.mjtObj
@@ -36,12 +38,13 @@ def build(stance: Stance, learnt: Servos, held: Servos, fast: bool, dt: float) -
     if fast:
         _collide_soles_alone(stance)
         _weld(stance, welded)
-        spec.option.timestep = dt / np.ceil(dt / FAST[len(anatomy.legs)] - 1e-6)
+        spec.option.timestep = dt / np.ceil(dt / _FAST_STEP - 1e-6)
         # A loose tolerance is as quick as a few iterations, and never leaves a wild force.
         spec.option.iterations, spec.option.ls_iterations, spec.option.tolerance = 20, 20, 1e-3
         spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
         spec.option.solver, spec.option.cone = mujoco.mjtSolver.mjSOL_NEWTON, 0
-        spec.option.impratio, spec.option.noslip_iterations = 1, 0
+        spec.option.impratio = min(spec.option.impratio, _MOST_GRIP)
+        spec.option.noslip_iterations = 0
     for key in list(spec.keys):
         spec.delete(key)
     pose = [stance.data.joint(joint.name).qpos for joint in spec.joints]

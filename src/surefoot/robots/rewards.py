@@ -134,7 +134,7 @@ def fidget(robot: Reading) -> Array:
 
 WEIGHTS: dict[Term, tuple[float, float]] = {
     # term: (for two legs, for four)
-    alive: (3.0, 10.0),
+    alive: (5.0, 10.0),
     tracking: (1.5, 1.5),
     velocity_error: (-2.0, -6.0),
     turning: (1.0, 0.8),

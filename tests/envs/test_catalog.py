@@ -53,6 +53,17 @@ def test_a_task_is_not_listed_while_it_lacks_a_package_or_models(monkeypatch, tm
 
 
 @pytest.mark.slow
+def test_each_playground_task_is_given_only_settings_that_it_has(monkeypatch):
+    from mujoco_playground import registry
+
+    monkeypatch.setattr(registry, "load", lambda name, config, overrides: {**config, **overrides})
+    for name in registry.ALL_ENVS:  # AeroCubeRotateZAxis has no impl
+        given = jax_names.build(f"playground/{name}", {})
+        assert given.keys() == set(registry.get_default_config(name))
+        assert given.get("impl", "jax") == "jax"
+
+
+@pytest.mark.slow
 def test_fetch_runs_from_a_factory_that_imports_it():
     with sf.make(lambda: gym.make("gymnasium_robotics:FetchReach-v4"), workers=1) as env:
         assert env.rollout(1).reward.isfinite().all()

@@ -73,10 +73,12 @@ def _brax(name: str, env_kwargs: Mapping[str, Any]) -> Any:
 def _playground(name: str, env_kwargs: Mapping[str, Any]) -> Any:
     registry = import_simulator("mujoco_playground", "playground").registry
     upstream.mend_playground()
-    overrides = {"impl": "jax", **env_kwargs}  # Warp, the default, has no gradients and needs a GPU
+    config = registry.get_default_config(name)
+    if "impl" in config:
+        config.impl = "jax"  # Warp, the default, has no gradients and needs a GPU
     try:
         with contextlib.redirect_stderr(io.StringIO()):
-            return registry.load(name, config_overrides=overrides)
+            return registry.load(name, config, dict(env_kwargs))
     except (subprocess.CalledProcessError, OSError) as error:
         raise DependencyError(
             f"playground/{name} needs the MuJoCo Menagerie's models, and they could not be fetched "

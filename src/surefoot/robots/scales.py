@@ -83,7 +83,7 @@ class Scales:
     def commands(self, given: Sequence[Sequence[float]] | None) -> np.ndarray:
         """`[2, 3]`: the lowest and the highest command, as given or else as suits the robot."""
         if given is None:
-            return self.build.commands * self._speeds + 0.0  # with no negative zero
+            return self._speeds * self.build.commands + 0.0  # with no negative zero
         rows = given if isinstance(given, (Sequence, np.ndarray)) else [given]
         rows = [read_setting("command_range", row, tuple[float, ...]) for row in rows]
         if list(map(len, rows)) != [3, 3] or np.greater(*rows).any():

@@ -72,7 +72,7 @@ def score(robot: str, run: Path, episodes: int) -> tuple[float, ...]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("robots", nargs="*", default=SHIPPED, help=str([*SHIPPED, *UNTUNED]))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[40, 41, 42])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[50, 51, 52])
     parser.add_argument("--episodes", type=int, default=200, help="0 trains and does not score")
     parser.add_argument("--out", type=Path, default="runs/walking", help="runs there are reused")
     args = parser.parse_args()

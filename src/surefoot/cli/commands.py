@@ -146,8 +146,7 @@ def list_tasks(pattern: str) -> None:
         if pattern.lower() in name.lower() and lacks:
             hidden[lacks].append(name)
         elif pattern.lower() in name.lower():
-            like = experiment.SHARED_RECIPES.get(name, name)
-            tuned = [algorithm for algorithm, known in tables.recipes().items() if like in known]
+            tuned = [algorithm for algorithm, known in tables.recipes().items() if name in known]
             print(f"{name:<43} {', '.join(engines):<27}{', '.join(tuned)}".rstrip())
     for lacks, names in hidden.items():
         more = f" and {len(names) - 1} more" if names[1:] else ""

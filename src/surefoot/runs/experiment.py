@@ -48,7 +48,6 @@ OPTIONS = (*WATCHING, "init")
 """More keys of a run, unless its algorithm has a setting of that name."""
 _KINDS = {"num_envs": int, "action_repeat": int, "eval_every": int | None, "eval_episodes": int}
 """Read early, so that `1k` and `1000` are one experiment."""
-SHARED_RECIPES = {"surefoot/BarkourVB": "surefoot/Go1"}
 _BY_LEGS = {2: "surefoot/G1", 4: "surefoot/Go1"}
 
 
@@ -211,7 +210,7 @@ def algorithm_name(cls: type[AnyAgent]) -> str:
 def _robot_like(task: str, run: Mapping[str, Any]) -> str:
     """For any `Joystick`, the shipped one that has as many legs. Other tasks keep their name."""
     if not imports.is_reference(task):
-        return SHARED_RECIPES.get(task, task)
+        return task
     source = imports.import_object(task, run.get("started_in"))
     if isinstance(source, type) and issubclass(source, Joystick):
         try:

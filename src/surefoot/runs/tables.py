@@ -76,4 +76,12 @@ def writable(table: Mapping[str, Any] | None) -> bool:
 def recipes() -> dict[str, dict[str, Any]]:
     """Tuned settings by algorithm and task. An algorithm's `default` applies to every task."""
     files = sorted((Path(__file__).parent / "recipes").glob("*.toml"))
-    return {file.stem: tomllib.loads(file.read_text(encoding="utf-8")) for file in files}
+    return {file.stem: _inherited(tomllib.loads(file.read_text("utf-8"))) for file in files}
+
+
+def _inherited(tasks: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """A recipe that is `like` an earlier one has that one's settings beneath its own."""
+    for name, recipe in tasks.items():
+        if like := recipe.pop("like", None):
+            tasks[name] = tasks[like] | recipe
+    return tasks

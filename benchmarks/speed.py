@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import jax_workloads, ranks, stepping, training
+from benchmarks import jax_workloads, memory, ranks, stepping, training
 from benchmarks.harness import Contestant, race
 
 OURS = "Surefoot"
@@ -37,6 +37,17 @@ def workloads(device: str) -> dict[str, Workload]:
         title = f"{name.upper()}: PPO on {training.PPO_WORKLOADS[name][0]}"
         return Workload(title, partial(training.surefoot_ppo, name, steps, device), peers)
 
+    def recurrent(task: str, steps: int, peer_steps: int) -> Workload:
+        peers: dict[str, tuple[Contestant, float | None]] = {
+            f"sb3-contrib, {threads} thread(s)": (
+                partial(memory.sb3_contrib, task, peer_steps, device, threads),
+                5,
+            )
+            for threads in (1, 2)
+        }
+        ours = partial(memory.surefoot, task, steps, device)
+        return Workload(f"Recurrent PPO on {task}", ours, peers, rounds=5)
+
     return {
         "cheetah": native("HalfCheetah-v5", 1000, 1.2),
         "hopper": native("Hopper-v5", 600, 0.9),
@@ -48,6 +59,8 @@ def workloads(device: str) -> dict[str, Workload]:
         ),
         "p1": ppo("p1", 8192, 4, 2.5),
         "p2": ppo("p2", 5120, 3.5, 2),
+        "recurrent": recurrent("CartPole-v1", 2560, 768),
+        "recurrent-pendulum": recurrent("Pendulum-v1", 4096, 4096),
         "parallel": Workload(
             "Step 16 HalfCheetah-v5, parallel with 2 workers",
             partial(stepping.surefoot, "HalfCheetah-v5", 500, device, engine="parallel", workers=2),

@@ -17,7 +17,7 @@ def surefoot_ppo(workload: str, steps: int, device: str) -> Work:
     task, num_envs, settings = PPO_WORKLOADS[workload]
     plain = {"normalize_observations": False, "normalize_rewards": False}
     config = sf.PPOConfig(**settings, **plain, net_arch=(64, 64), activation="tanh", compile=True)
-    return _surefoot_work(
+    return surefoot_work(
         sf.PPO(sf.make(task, num_envs, seed=0), config, device=device, seed=0), steps
     )
 
@@ -37,7 +37,7 @@ def surefoot_sac(steps: int, device: str) -> Work:
     import surefoot as sf
 
     config = sf.SACConfig(normalize_observations=False, compile=True)
-    return _surefoot_work(
+    return surefoot_work(
         sf.SAC(sf.make("HalfCheetah-v5", seed=0), config, device=device, seed=0), steps
     )
 
@@ -119,7 +119,7 @@ def _filled(name: str, device: str, **settings: Any) -> Any:
     )
 
 
-def _surefoot_work(agent: Any, steps: int) -> Work:
+def surefoot_work(agent: Any, steps: int) -> Work:
     def work() -> float:
         before = agent.steps
         return agent.learn(steps).steps - before

@@ -46,7 +46,11 @@ def barkour_seconds() -> float:
 
 def train(robot: str, seed: int, out: Path) -> float:
     task = f"surefoot/{robot}" if robot in SHIPPED else f"benchmarks.walking:{robot}"
-    command = ["train", "ppo", task, "--randomize", f"--seed={seed}", f"--out={out}", "--quiet"]
+    return timed(["ppo", task], seed, out)
+
+
+def timed(words: list[str], seed: int, out: Path) -> float:
+    command = ["train", *words, "--randomize", f"--seed={seed}", f"--out={out}", "--quiet"]
     with tempfile.TemporaryDirectory() as cache:
         empty = os.environ | dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME"), cache)
         start = time.perf_counter()

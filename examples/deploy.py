@@ -23,6 +23,9 @@ class Controller:
         self.pose, self.frame = np.array(self.about["default_pose"]), self.about["trunk_frame"]
         self.eased, self.calm = np.zeros(3), self.about["gait"]["settling"]
         self.action, self.steps, self.phase = np.zeros(len(self.pose)), 0, 0
+        # A recurrent policy also takes its memory, which starts at zero, and gives the next.
+        inputs = [x for x in self.policy.get_inputs() if x.name == "memory"]
+        self.memory = {x.name: np.zeros((1, x.shape[1]), np.float32) for x in inputs}
 
     def targets(
         self,
@@ -51,7 +54,8 @@ class Controller:
                 "last_action": self.action,
             }
             state = np.concatenate([parts[part["name"]] for part in about["observation"]])
-            self.action = self.policy.run(["action"], {"state": np.float32([state])})[0][0]
+            action, *memory = self.policy.run(None, {"state": np.float32([state]), **self.memory})
+            self.action, self.memory = action[0], dict(zip(self.memory, memory, strict=True))
         stepping = np.append(1, self.eased) @ gait["targets"][self.phase]
         self.steps, self.phase = self.steps + 1, (self.phase + moving) % len(gait["clock"])
         open_loop = self.pose + gait["standing"] + moving * stepping

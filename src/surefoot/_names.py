@@ -5,7 +5,11 @@ from surefoot.agents.agent import Agent
 from surefoot.agents.config import AgentConfig
 from surefoot.agents.estimators import gae
 from surefoot.agents.evaluation import Evaluation, evaluate
+from surefoot.agents.fit import misfits
+from surefoot.agents.loading import load
 from surefoot.agents.replay import ReplayBuffer, Transitions
+from surefoot.agents.session import Session
+from surefoot.algorithms.distill import Distill, DistillConfig
 from surefoot.algorithms.ppo import PPO, PPOConfig
 from surefoot.algorithms.sac import SAC, SACConfig
 from surefoot.algorithms.shac import SHAC, SHACConfig
@@ -33,7 +37,6 @@ from surefoot.deploy.viewer.play import play
 from surefoot.engines.simulator import Simulator
 from surefoot.envs.env import Env
 from surefoot.envs.make import make
-from surefoot.runs.loading import load
 from surefoot.runs.loggers.logger import Logger
 from surefoot.runs.loggers.tensorboard import TensorBoardLogger
 from surefoot.runs.loggers.wandb import WandbLogger
@@ -59,6 +62,8 @@ __all__ = [
     "Control",
     "DependencyError",
     "DeviceError",
+    "Distill",
+    "DistillConfig",
     "Env",
     "Evaluation",
     "Logger",
@@ -72,6 +77,7 @@ __all__ = [
     "SACConfig",
     "SHACConfig",
     "Scale",
+    "Session",
     "Sim",
     "Simulator",
     "SimulatorError",
@@ -97,6 +103,7 @@ __all__ = [
     "gae",
     "load",
     "make",
+    "misfits",
     "nn",
     "play",
     "plot",

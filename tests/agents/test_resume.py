@@ -16,7 +16,7 @@ import surefoot as sf
 CASES = [
     (name, engine) for name in ON_ANY_ENGINE for engine in ("serial", "parallel", "native", "jax")
 ]
-CASES.append(("SHAC", "jax"))
+CASES += [("SHAC", "jax"), ("Distill", "native"), ("Distill", "jax")]
 
 
 def make(name, engine):

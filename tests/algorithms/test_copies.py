@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import assert_same, weights
 from jax_doubles import Pendulum
-from small_agents import SMALL, small
+from small_agents import SMALL, needs, small
 
 import surefoot as sf
 from surefoot.agents import registry
@@ -36,7 +36,8 @@ def copy_of(tmp_path, monkeypatch):
 
 
 def tiny(cls, env, **settings):
-    return cls(env, cls.Config(net_arch=(16,), **SMALL[cls.__name__], **settings), seed=0)
+    config = cls.Config(net_arch=(16,), **SMALL[cls.__name__], **settings)
+    return cls(env, config, seed=0, **needs(cls.__name__, env))
 
 
 def pendulums():

@@ -39,7 +39,7 @@ def test_a_truncation_bootstraps_from_the_final_observation():
     agent = sf.PPO(env, config, seed=0)
     agent.critic = lambda obs: obs[:, 2]  # V(s) = s
     with agent.inference():
-        target = agent._training_batch(agent._collect()).target.view(5, 2)
+        target = agent._training_batch(agent._collect())[0].target.view(5, 2)
     assert target[3].tolist() == pytest.approx([4 * 0.9, 0])
 
 

@@ -1,5 +1,6 @@
 """examples/deploy.py runs an exported Joystick policy as Surefoot does, without Surefoot."""
 
+import dataclasses
 import json
 import runpy
 import subprocess
@@ -18,9 +19,10 @@ EXAMPLE = Path(__file__).parents[2] / "examples/deploy.py"
 COMMAND = np.array([0.6, -0.1, 0.3])
 
 
-def exported(task, path, **options):
+def exported(task, path, recurrent=None, **options):
     """An agent whose actions are large and depend on all that it senses."""
     config = sf.PPOConfig(symmetry=True, actor_keys=["state"], n_steps=8, n_epochs=1)
+    config = dataclasses.replace(config, recurrent=recurrent)
     agent = sf.PPO(sf.make(task, 4, seed=0, **options), config, seed=0).learn(64)
     with torch.no_grad():
         agent.policy.actor.head.weight.mul_(8)
@@ -30,7 +32,8 @@ def exported(task, path, **options):
 
 
 @pytest.mark.slow
-def test_the_example_gives_the_same_actions_and_the_same_motion():
+@pytest.mark.parametrize("recurrent", [None, "gru"])
+def test_the_example_gives_the_same_actions_and_the_same_motion(recurrent):
     class Settled(sf.robots.Go1):
         def reset(self, sim):
             start = super().reset(sim)
@@ -38,14 +41,14 @@ def test_the_example_gives_the_same_actions_and_the_same_motion():
             start.memory["phase"] *= 0
             return start
 
-    agent, example = exported(sf.robots.Go1(), "go1.onnx"), runpy.run_path(str(EXAMPLE))
+    agent, example = exported(sf.robots.Go1(), "go1.onnx", recurrent), runpy.run_path(str(EXAMPLE))
     controller = example["Controller"]("go1.onnx")
     scene = str(sf.robots.menagerie("unitree_go1"))
     robot = example["Robot"](scene, controller.about)
     env = sf.make(Settled(physics="full", noise=0, command=COMMAND))
-    obs = env.reset()
+    obs, session = env.reset(), agent.session()
     for _ in range(40):
-        action = agent.predict(obs)
+        action = session(obs)
         robot.drive(controller.targets(COMMAND, *robot.sense()))
         np.testing.assert_allclose(controller.action, action[0], atol=1e-3)
         obs = env.step(action).obs

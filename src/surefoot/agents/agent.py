@@ -1,6 +1,7 @@
 """`Agent`: what every algorithm shares. An algorithm adds `build` and `iterate`."""
 
 import contextlib
+import functools
 import numbers
 import os
 import time
@@ -19,6 +20,7 @@ from surefoot.agents import attributes, distributed, registry, threads, unread
 from surefoot.agents.averages import Metrics, Number
 from surefoot.agents.config import AgentConfig
 from surefoot.agents.prediction import predict
+from surefoot.agents.session import Session
 from surefoot.agents.state import TrainingState
 from surefoot.agents.warm_start import warm_start
 from surefoot.bridge import host
@@ -26,9 +28,10 @@ from surefoot.checkpoints import file
 from surefoot.core import memory, ranks, seeding, settings, spaces
 from surefoot.core.errors import ConfigError, TooLargeError, warn
 from surefoot.core.files import PathLike
-from surefoot.core.records import Act, Rollout
+from surefoot.core.records import Rollout
 from surefoot.core.tree import Tree
 from surefoot.envs.env import Env, PolicyFn
+from surefoot.envs.restarts import OnDevice, reset_of
 from surefoot.nn import Adam, Policy, across_ranks
 from surefoot.nn.inspection import inspect
 from surefoot.nn.streams import TURN, Stream
@@ -38,7 +41,7 @@ ConfigT = TypeVar("ConfigT", bound=AgentConfig, default=AgentConfig, covariant=T
 PolicyT = TypeVar("PolicyT", bound=nn.Module, default=Policy, covariant=True)
 
 _STATE = "_Agent__state"
-_LATER_METHODS = ("log", "warm_start")
+_LATER_METHODS = ("log", "session", "warm_start")
 """Added since the first release, so a user's mixin that has one wins, wherever it stands."""
 
 
@@ -147,10 +150,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         """A rollout on the agent's device, with its steps and episodes counted."""
         env, acting = self.env, policy
         if policy is not None and env.device != self.device:
-
-            def acting(obs: Tree) -> Tree | Act:
-                return policy(host.move(obs, self.device))
-
+            acting = OnDevice(policy, reset_of(policy), self.device)
         self.__stagger(steps)
         mode = contextlib.nullcontext() if grad else self.inference()
         with mode, threads.suited_to(self.__state.inventory.weight * env.num_envs // 2):
@@ -236,11 +236,23 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         return self
 
     def predict(self, obs: Tree, deterministic: bool = True) -> Any:
-        """Actions in the env's units, answered in kind: tensors or NumPy, batched or not."""
+        """Actions in the env's units, answered in kind: tensors or NumPy, batched or not.
+
+        An agent that has a memory acts through `session` instead.
+        """
         space, keys = self.observation_space, self.config.actor_keys
+        act = self.policy if deterministic else functools.partial(self.policy, deterministic=False)
         # Random actions use the default generator, which another thread's agent may have.
         with contextlib.nullcontext() if deterministic else TURN, self.inference():
-            return predict(self.policy, space, keys, obs, deterministic)
+            return predict(self.policy, space, keys, obs, act)
+
+    def session(self, num_envs: int = 1, deterministic: bool = True) -> Session:
+        """A policy for `num_envs` slots that keeps what the agent remembers of each.
+
+        Call it as you would `predict`, and its `reset(mask)` as episodes begin. `env.rollout`
+        and `evaluate` do that themselves.
+        """
+        return Session(self, num_envs, deterministic)
 
     def save(self, path: PathLike, training_state: bool = True) -> None:
         """Write one safetensors file, atomically. Without `training_state`, the policy alone.

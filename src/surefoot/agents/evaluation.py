@@ -1,6 +1,5 @@
 """`evaluate`: how well a policy does."""
 
-import functools
 import itertools
 import math
 from dataclasses import dataclass, field
@@ -13,12 +12,13 @@ from surefoot.agents.agent import Agent, AnyAgent
 from surefoot.agents.averages import Averages
 from surefoot.agents.prediction import device_of
 from surefoot.agents.readings import REWARD, Episode, Reader
-from surefoot.bridge import host
+from surefoot.agents.session import Session
 from surefoot.core import seeding
 from surefoot.core.errors import ConfigError, warn
 from surefoot.core.records import Act
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
+from surefoot.envs import restarts
 from surefoot.envs.env import Env, PolicyFn
 from surefoot.nn import Policy
 from surefoot.nn.streams import Stream
@@ -67,7 +67,8 @@ def evaluate(
     owed = (episodes + np.arange(env.num_envs)[::-1]) // env.num_envs
     played: list[list[Episode]] = [[] for _ in owed]
     reader, averages = Reader(), Averages()
-    obs = env.reset(seed)
+    obs, forget = env.reset(seed), restarts.reset_of(policy)
+    restarts.tell(forget, torch.ones(env.num_envs, dtype=torch.bool, device=env.device))
     with Stream(seeding.derive(seeding.resolve(seed), "evaluation"), device):
         for count in itertools.count(1):
             if not owed.any():
@@ -78,6 +79,7 @@ def evaluate(
                     "limit, evaluation may never end: make it with max_episode_steps."
                 )
             step = env.step(policy(obs))
+            restarts.tell(forget, step.done)
             obs, (sums, ended, _) = step.obs, reader.read(step, owed > 0)
             averages.merge(sums)
             for episode in ended:
@@ -98,20 +100,20 @@ def evaluate(
 def as_policy(
     agent_or_policy: AnyAgent | PolicyFn, env: Env, deterministic: bool
 ) -> tuple[PolicyFn, torch.device]:
-    """A function from the env's observations to actions, and the device that it computes on."""
+    """A function from the env's observations to actions, which keeps any `reset`, and the device
+    that it computes on."""
     if isinstance(agent_or_policy, Agent):
-        predict = functools.partial(agent_or_policy.predict, deterministic=deterministic)
-        return predict, device_of(agent_or_policy.policy)
+        session = Session(agent_or_policy, env.num_envs, deterministic)
+        return session, device_of(agent_or_policy.policy)
     if not callable(agent_or_policy):
         raise ConfigError(f"Pass an agent or a function of observations, not {agent_or_policy!r}.")
     fn, device = agent_or_policy, env.device
     if isinstance(fn, nn.Module) and any(True for _ in fn.parameters()):
         device = device_of(fn)
-    if isinstance(fn, Policy):
-        fn = functools.partial(fn, deterministic=deterministic)
+    options = {"deterministic": deterministic} if isinstance(fn, Policy) else {}
 
-    def policy(obs: Tree) -> Tree:
-        action = fn(host.move(obs, device))
+    def act(obs: Tree) -> Tree:
+        action = fn(obs, **options)
         return action.action if isinstance(action, Act) else action
 
-    return policy, device
+    return restarts.OnDevice(act, restarts.reset_of(fn), device), device

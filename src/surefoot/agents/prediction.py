@@ -1,7 +1,7 @@
 """Runs a policy on observations as users hold them, and answers in kind."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -19,9 +19,14 @@ from surefoot.nn.images import is_image
 
 
 def predict(
-    policy: nn.Module, space: Space, keys: Sequence[str] | None, obs: Tree, deterministic: bool
+    policy: nn.Module,
+    space: Space,
+    keys: Sequence[str] | None,
+    obs: Tree,
+    act: Callable[[Tree], Tree],
 ) -> Tree:
-    """Entries outside `keys`, which the actor does not see, may be missing."""
+    """`act` runs `policy` on a batch. Entries outside `keys`, which the actor does not see, may be
+    missing from `obs`."""
     space = subspace(space, keys)
     leaf_spaces, device = spaces.as_tree(space), device_of(policy)
     try:
@@ -50,7 +55,7 @@ def predict(
         leaf_spaces,
         tree.unflatten(leaf_spaces, tensors),
     )
-    action = policy(rows) if deterministic else policy(rows, deterministic=False)
+    action = act(rows)
     if device == host.CPU:  # elsewhere, looking at values would make the device wait
         shows_nan = all(x.is_floating_point() for x in tree.leaves(action))
         for tensor, leaf in zip(tensors, tree.leaves(leaf_spaces), strict=True):

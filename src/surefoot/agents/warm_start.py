@@ -14,14 +14,14 @@ from surefoot.core import ranks, spaces, tree
 from surefoot.core.errors import CheckpointError, ConfigError, notify, warn
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.tree import Tree
-from surefoot.nn import Actor, Adam, Normalizer, Policy, RewardNormalizer
+from surefoot.nn import Actor, Adam, Normalizer, Policy, Recurrence, RewardNormalizer
 
 if TYPE_CHECKING:
     from surefoot.agents.agent import AnyAgent
 
 Tensors = dict[str, Tensor]
 
-_MEANING = ("activation", "actor_keys", "normalize_observations", "use_sde")
+_MEANING = ("activation", "actor_keys", "normalize_observations", "recurrent", "use_sde")
 """Settings that change what a policy's weights do, though they may keep their shapes."""
 _LARGEST_LEAF = 2**26
 _REWARD_MEMORY = 10_000
@@ -69,7 +69,7 @@ def _learnt(parts: Mapping[str, object]) -> Tensors:
         if isinstance(part, nn.Parameter) and part.requires_grad:  # a fixed one is a setting
             found.setdefault(part, path)
         for prefix, module in part.named_modules() if isinstance(part, nn.Module) else ():
-            if isinstance(module, (Adam, ReplayBuffer, RewardNormalizer)):
+            if isinstance(module, (Adam, Recurrence, ReplayBuffer, RewardNormalizer)):
                 continue  # the last holds each slot's return, and its moments are a module too
             tensors = dict(module.named_parameters(prefix, recurse=False))
             if not isinstance(module, Actor):  # whose buffer is each slot's noise

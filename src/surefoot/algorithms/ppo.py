@@ -1,7 +1,7 @@
 """Proximal policy optimisation (Schulman et al., arXiv 1707.06347)."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -26,6 +26,9 @@ from surefoot.nn import (
     Encoder,
     Invariant,
     Policy,
+    Recurrence,
+    Recurrent,
+    RecurrentPolicy,
     RewardNormalizer,
     Symmetry,
     init_orthogonal,
@@ -63,6 +66,11 @@ class PPOConfig(AgentConfig):
     use_sde: bool = setting(False, "Explore with state-dependent noise (gSDE).")
     sde_sample_freq: int = setting(-1, "Steps between noise draws; -1 is n_steps.", at_least=-1)
     use_expln: bool = setting(False, "Let gSDE's spread grow only logarithmically above 1.")
+    recurrent: Literal["gru", "lstm"] | None = setting(None, "Give actor and critic a memory.")
+    recurrent_size: int = setting(64, "The units of each memory.", above=0)
+    sequence_length: int | None = setting(
+        None, "Steps that a gradient goes back. By default up to 32, dividing n_steps.", above=0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,6 +90,14 @@ class Batch(NamedTuple):
     advantage: Tensor
     target: Tensor
     valid: Tensor
+
+
+class Past(NamedTuple):
+    """What a memory needs in order to go through those steps again, each entry `[B, ...]`."""
+
+    states: Tree
+    """As they were before each step."""
+    done: Tensor
 
 
 def ppo_loss(
@@ -126,18 +142,28 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
     """On-policy learning for actions of any space: continuous, discrete, or both."""
 
     def build(self, networks: Mapping[str, nn.Module]) -> None:
-        config, space, channels = self.config, self.observation_space, self.config.image_channels
+        config, space = self.config, self.observation_space
         rows = config.n_steps * self.num_envs
         if rows < 2:
             raise ConfigError("PPO needs at least 2 steps an iteration. Raise n_steps or num_envs.")
+        remembered = config.recurrent_size if config.recurrent else 0
         self.require_memory(
-            rows * (6 * space_nbytes(space) + 256) + config.n_steps * 8192,
+            rows * (6 * space_nbytes(space) + 256 + 64 * remembered) + config.n_steps * 8192,
             f"An iteration of {config.n_steps:,} steps of {self.num_envs:,} envs",
             "Lower n_steps or num_envs.",
         )
         symmetry = Symmetry(space, self.action_space) if config.symmetry else None
+        built_in = nn.ModuleList()
+
+        def encoder(name: str, keys: Sequence[str] | None) -> Encoder | Recurrent:
+            plain = Encoder(space, keys, networks.get(name), image_channels=config.image_channels)
+            built_in.extend([plain] if plain.module is None else [])
+            if config.recurrent is None:
+                return plain
+            return Recurrent(plain, config.recurrent, config.recurrent_size, symmetry=symmetry)
+
         actor = Actor(
-            Encoder(space, config.actor_keys, networks.get("actor"), image_channels=channels),
+            encoder("actor", config.actor_keys),
             self.action_space,
             config.net_arch,
             activation=config.activation,
@@ -146,25 +172,24 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
             sde_expln=config.use_expln,
             symmetry=symmetry,
         )
-        self.policy = Policy(
+        self.policy = (RecurrentPolicy if config.recurrent else Policy)(
             space,
             self.action_space,
             actor,
             normalize_observations=config.normalize_observations,
             symmetry=symmetry,
         )
-        encoder = Encoder(
-            space, config.critic_keys, networks.get("critic"), image_channels=channels
-        )
+        encoders = {"actor": actor.encoder, "critic": encoder("critic", config.critic_keys)}
         hidden = config.net_arch if config.critic_net_arch is None else config.critic_net_arch
-        body = mlp(encoder.features, hidden, 1, activation=config.activation)
-        critic = nn.Sequential(encoder, body, nn.Flatten(0))
+        body = mlp(encoders["critic"].features, hidden, 1, activation=config.activation)
+        critic = nn.Sequential(encoders["critic"], body, nn.Flatten(0))
         self.critic = Invariant(critic, symmetry, config.critic_keys) if symmetry else critic
         if config.ortho_init:
-            ours = [part for part in (actor.encoder, encoder) if part.module is None]
-            init_orthogonal(nn.ModuleList([*ours, actor.body, body]), math.sqrt(2))
+            init_orthogonal(nn.ModuleList([*built_in, actor.body, body]), math.sqrt(2))
             init_orthogonal(actor.head, 0.01)
             init_orthogonal(body[-1], 1.0)
+        length = config.sequence_length if config.recurrent else None
+        self._recurrence = Recurrence(encoders, self.num_envs, config.n_steps, length)
         self.reward_normalizer = RewardNormalizer(self.num_envs, config.gamma)
         self.optimizer = Adam(
             [*actor.parameters(), *self.critic.parameters()],
@@ -187,15 +212,15 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
             self.reward_normalizer.update(rollout)
             return {}
         with self.inference():
-            data = self._training_batch(rollout)
+            data, past = self._training_batch(rollout)
 
         self._within_kl.fill_(True)
         results = []
         for _ in range(config.n_epochs):
-            order = torch.randperm(len(data.valid), device=self.device)
+            parts = self._recurrence.minibatches(rollout.done, config.batch_size)
             # A last minibatch of one step has no spread of advantages, so it is left out.
-            parts = [rows for rows in order.split(config.batch_size) if len(rows) > 1]
-            results += [self._update(data, rows, clip_range) for rows in parts]
+            parts = [rows for rows in parts if rows.numel() > 1]
+            results += [self._update(data, past, rows, clip_range) for rows in parts]
         metrics = {name: torch.stack([result[name] for result in results]) for name in results[0]}
         metrics["learning_rate"] = self.optimizer.lr.clone()
         if clip_range is not None:
@@ -226,13 +251,14 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
             self._noise_clock += 1
             return self._act(obs)
 
-        return self.collect(self.config.n_steps, policy)
+        return self.collect(self.config.n_steps, self._recurrence.forgetting(policy))
 
     def _explore(self, obs: Tree) -> Act:
-        action = self.policy.actor.explore(self.policy.normalizer(obs))
-        return Act(self.policy.to_env(action), {"action": action})
+        seen, states = self._recurrence.advance(self.policy.normalizer(obs))
+        action = self.policy.actor.explore(seen["actor"])
+        return Act(self.policy.to_env(action), {"action": action, "states": states})
 
-    def _training_batch(self, rollout: Rollout) -> Batch:
+    def _training_batch(self, rollout: Rollout) -> tuple[Batch, Past]:
         """Add log-probabilities, values and advantages, in large batches and not step by step."""
         config, shape = self.config, rollout.reward.shape
         valid, reward = ~rollout.info["diverged"], rollout.reward
@@ -247,13 +273,12 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
 
         obs, final_obs = rows(rollout.obs), rows(rollout.final_obs)
         action = rollout.extras["action"].flatten(0, 1)
+        past = tree.map(lambda x: x.flatten(0, 1), Past(rollout.extras["states"], rollout.done))
         size = max(config.batch_size, 2**22 // space_nbytes(self.observation_space))
         parts = []
         for start in range(0, len(action), size):
-            now, then, taken = tree.map(
-                lambda x, i=start: x[i : i + size], (obs, final_obs, action)
-            )
-            parts.append(self._estimate(now, then, taken))
+            whole = (obs, final_obs, action, past.states)
+            parts.append(self._estimate(*tree.map(lambda x, i=start: x[i : i + size], whole)))
         log_prob, value, final_value = (torch.cat(column) for column in zip(*parts, strict=True))
         advantage, target = gae(
             reward * config.reward_scale,
@@ -265,20 +290,30 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
             gae_lambda=config.gae_lambda,
             valid=valid,
         )
-        return Batch(obs, action, log_prob, value, advantage.ravel(), target.ravel(), valid.ravel())
+        advantage, target, valid = advantage.ravel(), target.ravel(), valid.ravel()
+        return Batch(obs, action, log_prob, value, advantage, target, valid), past
 
     def _log_prob_and_values(
-        self, obs: Tree, final_obs: Tree, action: Tensor
+        self, obs: Tree, final_obs: Tree, action: Tensor, states: Tree
     ) -> tuple[Tensor, ...]:
-        return self.policy.actor(obs).log_prob(action), self.critic(obs), self.critic(final_obs)
+        """A final observation is valued with the memory of its own episode, before any reset."""
+        now, states = self._recurrence.recall(obs, states)
+        then, _ = self._recurrence.recall(final_obs, states)
+        log_prob = self.policy.actor(now["actor"]).log_prob(action)
+        return log_prob, self.critic(now["critic"]), self.critic(then["critic"])
 
-    def _minimize(self, data: Batch, rows: Tensor, clip_range: Tensor | None) -> dict[str, Tensor]:
-        batch = tree.map(lambda x: x[rows], data)
-        choice = self.policy.actor(batch.obs)
+    def _minimize(
+        self, data: Batch, past: Past, rows: Tensor, clip_range: Tensor | None
+    ) -> dict[str, Tensor]:
+        """`rows` is `[length, B]`, with a sequence in each column. With no memory, length is 1."""
+        batch = tree.map(lambda x: x[rows.ravel()], data)
+        states = tree.map(lambda x: x[rows[0]], past.states)
+        seen, _ = self._recurrence.recall(batch.obs, states, past.done[rows])
+        choice = self.policy.actor(seen["actor"])
         loss, terms = ppo_loss(
             choice.log_prob(batch.action),
             choice.entropy(),
-            self.critic(batch.obs),
+            self.critic(seen["critic"]),
             batch,
             self.config,
             clip_range,

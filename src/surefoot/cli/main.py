@@ -67,7 +67,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     train.ends_at[seeds] = lambda word: word[:1].isalpha() or ":" in word
     _add_tuning_flags(tune)
     for sub in (train, tune):
-        sub.add_argument("algorithm", nargs="?", help="ppo, sac, sunrise, shac, or module:Class")
+        sub.add_argument("algorithm", nargs="?", help="one from `surefoot list`, or module:Class")
         sub.add_argument("task", nargs="?", help="a name from `surefoot list`, or module:name")
         sub.add_argument("--jobs", metavar="N", help="how many runs at a time share the cores (1)")
         sub.add_argument("--config", metavar="FILE", help="a TOML file of settings")

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.agents.agent import Agent, state_of
+from surefoot.agents.loading import LATEST, load
 from surefoot.checkpoints import file as checkpoint
 from surefoot.cli.flags import read_env_kwargs
 from surefoot.core.errors import CheckpointError, ConfigError, warn
@@ -12,7 +13,6 @@ from surefoot.envs import description
 from surefoot.envs.env import Env
 from surefoot.runs import experiment, folder
 from surefoot.runs.imports import import_module
-from surefoot.runs.loading import LATEST, load
 
 
 def settings_in(run: Path) -> dict[str, Any]:

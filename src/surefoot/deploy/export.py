@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 import torch
+from gymnasium import Space
 from torch import Tensor, nn
 
 from surefoot.agents.agent import AnyAgent, state_of
@@ -14,6 +15,7 @@ from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError, hushed, require
 from surefoot.core.files import as_path, replacing
 from surefoot.core.tree import Tree
+from surefoot.nn import RecurrentPolicy
 from surefoot.nn.actions import in_own_types
 from surefoot.nn.encoder import subspace
 
@@ -26,6 +28,10 @@ def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
     or tuple action has one output for each entry, named `action.PATH`. A path that ends in `.pt2`
     gets a `torch.export` program that takes the observation, or those entries.
 
+    A policy with a memory also takes its state, which is zeros as an episode begins, and gives the
+    next. In ONNX these are `memory` and `next_memory`, and a program is called as
+    `action, state = program(obs, state)`.
+
     A task's `deployment` goes with it, as JSON under the name `surefoot`: in ONNX's metadata, or as
     an extra file of the program.
     """
@@ -33,26 +39,27 @@ def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
     if path.suffix not in (".onnx", ".pt2"):
         raise ConfigError(f"{path} names no format. End it in .onnx, or in .pt2 for torch.export.")
     policy = copy.deepcopy(agent.policy).to(host.CPU).eval().requires_grad_(False)
-    policy.register_forward_hook(lambda module, _, action: in_own_types(module, action))
+    policy.register_forward_hook(_in_own_types)
     space = subspace(agent.observation_space, agent.config.actor_keys)
     obs = host.move(spaces.zeros(space, 2), host.CPU)
+    states = [policy.initial_state(2)] if isinstance(policy, RecurrentPolicy) else []
     batch = torch.export.Dim("batch")
     deployment = state_of(agent).training_env.describe().get("deployment")
     notes = {"surefoot": json.dumps(deployment)} if deployment else {}
     with replacing(path) as temporary, hushed("torch.onnx"):
         if path.suffix == ".pt2":
-            shapes = tree.map(lambda _: {0: batch}, obs)
+            shapes = tree.map(lambda _: {0: batch}, (obs, *states))
             with open(temporary, "wb") as file:
-                exported = torch.export.export(policy, (obs,), dynamic_shapes=(shapes,))
+                exported = torch.export.export(policy, (obs, *states), dynamic_shapes=shapes)
                 torch.export.save(exported, file, extra_files=notes)
         else:
             require("onnxscript", "onnx")
-            inputs, outputs = tree.paths(obs), spaces.by_path(agent.action_space)
+            inputs, outputs = _names(obs, agent.action_space, bool(states))
             program = torch.onnx.export(
-                _Positional(policy, obs).eval(),
-                (list(inputs.values()),),
-                input_names=[{"": "obs", "action": "obs.action"}.get(x, x) for x in inputs],
-                output_names=[f"action.{x}" if x else "action" for x in outputs],
+                _Positional(policy, (obs, *states)).eval(),
+                (tree.leaves((obs, *states)),),
+                input_names=inputs,
+                output_names=outputs,
                 dynamic_shapes=([{0: batch} for _ in inputs],),
                 verbose=False,
             )
@@ -62,10 +69,25 @@ def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
     return path
 
 
+def _names(obs: Tree, action_space: Space, remembers: bool) -> tuple[list[str], list[str]]:
+    """Of ONNX's inputs and outputs."""
+    state, next_state = (["memory"], ["next_memory"]) if remembers else ([], [])
+    taken = ("action", *state, *next_state)
+    inputs = [f"obs.{x}" if x in taken else x or "obs" for x in tree.paths(obs)]
+    outputs = [f"action.{x}" if x else "action" for x in spaces.by_path(action_space)]
+    return inputs + state, outputs + next_state
+
+
+def _in_own_types(policy: nn.Module, _: object, result: Tree) -> Tree:
+    if isinstance(policy, RecurrentPolicy):
+        return in_own_types(policy, result[0]), result[1]
+    return in_own_types(policy, result)
+
+
 class _Positional(nn.Module):
     def __init__(self, policy: nn.Module, like: Tree) -> None:
         super().__init__()
         self.policy, self.like = policy, tree.map(lambda _: 0, like)
 
     def forward(self, leaves: list[Tensor]) -> list[Tensor]:
-        return tree.leaves(self.policy(tree.unflatten(self.like, leaves)))
+        return tree.leaves(self.policy(*tree.unflatten(self.like, leaves)))

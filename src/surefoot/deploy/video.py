@@ -17,6 +17,7 @@ from surefoot.bridge import host
 from surefoot.core.errors import ConfigError, SurefootError, require
 from surefoot.core.files import as_path, replacing
 from surefoot.core.settings import whole_number
+from surefoot.envs import restarts
 from surefoot.envs.env import Env, PolicyFn
 
 _LONGEST_EPISODE = 100_000
@@ -61,12 +62,21 @@ def record_video(
     stride = int(np.ceil(rate / fps - 1e-6))
     policy = None if agent_or_policy is None else as_policy(agent_or_policy, env, True)[0]
     env.reset(seed=seed)
+    forget = restarts.reset_of(policy)
+    restarts.tell(forget, torch.ones(env.num_envs, dtype=torch.bool, device=env.device))
     first = env.render(slot)  # before any file is made, in case nothing can be drawn
+
+    def advance() -> torch.Tensor:
+        if policy is None:
+            return env.rollout(1).done[0]
+        done = env.step(policy(env.observe())).done
+        restarts.tell(forget, done)
+        return done
 
     def frames() -> Iterator[np.ndarray]:
         left = episodes
         for count in range(1, limit + 1):
-            left -= int(host.to_host(env.rollout(1, policy).done)[0, slot])
+            left -= int(host.to_host(advance())[slot])
             if not left:
                 return
             if count % stride == 0:

@@ -20,6 +20,7 @@ _SHIPPED = {
     "surefoot/BarkourVB": ("shipped", "google_barkour_vb"),
     "surefoot/G1": ("shipped", "unitree_g1"),
     "surefoot/Go1": ("shipped", "unitree_go1"),
+    "surefoot/Go1Rough": ("shipped", "unitree_go1"),
 }
 
 

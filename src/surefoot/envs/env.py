@@ -21,7 +21,7 @@ from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
 from surefoot.engines.mujoco_slot import not_on_mujoco
-from surefoot.envs import actions
+from surefoot.envs import actions, restarts
 from surefoot.tasks.mirror import Reflections
 
 if TYPE_CHECKING:
@@ -116,7 +116,11 @@ class Env(ABC):
         """Free the simulator. Closing twice is safe."""
 
     def rollout(self, steps: int, policy: PolicyFn | None = None) -> Rollout:
-        """Take `steps` steps from where the env stands. Without a policy, actions are random."""
+        """Take `steps` steps from where the env stands. Without a policy, actions are random.
+
+        A policy that has `reset(mask)` is told of the slots that restart: after each step, and at
+        first of those that have since the last such rollout.
+        """
         steps = whole_number("steps", steps, 1)
         require_memory(
             4 * steps * self.num_envs * spaces.space_nbytes(self.observation_space),
@@ -126,6 +130,8 @@ class Env(ABC):
         )
         first, acts, results = self.observe(), [], []
         obs = tree.map(torch.clone, first)  # the policy may write to its input
+        if forget := restarts.reset_of(policy):
+            restarts.tell(forget, self._root._restarted(self.device))
         for _ in range(steps):
             act = self._random_action() if policy is None else policy(obs)
             action, extras = (act.action, act.extras) if isinstance(act, Act) else (act, {})
@@ -133,6 +139,8 @@ class Env(ABC):
             result, obs = self._advance(action)
             acts.append((tree.map(self._keep, action), tree.map(self._keep, extras)))
             results.append(result)
+            if forget:  # a transform may end an episode that goes on beneath it
+                restarts.tell(forget, self._root._restarted(self.device) | self._keep(result.done))
         self.check()
         action, extras = tree.map(lambda *leaves: torch.stack(leaves), *acts)
         stacked = self._stack(results)

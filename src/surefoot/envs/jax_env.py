@@ -150,6 +150,7 @@ class JaxEnv(RootEnv):
         self._carry = self._run_reset(self._context, self._carry, given, self._no_seeds)
         self._graph.restart(mask, self._plain_observation())
         self._moves += 1
+        self._ended = self._ended | mask
         return self._observe()
 
     def _step(self, action: Tree) -> Step:

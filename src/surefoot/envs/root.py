@@ -57,6 +57,9 @@ class RootEnv(Env):
         """Counts steps, resets and loads, so that a transform can tell when it missed one."""
         self._lost = np.zeros(num_envs, bool)
         """The slots whose episodes the last load could not bring back."""
+        self._were_reset = np.zeros(num_envs, bool)
+        self._ended: np.ndarray | torch.Tensor | bool = False
+        """With `_were_reset`, the slots that have restarted since a policy was last told."""
         self._defers = False
         """Masks and actions stay on a GPU, unread, so `_restart` needs no `obs`."""
         self._counts = dict.fromkeys(WARNINGS, 0)
@@ -114,6 +117,7 @@ class RootEnv(Env):
         self._reset(seeds, chosen)
         self._seeded = self._running = True
         self._moves += 1
+        self._were_reset |= chosen
         return self._observe()
 
     def step(self, action: Tree) -> Step:
@@ -149,6 +153,7 @@ class RootEnv(Env):
             "random": self._random.bit_generator.state if self._running else None,
             "attributes": {name: v for name, v in self._attributes.items() if self._savable(name)},
             "simulator": self._save() if self._running else None,
+            "restarted": self._were_reset | host.to_host(self._ended),
         }
         return tree.map(lambda x: torch.tensor(x) if isinstance(x, np.ndarray) else x, state)
 
@@ -171,6 +176,7 @@ class RootEnv(Env):
         if state["simulator"] is not None:
             self._random.bit_generator.state = state["random"]
             self._load(state["simulator"])
+            self._were_reset, self._ended = self._lost | state.get("restarted", False), False
             self._seeded = self._running = True
 
     def close(self) -> None:
@@ -187,9 +193,18 @@ class RootEnv(Env):
             )
         step = self._step(action)
         self._moves += 1
+        self._ended = self._ended | step.done
         if self._moves % CHECK_EVERY == 0:
             self.check()
         return step
+
+    def _restarted(self, device: torch.device) -> torch.Tensor:
+        """A mask of the slots that have restarted since this was last asked."""
+        ended, were_reset = self._ended, self._were_reset
+        self._ended, self._were_reset = False, np.zeros_like(were_reset)
+        if not isinstance(ended, torch.Tensor):
+            return host.to_tensor(were_reset | ended, device)
+        return ended | host.to_tensor(were_reset, device) if were_reset.any() else ended
 
     def _count(self, kind: str, per_slot: np.ndarray) -> None:
         """Add to a count of faults, and warn of the first."""

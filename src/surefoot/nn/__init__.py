@@ -14,7 +14,9 @@ from surefoot.nn.encoder import Encoder
 from surefoot.nn.layers import Activation, EnsembleLinear, init_orthogonal, mlp, soft_update
 from surefoot.nn.normalizer import Normalizer, RewardNormalizer
 from surefoot.nn.optimizer import Adam
-from surefoot.nn.policy import Actor, Policy
+from surefoot.nn.policy import Actor, Policy, RecurrentPolicy
+from surefoot.nn.recurrence import Recurrence
+from surefoot.nn.recurrent import Recurrent
 from surefoot.nn.scan import linear_scan
 from surefoot.nn.symmetry import Invariant, Symmetry
 
@@ -33,6 +35,9 @@ __all__ = [
     "Invariant",
     "Normalizer",
     "Policy",
+    "Recurrence",
+    "Recurrent",
+    "RecurrentPolicy",
     "RewardNormalizer",
     "SquashedGaussian",
     "Symmetry",

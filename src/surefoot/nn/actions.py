@@ -67,6 +67,19 @@ class ActionMap(nn.Module):
                 action = action.floor().long() + self._origin
         return action.reshape(action.shape[:-1] + self.shape)
 
+    def inverse(self, action: Tree) -> Tensor:
+        """The flat actions that give these, in the type of a distribution's samples."""
+        if self._parts is not None:
+            pieces: dict[int, Tensor] = {}
+            tree.map(pieces.__setitem__, self._places, action)
+            return torch.cat([x.inverse(pieces[i]).float() for i, x in enumerate(self._parts)], -1)
+        action = action.reshape(*action.shape[: action.ndim - len(self.shape)], self.size)
+        if not self.continuous:
+            return (action.long() - self.low).to(torch.float32 if self.bits else torch.int64)
+        if self._rounds:  # to the middle of the integer's share
+            action = action.long() - self._origin + 0.5
+        return torch.where(self.radius > 0, (action.float() - self.center) / self.radius, 0)
+
     def _in_own_types(self, action: Tree) -> Tree:
         if self._parts is not None:
             parts = list(self._parts)

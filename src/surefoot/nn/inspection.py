@@ -18,6 +18,7 @@ from surefoot.nn.critic import Critics
 from surefoot.nn.encoder import Encoder
 from surefoot.nn.images import channels_in_doubt, is_image
 from surefoot.nn.policy import Actor
+from surefoot.nn.recurrent import Recurrent
 from surefoot.nn.streams import Stream
 
 _LATER_CALLS = 3
@@ -83,7 +84,8 @@ def _out_of_reach(action_space: Space) -> list[str]:
 
 
 def _feeds_layers(encoder: Encoder, parent: nn.Module) -> bool:
-    return isinstance(parent, Actor | Critics | nn.Sequential) and encoder in parent.children()
+    layers = Actor | Critics | Recurrent | nn.Sequential
+    return isinstance(parent, layers) and encoder in parent.children()
 
 
 def _require_no_float64(encoder: Encoder, module: nn.Module) -> None:
@@ -107,7 +109,7 @@ def _require_no_memory(encoder: Encoder, module: nn.Module, num_envs: int) -> No
                 f"The network {type(module).__name__} is recurrent: its features for an "
                 "observation depend on those that came before, in earlier calls or earlier rows. "
                 "Agents learn from shuffled steps, which would scramble that hidden state. Give "
-                "networks no state, and show them the past with transforms.FrameStack."
+                "networks no state, and use PPO's recurrent='gru' or transforms.FrameStack."
             )
 
 

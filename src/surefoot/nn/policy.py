@@ -25,6 +25,7 @@ from surefoot.nn.distributions import (
 from surefoot.nn.encoder import Encoder, warn_of_leading_axes
 from surefoot.nn.layers import Activation, linear, mlp
 from surefoot.nn.normalizer import Normalizer
+from surefoot.nn.recurrent import Recurrent
 from surefoot.nn.symmetry import Symmetry, halves
 
 
@@ -32,7 +33,7 @@ class Actor(nn.Module):
     """From normalised observations to a distribution over flat actions.
 
     Args:
-        encoder: Makes features of observations.
+        encoder: Makes features of observations, or if it is `Recurrent`, of what it has recalled.
         action_space: Chooses a Gaussian, a categorical or a Bernoulli distribution, or several.
         hidden: The sizes of the layers between the encoder and the output.
         squash: Pass the Gaussian through tanh and let its spread depend on the state, as in SAC.
@@ -48,7 +49,7 @@ class Actor(nn.Module):
 
     def __init__(
         self,
-        encoder: Encoder,
+        encoder: Encoder | Recurrent,
         action_space: Space,
         hidden: Sequence[int],
         *,
@@ -226,3 +227,30 @@ class Policy(nn.Module, Generic[ActorT]):
         if isinstance(action, Distribution):
             action = action.mode() if deterministic else action.sample()
         return action.mean(0) if action.ndim == 3 else action
+
+
+class RecurrentPolicy(Policy[Actor]):
+    """A `Policy` whose actor has a `Recurrent` encoder. It is pure, and takes one step at a time:
+    `action, state = policy(obs, state)`. An episode starts from a state of zeros."""
+
+    def initial_state(self, count: int) -> Tensor:
+        return self._recurrent.initial_state(count)
+
+    def forward(  # type: ignore[override]
+        self, obs: Tree, state: Tensor | None = None, deterministic: bool = True
+    ) -> tuple[Tree, Tensor]:
+        if not isinstance(state, Tensor):
+            raise ConfigError(
+                "This policy has a memory, so an observation alone does not say what it does. Act "
+                "through agent.session(num_envs), which keeps the state for you, or call "
+                "action, state = policy(obs, state), starting from policy.initial_state(num_envs)."
+            )
+        recalled, state = self._recurrent.recall(self.normalizer(obs), state)
+        choice = self.actor(recalled)
+        return self.to_env(choice.mode() if deterministic else choice.sample()), state
+
+    @property
+    def _recurrent(self) -> Recurrent:
+        if not isinstance(encoder := self.actor.encoder, Recurrent):
+            raise ConfigError("A RecurrentPolicy's actor needs a Recurrent encoder. Use Policy.")
+        return encoder

@@ -2,15 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
 from surefoot.core import spaces, tree
+from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
 from surefoot.nn.actions import ActionMap
 from surefoot.tasks.mirror import Reflection, Reflections
+
+
+class Recalled(NamedTuple):
+    """What a `Recurrent` makes of some observations and their past, as `[B, features]`."""
+
+    own: Tensor
+    image: Tensor | None = None
+    """The same for their mirror images, if it has a symmetry."""
 
 
 class _Reflector(nn.Module):
@@ -63,6 +73,10 @@ class Symmetry(nn.Module):
 
     def doubled(self, obs: Tree, keys: Sequence[str] | None = None) -> Tree:
         """A batch, or its entries `keys`, with its image after it."""
+        if isinstance(obs, Recalled):
+            if obs.image is None:
+                raise ConfigError("A symmetric network's Recurrent needs the symmetry too.")
+            return Recalled(torch.cat([obs.own, obs.image]))
         obs = obs if keys is None else {key: obs[key] for key in keys}
         return tree.map(lambda x, image: torch.cat([x, image]), obs, self.observation(obs))
 

@@ -23,9 +23,11 @@ from surefoot import (
 )
 from surefoot.robots import anatomy, gait, models, reports, senses, servos, symmetry, variation
 from surefoot.robots.anatomy import PerJoint, Source
+from surefoot.robots.ground import Ground, HeightField
 from surefoot.robots.rewards import FALL, Reading, Rewards, chosen, paid, squares
 from surefoot.robots.scales import Scales
 from surefoot.robots.stance import Forward, Pose, Stance
+from surefoot.robots.terrain import Terrain, ground_of
 from surefoot.robots.trunk import Trunk
 
 Motor = Callable[[Sim, Array, Array], Array]
@@ -47,7 +49,11 @@ class Joystick(Task):
             solver and time step.
         command: A fixed (forward, sideways, yaw), in place of a new one every three seconds.
         command_range: The lowest and the highest of the random commands, as two such rows.
-        terrain: `"flat"`.
+        terrain: `"flat"`, `"rough"`, one kind of rough ground such as `"stairs_up"`, or your own
+            heights `[y, x]` in m, as an array or the path of a .npy file.
+        terrain_level: From 0 to 1, in place of the curriculum. It scales your own heights.
+        terrain_seed: Seeds the bumps and the blocks.
+        terrain_cell: The distance between your own heights, by default 0.05 m.
         rewards: Weights by name, and terms of your own: a function of a `Reading`, or a weight
             and such a function.
         trunk: The body that carries the legs. It is given a free joint if it has none.
@@ -79,7 +85,10 @@ class Joystick(Task):
         physics: Literal["fast", "full"] = "fast",
         command: Sequence[float] | None = None,
         command_range: Sequence[Sequence[float]] | None = None,
-        terrain: Literal["flat"] = "flat",
+        terrain: Terrain = "flat",
+        terrain_level: float | None = None,
+        terrain_seed: int | None = None,
+        terrain_cell: float | None = None,
         rewards: Rewards | None = None,
         trunk: str | None = None,
         forward: Forward | None = None,
@@ -108,7 +117,6 @@ class Joystick(Task):
             return default if given is None else read_setting(name, given, float, **bounds)
 
         self.physics = read_setting("physics", physics, Literal["fast", "full"])
-        self.terrain = read_setting("terrain", terrain, Literal["flat"])
         self.feet = read_setting("feet", feet, tuple[str, ...])
         motors = read_setting("motors", motors, tuple[str, ...] | None)
         parts = anatomy.examine(model, self.feet, trunk, motors, max_torque)
@@ -131,9 +139,14 @@ class Joystick(Task):
         self.push = number("push", scales.push, at_least=0)
         self.latency = number("latency", 0.0, at_least=0, at_most=dt)
         self.encoder_offset = number("encoder_offset", 0.0, at_least=0)
-        self.mirror = _mirror(mirror, stance, self.servos)
+        self.terrain = terrain
+        self.ground = ground = ground_of(
+            terrain, terrain_level, terrain_seed, terrain_cell, stance, scales.terrain
+        )
+        self.mirror = _mirror(mirror, stance, self.servos, ground)
 
-        self.model = models.build(stance, self.servos, self.held, self.physics == "fast", dt)
+        fast = self.physics == "fast"
+        self.model = models.build(stance, self.servos, self.held, ground, fast, dt)
         self.substeps = models.substeps(self.model, dt)
         self.max_episode_steps = round(_EPISODE / dt)
         self.action_space = Box(-1, 1, self.servos.pose.shape, np.float32)
@@ -211,8 +224,9 @@ class Joystick(Task):
             "offsets": offsets * self.encoder_offset * sim.randomized,
             "delay": (delay + 1) / 2 * self.latency / sim.dt * sim.randomized,
         }
-        qpos = self.trunk.turned(xp, qpos, np.pi * heading)
-        return Start(qpos, memory=memory, ctrl=self._with_held(sim, pose))
+        place, progress = self.ground.start(sim)
+        qpos = self.trunk.placed(xp, qpos, place, np.pi * heading)
+        return Start(qpos, memory=memory | progress, ctrl=self._with_held(sim, pose))
 
     def control(self, sim: Sim, memory: Memory, action: Array) -> Control:
         """A late action shares its step with the one before, in proportion to its delay."""
@@ -226,20 +240,23 @@ class Joystick(Task):
         terms = paid(self.rewards, robot)
         fell = (robot.down[:, 2] > -0.5) | (robot.height < 0.5 * self.height)
         total = xp.where(fell, FALL, xp.maximum(sum(terms.values()), 0))
-        info = {"velocity_error": robot.velocity_error, "yaw_error": robot.yaw_error, **terms}
+        progress, level = self.ground.judge(memory, robot, fell)
+        info = {"velocity_error": robot.velocity_error, "yaw_error": robot.yaw_error}
         memory = memory | {
+            **progress,
             "step": memory["step"] + 1,
             "phase": self.gait.next_phase(memory),
             "action": action,
             "target": self._target(sim, memory, action),
         }
-        return Outcome(total, fell, info, memory)
+        return Outcome(total, fell, info | level | terms, memory)
 
     def reading(self, sim: Sim, memory: Memory, action: Array) -> Reading:
         """What the reward terms are given."""
         xp, command = sim.xp, memory["command"]
         velocity, spin, down, axes = self.trunk.motion(sim)
-        soles = sim.site_xpos[:, self._soles]
+        position, soles = self.trunk.position(sim), sim.site_xpos[:, self._soles]
+        beneath = self.ground.beneath(xp, position, axes, soles)
         return Reading(
             task=self,
             sim=sim,
@@ -249,7 +266,8 @@ class Joystick(Task):
             velocity=velocity,
             spin=spin,
             down=down,
-            height=self.trunk.height(sim),
+            ground_normal=beneath.normal,
+            height=self.trunk.height(sim) - beneath.trunk,
             velocity_error=xp.sqrt(squares(command[:, :2] - velocity[:, :2]) + 1e-12),
             yaw_error=xp.abs(command[:, 2] - spin[:, 2]),
             angles=sim.qpos[:, self._angles] - self.servos.pose,
@@ -257,8 +275,8 @@ class Joystick(Task):
             torques=sim.actuator_force[:, : len(self._angles)],
             action=action,
             last_action=memory["action"],
-            foot_places=(soles - self.trunk.position(sim)[:, None]) @ axes,
-            foot_heights=soles[..., 2] - self._sole_heights,
+            foot_places=(soles - position[:, None]) @ axes,
+            foot_heights=soles[..., 2] - self._sole_heights - beneath.feet,
             wanted_foot_heights=self.gait.now(xp, self.gait.heights, memory),
             foot_velocities=(soles - memory["soles"]) / sim.dt,
         )
@@ -287,6 +305,8 @@ class Joystick(Task):
     def observe(self, sim: Sim, memory: Memory) -> Tree:
         xp = sim.xp
         velocity, spin, down, axes = self.trunk.motion(sim)
+        position, soles = self.trunk.position(sim), memory["soles"]
+        beneath = self.ground.beneath(xp, position, axes, soles)
         parts = {
             "command": memory["command"],
             "gait_command": memory["gait_command"],
@@ -297,15 +317,22 @@ class Joystick(Task):
             "speeds": sim.qvel[:, self._speeds],
             "last_action": memory["action"],
             "velocity": velocity,
-            "height": self.trunk.height(sim)[:, None],
-            "foot_heights": memory["soles"][..., 2] - self._sole_heights,
+            "height": (self.trunk.height(sim) - beneath.trunk)[:, None],
+            "foot_heights": soles[..., 2] - self._sole_heights - beneath.feet,
             "push": (self._push(memory)[:, None] @ axes)[:, 0],
             "friction": sim.parameter("geom_friction")[:, self._floor, :1],
             "mass": sim.parameter("body_mass")[:, self.trunk.body, None],
         }
         privileged = xp.concatenate([parts[name] for name in senses.PRIVILEGED], 1)
         state = privileged[:, : len(self._noise)] + memory["noise"]
-        return {"state": state, "privileged": privileged}
+        obs = {"state": state, "privileged": privileged}
+        if isinstance(self.ground, HeightField):
+            up = np.array([0, 0, 1.0])  # from the trunk and the soles to the ground that they need
+            trunk = position - (self.trunk.ground + self.height) * up
+            obs["heights"] = self.ground.scan(
+                xp, trunk, axes, soles - np.outer(self._sole_heights, up)
+            )
+        return obs
 
     def _target(self, sim: Sim, memory: Memory, action: Array) -> Array:
         return self.servos.pose + self.gait.offsets(sim.xp, memory) + self.action_scale * action
@@ -329,10 +356,14 @@ class Joystick(Task):
         return self._with_held(sim, angle + (torque + kd * speed) / kp)
 
 
-def _mirror(given: Mirror | bool, stance: Stance, learnt: servos.Servos) -> Mirror | str:
+def _mirror(
+    given: Mirror | bool, stance: Stance, learnt: servos.Servos, ground: Ground
+) -> Mirror | str:
     if isinstance(given, Mirror):
         return given
     if not read_setting("mirror", given, bool):
         return "it was made with mirror=False"
     found = symmetry.find(stance, learnt)
-    return f"it is not symmetric, as {found}" if isinstance(found, str) else senses.mirror(found)
+    if isinstance(found, str):
+        return f"it is not symmetric, as {found}"
+    return senses.mirror(found, isinstance(ground, HeightField))

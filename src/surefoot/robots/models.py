@@ -1,11 +1,14 @@
 """The model that is simulated: the file's own physics, or a fast likeness of it."""
 
+import itertools
+
 import mujoco
 import numpy as np
 
 from surefoot import ConfigError
 from surefoot.robots import soles
 from surefoot.robots.anatomy import Anatomy, ancestors
+from surefoot.robots.ground import Ground, HeightField
 from surefoot.robots.servos import Servos
 from surefoot.robots.stance import Stance
 
@@ -18,6 +21,8 @@ _MOST_GRIP = 10.0
 """At this `impratio` a Go1 grips in a pyramidal cone as it does at 100 in an elliptic one."""
 _WAIST = 0.3
 """The share of the robot's mass that a joint must carry to be one."""
+_LIMB = 0.035
+"""The radius of a limb in fast physics, as a share of the leg's length."""
 _OBJECT = mujoco.mjtObj
 
 
@@ -25,7 +30,9 @@ def sole_site(foot: str) -> str:
     return f"sole of {foot}"
 
 
-def build(stance: Stance, learnt: Servos, held: Servos, fast: bool, dt: float) -> mujoco.MjModel:
+def build(
+    stance: Stance, learnt: Servos, held: Servos, ground: Ground, fast: bool, dt: float
+) -> mujoco.MjModel:
     """The learnt joints' servos come first, and then those of the held joints that remain."""
     anatomy = stance.anatomy
     spec = anatomy.spec
@@ -37,6 +44,8 @@ def build(stance: Stance, learnt: Servos, held: Servos, fast: bool, dt: float) -
     _replace_actuators(anatomy, [learnt, held], anatomy.names(welded))
     if fast:
         _collide_soles_alone(stance)
+        if isinstance(ground, HeightField):
+            _collide_limbs(stance)
         _weld(stance, welded)
         spec.option.timestep = dt / np.ceil(dt / _FAST_STEP - 1e-6)
         # A loose tolerance is as quick as a few iterations, and never leaves a wild force.
@@ -45,17 +54,20 @@ def build(stance: Stance, learnt: Servos, held: Servos, fast: bool, dt: float) -
         spec.option.solver, spec.option.cone = mujoco.mjtSolver.mjSOL_NEWTON, 0
         spec.option.impratio = min(spec.option.impratio, _MOST_GRIP)
         spec.option.noslip_iterations = 0
+    ground.add_to(stance)
     for key in list(spec.keys):
         spec.delete(key)
     pose = [stance.data.joint(joint.name).qpos for joint in spec.joints]
     spec.add_key(name=STANDING, qpos=np.concatenate(pose))
     try:
-        return spec.compile()
+        model = spec.compile()
     except ValueError as error:
         raise ConfigError(
             f"{anatomy.name} does not compile with Joystick's servos and physics "
             f'({" ".join(str(error).split())}). Remove that part, or try physics="full".'
         ) from error
+    ground.fill(model)
+    return model
 
 
 def substeps(model: mujoco.MjModel, control_period: float) -> int:
@@ -113,6 +125,37 @@ def _collide_soles_alone(stance: Stance) -> None:
                 priority=floor.priority + 1,
                 **contact,
             )
+
+
+def _collide_limbs(stance: Stance) -> None:
+    """Add a capsule along each long link and across each flat sole, so that none can pass through
+    a step. They stay clear of level ground."""
+    anatomy, radius = stance.anatomy, _LIMB * stance.leg_length
+
+    def capsule(body: int, ends: np.ndarray, radius: float) -> None:
+        anatomy.spec.bodies[body].add_geom(
+            type=mujoco.mjtGeom.mjGEOM_CAPSULE,
+            size=[radius, 0, 0],
+            fromto=np.concatenate([_in_body(stance, body, end) for end in ends]),
+            mass=0,
+            group=3,
+            contype=1,
+            conaffinity=0,
+            margin=0,
+        )
+
+    for index, (leg, sole) in enumerate(zip(anatomy.legs, stance.soles, strict=True)):
+        points = [*stance.data.xanchor[leg.joints], stance.centre(index)]
+        for joint, (top, bottom) in zip(leg.joints, itertools.pairwise(points), strict=True):
+            if np.linalg.norm(top - bottom) > 0.25 * stance.leg_length:
+                short = max(0, stance.ground + 3 * radius - bottom[2]) / max(
+                    top[2] - bottom[2], radius
+                )
+                ends = np.array([top, bottom + min(short, 0.5) * (top - bottom)])
+                capsule(anatomy.model.jnt_bodyid[joint], ends, radius)
+        spans = np.reshape(list(itertools.combinations(sole.centres, 2)), (-1, 2, 3))
+        for ends in sorted(spans, key=lambda ends: -np.linalg.norm(ends[0] - ends[1]))[:4]:
+            capsule(leg.body, ends + np.array([0, 0, radius / 3]), sole.radii.min())
 
 
 def _floor_contact(stance: Stance, index: int) -> dict[str, list[float]]:

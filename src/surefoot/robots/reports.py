@@ -21,6 +21,7 @@ def summary(task: "Joystick") -> str:
         "Robot": f"{task.robot}, {task.mass:.3g} kg, on {', '.join(task.feet)}",
         "Trunk": f"{task.trunk.name}, {task.height:.3f} m high",
         "Physics": f"{task.physics}, {task.substeps} substeps of {1000 * option.timestep:.3g} ms",
+        "Ground": task.ground.summary,
         "Gait": f"a stride of {len(task.gait.clock) * task.control_period:.2f} s, with the feet "
         f"lifted {task.step_height:.3f} m",
         "Commands": ", ".join(f"{name} {a:.2g} to {b:.2g} {unit}" for name, a, b, unit in commands),

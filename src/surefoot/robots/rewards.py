@@ -30,7 +30,10 @@ class Reading:
     spin: Array
     down: Array
     """The direction of gravity."""
+    ground_normal: Array
+    """Of the plane that best fits the ground beneath the trunk."""
     height: Array
+    """Above that plane."""
     velocity_error: Array
     yaw_error: Array
     angles: Array
@@ -42,6 +45,7 @@ class Reading:
     foot_places: Array
     """`[size, feet, 3]`, from the trunk."""
     foot_heights: Array
+    """Above the ground beneath each."""
     wanted_foot_heights: Array
     """As the gait has them."""
     foot_velocities: Array
@@ -90,7 +94,8 @@ def height(robot: Reading) -> Array:
 
 
 def tilt(robot: Reading) -> Array:
-    return squares(robot.down[:, :2])
+    """A biped stays upright, and a quadruped's back follows the ground."""
+    return squares((robot.down if len(robot.task.feet) == 2 else robot.ground_normal)[:, :2])
 
 
 def bounce(robot: Reading) -> Array:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from surefoot import Mirror
+from surefoot.robots.ground import scan_mirror
 from surefoot.robots.symmetry import Sides, Swap
 
 
@@ -57,9 +58,10 @@ def spread(joints: int, **values: float) -> np.ndarray:
     return np.concatenate([np.full(size, values.get(x, 0.0)) for x, size in sizes(joints).items()])
 
 
-def mirror(sides: Sides) -> Mirror:
+def mirror(sides: Sides, scans: bool) -> Mirror:
     swaps = _FIXED | sides._asdict()
     state, privileged = (
         Swap.joined([swaps[part.kind] for part in parts.values()]) for parts in (STATE, PRIVILEGED)
     )
-    return Mirror({"state": state, "privileged": privileged}, sides.joints)
+    heights = {"heights": scan_mirror(sides.feet)} if scans else {}
+    return Mirror({"state": state, "privileged": privileged, **heights}, sides.joints)

@@ -17,6 +17,13 @@ class Go1(Joystick):
         super().__init__(options.pop("model", None) or menagerie("unitree_go1"), **options)
 
 
+class Go1Rough(Go1):
+    """The Go1 on rough ground, with a slower and higher gait."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{"terrain": "rough", "stride": 0.36, "step_height": 0.12} | options)
+
+
 class BarkourVB(Joystick):
     """Google's Barkour vB quadruped."""
 

@@ -35,18 +35,20 @@ class Trunk:
         return sim.qpos[:, self._qpos : self._qpos + 3]
 
     def height(self, sim: Sim) -> Array:
+        """Above the file's floor."""
         return self.position(sim)[:, 2] - self.ground
 
     def wrench(self, sim: Sim, force: Array) -> Array:
         """A `Control.push` with a force on the trunk alone."""
         return (force @ self._on_trunk).reshape(sim.size, -1, 6)
 
-    def turned(self, xp: ModuleType, qpos: Array, angle: Array) -> Array:
-        """`qpos` with the robot turned about the vertical."""
+    def placed(self, xp: ModuleType, qpos: Array, shift: Array, angle: Array) -> Array:
+        """`qpos` with the robot moved, and turned about the vertical."""
         before, after = self._qpos + 3, self._qpos + 7
         quat, half = qpos[:, before:after], angle[:, None] / 2
         quat = xp.cos(half) * quat + xp.sin(half) * quat[:, ::-1] * np.array([-1, -1, 1, 1])
-        return xp.concatenate([qpos[:, :before], quat, qpos[:, after:]], 1)
+        place = qpos[:, self._qpos : before] + shift
+        return xp.concatenate([qpos[:, : self._qpos], place, quat, qpos[:, after:]], 1)
 
     def _axes(self, sim: Sim) -> Array:
         quat = sim.qpos[:, self._qpos + 3 : self._qpos + 7]

@@ -48,7 +48,6 @@ OPTIONS = (*WATCHING, "init")
 """More keys of a run, unless its algorithm has a setting of that name."""
 _KINDS = {"num_envs": int, "action_repeat": int, "eval_every": int | None, "eval_episodes": int}
 """Read early, so that `1k` and `1000` are one experiment."""
-_BY_LEGS = {2: "surefoot/G1", 4: "surefoot/Go1"}
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -208,7 +207,7 @@ def algorithm_name(cls: type[AnyAgent]) -> str:
 
 
 def _robot_like(task: str, run: Mapping[str, Any]) -> str:
-    """For any `Joystick`, the shipped one that has as many legs. Other tasks keep their name."""
+    """For any `Joystick`, the shipped one that is most like it. Other tasks keep their name."""
     if not imports.is_reference(task):
         return task
     source = imports.import_object(task, run.get("started_in"))
@@ -217,7 +216,12 @@ def _robot_like(task: str, run: Mapping[str, Any]) -> str:
             source = source(**run["env_kwargs"])
         except TypeError:  # which `make` reports
             return task
-    return _BY_LEGS[len(source.feet)] if isinstance(source, Joystick) else task
+    if not isinstance(source, Joystick):
+        return task
+    if len(source.feet) == 2:
+        return "surefoot/G1"
+    terrain = run["env_kwargs"].get("terrain", source.terrain)
+    return "surefoot/Go1" if isinstance(terrain, str) and terrain == "flat" else "surefoot/Go1Rough"
 
 
 def _recipes_of(cls: type[AnyAgent]) -> dict[str, Any]:

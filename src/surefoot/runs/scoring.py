@@ -10,6 +10,7 @@ import numpy as np
 from surefoot.agents.agent import AnyAgent
 from surefoot.agents.averages import Metrics
 from surefoot.agents.evaluation import evaluate
+from surefoot.agents.session import Session
 from surefoot.core import seeding, spaces
 from surefoot.core.errors import ConfigError
 from surefoot.envs import description
@@ -68,7 +69,7 @@ class Scorer:
                 f"{agent.action_space}. Make it, and wrap it, like the training env."
             )
         try:
-            agent.predict(env.reset(self._seed))
+            Session(agent, env.num_envs)(env.reset(self._seed))
         except ConfigError as error:
             raise ConfigError(
                 f"eval_env does not fit the agent. {error} Make it, and wrap it, like the "

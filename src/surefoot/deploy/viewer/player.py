@@ -14,6 +14,7 @@ from surefoot.bridge import host
 from surefoot.core.errors import ConfigError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
+from surefoot.envs import restarts
 from surefoot.envs.env import Env, PolicyFn
 
 Command = tuple[float, ...] | None
@@ -31,8 +32,7 @@ class Actor:
         self._policy = as_policy(agent_or_policy, env, deterministic=True)[0]
         self.steps = agent_or_policy.steps if isinstance(agent_or_policy, Agent) else None
         """How long it has trained."""
-        owner = self._policy if isinstance(agent_or_policy, Agent) else agent_or_policy
-        self._reset = getattr(owner, "reset", None)
+        self._reset = restarts.reset_of(self._policy)
 
     def __call__(self, obs: Tree) -> Tree:
         with torch.no_grad():
@@ -40,8 +40,7 @@ class Actor:
 
     def reset(self, mask: torch.Tensor) -> None:
         """These slots begin an episode, so a policy with a memory must forget."""
-        if self._reset is not None:
-            self._reset(mask)
+        restarts.tell(self._reset, mask)
 
 
 class Ending(NamedTuple):
@@ -106,8 +105,7 @@ class Player:
 
     def step(self) -> None:
         step = self.env.step(self.actor(self.env.observe()))
-        if step.done.any():
-            self.actor.reset(step.done)
+        self.actor.reset(step.done)
         self.total = float(step.info["episode_return"][0])
         if step.done[0]:
             how = "terminated" if step.terminated[0] else "truncated"

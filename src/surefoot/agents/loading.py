@@ -1,13 +1,13 @@
 """`load`: from a checkpoint to an agent."""
 
 import contextlib
+import importlib
 from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-import surefoot.algorithms  # noqa: F401  (which registers ours)
 from surefoot.agents import registry
 from surefoot.agents.agent import Agent, state_of, without_env
 from surefoot.agents.replay import ReplayBuffer
@@ -75,6 +75,7 @@ def _rebuild(
     networks: Mapping[str, nn.Module] | None,
     device: torch.device,
 ) -> Agent:
+    importlib.import_module("surefoot.algorithms")  # which defines ours, on top of this layer
     cls = registry.find(content["agent"], content["owner"], content["module"])
     if cls is None and content["owner"] == "surefoot":
         raise CheckpointError(f"{path} holds a later Surefoot's {content['agent']}. Upgrade.")

@@ -127,6 +127,23 @@ def workloads(device: str) -> dict[str, Workload]:
             partial(training.replay_samples, 1_000_000, 2000, device),
             {"From 100k": (partial(training.replay_samples, 100_000, 2000, device), None)},
         ),
+        "hindsight": Workload(
+            "Relabelled samples of 256 from 1M transitions",
+            partial(training.hindsight_samples, 1_000_000, 300, device),
+            {"From 100k": (partial(training.hindsight_samples, 100_000, 300, device), None)},
+        ),
+        "dqn": Workload(
+            "DQN on Acrobot-v1",
+            partial(training.surefoot_dqn, 1000, device),
+            {
+                f"Stable-Baselines3, {threads} thread(s)": (
+                    partial(training.peer_dqn, 300, device, threads),
+                    3,
+                )
+                for threads in (1, 2)
+            },
+            rounds=9,
+        ),
         "ranks": Workload(
             "P1 on two ranks of one core",
             partial(ranks.ranks, 2, 8192),

@@ -48,6 +48,40 @@ def peer_sac(library: str, steps: int, device: str) -> Work:
     return peer_work(algorithm("MlpPolicy", "HalfCheetah-v5", seed=0, device=device), steps)
 
 
+DQN_WORKLOAD = {
+    "batch_size": 128,
+    "train_freq": 4,
+    "gradient_steps": -1,
+    "target_update_interval": 250,
+    "learning_starts": 0,
+    "buffer_size": 50_000,
+}
+"""RL Zoo's for Acrobot-v1, with one env and 256x256 networks."""
+
+
+def surefoot_dqn(steps: int, device: str) -> Work:
+    """With neither double targets nor a duelling head, which Stable-Baselines3 lacks."""
+    import surefoot as sf
+
+    plain = {"normalize_observations": False, "double": False, "dueling": False}
+    config = sf.DQNConfig(**DQN_WORKLOAD, **plain, net_arch=(256, 256), compile=True)
+    return surefoot_work(
+        sf.DQN(sf.make("Acrobot-v1", seed=0), config, device=device, seed=0), steps
+    )
+
+
+def peer_dqn(steps: int, device: str, threads: int) -> Work:
+    import torch
+    from stable_baselines3 import DQN
+
+    torch.set_num_threads(threads)
+    wide = {"net_arch": [256, 256]}
+    model = DQN(
+        "MlpPolicy", "Acrobot-v1", **DQN_WORKLOAD, policy_kwargs=wide, seed=0, device=device
+    )
+    return peer_work(model, steps)
+
+
 def sac_products(steps: int, device: str) -> Work:
     """Only the matrix products of S1's update, by the kernel that the compiled update uses."""
     import torch
@@ -103,6 +137,24 @@ def replay_samples(capacity: int, count: int, device: str) -> Work:
     def work() -> float:
         for _ in range(count):
             batch = buffer.sample(256)
+        batch.reward.sum().item()
+        return count
+
+    return work
+
+
+def hindsight_samples(capacity: int, count: int, device: str) -> Work:
+    import surefoot as sf
+
+    env = sf.make("PointMaze_UMaze-v3", 50, max_episode_steps=50, seed=0)
+    buffer = sf.HindsightBuffer(capacity, env.observation_space, env.action_space, device=device)
+    rollout = env.rollout(50)
+    while len(buffer) < capacity:
+        buffer.add(rollout)
+
+    def work() -> float:
+        for _ in range(count):
+            batch = buffer.relabelled(env, 256)
         batch.reward.sum().item()
         return count
 

@@ -6,14 +6,18 @@ from surefoot.agents.config import AgentConfig
 from surefoot.agents.estimators import gae
 from surefoot.agents.evaluation import Evaluation, evaluate
 from surefoot.agents.fit import misfits
+from surefoot.agents.frames import FrameBuffer
+from surefoot.agents.hindsight import HindsightBuffer
 from surefoot.agents.loading import load
 from surefoot.agents.replay import ReplayBuffer, Transitions
 from surefoot.agents.session import Session
 from surefoot.algorithms.distill import Distill, DistillConfig
+from surefoot.algorithms.dqn import DQN, DQNConfig
 from surefoot.algorithms.ppo import PPO, PPOConfig
 from surefoot.algorithms.sac import SAC, SACConfig
 from surefoot.algorithms.shac import SHAC, SHACConfig
 from surefoot.algorithms.sunrise import Sunrise, SunriseConfig
+from surefoot.algorithms.xqc import XQC, XQCConfig
 from surefoot.bridge.host import best_device
 from surefoot.core.errors import (
     ActionError,
@@ -48,9 +52,11 @@ from surefoot.tasks.mirror import Mirror
 from surefoot.tasks.task import Array, Control, Memory, Outcome, Sim, Start, Task
 
 __all__ = [
+    "DQN",
     "PPO",
     "SAC",
     "SHAC",
+    "XQC",
     "Act",
     "ActionError",
     "Agent",
@@ -60,12 +66,15 @@ __all__ = [
     "Comparison",
     "ConfigError",
     "Control",
+    "DQNConfig",
     "DependencyError",
     "DeviceError",
     "Distill",
     "DistillConfig",
     "Env",
     "Evaluation",
+    "FrameBuffer",
+    "HindsightBuffer",
     "Logger",
     "Memory",
     "Mirror",
@@ -94,6 +103,7 @@ __all__ = [
     "Tree",
     "Uniform",
     "WandbLogger",
+    "XQCConfig",
     "adapters",
     "best_device",
     "bridge",

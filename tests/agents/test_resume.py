@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from gymnasium.spaces import Discrete
 from helpers import SUPPORT, assert_same, weights
 from jax_doubles import Pendulum
 from small_agents import ON_ANY_ENGINE, small
@@ -17,6 +18,7 @@ CASES = [
     (name, engine) for name in ON_ANY_ENGINE for engine in ("serial", "parallel", "native", "jax")
 ]
 CASES += [("SHAC", "jax"), ("Distill", "native"), ("Distill", "jax")]
+CASES += [("DQN", "native"), ("DQN", "jax")]
 
 
 def make(name, engine):
@@ -24,6 +26,11 @@ def make(name, engine):
     env = sf.make(
         source, 4, engine=engine, seed=0, max_episode_steps=13, requires_grad=name == "SHAC"
     )
+    if name == "DQN":
+        shape = env.action_space.shape
+        env = sf.transforms.MapAction(
+            env, lambda x: (x[:, None] - 1.0).expand(4, *shape), Discrete(3)
+        )
     return sf.transforms.FrameStack(env, 2)
 
 

@@ -48,8 +48,9 @@ def pendulums():
 @pytest.mark.parametrize("ours", SHIPPED.values(), ids=SHIPPED)
 def test_a_copy_trains_compiles_saves_loads_and_resumes(ours, copy_of, capsys):
     def env():
-        gradients = ours is sf.SHAC
-        return sf.make(Pendulum(), 4, seed=0, requires_grad=True) if gradients else pendulums()
+        if ours is sf.SHAC:
+            return sf.make(Pendulum(), 4, seed=0, requires_grad=True)
+        return sf.make("CartPole-v1", 4, seed=0) if ours is sf.DQN else pendulums()
 
     cls, rows = copy_of(ours), []
     eager = tiny(cls, env(), compile=False).learn(64)

@@ -111,17 +111,20 @@ def test_rewards_falls_and_starts_are_the_same_on_a_plateau(physics):
     assert still(env, 1).terminated.all()
 
 
-def test_a_quadruped_is_asked_to_lie_along_a_slope():
+def test_a_quadruped_is_asked_to_pitch_with_a_slope_but_not_to_roll():
     ramp = np.tile(0.2 * np.arange(9.0), (9, 1))
     normal = {
         "up": lambda robot: robot.ground_normal[:, 2],
         "down": lambda robot: -robot.down[:, 2],
     }
+    normal["pitch"] = lambda robot: robot.ground_normal[:, 0]
     task = Dog(terrain=ramp, terrain_cell=1, command=(0, 0, 0), rewards=normal, **CALM)
     info = still(sf.make(task, 4, seed=0), 1).info
+    pitch = info["reward/pitch"][0]
     assert info["reward/down"][0].tolist() == pytest.approx([1] * 4, abs=1e-3)
     assert info["reward/up"][0].tolist() == pytest.approx([1.04**-0.5] * 4, abs=2e-3)
-    assert info["reward/tilt"][0].tolist() == pytest.approx([-5 * 0.04 / 1.04] * 4, abs=0.02)
+    assert info["reward/tilt"][0].tolist() == pytest.approx((-10 * pitch**2).tolist(), abs=0.03)
+    assert pitch.abs().max() > 0.1 > pitch.abs().min()
 
 
 @pytest.mark.slow
@@ -194,17 +197,13 @@ def test_each_slots_level_follows_how_it_does_and_survives_a_resume():
             env.set_attr(name, np.array(values, float))
         return (6 * still(env, episodes).info["terrain_level"]).round().int().tolist()
 
-    climb = levels(env, 4, shares=[1] * 6, away=[0.6] * 6, falls=[0] * 6)
+    first, *_, last = levels(env, 7, shares=[0] * 6, away=[0] * 6, falls=[0] * 6)
+    assert len(set(first)) > 1 and last == [0] * 6
+    climb = levels(env, 4, shares=[1] * 6, away=[0.6] * 6)
     assert climb == [[row] * 6 for row in range(4)]
     shares, away = [0.6, 0.4, 1, 1, 1, 0.4], [0.6, 0.6, 0.4, 0.4, 0.6, 0.4]
-    assert levels(env, 2, shares=shares, away=away, falls=[0, 0, 0, 1, 1, 0])[1] == [
-        5,
-        3,
-        4,
-        3,
-        4,
-        3,
-    ]
+    _, moved = levels(env, 2, shares=shares, away=away, falls=[0, 0, 0, 1, 1, 0])
+    assert moved == [5, 3, 4, 3, 4, 3]
     other = sf.make(Carried(), 6, seed=1)
     other.load_state_dict(env.state_dict())
     assert levels(other, 5) == levels(env, 5) and levels(env, 1) == [[6, 0, 4, 0, 4, 0]]

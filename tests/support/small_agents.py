@@ -12,11 +12,13 @@ OFF_POLICY = {
 SMALL = {
     "SAC": {**OFF_POLICY, "gradient_steps": 3, "policy_delay": 2},
     "Sunrise": {**OFF_POLICY, "n_members": 3},
+    "XQC": {**OFF_POLICY, "gradient_steps": 3, "policy_delay": 2, "n_atoms": 11},
+    "DQN": {**OFF_POLICY, "gradient_steps": 2, "target_update_interval": 32},
     "PPO": {"n_steps": 8, "batch_size": 16, "n_epochs": 2},
     "Distill": {"n_steps": 4, "batch_size": 8, "recurrent": "gru", "recurrent_size": 8},
     "SHAC": {"n_steps": 4, "batch_size": 32, "n_epochs": 2},
 }
-ON_ANY_ENGINE = ["PPO", "SAC", "Sunrise"]
+ON_ANY_ENGINE = ["PPO", "SAC", "Sunrise", "XQC"]
 
 
 def needs(name, env):

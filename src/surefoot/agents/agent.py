@@ -108,6 +108,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
                 f"{env.name} takes actions of size 0, so there is nothing to learn. Give its model "
                 "actuators: a URDF has none, so add them in MJCF or through an MjSpec."
             )
+        self.config = config
         self.accept(env)
         sizes = (env.observation_space, env.action_space, env.num_envs)
         device = host.resolve_device(device or env.device)

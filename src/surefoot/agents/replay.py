@@ -15,6 +15,7 @@ from surefoot.core.memory import checking, require_memory
 from surefoot.core.records import Rollout
 from surefoot.core.settings import coerce, whole_number
 from surefoot.core.tree import Tree
+from surefoot.envs.env import Env
 
 
 @dataclass(eq=False)
@@ -90,15 +91,12 @@ class ReplayBuffer(nn.Module):
         require_memory(self.nbytes, what, "Lower buffer_size.", host.capacity(device))
         if capacity >= 2**31 and checking():
             raise ConfigError(f"{what} is too long to index. Keep buffer_size below 2**31.")
-        self._columns = list(columns)
-        for name, (shape, kind) in columns.items():  # untouched pages take no memory until filled
-            self.register_buffer(
-                name, torch.empty(capacity, *shape, dtype=kind, device=device), False
-            )
         self.register_buffer("filled", torch.zeros((), dtype=torch.int64, device=device), False)
+        self._columns: list[str] = []
+        for name, (shape, kind) in columns.items():
+            self._add_column(name, shape, kind)
         self._size, self._cursor, self._empty = 0, 0, True
         self._last: dict[str, Tree] | None = None
-        """Where each slot's newest row is, and what a step that goes on from it looks like."""
 
     def __len__(self) -> int:
         return self._size
@@ -138,12 +136,15 @@ class ReplayBuffer(nn.Module):
 
     def sample(self, batch_size: int) -> Transitions:
         """Transitions drawn uniformly, with replacement. Observations come raw: normalise them."""
-        if self._empty:  # not `_size`, which a compiled update would then depend on
-            raise ConfigError("The replay buffer is empty. Add a rollout before sampling.")
-        # The bound is a tensor, so that one compiled graph serves as the buffer fills.
-        return self.gather(
-            torch.randint(2**62, (batch_size,), device=self.filled.device) % self.filled
-        )
+        return self.gather(self._draw(batch_size))
+
+    def relabelled(self, env: Env, batch_size: int) -> Transitions | None:
+        """None, unless this is a `HindsightBuffer`. So one algorithm can work with either."""
+        return None
+
+    def to_normalize(self, rollout: Rollout) -> list[Tree]:
+        """The observations that samples of this rollout will show, for a normaliser to take in."""
+        return [rollout.obs]
 
     def gather(self, rows: Tensor) -> Transitions:
         """The transitions that start at `rows`."""
@@ -183,6 +184,24 @@ class ReplayBuffer(nn.Module):
         self.filled.fill_(self._size)
         self._empty = not self._size
 
+    def _add_column(self, name: str, shape: tuple[int, ...], kind: torch.dtype) -> None:
+        """Its pages take no memory until they are filled."""
+        self._columns.append(name)
+        column = torch.empty(self.capacity, *shape, dtype=kind, device=self.filled.device)
+        self.register_buffer(name, column, False)
+
+    def _draw(self, batch_size: int) -> Tensor:
+        return self._below(self.filled, batch_size)
+
+    def _below(self, bound: Tensor, count: int) -> Tensor:
+        """The bound is a tensor, so that one compiled graph serves as the buffer fills."""
+        if self._empty:  # not `_size`, which a compiled update would then depend on
+            raise ConfigError("The replay buffer is empty. Add a rollout before sampling.")
+        return torch.randint(2**62, (count,), device=bound.device) % bound
+
+    def _next_rows(self, slots: int) -> Tensor:
+        return (self._cursor + torch.arange(slots, device=self.filled.device)) % self.capacity
+
     def _write(self, name: str, values: Tensor) -> None:
         column, start = getattr(self, name), self._cursor
         if values.shape[1:] != column.shape[1:]:
@@ -195,18 +214,29 @@ class ReplayBuffer(nn.Module):
         column[start : start + values.shape[0]] = values
 
     def _link(self, step: Rollout) -> None:
-        """Join each slot's last row to its new one, if this step truly goes on from there. It
-        does not after an end, a diverged step, or a reset or step that the buffer did not see."""
-        slots, count, last = len(step.reward), step.info["step_count"], self._last
-        rows = (self._cursor + torch.arange(slots, device=count.device)) % self.capacity
-        if last is not None and len(last["rows"]) == slots:
-            joined = (count == last["count"] + 1) & ~step.info["diverged"]
-            for same in tree.leaves(tree.map(torch.eq, last["obs"], step.obs)):
-                joined &= same.reshape(slots, -1).all(1)
-            self.successor[last["rows"]] = torch.where(joined, rows, -1).int()
+        """Join each slot's last row to its new one, if this step goes on from there."""
+        rows, last = self._next_rows(len(step.reward)), self._last
+        if last is not None and len(last["rows"]) == len(rows):
+            self.successor[last["rows"]] = torch.where(follows_on(last, step), rows, -1).int()
         self.successor[rows] = torch.full_like(rows, -1, dtype=torch.int32)
-        obs = tree.map(torch.clone, step.final_obs)
-        self._last = {"rows": rows, "count": torch.where(step.done, -1, count), "obs": obs}
+        self._last = left_at(step, rows)
+
+
+def left_at(step: Rollout, rows: Tensor) -> dict[str, Tree]:
+    """Where each slot's newest row is, and what a step that goes on from it looks like."""
+    count = torch.where(step.done, -1, step.info["step_count"])
+    return {"rows": rows, "count": count, "obs": tree.map(torch.clone, step.final_obs)}
+
+
+def follows_on(last: dict[str, Tree], step: Rollout) -> Tensor:
+    """A mask of the slots in `last` that this step truly goes on from. It does not after an end, a
+    diverged step, or a reset or step that the buffer did not see."""
+    if (slots := len(last["rows"])) != len(step.reward):
+        return torch.zeros_like(last["rows"], dtype=torch.bool)
+    joined = (step.info["step_count"] == last["count"] + 1) & ~step.info["diverged"]
+    for same in tree.leaves(tree.map(torch.eq, last["obs"], step.obs)):
+        joined &= same.reshape(slots, -1).all(1)
+    return joined
 
 
 def _pairs(names: Tree, values: Tree) -> list[tuple[str, Tensor]]:

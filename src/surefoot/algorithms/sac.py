@@ -8,6 +8,7 @@ import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -20,6 +21,8 @@ from surefoot import (
     Agent,
     AgentConfig,
     ConfigError,
+    Env,
+    HindsightBuffer,
     ReplayBuffer,
     Rollout,
     Transitions,
@@ -75,6 +78,8 @@ class SACConfig(AgentConfig):
     log_std_init: float = setting(-3.0, "The starting log std of gSDE's noise.")
     use_expln: bool = setting(False, "Let gSDE's spread grow only logarithmically above 1.")
     use_sde_at_warmup: bool = setting(False, "Explore with gSDE before learning_starts too.")
+    her: bool = setting(False, "Also learn as if what was achieved had been the goal.")
+    her_goals: int = setting(4, "Such transitions in a batch, for each real one.", above=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -113,6 +118,10 @@ def temperature_loss(
 
 class SAC(Agent[SACConfig, Policy[Actor]]):
     """Off-policy learning for bounded Box actions, or dicts and tuples of them."""
+
+    def accept(self, env: Env) -> None:
+        if self.config.her:
+            HindsightBuffer.accept(env)
 
     def build(self, networks: Mapping[str, nn.Module]) -> None:
         config, space, members = self.config, self.observation_space, self.ensemble_size()
@@ -173,7 +182,8 @@ class SAC(Agent[SACConfig, Policy[Actor]]):
         rate, clip = config.learning_rate, config.max_grad_norm
         self.actor_optimizer = Adam([*actor.parameters(), self.log_alpha], rate, max_grad_norm=clip)
         self.critic_optimizer = Adam(self.critics.parameters(), rate, max_grad_norm=clip)
-        self.replay = ReplayBuffer(
+        buffer = partial(HindsightBuffer, goals=config.her_goals) if config.her else ReplayBuffer
+        self.replay = buffer(
             config.buffer_size,
             space,
             Box(-1, 1, (actions.size,)),
@@ -201,6 +211,7 @@ class SAC(Agent[SACConfig, Policy[Actor]]):
             metrics |= self._update(
                 self.updates % config.policy_delay == 0,
                 self.updates % config.target_update_interval == 0,
+                self.replay.relabelled(self.env, config.batch_size) if config.her else None,
             )
             self.updates += 1
         return metrics
@@ -220,7 +231,8 @@ class SAC(Agent[SACConfig, Policy[Actor]]):
 
         rollout = self.collect(steps, policy)
         self.replay.add(rollout, rollout.extras["action"])
-        self.policy.normalizer.update(rollout.obs, ~rollout.info["diverged"])
+        for obs in self.replay.to_normalize(rollout) if config.her else [rollout.obs]:
+            self.policy.normalizer.update(obs, ~rollout.info["diverged"])
         if config.normalize_rewards:
             self._reward_normalizer.update(rollout)
         return rollout
@@ -243,10 +255,12 @@ class SAC(Agent[SACConfig, Policy[Actor]]):
     def _as_act(self, action: Tensor) -> Act:
         return Act(self.policy.to_env(action), {"action": action, **self.draw_extras()})
 
-    def _minimize(self, with_actor: bool, with_targets: bool) -> dict[str, Tensor]:
+    def _minimize(
+        self, with_actor: bool, with_targets: bool, batch: Transitions | None = None
+    ) -> dict[str, Tensor]:
         """One update, from the draw of its batch to the move of the targets."""
         config, actor, members = self.config, self.policy.actor, len(self.log_alpha)
-        batch = self.replay.sample(config.batch_size)
+        batch = self.replay.sample(config.batch_size) if batch is None else copy.copy(batch)
         if config.normalize_rewards:
             batch.reward = self._reward_normalizer(batch.reward)
         batch.reward = batch.reward * config.reward_scale

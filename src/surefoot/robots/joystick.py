@@ -23,7 +23,7 @@ from surefoot import (
 )
 from surefoot.robots import anatomy, gait, models, reports, senses, servos, symmetry, variation
 from surefoot.robots.anatomy import PerJoint, Source
-from surefoot.robots.ground import Ground, HeightField
+from surefoot.robots.ground import HeightField
 from surefoot.robots.rewards import FALL, Reading, Rewards, chosen, paid, squares
 from surefoot.robots.scales import Scales
 from surefoot.robots.stance import Forward, Pose, Stance
@@ -134,7 +134,6 @@ class Joystick(Task):
         self.gait = gait.plan(stance, scales, self.servos, steps, self.step_height, dt)
         self.command = command
         self.command_range = scales.commands(command_range)
-        self.rewards, self.motor = chosen(len(self.feet), rewards), motor
         self.noise = number("noise", 1.0, at_least=0)
         self.push = number("push", scales.push, at_least=0)
         self.latency = number("latency", 0.0, at_least=0, at_most=dt)
@@ -143,7 +142,9 @@ class Joystick(Task):
         self.ground = ground = ground_of(
             terrain, terrain_level, terrain_seed, terrain_cell, stance, scales.terrain
         )
-        self.mirror = _mirror(mirror, stance, self.servos, ground)
+        flat = not isinstance(ground, HeightField)
+        self.rewards, self.motor = chosen(len(self.feet), flat, rewards), motor
+        self.mirror = _mirror(mirror, stance, self.servos, flat)
 
         fast = self.physics == "fast"
         self.model = models.build(stance, self.servos, self.held, ground, fast, dt)
@@ -357,7 +358,7 @@ class Joystick(Task):
 
 
 def _mirror(
-    given: Mirror | bool, stance: Stance, learnt: servos.Servos, ground: Ground
+    given: Mirror | bool, stance: Stance, learnt: servos.Servos, flat: bool
 ) -> Mirror | str:
     if isinstance(given, Mirror):
         return given
@@ -366,4 +367,4 @@ def _mirror(
     found = symmetry.find(stance, learnt)
     if isinstance(found, str):
         return f"it is not symmetric, as {found}"
-    return senses.mirror(found, isinstance(ground, HeightField))
+    return senses.mirror(found, scans=not flat)

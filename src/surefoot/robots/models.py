@@ -23,6 +23,8 @@ _WAIST = 0.3
 """The share of the robot's mass that a joint must carry to be one."""
 _LIMB = 0.035
 """The radius of a limb in fast physics, as a share of the leg's length."""
+_NEEDLESS = mujoco.mjtDisableBit.mjDSBL_MIDPHASE.value | mujoco.mjtDisableBit.mjDSBL_ISLAND.value
+"""With one robot on one height field, these cost a fifth of a step and save nothing."""
 _OBJECT = mujoco.mjtObj
 
 
@@ -46,6 +48,7 @@ def build(
         _collide_soles_alone(stance)
         if isinstance(ground, HeightField):
             _collide_limbs(stance)
+            spec.option.disableflags |= _NEEDLESS
         _weld(stance, welded)
         spec.option.timestep = dt / np.ceil(dt / _FAST_STEP - 1e-6)
         # A loose tolerance is as quick as a few iterations, and never leaves a wild force.

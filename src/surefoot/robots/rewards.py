@@ -94,8 +94,9 @@ def height(robot: Reading) -> Array:
 
 
 def tilt(robot: Reading) -> Array:
-    """A biped stays upright, and a quadruped's back follows the ground."""
-    return squares((robot.down if len(robot.task.feet) == 2 else robot.ground_normal)[:, :2])
+    """A quadruped pitches with the ground. It does not roll with it, which would tip it over."""
+    pitch = (robot.down if len(robot.task.feet) == 2 else robot.ground_normal)[:, 0]
+    return pitch**2 + robot.down[:, 1] ** 2
 
 
 def bounce(robot: Reading) -> Array:
@@ -156,6 +157,8 @@ WEIGHTS: dict[Term, tuple[float, float]] = {
     torque: (-0.05, -0.05),
     fidget: (-1.0, -1.0),
 }
+ON_TERRAIN: dict[Term, float] = {tilt: -10.0, wobble: -0.05, splay: -0.05}
+"""For four legs. On stairs they fall by rolling over, and a leg put out to the side saves them."""
 FALL = -5.0
 """Paid once. The other terms' sum is never below 0, so that a fall is no way to escape them.
 
@@ -164,9 +167,11 @@ Otherwise nothing tells the robot there that it is about to roll over.
 """
 
 
-def chosen(legs: int, given: Rewards | None) -> dict[str, tuple[float, Term]]:
+def chosen(legs: int, flat: bool, given: Rewards | None) -> dict[str, tuple[float, Term]]:
     """Our terms and the user's, by name, without those of weight 0."""
-    terms = {term.__name__: (weights[legs == 4], term) for term, weights in WEIGHTS.items()}
+    weights = {term: both[legs == 4] for term, both in WEIGHTS.items()}
+    weights |= ON_TERRAIN if legs == 4 and not flat else {}
+    terms = {term.__name__: (weight, term) for term, weight in weights.items()}
     if not isinstance(given, Mapping | None):
         raise ConfigError(f"rewards must be a dict of weights and terms by name, not {given!r}.")
     for name, entry in (given or {}).items():

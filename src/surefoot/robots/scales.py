@@ -36,7 +36,7 @@ class Build:
     weight_shift: float
     """How much of a lifted leg's load the gait moves to the others."""
     terrain: float
-    """The size of its rough ground, where a Go1's is 1."""
+    """The size of its rough ground, where a Go1's is 1, for each metre of leg."""
 
 
 BUILDS = {
@@ -51,7 +51,7 @@ BUILDS = {
         action_scale=0.55,
         easing=0.2,
         weight_shift=0.5,
-        terrain=1.0,
+        terrain=1 / 0.44,
     ),
     2: Build(
         height=0.76,
@@ -64,7 +64,7 @@ BUILDS = {
         action_scale=0.5,
         easing=0.25,
         weight_shift=1.0,
-        terrain=1.3,
+        terrain=1.3 / 0.64,
     ),
 }
 """By the number of legs."""
@@ -79,7 +79,7 @@ class Scales:
         self.pace = pace = float(np.sqrt(height / build.height))
         """Times and speeds are this many times the build's."""
         self.stride, self.step_height = build.stride * pace, build.step_height * pace**2
-        self.terrain = max(0.1, round(build.terrain * pace**2, 1))
+        self.terrain = max(0.1, round(build.terrain * stance.leg_length, 1))
         self._speeds = np.array([pace, pace * stance.sidesteps(), 1 / pace])
         self.push = build.push * self.weight
         self.torque = self.weight * height

@@ -7,6 +7,8 @@ from surefoot.robots.sources import menagerie
 
 _QUADRUPED: dict[str, Any] = {"command_range": ((-0.6, -0.8, -0.7), (1.5, 0.8, 0.7)), "push": 60}
 _BIPED: dict[str, Any] = {"command_range": ((-0.5, -0.4, -0.7), (1.0, 0.4, 0.7)), "push": 100}
+_WIDE = {f"{leg}_hip_joint": 0.15 if leg[1] == "L" else -0.15 for leg in ("FL", "FR", "RL", "RR")}
+_ROUGH: dict[str, Any] = {"terrain": "rough", "pose": _WIDE, "stride": 0.32, "step_height": 0.11}
 
 
 class Go1(Joystick):
@@ -18,10 +20,10 @@ class Go1(Joystick):
 
 
 class Go1Rough(Go1):
-    """The Go1 on rough ground, with a slower and higher gait."""
+    """The Go1 on rough ground, with a wider stance and a slower and higher gait."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**{"terrain": "rough", "stride": 0.36, "step_height": 0.12} | options)
+        super().__init__(**_ROUGH | options)
 
 
 class BarkourVB(Joystick):

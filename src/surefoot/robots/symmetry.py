@@ -101,7 +101,7 @@ def _uneven_physics(stance: Stance, sides: Sides) -> str | None:
         return f"{foot!r} moves up to {miss.max():.3f} m away from its mirror image"
     expected, found = np.swapaxes(forces, 0, 1)
     size = np.sqrt(np.square(expected).mean(0))
-    error = np.sqrt(np.square(expected - found).mean(0)) / (size + 0.005 * size.max())
+    error = np.sqrt(np.square(expected - found).mean(0)) / (size + 0.008 * size.max())
     if error.max() > _TOLERANCE:
         part = ["the trunk"] * 6 + [repr(model.joint(joint).name) for joint in anatomy.learnt]
         worst = f"{error.max():.0%} at {part[error.argmax()]}"

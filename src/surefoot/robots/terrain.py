@@ -41,14 +41,20 @@ class Rough(HeightField):
         )
 
     def start(self, sim: Sim) -> tuple[Array, Memory]:
+        """A slot's first row is drawn, so that a short run sees the hard ground too."""
         xp, draws, zeros = sim.xp, sim.random.uniform(0, 1, (4,)), sim.xp.zeros(sim.size)
         column, row = 1 + xp.floor(draws[:, :2] * np.array([_COLUMNS, _TOP])).T
         if self.level is None:
-            row = zeros + sim.previous["next_row"]
+            row = xp.where(sim.previous["placed"] > 0, sim.previous["next_row"], row)
         middle = (xp.stack([column, row], 1) + 0.5) * self.patch - self.half
         place = self.standing_at(xp, middle + (2 * draws[:, 2:] - 1) * self._scatter)
         progress = dict.fromkeys(("reached", "asked", "covered"), zeros)
-        return place, progress | {"row": row, "next_row": row, "middle": middle}
+        return place, progress | {
+            "placed": zeros + 1,
+            "row": row,
+            "next_row": row,
+            "middle": middle,
+        }
 
     def judge(self, memory: Memory, robot: Reading, fell: Array) -> tuple[Memory, dict[str, Array]]:
         """The next episode is a row up if this one leaves its patch and does not fall. It is a row

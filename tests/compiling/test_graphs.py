@@ -1,5 +1,4 @@
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from scripted import both_ways
 from small_agents import small
 
 import surefoot as sf
-from surefoot.compiling import compiler, cuda_graphs
+from surefoot.compiling import compiler
 from surefoot.compiling.cpu import matmul
 
 
@@ -73,15 +72,6 @@ def test_auto_switches_by_call_count_so_a_resumed_run_is_exact(monkeypatch):
     for stop in ("before", "after"):
         resumed = sf.load(stop)
         assert_same(weights(resumed.learn(160 - resumed.steps)), weights(unbroken))
-
-
-def test_a_cuda_graph_gets_values_that_were_written_unseen(monkeypatch):
-    """As another graph's replay writes them: with no move of the tensor's version."""
-    monkeypatch.setattr(torch, "cuda", mock.MagicMock())
-    replay, x = cuda_graphs.Replay(lambda x: [x], [torch.zeros(2)]), torch.ones(2)
-    (first,) = replay(x)
-    x.numpy().fill(2)
-    assert (first.tolist(), replay(x)[0].tolist()) == ([1, 1], [2, 2])
 
 
 def laid_out(layout, *shape):

@@ -4,12 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
 
 import gymnasium as gym
 import jax.numpy as jnp
+import psutil
 import pytest
 from doubles import Counter, faulty
 from helpers import assert_same
@@ -19,28 +21,27 @@ import surefoot as sf
 
 def alive(pid):
     try:
-        return "\nState:\tZ" not in Path(f"/proc/{pid}/status").read_text()
-    except OSError:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
         return False
+
+
+@pytest.fixture(autouse=True)
+def _temporary_files_go_to_a_folder_with_a_long_name(tmp_path, monkeypatch):
+    (folder := tmp_path / ("long" * 30)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.setenv("TMPDIR", str(folder))
 
 
 def holdings():
-    """This process's children, open files and shared memory."""
-    files = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
-    maps = Path("/proc/self/maps").read_text().count("memfd:surefoot")
-    workers = [pid for pid in os.listdir("/proc") if pid.isdigit() and is_our_worker(pid)]
-    return workers, [file for file in files if "memfd:surefoot" in file], maps
+    """This process's workers, their folders, and its open files in those."""
+    us = psutil.Process()
+    workers = [x for x in us.children() if alive(x.pid) and "parallel.worker" in str(x.cmdline())]
+    folders = list(Path(tempfile.gettempdir()).glob("surefoot-worker-*"))
+    return workers, folders, [x for x in us.open_files() if "surefoot-worker-" in x.path]
 
 
-def is_our_worker(pid):
-    try:
-        ours = f"\nPPid:\t{os.getpid()}\n" in Path(f"/proc/{pid}/status").read_text()
-        return ours and b"parallel.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()
-    except OSError:
-        return False
-
-
-NOTHING = ([], [], 0)
+NOTHING = ([], [], [])
 
 
 @pytest.mark.slow
@@ -137,7 +138,7 @@ def test_a_script_needs_no_guard_and_its_workers_end_with_it(ending):
     deadline = time.monotonic() + 30
     while any(map(alive, pids)) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert len(pids) == 2 and not any(map(alive, pids))
+    assert len(pids) == 2 and not any(map(alive, pids)) and holdings() == NOTHING
 
 
 def test_info_keeps_its_keys_after_a_step_that_failed_in_another_worker():

@@ -218,10 +218,11 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         if state.too_large:
             raise TooLargeError(state.too_large)
         state.join(self)
-        while self.steps < target:
-            metrics = self.__iteration()
-            if callback is not None and distributed.anywhere(says_stop(callback(metrics)))[0]:
-                break
+        with distributed.learning():
+            while self.steps < target:
+                metrics = self.__iteration()
+                if callback is not None and distributed.anywhere(says_stop(callback(metrics)))[0]:
+                    break
         if iterated:
             state.warn_of_settings(final=state.has_learnt)
         return self
@@ -262,10 +263,12 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         """
         state = self.__state
         content = state.checkpoint(self) if training_state else state.policy_checkpoint(self)
-        if ranks.rank() == 0:
-            file.write(path, content)
-        if training_state:
-            distributed.anywhere(False)  # no rank goes on to read the file before it is there
+        try:
+            if ranks.rank() == 0:
+                file.write(path, content)
+        finally:
+            if training_state:
+                distributed.anywhere(False)  # no rank goes on to read the file before it is there
 
     # The inside, under names that no attribute of a subclass can clash with.
 

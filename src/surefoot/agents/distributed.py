@@ -5,15 +5,18 @@ starts the group and carries the rest.
 """
 
 import atexit
+import contextlib
 import datetime
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
+from surefoot.compiling import cuda_graphs
 from surefoot.core import ranks
+from surefoot.core.errors import DependencyError
 
 T = TypeVar("T")
 
@@ -23,8 +26,13 @@ _TIMEOUT = datetime.timedelta(minutes=10)
 
 def join(device: torch.device) -> None:
     """Start the process group, if this is a `torchrun` job and its script has not."""
-    if ranks.world_size() == 1 or dist.is_initialized():
+    if ranks.world_size() == 1 or _joined():
         return
+    if not dist.is_available():
+        raise DependencyError(
+            "This build of PyTorch has no torch.distributed, so its processes cannot learn as one. "
+            "Leave out torchrun, or install a build that has it."
+        )
     store, rank, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))
     if ranks.on_one_machine(size):
         # torchrun's store outlives a restart, with the dead processes' addresses in it.
@@ -33,12 +41,32 @@ def join(device: torch.device) -> None:
         torch.cuda.set_device(device)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(_leave)
+
+
+def _joined() -> bool:
+    return dist.is_available() and dist.is_initialized()  # builds for Jetson have nothing else
+
+
+def _leave() -> None:
+    if _joined():
+        cuda_graphs.release()
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def learning() -> Iterator[None]:
+    """Afterwards the group can be destroyed, by us or by the user's script, without hanging."""
+    try:
+        yield
+    finally:
+        if _joined():
+            cuda_graphs.release()
 
 
 def from_first(value: T) -> T:
     """Rank 0's value, on every rank."""
-    if not dist.is_initialized():
+    if not _joined():
         return value
     box = [value]
     dist.broadcast_object_list(box)
@@ -47,7 +75,7 @@ def from_first(value: T) -> T:
 
 def to_first(value: T) -> list[T]:
     """Every rank's value, in order, on rank 0. The others get an empty list."""
-    if not dist.is_initialized():
+    if not _joined():
         return [value]
     values = [value] * ranks.world_size() * (ranks.rank() == 0)  # to be overwritten
     dist.gather_object(value, values or None)
@@ -56,7 +84,7 @@ def to_first(value: T) -> list[T]:
 
 def anywhere(*flags: bool) -> list[bool]:
     """For each flag, whether any rank has set it. Ranks must stop and save together."""
-    if not dist.is_initialized():
+    if not _joined():
         return list(flags)
     votes = torch.tensor(
         flags, dtype=torch.int32, device="cuda" if dist.get_backend() == "nccl" else "cpu"
@@ -68,7 +96,7 @@ def anywhere(*flags: bool) -> list[bool]:
 @torch.no_grad()
 def share(parameters: Iterable[torch.Tensor]) -> None:
     """Give every rank the values that rank 0 has."""
-    for parameter in parameters if dist.is_initialized() else ():
+    for parameter in parameters if _joined() else ():
         value = parameter if parameter.is_cuda else parameter.cpu()
         dist.broadcast(value, 0)
         parameter.copy_(value)

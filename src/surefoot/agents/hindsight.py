@@ -98,7 +98,7 @@ class HindsightBuffer(ReplayBuffer):
         batch, ahead, stride = self.gather(rows), self.ahead[rows], self.stride[rows]
         until_newest = (self._cursor - 1 - rows) % self.capacity // stride
         choices = 1 + torch.where(ahead == _OPEN, until_newest, ahead)
-        later = (rows + torch.randint_like(rows, 2**31) % choices * stride) % self.capacity
+        later = (rows + self._below(choices, batch_size) * stride) % self.capacity
         chosen = torch.rand(batch_size, device=rows.device) * (self.goals + 1) >= 1
         chosen &= batch.valid
         achieved, real = batch.next_obs[ACHIEVED], batch.obs[DESIRED]
@@ -148,7 +148,7 @@ def _has(env: Env, method: str) -> bool:
 
 def _judge(env: Env, achieved: Tensor, desired: Tensor) -> list[Tensor]:
     """One slot answers for all."""
-    given, first = tuple(map(host.to_host, (achieved, desired))), np.arange(env.num_envs) == 0
+    given, first = (host.to_host(achieved), host.to_host(desired)), np.arange(env.num_envs) == 0
     if found := env._root._visit(partial(goals.judge_in, *given), first):
         return host.move(found[0], achieved.device)
     answers = goals.judge(lambda name: lambda *args: env.call(name, *args)[0], *given)

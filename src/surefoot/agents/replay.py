@@ -197,7 +197,11 @@ class ReplayBuffer(nn.Module):
         """The bound is a tensor, so that one compiled graph serves as the buffer fills."""
         if self._empty:  # not `_size`, which a compiled update would then depend on
             raise ConfigError("The replay buffer is empty. Add a rollout before sampling.")
-        return torch.randint(2**62, (count,), device=bound.device) % bound
+        if bound.device.type in ("cpu", "cuda"):
+            return torch.randint(2**62, (count,), device=bound.device) % bound
+        # `mps` may draw through a float32, which holds 24 bits.
+        high, low = torch.randint(2**24, (2, count), device=bound.device)
+        return (high * 2**24 + low) % bound
 
     def _next_rows(self, slots: int) -> Tensor:
         return (self._cursor + torch.arange(slots, device=self.filled.device)) % self.capacity

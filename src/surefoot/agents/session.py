@@ -31,8 +31,9 @@ class Session:
     def __init__(self, agent: "AnyAgent", num_envs: int = 1, deterministic: bool = True) -> None:
         self.num_envs = whole_number("num_envs", num_envs, 1)
         self._agent, self._deterministic = agent, deterministic
-        remembers = isinstance(policy := agent.policy, RecurrentPolicy)
-        self.state = policy.initial_state(self.num_envs) if remembers else None
+        policy, self.state = agent.policy, None
+        if isinstance(policy, RecurrentPolicy):
+            self.state = policy.initial_state(self.num_envs)
 
     def __call__(self, obs: Tree) -> Any:
         agent, deterministic = self._agent, self._deterministic

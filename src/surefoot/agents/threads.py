@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import nn
 
+from surefoot.core import machine
+
 _SMALL = 2**23
 """Multiplications in a forward pass."""
 
@@ -26,10 +28,12 @@ def weight(modules: Iterable[nn.Module]) -> int:
 @contextlib.contextmanager
 def suited_to(multiplications: int) -> Iterator[None]:
     usual = torch.get_num_threads()
-    if usual == 1 or multiplications >= _SMALL:
+    # PyTorch counts the host's cores, of which a container may have only a few.
+    wanted = min(usual, machine.cores()) if usual > 1 and multiplications >= _SMALL else 1
+    if wanted == usual:
         yield
         return
-    torch.set_num_threads(1)
+    torch.set_num_threads(wanted)
     try:
         yield
     finally:

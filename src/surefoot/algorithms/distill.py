@@ -74,6 +74,7 @@ class Teacher:
     def __init__(self, num_envs: int, device: torch.device) -> None:
         self._num_envs, self._device = num_envs, device
         self._given: Agent[Any, Any] | None = None
+        self._session: Session | None = None
         self.load_state_dict({"file": None, "state": None})
 
     def take(self, agent: Agent[Any, Any]) -> None:
@@ -95,7 +96,7 @@ class Teacher:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._file, self._state = state["file"], state["state"]
-        self._session: Session | None = None
+        self._session = None
 
     def _agent(self) -> Agent[Any, Any]:
         cure = "Go on with surefoot.train(Distill(env, config, teacher=...), ...)."
@@ -157,9 +158,10 @@ class Distill(Agent[DistillConfig, Policy[Actor]]):
         config = self.Config() if config is None else config  # type: ignore[assignment]
         if isinstance(config, DistillConfig):  # or else `Agent` refuses it
             teacher = config.teacher if teacher is None else teacher
-            stored = isinstance(teacher, str | os.PathLike)
-            path = os.path.abspath(os.path.expanduser(teacher)) if stored else None  # type: ignore[type-var]
-            config = dataclasses.replace(config, teacher=path)  # type: ignore[arg-type]
+            path = None
+            if isinstance(teacher, str | os.PathLike):
+                path = os.path.abspath(os.path.expanduser(teacher))
+            config = dataclasses.replace(config, teacher=path)
         super().__init__(env, config, **arguments)
         teacher = load(self.config.teacher) if self.config.teacher else teacher
         if not isinstance(teacher, Agent):
@@ -182,11 +184,12 @@ class Distill(Agent[DistillConfig, Policy[Actor]]):
             "Lower n_steps or num_envs.",
         )
         symmetry = Symmetry(space, self.action_space) if config.symmetry else None
-        encoder: Encoder | Recurrent = Encoder(
+        plain = Encoder(
             space, config.actor_keys, networks.get("actor"), image_channels=config.image_channels
         )
+        encoder: Encoder | Recurrent = plain
         if config.recurrent:
-            encoder = Recurrent(encoder, config.recurrent, config.recurrent_size, symmetry=symmetry)
+            encoder = Recurrent(plain, config.recurrent, config.recurrent_size, symmetry=symmetry)
         actor = Actor(
             encoder,
             self.action_space,

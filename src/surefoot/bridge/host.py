@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from surefoot.core import tree
-from surefoot.core.errors import DeviceError, brief
-from surefoot.core.memory import host_memory
+from surefoot.core.errors import DeviceError, brief, notify
+from surefoot.core.machine import host_memory
 from surefoot.core.spaces import tensor_dtype
 from surefoot.core.tree import Tree
 
@@ -31,8 +31,14 @@ def present_devices() -> list[torch.device]:
 
 
 def best_device() -> torch.device:
-    """`cuda` if there is one, else `mps`, else the CPU."""
-    return resolve_device(present_devices()[-1].type)
+    """`cuda` if there is one, else `mps`, else the CPU. One that does not work is passed over."""
+    kind = present_devices()[-1].type
+    try:
+        return resolve_device(kind)
+    except DeviceError as error:
+        why = brief(error.__cause__ or error)[:150]
+        notify(f"using the CPU, because {kind} does not work here ({why})")
+        return CPU
 
 
 def resolve_device(device: Device) -> torch.device:
@@ -44,7 +50,7 @@ def resolve_device(device: Device) -> torch.device:
     try:
         if torch.device(device).type == "meta":
             raise ValueError("it holds no data")
-        return torch.empty(1, device=device).device
+        return torch.zeros(1, device=device).device  # a kernel, which a card may lack
     except Exception as error:
         present = map(str, present_devices())
         raise DeviceError(

@@ -12,13 +12,28 @@ from types import ModuleType
 
 from packaging.version import Version
 
+from surefoot.core import machine, ranks
 from surefoot.core.errors import DependencyError, require
 
 _KNOWN_GOOD = 'pip install "jax>=0.10" "brax>=0.14.2" mujoco==3.17.0 mujoco-mjx==3.17.0'
 
 
 def import_jax() -> ModuleType:
-    return require("jax", "jax")
+    jax = require("jax", "jax")
+    _keep_to_our_share(jax)
+    return jax
+
+
+@functools.cache
+def _keep_to_our_share(jax: ModuleType) -> None:
+    """At its first operation JAX opens every GPU, and starts a thread for each core of the host."""
+    import torch
+
+    if machine.cores() < machine.visible_cores():
+        os.environ.setdefault("PJRT_NPROC", str(machine.cores()))
+    own, chosen = os.environ.get("LOCAL_RANK"), jax.config.values["jax_cuda_visible_devices"]
+    if own and chosen == "all" and ranks.world_size() > 1 and int(own) < torch.cuda.device_count():
+        jax.config.update("jax_cuda_visible_devices", own)
 
 
 def jax_has_gpu() -> bool:

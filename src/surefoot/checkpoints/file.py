@@ -19,7 +19,7 @@ from surefoot.checkpoints.content import Checkpoint
 from surefoot.checkpoints.migrations import FORMAT_VERSION, migrate
 from surefoot.checkpoints.stored import OpenFile, StoredTensor
 from surefoot.core.errors import CheckpointError, brief
-from surefoot.core.files import PathLike, as_path, replacing
+from surefoot.core.files import HeldOpenError, PathLike, as_path, replacing, rescue_path
 from surefoot.core.tree import Tree
 
 _REPLAY = "_extra_state/columns/"
@@ -40,8 +40,13 @@ def write(path: PathLike, content: Checkpoint) -> None:
         "crc32": _checksum(text, tensors),
     }
     try:
-        with replacing(as_path(path)) as temporary:
+        with replacing(as_path(path), rescue=True) as temporary:
             save_file(tensors, temporary, metadata)
+    except HeldOpenError as error:
+        raise CheckpointError(
+            f"{path} cannot be replaced ({error.strerror}), so the new checkpoint is "
+            f"{rescue_path(as_path(path))}. Close what has the old one open, and rename the new."
+        ) from error
     except (OSError, SafetensorError) as error:
         raise CheckpointError(
             f"{path} could not be written ({brief(error)}). Any earlier file there is intact. "

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from surefoot.compiling import toolchain
+from surefoot.compiling import cuda_graphs, toolchain
 from surefoot.compiling.cpu import matmul
 from surefoot.compiling.function import CompiledFunction, History
 from surefoot.core import ranks
@@ -29,6 +29,8 @@ class Compiler:
         self.mode, self.device = mode, device
         self.calls, self.seconds, self.audit_seconds = 0, 0.0, 0.0
         self.active = self.busy = self._given_up = False
+        self.generates_code = True
+        """Else graphs stay as they were traced, which is still worth recording as CUDA graphs."""
         self.histories = collections.defaultdict[str, History](History)
         self._functions: dict[Hashable, CompiledFunction] = {}
         self._names = collections.Counter[str]()
@@ -53,7 +55,7 @@ class Compiler:
             name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
             if self.calls and self._names[name] >= _MOST_NAMESAKES:
                 if self.active:
-                    self._say_once(
+                    self.say_once(
                         f"running {name} eagerly, which is slower, because it is made anew again "
                         "and again. Call self.compiled once, in build."
                     )
@@ -65,16 +67,21 @@ class Compiler:
         return self._functions[key]
 
     def give_up(self, reason: str) -> None:
+        if self.device.type in cuda_graphs.RECORDERS:
+            self.say_once(f"using CUDA graphs of PyTorch's own kernels, unfused, because {reason}")
+            self.generates_code = False
+            return
         notify(f"running eagerly, which is slower, because {reason}")
         self._given_up, self.active = True, False
 
     def announce(self) -> None:
-        self._say_once("compiling (up to a minute the first time, then cached)")
+        if self.generates_code:
+            self.say_once("compiling (up to a minute the first time, then cached)")
 
     def has_built(self) -> None:
         """Only now is a failure of our own kernel news: the toolchain itself works."""
-        if self.device.type == "cpu" and (reason := matmul.failure()):
-            self._say_once(f"using PyTorch's matrix product in place of ours, because {reason}")
+        if self.device.type == "cpu" and self.generates_code and (reason := matmul.failure()):
+            self.say_once(f"using PyTorch's matrix product in place of ours, because {reason}")
 
     def state_dict(self) -> dict[str, Tree]:
         histories = {name: dataclasses.asdict(x) for name, x in self.histories.items()}
@@ -90,7 +97,7 @@ class Compiler:
         asked = self.calls >= AUTO_CALLS if self.mode == "auto" else self.mode
         return asked and not self._given_up
 
-    def _say_once(self, message: str) -> None:
+    def say_once(self, message: str) -> None:
         if message not in self._said and ranks.rank() == 0:
             self._said.add(message)
             notify(message)

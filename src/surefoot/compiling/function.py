@@ -155,7 +155,9 @@ class CompiledFunction:
         except Exception as error:
             raise _untraceable(error) from error
         with signals.long_wait():
-            graph.build(call, trial, self._kernels)
+            graph.build(call, self._kernels if compiler.generates_code else None)
+            if reason := graph.record(call, trial):
+                compiler.say_once(f"running {self._label} with no CUDA graph, because {reason}")
         compiler.has_built()
         variant = _Variant(graph, guard, trial)
         variants[:] = [variant, *(x for x in variants if x.digest != variant.digest)]

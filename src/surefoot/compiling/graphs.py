@@ -12,14 +12,13 @@ from typing import NoReturn
 import torch
 from torch import Tensor, fx
 
-from surefoot.compiling import draws, leaks, toolchain
+from surefoot.compiling import cuda_graphs, draws, leaks, toolchain
 from surefoot.compiling.cpu import matmul
-from surefoot.compiling.cuda_graphs import Replay
 from surefoot.compiling.journal import SMALL, Journal
 from surefoot.compiling.toolchain import Kernel
 from surefoot.compiling.trial import Call, Trial, rehearsal
 from surefoot.core import tree
-from surefoot.core.errors import ConfigError
+from surefoot.core.errors import ConfigError, brief
 from surefoot.core.tree import Tree
 
 _TENSOR = object()
@@ -29,6 +28,7 @@ class Graph:
     """A call as it was in a trial. Tracing it leaves no trace, and `build` makes it ready."""
 
     _kernel: Kernel
+    _replay: cuda_graphs.Replay | None = None
 
     def __init__(self, call: Call, trial: Trial) -> None:
         from torch.fx.experimental.proxy_tensor import make_fx
@@ -54,17 +54,21 @@ class Graph:
             self._traced = make_fx(flat, replacements)(*trial.state, *call.copies())
         leaks.require_fixed_shapes(self._traced.graph)
         self._state = _drop_unused(self._traced, trial.state)
+        values = tree.leaves([node.meta.get("val") for node in self._traced.graph.nodes])
+        self._devices = {x.device for x in values if torch.is_tensor(x)}
         self._draws, self._keeps_draws = draws.hoist(self._traced.graph)
         for node in self._traced.graph.nodes:
             node.meta.clear()  # Inductor works out its own
         self._traced.graph.set_codegen(fx.graph.CodeGen())
         self._traced.recompile()
 
-    def build(self, call: Call, trial: Trial, kernels: dict[str, Kernel]) -> None:
-        """Compile it, unless `kernels` holds the same code already."""
-        inputs = call.copies()
+    def build(self, call: Call, kernels: dict[str, Kernel] | None) -> None:
+        """Compile it, unless `kernels` holds the same code already. None leaves it as traced."""
+        if kernels is None:
+            self._kernel = torch.no_grad()(self._traced)
+            return
         with rehearsal(call.device):
-            examples = [*self._state, *inputs, *(draw() for draw in self._draws)]
+            examples = [*self._state, *call.copies(), *(draw() for draw in self._draws)]
             constants = [x.tolist() for x in self._traced.buffers()]
             layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in examples]
             key = repr((self._traced.code, constants, layouts))
@@ -72,12 +76,25 @@ class Graph:
                 kernels[key] = toolchain.build(
                     self._traced, examples, call.device, self._keeps_draws
                 )
-        self._kernel, self._replay = kernels[key], None
-        if call.device.type == "cuda":
-            with self.undone(call.device) as journal:
-                journal.regions += trial.regions
-                self.unrecorded(*inputs)  # tunes the kernels and sets up cuBLAS
-            self._replay = Replay(self.unrecorded, inputs)
+        self._kernel = kernels[key]
+
+    def record(self, call: Call, trial: Trial) -> str | None:
+        """Make its calls replay a CUDA graph, where the device has those. Returns why not."""
+        if call.device.type not in cuda_graphs.RECORDERS:
+            return None
+        if strays := self._devices - {call.device}:  # a replay would leave that work out
+            return f"it uses a tensor on {strays.pop()}"
+        if self.generators:
+            return "it draws from a generator of its own"
+        inputs = call.copies()
+        with self.undone(call.device) as journal:
+            journal.regions += trial.regions
+            self.unrecorded(*inputs)  # tunes the kernels and sets up cuBLAS
+        try:
+            self._replay = cuda_graphs.Replay(self.unrecorded, inputs, call.device)
+        except RuntimeError as error:
+            return f"recording it failed ({brief(error)[:200]})"
+        return None
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tree:
         if self._replay is not None:

@@ -11,10 +11,16 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor, fx
 
+from surefoot.core import machine
 from surefoot.core.errors import brief, hushed
 
 T = TypeVar("T")
 Kernel = Callable[..., Sequence[Tensor]]
+
+_COMPILERS = {
+    "darwin": ("clang++", "run xcode-select --install"),
+    "win32": ("cl", "start from the x64 Native Tools prompt of Visual Studio's Build Tools"),
+}
 
 
 class ToolchainError(Exception):
@@ -27,10 +33,11 @@ def obstacle(device: torch.device) -> str | None:
         return f"compiling is not supported on {device.type}"
     if device.type == "cuda" and importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
-    usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    usual, cure = _COMPILERS.get(sys.platform, ("g++", "install g++"))
     compiler = os.environ.get("CXX") or usual
     if shutil.which(compiler) is None:
-        return f"there is no C++ compiler (install {compiler}, or name one in CXX)"
+        cure = cure if compiler == usual else f"install {compiler}"
+        return f"there is no C++ compiler ({cure}, or name one in CXX)"
     version = [compiler, "/help" if sys.platform == "win32" else "--version"]
     if subprocess.run(version, capture_output=True, start_new_session=True).returncode:
         return f"the C++ compiler {compiler} does not run (install it, or name another in CXX)"
@@ -44,6 +51,8 @@ def build(
     from torch._inductor import compile as compile_graph
 
     options: dict[str, object] = {}
+    if machine.cores() < machine.visible_cores():
+        options["compile_threads"] = machine.cores()
     if device.type == "cpu":
         options |= {"cpp_wrapper": True, "size_asserts": False, "cpp.use_decompose_tanh": True}
     if draws:

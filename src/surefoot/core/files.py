@@ -1,18 +1,24 @@
 """Paths as people write them, and writing so that a crash or a full disk leaves the old file."""
 
 import contextlib
+import errno
 import os
 import shutil
-import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+
+from filelock import BaseFileLock, FileLock, Timeout
 
 PathLike = str | os.PathLike[str]
 
 _SCRATCH = ".partial"
 _IN_USE = "in-use.lock"
+
+
+class HeldOpenError(PermissionError):
+    """A file was written, but could not take the place of one that another program has open."""
 
 
 def as_path(path: PathLike) -> Path:
@@ -21,11 +27,12 @@ def as_path(path: PathLike) -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, rescue: bool = False) -> Iterator[Path]:
     """Yields a path to write to, which takes the place of `path` once it is safely on disk.
 
     It lies in a hidden folder, where a writer's own temporary files go too. If the process is
-    killed, the next write beside `path` clears that folder.
+    killed, the next write beside `path` clears that folder. With `rescue`, what cannot take the
+    place of a file that is held open goes to `rescue_path(path)`.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     clear_leftovers(path.parent)
@@ -37,7 +44,16 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.chmod(mode)  # some writers make a file that only its owner can read
         with open(temporary, "r+b") as file:
             os.fsync(file.fileno())
-        os.replace(temporary, path)
+        try:
+            _replace(temporary, path)
+        except HeldOpenError:
+            if rescue:
+                os.replace(temporary, rescue_path(path))
+            raise
+
+
+def rescue_path(path: Path) -> Path:
+    return path.with_stem(f"{path.stem}.rescued")
 
 
 def clear_leftovers(folder: Path) -> None:
@@ -45,28 +61,35 @@ def clear_leftovers(folder: Path) -> None:
     for scratch in folder.glob(f".*.{'?' * 8}{_SCRATCH}"):
         with contextlib.suppress(OSError):  # another user's, or just now gone
             if (scratch / _IN_USE).exists():
-                with open(scratch / _IN_USE, "r+b") as file:
-                    if not lock(file):
-                        continue
-                    shutil.rmtree(scratch, ignore_errors=True)
-                (scratch / _IN_USE).unlink()  # Windows keeps a file while it is open
+                if (held := lock(scratch / _IN_USE)) is None:
+                    continue
+                shutil.rmtree(scratch, ignore_errors=True)
+                held.release()
             scratch.rmdir()
 
 
-def lock(file: IO[bytes]) -> bool:
-    """Take the sole lock on a file, unless it is held. Closing it, or dying, gives it back."""
+def lock(path: Path) -> BaseFileLock | None:
+    """The sole lock on a file, unless it is held. Releasing it, or dying, gives it back."""
+    held = FileLock(path, timeout=0, thread_local=False)
     try:
-        if sys.platform == "win32":
-            import msvcrt
+        held.acquire()
+    except Timeout:
+        return None
+    except NotImplementedError as error:
+        raise OSError(errno.ENOLCK, "Its file system has no locks") from error
+    return held
 
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
 
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
+def _replace(new: Path, path: Path) -> None:
+    """Windows refuses while any program has `path` open, as a virus scanner does for a moment."""
+    for pause in (0.01, 0.05, 0.2, 0.5):
+        with contextlib.suppress(PermissionError):
+            return os.replace(new, path)
+        time.sleep(pause)
+    try:
+        os.replace(new, path)
+    except PermissionError as error:
+        raise HeldOpenError(error.errno, error.strerror, str(path)) from error
 
 
 @contextlib.contextmanager
@@ -76,11 +99,14 @@ def _scratch_folder(path: Path) -> Iterator[Path]:
         with contextlib.ExitStack() as stack:
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
             try:
-                held = lock(stack.enter_context(open(scratch / _IN_USE, "wb")))
-            except FileNotFoundError:
+                if (held := lock(scratch / _IN_USE)) is None:
+                    continue
+                stack.callback(held.release)
+                if not (scratch / _IN_USE).exists():
+                    continue
+            except (FileNotFoundError, FileExistsError):
                 continue
             except OSError:  # not every file system has locks, and then nobody can clear it
-                held = None
-            if held is None or (held and (scratch / _IN_USE).exists()):
-                yield scratch
-                return
+                pass
+            yield scratch
+            return

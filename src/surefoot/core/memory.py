@@ -2,28 +2,12 @@
 
 import contextlib
 import contextvars
-import functools
-import math
-import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from surefoot.core.errors import TooLargeError
+from surefoot.core.machine import host_memory
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _checking = contextvars.ContextVar("checking", default=True)
-
-
-@functools.cache
-def host_memory() -> float:
-    """The bytes of RAM that this process may use, or infinity where that cannot be known."""
-    limits = [math.inf]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(ValueError, OSError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
 
 
 def require_memory(nbytes: float, what: str, cure: str, capacity: float | None = None) -> None:

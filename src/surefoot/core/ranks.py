@@ -2,6 +2,8 @@
 
 import os
 
+from surefoot.core import machine
+
 
 def rank() -> int:
     return int(os.environ.get("RANK", 0)) if world_size() > 1 else 0
@@ -18,6 +20,4 @@ def on_one_machine(processes: int) -> bool:
 
 def cores() -> int:
     """This process's share of the cores that it may run on."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    usable = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return max(1, usable // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return max(1, machine.cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

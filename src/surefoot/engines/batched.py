@@ -61,17 +61,15 @@ class SimulatorSlots(Slots[SimulatorState]):
         self.observation_space = spaces.as_delivered(simulator.observation_space)
         self.action_space = simulator.action_space
         self.dt = read_setting(f"{self.name}.dt", simulator.dt, float | None)
-        self._device = None if simulator.device is None else host.resolve_device(simulator.device)
-        self._hand_in = np.copy if self._device is None else host.sender(self._device)
+        self.device = None if simulator.device is None else host.resolve_device(simulator.device)
         self._observation_spaces = spaces.as_tree(self.observation_space)
-        self._all = np.arange(self.size)
         self._changes = attributes.Changes(simulator)
         self._seed, self._steps, self._started = 0, 0, False
         _IN_USE[id(simulator)] = self
 
-    def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
+    def reset(self, ids: np.ndarray | None, seeds: np.ndarray | None) -> Tree:
         if seeds is not None:
-            self._seed, self._steps = int(seeds[ids[0]]), 0
+            self._seed, self._steps = int(seeds[0]), 0
         elif not self._started:  # after a load
             seeds = seeding.slot_seeds(seeding.derive(self._seed, f"{self._steps}"), self.size)
         obs = self._simulator.reset(self._mask(ids), copy.copy(seeds))
@@ -79,8 +77,7 @@ class SimulatorSlots(Slots[SimulatorState]):
         return self._observation("reset", obs, ids)
 
     def step(self, ids: np.ndarray | None, action: Tree) -> Tick:
-        ids = self._all if ids is None else ids
-        result = self._simulator.step(tree.map(self._hand_in, action), self._mask(ids))
+        result = self._simulator.step(tree.map(self._own, action), self._mask(ids))
         self._steps += 1
         if not isinstance(result, tuple) or len(result) != 5:
             raise SimulatorError(
@@ -88,14 +85,12 @@ class SimulatorSlots(Slots[SimulatorState]):
                 f"{_described(result)}."
             )
         obs, reward, terminated, truncated, info = result
-        with np.errstate(over="ignore"):  # too large for float32 becomes infinite, and so diverged
-            reward = self._array("step", "reward", reward, ())[ids].astype(np.float32)
         return Tick(
             self._observation("step", obs, ids),
-            reward,
+            self._as_reward(self._rows(self._array("step", "reward", reward, ()), ids)),
             self._flags("terminated", terminated, ids),
             self._flags("truncated", truncated, ids),
-            np.zeros(len(ids), bool),
+            self._flags("diverged", None, ids),
             self._info(info, ids),
         )
 
@@ -148,10 +143,10 @@ class SimulatorSlots(Slots[SimulatorState]):
         self._seed, self._steps = state["seed"], state["steps"]
         lost = state["own"] is None
         if not (lost or self._started):
-            self.reset(self._all, None)
-        self._changes.restore(state["changed"], self._device)
+            self.reset(None, None)
+        self._changes.restore(state["changed"], self.device)
         if not lost:
-            self._simulator.load_state_dict(plain.unpack(state["own"], self._device))
+            self._simulator.load_state_dict(plain.unpack(state["own"], self.device))
         self._started = not lost
         return np.full(self.size, lost)
 
@@ -159,12 +154,37 @@ class SimulatorSlots(Slots[SimulatorState]):
         del _IN_USE[id(self._simulator)]
         self._simulator.close()
 
-    def _mask(self, ids: np.ndarray) -> Array:
-        mask = np.zeros(self.size, bool)
-        mask[ids] = True
-        return self._hand_in(mask)
+    # From here on, what depends on the kind of array. `TensorSlots` has its own of some.
 
-    def _observation(self, method: str, obs: Tree, ids: np.ndarray) -> Tree:
+    def _mask(self, ids: Array | None) -> Array:
+        mask = np.full(self.size, ids is None)
+        if ids is not None:
+            mask[ids] = True
+        return mask
+
+    def _rows(self, array: Array, ids: Array | None) -> Array:
+        """A copy."""
+        return array.copy() if ids is None else array[ids]
+
+    def _own(self, action: Array) -> Array:
+        return action.copy()
+
+    def _numbers(self, value: object) -> Array | None:
+        """Perhaps no copy."""
+        try:
+            array = host.to_host(value) if torch.is_tensor(value) else np.asarray(value)
+        except (ValueError, TypeError, RuntimeError):
+            return None
+        return array if array.dtype.kind in "biuf" else None
+
+    def _as_reward(self, rows: Array) -> Array:
+        with np.errstate(over="ignore"):  # too large for float32 becomes infinite, and so diverged
+            return rows.astype(np.float32)
+
+    def _in_space(self, space: Space, rows: Array) -> Array:
+        return in_space_dtype(space, rows)
+
+    def _observation(self, method: str, obs: Tree, ids: Array | None) -> Tree:
         expected, found = tree.paths(self._observation_spaces), tree.paths(obs)
         if found.keys() != expected.keys():
             raise SimulatorError(
@@ -175,19 +195,19 @@ class SimulatorSlots(Slots[SimulatorState]):
         leaves = []
         for path, space in expected.items():
             what = f"obs[{path!r}]" if path else "obs"
-            rows = self._array(method, what, found[path], space.shape)[ids]
+            rows = self._rows(self._array(method, what, found[path], space.shape), ids)
             try:
-                leaves.append(in_space_dtype(space, rows))
+                leaves.append(self._in_space(space, rows))
             except ValueError as error:
                 raise SimulatorError(
                     f"{self.name}.{method} gave {what} outside its space {space}: {error}."
                 ) from error
         return tree.unflatten(self._observation_spaces, leaves)
 
-    def _flags(self, what: str, value: Array | None, ids: np.ndarray) -> np.ndarray:
+    def _flags(self, what: str, value: Array | None, ids: Array | None) -> Array:
         if value is None:
-            return np.zeros(len(ids), bool)
-        rows = self._array("step", what, value, ())[ids]
+            return np.zeros(self.size if ids is None else len(ids), bool)
+        rows = self._rows(self._array("step", what, value, ()), ids)
         if rows.dtype != bool and not np.isin(rows, (0, 1)).all():
             raise SimulatorError(
                 f"{self.name}.step gave {what} with values other than 0 and 1. Return (obs, "
@@ -195,22 +215,22 @@ class SimulatorSlots(Slots[SimulatorState]):
             )
         return rows.astype(bool)
 
-    def _info(self, info: object, ids: np.ndarray) -> dict[str, np.ndarray]:
+    def _info(self, info: object, ids: Array | None) -> dict[str, Array]:
         """Text and objects are left out, as on every engine."""
         if not isinstance(info, Mapping):
             raise SimulatorError(
                 f"{self.name}.step gave {_described(info)} as info. It must be one dict of "
                 "[num_envs, ...] arrays, which may be empty."
             )
-        entries = {key: _numbers(value) for key, value in infos.flatten(info).items()}
+        entries = {key: self._numbers(value) for key, value in infos.flatten(info).items()}
         return {
-            key: self._array("step", f"info[{key!r}]", value, value.shape[1:])[ids]
+            key: self._rows(self._array("step", f"info[{key!r}]", value, value.shape[1:]), ids)
             for key, value in entries.items()
             if value is not None
         }
 
-    def _array(self, method: str, what: str, value: Array, shape: tuple[int, ...]) -> np.ndarray:
-        array = _numbers(value)
+    def _array(self, method: str, what: str, value: Array, shape: tuple[int, ...]) -> Array:
+        array = self._numbers(value)
         if array is None or array.shape != (self.size, *shape):
             raise SimulatorError(
                 f"{self.name}.{method} gave {_described(value)} as {what}. It must be an array or "
@@ -234,15 +254,6 @@ def _check_members(simulator: Simulator) -> None:
 
 def saves_state(simulator: Simulator) -> bool:
     return type(simulator).state_dict is not Simulator.state_dict
-
-
-def _numbers(value: object) -> np.ndarray | None:
-    """On the host, and perhaps no copy."""
-    try:
-        array = host.to_host(value) if torch.is_tensor(value) else np.asarray(value)
-    except (ValueError, TypeError, RuntimeError):
-        return None
-    return array if array.dtype.kind in "biuf" else None
 
 
 def _described(value: object) -> str:

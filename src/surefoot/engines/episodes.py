@@ -1,7 +1,7 @@
 """The rules of an episode, written once: limits, action repeat, divergence and statistics.
 
-These are pure functions over an array namespace. CPU engines run them on NumPy, and the `jax`
-engine runs them inside its jit.
+These are pure functions over an array namespace. CPU engines run them on NumPy, simulators
+in tensors on PyTorch, and the `jax` engine inside its jit.
 """
 
 from collections.abc import Callable
@@ -58,6 +58,9 @@ class Ops:
         column = column.copy()
         column[mask] = 0
         return column
+
+    def is_float(self, values: Array) -> bool:
+        return values.dtype.kind == "f"
 
     def repeat(self, times: int, body: Callable[[Carried], Carried], carry: Carried) -> Carried:
         for _ in range(times):
@@ -140,7 +143,7 @@ def per_row(mask: Array, like: Array) -> Array:
 def non_finite(ops: Ops, values: Tree, found: Array) -> Array:
     """`found`, with the slots added in which a leaf of `values` holds NaN or infinity."""
     for leaf in tree.leaves(values):
-        if leaf.dtype.kind == "f" and not ops.surely(finite := ops.xp.isfinite(leaf)):
+        if ops.is_float(leaf) and not ops.surely(finite := ops.xp.isfinite(leaf)):
             found = found | ~finite.all(axis=tuple(range(1, leaf.ndim)))
     return found
 

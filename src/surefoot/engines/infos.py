@@ -92,7 +92,8 @@ def reported(info: Mapping[str, Array], key: str) -> Array | None:
     """The mask of an entry, or the entry itself if it is one. None if every slot reports it."""
     is_mask = key.startswith("_") and key[1:] in info
     mask = info.get(key if is_mask else f"_{key}")
-    return mask if mask is not None and mask.dtype == bool and mask.ndim == 1 else None
+    is_bool = mask is not None and str(mask.dtype).removeprefix("torch.") == "bool"
+    return mask if is_bool and mask.ndim == 1 else None  # type: ignore[union-attr]
 
 
 def _numeric(values: list[object]) -> np.ndarray | None:

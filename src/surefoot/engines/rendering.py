@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 
 WIDTH, HEIGHT = 480, 360
 
+_CURES = {
+    "darwin": "Run from a logged-in desktop, or watch with `surefoot play`, which needs no OpenGL.",
+    "win32": "Install your graphics driver, or watch with `surefoot play`, which needs no OpenGL.",
+}
 _PROBE = """
 import mujoco
 context = mujoco.GLContext(16, 16)
@@ -47,7 +51,7 @@ def gl_backend() -> str:
     raise DependencyError(
         f"Rendering needs OpenGL, and no back end works here (tried {', '.join(candidates)}). "
         + ("Unset MUJOCO_GL to try the others. " if chosen else "")
-        + "On Debian or Ubuntu, run: apt-get install libosmesa6"
+        + _CURES.get(sys.platform, "On Debian or Ubuntu, run: apt-get install libosmesa6")
     )
 
 

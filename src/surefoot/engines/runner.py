@@ -72,6 +72,13 @@ class Slots(ABC, Generic[Saved]):
         """The randomized fields, `[size, ...]`."""
         return {}
 
+    def ends_with(self, done: np.ndarray) -> np.ndarray | None:
+        """Called before the slots of `done` restart. A mask of others that must restart too."""
+        return None
+
+    def check(self) -> None:  # noqa: B027
+        """Report the faults that steps have left unread on a device."""
+
     def mujoco(self, slot: int) -> MujocoSlot:
         raise not_on_mujoco(self.name)
 
@@ -169,6 +176,8 @@ class LocalRunner(Generic[Saved]):
         self.ledger = ended
         done = result.terminated | result.truncated
         if NUMPY.maybe(done):
+            if (others := self.slots.ends_with(done)) is not None:
+                result, done = result._replace(truncated=result.truncated | others), done | others
             self.reset(None, done)
         return episodes.report(result, done, ended, self.ledger.obs)
 
@@ -190,10 +199,13 @@ class LocalRunner(Generic[Saved]):
 
     def load(self, state: RunnerState[Saved]) -> np.ndarray:
         require_fit(self.name, self.ledger._asdict(), state["ledger"])
-        self.ledger = tree.map(lambda _, saved: saved, self.ledger, Ledger(**state["ledger"]))
+        self.ledger = self._restored(Ledger(**state["ledger"]))
         lost = self.slots.load(state["slots"], self.ledger.obs)
         self.reset(None, lost)
         return lost
+
+    def _restored(self, saved: Ledger) -> Ledger:
+        return tree.map(lambda _, x: x, self.ledger, saved)
 
     def _advance_some(self, simulate: episodes.Simulate, moving: np.ndarray) -> tuple[Ledger, Tick]:
         """The other slots keep their observations, earn nothing and do not end."""

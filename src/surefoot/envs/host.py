@@ -36,7 +36,7 @@ class HostEnv(RootEnv, Generic[Saved]):
         self.observation_space = runner.observation_space
         self.action_space = runner.action_space
         self.dt = runner.dt
-        self._deliver = sender(device)
+        self._deliver: Callable[[Array], torch.Tensor] = sender(device)
         self._changed: dict[str, bool] = {}
         """The attributes that `call` has changed, and whether a saved state holds each."""
 
@@ -102,7 +102,7 @@ class HostEnv(RootEnv, Generic[Saved]):
         return self._hand_over(stack_steps(np, steps))
 
     def _hand_over(self, step: Step) -> Step:
-        deliver: Callable[[Array], torch.Tensor] = self._deliver
+        deliver = self._deliver
         return Step(
             tree.map(deliver, step.obs),
             tree.map(deliver, step.final_obs),

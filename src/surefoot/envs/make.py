@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import gymnasium as gym
+import torch
 
 from surefoot.bridge.host import Device, resolve_device
 from surefoot.bridge.jax_setup import cache_compilations, import_jax, import_simulator
@@ -16,14 +17,16 @@ from surefoot.core.memory import require_memory
 from surefoot.core.settings import coerce, whole_number
 from surefoot.engines import batched, table
 from surefoot.engines.parallel.pool import WorkerPool
-from surefoot.engines.runner import LocalRunner, Runner, Saved
+from surefoot.engines.runner import LocalRunner, Runner, Saved, Slots
 from surefoot.engines.serial import Factory, GymSlots
 from surefoot.engines.simulator import Simulator
 from surefoot.engines.table import Engine, Kind
-from surefoot.envs import catalog, description, gymnasium_ids, jax_names, upstream
+from surefoot.engines.tensors import TensorRunner, TensorSlots
+from surefoot.envs import catalog, description, gymnasium_ids, jax_names, upstream, vector_envs
 from surefoot.envs.env import Env
 from surefoot.envs.host import HostEnv
 from surefoot.envs.request import Randomize, Request
+from surefoot.envs.tensor_env import TensorEnv
 from surefoot.tasks import gymnasium_v5
 from surefoot.tasks.task import Task
 
@@ -56,8 +59,9 @@ def make(
     Args:
         source: A Gymnasium id; a function that returns a `gymnasium.Env`, or a list of them, one
             a slot; `"brax/..."`, `"playground/..."` or such an env object; `"surefoot/..."` or
-            a `Task`; a `Simulator`, or its class, which is given `num_envs`.
-        num_envs: The number of slots. A list of factories, or a `Simulator`, brings its own.
+            a `Task`; a `Simulator`, or its class, which is given `num_envs`; a Gymnasium
+            `VectorEnv`, an EnvPool pool or a Stable-Baselines3 `VecEnv`.
+        num_envs: The number of slots. A list of factories, or a batch that is built, has its own.
         engine: `"serial"`, `"parallel"`, `"native"`, `"jax"`, `"batched"`, or `"auto"` to choose
             by rule.
         device: Where the tensors arrive, wherever the simulator runs.
@@ -114,7 +118,7 @@ def make(
     del arguments["name"], arguments["named"], arguments["device"]
     env._arguments, exact = description.as_plain_data(arguments)
     env._rebuildable = exact and request.named
-    if not isinstance(source, Simulator):
+    if not (isinstance(source, Simulator) or vector_envs.is_one(source)):
         same = dataclasses.replace(request, engine=env.engine, requires_grad=False)
         env._another = functools.partial(_another, source, same)
     return env
@@ -145,6 +149,8 @@ def _build(source: object, request: Request) -> Env:
         raise ConfigError(f"{request.name} is already built. Give env_kwargs to its constructor.")
     if isinstance(source, Simulator):
         return _from_simulator(source, request)
+    if vector_envs.is_one(source):
+        return _from_vector_env(source, request)
     if isinstance(source, Task):
         return _from_task(source, request, request.choose(Kind.TASK))
     if _is_jax_env(source):
@@ -182,10 +188,23 @@ def _from_factories(
 
 def _from_simulator(simulator: Simulator, request: Request) -> Env:
     engine = request.choose(Kind.SIMULATOR)
-    slots = batched.SimulatorSlots(simulator, request.num_envs)
-    runner = LocalRunner(slots, request.limit(slots.limit), request.action_repeat)
-    env = _on_host(runner, engine, slots.size, request)
+    if simulator.device is None:
+        slots = batched.SimulatorSlots(simulator, request.num_envs)
+        runner = LocalRunner(slots, request.limit(slots.limit), request.action_repeat)
+        env = _on_host(runner, engine, slots.size, request)
+    else:
+        slots = TensorSlots(simulator, request.num_envs)
+        env = _in_tensors(slots, slots.device, slots.limit, engine, request)
     env._saves_episodes = batched.saves_state(simulator)
+    return env
+
+
+def _from_vector_env(source: object, request: Request) -> Env:
+    engine = request.choose(Kind.SIMULATOR)
+    slots = vector_envs.slots_of(source, request)
+    runner = LocalRunner(slots, request.limit(None), request.action_repeat)
+    env = _on_host(runner, engine, slots.size, request)
+    env._saves_episodes, env._takes_seeds = False, slots.seeded
     return env
 
 
@@ -267,6 +286,16 @@ def _from_jax_env(env: object, request: Request, randomize: Randomize) -> Env:
 def _on_host(runner: Runner[Saved], engine: Engine, num_envs: int, request: Request) -> Env:
     name = request.name if request.named else runner.name
     return HostEnv(runner, name, engine.name, num_envs, request.device, request.seed)
+
+
+def _in_tensors(
+    slots: Slots[Saved], place: torch.device, limit: int | None, engine: Engine, request: Request
+) -> Env:
+    name = request.name if request.named else slots.name
+    if place != request.device and place.type != "cpu":
+        notify(f"{name} is on {place}. To keep its data there, pass make device={str(place)!r}.")
+    runner = TensorRunner(slots, place, request.limit(limit), request.action_repeat)
+    return TensorEnv(runner, name, engine.name, slots.size, request.device, request.seed)
 
 
 def _on_jax(source: "Source", request: Request) -> "JaxEnv":

@@ -204,6 +204,7 @@ class RootEnv(Env):
         self._ended, self._were_reset = False, np.zeros_like(were_reset)
         if not isinstance(ended, torch.Tensor):
             return host.to_tensor(were_reset | ended, device)
+        ended = host.to_tensor(ended, device)
         return ended | host.to_tensor(were_reset, device) if were_reset.any() else ended
 
     def _count(self, kind: str, per_slot: np.ndarray) -> None:

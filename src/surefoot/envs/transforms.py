@@ -118,7 +118,8 @@ class Transform(Env):
         if not (continuous and isinstance(action, Tensor)):
             return host.to_tensor(actions.checked(space, action), self.device)
         action = self._keep(action).float()
-        if action.is_cpu or not table.named(self.engine).on_device:
+        unread = table.named(self.engine).on_device or self._root._defers
+        if action.is_cpu or not unread:
             actions.checked(space, action)
             return action
         return torch.where(action.isfinite(), action, math.nan)  # for `check` to find, unclipped

@@ -1,6 +1,8 @@
 """Between a network's flat actions and an env's."""
 
 import math
+from collections.abc import Iterable
+from typing import cast
 
 import numpy as np
 import torch
@@ -72,7 +74,8 @@ class ActionMap(nn.Module):
         if self._parts is not None:
             pieces: dict[int, Tensor] = {}
             tree.map(pieces.__setitem__, self._places, action)
-            return torch.cat([x.inverse(pieces[i]).float() for i, x in enumerate(self._parts)], -1)
+            parts = cast(Iterable[ActionMap], self._parts)
+            return torch.cat([x.inverse(pieces[i]).float() for i, x in enumerate(parts)], -1)
         action = action.reshape(*action.shape[: action.ndim - len(self.shape)], self.size)
         if not self.continuous:
             return (action.long() - self.low).to(torch.float32 if self.bits else torch.int64)

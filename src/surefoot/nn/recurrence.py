@@ -75,7 +75,9 @@ class Recurrence(nn.Module):
 
     def forgetting(self, policy: Callable[[Tree], Tree]) -> Callable[[Tree], Tree]:
         """`policy`, with the `reset` by which a rollout clears the slots that restart."""
-        return _Forgetting(policy, self.reset) if self._cells else policy
+        if not self._cells:
+            return policy
+        return _Forgetting(policy, self.reset)
 
     def minibatches(self, done: Tensor, batch_size: int) -> list[Tensor]:
         """One shuffled pass over a rollout whose `done` is `[T, N]`. Each minibatch is

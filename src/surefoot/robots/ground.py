@@ -69,6 +69,7 @@ class HeightField(Ground):
 
     def __init__(self, heights: np.ndarray, cell: float, stance: Stance, scale: float) -> None:
         self.heights, self.cell = np.float32(heights - heights.min()), cell
+        self._shape: tuple[int, ...] = heights.shape
         self.half = (np.array(heights.shape[::-1]) - 1) * cell / 2
         self.summary = f"your own, {2 * self.half[0]:.3g} by {2 * self.half[1]:.3g} m"
         self._grid, self._rings, self._beneath = _GRID * scale, _RINGS * scale, _BENEATH * scale
@@ -79,7 +80,7 @@ class HeightField(Ground):
         self._footprint = np.mgrid[-reach:reach:15j, -reach:reach:15j].reshape(2, -1).T
 
     def add_to(self, stance: Stance) -> None:
-        spec, (rows, columns) = stance.anatomy.spec, self.heights.shape
+        spec, (rows, columns) = stance.anatomy.spec, self._shape
         floor, size = spec.geoms[stance.anatomy.floor], [*self.half, self._tallest, 1.0]
         blank = np.zeros(rows * columns)
         spec.add_hfield(name=NAME, size=size, nrow=rows, ncol=columns, userdata=blank)
@@ -108,7 +109,7 @@ class HeightField(Ground):
 
     def at(self, xp: ModuleType, points: Array) -> Array:
         """The height at points `[..., 2]`, on the very triangles that MuJoCo makes."""
-        rows, columns = self.heights.shape
+        rows, columns = self._shape
         x, y = ((points[..., axis] + self.half[axis]) / self.cell for axis in (0, 1))
         inside = (x >= 0) & (x <= columns - 1) & (y >= 0) & (y <= rows - 1)
         column, row = xp.clip(x.astype(int), 0, columns - 2), xp.clip(y.astype(int), 0, rows - 2)

@@ -111,7 +111,7 @@ def ground_of(
 def _own_heights(given: Terrain) -> np.ndarray:
     try:
         stored = isinstance(given, str | os.PathLike)
-        heights = np.array(np.load(os.path.expanduser(given)) if stored else given, float)  # type: ignore[type-var, arg-type]
+        heights = np.array(np.load(os.path.expanduser(given)) if stored else given, float)  # type: ignore[arg-type]
     except (OSError, ValueError, TypeError, EOFError) as error:
         raise ConfigError(
             f"terrain cannot be read as heights ({error}). Give a 2-D array of metres, or a file "

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from surefoot.agents import registry
 from surefoot.agents.agent import Agent, AnyAgent, state_of
 from surefoot.agents.config import AgentConfig
 from surefoot.algorithms import SHIPPED
 from surefoot.checkpoints.content import Owner
 from surefoot.checkpoints.migrations import FIRST_ALGORITHMS
-from surefoot.core import settings
+from surefoot.core import ranks, settings
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.files import as_path
 from surefoot.engines import table
@@ -158,7 +160,7 @@ def describe(agent: AnyAgent, steps: int) -> dict[str, Any]:
         "steps": steps,
         "seed": agent.seed,
         "env_seed": env._root._seed,
-        "device": agent.device.type,
+        "device": _device_name(agent.device),
         **arguments,
     }
     if state_of(agent).network_names or not (exact and env._rebuildable):
@@ -228,3 +230,8 @@ def _recipes_of(cls: type[AnyAgent]) -> dict[str, Any]:
     """Those of a shipped algorithm, which a subclass of the same name shares."""
     name = algorithm_name(cls)
     return tables.recipes().get(name, {}) if issubclass(cls, SHIPPED.get(name, ())) else {}
+
+
+def _device_name(device: torch.device) -> str:
+    """With the number of a GPU that was chosen. Under `torchrun` each rank finds its own."""
+    return str(device) if device.index and ranks.world_size() == 1 else device.type

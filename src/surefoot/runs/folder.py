@@ -52,16 +52,16 @@ class Claim:
                     f"{path} holds other files, such as {others[0].name}, and no run. Choose a "
                     f"new or empty folder. (A run's {CONFIG} sets algorithm, task and env_seed.)"
                 )
-            self._file = open(path / _LOCK, "ab")
+            held = files.lock(path / _LOCK)
         except OSError as error:
             raise CheckpointError(
                 f"{path} cannot be used as a run folder: {error.strerror}. Choose another path."
             ) from error
-        if not files.lock(self._file):
-            self._file.close()
+        if held is None:
             raise CheckpointError(
                 f"Another process is training in {path}. Stop it first, or choose another folder."
             )
+        self._release = held.release
         files.clear_leftovers(path)
         for pattern in _OLDER_LEFTOVERS if others else ():
             for leftover in filter(Path.is_file, path.glob(pattern)):
@@ -69,7 +69,7 @@ class Claim:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._file.close()
+        self._release()
 
 
 def read_settings(path: Path) -> dict[str, Tree]:

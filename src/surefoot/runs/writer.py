@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -12,7 +12,7 @@ from surefoot.agents.agent import AnyAgent, state_of
 from surefoot.agents.averages import Metrics
 from surefoot.checkpoints import file as checkpoint
 from surefoot.checkpoints.content import LATEST, Best, Checkpoint
-from surefoot.core import tree
+from surefoot.core import files, tree
 from surefoot.core.errors import CheckpointError, brief, notify, warn
 from surefoot.core.tree import Tree
 from surefoot.deploy.video import record_video
@@ -36,7 +36,7 @@ class Writer:
     ) -> None:
         self._agent, self._path, self._scorer, self._logger = agent, path, scorer, logger
         self._best = _BestPolicy(agent, path / folder.BEST, scorer)
-        self._curve_failed = False
+        self._curve_failed, self._held = False, set[Path]()
         # A finished run has gone past its steps to the end of an iteration, and keeps its plan.
         stored = folder.read_settings(path) if (path / folder.CONFIG).exists() else {}
         steps = run["steps"] if stored.get("steps") == run["steps"] else agent.steps
@@ -61,9 +61,9 @@ class Writer:
             self._log.sync()
             # The best policy goes first, since the rows that led to it are not repeated once a
             # checkpoint covers them. But it never stands without a checkpoint.
-            writes = [self._best.save, lambda: self._agent.save(self._path / LATEST)]
-            for write in writes if (self._path / LATEST).exists() else reversed(writes):
-                write()
+            writes = [(self._best.save, folder.BEST), (self._agent.save, LATEST)]
+            for write, name in writes if (self._path / LATEST).exists() else reversed(writes):
+                self._write_or_rescue(write, self._path / name)
         self._draw()
         gc.collect()  # a figure is a megabyte of cycles, which Python may leave for hours
 
@@ -80,6 +80,21 @@ class Writer:
 
     def close(self) -> None:
         self._logger.close()
+
+    def _write_or_rescue(self, write: Callable[[Path], None], path: Path) -> None:
+        """On Windows, a file that another program has open cannot be replaced."""
+        try:
+            write(path)
+        except CheckpointError as error:
+            if not isinstance(error.__cause__, files.HeldOpenError):
+                raise
+            if path not in self._held:
+                warn(f"{error} Training goes on, and each save tries again.")
+            self._held.add(path)
+        else:
+            if path in self._held:
+                self._held.remove(path)
+                files.rescue_path(path).unlink(missing_ok=True)
 
     def _keep_settings(self) -> None:
         """They make the folder a run's, and someone may have removed them, or moved the folder."""
@@ -123,7 +138,7 @@ class _BestPolicy:
     """The policy at the row with the highest score. Until a row has one, the latest policy."""
 
     def __init__(self, agent: AnyAgent, path: Path, scorer: Scorer | None) -> None:
-        self._agent, self._path = agent, path
+        self._agent = agent
         self._metric = scoring.SCORE if scorer else "episode_return"
         self._by = scorer.label if scorer else self._metric
         self._unsaved: Checkpoint | None = None
@@ -140,11 +155,11 @@ class _BestPolicy:
         if score > to_beat and not self._frozen:
             self._best, self._unsaved = {"score": score, "by": self._by}, self._snapshot()
 
-    def save(self) -> None:
+    def save(self, path: Path) -> None:
         if self._unsaved is not None or self._best["score"] == -math.inf:
             content = self._unsaved or self._snapshot()
             content["best"] = self._best
-            checkpoint.write(self._path, content)
+            checkpoint.write(path, content)
             self._unsaved = None
 
     def _snapshot(self) -> Checkpoint:

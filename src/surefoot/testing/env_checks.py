@@ -14,6 +14,7 @@ from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines.episodes import select
 from surefoot.engines.simulator import Simulator
+from surefoot.envs import vector_envs
 from surefoot.envs.env import Env
 from surefoot.envs.make import make
 
@@ -26,22 +27,23 @@ def check_env(env: object, steps: int = 100) -> None:
     are checked only if one comes within `steps` random steps, so give the env a short limit.
     """
     if not isinstance(env, Env):
-        own_size = isinstance(env, (list, tuple, Simulator))
+        own_size = isinstance(env, (list, tuple, Simulator)) or vector_envs.is_one(env)
         with make(env, 1 if own_size else 3, max_episode_steps=20) as made:
             return check_env(made, steps)
     env.reset(seed=0)
     actions = [host.move(env._random_action(), env.device) for _ in range(steps)]
     played = _play(env, actions, tamper=False)
-    _require(
-        _equal(played, _play(env, actions, tamper=False)),
-        "One seed, one result",
-        "two runs from reset(seed=0) differ",
-    )
-    _require(
-        _equal(played, _play(env, actions, tamper=True)),
-        "What you get is yours",
-        "overwriting the tensors that were returned or passed changes what follows",
-    )
+    if env._root._takes_seeds:
+        _require(
+            _equal(played, _play(env, actions, tamper=False)),
+            "One seed, one result",
+            "two runs from reset(seed=0) differ",
+        )
+        _require(
+            _equal(played, _play(env, actions, tamper=True)),
+            "What you get is yours",
+            "overwriting the tensors that were returned or passed changes what follows",
+        )
     _check_masked_reset(env, actions[0])
     _check_refusals(env, actions[0])
     if env._root._saves_episodes:

@@ -7,8 +7,6 @@ never import the user's script, so it needs no `__main__` guard: factories trave
 import contextlib
 import os
 import pickle
-import signal
-import socket
 import subprocess
 import sys
 import time
@@ -29,63 +27,13 @@ from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos
 from surefoot.engines.mujoco_slot import MujocoSlot, Result
 from surefoot.engines.parallel import transport
-from surefoot.engines.parallel import worker as program
+from surefoot.engines.parallel.process import Worker
 from surefoot.engines.runner import RunnerState
 from surefoot.engines.serial import Factory, GymSlots, SavedEpisode, check_alike
 
 _START_SECONDS = 60.0
 """What starting an interpreter and its imports may take, on top of the timeout."""
 _SPIN_SECONDS = 2e-3
-_ONE_THREAD = (
-    "OMP_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-)
-
-
-class _Worker:
-    """The parent's side of one process."""
-
-    actions: transport.Records
-    step: transport.Records
-    """These two are set once the worker has told of their layout."""
-
-    def __init__(self, slots: range) -> None:
-        self.slots = slots
-        self.rows = slice(slots.start, slots.stop)
-        self.memory, self.stacks = transport.nameless_file(), transport.nameless_file()
-        self.position = transport.position(self.memory)
-        self.position[0] = -1
-        ours, theirs = socket.socketpair()
-        self.channel = transport.Channel(ours.detach())
-        lifeline, self._lifeline = os.pipe()
-        passed = (theirs.fileno(), self.memory, lifeline, self.stacks)
-        search_path = os.pathsep.join(path for path in sys.path if path)
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", program.__name__, *map(str, passed)],
-            pass_fds=passed,
-            stdin=subprocess.DEVNULL,
-            env={**os.environ, **dict.fromkeys(_ONE_THREAD, "1"), "PYTHONPATH": search_path},
-            start_new_session=True,  # a signal to the whole group is the parent's to act on
-        )
-        theirs.close()
-        os.close(lifeline)
-
-    def where(self) -> str:
-        slot = int(self.position[0])
-        return (
-            f"slot {slot}" if slot in self.slots else f"slots {self.slots[0]} to {self.slots[-1]}"
-        )
-
-    def release(self) -> None:
-        if self.process.poll() is None:
-            os.killpg(self.process.pid, signal.SIGKILL)  # with what its envs have started
-        self.process.wait()
-        for descriptor in (self._lifeline, self.memory, self.stacks):
-            os.close(descriptor)
-        for shared in ("position", "actions", "step"):  # each holds a descriptor of its own
-            vars(self).pop(shared, None)
 
 
 class WorkerPool:
@@ -105,13 +53,11 @@ class WorkerPool:
         repeat: int,
         timeout: float,
     ) -> None:
-        if os.name != "posix":
-            raise ConfigError("The 'parallel' engine needs Linux or macOS. Use engine='serial'.")
         size, count = len(factories), min(workers or ranks.cores(), len(factories))
         require_memory(
             count * 2**26 + size * 4096, f"{size:,} envs in {count:,} workers", "Use fewer."
         )
-        self._timeout, self._workers = timeout, list[_Worker]()
+        self._timeout, self._workers = timeout, list[Worker]()
         self._next_step, self._alike = transport.FIRST_STEP, False
         self._finalizer = weakref.finalize(self, _stop, self._workers, os.getpid(), timeout)
         shares = [range(i * size // count, (i + 1) * size // count) for i in range(count)]
@@ -125,7 +71,9 @@ class WorkerPool:
             for x in shares
         ]
         try:
-            self._workers.extend(_Worker(share) for share in shares)
+            self._workers.extend(Worker(share) for share in shares)
+            for worker in self._workers:
+                worker.connect(timeout + _START_SECONDS)
             self._exchange(requests, grace=_START_SECONDS)
             built = self._exchange([transport.BUILD] * count)
             self.observation_space, self.action_space, self.dt, self.name = built[0]
@@ -133,7 +81,7 @@ class WorkerPool:
                 theirs = types.SimpleNamespace(observation_space=observations, action_space=actions)
                 check_alike(self, theirs, 0, worker.slots.start)
                 blank = spaces.zeros(actions, len(worker.slots))
-                worker.actions = transport.Records(worker.memory, blank)
+                worker.actions = transport.Records(worker.folder, blank)
         except BaseException:
             self._abort()
             raise
@@ -157,7 +105,7 @@ class WorkerPool:
         if any(layouts):
             for worker, like in zip(workers, layouts, strict=True):
                 if like is not None:
-                    worker.step = transport.Records(worker.memory, vars(like), worker.actions.end)
+                    worker.step = transport.Records(worker.folder, vars(like), worker.actions.end)
             self._alike = all(worker.step.layout == workers[0].step.layout for worker in workers)
         if self._alike:
             return Step(**workers[0].step.read(b"".join([w.step.bytes for w in workers])))
@@ -231,15 +179,15 @@ class WorkerPool:
         return self._exchange([message], [worker], grace=_START_SECONDS)[0]
 
     def _exchange(
-        self, messages: Sequence[bytes], workers: Sequence[_Worker] | None = None, grace: float = 0
+        self, messages: Sequence[bytes], workers: Sequence[Worker] | None = None, grace: float = 0
     ) -> list[Any]:
         """Send each worker its message, and return their answers."""
         self._require_open()
         workers = self._workers if workers is None else workers
         try:
             for worker, message in zip(workers, messages, strict=True):
-                with contextlib.suppress(ConnectionError):  # its death shows when we listen
-                    worker.channel.send(message)
+                with contextlib.suppress(OSError):  # its death shows when we listen
+                    worker.channel.send_bytes(message)
             deadline = time.monotonic() + self._timeout + grace
             answers = [self._receive(worker, workers, deadline) for worker in workers]
         except BaseException:  # Ctrl-C too: answers that are under way could never be matched up
@@ -256,22 +204,18 @@ class WorkerPool:
         return [result for _, result in answers]
 
     def _receive(
-        self, worker: _Worker, others: Sequence[_Worker], deadline: float
+        self, worker: Worker, others: Sequence[Worker], deadline: float
     ) -> tuple[transport.Failure | None, Any]:
-        while not worker.channel.poller.poll(200):
-            for other in others:  # do not let one that is slow hide one that has died
-                if other.process.poll() is not None:
-                    raise _died(other)
-            if time.monotonic() > deadline:
-                raise SimulatorError(
-                    f"The env in {worker.where()} did not answer in {self._timeout:g} seconds, so "
-                    "the workers were stopped. If it is only slow, pass make a longer timeout."
-                    f"{_stack_of(worker)}"
-                )
         try:
-            reply = worker.channel.receive()
-        except ConnectionError:
-            raise _died(worker) from None
+            while not worker.channel.poll(0.2):
+                for other in others:  # do not let one that is slow hide one that has died
+                    if other.process.poll() is not None:
+                        raise other.died()
+                if time.monotonic() > deadline:
+                    raise worker.stalled(self._timeout)
+            reply = worker.channel.recv_bytes()
+        except (EOFError, OSError):
+            raise worker.died() from None
         return (None, None) if reply == transport.DONE else pickle.loads(reply)
 
     def _abort(self) -> None:
@@ -283,7 +227,7 @@ class WorkerPool:
             raise SimulatorError("This env's workers were stopped after a failure. Make a new env.")
 
 
-def _stop(workers: list[_Worker], owner: int, patience: float) -> None:
+def _stop(workers: list[Worker], owner: int, patience: float) -> None:
     """Give the workers so many seconds to close their envs, and then end them."""
     if os.getpid() != owner:  # a fork of the parent
         return
@@ -291,31 +235,9 @@ def _stop(workers: list[_Worker], owner: int, patience: float) -> None:
     with contextlib.ExitStack() as stack, contextlib.suppress(subprocess.TimeoutExpired):
         for worker in workers:
             stack.callback(worker.release)
-            with contextlib.suppress(OSError):  # a fork of the parent may hold the pipe open
-                worker.channel.send(transport.CLOSE)
-            worker.channel.close()
+            worker.ask_to_end()
         for worker in workers:
             worker.process.wait(max(0, deadline - time.monotonic()))
-
-
-def _died(worker: _Worker) -> SimulatorError:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        worker.process.wait(1)
-    code = worker.process.returncode
-    how = f"was killed by signal {-code}" if code and code < 0 else f"exited with code {code}"
-    return SimulatorError(
-        f"The worker {how} in {worker.where()}. Look above for its output, check that memory has "
-        f"not run out, or use engine='serial' to debug the env.{_stack_of(worker)}"
-    )
-
-
-def _stack_of(worker: _Worker) -> str:
-    """Where a worker stands, or stood when it crashed, as its fault handler reports."""
-    if worker.process.poll() is None:
-        worker.process.send_signal(program.DUMP_STACK)
-        time.sleep(0.2)
-    text = os.pread(worker.stacks, 8192, 0).decode(errors="replace").strip()
-    return f"\nIn its worker:\n{text}" if text else ""
 
 
 def _pickled(value: object) -> bytes:

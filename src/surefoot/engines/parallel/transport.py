@@ -1,15 +1,12 @@
 """How the `parallel` engine and a worker talk: short messages, and arrays in shared memory.
 
-The memory is a file with no name, so it goes when the last process that holds it does. It holds
-the worker's position, then its actions, then its step.
+Messages go through `multiprocessing.connection`. The memory is a mapped file in a temporary folder
+of the worker's own, which holds the worker's position, then its actions, then its step.
 """
 
 import mmap
-import os
-import select
-import socket
-import tempfile
-import time
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -20,12 +17,27 @@ from surefoot.core.tree import Tree
 
 BUILD, STEP, FIRST_STEP, DONE, CLOSE = b"b", b"s", b"f", b"d", b"c"
 """Messages of one byte. All others are pickles."""
-_LONG = b"+"
+MEMORY, STACKS, STACKS_WANTED = "memory", "stacks", "stacks-wanted"
+"""The files in a worker's folder."""
 _PAGE = mmap.ALLOCATIONGRANULARITY
 
 
 Failure = tuple[type[SurefootError] | None, str, str]
 """An error in a worker: its class if it is one of ours, its message and its traceback."""
+
+
+class Invitation(NamedTuple):
+    """What a worker reads from its standard input, in order to be reached."""
+
+    parent: int
+    folder: Path
+    key: bytes
+
+    @property
+    def address(self) -> str:
+        """Not within the folder, whose path may be longer than a socket's may be."""
+        places = {"linux": "\0", "win32": "\\\\.\\pipe\\"}
+        return places.get(sys.platform, "/tmp/") + f"{self.folder.name}-channel"
 
 
 class Share(NamedTuple):
@@ -41,55 +53,19 @@ class Share(NamedTuple):
     """The seconds for which it looks for the next message before it sleeps."""
 
 
-class Channel:
-    """One end of a socket. A message of one byte costs one system call at each end."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
-        self._socket.setblocking(True)
-        self.close = self._socket.close
-        self.poller = select.poll()
-        self.poller.register(descriptor, select.POLLIN)
-
-    def send(self, message: bytes) -> None:
-        if len(message) > 1:
-            self._socket.sendall(_LONG + len(message).to_bytes(8))
-        self._socket.sendall(message)
-
-    def spin(self, seconds: float) -> None:
-        """Look for a message for a while without sleeping: waking takes as long as a quick step."""
-        until = time.perf_counter() + seconds
-        while time.perf_counter() < until and not self.poller.poll(0):
-            os.sched_yield()
-
-    def receive(self) -> bytes:
-        first = self._read(1)
-        return self._read(int.from_bytes(self._read(8))) if first == _LONG else first
-
-    def _read(self, size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            if not (more := self._socket.recv(size - len(data), socket.MSG_WAITALL)):
-                raise ConnectionError("The other process has gone.")
-            data += more
-        return data
-
-
 class Records:
     """A tree of arrays `[n, ...]` in shared memory, as one record a slot.
 
     So the bytes of workers with the same `layout`, joined, are the records of all their slots.
     """
 
-    def __init__(self, descriptor: int, like: Tree, offset: int = _PAGE) -> None:
+    def __init__(self, folder: Path, like: Tree, offset: int = _PAGE) -> None:
         leaves = tree.leaves(like)
         kind = np.dtype([("", x.dtype, x.shape[1:]) for x in leaves], align=True)
         self.layout = kind, tree.unflatten(like, kind.names or ())
         size = len(leaves[0]) * kind.itemsize
         self.end = offset + (size // _PAGE + 1) * _PAGE
-        if os.fstat(descriptor).st_size < self.end:
-            os.ftruncate(descriptor, self.end)
-        self.bytes = memoryview(mmap.mmap(descriptor, self.end - offset, offset=offset))[:size]
+        self.bytes = _mapped(folder, offset, self.end)[:size]
         self.arrays = self.read(self.bytes)
 
     def read(self, data: bytes | memoryview) -> Tree:
@@ -98,15 +74,13 @@ class Records:
         return tree.map(np.frombuffer(data, kind).__getitem__, names)
 
 
-def nameless_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("surefoot")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
-
-
-def position(descriptor: int) -> np.ndarray:
+def position(folder: Path) -> np.ndarray:
     """One shared integer: the slot whose env is running."""
-    if os.fstat(descriptor).st_size < _PAGE:
-        os.ftruncate(descriptor, _PAGE)
-    return np.ndarray(1, np.int64, mmap.mmap(descriptor, _PAGE))
+    return np.ndarray(1, np.int64, _mapped(folder, 0, _PAGE))
+
+
+def _mapped(folder: Path, start: int, end: int) -> memoryview:
+    with open(folder / MEMORY, "a+b") as file:
+        file.write(bytes(max(0, end - file.tell())))  # so a full disk is an error, and no crash
+        file.flush()
+        return memoryview(mmap.mmap(file.fileno(), end - start, offset=start))

@@ -21,7 +21,7 @@ from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
 from surefoot.runs import imports
 from surefoot.runs.progress import Progress, printable
-from surefoot.runs.studies.worker import Order, send
+from surefoot.runs.studies.worker import STOP, Order, send
 
 # Ctrl-C reaches the whole process group. A worker leaves it to the pool, which passes it on.
 _WORKER = (
@@ -88,7 +88,7 @@ class Pool:
                 if received and not stopping:
                     stopping = True
                     for worker in self._workers:
-                        worker.process.terminate()
+                        worker.tell(STOP)
                 while not received and self._busy() < self._jobs and (job := next(waiting, None)):
                     self._start(job)
                 if not self._busy():

@@ -78,13 +78,14 @@ class Search:
         self.study.pruner = median if prune else optuna.pruners.NopPruner()
 
     def __enter__(self) -> Self:
-        self._lock = open(self.out / _SEARCHERS / self._id, "wb")
-        files.lock(self._lock)
+        (self.out / _SEARCHERS / self._id).touch()  # apart from the lock, whose file may not last
+        self._lock = files.lock(self.out / _SEARCHERS / f"{self._id}.lock")
         self._queue_abandoned()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._lock.close()
+        if self._lock:
+            self._lock.release()
 
     def trials(self, *states: TrialState) -> list[FrozenTrial]:
         """Those in these states, less the first attempts at trials that were cut short."""
@@ -156,11 +157,13 @@ class Search:
 
     def _alive(self, trial: FrozenTrial) -> bool | None:
         """Whether the process that runs a trial lives, or None if it works in another folder."""
-        lock = self.out / _SEARCHERS / trial.user_attrs.get("searcher", "unknown")
-        if not lock.exists():
+        searcher = self.out / _SEARCHERS / trial.user_attrs.get("searcher", "unknown")
+        if not searcher.exists():
             return None
-        with open(lock, "r+b") as file:
-            return lock.name == self._id or not files.lock(file)
+        if searcher.name == self._id or not (taken := files.lock(searcher.with_suffix(".lock"))):
+            return True
+        taken.release()
+        return False
 
     def _queue_abandoned(self) -> None:
         for trial in self.trials(TrialState.RUNNING):

@@ -3,6 +3,7 @@
 import os
 import pickle
 import queue
+import signal
 import sys
 import threading
 import traceback
@@ -20,6 +21,8 @@ from surefoot.runs.scoring import SCORE
 
 Message = tuple[Literal["started", "row", "scored", "done", "refused", "failed"], Tree]
 """From a worker. After `"scored"`, a row with an evaluation, it waits to hear whether to go on."""
+STOP = "stop"
+"""To a worker, which takes it as SIGTERM. On Windows, sending that would end it unsaved."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,10 @@ def _listen(pipe: IO[bytes], inbox: queue.SimpleQueue[Tree]) -> None:
     """A worker dies with its pool, so that after a kill no folder is still in use."""
     try:
         while True:
-            inbox.put(pickle.load(pipe))
+            if (message := pickle.load(pipe)) == STOP:
+                signal.raise_signal(signal.SIGTERM)
+            else:
+                inbox.put(message)
     finally:
         os._exit(1)
 

@@ -1,0 +1,1 @@
+"""Other libraries' vector envs, as slots of the `batched` engine."""

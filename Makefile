@@ -1,9 +1,8 @@
 PYTHON ?= python3
-DEVICE ?= cpu
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test quick setup browser bench
+.PHONY: demo test quick setup browser bench gpu-check
 
 # Teach a Go1 to walk, in a new folder under runs/.
 DEMO := runs/go1-$(shell date +%Y%m%d-%H%M%S)
@@ -14,7 +13,7 @@ demo: .venv/.demo
 test: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	for platform in linux win32 darwin; do $(BIN)/mypy --platform $$platform || exit; done
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # All but mypy and the tests marked slow.
@@ -35,7 +34,11 @@ browser:
 
 # `make bench ONLY="p1 p2"` runs some workloads; `make bench DEVICE=cuda` picks the device.
 bench: .venv/.bench
-	$(BIN)/python -m benchmarks.speed --device $(DEVICE) $(ONLY)
+	$(BIN)/python -m benchmarks.speed --device $(or $(DEVICE),cpu) $(ONLY)
+
+# Tries the GPU at hand, and writes gpu-check.md. With DEVICE=cpu it only shows that its steps run.
+gpu-check: .venv/.dev
+	$(BIN)/python benchmarks/gpu_check.py --device $(or $(DEVICE),cuda)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -57,6 +57,16 @@ def workloads(device: str) -> dict[str, Workload]:
             partial(stepping.surefoot, "CartPole-v1", 3000, device),
             {"SyncVectorEnv": (partial(stepping.gymnasium, "CartPole-v1", 3000, "sync"), 0.85)},
         ),
+        "envpool": Workload(
+            "Step an EnvPool of 64 HalfCheetah-v5, through sf.make",
+            partial(stepping.through_us, "HalfCheetah-v5", 250, device, 64),
+            {"The pool itself": (partial(stepping.envpool, "HalfCheetah-v5", 250, 64), 0.9)},
+        ),
+        "rough": Workload(
+            "Step 128 Go1s on the hardest rough ground",
+            partial(stepping.go1s, device, terrain="rough", terrain_level=1),
+            {"On the flat": (partial(stepping.go1s, device), 0.5)},
+        ),
         "p1": ppo("p1", 8192, 4, 2.5),
         "p2": ppo("p2", 5120, 3.5, 2),
         "recurrent": recurrent("CartPole-v1", 2560, 768),
@@ -162,6 +172,7 @@ def main() -> int:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, help="by default each workload's own")
     parser.add_argument("--without", nargs="*", default=[], metavar="PEER", help="peers to skip")
+    parser.add_argument("--alone", action="store_true", help="skip every peer")
     args = parser.parse_args()
     known = workloads(args.device)
     if unknown := set(args.only) - set(known):
@@ -170,7 +181,8 @@ def main() -> int:
     print("|---|---|---|---|---|---|")
     missed = 0
     for workload in (known[name] for name in args.only or known):
-        peers = {name: peer for name, peer in workload.peers.items() if name not in args.without}
+        skipped = workload.peers if args.alone else args.without
+        peers = {name: peer for name, peer in workload.peers.items() if name not in skipped}
         timings = race(
             {OURS: workload.ours} | {n: p[0] for n, p in peers.items()},
             args.rounds or workload.rounds,

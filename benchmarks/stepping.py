@@ -16,7 +16,7 @@ def random_actions(space: Any, steps: int, num_envs: int = NUM_ENVS) -> np.ndarr
     return random.uniform(space.low, space.high, (steps, num_envs, *space.shape)).astype(np.float32)
 
 
-def surefoot(task: str, steps: int, device: str, num_envs: int = NUM_ENVS, **options: Any) -> Work:
+def surefoot(task: Any, steps: int, device: str, num_envs: int = NUM_ENVS, **options: Any) -> Work:
     """Tensors in and tensors out."""
     import torch
 
@@ -78,20 +78,31 @@ def bare_barkour(steps: int, num_envs: int) -> Work:
     return work
 
 
-def envpool(task: str, steps: int) -> Work:
+def go1s(device: str, **ground: Any) -> Work:
+    return surefoot("surefoot/Go1", 100, device, 128, randomize=True, env_kwargs=ground)
+
+
+def pool_of(task: str, num_envs: int) -> Any:
+    import envpool
+
+    from surefoot.core.ranks import cores
+
+    threads = min(cores(), num_envs)
+    return envpool.make_gymnasium(task, num_envs=num_envs, num_threads=threads, seed=0)
+
+
+def through_us(task: str, steps: int, device: str, num_envs: int) -> Work:
+    return surefoot(pool_of(task, num_envs), steps, device, num_envs)
+
+
+def envpool(task: str, steps: int, num_envs: int = NUM_ENVS) -> Work:
     """Arrays in and arrays out, one thread a core.
 
     EnvPool spends the step after an episode's end on the reset and simulates nothing in it, so
     that step is not counted.
     """
-    import envpool
-
-    from surefoot.core.ranks import cores
-
-    env = envpool.make_gymnasium(
-        task, num_envs=NUM_ENVS, num_threads=min(cores(), NUM_ENVS), seed=0
-    )
-    actions = random_actions(env.action_space, steps).astype(env.action_space.dtype)
+    env = pool_of(task, num_envs)
+    actions = random_actions(env.action_space, steps, num_envs).astype(env.action_space.dtype)
     env.reset()
 
     def work() -> float:

@@ -10,7 +10,7 @@ import surefoot as sf
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--algorithm", default="ppo", choices=["ppo", "sac"])
 parser.add_argument("--steps", type=int, help="by default 14M for PPO and 1.2M for SAC")
-parser.add_argument("--film-steps", type=int, default=250)
+parser.add_argument("--film-steps", type=int, default=250, help="0 makes no film")
 args = parser.parse_args()
 
 # The actor sees what the robot can sense. The critic may know more.
@@ -44,4 +44,5 @@ trial = sf.make(
 )
 error = trial.rollout(500, walker.predict).info["velocity_error"].mean()
 print(f"Mean velocity error: {error:.2f} m/s")
-print(f"Saved {sf.record_video(walker, trial, run / 'walk.mp4', max_steps=args.film_steps)}")
+if args.film_steps:
+    print(f"Saved {sf.record_video(walker, trial, run / 'walk.mp4', max_steps=args.film_steps)}")

@@ -19,6 +19,7 @@ EXAMPLES = {
     "ppo_gsde_maze.py": (["--steps=2048"], r"goal in \d+%"),
     "barkour.py": (["--steps=8192", "--film-steps=2"], r"(?s)error: \d\.\d\d m/s.*walk\.mp4"),
     "own_robot.py": (["--steps=150000"], r"ends [0-7]\.\d cm"),
+    "own_simulator.py": ([], r"Return: -[12]\d\d\n"),
     "study.py": (["--steps=64", "--seeds=2", "--jobs=1"], r"(?s)gSDE +2 +-\d.* to -\d.*study\.pdf"),
     "own_algorithm.py": ([], r"Return: -1\d\d\n"),
 }

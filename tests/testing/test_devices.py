@@ -8,9 +8,12 @@ import torch
 from doubles import Match, counters
 from helpers import assert_same, weights
 from jax_doubles import Pendulum
+from legged import PAWS, quadruped
+from simulators import Climb
 from small_agents import ON_ANY_ENGINE, small
 
 import surefoot as sf
+from surefoot.testing import accelerator
 
 SIMULATED = sf.testing.simulated_accelerator()
 
@@ -140,6 +143,53 @@ def test_discrete_actions_and_images_work_on_a_device(actions, observations, dev
     agent = small("PPO", env, lr_schedule="adaptive", target_kl=0.1)
     sf.train(agent, 64, "run", progress=False)
     assert sf.evaluate(agent, env, 4).returns == sf.evaluate(sf.load("run"), env, 4).returns
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "source", "settings"),
+    [
+        ("DQN", lambda: Match("discrete", "image"), {}),
+        ("DQN", Climb, {}),
+        ("Distill", lambda: Match("box", "dict"), {}),
+        ("PPO", lambda: Match("box", "dict"), {"recurrent": "lstm"}),
+        ("PPO", "flat", {"symmetry": True, "normalizer_steps": 16, "stagger_steps": 3}),
+        ("PPO", "rough", {"symmetry": True, "recurrent": "gru"}),
+        ("Distill", "rough", {"symmetry": True, "actor_keys": ["state"]}),
+        ("SAC", "flat", {"symmetry": True, "actor_keys": ["state"]}),
+        ("XQC", "flat", {"symmetry": True, "actor_keys": ["state"]}),
+    ],
+)
+def test_memories_students_and_robots_train_and_resume_on_a_device(name, source, settings, device):
+    if isinstance(source, str):
+        source = sf.robots.Joystick(quadruped(), PAWS, terrain=source)
+    elif source is Climb:
+        source = Climb(4, device)
+    with sf.make(source, 4, device=device, seed=0) as env:
+        agent = small(name, env, **settings).learn(32)
+        agent.save("agent")
+        after = weights(agent.learn(16))
+        assert {x.device for x in sf.tree.leaves(after)} == {device}
+        assert_same(weights(sf.load("agent", env, device=device).learn(16)), after)
+
+
+def test_a_simulator_in_tensors_never_waits_for_the_host_and_defers_its_errors(monkeypatch):
+    class Resident(Climb):
+        def reset(self, mask, seeds):
+            self.height = self.height * ~mask
+            return self.observe()
+
+    env = sf.make(Resident(4, SIMULATED), device=SIMULATED, action_repeat=2, max_episode_steps=3)
+    env = sf.transforms.TimeLimit(sf.transforms.FlattenObservation(env), 5)
+    action, waits = torch.ones(4, dtype=torch.int64, device=SIMULATED), []
+    env.reset(seed=0)
+    env.step(action)
+    monkeypatch.setattr(accelerator, "synchronize", lambda: waits.append("wait"))
+    steps = [env.step(action) for _ in range(9)] + [env.step(9 * action)]
+    assert not waits
+    assert sum(step.done.sum().item() for step in steps) == 20 and waits
+    with pytest.raises(sf.ActionError, match="slot 0 since the last check"):
+        env.check()
 
 
 cuda = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no cuda")]

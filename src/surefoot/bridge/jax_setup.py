@@ -52,6 +52,12 @@ def import_simulator(module: str, extra: str = "jax") -> ModuleType:
         return require(module, extra)
 
 
+def import_warp() -> None:
+    """MJX holds a copy of MuJoCo Warp, which needs Warp itself."""
+    import_simulator("mujoco.mjx", "warp")
+    require("warp", "warp")
+
+
 def version_conflict(brax_backend: str | None = None) -> str | None:
     """What is wrong with the installed set of JAX packages, and the cure."""
     jax, brax, mujoco, mjx = map(installed, ("jax", "brax", "mujoco", "mujoco-mjx"))

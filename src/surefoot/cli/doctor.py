@@ -1,29 +1,39 @@
 """`surefoot doctor`: what works on this machine, and the cure for what does not."""
 
+import importlib
 import platform
+import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 
 import torch
 
 from surefoot import __version__, bridge
 from surefoot.bridge import host, jax_setup
-from surefoot.compiling import toolchain
-from surefoot.core import ranks
+from surefoot.compiling import cuda_graphs, toolchain
+from surefoot.core import files, ranks
 from surefoot.core.errors import DependencyError, SurefootError, brief
 from surefoot.engines import rendering
+from surefoot.envs.make import make
 
 _CORE = ("torch", "numpy", "gymnasium", "mujoco", "safetensors")
 _EXTRAS = {
     "jax": ("jax", "brax", "mujoco-mjx"),
     "playground": ("playground",),
+    "warp": ("mujoco-mjx", "warp-lang"),
     "robotics": ("gymnasium-robotics",),
     "play": ("viser",),
     "video": ("imageio-ffmpeg",),
     "tensorboard": ("tensorboard",),
-    "onnx": ("onnx", "onnxscript"),
+    "wandb": ("wandb",),
+    "onnx": ("onnx", "onnxscript", "onnxruntime"),
     "sb3": ("stable-baselines3",),
     "torchrl": ("torchrl",),
 }
+_MODULES = {"mujoco-mjx": "mujoco.mjx", "playground": "mujoco_playground", "warp-lang": "warp"}
+"""Of the packages whose module has another name."""
+_OWN_DRIVER = "Reinstall PyTorch and JAX for this driver."
 
 Finding = tuple[str, str, str]
 """`ok`, `note` or `FAIL`; the subject; and what was found."""
@@ -40,21 +50,30 @@ def doctor() -> int:
 def _findings() -> Iterator[Finding]:
     machine = f"Python {platform.python_version()}, {platform.platform()}, {ranks.cores()} cores"
     yield "ok", f"surefoot {__version__}", machine
-    yield "ok", "core", _versions(_CORE)
+    yield _attempt("core", partial(_imports, _CORE), "Reinstall Surefoot in a fresh environment.")
+    yield _attempt("native", partial(_steps, "Hopper-v5", "native"), "Reinstall mujoco.")
+    yield _attempt("parallel", partial(_steps, "CartPole-v1", "parallel"), "Use engine='serial'.")
+    status, *rest = _attempt("run folders", _locks_and_replaces, "Keep runs in another folder.")
+    yield "ok" if status == "ok" else "note", rest[0], rest[1]
     for extra, packages in _EXTRAS.items():
         if all(map(jax_setup.installed, packages)):
-            yield "ok", f"extra {extra}", _versions(packages)
+            cure = f'Run: pip install --force-reinstall ".[{extra}]"'
+            yield _attempt(f"extra {extra}", partial(_imports, packages), cure)
         else:
             yield "note", f"extra {extra}", f'Not installed. For it, run: pip install ".[{extra}]"'
     if conflict := jax_setup.version_conflict("generalized"):
         yield "FAIL", "versions", conflict
     for device in host.present_devices():
-        yield _attempt(f"device {device}", lambda d=device: _copy_to(d))  # type: ignore[misc]
+        yield _attempt(f"device {device}", partial(_copy_to, device), _OWN_DRIVER)
         reason = toolchain.try_out(device)
-        text = f"Updates run eagerly, because {reason}." if reason else "Updates can be compiled."
+        captures = device.type in cuda_graphs.RECORDERS
+        without = "Kernels are not fused" if captures else "Updates run eagerly"
+        text = f"{without}, because {reason}." if reason else "Updates can be compiled."
         yield "note" if reason else "ok", f"compiler {device}", text
+        if captures:
+            yield _attempt(f"graphs {device}", partial(_replays, device), "Pass compile=False.")
         if jax_setup.installed("jax"):
-            yield _attempt(f"bridge {device}", lambda d=device: _round_trip(d))  # type: ignore[misc]
+            yield _attempt(f"bridge {device}", partial(_round_trip, device), _OWN_DRIVER)
     if torch.version.cuda and not torch.cuda.is_available():
         yield "note", "device cuda", "PyTorch is built for CUDA but finds no GPU. Check nvidia-smi."
     try:
@@ -63,13 +82,50 @@ def _findings() -> Iterator[Finding]:
         yield "note", "rendering", str(error)
 
 
-def _attempt(subject: str, check: Callable[[], str]) -> Finding:
+def _attempt(subject: str, check: Callable[[], str], cure: str) -> Finding:
     try:
         return "ok", subject, check()
     except SurefootError as error:
         return "FAIL", subject, str(error)
     except Exception as error:
-        return "FAIL", subject, f"{brief(error)}. Reinstall PyTorch and JAX for this driver."
+        return "FAIL", subject, f"{brief(error)}. {cure}"
+
+
+def _imports(packages: tuple[str, ...]) -> str:
+    with jax_setup.quietly():
+        for name in packages:
+            importlib.import_module(_MODULES.get(name, name.replace("-", "_")))
+    return ", ".join(f"{name} {jax_setup.installed(name)}" for name in packages)
+
+
+def _steps(task: str, engine: str) -> str:
+    with make(task, 2, engine=engine, seed=0) as env, make(task, 2, engine="serial", seed=0) as own:
+        if not env.rollout(3).final_obs.allclose(own.rollout(3).final_obs, atol=0.1):
+            raise RuntimeError("it does not step as Gymnasium's own env does")
+    return f"Steps {task}."
+
+
+def _locks_and_replaces() -> str:
+    """In the current folder, where runs go by default."""
+    with tempfile.TemporaryDirectory(prefix=".surefoot-", dir=".") as name:
+        held, second = files.lock(Path(name, "lock")), files.lock(Path(name, "lock"))
+        for lock in filter(None, (held, second)):
+            lock.release()
+        if second or not held:
+            raise RuntimeError("a lock here does not keep a second run out")
+        for text in ("old", "new"):
+            with files.replacing(Path(name, "file")) as temporary:
+                temporary.write_text(text)
+    return "This folder has locks, and replaces files whole."
+
+
+def _replays(device: torch.device) -> str:
+    x = torch.zeros(4, device=device)
+    torch.add(x, x)  # a kernel must have run before it is captured
+    replay = cuda_graphs.Replay(lambda x: [torch.add(x, x)], [x], device)
+    if replay(torch.arange(4.0, device=device))[0].tolist() != [0, 2, 4, 6]:
+        raise RuntimeError("a replay gave wrong numbers")
+    return "A CUDA graph is captured and replayed."
 
 
 def _copy_to(device: torch.device) -> str:
@@ -87,7 +143,3 @@ def _round_trip(device: torch.device) -> str:
     if result.tolist() != [9, 16, 25] or gradient[1].tolist() != [6, 8, 10]:
         raise RuntimeError("values came back changed")
     return f"Values and gradients cross to JAX on {bridge.to_jax(matrix).device} and back."
-
-
-def _versions(packages: tuple[str, ...]) -> str:
-    return ", ".join(f"{name} {jax_setup.installed(name)}" for name in packages)

@@ -76,7 +76,7 @@ class Slots(ABC, Generic[Saved]):
         """Called before the slots of `done` restart. A mask of others that must restart too."""
         return None
 
-    def check(self) -> None:  # noqa: B027
+    def check(self) -> None:
         """Report the faults that steps have left unread on a device."""
 
     def mujoco(self, slot: int) -> MujocoSlot:
@@ -201,7 +201,8 @@ class LocalRunner(Generic[Saved]):
         require_fit(self.name, self.ledger._asdict(), state["ledger"])
         self.ledger = self._restored(Ledger(**state["ledger"]))
         lost = self.slots.load(state["slots"], self.ledger.obs)
-        self.reset(None, lost)
+        if lost.any():
+            self.reset(None, lost)
         return lost
 
     def _restored(self, saved: Ledger) -> Ledger:

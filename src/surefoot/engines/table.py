@@ -28,6 +28,8 @@ class Engine:
     """It takes `workers`."""
     on_device: bool = False
     """It can take actions from a GPU without reading them, and report a bad one later."""
+    by_rule: bool = True
+    """`engine="auto"` may choose it."""
     same_as: "Engine | None" = None
     """An engine that gives the same results, and whose saved states fit this one."""
 
@@ -48,9 +50,17 @@ JAX = Engine(
     fixed_constraints=True,
     on_device=True,
 )
+WARP = Engine(
+    "warp",
+    (Kind.TASK,),
+    randomizes=True,
+    fixed_constraints=True,
+    on_device=True,
+    by_rule=False,  # until it has run on a GPU
+)
 BATCHED = Engine("batched", (Kind.SIMULATOR,))
 
-ENGINES = (NATIVE, SERIAL, PARALLEL, JAX, BATCHED)
+ENGINES = (NATIVE, SERIAL, PARALLEL, JAX, WARP, BATCHED)
 """In order of preference: `engine="auto"` takes the first that can do what is asked."""
 
 

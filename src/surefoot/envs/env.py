@@ -55,6 +55,8 @@ class Env(ABC):
     """Those arguments alone build this env again."""
     _saves_episodes = True
     """Else a load restarts them all."""
+    _takes_seeds = True
+    """Else the source's episodes do not follow from the seed of a reset."""
     _another: Callable[[int], Env] | None = None
     """Makes an env like this one, with that many slots, that shares no state with it."""
     _mirror: Reflections | str = "only a Task can declare a mirror"

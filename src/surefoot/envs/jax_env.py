@@ -1,4 +1,4 @@
-"""The `Env` of the `jax` engine."""
+"""The `Env` of the `jax` and `warp` engines."""
 
 import functools
 import math
@@ -27,9 +27,10 @@ from surefoot.core.errors import (
 from surefoot.core.memory import require_memory
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
-from surefoot.engines import rendering, table
+from surefoot.engines import rendering
 from surefoot.engines.attributes import attribute
 from surefoot.engines.episodes import Ledger
+from surefoot.engines.jax import overflows
 from surefoot.engines.jax.mujoco_slot import JaxSlot
 from surefoot.engines.jax.programs import Carry, Programs
 from surefoot.engines.jax.source import Source
@@ -67,7 +68,7 @@ class JaxEnv(RootEnv):
         repeat: int,
         requires_grad: bool,
     ) -> None:
-        super().__init__(name, table.JAX.name, num_envs, device, seed)
+        super().__init__(name, source.engine.name, num_envs, device, seed)
         self._source, self._limit, self._repeat = source, limit, repeat
         self.action_space, self.requires_grad = source.action_space, requires_grad
         self.dt = source.dt and source.dt * repeat
@@ -79,7 +80,7 @@ class JaxEnv(RootEnv):
         if not self._on_cpu:
             self._hand_in = functools.partial(_copy_to, self._place, self._torch_place)
         self._defers = self._torch_place.type == device.type == "cuda"
-        self._camera = rendering.Camera()
+        self._camera, self._said = rendering.Camera(), set[str]()
         if requires_grad and "Warp" in (reason := source.why_no_gradient() or ""):
             raise self._no_gradient(reason)
         self._fixed = self._put(source.fix(self._slot_keys()))
@@ -100,6 +101,8 @@ class JaxEnv(RootEnv):
         return self.observe()
 
     def check(self) -> dict[str, int]:
+        if "overflow" in self._carry.state:
+            self._warn_of_overflows()
         faults, bad_gradients = np.asarray(self._carry.faults), np.asarray(self._bad_gradients)
         if faults.any() or bad_gradients.any():
             self._carry = self._carry._replace(faults=self._put(np.zeros_like(faults)))
@@ -133,6 +136,13 @@ class JaxEnv(RootEnv):
         for key, value in changed.items():  # a method such as set_level() must take effect
             self.set_attr(key, value)
         return [result] * self.num_envs
+
+    def _warn_of_overflows(self) -> None:
+        bits = int(np.bitwise_or.reduce(np.asarray(self._carry.overflows)))
+        for message in overflows.warnings(self.name, bits):
+            if message not in self._said:
+                self._said.add(message)
+                warn(message)
 
     def _reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
         arguments = self._put((mask, self._no_seeds if seeds is None else seeds.astype(np.int32)))
@@ -284,7 +294,7 @@ class JaxEnv(RootEnv):
                 "way, with the same version of its simulator."
             ) from error
         no_spare = self._put(np.zeros(self.num_envs, bool))
-        self._carry = Carry(*new[:4], carry.spare, no_spare, carry.faults)  # type: ignore[call-arg]
+        self._carry = Carry(*new[:4], carry.spare, no_spare, *carry[-2:])  # type: ignore[call-arg]
         self._fixed = new[4]
         self._context = (self._context[0], self._fixed)
         self._graph.cut()

@@ -10,7 +10,7 @@ import gymnasium as gym
 import torch
 
 from surefoot.bridge.host import Device, resolve_device
-from surefoot.bridge.jax_setup import cache_compilations, import_jax, import_simulator
+from surefoot.bridge.jax_setup import cache_compilations, import_jax, import_simulator, import_warp
 from surefoot.core import spaces
 from surefoot.core.errors import ConfigError, notify, suggest, warn
 from surefoot.core.memory import require_memory
@@ -62,8 +62,8 @@ def make(
             a `Task`; a `Simulator`, or its class, which is given `num_envs`; a Gymnasium
             `VectorEnv`, an EnvPool pool or a Stable-Baselines3 `VecEnv`.
         num_envs: The number of slots. A list of factories, or a batch that is built, has its own.
-        engine: `"serial"`, `"parallel"`, `"native"`, `"jax"`, `"batched"`, or `"auto"` to choose
-            by rule.
+        engine: `"serial"`, `"parallel"`, `"native"`, `"jax"`, `"warp"`, `"batched"`, or `"auto"`
+            to choose by rule.
         device: Where the tensors arrive, wherever the simulator runs.
         seed: Seeds the first `reset`. Every slot gets its own stream.
         max_episode_steps: Replaces the source's limit, in simulator steps. -1 removes it.
@@ -227,6 +227,12 @@ def _from_compiled(compiled: "CompiledTask", request: Request, engine: Engine) -
     from surefoot.engines.native.slots import TaskSlots
 
     randomizer = _randomizer(compiled, request, engine)
+    if engine is table.WARP:
+        import_warp()
+        from surefoot.engines.jax.warp_task import WarpTaskSource
+
+        source = WarpTaskSource(compiled, randomizer, request.num_envs)
+        return _checked(_on_jax(source, request), request)
     if engine is table.JAX:
         import_simulator("mujoco.mjx")
         from surefoot.engines.agreement import verdicts
@@ -314,7 +320,7 @@ def _on_jax(source: "Source", request: Request) -> "JaxEnv":
 
 
 def _checked(env: "JaxEnv", request: Request) -> Env:
-    """The env, with a warning if it runs on MJX and MJX gets its model wrong."""
+    """The env, with a warning if it runs on MJX or Warp, and that gets its model wrong."""
     if subject := env._source.subject(env._fixed):
         from surefoot.engines.agreement import verdicts
 

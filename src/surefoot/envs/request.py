@@ -58,6 +58,7 @@ class Request:
 
     def _preferred(self, possible: list[Engine]) -> Engine:
         """The first that can do what is asked. Where there is a GPU, one that uses it leads."""
+        possible = [engine for engine in possible if engine.by_rule]
         able = [engine for engine in possible if not self._refusals(engine)]
         on_device = [engine for engine in able if engine.on_device]
         if on_device and len(able) > 1 and jax_has_gpu():

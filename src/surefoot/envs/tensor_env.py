@@ -58,9 +58,9 @@ class TensorEnv(HostEnv[Saved]):
             )
         if bad_actions.any():
             raise ActionError(
-                f"An action for slot {bad_actions.argmax()} since the last check held NaN, infinity "
-                f"or a value outside {self.action_space}, and was taken as 0 or the nearest in it. "
-                "Look for the cause in the policy."
+                f"An action for slot {bad_actions.argmax()} since the last check held NaN, "
+                f"infinity or a value outside {self.action_space}, and was taken as 0 or the "
+                "nearest in it. Look for the cause in the policy."
             )
         runner.slots.check()
         return super().check()

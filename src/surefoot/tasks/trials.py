@@ -117,7 +117,8 @@ def write(model: mujoco.MjModel, fields: Mapping[str, np.ndarray]) -> None:
             if np.ndim(own := model_field(model, name)):
                 own[:] = np.reshape(value, own.shape)
             else:
-                setattr(model.opt, name.removeprefix("opt."), float(value))
+                group, _, leaf = name.partition(".")
+                setattr(getattr(model, group), leaf, float(value))
 
     if fields:
         assign()

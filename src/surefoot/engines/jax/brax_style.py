@@ -6,7 +6,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,11 @@ from surefoot.engines import infos
 from surefoot.engines.agreement.subject import Subject
 from surefoot.engines.episodes import Tick
 from surefoot.engines.jax.constants import Constants
-from surefoot.engines.jax.source import Fixed, Source, iterations_advice
+from surefoot.engines.jax.source import Fixed, Source, SourceState, iterations_advice
 from surefoot.tasks.randomizer import FIELDS, Randomizer
+
+if TYPE_CHECKING:
+    from surefoot.engines.jax.warp import OnWarp
 
 _DEFAULT_LIMIT = 1000
 _TRAINING_MODULES = ("brax.envs.wrappers.training", "mujoco_playground._src.wrapper")
@@ -80,19 +83,25 @@ class BraxStyleSource(Source):
             self.model = self._as_simulated(self._nominal)
             self.randomizer = Randomizer(randomize, self.model, self._backend, self._supported())
         self._constants = Constants(self.model)
+        self._on_warp: OnWarp | None = None
+        if "warp" in str(getattr(self._nominal, "impl", "")).lower():
+            from surefoot.engines.jax import warp
+
+            self._on_warp = warp.OnWarp(self.model)
 
     def reset(self, attributes: Mapping[str, Any], fixed: Any, key: jax.Array) -> tuple[Any, Tree]:
         draw_key, key = jax.random.split(key)
         drawn = self.draw(draw_key)
         derived = self._constants.derive(drawn)
         inner = self._with_model(attributes, fixed, drawn | derived).reset(key)
-        return {"drawn": drawn, "derived": derived, "inner": inner}, _plain(inner.obs)
+        state: SourceState = {"drawn": drawn, "derived": derived, "inner": inner}
+        return self._on_warp.kept(state) if self._on_warp else state, _plain(inner.obs)
 
     def step(
         self, attributes: Mapping[str, Any], fixed: Any, state: Any, action: jax.Array
     ) -> tuple[Any, Tick]:
         env = self._with_model(attributes, fixed, state["drawn"] | state["derived"])
-        inner = env.step(state["inner"], action)
+        inner = env.step((self._on_warp.whole(state) if self._on_warp else state)["inner"], action)
         own = {**getattr(inner, "info", {}), **getattr(inner, "metrics", {})}
         info = {key: jnp.asarray(x) for key, x in infos.flatten(own).items() if _is_numeric(x)}
         if jnp.size(inner.reward) != 1 or jnp.size(inner.done) != 1:
@@ -107,7 +116,8 @@ class BraxStyleSource(Source):
         tick = Tick(
             _plain(inner.obs), jnp.reshape(inner.reward, ()), done & ~cut, cut, broken, info
         )
-        return {**state, "inner": inner}, tick
+        state = {**state, "inner": inner}
+        return self._on_warp.stepped(state, tick) if self._on_warp else (state, tick)
 
     def layers(self, attributes: Mapping[str, Any]) -> list[Any]:
         chain = objects.copies(_chain(self._env))
@@ -164,7 +174,7 @@ class BraxStyleSource(Source):
         return model
 
     def why_no_gradient(self) -> str | None:
-        if "warp" in str(getattr(self._nominal, "impl", "")).lower():
+        if self._on_warp:
             return 'the Warp implementation has none. Use env_kwargs={"impl": "jax"}'
         if self._backend == "mjx" and hasattr(self._nominal, "opt"):
             return iterations_advice(int(self._nominal.opt.iterations))
@@ -186,6 +196,8 @@ class BraxStyleSource(Source):
                 value = fields[name][part]
                 value = value[..., None] * jnp.eye(3) if name == "body_inertia" else value
                 model = model.tree_replace({path: value})
+        if self._on_warp:
+            model = self._on_warp.hushed(model)
         if model is not self._nominal:
             setattr(layers[-1], str(self._slot), model)
         return layers[0]

@@ -38,6 +38,8 @@ _MEMORY = "inner/memory/"
 class MjxPhysics:
     """The `Physics` of one slot, for the length of one traced call."""
 
+    name = "MJX"
+
     def __init__(
         self,
         compiled: CompiledTask,
@@ -59,12 +61,15 @@ class MjxPhysics:
         def substep(carry: Tree, _: None) -> tuple[Tree, None]:
             self.data, self._random.key = carry
             data = self._written(each()) if each else self.data
-            return (stepping.step(self._model, data), self._random.key), None
+            return (self._stepped(data), self._random.key), None
 
         start = self._written(inputs), self._random.key
         (data, self._random.key), _ = jax.lax.scan(substep, start, length=substeps)
         self.data = self._with_forces(data)
         return ~(jnp.isfinite(data.qpos).all() & jnp.isfinite(data.qvel).all())[None]
+
+    def _stepped(self, data: mjx.Data) -> mjx.Data:
+        return stepping.step(self._model, data)
 
     def _with_forces(self, data: mjx.Data) -> mjx.Data:
         return mjx.rne_postconstraint(self._model, data) if self._compiled.fields & FORCES else data
@@ -79,25 +84,27 @@ class MjxPhysics:
     def _read(self, name: str) -> jax.Array:
         shape = np.shape(getattr(self._shapes, name))
         value = getattr(self.data if name in vars(self.data) else self.data._impl, name, None)
-        if value is None or value.size != np.prod(shape):
+        if not isinstance(value, jax.Array) or value.size != np.prod(shape):
             raise ConfigError(
-                f"{self._compiled.name} reads sim.{name}, which MJX does not have. Do without "
-                "it, or use engine='native'."
+                f"{self._compiled.name} reads sim.{name}, which {self.name} does not have. Do "
+                "without it, or use engine='native'."
             )
         return jnp.asarray(value).reshape(1, *shape)
 
 
 class TaskSource(Source):
+    physics = MjxPhysics
+
     def __init__(self, compiled: CompiledTask, randomizer: Randomizer | None) -> None:
         self._compiled, self.randomizer = compiled, randomizer
         self.model, self.action_space, self.dt = compiled.model, compiled.action_space, compiled.dt
         self.limit = compiled.task.max_episode_steps
         try:
-            self._nominal = mjx.put_model(self.model, impl="jax")
+            self._nominal = self._put_model()
         except NotImplementedError as error:
             raise ConfigError(
-                f"MJX cannot simulate {compiled.name}'s model ({brief(error)}). Change the model, "
-                "or use engine='native'."
+                f"{self.physics.name} cannot simulate {compiled.name}'s model ({brief(error)}). "
+                "Change the model, or use engine='native'."
             ) from error
         self._constants = Constants(self.model)
         self.recalled = {
@@ -111,11 +118,8 @@ class TaskSource(Source):
         driver, (draw_key, key) = self._driver(attributes), jax.random.split(key)
         drawn, random = self.draw(draw_key, driver.task), KeyRandom(key)
         derived = self._constants.derive(drawn)
-        model, data = (
-            self._nominal.tree_replace(drawn | derived),
-            mjx.make_data(self.model, impl="jax"),
-        )
-        physics = MjxPhysics(self._compiled, model, data, random, drawn)
+        model = self._nominal.tree_replace(drawn | derived)
+        physics = self.physics(self._compiled, model, self._make_data(), random, drawn)
         like = {key: self._compiled.memory[key] for key in self._compiled.recalled}
         previous = tree.unflatten(like, [self.recalled[_MEMORY + x] for x in tree.paths(like)])
         memory, obs = driver.reset(physics, previous)
@@ -130,7 +134,7 @@ class TaskSource(Source):
             self._nominal.tree_replace(drawn | state["derived"]),
             KeyRandom(inner["key"]),
         )
-        physics = MjxPhysics(self._compiled, model, inner["data"], random, drawn)
+        physics = self.physics(self._compiled, model, inner["data"], random, drawn)
         driver = self._driver(attributes)
         memory, obs, outcome, failed = driver.step(physics, inner["memory"], action[None])
         never = jnp.zeros(1, bool)
@@ -150,6 +154,12 @@ class TaskSource(Source):
 
     def why_no_gradient(self) -> str | None:
         return iterations_advice(self._compiled.model.opt.iterations)
+
+    def _put_model(self) -> mjx.Model:
+        return mjx.put_model(self.model, impl="jax")
+
+    def _make_data(self) -> mjx.Data:
+        return mjx.make_data(self.model, impl="jax")
 
     def _driver(self, attributes: Attributes) -> Driver:
         return dataclasses.replace(self._compiled.driver, task=self.layers(attributes)[0])

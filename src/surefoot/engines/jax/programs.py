@@ -29,6 +29,8 @@ class Carry(NamedTuple):
     has_spare: jax.Array
     faults: jax.Array
     """`[N, 3]`: counts of `FAULTS` that `check` has not read yet."""
+    overflows: jax.Array
+    """The bits of Warp's `Overflow` that have ever been set."""
 
 
 class JaxOps(episodes.Ops):
@@ -62,9 +64,8 @@ class Programs:
         count, key = jnp.zeros(size, jnp.int32), jnp.zeros((size, 2), jnp.uint32)
         ledger = Ledger(obs, count, count, jnp.zeros(size, jnp.float32))
         faults = jnp.zeros((size, len(FAULTS)), jnp.int32)
-        return Carry(
-            state, ledger, key, count, Packed.of((state, obs)), jnp.zeros(size, bool), faults
-        )
+        spare = Packed.of((state, obs))
+        return Carry(state, ledger, key, count, spare, jnp.zeros(size, bool), faults, count)
 
     def reset(self, context: Context, carry: Carry, mask: jax.Array, seeds: jax.Array) -> Carry:
         """Restart the slots of `mask`, with a new stream where their seed is not negative."""
@@ -81,7 +82,8 @@ class Programs:
         state, ended, tick = self._advance(context, carry.state, carry.ledger, action)
         done = tick.terminated | tick.truncated
         faults = carry.faults.at[:, 0].add(tick.diverged).at[:, 1].add(bad_action)
-        carry = carry._replace(state=state, ledger=ended, faults=faults)
+        overflows = carry.overflows | state.get("overflow", 0)
+        carry = carry._replace(state=state, ledger=ended, faults=faults, overflows=overflows)
         if self._on_cpu:
             # A reset for every slot at every step would be dear. Draw only once a slot that has
             # used its spare needs another, and then for all.

@@ -4,7 +4,7 @@ import copy
 import types
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 import cloudpickle
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from surefoot.core.tree import Tree
+from surefoot.engines import table
 from surefoot.engines.attributes import attribute
 from surefoot.engines.episodes import Tick
 from surefoot.tasks.randomizer import Randomizer
@@ -37,11 +38,14 @@ class SourceState(TypedDict):
     """The model's constants that follow from them."""
     inner: Tree
     """The source's own, as any pytree."""
+    overflow: NotRequired[jax.Array]
+    """On Warp, the bits of `Overflow` that this episode has set."""
 
 
 class Source(ABC):
     """A simulator of one slot."""
 
+    engine: table.Engine = table.JAX
     action_space: Box
     limit: int | None
     dt: float | None

@@ -38,7 +38,9 @@ class EnvPoolSlots(VectorSlots):
         for key in _BOOKKEEPING:
             info.pop(key, None)
         obs = self._observation(obs, len(reward))
-        return Tick(obs, reward, terminated, truncated, np.zeros_like(truncated), infos.flatten(info))
+        return Tick(
+            obs, reward, terminated, truncated, np.zeros_like(truncated), infos.flatten(info)
+        )
 
     def render(self, slot: int) -> np.ndarray:
         if self.source.render_mode != "rgb_array":

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from surefoot.bridge import host
@@ -68,9 +69,13 @@ class GymnasiumSlots(VectorSlots):
 
     def _reset_some(self, mask: np.ndarray, seeds: np.ndarray | None) -> Tree | None:
         """Many a vector env ignores the mask, which shows in the other slots' observations."""
+        if type(self.source) is CartPoleVectorEnv:
+            return _reset_cart_poles(self.source, mask, self._seed(seeds))
         if self._takes_masks:
             try:
-                obs, _ = self.source.reset(seed=self._seed(seeds), options={"reset_mask": mask.copy()})
+                obs, _ = self.source.reset(
+                    seed=self._seed(seeds), options={"reset_mask": mask.copy()}
+                )
             except (AssertionError, ValueError, NotImplementedError):  # as some wrappers refuse
                 if self._inner is self.source and self._has_envs:
                     raise  # an env's own error
@@ -90,10 +95,12 @@ class GymnasiumSlots(VectorSlots):
     def _require(self, name: str) -> None:
         """An error within an `AsyncVectorEnv` would end its workers."""
         if not all(self._inner.call("has_wrapper_attr", name)):  # type: ignore[attr-defined]
-            raise ConfigError(f"The envs of {self.name} have no attribute {name!r}. Check the name.")
+            raise ConfigError(
+                f"The envs of {self.name} have no attribute {name!r}. Check the name."
+            )
 
     def _last_info(self, info: Mapping[str, Any], done: np.ndarray) -> dict[str, np.ndarray]:
-        """For the slots that ended, `info` is that of their reset, and their step's is within it."""
+        """For the slots that ended, `info` is their reset's, and their step's is within it."""
         own = {k: x for k, x in info.items() if k.lstrip("_") not in ("final_obs", "final_info")}
         if not isinstance(final := info.get("final_info"), Mapping):
             return self._numbers(own)
@@ -117,6 +124,15 @@ class GymnasiumSlots(VectorSlots):
                 if (mask := flat.get(f"{group}{slash}_{leaf}", flat.get(f"_{plain}"))) is not None:
                     found[f"_{key}"] = host.to_host(mask)
         return _masked_where_needed(found)
+
+
+def _reset_cart_poles(source: Any, mask: np.ndarray, seed: int | None) -> np.ndarray:
+    """What `gym.make_vec("CartPole-v1")` gives takes no mask, so the others are put back."""
+    kept = {name: getattr(source, name) for name in ("state", "steps", "prev_done")}
+    obs, _ = source.reset(seed=seed)
+    for name, old in kept.items():
+        setattr(source, name, np.where(mask, getattr(source, name), old))
+    return obs[mask]
 
 
 def _masked_where_needed(info: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

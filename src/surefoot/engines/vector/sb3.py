@@ -58,11 +58,15 @@ class Sb3Slots(VectorSlots):
         if not self._bare:
             return None
         starts = [
-            self.source.env_method("reset", seed=None if seeds is None else int(seeds[i]), indices=i)
+            self.source.env_method(
+                "reset", seed=None if seeds is None else int(seeds[i]), indices=i
+            )
             for i in mask.nonzero()[0].tolist()
         ]
         return self._stacked([obs for ((obs, _),) in starts])
 
     def _require(self, name: str) -> None:
         if not self.source.has_attr(name):
-            raise ConfigError(f"The envs of {self.name} have no attribute {name!r}. Check the name.")
+            raise ConfigError(
+                f"The envs of {self.name} have no attribute {name!r}. Check the name."
+            )

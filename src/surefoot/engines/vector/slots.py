@@ -17,6 +17,7 @@ from surefoot.engines.runner import Slots
 
 _IN_USE = weakref.WeakValueDictionary[int, "VectorSlots"]()
 """By the id of their source."""
+_ENDS_TO_BE_SURE = 20
 
 
 class VectorSlots(Slots[None]):
@@ -44,6 +45,8 @@ class VectorSlots(Slots[None]):
         self._fresh = np.zeros(self.size, bool)
         """Those that the source has restarted, and the env has not."""
         self._no, self._said = np.zeros(self.size, bool), set[str]()
+        self._overwritten: int | None = 0
+        """The ends so far whose final observation was the next first. None once one was not."""
         _IN_USE[id(source)] = self
 
     @abstractmethod
@@ -126,7 +129,22 @@ class VectorSlots(Slots[None]):
                 "Values at a time limit are then a step out of date."
             )
             return tick._replace(obs=episodes.select(np, done, before, tick.obs))
-        return tick._replace(obs=self._with_rows(done, self._stacked(finals)))
+        final = self._with_rows(done, self._stacked(finals))
+        if self._overwritten is not None:
+            self._watch_for_overwriting(done, before, final)
+        return tick._replace(obs=final)
+
+    def _watch_for_overwriting(self, done: np.ndarray, before: Tree, final: Tree) -> None:
+        """These sources keep the very array that an env's last step gave, and then reset it."""
+        if not _same_rows(done, final, self._obs):
+            self._overwritten = None
+        elif not _same_rows(done, final, before):
+            self._overwritten = (self._overwritten or 0) + 1
+        if self._overwritten == _ENDS_TO_BE_SURE:
+            self._say_once(
+                f"Every final observation of {self.name} equals the next episode's first. Its envs "
+                "seem to reuse one array, which their reset overwrites. Have them return a copy."
+            )
 
     def _with_rows(self, mask: np.ndarray, rows: Tree) -> Tree:
         obs = tree.map(np.copy, self._obs)
@@ -158,3 +176,7 @@ class VectorSlots(Slots[None]):
         if message not in self._said:
             self._said.add(message)
             warn(message)
+
+
+def _same_rows(mask: np.ndarray, a: Tree, b: Tree) -> bool:
+    return all(tree.leaves(tree.map(lambda x, y: np.array_equal(x[mask], y[mask]), a, b)))

@@ -1,0 +1,174 @@
+"""Other libraries' vector envs, held to a plain loop over the same envs."""
+
+import functools
+
+import envpool
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from doubles import counters
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from helpers import assert_same
+from small_agents import small
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor
+
+import surefoot as sf
+from surefoot.core.errors import SurefootWarning
+
+
+def copying(env):
+    return gym.wrappers.TransformObservation(env, np.copy, None)
+
+
+def uneven():
+    """Slots that end at different times, by termination and by truncation."""
+    *ending, endless = (lambda f=f: copying(f()) for f in counters(2, 3, 5, None))
+    return [*ending, lambda: gym.wrappers.TimeLimit(endless(), 4)]
+
+
+def carts():
+    return [functools.partial(gym.make, "CartPole-v1", max_episode_steps=n) for n in (7, 500, 500)]
+
+
+def slow(*values, id):
+    return pytest.param(*values, id=id, marks=pytest.mark.slow)
+
+
+SOURCES = [
+    *(
+        pytest.param(functools.partial(SyncVectorEnv, autoreset_mode=mode), id=mode.name)
+        for mode in AutoresetMode
+    ),
+    *(
+        slow(functools.partial(AsyncVectorEnv, autoreset_mode=mode), id=f"async {mode.name}")
+        for mode in AutoresetMode
+    ),
+    pytest.param(DummyVecEnv, id="DummyVecEnv"),
+    slow(functools.partial(SubprocVecEnv, start_method="fork"), id="SubprocVecEnv"),
+]
+
+
+def played(source, steps=60, **options):
+    with sf.make(source, seed=0, **options) as env:
+        first = env.rollout(steps)
+        masked = env.reset(mask=torch.arange(env.num_envs) == 1)
+        return [vars(first), masked, vars(env.rollout(9))]
+
+
+@pytest.mark.parametrize("build", SOURCES)
+def test_transitions_are_those_of_a_plain_loop(build):
+    for envs, options in [(uneven, {}), (carts, {}), (uneven, {"max_episode_steps": 3})]:
+        assert_same(played(build(envs()), **options), played(envs(), **options))
+
+
+@pytest.mark.parametrize("build", SOURCES)
+def test_it_keeps_the_rules_and_reaches_the_envs(build):
+    sf.testing.check_env(build(uneven()), steps=12)
+    with sf.make(build(uneven())) as env:
+        env.set_attr("pay", 3.0)
+        assert env.rollout(1).reward.tolist() == [[3.0] * 4] and env.call("slot") == [0, 1, 2, 3]
+        with pytest.raises(sf.ConfigError, match="no attribute 'pya'"):
+            env.call("pya")
+
+
+def test_a_wrapped_vecenv_gives_true_transitions_and_says_what_it_cannot_do():
+    with sf.make(VecMonitor(DummyVecEnv(uneven())), seed=0) as env, sf.make(uneven()) as plain:
+        ours, theirs = env.rollout(20), plain.rollout(20)
+        for name in ("obs", "final_obs", "terminated", "truncated"):
+            assert_same(getattr(ours, name), getattr(theirs, name))
+        with pytest.raises(sf.ConfigError, match="cannot reset some slots.*no VecEnvWrapper"):
+            env.reset(mask=[True, False, False, False])
+
+
+def test_a_missing_final_observation_is_said_once():
+    class Forgetful(DummyVecEnv):
+        def step_wait(self):
+            *results, infos = super().step_wait()
+            return *results, [{} for _ in infos]
+
+    env = sf.make(Forgetful(counters(2, 3)))
+    with pytest.warns(SurefootWarning, match="no final observation") as said:
+        rollout = env.rollout(7)
+    assert len(said) == 1
+    assert_same(rollout.final_obs[rollout.done], rollout.obs[rollout.done])
+
+
+@pytest.mark.parametrize("build", [DummyVecEnv, SOURCES[1].values[0]])
+def test_a_final_observation_that_the_envs_reset_overwrote_is_warned_of(build):
+    with pytest.warns(SurefootWarning, match="reuse one array"):
+        sf.make(build(counters(2, 3))).rollout(60)
+
+
+def cart_pole(obs, action):
+    env = gym.make("CartPole-v1").unwrapped
+    env.reset()
+    env.state = obs.double().numpy()
+    return env.step(int(action))[:3]
+
+
+def assert_real(rollout):
+    """Every transition obeys the physics, so none is a dummy, and no final observation a start."""
+    rows = [x.flatten(0, 1) for x in (rollout.obs, rollout.action, rollout.final_obs)]
+    after, reward, fell = zip(*map(cart_pole, *rows[:2]), strict=True)
+    np.testing.assert_allclose(rows[2], after, atol=1e-5)
+    assert rollout.reward.flatten().tolist() == list(reward)
+    assert rollout.terminated.flatten().tolist() == list(fell) and sum(fell) > 5
+    assert rollout.obs[1:][rollout.done[:-1]].abs().max() <= 0.05
+
+
+def test_gymnasiums_own_batch_that_ignores_masks_never_steps_a_dummy():
+    source = gym.make_vec("CartPole-v1", 3, vectorization_mode="vector_entry_point")
+    with sf.make(source, seed=0) as env:
+        rollout = env.rollout(100)
+    assert_real(rollout)
+    assert not rollout.truncated.any()
+
+
+def test_a_batch_that_cannot_reset_one_slot_truncates_the_others_and_says_so():
+    source = gym.vector.VectorWrapper(gym.make_vec("CartPole-v1", 3))
+    with pytest.warns(SurefootWarning, match="all the others are truncated") as said:
+        rollout = sf.make(source, seed=0).rollout(100)
+    assert_real(rollout)
+    assert len(said) == 1 and rollout.done.all(1).equal(rollout.done.any(1))
+
+
+def test_envpool_never_steps_a_dummy_and_truncates_at_its_limit():
+    def pool():
+        return envpool.make_gymnasium("CartPole-v1", num_envs=4, seed=0, max_episode_steps=25)
+
+    with sf.make(pool(), seed=0) as env:
+        rollout = env.rollout(120)
+        small("PPO", env, stagger_steps=5).learn(64)
+    assert_real(rollout)
+    assert rollout.truncated.any()
+    assert (rollout.info["step_count"][rollout.truncated] == 25).all()
+    sf.testing.check_env(pool(), steps=30)
+    with sf.make(pool(), action_repeat=3, seed=0) as env:
+        rollout = env.rollout(40)
+    assert rollout.reward[~rollout.done].eq(3).all() and rollout.reward.min() >= 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_envs": 7}, "has 4 slots, not 7"),
+        ({"action_repeat": 2}, "cannot hold back a slot"),
+        ({"max_episode_steps": -1}, "keeps its own limit"),
+        ({"randomize": True}, "randomize needs"),
+    ],
+)
+def test_what_it_cannot_do_is_refused_and_leaves_it_free(options, message):
+    source = SyncVectorEnv(uneven())
+    with pytest.raises(sf.ConfigError, match=message):
+        sf.make(source, **options)
+    with sf.make(source), pytest.raises(sf.ConfigError, match="already belongs"):
+        sf.make(source)
+
+
+def test_a_resume_restarts_the_episodes_and_says_so(capsys):
+    agent = small("PPO", sf.make(SyncVectorEnv(carts()), seed=0)).learn(24)
+    assert "cannot save its state" in capsys.readouterr().err
+    agent.save("agent")
+    with pytest.warns(SurefootWarning, match="cannot save its state"):
+        assert sf.load("agent", sf.make(SyncVectorEnv(carts()))).learn(24).steps == 48

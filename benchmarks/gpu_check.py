@@ -90,7 +90,12 @@ def report(device: str, results: list[Result]) -> str:
     if device == "cpu":
         lines += ["This ran on the CPU. It proves nothing about a GPU.", ""]
     lines += [f"{platform.platform()}, Python {platform.python_version()}.", ""]
-    lines += [", ".join(map(version, PACKAGES)), "", "| Step | Verdict | Seconds |", "|---|---|---|"]
+    lines += [
+        ", ".join(map(version, PACKAGES)),
+        "",
+        "| Step | Verdict | Seconds |",
+        "|---|---|---|",
+    ]
     lines += [f"| {x.name} | {x.verdict} | {x.seconds:.0f} |" for x in results]
     for result in results:
         lines += ["", f"## {result.name}", "", "```", *result.output.splitlines()[-60:], "```"]

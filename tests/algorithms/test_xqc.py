@@ -122,9 +122,10 @@ def test_it_learns_to_swing_a_pendulum_up():
         n_steps=2,
         policy_delay=2,
         learning_starts=400,
+        ent_coef_init=0.05,
+        lr_schedule="linear",
+        schedule_steps=10_400,
         compile=False,
     )
-    agent = sf.XQC(pendulums(), config, seed=0).learn(6000)
-    score = sf.evaluate(agent, pendulums(20), 20).mean
-    print(score)
-    assert score > -250
+    agent = sf.XQC(pendulums(), config, seed=0).learn(10_000)
+    assert sf.evaluate(agent, pendulums(20), 20).mean > -250

@@ -162,10 +162,10 @@ def test_a_checkpoint_that_is_held_open_ends_no_run_and_loses_nothing(closed, he
             held.clear()
 
     agent = small("PPO", sf.make("CartPole-v1", 2, seed=0))
-    held.append("latest.safetensors")
+    held.append("checkpoint.safetensors")
     with pytest.warns(sf.SurefootWarning, match="Close what has the old one open") as warnings:
         sf.train(agent, 80, "run", callback=close_it, save_every=0, progress=False)
-    rescued = Path("run/latest.rescued.safetensors")
+    rescued = Path("run/checkpoint.rescued.safetensors")
     assert len(warnings) == 1 and rescued.exists() != closed
     assert_same(weights(sf.load("run" if closed else rescued)), weights(agent))
 

@@ -77,8 +77,10 @@ def test_a_wrapped_vecenv_gives_true_transitions_and_says_what_it_cannot_do():
         ours, theirs = env.rollout(20), plain.rollout(20)
         for name in ("obs", "final_obs", "terminated", "truncated"):
             assert_same(getattr(ours, name), getattr(theirs, name))
-        with pytest.raises(sf.ConfigError, match="cannot reset some slots.*no VecEnvWrapper"):
+        with pytest.raises(sf.ConfigError, match=r"cannot reset some slots.*no VecEnvWrapper"):
             env.reset(mask=[True, False, False, False])
+        with pytest.raises(AssertionError, match=r"'Masked resets'.*no VecEnvWrapper"):
+            sf.testing.check_env(env, steps=5)
 
 
 def test_a_missing_final_observation_is_said_once():

@@ -123,11 +123,12 @@ def test_every_agent_trains_saves_and_resumes_on_every_engine(name, engine, devi
         agent = small(
             name, env, device=device, **({"use_sde": True} if name in ("PPO", "SAC") else {})
         )
-        before = weights(agent)["policy"]["actor.head.weight"]
+        head = "actor.network.weights.1" if name == "XQC" else "actor.head.weight"
+        before = weights(agent)["policy"][head]
         agent.learn(32).save("agent")
         after = weights(agent.learn(16))
         assert {x.device for x in sf.tree.leaves(after)} == {device}
-        assert not torch.equal(after["policy"]["actor.head.weight"].cpu(), before.cpu())
+        assert not torch.equal(after["policy"][head].cpu(), before.cpu())
         assert_same(weights(sf.load("agent", env, device=device).learn(16)), after)
         assert (
             sf.load("agent", env, device="cpu").learn(1).predict(env.observe()).device == env.device

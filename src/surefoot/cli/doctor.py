@@ -1,6 +1,8 @@
 """`surefoot doctor`: what works on this machine, and the cure for what does not."""
 
+import contextlib
 import importlib
+import io
 import platform
 import tempfile
 from collections.abc import Callable, Iterator
@@ -92,7 +94,7 @@ def _attempt(subject: str, check: Callable[[], str], cure: str) -> Finding:
 
 
 def _imports(packages: tuple[str, ...]) -> str:
-    with jax_setup.quietly():
+    with jax_setup.quietly(), contextlib.redirect_stderr(io.StringIO()):
         for name in packages:
             importlib.import_module(_MODULES.get(name, name.replace("-", "_")))
     return ", ".join(f"{name} {jax_setup.installed(name)}" for name in packages)

@@ -14,6 +14,7 @@ from surefoot.core.tree import Tree
 from surefoot.engines import episodes
 from surefoot.engines.episodes import NUMPY, Ledger, Tick
 from surefoot.engines.mujoco_slot import MujocoSlot, Result, not_on_mujoco
+from surefoot.tasks.task import Array
 
 Saved = TypeVar("Saved")
 
@@ -41,7 +42,7 @@ class Slots(ABC, Generic[Saved]):
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree: ...
 
     @abstractmethod
-    def step(self, ids: np.ndarray | None, action: Tree) -> Tick: ...
+    def step(self, ids: Array | None, action: Tree) -> Tick: ...
 
     @abstractmethod
     def render(self, slot: int) -> np.ndarray: ...

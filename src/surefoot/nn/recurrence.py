@@ -1,7 +1,7 @@
 """What an on-policy algorithm needs in order to train networks with or without a memory alike."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,8 @@ States = dict[str, Tensor]
 _SHORTEST, _LONGEST = 4, 32
 
 
-class _Forgetting(NamedTuple):
+@dataclass(frozen=True)
+class _Forgetting:
     act: Callable[[Tree], Tree]
     reset: Callable[[Tensor], None]
 

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
-from surefoot.core.errors import ActionError
+from surefoot.core.errors import ActionError, ConfigError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines.episodes import select
@@ -164,7 +164,10 @@ def _check_tensor(env: Env, value: torch.Tensor, name: str, shape: tuple[int, ..
 def _check_masked_reset(env: Env, action: Tree) -> None:
     env.reset(seed=0)
     step, mask = env.step(action), torch.arange(env.num_envs, device=env.device) == 0
-    obs = env.reset(mask=mask)
+    try:
+        obs = env.reset(mask=mask)
+    except ConfigError as error:
+        raise AssertionError(f"The env breaks the rule 'Masked resets': {error}") from error
     _require(
         _equal(obs, select(torch, mask, obs, step.obs)),
         "Masked resets",

@@ -59,7 +59,11 @@ class Traced:
             raise SimulatorError("The env's reset and step give observations of different shapes.")
 
         pose = {p for p in self._types if p.endswith(POSE + SHOWN) or p.startswith("drawn/")}
-        kept = _read_by(step, pose | {*self.recalled, "overflow"} & self._types.keys(), _flags(step.result[1], True))
+        kept = _read_by(
+            step,
+            pose | {*self.recalled, "overflow"} & self._types.keys(),
+            _flags(step.result[1], True),
+        )
         unused = _flags(step.result[1], False)
         learning = _read_by(step, set(), unused._replace(obs=_flags(unused.obs, True), reward=True))
         self._find_unread(reset, step)

@@ -45,7 +45,8 @@ class OnWarp:
         """What goes on to the next step."""
         found = map(_overflow, _datas(state))
         bits = functools.reduce(operator.or_, found, state.get("overflow", jnp.int32(0)))
-        return {**lean(state), "overflow": bits}
+        kept: SourceState = lean(state)
+        return kept | {"overflow": bits}
 
     def stepped(self, state: SourceState, tick: Tick) -> tuple[SourceState, Tick]:
         """What is kept after a step. If forces were dropped, it has diverged."""

@@ -3,7 +3,8 @@
     python -m benchmarks.learning ppo:CartPole-v1 sac:Pendulum-v1 [--seeds 0 1 2] [--jobs 2]
 
 A job may carry settings that override its recipe: `ppo:Ant-v5:gamma=0.98:steps=5M`. Gymnasium
-tasks are scored on plain Gymnasium envs, on episodes that training never saw.
+tasks are scored on plain Gymnasium envs, on episodes that training never saw. The score is the
+return, or the percentage of successes if the env reports them.
 """
 
 import argparse
@@ -35,8 +36,9 @@ def train_and_score(
     engine = agent.env.engine if "/" in task else "serial"
     changes = {"engine": engine, "workers": None, "requires_grad": False}
     with experiment.build_env(run, num_envs=min(episodes, 50), **changes) as env:
-        score = sf.evaluate(agent, env, episodes, seed=evaluation_seed).mean
-    return {"return": score, "steps": agent.steps, "seconds": seconds}
+        result = sf.evaluate(agent, env, episodes, seed=evaluation_seed)
+    score = result.mean if result.success_rate is None else 100 * result.success_rate
+    return {"score": score, "steps": agent.steps, "seconds": seconds}
 
 
 def _run(free: Any, cores: int, *job: Any) -> dict[str, float]:
@@ -78,19 +80,19 @@ def main() -> None:
             ]
             for job in args.recipes
         }
-        print(f"| Recipe | Steps | Return, seeds {args.seeds} | Median | Seconds a run |")
+        print(f"| Recipe | Steps | Score, seeds {args.seeds} | Median | Seconds a run |")
         print("|---|---|---|---|---|", flush=True)
         for job, runs in futures.items():
             if error := next(filter(None, (run.exception() for run in runs)), None):
                 print(f"| {job} | failed: {error!r} | | | |", flush=True)
                 continue
             results = [run.result() for run in runs]
-            returns = [result["return"] for result in results]
+            scores = [result["score"] for result in results]
             cells = [
                 job,
                 f"{results[0]['steps']:,}",
-                ", ".join(f"{value:,.1f}" for value in returns),
-                f"{statistics.median(returns):,.1f}",
+                ", ".join(f"{value:,.1f}" for value in scores),
+                f"{statistics.median(scores):,.1f}",
                 ", ".join(f"{result['seconds']:.0f}" for result in results),
             ]
             print(f"| {' | '.join(cells)} |", flush=True)

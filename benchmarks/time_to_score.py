@@ -82,7 +82,7 @@ def main() -> None:
             job = (f"ppo:{task}", seed, 50, args.out, EVALUATION_SEED)
             runs.append(in_a_cold_process(train_and_score, *job))
             rates += race({"Zoo": partial(zoo_recipe, task)}, 3)["Zoo"].rates
-        returns, seconds = ([run[key] for run in runs] for key in ("return", "seconds"))
+        returns, seconds = ([run[key] for run in runs] for key in ("score", "seconds"))
         theirs = ZOO_STEPS / statistics.median(rates)
         cells = [
             task,

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from multiprocessing.connection import Client, Connection
+from multiprocessing.connection import Client
 from pathlib import Path
 
 import psutil
@@ -27,7 +27,7 @@ _ONE_THREAD = (
 
 
 class Worker:
-    channel: Connection
+    channel: transport.Channel
     """Set by `connect`."""
     actions: transport.Records
     step: transport.Records

@@ -7,7 +7,7 @@ of the worker's own, which holds the worker's position, then its actions, then i
 import mmap
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -24,6 +24,15 @@ _PAGE = mmap.ALLOCATIONGRANULARITY
 
 Failure = tuple[type[SurefootError] | None, str, str]
 """An error in a worker: its class if it is one of ours, its message and its traceback."""
+
+
+class Channel(Protocol):
+    """A connection of `multiprocessing`, whose class is another on Windows."""
+
+    def send_bytes(self, buf: bytes, /) -> None: ...
+    def recv_bytes(self) -> bytes: ...
+    def poll(self, timeout: float = 0.0, /) -> bool: ...
+    def close(self) -> None: ...
 
 
 class Invitation(NamedTuple):

@@ -15,7 +15,7 @@ import threading
 import time
 import traceback
 from collections.abc import Sequence
-from multiprocessing.connection import Connection, Listener
+from multiprocessing.connection import Listener
 from pathlib import Path
 from typing import IO
 
@@ -34,6 +34,7 @@ from surefoot.engines.parallel.transport import (
     STACKS,
     STACKS_WANTED,
     STEP,
+    Channel,
     Invitation,
     Records,
     Share,
@@ -66,7 +67,7 @@ class _Server:
         return step if changed else None
 
 
-def _serve(channel: Connection, folder: Path) -> None:
+def _serve(channel: Channel, folder: Path) -> None:
     share: Share | None = None
     factories: list[Factory] = []
     server: _Server | None = None
@@ -107,7 +108,7 @@ def _serve(channel: Connection, folder: Path) -> None:
             server.runner.close()
 
 
-def _spin(channel: Connection, seconds: float) -> None:
+def _spin(channel: Channel, seconds: float) -> None:
     """Look for a message for a while without sleeping: waking takes as long as a quick step."""
     until = time.perf_counter() + seconds
     while time.perf_counter() < until and not channel.poll():

@@ -73,7 +73,7 @@ def test_predict_answers_in_kind(name):
 
 @pytest.mark.parametrize("fault", ["nan", "reward"])
 def test_a_diverged_slot_harms_no_weight_or_statistic(name, fault):
-    agent, rows = small(name, sf.make(faulty(fault))), []
+    agent, rows = small(name, sf.make(faulty(fault)), normalize_observations=True), []
     with pytest.warns(sf.SurefootWarning, match="diverged"):
         agent.learn(160, rows.append)
     assert all(x.float().isfinite().all() for x in sf.tree.leaves(weights(agent)))

@@ -117,7 +117,8 @@ class Network(nn.Module):
     ) -> None:
         """`more` inputs follow the encoder's features, and the last of `sizes` is the output's."""
         super().__init__()
-        widths, self.encoder = [encoder.features + more, *sizes], encoder
+        widths, self.keys = [encoder.features + more, *sizes], encoder.keys
+        self.encoder = nn.Sequential(encoder)  # within one, a user's network is held to float32
         self.norms = nn.ModuleList(BatchNorm(members, size, momentum) for size in widths[:-1])
         self.weights = nn.ParameterList(
             torch.randn(members, fan_out, fan_in) for fan_in, fan_out in itertools.pairwise(widths)
@@ -150,7 +151,7 @@ class SoftActor(nn.Module):
         if (symmetry := self.symmetry) is None:
             mean, spread = self.network(obs, weight=weight)[0].chunk(2, 1)
         else:
-            both = symmetry.doubled(obs, self.network.encoder.keys)
+            both = symmetry.doubled(obs, self.network.keys)
             output = self.network(both, weight=None if weight is None else weight.repeat(2, 1) / 2)
             means, spreads = output[0].unflatten(0, (2, -1)).chunk(2, 2)
             mean = (means[0] + symmetry.action(means[1])) / 2

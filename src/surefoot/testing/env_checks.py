@@ -226,7 +226,9 @@ _copy = functools.partial(tree.map, lambda x: x.cpu().clone())
 def _equal(a: Tree, b: Tree) -> bool:
     a, b = tree.paths(a), tree.paths(b)
     same = (
-        np.array_equal(host.to_host(a[path]), host.to_host(b[path]), equal_nan=True) for path in a
+        np.array_equal(host.to_host(a[path]), host.to_host(b[path]), equal_nan=True)
+        for path in a
+        if not path.endswith("info/episode/t")  # a monitor's wall-clock time
     )
     return a.keys() == b.keys() and all(same)
 

@@ -90,7 +90,7 @@ def test_algorithms_and_robots_use_public_names_alone(path):
     defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     defined |= {node.attr for node in used if isinstance(node.ctx, ast.Store)}
     private = {node.attr for node in used if node.attr[0] == "_" and node.attr[-2:] != "__"}
-    assert private <= defined | {"_asdict", "_fields"}  # which a NamedTuple publishes
+    assert private <= defined | {"_asdict", "_fields", "_replace"}  # a NamedTuple's, and public
 
 
 def test_editors_see_the_names_that_programs_do():

@@ -41,7 +41,10 @@ SOURCES = [
         for mode in AutoresetMode
     ),
     *(
-        slow(functools.partial(AsyncVectorEnv, autoreset_mode=mode), id=f"async {mode.name}")
+        slow(
+            functools.partial(AsyncVectorEnv, autoreset_mode=mode, context="fork"),
+            id=f"async {mode.name}",
+        )
         for mode in AutoresetMode
     ),
     pytest.param(DummyVecEnv, id="DummyVecEnv"),

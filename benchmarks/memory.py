@@ -1,7 +1,7 @@
 """Recurrent PPO where velocities are hidden: `python -m benchmarks.memory [--seeds ...]`.
 
-The settings, and the scores to pass, are RL Zoo's for sb3-contrib's RecurrentPPO. The race against
-that library is `python -m benchmarks.speed recurrent`.
+The steps, the scores to pass and the settings, but for `OURS`, are RL Zoo's for sb3-contrib's
+RecurrentPPO. The race against that library is `python -m benchmarks.speed recurrent`.
 """
 
 import argparse
@@ -30,7 +30,9 @@ ZOO: dict[str, tuple[float, int, dict[str, Any]]] = {
         {"n_steps": 1024, "batch_size": 128, "gamma": 0.9, "use_sde": True, "sde_sample_freq": 4},
     ),
 }
-FALLING = {"lr_schedule": "linear", "clip_schedule": "linear", "schedule_steps": STEPS}
+FALLING = {"learning_rate": 2e-3, "lr_schedule": "linear", "schedule_steps": STEPS}
+OURS = {"CartPole-v1": FALLING | {"n_epochs": 8, "gamma": 0.99, "gae_lambda": 0.92}}
+"""With the Zoo's shorter horizon, some of its episodes end early. The race uses the Zoo's alone."""
 
 
 def without_velocities(task: str) -> gym.Env:
@@ -83,7 +85,7 @@ def main() -> None:
     args = parser.parse_args()
     for task in args.tasks:
         for cell in args.cells:
-            scores, more = [], FALLING if task == "CartPole-v1" else {}
+            scores, more = [], OURS.get(task, {})
             for seed in args.seeds:
                 agent = agent_for(task, seed, None if cell == "none" else cell, **more)
                 agent.learn(STEPS - STEPS % (agent.config.n_steps * agent.num_envs))

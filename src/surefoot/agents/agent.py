@@ -184,7 +184,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         if config.lr_schedule != "linear":
             return config.learning_rate
         assert config.schedule_steps is not None
-        if self.steps >= config.schedule_steps:
+        if self.__state.iteration_start >= config.schedule_steps:
             self.__state.warn_once(
                 f"The learning rate reached 0 at schedule_steps={config.schedule_steps}, so "
                 "further steps teach nothing. Train with a larger schedule_steps."
@@ -275,7 +275,8 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
     __state: TrainingState
 
     def __iteration(self) -> Metrics:
-        state, env, before = self.__state, self.env, self.steps
+        state, env = self.__state, self.env
+        state.iteration_start = self.steps
         if state.notice:
             state.warn_once(state.notice)
         if strangers := vars(self).keys() - state.own_names:
@@ -296,7 +297,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
             inventory.set_training(False)
             state.own_names = set(vars(self))
         name = type(self).__name__
-        if self.steps == before:
+        if self.steps == state.iteration_start:
             raise ConfigError(f"{name}.iterate took no steps: call self.collect.")
         if not isinstance(diagnostics, Mapping):
             raise ConfigError(f"{name}.iterate must return a dict of metrics, not {diagnostics!r}.")

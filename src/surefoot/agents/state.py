@@ -45,6 +45,8 @@ class TrainingState:
         self.notice: str | None = None
         """A warning that matters only if the agent trains on."""
         self.has_learnt = False
+        self.iteration_start = 0
+        """The steps that had been taken when the latest iteration began."""
         self.started_from: str | None = None
         """The path of its warm start."""
         self.too_large: str | None = None

@@ -11,6 +11,7 @@ import torch
 from helpers import SUPPORT, assert_same, weights
 from small_agents import small
 from torch._inductor.exc import CppCompileError
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import surefoot as sf
 from surefoot.compiling import compiler, toolchain
@@ -90,5 +91,5 @@ def test_a_compiler_that_was_killed_gets_another_try(monkeypatch):
             raise outcome
         return outcome
 
-    monkeypatch.setattr("torch._inductor.compile", compile_graph)
-    assert toolchain.build(None, [], torch.device("cpu"))() == "built"
+    monkeypatch.setattr(toolchain, "_compile", compile_graph)
+    assert toolchain.build(make_fx(lambda: [])(), [], torch.device("cpu"))() == "built"

@@ -7,13 +7,13 @@ import os
 import warnings
 from collections.abc import Iterator
 from importlib import metadata
-from pathlib import Path
 from types import ModuleType
 
 from packaging.version import Version
 
 from surefoot.core import machine, ranks
 from surefoot.core.errors import DependencyError, require
+from surefoot.core.files import cache_folder
 
 _KNOWN_GOOD = 'pip install "jax>=0.10" "brax>=0.14.2" mujoco==3.17.0 mujoco-mjx==3.17.0'
 
@@ -83,10 +83,6 @@ def installed(package: str) -> Version | None:
         return Version(metadata.version(package))
     except metadata.PackageNotFoundError:
         return None
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "surefoot")
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from typing import Any
 from surefoot import __version__
 from surefoot.cli.parser import Parser
 from surefoot.core.errors import ConfigError, SurefootError, SurefootWarning, notify
+from surefoot.core.garbage import seldom_collected
 
 
 def build_parser() -> tuple[Parser, dict[str, Parser]]:
@@ -198,12 +199,14 @@ def _run(argv: list[str]) -> int:
     words = argv.copy()
     words.remove(name)
     if name in ("train", "tune") and words not in ([], ["-h"], ["--help"]):
-        from surefoot.cli import flags
+        with seldom_collected():
+            from surefoot.cli import flags
 
         flags.add_algorithm_flags(parsers[name], words)
     args = parsers[name].parse(words)
 
-    from surefoot.cli import commands
+    with seldom_collected():
+        from surefoot.cli import commands
 
     return commands.COMMANDS[name](**args) or 0
 

@@ -17,7 +17,7 @@ from surefoot.compiling.journal import memory_of
 from surefoot.compiling.signatures import signature_of
 from surefoot.compiling.toolchain import Kernel, ToolchainError
 from surefoot.compiling.trial import Call, Trial
-from surefoot.core import signals
+from surefoot.core import garbage, signals
 from surefoot.core.errors import ConfigError, brief, notify
 from surefoot.core.tree import Tree
 
@@ -113,7 +113,8 @@ class CompiledFunction:
         compiler = self._compiler
         compiler.busy = True
         try:
-            variant = variant or self._compile(call, signature)
+            with garbage.seldom_collected():
+                variant = variant or self._compile(call, signature)
             if variant:
                 self._audit(call, variant)
             return variant

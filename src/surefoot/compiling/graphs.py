@@ -103,6 +103,7 @@ class Graph:
 
     def unrecorded(self, *tensors: Tensor) -> Sequence[Tensor]:
         """The outputs, from the compiled code but from no CUDA graph."""
+        torch.autograd.graph.increment_version(self.written)  # so that autograd sees the writes
         return self._kernel(*self._state, *tensors, *[draw() for draw in self._draws])
 
     @torch.no_grad()

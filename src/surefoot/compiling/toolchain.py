@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -11,16 +12,21 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor, fx
 
+from surefoot.compiling.cpu import extensions
+from surefoot.compiling.cpu.extensions import Kernel
 from surefoot.core import machine
 from surefoot.core.errors import brief, hushed
 
 T = TypeVar("T")
-Kernel = Callable[..., Sequence[Tensor]]
 
 _COMPILERS = {
     "darwin": ("clang++", "run xcode-select --install"),
     "win32": ("cl", "start from the x64 Native Tools prompt of Visual Studio's Build Tools"),
 }
+UNPROBED = (
+    {"cpp.vec_isa_ok": True} if (sys.platform, platform.machine()) == ("linux", "x86_64") else {}
+)
+"""Spares the seconds in which Inductor tries whether the compiler knows AVX, as all there do."""
 
 
 class ToolchainError(Exception):
@@ -48,19 +54,21 @@ def build(
     traced: fx.GraphModule, examples: Sequence[Tensor], device: torch.device, draws: bool = False
 ) -> Kernel:
     """Compile a graph. With `draws`, it has random operations, which must stay in their order."""
-    from torch._inductor import compile as compile_graph
-
     options: dict[str, object] = {}
-    if machine.cores() < machine.visible_cores():
-        options["compile_threads"] = machine.cores()
     if device.type == "cpu":
         options |= {"cpp_wrapper": True, "size_asserts": False, "cpp.use_decompose_tanh": True}
+        options |= UNPROBED
     if draws:
         options |= {"fallback_random": True, "reorder_for_locality": False}
     inputs = [x.detach() for x in examples]
+    source = extensions.source_of(traced, inputs, options) if device.type == "cpu" else None
+    if source and (kept := extensions.load(source)):
+        return kept
+    if machine.cores() < machine.visible_cores():
+        options["compile_threads"] = machine.cores()
 
     def attempt(**more: object) -> Kernel:
-        return twice(lambda: cast(Kernel, compile_graph(traced, [*inputs], options | more)))
+        return twice(lambda: _compile(traced, inputs, options | more, source))
 
     with torch.no_grad(), hushed("torch.utils.cpp_extension"):
         try:
@@ -70,6 +78,16 @@ def build(
                 raise
             # Inductor's own faults are mostly in joining loops, as for a weight written twice.
             return attempt(max_fusion_size=1)
+
+
+def _compile(
+    traced: fx.GraphModule, inputs: list[Tensor], options: dict[str, object], source: str | None
+) -> Kernel:
+    from torch._inductor.compile_fx import compile_fx
+
+    finder = extensions.Finder(traced)
+    wrapped = cast(Kernel, compile_fx(traced, [*inputs], finder, options))
+    return finder.bare(wrapped, inputs, source) if source else wrapped
 
 
 def twice(attempt: Callable[[], T]) -> T:

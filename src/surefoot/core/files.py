@@ -26,6 +26,10 @@ def as_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "surefoot")
+
+
 @contextlib.contextmanager
 def replacing(path: Path, rescue: bool = False) -> Iterator[Path]:
     """Yields a path to write to, which takes the place of `path` once it is safely on disk.

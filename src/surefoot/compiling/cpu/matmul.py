@@ -5,6 +5,7 @@ network's first and last layers. oneDNN's cost a call is as large as a small pro
 else PyTorch's own product is used.
 """
 
+import ctypes
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from surefoot.compiling import toolchain
+from surefoot.compiling.cpu import libraries
 
 aten = torch.ops.aten
 
@@ -34,12 +36,15 @@ def replacements() -> dict[OpOverload, Callable[..., Tensor]]:
 @functools.cache
 def failure() -> str | None:
     """Builds the kernel where it applies, and returns why that failed, if it did."""
+    source = Path(__file__).with_suffix(".cpp").read_text()
+    if not _applies() or libraries.load(source, ctypes.CDLL):
+        return None
+    from torch._inductor import config
     from torch._inductor.codecache import CppCodeCache
 
-    source = Path(__file__).with_suffix(".cpp").read_text()
     try:
-        if _applies():
-            toolchain.twice(lambda: CppCodeCache.load(source))
+        with config.patch(toolchain.UNPROBED):
+            libraries.keep(source, toolchain.twice(lambda: CppCodeCache.load(source))._name)
     except toolchain.ToolchainError as error:
         return str(error)
     return None

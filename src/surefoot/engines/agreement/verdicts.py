@@ -9,10 +9,9 @@ from pathlib import Path
 import mujoco
 import numpy as np
 
-from surefoot.bridge.jax_setup import cache_folder
 from surefoot.core import ranks
 from surefoot.core.errors import notify
-from surefoot.core.files import replacing
+from surefoot.core.files import cache_folder, replacing
 from surefoot.engines.agreement import comparison, reference, visits
 from surefoot.engines.agreement.subject import Subject
 from surefoot.tasks import derived, trials

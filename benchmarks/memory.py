@@ -55,12 +55,11 @@ def surefoot(task: str, steps: int, device: str) -> Work:
     return surefoot_work(agent_for(task, 0, "lstm", device, **plain, compile=True), steps)
 
 
-def sb3_contrib(task: str, steps: int, device: str, threads: int) -> Work:
+def sb3_contrib(task: str, steps: int, device: str) -> Work:
     import torch
     from sb3_contrib import RecurrentPPO
     from stable_baselines3.common.env_util import make_vec_env
 
-    torch.set_num_threads(threads)
     _, num_envs, settings = ZOO[task]
     network = {"net_arch": [SIZE], "activation_fn": torch.nn.ReLU, "ortho_init": False}
     model = RecurrentPPO(

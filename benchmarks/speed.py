@@ -1,12 +1,19 @@
-"""Surefoot beside its peers: `python -m benchmarks.speed [--device D] [WORKLOAD ...]`."""
+"""Surefoot beside its peers: `python -m benchmarks.speed [--device D] [WORKLOAD ...]`.
+
+Each peer races at all of its settings that could matter, and its best is reported. The command
+fails only if a workload breaks.
+"""
 
 import argparse
 import sys
+import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import jax_workloads, memory, ranks, stepping, training
-from benchmarks.harness import Contestant, race
+from benchmarks import jax_workloads, memory, pair, ranks, stepping, training
+from benchmarks.harness import Contestant, Timing, race
+from benchmarks.tunings import Tunings, as_it_is, on_threads, pinned_or_not
 
 OURS = "Surefoot"
 
@@ -15,155 +22,182 @@ OURS = "Surefoot"
 class Workload:
     title: str
     ours: Contestant
-    peers: dict[str, tuple[Contestant, float | None]]
-    """Each peer, with the ratio of our rate to its rate that is the goal on two CPU cores."""
-    rounds: int = 15
+    peers: dict[str, Tunings]
+    rounds: int = 9
 
 
 def workloads(device: str) -> dict[str, Workload]:
-    def native(task: str, steps: int, goal: float) -> Workload:
-        ours = partial(stepping.surefoot, task, steps, device, engine="native")
-        peers = {"EnvPool": (partial(stepping.envpool, task, steps), goal)}
-        return Workload(f"Step 16 {task}, native", ours, peers)
+    return _ppo(device) | _off_policy(device) | _stepping(device) | _jax(device)
 
-    def ppo(name: str, steps: int, sb3: float, sbx: float) -> Workload:
-        peers = {
-            "Stable-Baselines3": (
-                partial(training.peer_ppo, "stable_baselines3", name, steps, device),
-                sb3,
-            ),
-            "SBX": (partial(training.peer_ppo, "sbx", name, steps, device), sbx),
+
+def _ppo(device: str) -> dict[str, Workload]:
+    def against_the_pair(task: str, iterations: int) -> Workload:
+        peer = partial(pair.rsl_rl, task, iterations, device)
+        tunings = {
+            f"{threads}, {'compiled' if compiled else 'eager'}": contestant
+            for compiled in (False, True)
+            for threads, contestant in on_threads(peer, compiled).items()
         }
-        title = f"{name.upper()}: PPO on {training.PPO_WORKLOADS[name][0]}"
-        return Workload(title, partial(training.surefoot_ppo, name, steps, device), peers)
+        return Workload(
+            f"PPO on 64 {task}",
+            partial(pair.surefoot, task, iterations, device),
+            {
+                "rsl_rl on EnvPool": tunings,
+                "The physics alone": as_it_is(pair.physics, task, iterations),
+            },
+        )
+
+    def against_sb3(name: str, steps: int) -> Workload:
+        return Workload(
+            f"PPO on {training.PPO_WORKLOADS[name][0]}",
+            partial(training.surefoot_ppo, name, steps, device),
+            {
+                peer: on_threads(training.peer_ppo, library, name, steps, device)
+                for peer, library in training.PEERS.items()
+            },
+        )
 
     def recurrent(task: str, steps: int, peer_steps: int) -> Workload:
-        peers: dict[str, tuple[Contestant, float | None]] = {
-            f"sb3-contrib, {threads} thread(s)": (
-                partial(memory.sb3_contrib, task, peer_steps, device, threads),
-                5,
-            )
-            for threads in (1, 2)
-        }
-        ours = partial(memory.surefoot, task, steps, device)
-        return Workload(f"Recurrent PPO on {task}", ours, peers, rounds=5)
+        return Workload(
+            f"Recurrent PPO on {task}",
+            partial(memory.surefoot, task, steps, device),
+            {"sb3-contrib": on_threads(memory.sb3_contrib, task, peer_steps, device)},
+            rounds=5,
+        )
 
     return {
-        "cheetah": native("HalfCheetah-v5", 1000, 1.2),
-        "hopper": native("Hopper-v5", 600, 0.9),
-        "ant": native("Ant-v5", 250, 0.9),
-        "cartpole": Workload(
-            "Step 16 CartPole-v1, serial",
-            partial(stepping.surefoot, "CartPole-v1", 3000, device),
-            {"SyncVectorEnv": (partial(stepping.gymnasium, "CartPole-v1", 3000, "sync"), 0.85)},
-        ),
-        "envpool": Workload(
-            "Step an EnvPool of 64 HalfCheetah-v5, through sf.make",
-            partial(stepping.through_us, "HalfCheetah-v5", 250, device, 64),
-            {"The pool itself": (partial(stepping.envpool, "HalfCheetah-v5", 250, 64), 0.9)},
-        ),
-        "rough": Workload(
-            "Step 128 Go1s on the hardest rough ground",
-            partial(stepping.go1s, device, terrain="rough", terrain_level=1),
-            {"On the flat": (partial(stepping.go1s, device), 0.5)},
-        ),
-        "p1": ppo("p1", 8192, 4, 2.5),
-        "p2": ppo("p2", 5120, 3.5, 2),
+        "pair-cheetah": against_the_pair("HalfCheetah-v5", 4),
+        "pair-ant": against_the_pair("Ant-v5", 2),
+        "p1": against_sb3("p1", 8192),
+        "p2": against_sb3("p2", 5120),
         "recurrent": recurrent("CartPole-v1", 2560, 768),
         "recurrent-pendulum": recurrent("Pendulum-v1", 4096, 4096),
-        "parallel": Workload(
-            "Step 16 HalfCheetah-v5, parallel with 2 workers",
-            partial(stepping.surefoot, "HalfCheetah-v5", 500, device, engine="parallel", workers=2),
-            {
-                "SyncVectorEnv": (partial(stepping.gymnasium, "HalfCheetah-v5", 500, "sync"), 1.4),
-                "AsyncVectorEnv": (partial(stepping.gymnasium, "HalfCheetah-v5", 250, "async"), 3),
-            },
-        ),
-        "barkour": Workload(
-            "Step 256 Barkours, native",
-            partial(
-                stepping.surefoot,
-                "surefoot/Barkour",
-                50,
-                device,
-                256,
-                engine="native",
-                randomize=True,
-            ),
-            {"Bare mujoco.batch": (partial(stepping.bare_barkour, 50, 256), 0.7)},
-        ),
-        "brax": Workload(
-            "Step 256 Brax hoppers (spring), with restarts",
-            partial(
-                stepping.surefoot, "brax/hopper", 150, device, 256, env_kwargs={"backend": "spring"}
-            ),
-            {"Bare jitted step": (partial(jax_workloads.bare_hoppers, 150, 256), 0.8)},
-        ),
-        "g1": Workload(
-            "G1: gradients through 10 Brax halfcheetahs",
-            partial(jax_workloads.g1_surefoot, 3, device),
-            {
-                "Pure JAX": (partial(jax_workloads.g1_jax, 3), 1 / 1.3),
-                "TorchRL": (partial(jax_workloads.g1_torchrl, 1, device), 3),
-            },
-            rounds=9,
-        ),
-        "cache": Workload(
-            "Processes a second that reach a Brax step, with a warm cache",
-            partial(jax_workloads.first_step, True, device),
-            {"With an empty cache": (partial(jax_workloads.first_step, False, device), 3)},
-            rounds=3,
-        ),
-        "s1": Workload(
-            "S1: SAC on HalfCheetah-v5",
-            partial(training.surefoot_sac, 200, device),
-            {
-                "Stable-Baselines3": (
-                    partial(training.peer_sac, "stable_baselines3", 120, device),
-                    2,
-                ),
-                "SBX": (partial(training.peer_sac, "sbx", 120, device), 1.05),
-                "Its products alone": (partial(training.sac_products, 200, device), None),
-            },
-            rounds=9,
-        ),
-        "sunrise": Workload(
-            "Updates of SUNRISE with 5 members",
-            partial(training.updates, "Sunrise", 40, device),
-            {"Our SAC": (partial(training.updates, "SAC", 200, device), 1 / 5.5)},
-        ),
-        "replay": Workload(
-            "Samples of 256 from 1M transitions",
-            partial(training.replay_samples, 1_000_000, 2000, device),
-            {"From 100k": (partial(training.replay_samples, 100_000, 2000, device), None)},
-        ),
-        "hindsight": Workload(
-            "Relabelled samples of 256 from 1M transitions",
-            partial(training.hindsight_samples, 1_000_000, 300, device),
-            {"From 100k": (partial(training.hindsight_samples, 100_000, 300, device), None)},
-        ),
-        "dqn": Workload(
-            "DQN on Acrobot-v1",
-            partial(training.surefoot_dqn, 1000, device),
-            {
-                f"Stable-Baselines3, {threads} thread(s)": (
-                    partial(training.peer_dqn, 300, device, threads),
-                    3,
-                )
-                for threads in (1, 2)
-            },
-            rounds=9,
-        ),
         "ranks": Workload(
-            "P1 on two ranks of one core",
+            "p1 on two ranks of one core",
             partial(ranks.ranks, 2, 8192),
-            {"One rank": (partial(ranks.ranks, 1, 8192), 1.6)},
+            {"One rank": as_it_is(ranks.ranks, 1, 8192)},
         ),
     }
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+def _off_policy(device: str) -> dict[str, Workload]:
+    peers = {
+        peer: on_threads(training.peer_sac, library, 120, device)
+        for peer, library in training.PEERS.items()
+    }
+    return {
+        "s1": Workload(
+            "SAC on HalfCheetah-v5",
+            partial(training.surefoot_sac, 200, device),
+            peers | {"Its products alone": as_it_is(training.sac_products, 200, device)},
+        ),
+        "sunrise": Workload(
+            "Updates of SUNRISE with 5 members",
+            partial(training.updates, "Sunrise", 40, device),
+            {"Our SAC": as_it_is(training.updates, "SAC", 200, device)},
+        ),
+        "dqn": Workload(
+            "DQN on Acrobot-v1",
+            partial(training.surefoot_dqn, 1000, device),
+            {"Stable-Baselines3": on_threads(training.peer_dqn, 300, device)},
+        ),
+        "replay": Workload(
+            "Samples of 256 from 1M transitions",
+            partial(training.replay_samples, 1_000_000, 2000, device),
+            {"From 100k": as_it_is(training.replay_samples, 100_000, 2000, device)},
+        ),
+        "hindsight": Workload(
+            "Relabelled samples of 256 from 1M transitions",
+            partial(training.hindsight_samples, 1_000_000, 300, device),
+            {"From 100k": as_it_is(training.hindsight_samples, 100_000, 300, device)},
+        ),
+    }
+
+
+def _stepping(device: str) -> dict[str, Workload]:
+    def native(task: str, steps: int) -> Workload:
+        return Workload(
+            f"Step 16 {task}, native",
+            partial(stepping.surefoot, task, steps, device, engine="native"),
+            {"EnvPool": pinned_or_not(stepping.envpool, task, steps, 16)},
+        )
+
+    cheetah, barkour = "HalfCheetah-v5", "surefoot/Barkour"
+    return {
+        "cheetah": native(cheetah, 1000),
+        "hopper": native("Hopper-v5", 600),
+        "ant": native("Ant-v5", 250),
+        "cartpole": Workload(
+            "Step 16 CartPole-v1, serial",
+            partial(stepping.surefoot, "CartPole-v1", 3000, device),
+            {"SyncVectorEnv": as_it_is(stepping.gymnasium, "CartPole-v1", 3000, "sync")},
+        ),
+        "parallel": Workload(
+            f"Step 16 {cheetah}, parallel with 2 workers",
+            partial(stepping.surefoot, cheetah, 500, device, engine="parallel", workers=2),
+            {
+                "SyncVectorEnv": as_it_is(stepping.gymnasium, cheetah, 500, "sync"),
+                "AsyncVectorEnv": as_it_is(stepping.gymnasium, cheetah, 250, "async"),
+            },
+        ),
+        "envpool": Workload(
+            f"Step an EnvPool of 64 {cheetah}, through sf.make",
+            partial(stepping.through_us, cheetah, 250, device, 64),
+            {"The pool itself": pinned_or_not(stepping.envpool, cheetah, 250, 64)},
+        ),
+        "barkour": Workload(
+            "Step 256 Barkours, native",
+            partial(stepping.surefoot, barkour, 50, device, 256, engine="native", randomize=True),
+            {"The physics alone": as_it_is(stepping.bare_barkour, 50, 256)},
+        ),
+        "rough": Workload(
+            "Step 128 Go1s on the hardest rough ground",
+            partial(stepping.go1s, device, terrain="rough", terrain_level=1),
+            {"On the flat": as_it_is(stepping.go1s, device)},
+        ),
+    }
+
+
+def _jax(device: str) -> dict[str, Workload]:
+    spring = {"backend": "spring"}
+    return {
+        "brax": Workload(
+            "Step 256 Brax hoppers (spring), with restarts",
+            partial(stepping.surefoot, "brax/hopper", 150, device, 256, env_kwargs=spring),
+            {"A bare jitted step": as_it_is(jax_workloads.bare_hoppers, 150, 256)},
+        ),
+        "g1": Workload(
+            "Gradients through 10 Brax halfcheetahs",
+            partial(jax_workloads.g1_surefoot, 3, device),
+            {
+                "Pure JAX": as_it_is(jax_workloads.g1_jax, 3),
+                "TorchRL": on_threads(jax_workloads.g1_torchrl, 1, device),
+            },
+        ),
+        "cache": Workload(
+            "Processes that reach a Brax step, with a warm cache",
+            partial(jax_workloads.first_step, True, device),
+            {"With an empty cache": as_it_is(jax_workloads.first_step, False, device)},
+            rounds=3,
+        ),
+    }
+
+
+def rows(workload: Workload, peers: dict[str, Tunings], rounds: int) -> Iterator[list[str]]:
+    entered = {f"{peer}: {how}": x for peer in peers for how, x in peers[peer].items()}
+    timings = race({OURS: workload.ours} | entered, rounds)
+    ours = timings[OURS]
+    yield [workload.title, OURS, "", *_cells(ours), ""]
+    for peer, tunings in peers.items():
+        ratios = {how: ours.ratio_to(timings[f"{peer}: {how}"]) for how in tunings}
+        best = min(ratios, key=ratios.__getitem__)
+        yield ["", peer, best, *_cells(timings[f"{peer}: {best}"]), f"{ratios[best]:.2f}x"]
+
+
+def _cells(timing: Timing) -> list[str]:
+    rates = timing.rate, min(timing.rates), max(timing.rates)
+    numbers = [f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}" for rate in rates]
+    return ["{} ({} to {})".format(*numbers), f"{timing.startup:.0f}"]
 
 
 def main() -> int:
@@ -177,32 +211,22 @@ def main() -> int:
     known = workloads(args.device)
     if unknown := set(args.only) - set(known):
         parser.error(f"no workload {unknown.pop()!r}; choose from {', '.join(known)}")
-    print("| Workload | Library | Rate a second (min to max) | Start-up, s | Ratio | Goal |")
+    print("| Workload | Library | At its best | Rate a second (min to max) | Start-up, s | Ratio |")
     print("|---|---|---|---|---|---|")
-    missed = 0
-    for workload in (known[name] for name in args.only or known):
+    broken = []
+    for name in args.only or known:
+        workload = known[name]
         skipped = workload.peers if args.alone else args.without
-        peers = {name: peer for name, peer in workload.peers.items() if name not in skipped}
-        timings = race(
-            {OURS: workload.ours} | {n: p[0] for n, p in peers.items()},
-            args.rounds or workload.rounds,
-        )
-        for name, timing in timings.items():
-            ratio, goal = timings[OURS].ratio_to(timing), peers.get(name, (None, None))[1]
-            goal = goal if args.device == "cpu" else None
-            missed += bool(goal and ratio < goal)
-            cells = [
-                workload.title if name == OURS else "",
-                name,
-                "{} ({} to {})".format(
-                    *map(_number, (timing.rate, min(timing.rates), max(timing.rates)))
-                ),
-                f"{timing.startup:.0f}",
-                "" if name == OURS else f"{ratio:.2f}x",
-                f"{goal:.3g}x{', MISSED' if ratio < goal else ''}" if goal else "",
-            ]
-            print(f"| {' | '.join(cells)} |", flush=True)
-    return 1 if missed else 0
+        peers = {peer: tunings for peer, tunings in workload.peers.items() if peer not in skipped}
+        try:
+            for cells in rows(workload, peers, args.rounds or workload.rounds):
+                print(f"| {' | '.join(cells)} |", flush=True)
+        except (EOFError, OSError):  # a contestant's process has ended, and has said why
+            traceback.print_exc(limit=0)
+            broken.append(name)
+    if broken:
+        print(f"These workloads broke: {', '.join(broken)}", file=sys.stderr)
+    return 1 if broken else 0
 
 
 if __name__ == "__main__":

@@ -82,26 +82,26 @@ def go1s(device: str, **ground: Any) -> Work:
     return surefoot("surefoot/Go1", 100, device, 128, randomize=True, env_kwargs=ground)
 
 
-def pool_of(task: str, num_envs: int) -> Any:
+def pool_of(task: str, num_envs: int, pinned: bool) -> Any:
     import envpool
 
     from surefoot.core.ranks import cores
 
-    threads = min(cores(), num_envs)
-    return envpool.make_gymnasium(task, num_envs=num_envs, num_threads=threads, seed=0)
+    threads = {"num_threads": min(cores(), num_envs), "thread_affinity_offset": 0 if pinned else -1}
+    return envpool.make_gymnasium(task, num_envs=num_envs, seed=0, **threads)
 
 
 def through_us(task: str, steps: int, device: str, num_envs: int) -> Work:
-    return surefoot(pool_of(task, num_envs), steps, device, num_envs)
+    return surefoot(pool_of(task, num_envs, pinned=True), steps, device, num_envs)
 
 
-def envpool(task: str, steps: int, num_envs: int = NUM_ENVS) -> Work:
+def envpool(task: str, steps: int, num_envs: int, pinned: bool) -> Work:
     """Arrays in and arrays out, one thread a core.
 
     EnvPool spends the step after an episode's end on the reset and simulates nothing in it, so
     that step is not counted.
     """
-    env = pool_of(task, num_envs)
+    env = pool_of(task, num_envs, pinned)
     actions = random_actions(env.action_space, steps, num_envs).astype(env.action_space.dtype)
     env.reset()
 

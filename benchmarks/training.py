@@ -5,6 +5,7 @@ from typing import Any
 
 from benchmarks.harness import Work
 
+PEERS = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx"}
 PPO_WORKLOADS = {
     "p1": ("HalfCheetah-v5", 16, {"n_steps": 128, "batch_size": 256, "n_epochs": 10}),
     "p2": ("CartPole-v1", 8, {"n_steps": 32, "batch_size": 256, "n_epochs": 20}),
@@ -70,11 +71,9 @@ def surefoot_dqn(steps: int, device: str) -> Work:
     )
 
 
-def peer_dqn(steps: int, device: str, threads: int) -> Work:
-    import torch
+def peer_dqn(steps: int, device: str) -> Work:
     from stable_baselines3 import DQN
 
-    torch.set_num_threads(threads)
     wide = {"net_arch": [256, 256]}
     model = DQN(
         "MlpPolicy", "Acrobot-v1", **DQN_WORKLOAD, policy_kwargs=wide, seed=0, device=device

@@ -1,8 +1,8 @@
 """Trains and scores the legged robots: `python -m benchmarks.walking [ROBOT ...] [--seeds ...]`.
 
-Each run is the default `surefoot train ppo TASK --randomize`, timed as a whole command from an
-empty compilation cache, beside the time that `surefoot/Barkour`'s rate gives for its recipe. It is
-scored on randomized 20 s episodes, with noise and pushes, under the file's own physics.
+Each run is the default `surefoot train ALGORITHM TASK --randomize`, timed as a whole command from
+an empty compilation cache, beside the time that `surefoot/Barkour`'s rate gives for PPO's recipe.
+It is scored on randomized 20 s episodes, with noise and pushes, under the file's own physics.
 """
 
 import argparse
@@ -44,9 +44,9 @@ def barkour_seconds() -> float:
         return run["steps"] * (time.perf_counter() - start) / (agent.steps - before)
 
 
-def train(robot: str, seed: int, out: Path) -> float:
+def train(algorithm: str, robot: str, seed: int, out: Path) -> float:
     task = f"surefoot/{robot}" if robot in SHIPPED else f"benchmarks.walking:{robot}"
-    return timed(["ppo", task], seed, out)
+    return timed([algorithm, task], seed, out)
 
 
 def timed(words: list[str], seed: int, out: Path) -> float:
@@ -76,15 +76,18 @@ def score(robot: str, run: Path, episodes: int) -> tuple[float, ...]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("robots", nargs="*", default=SHIPPED, help=str([*SHIPPED, *UNTUNED]))
+    parser.add_argument("--algorithm", default="ppo")
     parser.add_argument("--seeds", type=int, nargs="+", default=[50, 51, 52])
     parser.add_argument("--episodes", type=int, default=200, help="0 trains and does not score")
     parser.add_argument("--out", type=Path, default="runs/walking", help="runs there are reused")
     args = parser.parse_args()
-    runs = {(x, seed): args.out / f"{x}-{seed}" for x in args.robots for seed in args.seeds}
+    folder = args.out if args.algorithm == "ppo" else args.out / args.algorithm
+    runs = {(x, seed): folder / f"{x}-{seed}" for x in args.robots for seed in args.seeds}
     if missing := [key for key, path in runs.items() if not path.exists()]:
         print(f"surefoot/Barkour's recipe: {barkour_seconds():.0f} s", flush=True)
     for robot, seed in missing:
-        print(f"{robot}, seed {seed}: {train(robot, seed, runs[robot, seed]):.0f} s", flush=True)
+        seconds = train(args.algorithm, robot, seed, runs[robot, seed])
+        print(f"{robot}, seed {seed}: {seconds:.0f} s", flush=True)
     row = "{}, {}: {:.3f} m/s, {:.3f} rad/s, {:.1%} falls; {:.2f} m/s when told 0.8".format
     for robot in args.robots if args.episodes else ():
         scores = []

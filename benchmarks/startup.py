@@ -1,0 +1,57 @@
+"""How long the command line takes to answer and to start: `python -m benchmarks.startup`.
+
+Each figure is the median wall time of whole processes. A run is one iteration of PPO's recipe for
+HalfCheetah-v5, with its checkpoint and its plot.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+TRAIN = ["train", "ppo", "HalfCheetah-v5", "--steps=2048", "--seed=0", "--quiet"]
+COMMANDS = {
+    # name: (its words, its exit status)
+    "`--help`": (["--help"], 0),
+    "`train ppo --help`": (["train", "ppo", "--help"], 0),
+    "A mistyped flag": ([*TRAIN, "--gama=0.9"], 2),
+    "A run, eager": ([*TRAIN, "--no-compile"], 0),
+    "A run, compiled, with an empty cache": (TRAIN, 0),
+    "A run, compiled, with a warm cache": (TRAIN, 0),
+}
+
+
+def seconds(words: list[str], status: int, cache: str) -> float:
+    places = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME", "TMPDIR"), cache)
+    fonts = {"MPLCONFIGDIR": str(Path(tempfile.gettempdir(), "surefoot-benchmark-fonts"))}
+    command = [sys.executable, "-m", "surefoot", *words]
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        ended = subprocess.run(
+            command, cwd=folder, env=os.environ | places | fonts, capture_output=True, text=True
+        )
+        if ended.returncode != status:
+            raise RuntimeError(f"{command} failed: {ended.stderr}")
+        return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    times = defaultdict(list)
+    for _ in range(parser.parse_args().rounds):
+        with tempfile.TemporaryDirectory() as cache:
+            for name, (words, status) in COMMANDS.items():
+                times[name].append(seconds(words, status, cache))
+    print("| Command | Seconds |\n|---|---|")
+    for name, values in times.items():
+        print(f"| {name} | {statistics.median(values):.1f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test quick setup browser bench gpu-check
+.PHONY: demo test quick setup browser docs bench gpu-check
 
 # Teach a Go1 to walk, in a new folder under runs/.
 DEMO := runs/go1-$(shell date +%Y%m%d-%H%M%S)
@@ -10,7 +10,7 @@ demo: .venv/.demo
 	$(BIN)/surefoot train ppo surefoot/Go1 --randomize --seed 0 --out $(DEMO)
 	@echo "Watch it walk, and steer it: $(BIN)/surefoot play $(DEMO)"
 
-test: setup
+test: setup docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	for platform in linux win32 darwin; do $(BIN)/mypy --platform $$platform || exit; done
@@ -23,6 +23,10 @@ quick: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
 
 setup: .venv/.dev browser
+
+# The manual as a site, in build/site. A broken link or anchor fails it.
+docs: .venv/.dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 # The viewer's test opens its page in Chromium.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive

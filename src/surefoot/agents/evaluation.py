@@ -41,10 +41,12 @@ class Evaluation:
 
     @property
     def mean(self) -> float:
+        """The mean of the episodes' returns."""
         return float(np.mean(self.returns))
 
     @property
     def std(self) -> float:
+        """The standard deviation of the episodes' returns."""
         return float(np.std(self.returns))
 
 

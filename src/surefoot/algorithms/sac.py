@@ -303,6 +303,7 @@ class SAC(Agent[SACConfig, Policy[Actor]]):
     # What a subclass overrides to make an ensemble, as `Sunrise` does.
 
     def ensemble_size(self) -> int:
+        """How many members there are, each with its own actor, critics and temperature."""
         return 1
 
     def exploratory_action(self, obs: Tree) -> Tensor:

@@ -40,6 +40,7 @@ class Draw:
             raise ConfigError(f"{self} has low above high. Swap them.")
 
     def apply(self, nominal: Any, draw: Any) -> Any:
+        """The field's value, from the model's own and a draw between the bounds."""
         raise NotImplementedError
 
 

@@ -57,6 +57,7 @@ class Transform(Env):
         return action
 
     def reward(self, reward: Tensor) -> Tensor:
+        """The rewards to hand on, from the inner env's."""
         return reward
 
     def reset(self, seed: int | None = None, mask: Any = None) -> Tree:

@@ -16,6 +16,8 @@ _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Distribution(ABC):
+    """A batch of distributions over flat actions. None reads a tensor's value, so all compile."""
+
     @abstractmethod
     def mode(self) -> Tensor:
         """The deterministic action."""
@@ -25,10 +27,12 @@ class Distribution(ABC):
         """A random action. Continuous ones carry gradients to the parameters."""
 
     @abstractmethod
-    def log_prob(self, action: Tensor) -> Tensor: ...
+    def log_prob(self, action: Tensor) -> Tensor:
+        """The log of each whole action's density or chance."""
 
     @abstractmethod
-    def entropy(self) -> Tensor: ...
+    def entropy(self) -> Tensor:
+        """In nats, summed over an action's entries."""
 
 
 class Gaussian(Distribution):

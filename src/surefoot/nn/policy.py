@@ -234,6 +234,7 @@ class RecurrentPolicy(Policy[Actor]):
     `action, state = policy(obs, state)`. An episode starts from a state of zeros."""
 
     def initial_state(self, count: int) -> Tensor:
+        """The state at the start of `count` episodes."""
         return self._recurrent.initial_state(count)
 
     def forward(  # type: ignore[override]

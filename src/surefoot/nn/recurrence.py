@@ -71,6 +71,7 @@ class Recurrence(nn.Module):
         return seen, after
 
     def reset(self, mask: Tensor) -> None:
+        """Clear the state of the slots where `mask` is set."""
         for name in self._cells:
             self.get_buffer(name).masked_fill_(mask[:, None], 0)
 

@@ -43,6 +43,7 @@ class Recurrent(nn.Module):
             self.from_input.bias[size : 2 * size] += 1
 
     def initial_state(self, count: int) -> Tensor:
+        """The state at the start of `count` episodes, which is zeros."""
         return self.from_state.weight.new_zeros(count, self.state_size)
 
     def recall(

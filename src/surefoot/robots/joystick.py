@@ -175,6 +175,7 @@ class Joystick(Task):
 
     @property
     def command(self) -> Array | None:
+        """The fixed (forward, sideways, yaw), or None for random ones."""
         return self._command
 
     @command.setter
@@ -205,6 +206,7 @@ class Joystick(Task):
         return reports.summary(self)
 
     def randomization(self, sim: Sim) -> dict[str, Array]:
+        """Draws the friction, the masses and the servos' gains. Override it for other ranges."""
         return variation.draw(sim, self.trunk.body, self.height)
 
     def reset(self, sim: Sim) -> Start:

@@ -61,6 +61,7 @@ class Comparison:
         return "\n".join([table(rows), *(f"Note: {printable(note)}" for note in self.notes)])
 
     def to_dict(self) -> dict[str, Tree]:
+        """The same figures as plain data, for JSON."""
         return dataclasses.asdict(self)
 
 

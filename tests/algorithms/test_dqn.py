@@ -1,6 +1,7 @@
 import pytest
 import torch
 from doubles import Match
+from helpers import assert_same
 from small_agents import small
 
 import surefoot as sf
@@ -54,3 +55,20 @@ def test_it_learns(observations):
 def test_other_actions_are_refused(source):
     with pytest.raises(sf.ConfigError, match="one discrete choice"):
         sf.DQN(sf.make(source))
+
+
+@pytest.mark.parametrize(("repeat", "share"), [(1, 0.1), (2, 1.2 / 10.2)])
+def test_random_actions_are_held_for_a_drawn_length(repeat, share):
+    """With two lengths their chances are 0.8 and 0.2, and a hold follows nine greedy steps."""
+    agent = small("DQN", sf.make("CartPole-v1", 512, seed=0), noise_repeat=repeat)
+    agent.policy.actor.epsilon.fill_(0.1)
+    obs, held = agent.env.reset(), []
+    greedy = agent.predict(obs)
+    torch.manual_seed(0)
+    for _ in range(200):
+        goes_on, before = agent.held_for[:, 0] > 1, agent.held[:, 0].clone()
+        action = agent._explore(obs).action
+        held.append(agent.held_for[:, 0] > 0)
+        assert_same(action[goes_on], before[goes_on])
+        assert_same(action[~held[-1]], greedy[~held[-1]])
+    assert torch.stack(held).float().mean() == pytest.approx(share, abs=0.004)

@@ -56,6 +56,7 @@ class DQNConfig(AgentConfig):
     exploration_steps: int = setting(10_000, "Env steps over which epsilon falls.", above=0)
     exploration_initial_eps: float = setting(1.0, "Where it starts.", at_least=0, at_most=1)
     exploration_final_eps: float = setting(0.05, "Where it ends.", at_least=0, at_most=1)
+    noise_repeat: int = setting(1, "The most steps for which a random action is held.", above=0)
     max_grad_norm: float | None = setting(10.0, "Gradients are scaled down to this norm.", above=0)
     stacked_frames: bool | Literal["auto"] = setting(
         "auto", "Whether an image's first axis is time, so that its frames are stored once."
@@ -142,6 +143,8 @@ class DQN(Agent[DQNConfig, Policy[QNetwork]]):
             if config.her
             else FrameBuffer(*sizes, stacked=config.stacked_frames, **options)
         )
+        self.held = torch.zeros(self.num_envs, 1, dtype=torch.int64)
+        self.held_for = torch.zeros_like(self.held)
         self._act, self._update = self.compiled(self._explore), self.compiled(self._minimize)
 
     def iterate(self) -> dict[str, Tensor | float]:
@@ -166,7 +169,17 @@ class DQN(Agent[DQNConfig, Policy[QNetwork]]):
         return {**metrics, "epsilon": epsilon}
 
     def _explore(self, obs: Tree) -> Act:
-        action = self.policy.actor(self.policy.normalizer(obs)).sample()
+        """With the chance epsilon, a slot draws an action, and holds it for k steps with a chance
+        that falls as 1 / k² (arXiv 2006.01782). Else it is greedy."""
+        actor = self.policy.actor
+        whether, which, how_long = torch.rand(3, self.num_envs, 1, device=self.device)
+        odds = torch.arange(1.0, self.config.noise_repeat + 1, device=self.device).pow(-2).cumsum(0)
+        length = 1 + (how_long * odds[-1] > odds).sum(1, keepdim=True)
+        starts = (self.held_for <= 1) & (whether < actor.epsilon)
+        self.held.copy_(torch.where(starts, (which * actor.actions).long(), self.held))
+        self.held_for.copy_(torch.where(starts, length, (self.held_for - 1).clamp(min=0)))
+        greedy = actor.values(self.policy.normalizer(obs)).argmax(1, keepdim=True)
+        action = torch.where(self.held_for > 0, self.held, greedy)
         return Act(self.policy.to_env(action), {"action": action})
 
     def _minimize(self, batch: Transitions | None = None) -> dict[str, Tensor]:

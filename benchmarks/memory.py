@@ -31,8 +31,11 @@ ZOO: dict[str, tuple[float, int, dict[str, Any]]] = {
     ),
 }
 FALLING = {"learning_rate": 2e-3, "lr_schedule": "linear", "schedule_steps": STEPS}
-OURS = {"CartPole-v1": FALLING | {"n_epochs": 8, "gamma": 0.99, "gae_lambda": 0.92}}
-"""With the Zoo's shorter horizon, some of its episodes end early. The race uses the Zoo's alone."""
+OURS = {
+    "CartPole-v1": FALLING | {"n_epochs": 8, "gamma": 0.99, "gae_lambda": 0.92},
+    "Pendulum-v1": FALLING | {"n_steps": 512, "batch_size": 256, "compile": False},
+}
+"""With the Zoo's shorter horizon, some CartPole episodes end early. The race uses the Zoo's."""
 
 
 def without_velocities(task: str) -> gym.Env:
@@ -84,7 +87,7 @@ def main() -> None:
     args = parser.parse_args()
     for task in args.tasks:
         for cell in args.cells:
-            scores, more = [], OURS.get(task, {})
+            scores, more = [], OURS[task]
             for seed in args.seeds:
                 agent = agent_for(task, seed, None if cell == "none" else cell, **more)
                 agent.learn(STEPS - STEPS % (agent.config.n_steps * agent.num_envs))

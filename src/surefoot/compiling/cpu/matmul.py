@@ -17,6 +17,7 @@ from torch._ops import OpOverload
 
 from surefoot.compiling import toolchain
 from surefoot.compiling.cpu import libraries
+from surefoot.core.errors import hushed
 
 aten = torch.ops.aten
 
@@ -43,7 +44,7 @@ def failure() -> str | None:
     from torch._inductor.codecache import CppCodeCache
 
     try:
-        with config.patch(toolchain.UNPROBED):
+        with config.patch(toolchain.UNPROBED), hushed("torch.utils.cpp_extension"):
             libraries.keep(source, toolchain.twice(lambda: CppCodeCache.load(source))._name)
     except toolchain.ToolchainError as error:
         return str(error)

@@ -31,10 +31,7 @@ ZOO: dict[str, tuple[float, int, dict[str, Any]]] = {
     ),
 }
 FALLING = {"learning_rate": 2e-3, "lr_schedule": "linear", "schedule_steps": STEPS}
-OURS = {
-    "CartPole-v1": FALLING | {"n_epochs": 8, "gamma": 0.99, "gae_lambda": 0.92},
-    "Pendulum-v1": FALLING | {"n_steps": 512, "batch_size": 256, "compile": False},
-}
+OURS = {"CartPole-v1": FALLING | {"n_epochs": 8, "gamma": 0.99, "gae_lambda": 0.92}}
 """With the Zoo's shorter horizon, some CartPole episodes end early. The race uses the Zoo's."""
 
 
@@ -87,7 +84,7 @@ def main() -> None:
     args = parser.parse_args()
     for task in args.tasks:
         for cell in args.cells:
-            scores, more = [], OURS[task]
+            scores, more = [], OURS.get(task, {})
             for seed in args.seeds:
                 agent = agent_for(task, seed, None if cell == "none" else cell, **more)
                 agent.learn(STEPS - STEPS % (agent.config.n_steps * agent.num_envs))

@@ -98,10 +98,10 @@ def test_it_comes_at_growing_intervals_and_changes_nothing(monkeypatch):
 
 
 def test_what_the_garbage_collector_runs_is_no_part_of_a_function(capsys):
-    collections = []
+    collections, litter = [], 2 * gc.get_threshold()[0]
 
     def littering(x):
-        return x + len([[] for _ in range(2 * gc.get_threshold()[0])])
+        return x + len([[] for _ in range(litter)])
 
     def setup(agent):
         agent.f = agent.compiled(littering)

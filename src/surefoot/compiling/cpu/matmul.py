@@ -38,7 +38,7 @@ def replacements() -> dict[OpOverload, Callable[..., Tensor]]:
 def failure() -> str | None:
     """Builds the kernel where it applies, and returns why that failed, if it did."""
     source = Path(__file__).with_suffix(".cpp").read_text()
-    if not _applies() or libraries.load(source, ctypes.CDLL) is not None:
+    if not _applies() or libraries.load(source, lambda path: ctypes.CDLL(str(path))):
         return None
     from torch._inductor import config
     from torch._inductor.codecache import CppCodeCache

@@ -37,8 +37,11 @@ def replacements() -> dict[OpOverload, Callable[..., Tensor]]:
 @functools.cache
 def failure() -> str | None:
     """Builds the kernel where it applies, and returns why that failed, if it did."""
+    if not _applies():
+        return None
     source = Path(__file__).with_suffix(".cpp").read_text()
-    if not _applies() or libraries.load(source, lambda path: ctypes.CDLL(str(path))):
+    kept = libraries.load(source, lambda path: ctypes.CDLL(str(path)))
+    if kept is not None:
         return None
     from torch._inductor import config
     from torch._inductor.codecache import CppCodeCache

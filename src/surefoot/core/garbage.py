@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def seldom_collected() -> Iterator[None]:
-    """For importing and compiling, a fifth of which would be passes that find nothing to free."""
+    """For importing and compiling, whose many objects set off passes that free little."""
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000)
     try:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -18,8 +19,11 @@ def cores() -> int:
 def visible_cores() -> int:
     """Those that it may be scheduled on, by which libraries size their thread pools."""
     if hasattr(psutil.Process, "cpu_affinity"):  # macOS has none
-        return len(psutil.Process().cpu_affinity() or ())
+        return len(_process(os.getpid()).cpu_affinity() or ())
     return psutil.cpu_count() or 1
+
+
+_process = functools.cache(psutil.Process)  # to make one reads files, and each iteration asks
 
 
 @functools.cache

@@ -62,16 +62,19 @@ class Adam(nn.Module):
         norm = torch.linalg.vector_norm(grad)
         finite = norm.isfinite()
         apply = finite if when is None else finite & when
-        if self.max_grad_norm is not None:
-            grad = grad * (self.max_grad_norm / (norm + 1e-6)).clamp(max=1)
-        grad = torch.where(apply, grad, 0)
         self.skipped.add_(~finite)
         self.steps.add_(apply)
         self.mass.lerp_(torch.ones_like(self.mass), apply * self.rates)
         first_mass, second_mass = self.mass.clamp(min=1e-12)
-        self.first_moment.lerp_(grad, apply * self.rates[0])
-        self.second_moment.lerp_(grad.square(), apply * self.rates[1])
-        rate = apply * self.lr / first_mass
+        limit = self.max_grad_norm
+        clip = torch.ones_like(norm) if limit is None else (limit / (norm + 1e-6)).clamp(max=1)
+        # Stacked, these are worked out once. Else Inductor does so again for every few weights.
+        scale, first_rate, second_rate, second_mass, rate = torch.stack(
+            [apply * clip, *(apply * self.rates), second_mass, apply * self.lr / first_mass]
+        )
+        grad = torch.where(scale > 0, grad * scale, 0)
+        self.first_moment.lerp_(grad, first_rate)
+        self.second_moment.lerp_(grad.square(), second_rate)
         spread = (self.second_moment / second_mass).sqrt() + self.eps
         change = (rate * self.first_moment / spread).split([p.numel() for p in self.params])
         for param, part in zip(self.params, change, strict=True):

@@ -34,6 +34,11 @@ class Timing:
         return statistics.median(a / b for a, b in zip(self.rates, other.rates, strict=True))
 
 
+def caches_in(folder: object) -> dict[str, str]:
+    """Variables under which a process keeps all that it compiles in `folder`, and finds no more."""
+    return dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME", "TMPDIR"), str(folder))
+
+
 def race(contestants: Mapping[str, Contestant], rounds: int) -> dict[str, Timing]:
     context = multiprocessing.get_context("spawn")
     pipes, processes, first = {}, [], {}

@@ -14,6 +14,8 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+from benchmarks.harness import caches_in
+
 TRAIN = ["train", "ppo", "HalfCheetah-v5", "--steps=2048", "--seed=0", "--quiet"]
 COMMANDS = {
     # name: (its words, its exit status)
@@ -27,14 +29,12 @@ COMMANDS = {
 
 
 def seconds(words: list[str], status: int, cache: str) -> float:
-    places = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME", "TMPDIR"), cache)
     fonts = {"MPLCONFIGDIR": str(Path(tempfile.gettempdir(), "surefoot-benchmark-fonts"))}
+    env = os.environ | caches_in(cache) | fonts
     command = [sys.executable, "-m", "surefoot", *words]
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        ended = subprocess.run(
-            command, cwd=folder, env=os.environ | places | fonts, capture_output=True, text=True
-        )
+        ended = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
         if ended.returncode != status:
             raise RuntimeError(f"{command} failed: {ended.stderr}")
         return time.perf_counter() - start

@@ -17,7 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.harness import Work, race
+from benchmarks.harness import Work, caches_in, race
 from benchmarks.learning import train_and_score
 from benchmarks.training import peer_work
 from benchmarks.tunings import on_threads
@@ -84,9 +84,8 @@ def zoo_rate(recipe: str) -> float:
 
 def our_run(recipe: str, seed: int, out: Path, cache: Path) -> dict[str, float]:
     cache.mkdir(exist_ok=True)
-    caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME", "TMPDIR"), str(cache))
     context = multiprocessing.get_context("spawn")
-    with mock.patch.dict(os.environ, caches), ProcessPoolExecutor(1, context) as pool:
+    with mock.patch.dict(os.environ, caches_in(cache)), ProcessPoolExecutor(1, context) as pool:
         return pool.submit(train_and_score, recipe, seed, 50, out, EVALUATION_SEED).result()
 
 

@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import surefoot as sf
+from benchmarks.harness import caches_in
 from surefoot.runs import experiment
 
 SHIPPED = ("Go1", "BarkourVB", "G1")
@@ -52,7 +53,7 @@ def train(algorithm: str, robot: str, seed: int, out: Path) -> float:
 def timed(words: list[str], seed: int, out: Path) -> float:
     command = ["train", *words, "--randomize", f"--seed={seed}", f"--out={out}", "--quiet"]
     with tempfile.TemporaryDirectory() as cache:
-        empty = os.environ | dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME"), cache)
+        empty = os.environ | caches_in(cache)
         start = time.perf_counter()
         subprocess.run([sys.executable, "-m", "surefoot", *command], env=empty, check=True)
         return time.perf_counter() - start

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from surefoot.compiling import cuda_graphs, draws, leaks, toolchain
 from surefoot.compiling.cpu import matmul
 from surefoot.compiling.journal import SMALL, Journal
+from surefoot.compiling.signatures import key_of
 from surefoot.compiling.toolchain import Kernel
 from surefoot.compiling.trial import Call, Trial, rehearsal
 from surefoot.core import tree
@@ -69,9 +70,7 @@ class Graph:
             return
         with rehearsal(call.device):
             examples = [*self._state, *call.copies(), *(draw() for draw in self._draws)]
-            constants = [x.tolist() for x in self._traced.buffers()]
-            layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in examples]
-            key = repr((self._traced.code, constants, layouts))
+            key = key_of(self._traced, examples)
             if key not in kernels:
                 kernels[key] = toolchain.build(
                     self._traced, examples, call.device, self._keeps_draws

@@ -2,12 +2,13 @@
 
 import dataclasses
 import zlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from surefoot.compiling.guards import PLAIN
+from surefoot.compiling.journal import memory_of
 from surefoot.core.tree import Tree
 
 
@@ -38,6 +39,17 @@ def _modes() -> tuple[Hashable, ...]:
         *map(torch.get_autocast_dtype, ("cpu", "cuda")),
     )
     return torch.is_grad_enabled(), casts, torch.get_default_dtype()
+
+
+def key_of(traced: fx.GraphModule, examples: Sequence[Tensor]) -> str:
+    """Equal for graphs that one kernel serves: their code, constants and inputs' layouts."""
+    constants = [(x.tolist(), x.dtype) for x in traced.buffers()]
+    memories = [memory_of(x) for x in examples]
+    layouts = [
+        (x.shape, x.stride(), x.dtype, x.device, x.storage_offset(), memories.index(memory))
+        for x, memory in zip(examples, memories, strict=True)
+    ]
+    return repr((traced.code, constants, layouts))
 
 
 def digest(signature: Tree) -> str:

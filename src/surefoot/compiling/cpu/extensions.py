@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from surefoot.compiling.cpu import libraries
-from surefoot.compiling.journal import memory_of
+from surefoot.compiling.signatures import key_of
 from surefoot.core import tree
 
 Kernel = Callable[..., Sequence[Tensor]]
@@ -30,19 +30,13 @@ def source_of(traced: fx.GraphModule, examples: Sequence[Tensor], options: objec
     called = {node.target for node in traced.graph.nodes if node.op.startswith("call")}
     if any(getattr(op, "namespace", None) not in _FIXED for op in called - {operator.getitem}):
         return None
-    constants = [(x.tolist(), x.dtype) for x in traced.buffers()]
-    memories = [memory_of(x) for x in examples]
-    layouts = [
-        (x.shape, x.stride(), x.dtype, x.storage_offset(), memories.index(memory))
-        for x, memory in zip(examples, memories, strict=True)
-    ]
     modes = (
         torch.get_num_threads(),
         torch.get_default_dtype(),
         torch.get_float32_matmul_precision(),
         torch.are_deterministic_algorithms_enabled(),
     )
-    return repr((traced.code, constants, layouts, options, modes))
+    return repr((key_of(traced, examples), options, modes))
 
 
 def load(source: str) -> Kernel | None:

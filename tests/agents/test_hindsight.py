@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 import torch
 from goals import Bits, Trail
+from gymnasium import spaces
 from helpers import assert_same, weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from small_agents import small
 
 import surefoot as sf
+from surefoot.agents.goal_interface import Witness
 
 
 def buffer_for(env, capacity=1000, **options):
@@ -134,3 +136,52 @@ def test_what_it_cannot_relabel_is_refused():
     ]:
         with pytest.raises(sf.ConfigError, match=message):
             small("SAC", make(), **{"her": True, "n_steps": 1} | settings_).learn(64)
+
+
+def bits(**methods):
+    """Three bits, so that chance meets some goals."""
+    return sf.make(partial(type("Odd", (Bits,), methods), 3), 4, max_episode_steps=5, seed=0)
+
+
+def learn(env, steps=640):
+    return small("DQN", env, her=True, n_steps=1, batch_size=64, buffer_size=1000).learn(steps)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: bits(compute_terminated=lambda _, a, b, info: info["fell"]), "empty info.*fell"),
+        (lambda: bits(compute_terminated=lambda *_: None), "compute_terminated gave no single"),
+        (lambda: sf.transforms.FrameStack(bits(), 3), r"shape \(3, 3\).*stack"),
+    ],
+)
+def test_methods_that_cannot_answer_are_refused_by_name(make, message):
+    with pytest.raises(sf.ConfigError, match=message):
+        learn(make())
+
+
+def test_goals_that_cannot_stand_for_each_other_are_refused():
+    box, nested = spaces.Box(0, 1, (2,)), spaces.Dict(x=spaces.Box(0, 1))
+    for achieved, desired in [(box, spaces.Box(0, 1, (3,))), (nested, nested)]:
+        with pytest.raises(sf.ConfigError, match="one array, of the same shape"):
+            sf.HindsightBuffer(9, spaces.Dict(achieved_goal=achieved, desired_goal=desired), box)
+
+
+def test_one_rare_reward_of_another_size_is_enough():
+    computed = torch.tensor([0.0] * 99 + [1.0])
+    every, never = torch.ones(100, dtype=torch.bool), torch.zeros(100, dtype=torch.bool)
+    rounded_across = computed.index_fill(0, torch.tensor(0), 1)
+    Witness().compare("It", every, computed, never, rounded_across, never)
+    with pytest.raises(sf.ConfigError, match=r"paid 100 .* gives 1,"):
+        Witness().compare("It", every, computed, never, 100 * computed, never)
+
+
+def test_endings_that_the_steps_do_not_bear_out_are_warned_of():
+    def endless(self, action):
+        obs, reward, *_ = Bits.step(self, action)
+        return obs, reward, False, False, {}
+
+    learn(bits())
+    for env in (bits(compute_terminated=lambda *_: False), bits(step=endless)):
+        with pytest.warns(sf.SurefootWarning, match="disagree on whether the episode ends"):
+            learn(env)

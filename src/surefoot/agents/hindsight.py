@@ -1,14 +1,13 @@
 """Hindsight replay (Andrychowicz et al., arXiv 1707.01495): as if what happened was the goal."""
 
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Dict
 from torch import Tensor
 
+from surefoot.agents import goal_interface
+from surefoot.agents.goal_interface import ACHIEVED, DESIRED
 from surefoot.agents.replay import ReplayBuffer, Transitions, follows_on, left_at
 from surefoot.bridge import host
 from surefoot.core import tree
@@ -16,10 +15,8 @@ from surefoot.core.errors import ConfigError
 from surefoot.core.records import Rollout
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
-from surefoot.engines import goals, tap
 from surefoot.envs.env import Env
 
-ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _OPEN = -1
 
 
@@ -45,27 +42,20 @@ class HindsightBuffer(ReplayBuffer):
         **options: Any,
     ) -> None:
         super().__init__(capacity, observation_space, action_space, **options)
-        if lacking := _entries_lacking(observation_space):
-            raise ConfigError(f"Hindsight replay needs observations with {' and '.join(lacking)}.")
+        goal_interface.require_goals(observation_space)
         if self.n_steps > 1:
             raise ConfigError(
                 "her=True needs n_steps=1: the steps that follow one were taken for another goal, "
                 "so their rewards say little about it."
             )
-        self.goals = whole_number("goals", goals, 1)
+        self.goals, self._witness = whole_number("goals", goals, 1), goal_interface.Witness()
         for name in ("ahead", "stride"):
             self._add_column(name, (), torch.int32)
 
     @staticmethod
     def accept(env: Env) -> None:
         """Refuse an env that lacks the goal interface. For an agent's own `accept`."""
-        lacking = [f"the observation {key!r}" for key in _entries_lacking(env.observation_space)]
-        lacking += [f"the method {name}" for name in goals.METHODS if not _has(env, name)]
-        if lacking:
-            raise ConfigError(
-                f"her=True needs Gymnasium-Robotics' goal interface, but {env.name} lacks "
-                f"{', '.join(lacking)}. Add that, or leave her out."
-            )
+        goal_interface.require_methods(env)
 
     def to_normalize(self, rollout: Rollout) -> list[Tree]:
         """Real goals may never vary along an axis that achieved ones do, so those count too."""
@@ -110,13 +100,12 @@ class HindsightBuffer(ReplayBuffer):
         # An episode that ended for another reason than its goal, such as a fall, still ends.
         ended = self.terminated[rows] & chosen
         asked = torch.cat([achieved, achieved[ended]]), torch.cat([desired, real[ended]])
-        reward, ends = _judge(env, *asked)
-        reward, by_goal = reward[:batch_size].float(), ends.bool()
-        ended[ended.clone()] = ~by_goal[batch_size:]
-        kept = batch.valid & ~chosen
-        _require_same_rewards(env, reward[kept], batch.reward[kept])
+        reward, ends = goal_interface.judge(env, *asked)
+        ended[ended.clone()] = ~ends[batch_size:]
+        reward, ends, kept = reward[:batch_size], ends[:batch_size], batch.valid & ~chosen
+        self._witness.compare(env.name, kept, reward, ends, batch.reward, self.terminated[rows])
         batch.reward = torch.where(chosen, reward, batch.reward)
-        discount = self.gamma * ~(by_goal[:batch_size] | ended)
+        discount = self.gamma * ~(ends | ended)
         batch.discount = torch.where(chosen, discount, batch.discount)
         return batch
 
@@ -128,40 +117,3 @@ class HindsightBuffer(ReplayBuffer):
                 min(length, (self._size - 1 - age) // stride + 1), device=newest.device
             )
             self.ahead[(row - back * stride) % self.capacity] = back.int()
-
-
-def _entries_lacking(space: Space) -> list[str]:
-    return [
-        key for key in (ACHIEVED, DESIRED) if not isinstance(space, Dict) or key not in space.spaces
-    ]
-
-
-def _has(env: Env, method: str) -> bool:
-    if found := env._root._visit(partial(tap.is_method, method), np.arange(env.num_envs) == 0):
-        return found[0]
-    try:
-        env.call(method)
-    except (ConfigError, TypeError) as error:  # which says that it is missing, or takes arguments
-        return isinstance(error, TypeError)
-    return False
-
-
-def _judge(env: Env, achieved: Tensor, desired: Tensor) -> list[Tensor]:
-    """One slot answers for all."""
-    given, first = (host.to_host(achieved), host.to_host(desired)), np.arange(env.num_envs) == 0
-    if found := env._root._visit(partial(goals.judge_in, *given), first):
-        return host.move(found[0], achieved.device)
-    answers = goals.judge(lambda name: lambda *args: env.call(name, *args)[0], *given)
-    return host.move(answers, achieved.device)
-
-
-def _require_same_rewards(env: Env, computed: Tensor, paid: Tensor) -> None:
-    """A few may differ, where rounding a goal to float32 takes it across a threshold."""
-    wrong = ~torch.isclose(computed, paid, rtol=1e-3, atol=1e-4)
-    if wrong.sum() > 1 + 0.05 * len(wrong):
-        raise ConfigError(
-            f"{env.name} paid {paid[wrong][0]:.4g} for a step to which its compute_reward gives "
-            f"{computed[wrong][0]:.4g}, so relabelled rewards would be of another kind. The reward "
-            "must follow from the two goals alone: with no action_repeat, no wrapper that changes "
-            "rewards or goals, and no use of info."
-        )

@@ -92,7 +92,10 @@ def test_a_run_folder_keeps_to_its_own_class(copy_of, capsys):
     with pytest.raises(sf.CheckpointError, match="different run"):
         sf.train(tiny(sf.PPO, pendulums()), 96, "mine", progress=False)
     del registry._DEFINED["my_ppo", "PPO"]
-    assert main(["eval", "mine"]) == 2 and "--import" in capsys.readouterr().err
+    for command in ("eval", "resume"):
+        assert main([command, "mine"]) == 2 and "--import" in capsys.readouterr().err
+    Path("again.py").write_text(inspect.getsource(sys.modules[sf.PPO.__module__]))
+    assert main(["resume", "mine", "--import=again.py", "--steps=96", "--quiet"]) == 0
 
 
 def test_a_name_that_we_ship_later_stays_the_users_in_released_files(monkeypatch):

@@ -122,3 +122,11 @@ def test_two_commands_make_a_blind_robot(capsys):
     capsys.readouterr()
     assert main(["train", "distill", *task, "--teacher", "nowhere", "--out=lost"]) != 0
     assert "nowhere" in capsys.readouterr().err
+
+
+def test_a_resumed_student_keeps_its_teacher_and_warns_of_another():
+    teacher = small("PPO", pendulums()).learn(32)
+    for steps in (32, 64):
+        sf.train(student(pendulums(), teacher), steps, "run", progress=False)
+    with pytest.warns(sf.SurefootWarning, match="teacher that its checkpoint holds"):
+        sf.train(student(pendulums(), teacher.learn(32)), 96, "run", progress=False)

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_same, zeros
-from legged import Dog, quadruped, walker
+from legged import PAWS, Dog, quadruped, walker
 
 import surefoot as sf
 from surefoot.robots import ground, patches
+from surefoot.runs import experiment
 
 pytestmark = pytest.mark.checks_mjx
 CALM = {"noise": 0, "push": 0, "latency": 0, "encoder_offset": 0}
@@ -49,7 +50,7 @@ def test_it_is_seeded_and_scaled_to_the_robot():
     assert not np.array_equal(heights(), heights(terrain_seed=1))
     assert np.allclose(heights(model=quadruped(2)), 2 * heights(), rtol=0.06)
     go1 = sf.robots.Go1Rough(terrain="stairs_up", terrain_level=1)
-    steps = np.diff(go1.model.hfield("terrain").data * go1.model.hfield("terrain").size[2])
+    steps = np.diff(go1.model.hfield(0).data * go1.model.hfield(0).size[2])
     assert np.unique(np.abs(steps).round(4)).tolist() == pytest.approx([0, 0.12])
     assert "steps of 12 cm and slopes of 20 degrees" in str(go1)
 
@@ -246,6 +247,7 @@ def test_it_is_the_same_task_on_mjx():
         ({"terrain": np.eye(3), "terrain_seed": 1}, "terrain_seed has no effect"),
         ({"terrain": [1, 2, 3]}, r"shape \(3,\)"),
         ({"terrain": np.full((2, 2), np.nan)}, "4 are not finite"),
+        ({"terrain": np.float32([[0, 0], [0, -9999]])}, "9999 m between neighbours.*metres"),
         ({"terrain": "missing.npy"}, "cannot be read"),
     ],
 )
@@ -258,3 +260,30 @@ def test_a_users_heights_come_from_a_file_and_are_scaled_by_the_level():
     np.save("hill.npy", [[1, 1, 1], [1, 1, 1.4]])
     field = Dog(terrain="hill.npy", terrain_cell=2, terrain_level=0.5).ground
     assert field.at(np, np.array([[2.0, 1], [-2, 1], [2, -1]])) == pytest.approx([0.2, 0, 0])
+
+
+def test_heights_in_centimetres_are_warned_of_and_walls_are_not():
+    waves = 0.05 * np.sin(np.arange(60) / 3) * np.ones((60, 1))
+    walled = sf.robots.Joystick(quadruped(), PAWS, terrain=np.pad(waves, 1, constant_values=1.95))
+    assert "2 m high" in str(walled)
+    with pytest.warns(sf.SurefootWarning, match=r"span 9\.98 m.*in metres"):
+        sf.robots.Joystick(quadruped(), PAWS, terrain=100 * waves)
+
+
+def test_evaluating_in_the_training_env_warns_that_it_moves_the_curriculum():
+    def make(**ground):
+        task = sf.robots.Joystick(quadruped(), PAWS, terrain="rough", **ground)
+        return sf.make(task, 2, max_episode_steps=3)
+
+    fixed = sf.PPO(make(terrain_level=1))
+    sf.evaluate(fixed, fixed.env, 2)
+    sf.evaluate(fixed, env := make(), 2)
+    with pytest.warns(sf.SurefootWarning, match="curriculum's levels"):
+        sf.evaluate(sf.PPO(env), env, 2)
+
+
+@pytest.mark.parametrize("algorithm", ["sac", "xqc", "distill"])
+@pytest.mark.parametrize("robot", ["Go1", "Go1Rough", "BarkourVB", "G1"])
+def test_a_robots_recipe_gives_the_policy_only_what_the_robot_senses(algorithm, robot):
+    run = experiment.resolve({"algorithm": algorithm, "task": f"surefoot/{robot}"})
+    assert run["actor_keys"] == ["state"]

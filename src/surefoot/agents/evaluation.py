@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from surefoot.agents.agent import Agent, AnyAgent
+from surefoot.agents.agent import Agent, AnyAgent, state_of
 from surefoot.agents.averages import Averages
 from surefoot.agents.prediction import device_of
 from surefoot.agents.readings import REWARD, Episode, Reader
@@ -66,6 +66,11 @@ def evaluate(
     """
     episodes = whole_number("episodes", episodes, 1)
     policy, device = as_policy(agent_or_policy, env, deterministic)
+    if env._root._carries_over and _trains_in(agent_or_policy, env):
+        warn(
+            f"Evaluating in the env that the agent trains in changes what {env.name} carries "
+            "between episodes, such as its curriculum's levels. Evaluate in another env."
+        )
     owed = (episodes + np.arange(env.num_envs)[::-1]) // env.num_envs
     played: list[list[Episode]] = [[] for _ in owed]
     reader, averages = Reader(), Averages()
@@ -97,6 +102,11 @@ def evaluate(
         sum(episode.success for episode in results) / episodes if reader.reports_success else None,
         sum(episode.terminated for episode in results) / episodes,
     )
+
+
+def _trains_in(agent: object, env: Env) -> bool:
+    own = state_of(agent).training_env.env if isinstance(agent, Agent) else None
+    return own is not None and own._root is env._root
 
 
 def as_policy(

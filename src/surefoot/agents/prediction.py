@@ -34,7 +34,8 @@ def predict(
         tensors = [host.to_tensor(held.value, device) for held in given]
     except (KeyError, TypeError, ValueError, IndexError) as error:
         raise ConfigError(
-            f"The observation does not have the structure of {space} ({error!r})."
+            f"The observation does not have the structure of {space} ({error!r}). Use an env that "
+            "gives all that the policy was trained on."
         ) from error
     batches = set()
     for tensor, leaf in zip(tensors, tree.leaves(leaf_spaces), strict=True):

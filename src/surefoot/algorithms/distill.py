@@ -6,11 +6,13 @@ The teacher may see more than the student, such as the ground ahead of a robot t
 import dataclasses
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import safetensors
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +25,7 @@ from surefoot import (
     Env,
     Rollout,
     Session,
+    SurefootWarning,
     Tree,
     load,
     misfits,
@@ -75,7 +78,8 @@ class Teacher:
         self._num_envs, self._device = num_envs, device
         self._given: Agent[Any, Any] | None = None
         self._session: Session | None = None
-        self.load_state_dict({"file": None, "state": None})
+        self._file: Any = None
+        self._state: Tensor | None = None
 
     def take(self, agent: Agent[Any, Any]) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -95,7 +99,16 @@ class Teacher:
         return {"file": self._file, "state": self._session.state if self._session else self._state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._file, self._state = state["file"], state["state"]
+        stored = state["file"]
+        if self._given and stored is not None and _weights(stored) != _weights(self._file):
+            warnings.warn(
+                "This student goes on with the teacher that its checkpoint holds, which is not the "
+                "one that it was given now. To change teachers, start a new run from this one, "
+                "with --init RUN or warm_start.",
+                SurefootWarning,
+                stacklevel=2,
+            )
+        self._file, self._state = stored, state["state"]
         self._session = None
 
     def _agent(self) -> Agent[Any, Any]:
@@ -110,6 +123,10 @@ class Teacher:
                 if self._given is None:
                     raise ConfigError(f"The teacher cannot be loaded. {cure}") from error
                 return self._given
+
+
+def _weights(file: Tensor) -> dict[str, Any]:
+    return dict(safetensors.deserialize(file.cpu().numpy().tobytes()))
 
 
 class _Lesson:

@@ -21,6 +21,7 @@ from surefoot.deploy.export import export
 from surefoot.deploy.video import record_video
 from surefoot.envs import catalog
 from surefoot.runs import experiment, folder, plots, tables
+from surefoot.runs.imports import import_module
 from surefoot.runs.launch import launch
 from surefoot.runs.progress import printable
 from surefoot.runs.studies import comparison
@@ -48,7 +49,11 @@ def train(
         print(f"Saved {path}. For its score: surefoot compare {path}")
 
 
-def resume(run: str, save_every: Any = 60, quiet: bool = False, **flags: Any) -> None:
+def resume(
+    run: str, imports: list[str], save_every: Any = 60, quiet: bool = False, **flags: Any
+) -> None:
+    for module in imports:
+        import_module(module)
     _train_one(experiment.merge(settings_in(as_path(run)), flags), run, save_every, quiet)
 
 

@@ -28,10 +28,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
         )
         sub.ends_at[flag] = lambda word: "=" not in word and not word.lstrip().startswith("{")
 
-    def of_a_policy(name: str, summary: str) -> Parser:
-        sub = command(name, summary)
-        sub.add_argument("run", metavar="RUN", help="a run folder or a checkpoint")
-        sub.add_argument("--best", action="store_true", help="the run's best policy, not its last")
+    def imports(sub: Parser) -> None:
         sub.add_argument(
             "--import",
             dest="imports",
@@ -40,6 +37,12 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
             metavar="MODULE",
             help="a module that defines your algorithm or registers your env",
         )
+
+    def of_a_policy(name: str, summary: str) -> Parser:
+        sub = command(name, summary)
+        sub.add_argument("run", metavar="RUN", help="a run folder or a checkpoint")
+        sub.add_argument("--best", action="store_true", help="the run's best policy, not its last")
+        imports(sub)
         return sub
 
     train = command(
@@ -52,6 +55,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     )
     resume = command("resume", "Go on with a stopped run.", argument_default=argparse.SUPPRESS)
     resume.add_argument("run", metavar="RUN", help="the run folder")
+    imports(resume)
     tune = command(
         "tune",
         "Search for good settings.",

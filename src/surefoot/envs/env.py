@@ -63,6 +63,8 @@ class Env(ABC):
     """The task's, or why there is none."""
     _deployment: Mapping[str, Any] | None = None
     """What the task says that a robot's program needs, as JSON values."""
+    _carries_over = False
+    """Its task's episodes start from what the last ones left, until a reset with a seed."""
     _sampler: Space | None = None
 
     @abstractmethod

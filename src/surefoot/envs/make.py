@@ -216,7 +216,7 @@ def _from_task(task: Task, request: Request, engine: Engine) -> Env:
         support.require(request.name)  # MuJoCo cannot even compile a model under a Python callback
     compiled = CompiledTask(task)
     env = _from_compiled(compiled, request, engine)
-    env._mirror = compiled.mirror
+    env._mirror, env._carries_over = compiled.mirror, bool(compiled.recalled)
     if deployment := compiled.deployment():
         env._deployment = deployment | {"action_repeat": request.action_repeat}
     return env

@@ -11,7 +11,7 @@ from surefoot.robots.rewards import Reading
 from surefoot.robots.stance import Stance
 from surefoot.robots.symmetry import Swap
 
-NAME = "terrain"
+NAME = "surefoot_terrain"
 """Of the height field, and of its geom."""
 
 _SUNK = 0.03
@@ -71,7 +71,9 @@ class HeightField(Ground):
         self.heights, self.cell = np.float32(heights - heights.min()), cell
         self._shape: tuple[int, ...] = heights.shape
         self.half = (np.array(heights.shape[::-1]) - 1) * cell / 2
-        self.summary = f"your own, {2 * self.half[0]:.3g} by {2 * self.half[1]:.3g} m"
+        self.summary = "your own, {:.3g} by {:.3g} m, and {:.3g} m high".format(
+            *2 * self.half, self.heights.max()
+        )
         self._grid, self._rings, self._beneath = _GRID * scale, _RINGS * scale, _BENEATH * scale
         self._fit = np.linalg.pinv(np.column_stack([np.ones(len(_BENEATH)), self._beneath])).T
         self._outside = -_SUNK * scale

@@ -1,12 +1,13 @@
 """The ground that `terrain` names, and the curriculum over its rows."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
 
-from surefoot import Array, ConfigError, Memory, Sim, read_setting
+from surefoot import Array, ConfigError, Memory, Sim, SurefootWarning, read_setting
 from surefoot.robots import patches
 from surefoot.robots.ground import Ground, HeightField
 from surefoot.robots.rewards import Reading, squares
@@ -17,6 +18,8 @@ Terrain: TypeAlias = str | os.PathLike[str] | np.ndarray | Sequence[Sequence[flo
 _TOP, _COLUMNS = 6, 6
 """The hardest row, where row 0 is flat, and the columns that robots start in."""
 _SCATTER = 0.15
+_CLIMBABLE, _CLIFF = 0.25, 100
+"""Steps, in metres for a Go1."""
 
 
 class Rough(HeightField):
@@ -104,8 +107,24 @@ def ground_of(
         return Ground()
     if name is None:
         heights = _own_heights(terrain) * (1 if level is None else level)
+        _require_metres(heights, cell or patches.CELL, scale)
         return HeightField(heights, cell or patches.CELL, stance, scale)
     return Rough([*patches.KINDS] if name == "rough" else [name], level, seed or 0, stance, scale)
+
+
+def _require_metres(heights: np.ndarray, cell: float, scale: float) -> None:
+    """Ground may have walls, but it is not a wall at every few steps."""
+    steps = np.abs(np.concatenate([np.diff(heights, axis=axis).ravel() for axis in (0, 1)]))
+    cure = "Give heights in metres, with no marks for missing data, and their terrain_cell."
+    if steps.max() > _CLIFF * max(scale, cell):
+        raise ConfigError(f"terrain has a step of {steps.max():.4g} m between neighbours. {cure}")
+    if np.mean(steps > max(cell, _CLIMBABLE * scale)) > 0.25:
+        warnings.warn(
+            f"Much of terrain is too steep to stand on, with heights that span "
+            f"{np.ptp(heights):.3g} m. {cure}",
+            SurefootWarning,
+            stacklevel=2,
+        )
 
 
 def _own_heights(given: Terrain) -> np.ndarray:

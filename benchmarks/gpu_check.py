@@ -8,6 +8,7 @@ and installs nothing. So it imports only the standard library.
 import argparse
 import os
 import platform
+import re
 import subprocess
 import sys
 import tempfile
@@ -35,9 +36,17 @@ class Result:
     output: str
 
 
+def gpu_tests() -> list[Path]:
+    """The files that have any. Others import packages that need not be installed."""
+    files = sorted(ROOT.glob("tests/**/test_*.py"))
+    return [x for x in files if re.search(r"\bdevice\s*\):\n|mark\.gpu", x.read_text("utf-8"))]
+
+
 def checks(device: str) -> dict[str, list[str]]:
     """Each step's arguments to Python. These may run side by side."""
-    tests = ["-m", "not slow", f"{ROOT}/tests/testing"] if device == "cpu" else ["-m", "gpu", ROOT]
+    tests = ["-m", "not slow", ROOT / "tests/testing"]
+    if device != "cpu":
+        tests = ["-m", "gpu", f"--numprocesses={max(1, (os.cpu_count() or 1) // 2)}", *gpu_tests()]
     examples = {
         "barkour": ["--steps=8192", "--film-steps=0"],
         "sunrise_brax": ["--steps=320"],

@@ -160,7 +160,14 @@ def _stepping(device: str) -> dict[str, Workload]:
 
 def _jax(device: str) -> dict[str, Workload]:
     spring = {"backend": "spring"}
+    robots = 64 if device == "cpu" else 4096
+    go1s = partial(stepping.surefoot, "surefoot/Go1", 20, device, robots, randomize=True)
     return {
+        "mjx": Workload(
+            f"Step {robots} Go1s, jax",
+            partial(go1s, engine="jax"),
+            {"On native": as_it_is(partial(go1s, engine="native"))},
+        ),
         "brax": Workload(
             "Step 256 Brax hoppers (spring), with restarts",
             partial(stepping.surefoot, "brax/hopper", 150, device, 256, env_kwargs=spring),

@@ -5,11 +5,12 @@ With `--cost`, whole default runs are timed instead, for the share that audits t
 """
 
 import argparse
+import tempfile
 import time
 import warnings
 from collections.abc import Iterator
 
-from surefoot.agents.agent import state_of
+from surefoot.agents.agent import AnyAgent, state_of
 from surefoot.compiling import audit, function
 from surefoot.core.errors import SurefootError
 from surefoot.runs import experiment, tables
@@ -25,6 +26,18 @@ def settings_of(recipe: str, **changes: object) -> dict[str, object]:
     return experiment.resolve({"algorithm": algorithm, "task": task, "seed": 0, **changes})
 
 
+def agent_of(recipe: str, **changes: object) -> AnyAgent:
+    """A student gets an untrained teacher."""
+    algorithm, task = recipe.split(":")
+    with tempfile.TemporaryDirectory() as folder:
+        if algorithm == "distill":
+            changes["teacher"] = path = f"{folder}/teacher.safetensors"
+            teacher = agent_of(f"ppo:{task}")
+            with teacher.env:
+                teacher.save(path, training_state=False)
+        return experiment.build_agent(settings_of(recipe, **changes))
+
+
 def survey(recipe: str, audits: int) -> str:
     """Trains until one function that writes has been audited so often."""
     counts, real = {True: 0, False: 0}, audit.audit
@@ -35,7 +48,7 @@ def survey(recipe: str, audits: int) -> str:
 
     audit.audit, function._LONGEST_AUDIT_GAP = counted, 7
     with warnings.catch_warnings(record=True) as caught:
-        agent = experiment.build_agent(settings_of(recipe, compile=True))
+        agent = agent_of(recipe, compile=True)
         try:
             agent.learn(10**9, lambda _: counts[True] < audits)
             alarms = [x.unfit for x in state_of(agent).compiler.histories.values() if x.unfit]
@@ -52,7 +65,7 @@ def survey(recipe: str, audits: int) -> str:
 
 def cost(recipe: str) -> str:
     run, start = settings_of(recipe), time.perf_counter()
-    agent = experiment.build_agent(run)
+    agent = agent_of(recipe)
     with agent.env:
         agent.learn(run["steps"])
     seconds, audits = time.perf_counter() - start, state_of(agent).compiler.audit_seconds

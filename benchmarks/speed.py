@@ -81,6 +81,13 @@ def _ppo(device: str) -> dict[str, Workload]:
 
 
 def _off_policy(device: str) -> dict[str, Workload]:
+    def dqn(task: str, steps: int, peer_steps: int) -> Workload:
+        return Workload(
+            f"DQN on {task}",
+            partial(training.surefoot_dqn, task, steps, device),
+            {"Stable-Baselines3": on_threads(training.peer_dqn, task, peer_steps, device)},
+        )
+
     peers = {
         peer: on_threads(training.peer_sac, library, 120, device)
         for peer, library in training.PEERS.items()
@@ -96,11 +103,8 @@ def _off_policy(device: str) -> dict[str, Workload]:
             partial(training.updates, "Sunrise", 40, device),
             {"Our SAC": as_it_is(training.updates, "SAC", 200, device)},
         ),
-        "dqn": Workload(
-            "DQN on Acrobot-v1",
-            partial(training.surefoot_dqn, 1000, device),
-            {"Stable-Baselines3": on_threads(training.peer_dqn, 300, device)},
-        ),
+        "dqn": dqn("Acrobot-v1", 1000, 300),
+        "dqn-cartpole": dqn("CartPole-v1", 1536, 512),
         "replay": Workload(
             "Samples of 256 from 1M transitions",
             partial(training.replay_samples, 1_000_000, 2000, device),

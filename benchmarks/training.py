@@ -49,35 +49,33 @@ def peer_sac(library: str, steps: int, device: str) -> Work:
     return peer_work(algorithm("MlpPolicy", "HalfCheetah-v5", seed=0, device=device), steps)
 
 
-DQN_WORKLOAD = {
-    "batch_size": 128,
-    "train_freq": 4,
-    "gradient_steps": -1,
-    "target_update_interval": 250,
-    "learning_starts": 0,
-    "buffer_size": 50_000,
+DQN_WORKLOADS = {
+    # task: (batch_size, train_freq, gradient_steps, target_update_interval)
+    "Acrobot-v1": (128, 4, 4, 250),
+    "CartPole-v1": (64, 256, 128, 10),
 }
-"""RL Zoo's for Acrobot-v1, with one env and 256x256 networks."""
+"""RL Zoo's, with one env and 256x256 networks."""
 
 
-def surefoot_dqn(steps: int, device: str) -> Work:
+def _dqn_settings(task: str) -> dict[str, Any]:
+    names = ("batch_size", "train_freq", "gradient_steps", "target_update_interval")
+    return dict(zip(names, DQN_WORKLOADS[task], strict=True), learning_starts=0, buffer_size=50_000)
+
+
+def surefoot_dqn(task: str, steps: int, device: str) -> Work:
     """With neither double targets nor a duelling head, which Stable-Baselines3 lacks."""
     import surefoot as sf
 
     plain = {"normalize_observations": False, "double": False, "dueling": False}
-    config = sf.DQNConfig(**DQN_WORKLOAD, **plain, net_arch=(256, 256), compile=True)
-    return surefoot_work(
-        sf.DQN(sf.make("Acrobot-v1", seed=0), config, device=device, seed=0), steps
-    )
+    config = sf.DQNConfig(**_dqn_settings(task), **plain, net_arch=(256, 256), compile=True)
+    return surefoot_work(sf.DQN(sf.make(task, seed=0), config, device=device, seed=0), steps)
 
 
-def peer_dqn(steps: int, device: str) -> Work:
+def peer_dqn(task: str, steps: int, device: str) -> Work:
     from stable_baselines3 import DQN
 
     wide = {"net_arch": [256, 256]}
-    model = DQN(
-        "MlpPolicy", "Acrobot-v1", **DQN_WORKLOAD, policy_kwargs=wide, seed=0, device=device
-    )
+    model = DQN("MlpPolicy", task, **_dqn_settings(task), policy_kwargs=wide, seed=0, device=device)
     return peer_work(model, steps)
 
 

@@ -30,7 +30,7 @@ ZOO: dict[str, tuple[float, int, dict[str, Any]]] = {
         {"n_steps": 1024, "batch_size": 128, "gamma": 0.9, "use_sde": True, "sde_sample_freq": 4},
     ),
 }
-FALLING = {"learning_rate": 2e-3, "lr_schedule": "linear", "schedule_steps": STEPS}
+FALLING = {"learning_rate": 2e-3, "lr_schedule": "linear"}
 OURS = {"CartPole-v1": FALLING | {"n_epochs": 8, "gamma": 0.99, "gae_lambda": 0.92}}
 """With the Zoo's shorter horizon, some CartPole episodes end early. The race uses the Zoo's."""
 
@@ -81,13 +81,15 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", default=list(ZOO))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--cells", nargs="+", default=["lstm", "none"], help="gru, lstm or none")
+    parser.add_argument("--steps", type=int, default=STEPS)
     args = parser.parse_args()
     for task in args.tasks:
         for cell in args.cells:
-            scores, more = [], OURS.get(task, {})
+            scores = []
+            more = OURS[task] | {"schedule_steps": args.steps} if task in OURS else {}
             for seed in args.seeds:
                 agent = agent_for(task, seed, None if cell == "none" else cell, **more)
-                agent.learn(STEPS - STEPS % (agent.config.n_steps * agent.num_envs))
+                agent.learn(args.steps - args.steps % (agent.config.n_steps * agent.num_envs))
                 env = sf.make(partial(without_velocities, task), 50)
                 scores.append(round(sf.evaluate(agent, env, 200, seed=10_000).mean, 1))
             median = statistics.median(scores)

@@ -5,6 +5,7 @@ nothing but rounding, and a ReLU or an argmax can tip either way. So a differenc
 is well beyond what the graph itself does when its roundings are disturbed.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -28,6 +29,9 @@ _FLOOR = 1e-6
 _DISTURBANCE = 8
 """In units of a float's last place."""
 _MARGIN = 10
+_SEEDS = 32
+"""Of disturbances, tried until one explains a difference. Where one optimiser's step feeds
+another's, only some of them tip the same weight."""
 _SUMS = ("mm", "matmul", "convolution", "sum", "mean", "norm", "softmax")
 
 
@@ -63,7 +67,7 @@ def audit(call: Call, graph: Graph, names: Mapping[int, str]) -> Mismatch | None
             suspects[name] = error
     if suspects:
         plain = outcome(lambda inputs: graph.deliver(graph.uncompiled(*inputs)))
-    for seed, sign in [(0, 1), (0, -1), (1, 1), (1, -1)]:
+    for seed, sign in itertools.product(range(_SEEDS), (1, -1)):
         if not suspects:
             break
 

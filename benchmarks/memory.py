@@ -30,8 +30,15 @@ ZOO: dict[str, tuple[float, int, dict[str, Any]]] = {
         {"n_steps": 1024, "batch_size": 128, "gamma": 0.9, "use_sde": True, "sde_sample_freq": 4},
     ),
 }
-FALLING = {"learning_rate": 2e-3, "lr_schedule": "linear"}
-OURS = {"CartPole-v1": FALLING | {"n_epochs": 8, "gamma": 0.99, "gae_lambda": 0.92}}
+OURS = {
+    "CartPole-v1": {
+        "learning_rate": 2e-3,
+        "lr_schedule": "linear",
+        "n_epochs": 8,
+        "gamma": 0.99,
+        "gae_lambda": 0.92,
+    }
+}
 """With the Zoo's shorter horizon, some CartPole episodes end early. The race uses the Zoo's."""
 
 

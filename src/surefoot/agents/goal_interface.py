@@ -66,7 +66,7 @@ class Witness:
         """
         wrong, levels = real & ~_close(reward, paid), reward.unique()
         sparse = len(levels) == 2
-        unheard_of = wrong & ~_close(levels, paid[:, None]).any(1) if sparse else wrong & False
+        unheard_of = wrong & sparse & ~_close(levels[:2], paid[:, None]).any(1)
         if unheard_of.any() or wrong.sum() > 1 + 0.05 * real.sum():
             row = (wrong.int() + unheard_of).argmax()
             raise ConfigError(
@@ -76,7 +76,7 @@ class Witness:
                 "action_repeat, no wrapper that changes rewards or goals, and no use of info or "
                 "of the env's own state."
             )
-        at_goal = real & (ends | (reward == levels[-1]) if sparse else ends)
+        at_goal = real & (ends | (sparse & (reward == levels[-1])))
         self._agreed += int((at_goal & (ends == ended)).sum())
         self._disputed += int((at_goal & (ends != ended)).sum())
         if self._disputed > max(self._agreed, _ENOUGH_DISPUTES) and not self._warned:

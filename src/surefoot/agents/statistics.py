@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from surefoot.agents import distributed
 from surefoot.agents.averages import Averages, Metrics, Number, Sums
@@ -85,11 +84,6 @@ class Statistics:
             raise ConfigError(f"log takes a metric's name and then its value, but got {name!r}.")
         if name in _RESERVED:
             raise ConfigError(f"{name!r} is a metric that Surefoot counts. Log under another name.")
-        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
-            raise ConfigError(
-                f"log({name!r}, ...) is called within a compiled function, whose graph would not "
-                "repeat it. Return the value from that function, and log it outside."
-            )
         self._add(name, value)
 
     def settle(self, diagnostics: Mapping[str, Number]) -> Metrics:

@@ -1,10 +1,12 @@
 """Parses the command line. PyTorch is imported only once a command needs it."""
 
 import argparse
+import contextlib
+import gc
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from surefoot import __version__
@@ -203,16 +205,24 @@ def _run(argv: list[str]) -> int:
     words = argv.copy()
     words.remove(name)
     if name in ("train", "tune") and words not in ([], ["-h"], ["--help"]):
-        with seldom_collected():
+        with _importing():
             from surefoot.cli import flags
 
         flags.add_algorithm_flags(parsers[name], words)
     args = parsers[name].parse(words)
 
-    with seldom_collected():
+    with _importing():
         from surefoot.cli import commands
 
     return commands.COMMANDS[name](**args) or 0
+
+
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """What is imported lasts, so no later search for garbage need go through it."""
+    with seldom_collected():
+        yield
+        gc.freeze()
 
 
 def _show_our_warnings_briefly() -> None:

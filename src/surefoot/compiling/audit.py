@@ -13,11 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from surefoot.compiling.graphs import Graph
-from surefoot.compiling.journal import Region, memory_of
+from surefoot.compiling.journal import PlainMode, Region, memory_of
 from surefoot.compiling.trial import Call
 from surefoot.core import tree
 from surefoot.core.tree import Tree
@@ -129,7 +128,7 @@ def _values(
     return values
 
 
-class _Disturbed(TorchDispatchMode):
+class _Disturbed(PlainMode):
     """Moves the result of each operation that rounds by a few units in the last place."""
 
     def __init__(self, seed: int, sign: int) -> None:

@@ -56,11 +56,7 @@ def _as_draw(node: fx.Node) -> Draw | None:
         return functools.partial(op, *node.args, **node.kwargs)
     if sources != [node.args[0]] or not (_fills(node) or "_like" in str(op)):
         return None
-    like = sources[0].meta["val"]
-    blank = functools.partial(
-        torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=like.device
-    )
-    args, kwargs = node.args[1:], node.kwargs
+    blank, args, kwargs = sources[0].meta["blank"], node.args[1:], node.kwargs
     if _fills(node):
         return lambda: op(blank(), *args, **kwargs)
     return functools.partial(op, blank(), *args, **kwargs)

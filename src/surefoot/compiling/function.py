@@ -181,7 +181,7 @@ class CompiledFunction:
 
 def _untraceable(error: Exception) -> Unfit:
     place = leaks.place(traceback.extract_tb(error.__traceback__))
-    if "value out of a tracing tensor" not in str(error):
+    if not isinstance(error, leaks.ValueRead):
         return Unfit(f"tracing it failed{place} ({brief(error)})", "Mend that", fatal=True)
     return Unfit(
         f"it reads a tensor's value in Python{place}, as .item(), an if on a tensor, "

@@ -1,8 +1,8 @@
 """Turns a function of tensors, with its gradients and in-place updates, into one compiled graph.
 
-The function is traced to ATen operations with `make_fx`, backward pass included, and handed to
-Inductor. `torch.compile` would cut it at the backward pass, and its guards cost as much a call as a
-small network's arithmetic.
+The function is traced to ATen operations, backward pass included, and handed to Inductor.
+`torch.compile` would cut it at the backward pass, and its guards cost as much a call as a small
+network's arithmetic.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor, fx
 
-from surefoot.compiling import cuda_graphs, draws, leaks, toolchain
+from surefoot.compiling import cuda_graphs, draws, leaks, toolchain, tracing
 from surefoot.compiling.cpu import matmul
 from surefoot.compiling.journal import SMALL, Journal
 from surefoot.compiling.signatures import key_of
@@ -32,8 +32,6 @@ class Graph:
     _replay: cuda_graphs.Replay | None = None
 
     def __init__(self, call: Call, trial: Trial) -> None:
-        from torch.fx.experimental.proxy_tensor import make_fx
-
         self.written, self.parameters = trial.written, trial.with_new_gradients
         """The tensors that it writes to, and the parameters whose `grad` it sets."""
         self._result = tree.map(lambda x: _TENSOR if torch.is_tensor(x) else x, trial.result)
@@ -52,15 +50,12 @@ class Graph:
         replacements = matmul.replacements() if call.device.type == "cpu" else {}
         with self.undone(call.device) as journal:
             journal.regions += trial.regions
-            self._traced = make_fx(flat, replacements)(*trial.state, *call.copies())
-        leaks.require_fixed_shapes(self._traced.graph)
+            self._traced = tracing.trace(flat, [*trial.state, *call.copies()], replacements)
         self._state = _drop_unused(self._traced, trial.state)
-        values = tree.leaves([node.meta.get("val") for node in self._traced.graph.nodes])
-        self._devices = {x.device for x in values if torch.is_tensor(x)}
+        self._devices = {x.meta["device"] for x in self._traced.graph.nodes if "device" in x.meta}
         self._draws, self._keeps_draws = draws.hoist(self._traced.graph)
         for node in self._traced.graph.nodes:
             node.meta.clear()  # Inductor works out its own
-        self._traced.graph.set_codegen(fx.graph.CodeGen())
         self._traced.recompile()
 
     def build(self, call: Call, kernels: dict[str, Kernel] | None) -> None:

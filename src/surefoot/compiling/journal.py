@@ -37,7 +37,15 @@ def memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-class Journal(TorchDispatchMode):
+class PlainMode(TorchDispatchMode):
+    """A mode that does not import Dynamo in order to hide from it, which would take seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class Journal(PlainMode):
     def __init__(self) -> None:
         super().__init__()
         self.older: dict[Tensor, Tensor] = {}

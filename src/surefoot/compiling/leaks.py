@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
-from torch import fx
+from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 
 from surefoot.core import tree
@@ -20,8 +20,12 @@ class Leak(Exception):
     """The text follows "it"."""
 
 
+class ValueRead(Exception):
+    """An operation has given Python a tensor's value, as `.item()` or an `if` does."""
+
+
 class NoLeaks(TorchFunctionMode):
-    """Stops the reads that go around PyTorch's tracer. The tracer itself refuses the others."""
+    """Stops the reads that go around the tracer, which refuses the others."""
 
     def __torch_function__(
         self,
@@ -37,18 +41,16 @@ class NoLeaks(TorchFunctionMode):
         return result
 
 
-def require_fixed_shapes(graph: fx.Graph) -> None:
+def require_fixed_shape(op: OpOverload, args: Tree, kwargs: Tree) -> None:
     """A shape such as that of `x[mask]` is a tensor's values too."""
-    for node in graph.nodes:
-        if torch.Tag.dynamic_output_shape not in getattr(node.target, "tags", ()):
-            continue
-        if node.target is torch.ops.aten.index.Tensor:
-            kinds = {x.meta["val"].dtype for x in tree.leaves(node.args[1])}
-            varies = bool(kinds & {torch.bool, torch.uint8})
-        else:
-            varies = "output_size" not in node.kwargs
-        if varies:
-            raise Leak("makes a tensor whose shape depends on values, as x[mask] or unique does")
+    if torch.Tag.dynamic_output_shape not in op.tags:
+        return
+    if op is torch.ops.aten.index.Tensor:
+        varies = any(x.dtype in (torch.bool, torch.uint8) for x in tree.leaves(args[1]))
+    else:
+        varies = "output_size" not in kwargs
+    if varies:
+        raise Leak("makes a tensor whose shape depends on values, as x[mask] or unique does")
 
 
 def place(stack: traceback.StackSummary) -> str:

@@ -1,8 +1,8 @@
 """Inductor, and the C++ compiler behind it. What fails here is never the fault of a user's code."""
 
+import contextlib
 import importlib.util
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -12,7 +12,8 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor, fx
 
-from surefoot.compiling.cpu import extensions
+from surefoot.compiling import tracing
+from surefoot.compiling.cpu import building, extensions
 from surefoot.compiling.cpu.extensions import Kernel
 from surefoot.core import machine
 from surefoot.core.errors import brief, hushed
@@ -23,10 +24,6 @@ _COMPILERS = {
     "darwin": ("clang++", "run xcode-select --install"),
     "win32": ("cl", "start from the x64 Native Tools prompt of Visual Studio's Build Tools"),
 }
-UNPROBED = (
-    {"cpp.vec_isa_ok": True} if (sys.platform, platform.machine()) == ("linux", "x86_64") else {}
-)
-"""Spares the seconds in which Inductor tries whether the compiler knows AVX, as all there do."""
 
 
 class ToolchainError(Exception):
@@ -57,7 +54,6 @@ def build(
     options: dict[str, object] = {}
     if device.type == "cpu":
         options |= {"cpp_wrapper": True, "size_asserts": False, "cpp.use_decompose_tanh": True}
-        options |= UNPROBED
     if draws:
         options |= {"fallback_random": True, "reorder_for_locality": False}
     inputs = [x.detach() for x in examples]
@@ -70,7 +66,8 @@ def build(
     def attempt(**more: object) -> Kernel:
         return twice(lambda: _compile(traced, inputs, options | more, source))
 
-    with torch.no_grad(), hushed("torch.utils.cpp_extension"):
+    quickly = building.quickly() if device.type == "cpu" else contextlib.nullcontext()
+    with torch.no_grad(), hushed("torch.utils.cpp_extension"), quickly:
         try:
             return attempt()
         except ToolchainError as error:
@@ -105,13 +102,11 @@ def twice(attempt: Callable[[], T]) -> T:
 
 def try_out(device: torch.device) -> str | None:
     """Compile and run a small graph. Returns why that failed, if it did."""
-    from torch.fx.experimental.proxy_tensor import make_fx
-
     if reason := obstacle(device):
         return reason
     x = torch.arange(4.0, device=device)
     try:
-        (result,) = build(make_fx(lambda x: [x * x + 1])(x), [x], device)(x)
+        (result,) = build(tracing.trace(lambda x: [x * x + 1], [x]), [x], device)(x)
     except ToolchainError as error:
         return str(error)
     return None if result.tolist() == [1, 2, 5, 10] else "a compiled graph gave wrong numbers"

@@ -1,5 +1,6 @@
 """Behind the guards, a graph is compared with eager code."""
 
+import contextlib
 import gc
 import os
 
@@ -162,3 +163,17 @@ def test_a_large_buffer_is_never_copied_even_if_it_is_written_to(write):
         agent.learn(2)
     assert max(event.cpu_memory_usage for event in profile.events()) < 2**20
     assert_same(agent.buffer, eager.learn(2).buffer)
+
+
+@pytest.mark.parametrize(("last_places", "alarm"), [(14, False), (100, True)])
+def test_a_tip_that_few_disturbances_repeat_is_no_alarm(last_places, alarm, monkeypatch):
+    """The first dozen disturbances move a product by under 13 places, and a later one by 15."""
+    edge = 1.1 * (1 + last_places * torch.finfo().eps)
+    monkeypatch.setattr(toolchain, "build", lambda *_: lambda x: [torch.tensor([True])])
+
+    def setup(agent):
+        agent.f = agent.compiled(lambda x: x * 1.1 > edge)
+
+    agent = Scripted(setup, lambda agent, _: agent.f(torch.ones(1)), True)
+    with pytest.raises(sf.ConfigError, match="disagree") if alarm else contextlib.nullcontext():
+        assert agent.learn(1).results[0].item()

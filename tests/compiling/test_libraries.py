@@ -9,10 +9,9 @@ import pytest
 import torch
 from helpers import assert_same, weights
 from small_agents import small
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import surefoot as sf
-from surefoot.compiling import toolchain
+from surefoot.compiling import toolchain, tracing
 from surefoot.compiling.cpu import extensions, libraries
 
 CPU = torch.device("cpu")
@@ -28,14 +27,14 @@ def compilations(monkeypatch, tmp_path):
 
 
 def run(function, *tensors):
-    traced = make_fx(function)(*copy.deepcopy(tensors))
+    traced = tracing.trace(function, copy.deepcopy(tensors))
     for node in traced.graph.nodes:
         node.meta.clear()
     return toolchain.build(traced, tensors, CPU)(*tensors)
 
 
 def source(function, *tensors):
-    return extensions.source_of(make_fx(function)(*tensors), tensors, {})
+    return extensions.source_of(tracing.trace(function, tensors), tensors, {})
 
 
 @pytest.mark.slow

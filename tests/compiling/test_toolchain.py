@@ -11,10 +11,9 @@ import torch
 from helpers import SUPPORT, assert_same, weights
 from small_agents import small
 from torch._inductor.exc import CppCompileError
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import surefoot as sf
-from surefoot.compiling import compiler, toolchain
+from surefoot.compiling import compiler, toolchain, tracing
 
 NO_HEADERS = """#!/bin/sh
 case "$*" in *.cpp*|*.hpp*) echo "x.h:1: fatal error: Python.h: No such file"; exit 1;; esac
@@ -92,4 +91,4 @@ def test_a_compiler_that_was_killed_gets_another_try(monkeypatch):
         return outcome
 
     monkeypatch.setattr(toolchain, "_compile", compile_graph)
-    assert toolchain.build(make_fx(lambda: [])(), [], torch.device("cpu"))() == "built"
+    assert toolchain.build(tracing.trace(lambda: [], []), [], torch.device("cpu"))() == "built"

@@ -17,6 +17,7 @@ from surefoot.engines.episodes import per_row, select
 from surefoot.engines.infos import RESERVED
 from surefoot.engines.tap import Info
 from surefoot.envs.env import Env
+from surefoot.envs.restarts import read_mask
 
 Transition = tuple[Tree, np.ndarray, np.ndarray, np.ndarray, Info]
 
@@ -45,8 +46,7 @@ class GymnasiumEnv(VectorEnv):
 
     def reset(self, *, seed: Seeds = None, options: Info | None = None) -> tuple[Tree, Info]:
         options, slots = dict(options or {}), self._slots
-        mask = options.pop("reset_mask", None)
-        mask = slots.everyone if mask is None else slots.read_mask(mask)
+        mask = read_mask(options.pop("reset_mask", None), self.num_envs)
         afresh = mask if seed is not None or options else mask & ~self._waiting
         obs = tree.map(to_host, slots.reset(seed, afresh, [options or None] * self.num_envs))
         self._waiting = self._waiting & ~mask

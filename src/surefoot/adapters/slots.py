@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from surefoot.bridge.host import to_host
 from surefoot.core import settings
 from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
@@ -181,12 +180,3 @@ class SlotView:
         most = 2**63 - 1 if self.separate else 2**31 - 1
         read = functools.partial(settings.read_setting, "seed", kind=int, at_least=0, at_most=most)
         return np.array([-1 if seed is None else read(seed) for seed in seeds])
-
-    def read_mask(self, mask: Tree) -> np.ndarray:
-        mask = to_host(mask)
-        if mask.dtype != bool or mask.shape != self.everyone.shape:
-            raise ConfigError(
-                f"A mask must be bool of shape {self.everyone.shape}, with one entry a slot, not "
-                f"{mask.dtype} of shape {mask.shape}."
-            )
-        return mask

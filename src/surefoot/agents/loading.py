@@ -20,7 +20,6 @@ from surefoot.core.files import PathLike, as_path
 from surefoot.core.tree import Tree
 from surefoot.envs.env import Env
 
-_LARGEST_LEAF = 2**26
 _BLANKS = [
     getattr(torch, kind + like)
     for kind in ("empty", "zeros", "ones", "full")
@@ -92,8 +91,8 @@ def _rebuild(
         )
     config = cls.Config(**content["config"])
     saved = {
-        "observation_space": spaces.from_json(content["observation_space"], _LARGEST_LEAF),
-        "action_space": spaces.from_json(content["action_space"], _LARGEST_LEAF),
+        "observation_space": spaces.from_json(content["observation_space"]),
+        "action_space": spaces.from_json(content["action_space"]),
     }
     for kind, space in saved.items():
         if env is not None and not spaces.same(space, getattr(env, kind)):

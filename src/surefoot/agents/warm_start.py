@@ -23,7 +23,6 @@ Tensors = dict[str, Tensor]
 
 _MEANING = ("activation", "actor_keys", "normalize_observations", "recurrent", "use_sde")
 """Settings that change what a policy's weights do, though they may keep their shapes."""
-_LARGEST_LEAF = 2**26
 _REWARD_MEMORY = 10_000
 """The old rewards' spread counts for no more steps than this, so that new rewards outweigh it."""
 
@@ -88,7 +87,7 @@ def _stored(content: Checkpoint, agent: "AnyAgent") -> Tensors:
         # A normaliser numbers the observation's entries, and the new one may have other entries.
         prefix, new = "policy/normalizer.moments.", agent.policy.normalizer.index
         moments = {name: saved.pop(name) for name in list(saved) if name.startswith(prefix)}
-        old = list(Normalizer(spaces.from_json(content["observation_space"], _LARGEST_LEAF)).index)
+        old = list(Normalizer(spaces.from_json(content["observation_space"])).index)
         for name, value in moments.items():
             index, _, field = name.removeprefix(prefix).partition(".")
             if old[int(index)] in new:
@@ -159,7 +158,7 @@ def _policy_changes(
     for key in _MEANING:
         if key in old and key in new and old[key] != new[key]:
             changes.append(f"{key} is {new[key]!r}, and was {old[key]!r}")
-    old_space = spaces.from_json(content["action_space"], _LARGEST_LEAF)
+    old_space = spaces.from_json(content["action_space"])
     if not spaces.same(old_space, agent.action_space):
         changes.append(f"its actions are in {agent.action_space}, and were in {old_space}")
     return changes

@@ -14,6 +14,7 @@ from surefoot.core.tree import Tree
 
 Leaf = Box | Discrete | MultiDiscrete | MultiBinary
 
+_LARGEST_LEAF = 2**26
 _WIDER = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}  # PyTorch barely has these
 
 
@@ -143,14 +144,14 @@ def to_json(space: Any) -> dict[str, Any]:
     }
 
 
-def from_json(spec: dict[str, Any], largest: int) -> Space:
-    """The inverse of `to_json`. Refuses a leaf of more than `largest` elements."""
+def from_json(spec: dict[str, Any]) -> Space:
+    """The inverse of `to_json`. It refuses a leaf so large that the file must be damaged."""
     if spec["type"] == "Dict":
-        return Dict([(key, from_json(child, largest)) for key, child in spec["spaces"]])
+        return Dict([(key, from_json(child)) for key, child in spec["spaces"]])
     if spec["type"] == "Tuple":
-        return Tuple([from_json(child, largest) for child in spec["spaces"]])
+        return Tuple([from_json(child) for child in spec["spaces"]])
     shape, dtype = tuple(spec["shape"]), np.dtype(spec["dtype"]).type
-    if np.prod(shape, dtype=float) > largest:
+    if np.prod(shape, dtype=float) > _LARGEST_LEAF:
         raise ValueError(f"a space has the absurd shape {shape}")
     low, high = (np.full(shape, spec[end], dtype) for end in ("low", "high"))
     if spec["type"] == "Discrete":

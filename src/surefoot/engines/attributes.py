@@ -5,6 +5,8 @@ import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
+import gymnasium as gym
+
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.fingerprints import CONTAINERS, Snapshot, stored
 from surefoot.core.tree import Tree
@@ -17,11 +19,18 @@ if TYPE_CHECKING:
 def attribute(owner: object, name: str) -> object:
     """An attribute that must exist."""
     if not hasattr(owner, name):
-        raise missing(owner, name)
+        raise _missing(owner, name)
     return getattr(owner, name)
 
 
-def missing(owner: object, name: str) -> ConfigError:
+def through_wrappers(env: gym.Env, name: str) -> object:
+    """An attribute that an env or one of its wrappers must have."""
+    if not env.has_wrapper_attr(name):
+        raise _missing(env.unwrapped, name)
+    return env.get_wrapper_attr(name)
+
+
+def _missing(owner: object, name: str) -> ConfigError:
     hint = suggest(name, dir(owner), "Check its spelling.")
     return ConfigError(f"{type(owner).__name__} has no attribute {name!r}. {hint}")
 

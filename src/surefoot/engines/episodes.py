@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from surefoot.core import tree
+from surefoot.core.errors import SimulatorError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
@@ -115,6 +116,12 @@ def advance(
 def restart(ops: Ops, ledger: Ledger, mask: Array, obs: Tree) -> Ledger:
     """The ledger with new episodes in the slots of `mask`. `obs` is every slot's from now on."""
     return Ledger(obs, *[ops.cleared(column, mask) for column in ledger[1:]])
+
+
+def bad_reset(slot: object) -> SimulatorError:
+    return SimulatorError(
+        f"The reset of slot {slot} gave an observation with NaN or infinity. Mend the env's reset."
+    )
 
 
 def report(result: Tick, done: Array, ended: Ledger, next_obs: Tree) -> Step:

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space
 
 from surefoot.core import spaces, tree
-from surefoot.core.errors import CheckpointError, SimulatorError
+from surefoot.core.errors import CheckpointError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import episodes
@@ -153,10 +153,7 @@ class LocalRunner(Generic[Saved]):
         obs = self.slots.reset(ids, seeds)
         bad = episodes.non_finite(NUMPY, obs, False)
         if bad is not False:
-            raise SimulatorError(
-                f"The reset of slot {self.slots.first_slot + ids[bad][0]} gave an observation "
-                "with NaN or infinity. Mend the env's reset."
-            )
+            raise episodes.bad_reset(self.slots.first_slot + ids[bad][0])
         self.ledger = episodes.restart(
             NUMPY, self.ledger, mask, tree.map(put, self.ledger.obs, obs)
         )

@@ -212,7 +212,7 @@ class GymSlots(Slots[list[SavedEpisode]]):
         self._note_lent()
         results = []
         for index, slot in enumerate(self._slots):
-            value = _attribute(slot.env, name)
+            value = attributes.through_wrappers(slot.env, name)
             if callable(value):
                 with self._blame(index), slot.watch():
                     value = value(*args, **kwargs)
@@ -225,7 +225,7 @@ class GymSlots(Slots[list[SavedEpisode]]):
     def set_attr(self, name: str, value: object) -> None:
         self._note_lent()
         for slot in self._slots:
-            _attribute(slot.env, name)
+            attributes.through_wrappers(slot.env, name)
         for slot in self._slots:
             slot.env.set_wrapper_attr(name, copy.copy(value))
             for layer in slot.layers:
@@ -382,9 +382,3 @@ def _column(values: Sequence[object], dtype: type) -> np.ndarray:
 
 def _flags(values: Sequence[object]) -> np.ndarray:
     return _column(values, bool) if any(values) else np.zeros(len(values), bool)
-
-
-def _attribute(env: gym.Env, name: str) -> object:
-    if not env.has_wrapper_attr(name):
-        raise attributes.missing(env.unwrapped, name)
-    return env.get_wrapper_attr(name)

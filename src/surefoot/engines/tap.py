@@ -75,21 +75,15 @@ def is_method(name: str, slot: RecordedEnv) -> bool:
 def call(
     name: str, args: Sequence[object], kwargs: Mapping[str, object], slot: RecordedEnv
 ) -> object:
-    method = _existing(slot, name)
+    method = attributes.through_wrappers(slot.env, name)
     with slot.watch():
         return _copied(method(*args, **kwargs) if callable(method) else method)
 
 
 def set_attr(name: str, value: object, slot: RecordedEnv) -> None:
-    _existing(slot, name)
+    attributes.through_wrappers(slot.env, name)
     with slot.watch():
         slot.env.set_wrapper_attr(name, copy.copy(value))
-
-
-def _existing(slot: RecordedEnv, name: str) -> object:
-    if not slot.env.has_wrapper_attr(name):
-        raise attributes.missing(slot.env.unwrapped, name)
-    return slot.env.get_wrapper_attr(name)
 
 
 def _copied(value: object) -> object:

@@ -29,7 +29,7 @@ from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import rendering
 from surefoot.engines.attributes import attribute
-from surefoot.engines.episodes import Ledger
+from surefoot.engines.episodes import Ledger, bad_reset
 from surefoot.engines.jax import overflows
 from surefoot.engines.jax.mujoco_slot import JaxSlot
 from surefoot.engines.jax.programs import Carry, Programs
@@ -112,10 +112,7 @@ class JaxEnv(RootEnv):
             self._count("bad_gradients", bad_gradients)
             if bad_resets.any():
                 self._running = False
-                raise SimulatorError(
-                    f"The reset of slot {bad_resets.argmax()} gave an observation with NaN or "
-                    "infinity. Mend the env's reset."
-                )
+                raise bad_reset(bad_resets.argmax())
             if bad_actions.any():
                 message = actions.NON_FINITE.format(slot=bad_actions.argmax())
                 raise ActionError(f"{message} It came since the last check, and was taken as 0.")

@@ -4,10 +4,12 @@ import contextlib
 import inspect
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from surefoot.bridge import host
+from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
 
 Reset = Callable[[Tensor], object]
@@ -25,6 +27,17 @@ class OnDevice:
 
     def __call__(self, obs: Tree) -> Tree:
         return self._policy(host.move(obs, self._device))
+
+
+def read_mask(given: object, num_envs: int) -> np.ndarray:
+    """A user's choice of slots, on the host. None stands for all."""
+    mask = np.ones(num_envs, bool) if given is None else host.to_host(given)
+    if mask.dtype != bool or mask.shape != (num_envs,):
+        raise ConfigError(
+            f"mask must be bool of shape ({num_envs},), with one entry a slot, not "
+            f"{mask.dtype} of shape {mask.shape}."
+        )
+    return mask
 
 
 def reset_of(policy: object) -> Reset | None:

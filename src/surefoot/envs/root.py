@@ -15,7 +15,7 @@ from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
 from surefoot.engines import table
 from surefoot.engines.mujoco_slot import MujocoSlot, Result, data_at
-from surefoot.envs import actions
+from surefoot.envs import actions, restarts
 from surefoot.envs.env import Env
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class RootEnv(Env):
 
     def reset(self, seed: int | None = None, mask: Any = None) -> Tree:
         self._require_open()
-        chosen = self._read_mask(mask)
+        chosen = restarts.read_mask(mask, self.num_envs)
         everything = bool(chosen.all())
         if not (everything or self._running):
             self.reset()
@@ -229,17 +229,6 @@ class RootEnv(Env):
             raise ConfigError(f"There is no slot {slot!r}. Choose 0 to {self.num_envs - 1}.")
         self.observe()
         return int(slot)
-
-    def _read_mask(self, given: object) -> np.ndarray:
-        if given is None:
-            return np.ones(self.num_envs, bool)
-        mask = host.to_host(given)
-        if mask.dtype != bool or mask.shape != (self.num_envs,):
-            raise ConfigError(
-                f"mask must be bool of shape ({self.num_envs},), with one entry a slot, not "
-                f"{mask.dtype} of shape {mask.shape}."
-            )
-        return mask
 
     def _require_open(self) -> None:
         if self._closed:

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
-from surefoot.core.errors import ActionError, SimulatorError
+from surefoot.core.errors import ActionError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
+from surefoot.engines.episodes import bad_reset
 from surefoot.engines.runner import Saved
 from surefoot.engines.tensors import TensorRunner
 from surefoot.envs import actions
@@ -52,10 +53,7 @@ class TensorEnv(HostEnv[Saved]):
         self._count("diverged", diverged)
         if bad_resets.any():
             self._running = False
-            raise SimulatorError(
-                f"The reset of slot {bad_resets.argmax()} gave an observation with NaN or "
-                "infinity. Mend the env's reset."
-            )
+            raise bad_reset(bad_resets.argmax())
         if bad_actions.any():
             raise ActionError(
                 f"An action for slot {bad_actions.argmax()} since the last check held NaN, "

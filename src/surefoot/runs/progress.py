@@ -69,15 +69,15 @@ class Progress:
         latest = self._latest
         results = []
         if "episode_return" in latest:
-            results.append(f"return {_short(latest['episode_return'])}")
+            results.append(f"return {short(latest['episode_return'])}")
         elif REWARD in latest:
-            results.append(f"reward/step {_short(latest[REWARD])}")
+            results.append(f"reward/step {short(latest[REWARD])}")
         if "eval_return" in latest:
-            results.append(f"eval {_short(latest['eval_return'])}")
+            results.append(f"eval {short(latest['eval_return'])}")
         if "success_rate" in latest:
             results.append(f"success {latest['success_rate']:.0%}")
         for name in telling(latest):
-            results.append(f"{printable(name.removeprefix('info/'))} {_short(latest[name])}")
+            results.append(f"{printable(name.removeprefix('info/'))} {short(latest[name])}")
         return results
 
     def _pace(self) -> list[str]:
@@ -121,7 +121,7 @@ def printable(name: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in name)
 
 
-def _short(value: float) -> str:
+def short(value: float) -> str:
     return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 

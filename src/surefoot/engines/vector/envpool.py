@@ -42,13 +42,11 @@ class EnvPoolSlots(VectorSlots):
             obs, reward, terminated, truncated, np.zeros_like(truncated), infos.flatten(info)
         )
 
-    def render(self, slot: int) -> np.ndarray:
-        if self.source.render_mode != "rgb_array":
-            raise ConfigError(f"To draw this {self.name}, build it with render_mode='rgb_array'.")
-        return np.array(self.source.render([slot])[0], np.uint8)
-
     def set_attr(self, name: str, value: object) -> None:
         raise ConfigError("An EnvPool's envs are fixed once it is built. Build another.")
+
+    def _picture(self, slot: int) -> object:
+        return self.source.render([slot])[0]
 
     def _reset_all(self, seeds: np.ndarray | None) -> Tree:
         return self.source.reset()[0]

@@ -47,11 +47,6 @@ class GymnasiumSlots(VectorSlots):
         )
         return tick._replace(info=self._last_info(info, done))
 
-    def render(self, slot: int) -> np.ndarray:
-        if self.source.render_mode != "rgb_array":
-            raise ConfigError(f"To draw this {self.name}, build it with render_mode='rgb_array'.")
-        return np.array(self.source.render()[slot], np.uint8)
-
     def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
         if not self._has_envs:
             return super().call(name, args, kwargs)
@@ -63,6 +58,9 @@ class GymnasiumSlots(VectorSlots):
             return super().set_attr(name, value)
         self._require(name)
         self._inner.set_attr(name, [value] * self.size)  # type: ignore[attr-defined]
+
+    def _picture(self, slot: int) -> object:
+        return self.source.render()[slot]
 
     def _reset_all(self, seeds: np.ndarray | None) -> Tree:
         return self.source.reset(seed=self._seed(seeds))[0]

@@ -29,11 +29,6 @@ class Sb3Slots(VectorSlots):
         finals = [each[index].get(_FINAL) for index in done.nonzero()[0]]
         return self._restarted(tick, finals, before) if finals else tick
 
-    def render(self, slot: int) -> np.ndarray:
-        if self.source.render_mode != "rgb_array":
-            raise ConfigError(f"To draw this {self.name}, build it with render_mode='rgb_array'.")
-        return np.array(self.source.get_images()[slot], np.uint8)
-
     def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
         self._require(name)
         values = self.source.get_attr(name)
@@ -46,6 +41,9 @@ class Sb3Slots(VectorSlots):
             self.source.env_method("set_wrapper_attr", name, value)
         else:
             self.source.set_attr(name, value)
+
+    def _picture(self, slot: int) -> object:
+        return self.source.get_images()[slot]
 
     def _reset_all(self, seeds: np.ndarray | None) -> Tree:
         if seeds is not None:

@@ -57,6 +57,9 @@ class VectorSlots(Slots[None]):
         """The observations of the slots of `mask`. None if it cannot leave the others alone, and
         then it may have restarted any."""
 
+    @abstractmethod
+    def _picture(self, slot: int) -> object: ...
+
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
         mask = np.zeros(self.size, bool)
         mask[ids] = True
@@ -76,6 +79,11 @@ class VectorSlots(Slots[None]):
             f"at once, all the others are truncated. That shortens episodes. {self.cure}"
         )
         return ~done
+
+    def render(self, slot: int) -> np.ndarray:
+        if self.source.render_mode != "rgb_array":
+            raise ConfigError(f"To draw this {self.name}, build it with render_mode='rgb_array'.")
+        return np.array(self._picture(slot), np.uint8)
 
     def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
         value = attributes.attribute(self.source, name)

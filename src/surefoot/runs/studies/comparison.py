@@ -19,7 +19,7 @@ from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.tree import Tree
 from surefoot.runs import folder
-from surefoot.runs.progress import printable
+from surefoot.runs.progress import printable, short
 from surefoot.runs.studies import figure
 from surefoot.runs.studies.scores import Run, interval, iqm, table
 
@@ -246,4 +246,4 @@ def _doubts_between(groups: Groups) -> Iterator[str]:
 
 
 def _short(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+    return "-" if value is None else short(value)

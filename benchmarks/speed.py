@@ -66,8 +66,8 @@ def _ppo(device: str) -> dict[str, Workload]:
         )
 
     return {
-        "pair-cheetah": against_the_pair("HalfCheetah-v5", 4),
-        "pair-ant": against_the_pair("Ant-v5", 2),
+        "pair-cheetah": against_the_pair("HalfCheetah-v5", 10),
+        "pair-ant": against_the_pair("Ant-v5", 4),
         "p1": against_sb3("p1", 8192),
         "p2": against_sb3("p2", 5120),
         "recurrent": recurrent("CartPole-v1", 2560, 768),

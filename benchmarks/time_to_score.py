@@ -22,7 +22,7 @@ from benchmarks.learning import train_and_score
 from benchmarks.training import peer_work
 from benchmarks.tunings import on_threads
 
-SEEDS, EVALUATION_SEED = [20, 21, 22, 23, 24], 20_000
+SEEDS, EVALUATION_SEED = [40, 41, 42, 43, 44], 20_000
 """Kept out of tuning, which uses the defaults of `benchmarks.learning`, and seeds from 100."""
 ZOO_STEPS = 1_000_000
 RETURNS = {

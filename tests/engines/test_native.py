@@ -200,25 +200,3 @@ def test_contacts_that_are_dropped_for_want_of_memory_are_warned_of_once():
     with pytest.warns(sf.SurefootWarning, match=r"out of memory.*size memory") as caught:
         env.rollout(10)
     assert len(caught) == 1
-
-
-@pytest.mark.parametrize("engine", ["native", "serial"])
-@pytest.mark.parametrize("hidden", [True, False])
-def test_the_walkers_mirror_is_one_of_its_physics(engine, hidden):
-    options = {"reset_noise_scale": 0, "exclude_current_positions_from_observation": hidden}
-    env = sf.make("Walker2d-v5", 2, engine=engine, seed=0, env_kwargs=options)
-    mirror, generator = env._mirror, torch.Generator().manual_seed(0)
-
-    def both_ways(_):
-        action = 2 * torch.rand(6, generator=generator) - 1
-        return torch.stack([action, action[mirror.action.source]])
-
-    own, image = env.rollout(15, both_ways).final_obs.unbind(1)
-    assert (own - image).abs().max() > 1
-    torch.testing.assert_close(own[:, mirror.observation[""].source], image, atol=1e-3, rtol=0)
-
-
-def test_another_model_of_a_walker_has_no_mirror():
-    env = sf.make("Walker2d-v5", env_kwargs={"xml_file": "walker2d.xml"})  # one foot grips more
-    with pytest.warns(sf.SurefootWarning, match="trains without symmetry"):
-        sf.PPO(env, sf.PPOConfig(symmetry=True))

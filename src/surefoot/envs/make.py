@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import gymnasium as gym
 import torch
-from gymnasium.envs.registration import EnvSpec
 
 from surefoot.bridge.host import Device, resolve_device
 from surefoot.bridge.jax_setup import cache_compilations, import_jax, import_simulator, import_warp
@@ -28,7 +27,7 @@ from surefoot.envs.env import Env
 from surefoot.envs.host import HostEnv
 from surefoot.envs.request import Randomize, Request
 from surefoot.envs.tensor_env import TensorEnv
-from surefoot.tasks import gymnasium_v5, mirror
+from surefoot.tasks import gymnasium_v5
 from surefoot.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -163,13 +162,6 @@ def _build(source: object, request: Request) -> Env:
 
 def _from_gymnasium_id(name: str, request: Request) -> Env:
     spec = gymnasium_ids.find(name)
-    env = _from_gymnasium_spec(spec, request)
-    if known := gymnasium_v5.mirror_of(spec, request.env_kwargs):
-        env._mirror = mirror.tabulate(name, known, env.observation_space, env.action_space)
-    return env
-
-
-def _from_gymnasium_spec(spec: EnvSpec, request: Request) -> Env:
     factory = functools.partial(gymnasium_ids.build, spec, request.env_kwargs)
     obstacle = gymnasium_v5.obstacle(spec, request.env_kwargs)
     if not obstacle and Kind.TASK in (engine := request.choose(Kind.V5)).runs:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from surefoot.tasks.mirror import Mirror
 from surefoot.tasks.task import Array, Memory, Outcome, Sim, Start, Task
 
 
@@ -264,24 +263,6 @@ def obstacle(spec: EnvSpec, env_kwargs: Mapping[str, Any]) -> str | None:
 def from_env(spec: EnvSpec, env: Any, env_kwargs: Mapping[str, Any]) -> V5Task:
     """The batched form of an unwrapped v5 env that was built with `env_kwargs`."""
     return TASKS[str(spec.entry_point)](env, {**_defaults(spec), **spec.kwargs, **env_kwargs})
-
-
-def mirror_of(spec: EnvSpec, env_kwargs: Mapping[str, Any]) -> Mirror | None:
-    """The walker's legs are alike, unless its model is another than Gymnasium's own."""
-    if TASKS.get(str(spec.entry_point)) is not Walker2d or obstacle(spec, env_kwargs):
-        return None
-    stock = "xml_file" not in {**spec.kwargs, **env_kwargs}
-    return Mirror(_mirrored_walker, _other_leg) if stock else None
-
-
-def _other_leg(x: np.ndarray) -> np.ndarray:
-    """The last six entries are the joints of one leg, and then those of the other."""
-    return _join(x[:, :-6], x[:, -3:], x[:, -6:-3])
-
-
-def _mirrored_walker(obs: np.ndarray) -> np.ndarray:
-    """Positions, and then nine velocities."""
-    return _join(_other_leg(obs[:, :-9]), _other_leg(obs[:, -9:]))
 
 
 def _defaults(spec: EnvSpec) -> dict[str, Any]:

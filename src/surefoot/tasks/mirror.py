@@ -51,11 +51,8 @@ class Reflections(NamedTuple):
     action: Reflection
 
 
-def tabulate(
-    name: str, mirror: Mirror, observation_space: Space, action_space: Space
-) -> Reflections:
+def tabulate(name: str, mirror: Mirror, observation_space: Space, action_space: Box) -> Reflections:
     """Try a mirror's functions, and refuse one that is no mirror."""
-    assert isinstance(action_space, Box)
     leaves, functions = spaces.by_path(observation_space), list[Reflect]()
     try:
         tree.map(

@@ -76,6 +76,7 @@ def test_a_value_that_can_change_may_not(value, read):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:Dynamo")
 def test_a_network_under_torch_compile_is_traced_through(built, capsys):
     networks = {"actor": torch.compile(nn.Linear(3, 8), backend="eager")}
     small("PPO", sf.make("Pendulum-v1", 4, seed=0), networks=networks, compile=True).learn(96)

@@ -19,6 +19,8 @@ from surefoot.compiling.journal import PlainMode, memory_of
 from surefoot.core.tree import Tree
 
 aten = torch.ops.aten
+_OBJECTS = (Tensor, torch.Generator, torch.ScriptObject)
+"""The arguments that cannot be written into a graph's code."""
 Replacements = Mapping[OpOverload, Callable[..., Tensor]]
 """What to trace in place of some operations. One that returns `NotImplemented` leaves it be."""
 
@@ -53,11 +55,13 @@ class _Tracer(PlainMode):
         self, op: OpOverload, types: object, args: Tree = (), kwargs: Tree = None
     ) -> Tree:
         kwargs = kwargs or {}
+        if op.namespace == "profiler":  # such as the marks around an optimiser's step
+            return op(*args, **kwargs)
         with self:  # what stands in for an operation is traced in turn
             result = self._replacements.get(op, op.decompose)(*args, **kwargs)
         return self._record(op, args, kwargs) if result is NotImplemented else result
 
-    def node_of(self, value: Tensor | torch.Generator) -> fx.Node:
+    def node_of(self, value: object) -> fx.Node:
         """What came from no input and no operation is a constant of the graph."""
         if isinstance(value, Tensor) and value in self._nodes:
             return self._nodes[value]
@@ -77,7 +81,7 @@ class _Tracer(PlainMode):
             return op(*args, **kwargs)
         leaks.require_fixed_shape(op, args, kwargs)
 
-        arguments = tree_map_only((Tensor, torch.Generator), self.node_of, (args, kwargs))
+        arguments = tree_map_only(_OBJECTS, self.node_of, (args, kwargs))
         result = op(*args, **kwargs)
         self._bind(result, self.graph.call_function(op, *arguments))
         written = _tensors(args[0] if result is None and args else result)
@@ -94,8 +98,9 @@ class _Tracer(PlainMode):
 
 def _described(node: fx.Node, x: object) -> fx.Node:
     if isinstance(x, Tensor):
-        kind = {"dtype": x.dtype, "device": x.device}
-        blank = functools.partial(torch.empty_strided, x.shape, x.stride(), **kind)
+        blank = functools.partial(
+            torch.empty_strided, x.shape, x.stride(), dtype=x.dtype, device=x.device
+        )
         node.meta |= {"blank": blank, "device": x.device}
     return node
 

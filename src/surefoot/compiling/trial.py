@@ -1,6 +1,7 @@
 """Runs a function once to see what it does, and leaves no trace of that."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -45,8 +46,11 @@ class Call:
 
 @contextlib.contextmanager
 def rehearsal(device: torch.device) -> Iterator[None]:
-    """Draws the random numbers that come next without using them up, and waits for no rank."""
-    with Stream.ahead(device), across_ranks.alone():
+    """Draws the random numbers that come next without using them up, and waits for no rank.
+    A network under `torch.compile` runs eagerly, so that its operations can be seen."""
+    in_use = "torch._dynamo" in sys.modules
+    eager = torch.compiler.set_stance("force_eager") if in_use else contextlib.nullcontext()
+    with eager, Stream.ahead(device), across_ranks.alone():
         yield
 
 

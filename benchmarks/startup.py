@@ -17,6 +17,7 @@ from pathlib import Path
 from benchmarks.harness import caches_in
 
 TRAIN = ["train", "ppo", "HalfCheetah-v5", "--steps=2048", "--seed=0", "--quiet"]
+TRAIN += ["--normalizer-steps=0"]  # so that its one iteration has an update
 COMMANDS = {
     # name: (its words, its exit status)
     "`--help`": (["--help"], 0),

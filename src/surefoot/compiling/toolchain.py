@@ -1,8 +1,8 @@
 """Inductor, and the C++ compiler behind it. What fails here is never the fault of a user's code."""
 
-import contextlib
 import importlib.util
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from surefoot.compiling import tracing
-from surefoot.compiling.cpu import building, extensions
+from surefoot.compiling.cpu import extensions
 from surefoot.compiling.cpu.extensions import Kernel
 from surefoot.core import machine
 from surefoot.core.errors import brief, hushed
@@ -24,6 +24,10 @@ _COMPILERS = {
     "darwin": ("clang++", "run xcode-select --install"),
     "win32": ("cl", "start from the x64 Native Tools prompt of Visual Studio's Build Tools"),
 }
+UNPROBED = (
+    {"cpp.vec_isa_ok": True} if (sys.platform, platform.machine()) == ("linux", "x86_64") else {}
+)
+"""Spares the seconds in which Inductor tries whether the compiler knows AVX, as all there do."""
 
 
 class ToolchainError(Exception):
@@ -54,6 +58,7 @@ def build(
     options: dict[str, object] = {}
     if device.type == "cpu":
         options |= {"cpp_wrapper": True, "size_asserts": False, "cpp.use_decompose_tanh": True}
+        options |= UNPROBED
     if draws:
         options |= {"fallback_random": True, "reorder_for_locality": False}
     inputs = [x.detach() for x in examples]
@@ -66,8 +71,7 @@ def build(
     def attempt(**more: object) -> Kernel:
         return twice(lambda: _compile(traced, inputs, options | more, source))
 
-    quickly = building.quickly() if device.type == "cpu" else contextlib.nullcontext()
-    with torch.no_grad(), hushed("torch.utils.cpp_extension"), quickly:
+    with torch.no_grad(), hushed("torch.utils.cpp_extension"):
         try:
             return attempt()
         except ToolchainError as error:

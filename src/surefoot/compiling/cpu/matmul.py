@@ -16,7 +16,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from surefoot.compiling import toolchain
-from surefoot.compiling.cpu import building, libraries
+from surefoot.compiling.cpu import libraries
 from surefoot.core.errors import hushed
 
 aten = torch.ops.aten
@@ -43,9 +43,12 @@ def failure() -> str | None:
     kept = libraries.load(source, lambda path: ctypes.CDLL(str(path)))
     if kept is not None:
         return None
+    from torch._inductor import config
+    from torch._inductor.codecache import CppCodeCache
+
     try:
-        with hushed("torch.utils.cpp_extension"):
-            libraries.keep(source, toolchain.twice(lambda: building.library(source))._name)
+        with config.patch(toolchain.UNPROBED), hushed("torch.utils.cpp_extension"):
+            libraries.keep(source, toolchain.twice(lambda: CppCodeCache.load(source))._name)
     except toolchain.ToolchainError as error:
         return str(error)
     return None

@@ -37,6 +37,11 @@ def memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def tensors_among(values: Tree) -> list[Tensor]:
+    """Of an operation's arguments or results."""
+    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+
+
 class PlainMode(TorchDispatchMode):
     """A mode that does not import Dynamo in order to hide from it, which would take seconds."""
 
@@ -63,7 +68,7 @@ class Journal(PlainMode):
     ) -> Tree:
         kwargs = kwargs or {}
         given = tree_leaves((args, kwargs))
-        tensors = [x for x in given if isinstance(x, Tensor)]
+        tensors = tensors_among(given)
         if op is torch.ops.aten.lift_fresh.default:  # from torch.tensor(...)
             self._new_memory.add(memory_of(args[0]))
         old = [x for x in tensors if memory_of(x) not in self._new_memory]
@@ -77,7 +82,7 @@ class Journal(PlainMode):
         self.ran_backward |= torch._C._current_graph_task_id() != -1
         result = op(*args, **kwargs)
         old_memory = set(map(memory_of, old))
-        for tensor in (x for x in tree_leaves(result) if isinstance(x, Tensor)):
+        for tensor in tensors_among(result):
             if memory_of(tensor) in old_memory:
                 self._views[tensor] = None
             else:

@@ -11,11 +11,11 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor, fx, nn
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from surefoot.compiling import leaks
-from surefoot.compiling.journal import PlainMode, memory_of
+from surefoot.compiling.journal import PlainMode, memory_of, tensors_among
 from surefoot.core.tree import Tree
 
 aten = torch.ops.aten
@@ -70,7 +70,7 @@ class _Tracer(PlainMode):
         return _described(self.graph.get_attr(name), value)
 
     def _record(self, op: OpOverload, args: Tree, kwargs: Tree) -> Tree:
-        given = _tensors((args, kwargs))
+        given = tensors_among((args, kwargs))
         fixed = self._fixed.issuperset(map(memory_of, given))
         fixed &= torch.Tag.nondeterministic_seeded not in op.tags
         if op is aten.lift_fresh.default:  # from torch.tensor(...), which is new at each call
@@ -84,7 +84,7 @@ class _Tracer(PlainMode):
         arguments = tree_map_only(_OBJECTS, self.node_of, (args, kwargs))
         result = op(*args, **kwargs)
         self._bind(result, self.graph.call_function(op, *arguments))
-        written = _tensors(args[0] if result is None and args else result)
+        written = tensors_among(args[0] if result is None and args else result)
         (self._fixed.update if fixed else self._fixed.difference_update)(map(memory_of, written))
         return result
 
@@ -103,7 +103,3 @@ def _described(node: fx.Node, x: object) -> fx.Node:
         )
         node.meta |= {"blank": blank, "device": x.device}
     return node
-
-
-def _tensors(values: Tree) -> list[Tensor]:
-    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]

@@ -8,9 +8,11 @@ from helpers import assert_same, weights
 from small_agents import small
 
 import surefoot as sf
-from surefoot.cli import commands
-from surefoot.cli.flags import read_env_kwargs
+from surefoot.algorithms import SHIPPED
+from surefoot.cli import commands, spelling
+from surefoot.cli.flags import add_algorithm_flags, read_env_kwargs
 from surefoot.cli.main import main
+from surefoot.cli.parser import Parser
 from surefoot.core import settings
 from surefoot.runs import experiment, folder, tables
 
@@ -21,6 +23,21 @@ def python(script):
     return subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
+
+
+@pytest.mark.parametrize("algorithm", SHIPPED)
+def test_the_flags_that_are_read_from_the_source_are_the_real_ones(algorithm):
+    parser = Parser(add_help=False)
+    add_algorithm_flags(parser, [algorithm])
+    assert set(spelling.flags_of(algorithm)) == set(parser._option_string_actions)
+
+
+def test_a_mistyped_flag_is_refused_before_torch_is_imported():
+    refused = python(
+        "import sys; from surefoot.cli.main import main\n"
+        "print(main(['train', 'ppo', 'CartPole-v1', '--gama=0.9']), 'torch' in sys.modules)"
+    )
+    assert refused.stdout == "2 False\n" and "--gamma" in refused.stderr
 
 
 @pytest.mark.slow

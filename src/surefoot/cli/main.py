@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from surefoot import __version__
+from surefoot.cli import spelling
 from surefoot.cli.parser import Parser
 from surefoot.core.errors import ConfigError, SurefootError, SurefootWarning, notify
 from surefoot.core.garbage import seldom_collected
@@ -205,6 +206,8 @@ def _run(argv: list[str]) -> int:
     words = argv.copy()
     words.remove(name)
     if name in ("train", "tune") and words not in ([], ["-h"], ["--help"]):
+        if known := spelling.flags_of(words[0]):
+            parsers[name].check_flags(words, known)
         with _importing():
             from surefoot.cli import flags
 

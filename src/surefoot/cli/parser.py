@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from surefoot.core import settings
@@ -25,16 +25,22 @@ class Parser(argparse.ArgumentParser):
         return self._option_string_actions.get(_spelt(word).partition("=")[0])
 
     def parse(self, words: list[str]) -> dict[str, Any]:
+        self.check_flags(words)
         flags, others = list[str](), list[str]()
         for word, is_flags in self._sorted(words):
-            if is_flags and _is_flag(word) and not self.flag(word):
-                self._refuse(word)
             (flags if is_flags else others).append(word)
         dashed = any(word.startswith("-") for word in others)
         args, extra = self.parse_known_args([*flags, "--", *others] if dashed else others + flags)
         if extra:
             self._refuse(extra[0])
         return vars(args)
+
+    def check_flags(self, words: list[str], to_come: Sequence[str] = ()) -> None:
+        """Refuse any flag that is neither this parser's nor among those `to_come`."""
+        for word, is_flags in self._sorted(words):
+            known = self.flag(word) or word.partition("=")[0] in to_come
+            if is_flags and _is_flag(word) and not known:
+                self._refuse(word, to_come)
 
     def without_known_flags(self, words: list[str]) -> list[str]:
         return [word for word, is_flags in self._sorted(words) if not is_flags]
@@ -62,12 +68,12 @@ class Parser(argparse.ArgumentParser):
         needed = not taken and action.nargs in (None, "+")
         return needed or not (action in self.ends_at and self.ends_at[action](word))
 
-    def _refuse(self, word: str) -> NoReturn:
+    def _refuse(self, word: str, to_come: Sequence[str] = ()) -> NoReturn:
         name = settings.ours(word.partition("=")[0].lstrip("-").replace("-", "_"))
         if name in ("task", "algorithm") and any(x.dest == name for x in self._actions):
             hint = f"The {name} takes no flag, as in: {self.prog} ppo CartPole-v1"
         else:
-            flags = self._option_string_actions if _is_flag(word) else ()
+            flags = [*self._option_string_actions, *to_come] if _is_flag(word) else []
             hint = suggest(_spelt(f"--{name}"), flags, f"See: {self.prog} --help")
         raise ConfigError(f"{self.prog} does not take {word!r}. {hint}")
 

@@ -26,6 +26,8 @@ for name in ["PPO", "SAC", "Sunrise", "SHAC"]:
     agent = small(name, env, seed=None, **(options if name == "PPO" else {}))
     agent.learn(10**6, lambda metrics: rank == "0" or metrics["steps"] < 96)  # one rank stops all
     results[name] = {"weights": weights(agent), "obs": env.observe(), "steps": agent.steps}
+agent = small("PPO", sf.make("Pendulum-v1", 2, seed=0), optimizer="soap", n_epochs=20).learn(96)
+results["SOAP"] = {"weights": weights(agent), "obs": agent.env.observe(), "steps": agent.steps}
 network = torch.nn.Sequential(torch.nn.Linear(3, 3))
 network.register_buffer("constant", torch.rand(3))
 sf.PPO(sf.make("Pendulum-v1"), networks={"actor": network}).learn(0)

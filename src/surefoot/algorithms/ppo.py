@@ -30,6 +30,7 @@ from surefoot.nn import (
     Recurrent,
     RecurrentPolicy,
     RewardNormalizer,
+    Soap,
     Symmetry,
     init_orthogonal,
     mean_over_ranks,
@@ -44,6 +45,9 @@ class PPOConfig(AgentConfig):
     n_steps: int = setting(128, "Steps that each slot takes in an iteration.", above=0)
     batch_size: int = setting(256, "Steps in a minibatch, or all if there are fewer.", at_least=2)
     n_epochs: int = setting(10, "Passes over an iteration's steps.", above=0)
+    optimizer: Literal["adam", "soap"] = setting(
+        "adam", "'soap' takes longer over each update, and often needs far fewer steps."
+    )
     gae_lambda: float = setting(0.95, "GAE's trace decay.", at_least=0, at_most=1)
     clip_range: float = setting(0.2, "How far the probability ratio may move from 1.", above=0)
     clip_schedule: Literal["constant", "linear"] = setting(
@@ -191,7 +195,7 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
         length = config.sequence_length if config.recurrent else None
         self._recurrence = Recurrence(encoders, self.num_envs, config.n_steps, length)
         self.reward_normalizer = RewardNormalizer(self.num_envs, config.gamma)
-        self.optimizer = Adam(
+        self.optimizer = (Soap if config.optimizer == "soap" else Adam)(
             [*actor.parameters(), *self.critic.parameters()],
             config.learning_rate,
             eps=1e-5,
@@ -221,6 +225,8 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
             # A last minibatch of one step has no spread of advantages, so it is left out.
             parts = [rows for rows in parts if rows.numel() > 1]
             results += [self._update(data, past, rows, clip_range) for rows in parts]
+        if isinstance(self.optimizer, Soap):
+            self.optimizer.realign()
         metrics = {name: torch.stack([result[name] for result in results]) for name in results[0]}
         metrics["learning_rate"] = self.optimizer.lr.clone()
         if clip_range is not None:

@@ -1,4 +1,4 @@
-"""The parts that agents are built from: networks, distributions, normalisers and Adam."""
+"""The parts that agents are built from: networks, distributions, normalisers and optimisers."""
 
 from surefoot.nn.across_ranks import mean_over_ranks, sum_over_ranks
 from surefoot.nn.actions import ActionMap
@@ -18,6 +18,7 @@ from surefoot.nn.policy import Actor, Policy, RecurrentPolicy
 from surefoot.nn.recurrence import Recurrence
 from surefoot.nn.recurrent import Recurrent
 from surefoot.nn.scan import linear_scan
+from surefoot.nn.soap import Soap
 from surefoot.nn.symmetry import Invariant, Symmetry
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "Recurrent",
     "RecurrentPolicy",
     "RewardNormalizer",
+    "Soap",
     "SquashedGaussian",
     "Symmetry",
     "init_orthogonal",

@@ -73,11 +73,25 @@ class Adam(nn.Module):
             [apply * clip, *(apply * self.rates), second_mass, apply * self.lr / first_mass]
         )
         grad = torch.where(scale > 0, grad * scale, 0)
+        changes = self._changes(grad, first_rate, second_rate, second_mass, rate)
+        for param, change in zip(self.params, changes, strict=True):
+            if param.requires_grad:
+                param.sub_(change.view_as(param))
+        return norm
+
+    def _changes(
+        self,
+        grad: Tensor,
+        first_rate: Tensor,
+        second_rate: Tensor,
+        second_mass: Tensor,
+        rate: Tensor,
+    ) -> list[Tensor]:
+        """Take `grad` into the moments, and return what to subtract from each parameter."""
         self.first_moment.lerp_(grad, first_rate)
         self.second_moment.lerp_(grad.square(), second_rate)
         spread = (self.second_moment / second_mass).sqrt() + self.eps
-        change = (rate * self.first_moment / spread).split([p.numel() for p in self.params])
-        for param, part in zip(self.params, change, strict=True):
-            if param.requires_grad:
-                param.sub_(part.view_as(param))
-        return norm
+        return self._split(rate * self.first_moment / spread)
+
+    def _split(self, flat: Tensor) -> list[Tensor]:
+        return [*flat.split([p.numel() for p in self.params])]

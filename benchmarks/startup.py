@@ -1,7 +1,8 @@
 """How long the command line takes to answer and to start: `python -m benchmarks.startup`.
 
-Each figure is the median wall time of whole processes. A run is one iteration of PPO's recipe for
-HalfCheetah-v5, with its checkpoint and its plot.
+Each figure is the median wall time of whole processes. A run is PPO's recipe for HalfCheetah-v5,
+with its checkpoint and its plot. It ends with its first compiled iteration, which may follow an
+eager one.
 """
 
 import argparse
@@ -17,7 +18,8 @@ from pathlib import Path
 from benchmarks.harness import caches_in
 
 TRAIN = ["train", "ppo", "HalfCheetah-v5", "--steps=2048", "--seed=0", "--quiet"]
-TRAIN += ["--normalizer-steps=0"]  # so that its one iteration has an update
+TRAIN += ["--normalizer-steps=0", "--compile-after=0"]  # so that its one iteration is a whole one
+AHEAD = [*TRAIN, "--steps=4096", "--compile-after=2048"]
 COMMANDS = {
     # name: (its words, its exit status)
     "`--help`": (["--help"], 0),
@@ -26,6 +28,7 @@ COMMANDS = {
     "A run, eager": ([*TRAIN, "--no-compile"], 0),
     "A run, compiled, with an empty cache": (TRAIN, 0),
     "A run, compiled, with a warm cache": (TRAIN, 0),
+    "A run, compiled after an eager iteration, with an empty cache": (AHEAD, 0),
 }
 
 
@@ -46,8 +49,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     times = defaultdict(list)
     for _ in range(parser.parse_args().rounds):
-        with tempfile.TemporaryDirectory() as cache:
+        with tempfile.TemporaryDirectory() as caches:
             for name, (words, status) in COMMANDS.items():
+                cache = tempfile.mkdtemp(dir=caches) if words is AHEAD else caches
                 times[name].append(seconds(words, status, cache))
     print("| Command | Seconds |\n|---|---|")
     for name, values in times.items():

@@ -16,6 +16,7 @@ def built(monkeypatch):
         return torch.no_grad()(traced)
 
     monkeypatch.setattr(toolchain, "build", build)
+    monkeypatch.setattr(toolchain, "build_ahead", lambda *_: None)
     monkeypatch.setattr(matmul, "_applies", lambda: False)
     monkeypatch.setattr(matmul, "failure", lambda: None)
     return graphs

@@ -68,7 +68,7 @@ def test_auto_switches_by_call_count_so_a_resumed_run_is_exact(monkeypatch):
     for stop in ("before", "after"):
         unbroken.learn(32 if stop == "before" else 64, rows.append).save(stop)
     unbroken.learn(64)
-    assert [row["compile_seconds"] > 0 for row in rows] == [False, False, True]
+    assert [row["compile_seconds"] > 0 for row in rows] == [False, True, True]
     for stop in ("before", "after"):
         resumed = sf.load(stop)
         assert_same(weights(resumed.learn(160 - resumed.steps)), weights(unbroken))

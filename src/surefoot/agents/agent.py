@@ -285,7 +285,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         start = time.perf_counter()
         state.take_inventory(self)
         inventory = state.inventory
-        state.compiler.prepare(self.config.compile)
+        state.compiler.prepare(self.config, self.steps)
         inventory.set_training(True)
         writes = None if state.has_learnt else inventory.writes()
         try:

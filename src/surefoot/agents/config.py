@@ -60,6 +60,9 @@ class AgentConfig(metaclass=_SuggestsNames):
     compile: bool | Literal["auto"] = setting(
         "auto", "Compile acting and updating. 'auto' does once a run has proved long."
     )
+    compile_after: int = setting(
+        0, "First env steps that are eager, while the C++ compiler works beside them.", at_least=0
+    )
 
     if not TYPE_CHECKING:  # which would take it to allow any name
 

@@ -37,7 +37,7 @@ class TrainingState:
         """Called before `build`: whatever the agent gains from then on is the algorithm's."""
         self.network_names, self.seed_given = sorted(network_names), seed_given
         self.stream = Stream(seeding.derive(agent.seed, "learning", ranks.rank()), agent.device)
-        self.compiler = Compiler(agent.config.compile, agent.device)
+        self.compiler = Compiler(agent.device)
         self.statistics = Statistics(agent.num_envs)
         self.settings = unread.UnreadSettings(type(agent), agent.config)
         self.training_env = TrainingEnv(agent.device)

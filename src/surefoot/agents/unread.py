@@ -112,7 +112,7 @@ def _differences(config: AgentConfig, other: AgentConfig | None) -> set[str]:
     before = vars(other) if other else _defaults(config)
     before = {name: tuple(x) if isinstance(x, list) else x for name, x in before.items()}
     changed = {name for name, value in vars(config).items() if before.get(name, value) != value}
-    return changed - {"compile"}  # which `Agent` itself reads
+    return changed - {"compile", "compile_after"}  # which `Agent` itself reads
 
 
 def _names_in(algorithm: type, method: str | None = None) -> frozenset[str]:

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 
@@ -14,19 +14,23 @@ from surefoot.core import ranks
 from surefoot.core.errors import notify
 from surefoot.core.tree import Tree
 
-Mode = bool | Literal["auto"]
+if TYPE_CHECKING:
+    from surefoot.agents.config import AgentConfig
 
 AUTO_CALLS = 5000
 """`compile="auto"` runs this many calls eagerly, a few seconds' worth, so that short runs never
 wait. Counting calls, not time, keeps a resumed run the same as an unbroken one."""
+_AHEAD_SHARE = 0.8
+"""After this share of those calls, the C++ compiler is already at work."""
 _MOST_NAMESAKES = 32
 
 
 class Compiler:
     """Runs the functions of one agent, eagerly or as graphs."""
 
-    def __init__(self, mode: Mode, device: torch.device) -> None:
-        self.mode, self.device = mode, device
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.mode: bool | Literal["auto"] = False
         self.calls, self.seconds, self.audit_seconds = 0, 0.0, 0.0
         self.active = self.busy = self._given_up = False
         self.generates_code = True
@@ -37,16 +41,21 @@ class Compiler:
         self._said: set[str] = set()
 
     @property
-    def about_to_start(self) -> bool:
-        """Whether the next iteration is the first that may have to wait for a compiler."""
-        return self._wanted and not self.active
+    def builds_ahead(self) -> bool:
+        """Whether an eager call should have its graph built for later."""
+        soon = self.calls > _AHEAD_SHARE * AUTO_CALLS if self.mode == "auto" else self.mode
+        return soon and self.device.type == "cpu" and not self._given_up
 
-    def prepare(self, mode: Mode) -> None:
+    def is_about_to_start(self, config: "AgentConfig", steps: int) -> bool:
+        """Whether the next iteration is the first that may have to wait for a compiler."""
+        return self._is_wanted(config, steps) and not self.active
+
+    def prepare(self, config: "AgentConfig", steps: int) -> None:
         """Called before each iteration."""
-        self.mode = mode
-        if self.about_to_start and (reason := toolchain.obstacle(self.device)):
+        self.mode = config.compile
+        if self.is_about_to_start(config, steps) and (reason := toolchain.obstacle(self.device)):
             self.give_up(reason)
-        self.active = self._wanted
+        self.active = self._is_wanted(config, steps)
 
     def wrap(self, function: Callable[..., Tree], agent: object) -> Callable[..., Tree]:
         own = getattr(function, "__self__", None) is agent
@@ -92,10 +101,9 @@ class Compiler:
         self.histories.clear()
         self.histories.update({name: History(**x) for name, x in state["functions"].items()})
 
-    @property
-    def _wanted(self) -> bool:
-        asked = self.calls >= AUTO_CALLS if self.mode == "auto" else self.mode
-        return asked and not self._given_up
+    def _is_wanted(self, config: "AgentConfig", steps: int) -> bool:
+        asked = self.calls >= AUTO_CALLS if config.compile == "auto" else config.compile
+        return asked and steps >= config.compile_after and not self._given_up
 
     def say_once(self, message: str) -> None:
         if message not in self._said and ranks.rank() == 0:

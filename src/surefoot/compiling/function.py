@@ -1,5 +1,6 @@
 """One compiled function: its graphs, and the choice at each call between one and eager code."""
 
+import contextlib
 import time
 import traceback
 import types
@@ -9,14 +10,14 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from surefoot.compiling import audit, leaks
+from surefoot.compiling import audit, leaks, toolchain
 from surefoot.compiling.fitness import History, Unfit, count_trace, repeatable_trial
 from surefoot.compiling.graphs import Graph
 from surefoot.compiling.guards import Guard
 from surefoot.compiling.journal import memory_of
 from surefoot.compiling.signatures import signature_of
 from surefoot.compiling.toolchain import Kernel, ToolchainError
-from surefoot.compiling.trial import Call, Trial
+from surefoot.compiling.trial import Arguments, Call, Trial
 from surefoot.core import garbage, signals
 from surefoot.core.errors import ConfigError, brief, notify
 from surefoot.core.tree import Tree
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from surefoot.compiling.compiler import Compiler
 
 _AUDIT_GROWTH, _LONGEST_AUDIT_GAP = 4, 20_000
+_MOST_BUILT_AHEAD = 3
 
 
 class _Variant:
@@ -50,6 +52,7 @@ class CompiledFunction:
         self._function = function
         self._variants: dict[Hashable, list[_Variant]] = {}
         self._kernels: dict[str, Kernel] = {}
+        self._built_ahead: set[Hashable] = set()
         self._announced = False
         self._trial_failure: str | None = None
         if weak:
@@ -72,6 +75,8 @@ class CompiledFunction:
             return self.__wrapped__(*args, **kwargs)
         compiler.calls += 1
         if not compiler.active:
+            if compiler.builds_ahead and len(self._built_ahead) < _MOST_BUILT_AHEAD:
+                self._build_ahead((args, kwargs))
             return self.__wrapped__(*args, **kwargs)
         history = compiler.histories[self._name]
         history.calls += 1
@@ -87,6 +92,26 @@ class CompiledFunction:
         result = self.__wrapped__(*args, **kwargs)
         self._after_eager_call(history)
         return result
+
+    def _build_ahead(self, arguments: Arguments) -> None:
+        """This only fills the cache. Whatever fails here is met again, and told, when it counts."""
+        compiler, start = self._compiler, time.perf_counter()
+        signature, tensors = signature_of(arguments)
+        if signature in self._built_ahead:
+            return
+        self._built_ahead.add(signature)
+        if toolchain.obstacle(compiler.device):
+            return
+        call = Call(self.__wrapped__, arguments, tensors, compiler.device)
+        compiler.busy = True
+        try:
+            with contextlib.suppress(Exception), garbage.seldom_collected():
+                if trial := repeatable_trial(call, History()):
+                    compiler.announce()
+                    Graph(call, trial).build_ahead(call)
+        finally:
+            compiler.busy = False
+            compiler.seconds += time.perf_counter() - start
 
     def _after_eager_call(self, history: History) -> None:
         """It has run, so whatever went wrong in its trial was no fault of its own."""

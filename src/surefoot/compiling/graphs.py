@@ -64,13 +64,20 @@ class Graph:
             self._kernel = torch.no_grad()(self._traced)
             return
         with rehearsal(call.device):
-            examples = [*self._state, *call.copies(), *(draw() for draw in self._draws)]
+            examples = self._examples(call)
             key = key_of(self._traced, examples)
             if key not in kernels:
                 kernels[key] = toolchain.build(
                     self._traced, examples, call.device, self._keeps_draws
                 )
         self._kernel = kernels[key]
+
+    def build_ahead(self, call: Call) -> None:
+        with rehearsal(call.device):
+            toolchain.build_ahead(self._traced, self._examples(call), self._keeps_draws)
+
+    def _examples(self, call: Call) -> list[Tensor]:
+        return [*self._state, *call.copies(), *(draw() for draw in self._draws)]
 
     def record(self, call: Call, trial: Trial) -> str | None:
         """Make its calls replay a CUDA graph, where the device has those. Returns why not."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from surefoot.compiling import tracing
-from surefoot.compiling.cpu import extensions
+from surefoot.compiling.cpu import background, extensions
 from surefoot.compiling.cpu.extensions import Kernel
 from surefoot.core import machine
 from surefoot.core.errors import brief, hushed
@@ -55,16 +55,12 @@ def build(
     traced: fx.GraphModule, examples: Sequence[Tensor], device: torch.device, draws: bool = False
 ) -> Kernel:
     """Compile a graph. With `draws`, it has random operations, which must stay in their order."""
-    options: dict[str, object] = {}
-    if device.type == "cpu":
-        options |= {"cpp_wrapper": True, "size_asserts": False, "cpp.use_decompose_tanh": True}
-        options |= UNPROBED
-    if draws:
-        options |= {"fallback_random": True, "reorder_for_locality": False}
-    inputs = [x.detach() for x in examples]
+    inputs, options = [x.detach() for x in examples], _options(device, draws)
     source = extensions.source_of(traced, inputs, options) if device.type == "cpu" else None
-    if source and (kept := extensions.load(source)):
-        return kept
+    if source:
+        background.wait_for(source)
+        if kept := extensions.load(source):
+            return kept
     if machine.cores() < machine.visible_cores():
         options["compile_threads"] = machine.cores()
 
@@ -79,6 +75,30 @@ def build(
                 raise
             # Inductor's own faults are mostly in joining loops, as for a weight written twice.
             return attempt(max_fusion_size=1)
+
+
+def build_ahead(traced: fx.GraphModule, examples: Sequence[Tensor], draws: bool) -> None:
+    """Generate a CPU graph's code and start the C++ compiler on it, for `build` to find."""
+    inputs, options = [x.detach() for x in examples], _options(torch.device("cpu"), draws)
+    source = extensions.source_of(traced, inputs, options)
+    if source is None or background.is_building(source) or extensions.load(source):
+        return
+    from torch._inductor.compile_fx import compile_fx
+
+    finder = extensions.Finder(traced)
+    with torch.no_grad(), hushed("torch.utils.cpp_extension"), background.deferring():
+        wrapped = cast(Kernel, compile_fx(traced, [*inputs], finder, options | background.OPTIONS))
+    background.keep(source, finder.entry(wrapped, inputs))
+
+
+def _options(device: torch.device, draws: bool) -> dict[str, object]:
+    options: dict[str, object] = {}
+    if device.type == "cpu":
+        options |= {"cpp_wrapper": True, "size_asserts": False, "cpp.use_decompose_tanh": True}
+        options |= UNPROBED
+    if draws:
+        options |= {"fallback_random": True, "reorder_for_locality": False}
+    return options
 
 
 def _compile(

@@ -193,7 +193,9 @@ def _learn(
 ) -> int:
     """Learn until the total, a callback's stop or a signal. Returns the step that is saved."""
     saved_at, saved_step = time.monotonic(), agent.steps
-    compiler = state_of(agent).compiler
+
+    def about_to_compile() -> bool:
+        return state_of(agent).compiler.is_about_to_start(agent.config, agent.steps)
 
     def after_iteration(metrics: Metrics) -> bool:
         nonlocal saved_at, saved_step
@@ -201,7 +203,7 @@ def _learn(
         stopped, interrupted, due = distributed.anywhere(
             callback is not None and says_stop(callback(metrics)),
             bool(received),
-            time.monotonic() - saved_at >= save_every or compiler.about_to_start,
+            time.monotonic() - saved_at >= save_every or about_to_compile(),
         )
         rows.after_callback(metrics, stopped)
         if interrupted and not received:
@@ -212,7 +214,7 @@ def _learn(
         return not (stopped or interrupted)
 
     # A signal does not wait for a compiler. It leaves the last checkpoint, so there is one.
-    if distributed.anywhere(compiler.about_to_start and not resumed)[0]:
+    if distributed.anywhere(about_to_compile() and not resumed)[0]:
         save()
     with contextlib.suppress(signals.Abandoned):
         agent.learn(max(0, total - agent.steps), after_iteration)

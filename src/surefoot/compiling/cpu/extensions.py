@@ -43,6 +43,10 @@ def load(source: str) -> Kernel | None:
     return libraries.load(source, lambda path: _kernel(_entry_of(path)))
 
 
+def keep(source: str, entry: Any) -> None:
+    libraries.keep(source, entry.__self__.__file__)
+
+
 class Finder:
     """Stands in for Inductor's inner compiler, to see what it makes."""
 
@@ -59,14 +63,19 @@ class Finder:
         return made
 
     def bare(self, wrapped: Kernel, examples: Sequence[Tensor], source: str) -> Kernel:
-        """The module's own function, which is then kept, if `wrapped` does no more than call it."""
-        if self._made is None or self._made.constants:
+        """The module's own function, which is then kept, or else `wrapped`."""
+        entry = self.entry(wrapped, examples)
+        if getattr(entry, "__name__", None) != _ENTRY:
             return wrapped
-        entry = inspect.getclosurevars(self._made.current_callable).nonlocals.get("f")
-        if getattr(entry, "__name__", None) != _ENTRY or not self._passes_on(wrapped, examples):
-            return wrapped
-        libraries.keep(source, entry.__self__.__file__)  # type: ignore[union-attr]
+        keep(source, entry)
         return _kernel(entry)
+
+    def entry(self, wrapped: Kernel, examples: Sequence[Tensor]) -> Any:
+        """What `wrapped` calls, if it does no more than that."""
+        if self._made is None or self._made.constants:
+            return None
+        entry = inspect.getclosurevars(self._made.current_callable).nonlocals.get("f")
+        return entry if entry and self._passes_on(wrapped, examples) else None
 
     def _passes_on(self, wrapped: Kernel, examples: Sequence[Tensor]) -> bool:
         """Whether arguments reach the module as they are, and its results come back as they are."""

@@ -7,6 +7,7 @@ else PyTorch's own product is used.
 
 import ctypes
 import functools
+import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from surefoot.compiling import toolchain
-from surefoot.compiling.cpu import libraries
+from surefoot.compiling.cpu import background, libraries
 from surefoot.core.errors import hushed
 
 aten = torch.ops.aten
@@ -46,9 +47,14 @@ def failure() -> str | None:
     from torch._inductor import config
     from torch._inductor.codecache import CppCodeCache
 
+    def build() -> ctypes.CDLL:
+        library = CppCodeCache.load_async(source, submit_fn=background.submit)
+        importlib.import_module("torch._inductor.compile_fx")  # as slow, and needed next
+        return library()
+
     try:
         with config.patch(toolchain.UNPROBED), hushed("torch.utils.cpp_extension"):
-            libraries.keep(source, toolchain.twice(lambda: CppCodeCache.load(source))._name)
+            libraries.keep(source, toolchain.twice(build)._name)
     except toolchain.ToolchainError as error:
         return str(error)
     return None

@@ -5,10 +5,10 @@
 
 #include <immintrin.h>
 #include <omp.h>
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/tensor.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>  // the C++ headers take seconds to compile
 
 #include <algorithm>
+#include <stdexcept>
 
 namespace {
 
@@ -116,20 +116,31 @@ void multiply(Matrix a, const float* panel, Matrix c, int64_t m, int64_t k, int6
   }
 }
 
-using torch::stable::Tensor;
+void check(AOTITorchError error) {
+  if (error != AOTI_TORCH_SUCCESS) throw std::runtime_error("PyTorch refused a call of surefoot::matmul");
+}
+
+struct Tensor {
+  float* data;
+  int64_t *sizes, *strides;
+
+  explicit Tensor(AtenTensorHandle handle) {
+    check(aoti_torch_get_data_ptr(handle, reinterpret_cast<void**>(&data)));
+    check(aoti_torch_get_sizes(handle, &sizes));
+    check(aoti_torch_get_strides(handle, &strides));
+  }
+};
 
 // [batch, m, k] times [batch, k, n], with any strides and no empty axis.
-Tensor matmul(Tensor a, Tensor b) {
-  const int64_t batch = a.size(0), m = a.size(1), k = a.size(2), n = b.size(2);
+AtenTensorHandle matmul(Tensor a, Tensor b) {
+  const int64_t batch = a.sizes[0], m = a.sizes[1], k = a.sizes[2], n = b.sizes[2];
   const int64_t sizes[] = {batch, m, n}, strides[] = {m * n, n, 1};
-  AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
-      3, sizes, strides, aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, &handle));
-  Tensor result(handle);
-  const Matrix A{static_cast<float*>(a.data_ptr()), a.stride(1), a.stride(2)};
-  const Matrix B{static_cast<float*>(b.data_ptr()), b.stride(1), b.stride(2)};
-  const Matrix C{static_cast<float*>(result.data_ptr()), n, 1};
-  const int64_t a_step = a.stride(0), b_step = b.stride(0), panels = (n + COLUMNS - 1) / COLUMNS;
+  AtenTensorHandle result;
+  check(aoti_torch_empty_strided(
+      3, sizes, strides, aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, &result));
+  const Matrix A{a.data, a.strides[1], a.strides[2]}, B{b.data, b.strides[1], b.strides[2]};
+  const Matrix C{Tensor(result).data, n, 1};
+  const int64_t a_step = a.strides[0], b_step = b.strides[0], panels = (n + COLUMNS - 1) / COLUMNS;
 
   // A thread takes whole members, or else a band of rows, as the pointwise kernels around it do.
   const int64_t threads = batch * m * k * std::max<int64_t>(n, 16) < (1 << 20) ? 1 : omp_get_max_threads();
@@ -157,6 +168,19 @@ Tensor matmul(Tensor a, Tensor b) {
   return result;
 }
 
-}  // namespace
+// PyTorch's stable ABI: the stack hands over the arguments, and takes the result in their place.
+void boxed(StableIValue* stack, uint64_t, uint64_t) {
+  const auto a = reinterpret_cast<AtenTensorHandle>(stack[0]), b = reinterpret_cast<AtenTensorHandle>(stack[1]);
+  stack[0] = reinterpret_cast<StableIValue>(matmul(Tensor(a), Tensor(b)));
+  check(aoti_torch_delete_tensor_object(a));
+  check(aoti_torch_delete_tensor_object(b));
+}
 
-STABLE_TORCH_LIBRARY_IMPL(surefoot, CPU, library) { library.impl("matmul", TORCH_BOX(&matmul)); }
+const TorchLibraryHandle registration = [] {
+  TorchLibraryHandle library;
+  check(aoti_torch_library_init_impl("surefoot", "CPU", __FILE__, __LINE__, &library));
+  check(aoti_torch_library_impl(library, "matmul", boxed));
+  return library;
+}();
+
+}  // namespace

@@ -28,8 +28,8 @@ def training(out: Path | None) -> Work:
     from surefoot.agents.statistics import Statistics
     from surefoot.runs import experiment
 
-    run = {"algorithm": "ppo", "task": "HalfCheetah-v5", "steps": 10**7, "seed": 0, "compile": True}
-    agent = experiment.build_agent(experiment.resolve(run))
+    run = {"algorithm": "ppo", "task": "HalfCheetah-v5", "steps": 10**7, "seed": 0}
+    agent = experiment.build_agent(experiment.resolve(run | {"compile_after": 0}))
     go, done = queue.SimpleQueue[int](), queue.SimpleQueue[None]()
     until = 0
 

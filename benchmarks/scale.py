@@ -28,7 +28,8 @@ SPLIT = ("HalfCheetah-v5", "Ant-v5", "surefoot/Go1")
 def agent_for(settings: dict[str, Any]) -> Any:
     from surefoot.runs import experiment
 
-    return experiment.build_agent(experiment.resolve({"seed": 0} | settings)).learn(8192)
+    run = experiment.resolve({"seed": 0, "compile_after": 0} | settings)
+    return experiment.build_agent(run).learn(8192)
 
 
 def compile_beforehand(settings: dict[str, Any]) -> None:

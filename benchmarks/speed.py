@@ -98,6 +98,11 @@ def _off_policy(device: str) -> dict[str, Workload]:
             partial(training.surefoot_sac, 200, device),
             peers | {"Its products alone": as_it_is(training.sac_products, 200, device)},
         ),
+        "kernel": Workload(
+            "s1 with our matrix product",
+            partial(training.surefoot_sac, 200, device),
+            {"With PyTorch's": as_it_is(training.sac_without_our_kernel, 200, device)},
+        ),
         "sunrise": Workload(
             "Updates of SUNRISE with 5 members",
             partial(training.updates, "Sunrise", 40, device),

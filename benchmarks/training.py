@@ -2,6 +2,7 @@
 
 import importlib
 from typing import Any
+from unittest import mock
 
 from benchmarks.harness import Work
 
@@ -41,6 +42,13 @@ def surefoot_sac(steps: int, device: str) -> Work:
     return surefoot_work(
         sf.SAC(sf.make("HalfCheetah-v5", seed=0), config, device=device, seed=0), steps
     )
+
+
+def sac_without_our_kernel(steps: int, device: str) -> Work:
+    from surefoot.compiling.cpu import matmul
+
+    mock.patch.object(matmul, "_applies", lambda: False).start()
+    return surefoot_sac(steps, device)
 
 
 def peer_sac(library: str, steps: int, device: str) -> Work:

@@ -1,6 +1,7 @@
 """Two real processes under torchrun, on loopback."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,9 +10,20 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import SUPPORT, assert_same, weights
+from stored_agents import RELEASES
 
 import surefoot as sf
 from surefoot.runs.metrics import read_rows
+
+KEEPS_ITS_RECIPE = """
+import os, pathlib
+from surefoot.runs.launch import resolve_for
+
+rank = os.environ["RANK"]
+flags = dict(steps=32, n_steps=8, batch_size=16, net_arch=[4], compile=False)
+run = resolve_for(f"seen-by-{rank}", dict(algorithm="ppo", task="HalfCheetah-v5", **flags))
+pathlib.Path(f"gamma-{rank}").write_text(str(run["gamma"]))
+"""
 
 EVERY_AGENT = """
 import os, torch, surefoot as sf
@@ -99,6 +111,14 @@ def test_a_killed_rank_restarts_from_the_checkpoint_and_ends_the_same():
     assert [row["steps"] for row in read_rows(Path("killed/metrics.csv"))] == list(
         range(32, 257, 32)
     )
+
+
+@pytest.mark.slow
+def test_a_rank_that_cannot_see_the_folder_keeps_its_recipe_too():
+    shutil.copytree(RELEASES / "f70b393/files/recipe", "seen-by-0")
+    Path("script.py").write_text(KEEPS_ITS_RECIPE)
+    torchrun("script.py")
+    assert Path("gamma-0").read_text() == Path("gamma-1").read_text() == "0.98"
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 import interface
-from stored_agents import CASES, RELEASES, RUNS, own_env
+from stored_agents import CASES, RELEASES, RUNS, command_of, own_env
 
 import surefoot as sf
 from surefoot.cli.main import main
@@ -26,10 +26,9 @@ def record(folder):
     for case, build in CASES.items():
         if not (files / f"{case}.safetensors").exists():
             build().learn(32).save(files / f"{case}.safetensors")
-    for name, command in RUNS.items():
+    for name in RUNS:
         if not (files / name).exists():
-            small = "--steps=32 --net-arch=4 --seed=0 --no-compile --quiet"
-            assert main(["train", *f"{command} {small}".split(), f"--out={files / name}"]) == 0
+            assert main(command_of(name, files / name)) == 0
             for pattern in ("events*", "curve.png", ".lock"):
                 next((files / name).glob(pattern)).unlink()
     results = {"interface.json": interface.describe, "behaviour.json": lambda: behaviour(files)}

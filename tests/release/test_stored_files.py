@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from stored_agents import RELEASES, own_env, users_algorithm
+from stored_agents import RELEASES, command_of, own_env, users_algorithm
 
 import surefoot as sf
 from surefoot.cli.main import main
@@ -59,3 +59,18 @@ def test_a_run_folder_resumes_as_it_did(files, name, expected):
     assert_trained_on_as_it_did(resumed, expected)
     longer = Path("run/metrics.csv").read_text().splitlines()
     assert len(longer) > len(rows) and all(map(str.startswith, longer, rows))
+
+
+@pytest.mark.parametrize("begun", sorted(RELEASES.glob("*/files/recipe")))
+def test_the_command_that_began_a_run_goes_on_with_it_though_the_recipe_has_changed(begun, capsys):
+    shutil.copytree(begun, "run")
+    assert main([*command_of("recipe", "run"), "--gamma=0.5"]) != 0
+    assert "holds a different run" in capsys.readouterr().err
+    assert main(command_of("recipe", "run")) == 0
+    assert sf.load("run").config == sf.load(begun).config
+
+
+def test_a_new_run_gets_the_recipe_of_today_and_keeps_it():
+    for _ in range(2):
+        assert main(command_of("recipe", "run")) == 0
+        assert sf.load("run").config.optimizer == "soap"

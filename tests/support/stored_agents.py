@@ -68,5 +68,11 @@ RUNS = {
     "run": "ppo Hopper-v5 --num-envs=2 --n-steps=8 --batch-size=16",
     "barkour": "ppo surefoot/Barkour --randomize --num-envs=2 --n-steps=8 --batch-size=16 "
     "--learning-rate=0.01 --schedule-steps=1000",
+    "recipe": "ppo HalfCheetah-v5 --num-envs=2 --n-steps=8 --batch-size=16",
 }
 """What follows `surefoot train`, for each stored run folder."""
+
+
+def command_of(name, out):
+    small = "--steps=32 --net-arch=4 --seed=0 --no-compile --quiet"
+    return ["train", *f"{RUNS[name]} {small}".split(), f"--out={out}"]

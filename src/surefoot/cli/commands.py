@@ -22,7 +22,7 @@ from surefoot.deploy.video import record_video
 from surefoot.envs import catalog
 from surefoot.runs import experiment, folder, plots, tables
 from surefoot.runs.imports import import_module
-from surefoot.runs.launch import launch
+from surefoot.runs.launch import launch, resolve_for
 from surefoot.runs.progress import printable
 from surefoot.runs.studies import comparison
 from surefoot.runs.studies.seeds import read_seeds, train_seeds
@@ -77,7 +77,7 @@ def compare(
 
 
 def _train_one(config: dict[str, Any], out: str | None, save_every: Any, quiet: bool) -> None:
-    path, steps = launch(experiment.resolve(config), out, save_every=save_every, progress=not quiet)
+    path, steps = launch(resolve_for(out, config), out, save_every=save_every, progress=not quiet)
     if not quiet and ranks.rank() == 0:
         print(f"Saved {path} at {steps:,} steps. Its learning curve is {path / folder.CURVE}")
 

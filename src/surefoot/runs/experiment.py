@@ -78,8 +78,8 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """The shipped recipe, overridden by each layer in turn."""
+def resolve(*layers: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The task's shipped recipe, or else `recipe`, overridden by each layer in turn."""
     given = merge(*layers)
     if "algorithm" not in given or "task" not in given:
         raise ConfigError("Name an algorithm and a task, as in: surefoot train ppo CartPole-v1")
@@ -88,7 +88,7 @@ def resolve(*layers: Mapping[str, Any]) -> dict[str, Any]:
     if "env_seed" in given:  # a run's own settings are whole, and a recipe must add nothing to them
         recipes = {}
     defaults = {"steps": 1_000_000, "device": "cpu"}
-    own = recipes.get(task) or (recipes and recipes.get(_robot_like(task, given), {}))
+    own = recipes and (recipe or recipes.get(task) or recipes.get(_robot_like(task, given), {}))
     merged = merge(defaults, recipes.get("default", {}), own, given)
     known = [*RUN_KEYS, *OPTIONS, *settings.field_types(algorithm.Config)]
     settings.check_names(merged, known, "A run")

@@ -81,6 +81,11 @@ def read_settings(path: Path) -> dict[str, Tree]:
     return tables.read(path / CONFIG)
 
 
+def agrees_with(path: Path, some_settings: Mapping[str, Tree]) -> bool:
+    """Whether it holds a run, and that run has these settings."""
+    return is_run(path) and not _differences(read_settings(path), some_settings, ())
+
+
 def check_same_run(path: Path, run: Mapping[str, Tree], unspecified: Iterable[str]) -> None:
     """Refuse to go on in a folder whose run has other settings, apart from those `unspecified`."""
     if listed := _differences(read_settings(path), run, unspecified):

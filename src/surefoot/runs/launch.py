@@ -1,15 +1,38 @@
 """From a run's settings to its trained folder, as the command line does it."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from surefoot.agents import distributed
+from surefoot.bridge.host import resolve_device
 from surefoot.core.errors import ConfigError
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.tree import Tree
 from surefoot.runs import experiment, folder, options, tables
 from surefoot.runs.loggers.logger import Logger
 from surefoot.runs.training import Callback, run_in_folder
+
+
+def resolve_for(out: PathLike | None, given: Mapping[str, Tree]) -> dict[str, Tree]:
+    """A command's settings. If it began its folder under a release's recipe, it keeps that one."""
+    run = experiment.resolve(given)
+    algorithm = experiment.algorithm_name(experiment.algorithm_of(run))
+    replaced = tables.replaced_recipes(algorithm, run["task"])
+    if out is None or not replaced:
+        return run
+    found = next((x for x in replaced if _began_under(x, as_path(out), given)), None)
+    distributed.join(resolve_device(run["device"]))  # only rank 0 need see the folder
+    return experiment.resolve(given, recipe=distributed.from_first(found))
+
+
+def _began_under(recipe: Mapping[str, Tree], path: Path, given: Mapping[str, Tree]) -> bool:
+    try:
+        config = experiment.build_config(experiment.resolve(given, recipe=recipe))
+        return folder.agrees_with(path, dataclasses.asdict(config))
+    except ConfigError:  # if it is not this recipe's fault, `launch` reports it
+        return False
 
 
 def launch(

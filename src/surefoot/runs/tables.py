@@ -15,6 +15,7 @@ from surefoot.core.errors import ConfigError
 from surefoot.core.files import as_path, replacing
 from surefoot.core.settings import DOTTED_THOUSANDS
 
+_RECIPES = Path(__file__).parent / "recipes"
 _LINE = r"^([ \t]*[\w-]+[ \t]*=[ \t]*)({})([ \t]*(#.*)?)$"
 _BARE_COUNT = re.compile(_LINE.format(r"\d[\d_.]*[kKmMbB]"), re.M)
 _DOTTED_COUNT = re.compile(_LINE.format(DOTTED_THOUSANDS.pattern), re.M)
@@ -75,7 +76,17 @@ def writable(table: Mapping[str, Any] | None) -> bool:
 @functools.cache
 def recipes() -> dict[str, dict[str, Any]]:
     """Tuned settings by algorithm and task. An algorithm's `default` applies to every task."""
-    files = sorted((Path(__file__).parent / "recipes").glob("*.toml"))
+    return _recipes_in(_RECIPES)
+
+
+def replaced_recipes(algorithm: str, task: str) -> list[dict[str, Any]]:
+    """What releases shipped for a task whose recipe has changed since. Each has a folder."""
+    releases = [_recipes_in(path).get(algorithm, {}) for path in sorted(_RECIPES.glob("*/"))]
+    return [tasks[task] for tasks in releases if task in tasks]
+
+
+def _recipes_in(path: Path) -> dict[str, dict[str, Any]]:
+    files = sorted(path.glob("*.toml"))
     return {file.stem: _inherited(tomllib.loads(file.read_text("utf-8"))) for file in files}
 
 

@@ -57,7 +57,6 @@ def ours(path):
     return [name[1:] for name in parts if name[0] == "surefoot" and name[1:] != ["__version__"]]
 
 
-@pytest.mark.slow
 def test_imports_point_down():
     upward = []
     for path in MODULES:

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, Protocol
 
 import torch
 
@@ -14,8 +14,7 @@ from surefoot.core import ranks
 from surefoot.core.errors import notify
 from surefoot.core.tree import Tree
 
-if TYPE_CHECKING:
-    from surefoot.agents.config import AgentConfig
+Mode = bool | Literal["auto"]
 
 AUTO_CALLS = 5000
 """`compile="auto"` runs this many calls eagerly, a few seconds' worth, so that short runs never
@@ -25,12 +24,22 @@ _AHEAD_SHARE = 0.8
 _MOST_NAMESAKES = 32
 
 
+class Settings(Protocol):
+    """The part of an agent's config that says when to compile."""
+
+    @property
+    def compile(self) -> Mode: ...
+
+    @property
+    def compile_after(self) -> int: ...
+
+
 class Compiler:
     """Runs the functions of one agent, eagerly or as graphs."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.mode: bool | Literal["auto"] = False
+        self.mode: Mode = False
         self.calls, self.seconds, self.audit_seconds = 0, 0.0, 0.0
         self.active = self.busy = self._given_up = False
         self.generates_code = True
@@ -46,11 +55,11 @@ class Compiler:
         soon = self.calls > _AHEAD_SHARE * AUTO_CALLS if self.mode == "auto" else self.mode
         return soon and self.device.type == "cpu" and not self._given_up
 
-    def is_about_to_start(self, config: "AgentConfig", steps: int) -> bool:
+    def is_about_to_start(self, config: Settings, steps: int) -> bool:
         """Whether the next iteration is the first that may have to wait for a compiler."""
         return self._is_wanted(config, steps) and not self.active
 
-    def prepare(self, config: "AgentConfig", steps: int) -> None:
+    def prepare(self, config: Settings, steps: int) -> None:
         """Called before each iteration."""
         self.mode = config.compile
         if self.is_about_to_start(config, steps) and (reason := toolchain.obstacle(self.device)):
@@ -101,7 +110,7 @@ class Compiler:
         self.histories.clear()
         self.histories.update({name: History(**x) for name, x in state["functions"].items()})
 
-    def _is_wanted(self, config: "AgentConfig", steps: int) -> bool:
+    def _is_wanted(self, config: Settings, steps: int) -> bool:
         asked = self.calls >= AUTO_CALLS if config.compile == "auto" else config.compile
         return asked and steps >= config.compile_after and not self._given_up
 

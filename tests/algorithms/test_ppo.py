@@ -1,8 +1,11 @@
 import math
 
+import gymnasium
 import pytest
 import torch
 from doubles import Match, counters
+from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.wrappers import TransformAction
 from helpers import assert_same, weights
 
 import surefoot as sf
@@ -105,6 +108,65 @@ def test_target_kl_ends_an_iterations_updates():
     assert metrics_of(64, target_kl=1e-7, learning_rate=0.01)[0].optimizer.steps == 1
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_recomputed_advantages_follow_the_critic_and_keep_the_acting_policy(recompute):
+    config = sf.PPOConfig(n_steps=16, n_epochs=2, gae_lambda=0, recompute_advantages=recompute)
+    agent, epochs = sf.PPO(sf.make("Pendulum-v1", 2, seed=0), config, seed=0), []
+    update = agent._update
+
+    def watched(data, *rest):
+        epochs.append((data, agent.critic(data.obs).detach()))
+        return update(data, *rest)
+
+    agent._update = watched
+    agent.learn(32)
+    (first, old_value), (second, new_value) = epochs
+    assert (new_value - old_value).abs().max() > 1e-3
+    value = new_value if recompute else old_value
+    torch.testing.assert_close(second.target - second.advantage, value)
+    # With no trace, a target is the reward and the discounted value of the slot's next step.
+    torch.testing.assert_close((second.target - first.target)[:-2], 0.99 * (value - old_value)[2:])
+    assert_same((second.log_prob, second.value), (first.log_prob, first.value))
+    assert agent.reward_normalizer.moments.count == 32
+
+
+@pytest.mark.parametrize(("coefficient", "comes_back"), [(0.0, False), (1.0, True)])
+def test_the_bound_loss_brings_back_a_mean_whose_actions_are_all_clipped(coefficient, comes_back):
+    config = sf.PPOConfig(
+        n_steps=16, net_arch=(), learning_rate=0.02, log_std_init=-2, bound_coef=coefficient
+    )
+    agent = sf.PPO(sf.make("Pendulum-v1", 4, seed=0), config, seed=0)
+    agent.policy.actor.head.bias.data.fill_(3.0)
+    obs = agent.learn(64 * 20).env.observe()
+    mean = agent.policy.actor(agent.policy.normalizer(obs)).mode()
+    assert (mean.abs().max() < 1.5) == comes_back
+
+
+@pytest.mark.parametrize(("mean", "loss"), [(0.9, 0), (-3.0, 4)])
+def test_the_bound_loss_counts_real_actions_alone(mean, loss):
+    space = Dict(gear=Discrete(5), push=Box(0, 10, (2,)))
+    env = TransformAction(gymnasium.make("Pendulum-v1"), lambda x: x["push"][:1] / 5, space)
+    config = sf.PPOConfig(n_steps=8, n_epochs=1, bound_coef=0.1)
+    agent, rows = sf.PPO(sf.make(lambda: env), config, seed=0), []
+    agent.policy.actor.head.weight.data.zero_()
+    agent.policy.actor.head.bias.data.copy_(torch.tensor([mean, 0, 0, 0, 0, 0, 9]))
+    agent.learn(8, rows.append)
+    assert rows[0]["bound_loss"] == pytest.approx(loss)
+
+
+def test_the_bound_loss_is_refused_for_actions_with_no_bounds():
+    space = Box(-math.inf, math.inf, (1,))
+    env = sf.make(lambda: TransformAction(gymnasium.make("Pendulum-v1"), lambda x: x, space))
+    with pytest.raises(sf.ConfigError, match="bound_coef needs Box actions with bounds"):
+        sf.PPO(env, sf.PPOConfig(bound_coef=0.1))
+
+
+@pytest.mark.parametrize(("after", "seen"), [(None, 320), (1, 64), (128, 128), (129, 192)])
+def test_the_normaliser_freezes_with_the_iteration_that_reaches_its_step(after, seen):
+    agent, _ = metrics_of(n_epochs=1, freeze_normalizer_after=after)
+    assert agent.policy.normalizer.moments[0].count == seen
+
+
 def test_each_network_sees_only_its_keys():
     env = sf.make(lambda: Match("box", "dict"), 2, seed=0)
     agent = sf.PPO(
@@ -146,6 +208,7 @@ def test_gsde_noise_is_redrawn_as_often_as_asked():
         ({"lr_schedule": "linear"}, "needs schedule_steps"),
         ({"n_epoch": 3}, "Did you mean 'n_epochs'"),
         ({"use_sde": True}, "need Box actions"),
+        ({"bound_coef": 0.1}, "needs Box actions with bounds"),
         ({"n_steps": 10**11}, "GiB.*Lower n_steps"),
         ({"net_arch": [10**6, 10**6]}, "GiB.*smaller net_arch"),
     ],

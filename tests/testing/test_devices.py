@@ -154,6 +154,7 @@ def test_discrete_actions_and_images_work_on_a_device(actions, observations, dev
         ("DQN", Climb, {}),
         ("Distill", lambda: Match("box", "dict"), {}),
         ("PPO", lambda: Match("box", "dict"), {"recurrent": "lstm"}),
+        ("PPO", lambda: Match("box", "dict"), {"recompute_advantages": True, "bound_coef": 0.1}),
         ("PPO", "flat", {"symmetry": True, "normalizer_steps": 16, "stagger_steps": 3}),
         ("PPO", "rough", {"symmetry": True, "recurrent": "gru"}),
         ("Distill", "rough", {"symmetry": True, "actor_keys": ["state"]}),

@@ -49,6 +49,7 @@ class PPOConfig(AgentConfig):
         "adam", "'soap' takes longer over each update, and often needs far fewer steps."
     )
     gae_lambda: float = setting(0.95, "GAE's trace decay.", at_least=0, at_most=1)
+    recompute_advantages: bool = setting(False, "Give each epoch the latest critic's advantages.")
     clip_range: float = setting(0.2, "How far the probability ratio may move from 1.", above=0)
     clip_schedule: Literal["constant", "linear"] = setting(
         "constant", "'linear' lowers clip_range to 0 at schedule_steps."
@@ -56,6 +57,7 @@ class PPOConfig(AgentConfig):
     clip_range_vf: float | None = setting(None, "How far a value may move, if set.", above=0)
     ent_coef: float = setting(0.0, "The weight of the entropy bonus.", at_least=0)
     vf_coef: float = setting(0.5, "The weight of the value loss.", at_least=0)
+    bound_coef: float = setting(0.0, "The weight of a loss on means out of bounds.", at_least=0)
     max_grad_norm: float | None = setting(0.5, "Gradients are scaled down to this norm.", above=0)
     target_kl: float | None = setting(None, "End an iteration at 1.5 times this KL.", above=0)
     lr_schedule: Literal["constant", "linear", "adaptive"] = setting(  # type: ignore[assignment]
@@ -65,6 +67,9 @@ class PPOConfig(AgentConfig):
     normalize_advantage: bool = setting(True, "Standardise advantages in each minibatch.")
     normalize_rewards: bool = setting(True, "Divide rewards by the return's running spread.")
     normalizer_steps: int = setting(0, "First env steps that only fill normalisers.", at_least=0)
+    freeze_normalizer_after: int | None = setting(
+        None, "Env steps after which the observation normaliser stays as it is.", above=0
+    )
     log_std_init: float = setting(0.0, "The starting log std, where ±1 spans the action bounds.")
     ortho_init: bool = setting(True, "Start from orthogonal weights and a near-zero output.")
     use_sde: bool = setting(False, "Explore with state-dependent noise (gSDE).")
@@ -142,6 +147,13 @@ def ppo_loss(
     return (loss - config.ent_coef * terms["entropy"] if config.ent_coef else loss), terms
 
 
+def _bound_loss(means: Tensor, valid: Tensor) -> Tensor:
+    """How far the means lie beyond ±1, squared. Out there, all noise is clipped to one action, so
+    the policy's own gradient cannot bring them back."""
+    excess = (means.abs() - 1).clamp(min=0).square().sum(-1)
+    return (excess * valid).sum() / valid.sum().clamp(min=1)
+
+
 class PPO(Agent[PPOConfig, Policy[Actor]]):
     """On-policy learning for actions of any space: continuous, discrete, or both."""
 
@@ -183,6 +195,10 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
             normalize_observations=config.normalize_observations,
             symmetry=symmetry,
         )
+        if config.bound_coef and not (self.policy.to_env.reals and self.policy.to_env.bounded):
+            raise ConfigError(
+                f"bound_coef needs Box actions with bounds, not {self.action_space}. Leave it out."
+            )
         encoders = {"actor": actor.encoder, "critic": encoder("critic", config.critic_keys)}
         hidden = config.net_arch if config.critic_net_arch is None else config.critic_net_arch
         body = mlp(encoders["critic"].features, hidden, 1, activation=config.activation)
@@ -209,18 +225,25 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
         config = self.config
         if config.lr_schedule != "adaptive":
             self.optimizer.lr.fill_(self.scheduled_rate())
-        clip_range = self._falling_clip_range()
+        clip_range, frozen = self._falling_clip_range(), self._is_normalizer_frozen()
         filling, rollout = self.steps < config.normalizer_steps, self._collect()
         if filling:  # else the first update would learn from observations of another scale
             self.policy.normalizer.update(rollout.obs, ~rollout.info["diverged"])
             self.reward_normalizer.update(rollout)
             return {}
+        if config.normalize_rewards:
+            self.reward_normalizer.update(rollout)
         with self.inference():
             data, past = self._training_batch(rollout)
+        explained_variance = 1 - data.advantage.var() / data.target.var().clamp(min=1e-8)
 
         self._within_kl.fill_(True)
         results = []
-        for _ in range(config.n_epochs):
+        for epoch in range(config.n_epochs):
+            if epoch and config.recompute_advantages:
+                with self.inference():
+                    latest, _ = self._training_batch(rollout)
+                data = data._replace(advantage=latest.advantage, target=latest.target)
             parts = self._recurrence.minibatches(rollout.done, config.batch_size)
             # A last minibatch of one step has no spread of advantages, so it is left out.
             parts = [rows for rows in parts if rows.numel() > 1]
@@ -235,9 +258,13 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
             self._adapt_rate(mean_over_ranks(metrics["approx_kl"][-len(parts) :].mean()))
 
         # Only now, so that the update saw observations exactly as the acting policy did.
-        self.policy.normalizer.update(rollout.obs, ~rollout.info["diverged"])
-        metrics["explained_variance"] = 1 - data.advantage.var() / data.target.var().clamp(min=1e-8)
-        return metrics
+        if not frozen:
+            self.policy.normalizer.update(rollout.obs, ~rollout.info["diverged"])
+        return metrics | {"explained_variance": explained_variance}
+
+    def _is_normalizer_frozen(self) -> bool:
+        after = self.config.freeze_normalizer_after if self.config.normalize_observations else None
+        return after is not None and self.steps >= after
 
     def _falling_clip_range(self) -> Tensor | None:
         """A tensor, so that one compiled update serves for all its values."""
@@ -269,7 +296,6 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
         config, shape = self.config, rollout.reward.shape
         valid, reward = ~rollout.info["diverged"], rollout.reward
         if config.normalize_rewards:
-            self.reward_normalizer.update(rollout)
             reward = self.reward_normalizer(reward)
 
         def rows(obs: Tree) -> Tree:
@@ -324,6 +350,10 @@ class PPO(Agent[PPOConfig, Policy[Actor]]):
             self.config,
             clip_range,
         )
+        if self.config.bound_coef:
+            means = choice.mode()[:, : self.policy.to_env.reals]
+            terms["bound_loss"] = _bound_loss(means, batch.valid)
+            loss = loss + self.config.bound_coef * terms["bound_loss"]
         terms = tree.map(torch.detach, terms)
         if self.config.target_kl is not None:
             self._within_kl &= mean_over_ranks(terms["approx_kl"]) <= 1.5 * self.config.target_kl

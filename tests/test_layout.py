@@ -1,7 +1,6 @@
 """Imports point down the layout of docs/architecture.md, and what we ship uses public names."""
 
 import ast
-import importlib
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,7 @@ SOURCE = Path(sf.__file__).parent
 LAYERS = [
     ["__main__"],
     ["cli"],
+    ["studies"],
     ["runs"],
     ["deploy"],
     ["algorithms", "adapters", "testing"],
@@ -22,14 +22,22 @@ LAYERS = [
     ["transforms"],
     ["envs"],
     ["engines"],
+    ["checks"],
     ["tasks"],
     ["bridge"],
     ["tree"],
     ["core"],
 ]
 DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in layer}
-MODULES = [path for path in sorted(SOURCE.rglob("*.py")) if path.stem != "_names"]
+MODULES = sorted(SOURCE.rglob("*.py"))
 MODULES.remove(SOURCE / "__init__.py")
+HOMES = {
+    alias.name: node.module or alias.name
+    for node in ast.parse((SOURCE / "__init__.pyi").read_text()).body
+    if isinstance(node, ast.ImportFrom)
+    for alias in node.names
+}
+"""The module that defines each public name."""
 AS_A_USER = [
     path
     for path in MODULES
@@ -62,7 +70,7 @@ def test_imports_point_down():
     for path in MODULES:
         own = package_of(path)
         for first, *_ in ours(path):
-            target = sf._HOMES.get(first, first).partition(".")[0]
+            target = HOMES.get(first, first).partition(".")[0]
             if target != own and DEPTH[target] <= DEPTH[own]:
                 upward.append((own, target, path.name))
     assert upward == []
@@ -93,9 +101,9 @@ def test_algorithms_and_robots_use_public_names_alone(path):
 
 
 def test_editors_see_the_names_that_programs_do():
-    names = importlib.import_module("surefoot._names")
-    assert sorted(names.__all__) == sf.__all__
-    assert all(getattr(names, name) is getattr(sf, name) for name in sf.__all__)
+    listed = ast.parse((SOURCE / "__init__.pyi").read_text()).body[-1].value
+    assert sorted(ast.literal_eval(listed)) == sf.__all__
+    assert all(hasattr(sf, name) for name in sf.__all__)
 
 
 def test_tests_mirror_the_layout():

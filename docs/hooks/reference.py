@@ -45,18 +45,13 @@ def names_of(module: ModuleType) -> Iterator[str]:
             yield f"## {heading}\n\nSee [its settings](settings.md#{name.lower()})."
         else:
             options = {"heading": heading, "toc_label": name, "members": members_of(value)}
-            yield f"::: {home_of(module, name)}.{name}\n    options: {json.dumps(options)}"
+            yield f"::: {module.__name__}.{name}\n    options: {json.dumps(options)}"
 
 
 def members_of(value: object) -> list[str]:
     """What a class declares, and not whatever else its constructor happens to set."""
     declared = [*inspect.get_annotations(value), *vars(value)] if inspect.isclass(value) else []
     return [name for name in dict.fromkeys(declared) if name[0] != "_" and name != "forward"]
-
-
-def home_of(module: ModuleType, name: str) -> str:
-    """`surefoot` loads its names lazily, which a reader of the source cannot follow."""
-    return f"surefoot.{sf._HOMES[name]}" if module is sf else module.__name__
 
 
 def settings() -> Iterator[str]:

@@ -6,9 +6,12 @@ import importlib
 import logging
 import sys
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
+
+_warnings_given = weakref.WeakKeyDictionary[object, set[str]]()
 
 
 class SurefootError(Exception):
@@ -54,6 +57,14 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, SurefootWarning, stacklevel=level)
+
+
+def warn_once(owner: object, message: str) -> None:
+    """Warn, unless this env, agent or other `owner` has given the same warning before."""
+    given = _warnings_given.setdefault(owner, set())
+    if message not in given:
+        given.add(message)
+        warn(message)
 
 
 def notify(message: str) -> None:

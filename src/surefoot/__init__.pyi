@@ -1,0 +1,132 @@
+# The public names. Editors and type checkers read this file, and `__init__.py` loads them from it.
+
+from . import adapters, bridge, nn, robots, testing, transforms, tree
+from .agents.agent import Agent
+from .agents.config import AgentConfig
+from .agents.estimators import gae
+from .agents.evaluation import Evaluation, evaluate
+from .agents.fit import misfits
+from .agents.frames import FrameBuffer
+from .agents.hindsight import HindsightBuffer
+from .agents.loading import load
+from .agents.replay import ReplayBuffer, Transitions
+from .agents.session import Session
+from .algorithms.distill import Distill, DistillConfig
+from .algorithms.dqn import DQN, DQNConfig
+from .algorithms.ppo import PPO, PPOConfig
+from .algorithms.sac import SAC, SACConfig
+from .algorithms.shac import SHAC, SHACConfig
+from .algorithms.sunrise import Sunrise, SunriseConfig
+from .algorithms.xqc import XQC, XQCConfig
+from .bridge.host import best_device
+from .core.errors import (
+    ActionError,
+    CheckpointError,
+    ConfigError,
+    DependencyError,
+    DeviceError,
+    SimulatorError,
+    SurefootError,
+    SurefootWarning,
+    TooLargeError,
+)
+from .core.randomization import Offset, Scale, Uniform
+from .core.records import Act, Rollout, Step
+from .core.settings import read_setting, setting
+from .core.spaces import space_nbytes
+from .core.tree import Tree
+from .deploy.export import export
+from .deploy.video import record_video
+from .deploy.viewer.play import play
+from .engines.simulator import Simulator
+from .envs.env import Env
+from .envs.make import make
+from .runs.loggers.logger import Logger
+from .runs.loggers.tensorboard import TensorBoardLogger
+from .runs.loggers.wandb import WandbLogger
+from .runs.plots import plot
+from .runs.studies.comparison import Comparison, compare
+from .runs.studies.seeds import train_seeds
+from .runs.training import train
+from .tasks.mirror import Mirror
+from .tasks.task import Array, Control, Memory, Outcome, Sim, Start, Task
+
+__version__: str
+
+__all__ = [
+    "DQN",
+    "PPO",
+    "SAC",
+    "SHAC",
+    "XQC",
+    "Act",
+    "ActionError",
+    "Agent",
+    "AgentConfig",
+    "Array",
+    "CheckpointError",
+    "Comparison",
+    "ConfigError",
+    "Control",
+    "DQNConfig",
+    "DependencyError",
+    "DeviceError",
+    "Distill",
+    "DistillConfig",
+    "Env",
+    "Evaluation",
+    "FrameBuffer",
+    "HindsightBuffer",
+    "Logger",
+    "Memory",
+    "Mirror",
+    "Offset",
+    "Outcome",
+    "PPOConfig",
+    "ReplayBuffer",
+    "Rollout",
+    "SACConfig",
+    "SHACConfig",
+    "Scale",
+    "Session",
+    "Sim",
+    "Simulator",
+    "SimulatorError",
+    "Start",
+    "Step",
+    "Sunrise",
+    "SunriseConfig",
+    "SurefootError",
+    "SurefootWarning",
+    "Task",
+    "TensorBoardLogger",
+    "TooLargeError",
+    "Transitions",
+    "Tree",
+    "Uniform",
+    "WandbLogger",
+    "XQCConfig",
+    "adapters",
+    "best_device",
+    "bridge",
+    "compare",
+    "evaluate",
+    "export",
+    "gae",
+    "load",
+    "make",
+    "misfits",
+    "nn",
+    "play",
+    "plot",
+    "read_setting",
+    "record_video",
+    "robots",
+    "setting",
+    "space_nbytes",
+    "testing",
+    "train",
+    "train_seeds",
+    "transforms",
+    "tree",
+]

@@ -214,3 +214,23 @@ def test_agents_in_two_threads_end_as_they_do_alone():
         thread.join()
     assert_same([weights(agent) for agent in agents], alone)
     assert_same(torch.get_rng_state(), before)
+
+
+@pytest.mark.slow
+def test_torch_compile_captures_and_guards_the_settings_that_a_function_reads():
+    class Captured(Plain):
+        def scaled(self, x):
+            return x * self.config.bonus
+
+        def iterate(self):
+            self.collect(1)
+            scaled = torch.compile(self.scaled, backend="eager", fullgraph=True, dynamic=False)
+            return {"scaled": scaled(torch.ones(()))}
+
+    agent, seen = Captured(pendulums(), Settings(bonus=2, late=1)), []
+    with pytest.warns(sf.SurefootWarning, match="late=1") as caught:
+        agent.learn(8, seen.append)
+    assert len(caught) == 1
+    agent.config = dataclasses.replace(agent.config, bonus=3)
+    agent.learn(8, seen.append)
+    assert [metrics["scaled"] for metrics in seen] == [2, 2, 3, 3]

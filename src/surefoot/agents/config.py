@@ -4,6 +4,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+import torch
+
 from surefoot.core import settings
 from surefoot.core.errors import ConfigError
 from surefoot.core.settings import setting
@@ -67,9 +69,10 @@ class AgentConfig(metaclass=_SuggestsNames):
     if not TYPE_CHECKING:  # which would take it to allow any name
 
         def __getattribute__(self, name: str) -> object:
-            if (reads := READS.get()) is not None:
+            # Dynamo traces this method. It can follow `super()`, but not a context variable.
+            if not torch.compiler.is_compiling() and (reads := READS.get()) is not None:
                 reads.add(name)
-            return object.__getattribute__(self, name)
+            return super().__getattribute__(name)
 
     def __post_init__(self) -> None:
         settings.validate(self)

@@ -1,1 +1,1 @@
-"""Many runs at once: seeds, their comparison, and tuning."""
+"""Forwarders."""  # MOVED

@@ -20,10 +20,10 @@ from surefoot.core import files, seeding
 from surefoot.core.errors import CheckpointError, ConfigError, brief, suggest
 from surefoot.core.tree import Tree
 from surefoot.runs import experiment, folder
-from surefoot.runs.studies.pool import Job
-from surefoot.runs.studies.scores import Run
-from surefoot.runs.studies.space import Space
-from surefoot.runs.studies.worker import Order
+from surefoot.studies.pool import Job
+from surefoot.studies.scores import Run
+from surefoot.studies.space import Space
+from surefoot.studies.worker import Order
 
 JOURNAL = "study.log"
 _SEARCHERS = ".searchers"

@@ -21,12 +21,12 @@ from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
 from surefoot.runs import imports
 from surefoot.runs.progress import Progress, printable
-from surefoot.runs.studies.worker import STOP, Order, send
+from surefoot.studies.worker import STOP, Order, send
 
 # Ctrl-C reaches the whole process group. A worker leaves it to the pool, which passes it on.
 _WORKER = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
-    "from surefoot.runs.studies.worker import main; main()"
+    "from surefoot.studies.worker import main; main()"
 )
 _IN_WORKER = "SUREFOOT_IN_POOL"
 _EXIT_SECONDS = 20

@@ -12,7 +12,7 @@ import numpy as np
 
 from surefoot.runs import plots
 from surefoot.runs.progress import printable
-from surefoot.runs.studies.scores import interval, iqm
+from surefoot.studies.scores import interval, iqm
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

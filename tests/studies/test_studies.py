@@ -13,7 +13,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 import surefoot as sf
 from surefoot.cli.main import main
 from surefoot.runs import tables
-from surefoot.runs.studies.seeds import read_seeds
+from surefoot.studies.seeds import read_seeds
 
 OWN = [f"{fragile.__file__}:Fragile", f"{fragile.__file__}:Paid", *fragile.TINY, "--steps=64"]
 TUNE = ["tune", *OWN, "--space=space.toml", "--out=t", "--seed=0", "--eval-every=16"]
@@ -27,7 +27,7 @@ def killed(argv):
 
 
 @pytest.mark.slow
-def test_seeds_outlast_a_kill_and_a_crash_and_equal_single_runs(capsys, undrawn):
+def test_seeds_outlast_a_kill_and_a_crash_and_equal_single_runs(capsys):
     command = ["train", *OWN, "--seeds", "0-1", "5"]
     killed(command)
     (out,) = Path("runs").iterdir()
@@ -72,7 +72,7 @@ def test_bad_seeds_are_refused_at_once(flags, message, capsys):
 
 
 @pytest.mark.slow
-def test_a_search_outlasts_a_kill_and_failures_prunes_and_writes_the_best(capsys, undrawn):
+def test_a_search_outlasts_a_kill_and_failures_prunes_and_writes_the_best(capsys):
     Path("space.toml").write_text(
         "critic_net_arch = [[2], [3, 3]]\n[env_kwargs]\npay = { low = -1.0, high = 20.0 }"
     )

@@ -1,0 +1,99 @@
+"""`train_seeds`: one experiment, trained once for each of several seeds."""
+
+import collections
+import itertools
+import re
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from surefoot.core import settings
+from surefoot.core.errors import CheckpointError, ConfigError, SurefootError
+from surefoot.core.files import PathLike, as_path
+from surefoot.core.tree import Tree
+from surefoot.runs import experiment, folder
+from surefoot.studies.pool import Job, Pool
+from surefoot.studies.worker import Order
+
+_MOST_SEEDS = 10_000
+
+
+def train_seeds(
+    config: Mapping[str, Tree],
+    seeds: Iterable[int],
+    out: PathLike | None = None,
+    *,
+    jobs: int = 1,
+    save_every: float = 60.0,
+    progress: bool = True,
+) -> Path:
+    """Train a run for each seed into `out/seed-N`, in worker processes, and return `out`.
+
+    Calling it again finishes what is left. If a seed fails, the others go on, and the error is
+    raised once they have finished.
+
+    Args:
+        config: What a `--config` file would hold: `algorithm`, `task`, `steps` and any settings.
+            Your own algorithm or task is named as `file.py:name`, which the workers import.
+        seeds: The seeds.
+        out: By default a folder under `runs/` whose name follows from the settings.
+        jobs: How many to train at a time. They share the cores.
+        save_every: The seconds between checkpoints.
+        progress: Show the runs' progress on standard error.
+    """
+    if not isinstance(config, Mapping):
+        raise ConfigError(f"config must be a dict, with algorithm and task, not {config!r}.")
+    if not isinstance(seeds, Iterable):
+        raise ConfigError(f"seeds must be a list, such as range(5), not {seeds!r}.")
+    numbers = read_seeds([seeds] if isinstance(seeds, str) else [str(seed) for seed in seeds])
+    runs = {seed: experiment.resolve(config, {"seed": seed}) for seed in numbers}
+    first, save_every = runs[numbers[0]], settings.coerce("save_every", save_every, float)
+    experiment.build_config(first)  # so that a mistake is reported once, and at once
+    path = default_path(first, "seeds") if out is None else as_path(out)
+    check_holds_no_run(path)
+    todo = [
+        Job(f"seed {seed}", Order(run, path / f"seed-{seed}", save_every))
+        for seed, run in runs.items()
+    ]
+    with Pool(min(settings.whole_number("jobs", jobs, 1), len(todo)), progress) as pool:
+        # A mistake in the settings would be the same for every seed.
+        waiting = itertools.takewhile(lambda _: not any(job.refused for job in todo), todo)
+        pool.run(waiting, f"{first['algorithm']} on {first['task']}", len(todo))
+    if refused := [job for job in todo if job.refused]:
+        raise ConfigError(refused[0].error)
+    if failed := [job for job in todo if job.error]:
+        raise SurefootError(
+            f"{len(failed)} of {len(todo)} seeds failed ({', '.join(job.name for job in failed)}). "
+            f"The first: {str(failed[0].error).rstrip('.')}. Running this again tries them again."
+        )
+    return path
+
+
+def read_seeds(words: Sequence[str]) -> list[int]:
+    """Seeds from words such as `0 1 2`, `0,1,2` or `0-4`."""
+    seeds: list[int] = []
+    for word in re.findall(r"[^\s,\[\]]+", " ".join(words)):
+        span = re.fullmatch(r"(\d+)(?:-(\d+))?", word)
+        if not span or not 0 <= int(span[2] or span[1]) - int(span[1]) < _MOST_SEEDS:
+            raise ConfigError(
+                f"seeds must be like 0 1 2, or a rising range like 0-4, not {word!r}."
+            )
+        seeds += range(int(span[1]), int(span[2] or span[1]) + 1)
+    if not seeds:
+        raise ConfigError("Name at least one seed, as in: --seeds 0-4")
+    if twice := [seed for seed, count in collections.Counter(seeds).items() if count > 1]:
+        raise ConfigError(f"The seed {twice[0]} is named twice, and would give one run. Drop one.")
+    return seeds
+
+
+def default_path(run: Mapping[str, Tree], kind: str, *more: object) -> Path:
+    """A name that the same settings come back to, so that the same command goes on."""
+    own = sorted((key, str(value)) for key, value in run.items() if key not in folder.INCIDENTAL)
+    digest = zlib.crc32(repr((own, run["steps"], more)).encode())
+    return Path("runs", f"{folder.stem(run['algorithm'], run['task'])}-{kind}-{digest:08x}")
+
+
+def check_holds_no_run(path: Path) -> None:
+    if folder.is_run(path) or path.is_file():
+        what = "is a file" if path.is_file() else "holds a single run"
+        raise CheckpointError(f"{path} {what}, and cannot hold several. Choose another folder.")

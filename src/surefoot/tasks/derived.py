@@ -14,7 +14,7 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
-from surefoot.tasks.elements import by_output
+from surefoot.tasks.model import by_output
 from surefoot.tasks.sizes import Sizes
 from surefoot.tasks.task import Array, model_field
 

@@ -1,14 +1,13 @@
-"""The order of a task's methods, written once for every physics."""
+"""`Physics`, which an engine implements, and `Driver`, which runs a task's methods over it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
-from surefoot.tasks.physics import Physics
 from surefoot.tasks.task import Array, Control, Memory, Outcome, Sim, Start, Task
 
 START_FIELDS = {name: name for name in ("qpos", "qvel", "ctrl", "act", "mocap_pos", "mocap_quat")}
@@ -20,6 +19,27 @@ CONTROL_FIELDS = {
     "mocap_quat": "mocap_quat",
 }
 """The field of `MjData` that each entry of a `Control` sets."""
+
+Fields = Mapping[str, Array]
+"""Values for fields of `MjData`, by name. Each broadcasts to `[size, ...]`."""
+Substep = Callable[[], Fields]
+"""Gives the inputs of the next substep."""
+
+
+class Physics(Protocol):
+    """Some simulations of one model. It is told which fields to write, and knows no task."""
+
+    sim: Sim
+    """The simulations as they stand at each read."""
+
+    def start(self, state: Fields) -> None:
+        """Go to the model's default state, write `state`, and compute the derived fields."""
+
+    def advance(self, inputs: Fields, substeps: int, each: Substep | None = None) -> Array:
+        """Write `inputs` and take time steps, writing what `each` gives before every one.
+
+        Returns a mask `[size]` of where that failed.
+        """
 
 
 class Transition(NamedTuple):
@@ -44,21 +64,21 @@ class Driver:
     def reset(self, physics: Physics, previous: Mapping[str, Tree]) -> tuple[Memory, Tree]:
         """Start episodes. Returns their memory and their first observation."""
         start = self.task.reset(self._before_start(physics.sim, previous))
-        physics.start(_given(start, START_FIELDS))
-        return self._look(physics.sim, start.memory)
+        physics.start(_data_fields(start, START_FIELDS))
+        return self._observe(physics.sim, start.memory)
 
     def step(self, physics: Physics, memory: Memory, action: Array) -> Transition:
         task, sim = self.task, physics.sim
-        inputs = _given(task.control(sim, memory, action), CONTROL_FIELDS)
+        inputs = _data_fields(task.control(sim, memory, action), CONTROL_FIELDS)
         inputs.setdefault("xfrc_applied", 0.0)  # a push lasts one step, and a mocap pose stays
-        motors = task.substep_control
-        each = (lambda: {"ctrl": motors(sim, memory, inputs["ctrl"])}) if motors else None
+        per_substep = task.substep_control
+        each = (lambda: {"ctrl": per_substep(sim, memory, inputs["ctrl"])}) if per_substep else None
         failed = physics.advance(inputs, self.substeps, each)
         outcome = task.reward(sim, memory, action)
-        memory, obs = self._look(sim, memory if outcome.memory is None else outcome.memory)
+        memory, obs = self._observe(sim, memory if outcome.memory is None else outcome.memory)
         return Transition(memory, obs, outcome, failed)
 
-    def _look(self, sim: Sim, memory: Memory) -> tuple[Memory, Tree]:
+    def _observe(self, sim: Sim, memory: Memory) -> tuple[Memory, Tree]:
         memory = self.task.remember(sim, memory)
         return memory, self.task.observe(sim, memory)
 
@@ -71,10 +91,10 @@ class Driver:
                 )
             return sim.xp.repeat(sim.xp.asarray(self.defaults[name])[None], sim.size, axis=0)
 
-        before = sim._reading(read)
+        before = sim._with_data(read)
         before.previous = previous
         return before
 
 
-def _given(record: Start | Control, fields: Mapping[str, str]) -> dict[str, Array]:
+def _data_fields(record: Start | Control, fields: Mapping[str, str]) -> dict[str, Array]:
     return {field: x for name, field in fields.items() if (x := getattr(record, name)) is not None}

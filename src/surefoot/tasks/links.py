@@ -14,8 +14,8 @@ from xml.sax.saxutils import quoteattr
 import mujoco
 import numpy as np
 
-from surefoot.tasks import elements
 from surefoot.tasks.derived import Derivation, Parameters
+from surefoot.tasks.model import by_output
 from surefoot.tasks.task import Array
 
 _KP, _KV = 1, 2
@@ -63,7 +63,7 @@ class Links:
         if self._muscles.any() and "actuator_gear" in fields:
             gear = model.actuator_gear[:, :1]
             factor = fields["actuator_gear"][..., :1] / np.where(gear == 0, 1, gear)
-            linked = elements.by_output(model, self._muscles)[:, None]
+            linked = by_output(model, self._muscles)[:, None]
             scale("actuator_lengthrange", linked, factor)
             ends = result["actuator_lengthrange"]  # which a gear of the other sign swaps
             result["actuator_lengthrange"] = xp.where(linked, xp.sort(ends, axis=-1), ends)

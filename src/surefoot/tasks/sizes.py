@@ -5,7 +5,7 @@ from types import ModuleType
 import mujoco
 import numpy as np
 
-from surefoot.tasks import elements
+from surefoot.tasks.model import is_sliding
 from surefoot.tasks.task import Array
 
 _LEAST = 1e-5
@@ -38,7 +38,7 @@ class Sizes:
 
     def of_dofs(self, xp: ModuleType, centres: Array) -> Array:
         bodies = self.of_bodies(xp, centres)[..., self._model.dof_bodyid]
-        return xp.where(elements.sliding(self._model), 1.0, bodies)
+        return xp.where(is_sliding(self._model), 1.0, bodies)
 
     def mean(self, xp: ModuleType, centres: Array) -> Array:
         return self.of_bodies(xp, centres)[..., 1:].mean(-1)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
 from gymnasium.spaces import Box
 
 from surefoot.core.errors import ConfigError, suggest
@@ -30,6 +31,22 @@ class Random(Protocol):
         self, low: Array = 0.0, high: Array = 1.0, shape: tuple[int, ...] = ()
     ) -> Array: ...
     def normal(self, shape: tuple[int, ...] = ()) -> Array: ...
+
+
+class SlotRandom:
+    """`Random` on NumPy: one generator for each slot, which draws as Gymnasium's envs do."""
+
+    def __init__(self, generators: Sequence[np.random.Generator]) -> None:
+        self.generators = generators
+
+    def uniform(
+        self, low: Array = 0.0, high: Array = 1.0, shape: tuple[int, ...] = ()
+    ) -> np.ndarray:
+        unit = np.array([generator.random(shape) for generator in self.generators])
+        return low + np.subtract(high, low) * unit
+
+    def normal(self, shape: tuple[int, ...] = ()) -> np.ndarray:
+        return np.array([generator.standard_normal(shape) for generator in self.generators])
 
 
 class Sim:
@@ -88,7 +105,7 @@ class Sim:
         first = int(sensor.adr[0])
         return self.sensordata[:, first : first + int(sensor.dim[0])]
 
-    def _reading(self, read: Callable[[str], Array]) -> Sim:
+    def _with_data(self, read: Callable[[str], Array]) -> Sim:
         """The same simulations, with other values for the fields of `MjData`."""
         return Sim(self.xp, self.size, self.random, self.model, self.dt, self._drawn, read)
 

@@ -1,1 +1,1 @@
-"""Holds another physics engine to C MuJoCo, on the user's own model."""
+from surefoot.checks import comparison, verdicts  # noqa: F401  # MOVED

@@ -1,6 +1,6 @@
-"""C MuJoCo's answer to one step, and how far an honest engine may stray from it.
+"""C MuJoCo's answer to one step, and how far a correct engine may stray from it.
 
-Engines differ honestly in four ways, and each is taken out in its own way, so that what is left
+Correct engines differ in four ways, and each is taken out in its own way, so that what is left
 can be held to a tight bound:
 
 - A solver that is cut short stops elsewhere. Both start from the converged answer, which neither
@@ -20,17 +20,17 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
-from surefoot.engines.agreement.subject import Contacts, Fields, Subject
-from surefoot.tasks.trials import Trial
+from surefoot.checks.engine import Contacts, EngineCheck, Fields
+from surefoot.checks.situations import Trial
 
 _ROUNDING = 4 * float(np.finfo(np.float32).eps)
 _REPEATS = 3
 _CONVERGED = {"iterations": 100, "ls_iterations": 50, "solver": mujoco.mjtSolver.mjSOL_NEWTON}
 
 
-class Answer(NamedTuple):
+class Result(NamedTuple):
     fields: Fields
-    doubt: Fields
+    spread: Fields
     """How far rounding, a converged solver or plain equalities move each element."""
 
 
@@ -41,44 +41,48 @@ def warm_start(trial: Trial) -> None:
     trial.data.qacc_warmstart = trial.data.qacc
 
 
-def answer(
-    trial: Trial, theirs: Contacts, names: Collection[str], subject: Subject
-) -> Answer | None:
+def step(
+    trial: Trial, theirs: Contacts, names: Collection[str], check: EngineCheck
+) -> Result | None:
     """Take one step. Gives None if it cannot be compared with the engine's."""
     model, data, state = trial.model, trial.data, trial.save()
-    capped = subject.engine.caps_contacts
+    capped = check.engine.caps_contacts
 
-    def step(borrowed: Contacts | None, rounding: float = 0.0, plain: bool = False) -> Fields:
-        def blur(x: np.ndarray) -> np.ndarray:
+    def attempt(borrowed: Contacts | None, rounding: float = 0.0, plain: bool = False) -> Fields:
+        def perturbed(x: np.ndarray) -> np.ndarray:
             return x + rounding * (1 + np.abs(x)) * trial.random.standard_normal(x.shape)
 
         trial.restore(state)
-        data.qpos, data.qvel, data.act = blur(data.qpos), blur(data.qvel), blur(data.act)
+        data.qpos, data.qvel, data.act = (
+            perturbed(data.qpos),
+            perturbed(data.qvel),
+            perturbed(data.act),
+        )
         if borrowed is None and not plain:
             mujoco.mj_step(model, data)
         else:
             mujoco.mj_step1(model, data)
             if borrowed is not None:
-                _borrow(borrowed._replace(dist=blur(borrowed.dist)), model, data, capped)
+                _borrow(borrowed._replace(dist=perturbed(borrowed.dist)), model, data, capped)
             if plain:
                 _make_equalities_plain(data)
             mujoco.mj_step2(model, data)
-        if subject.forces:
+        if check.forces:
             mujoco.mj_rnePostConstraint(model, data)
         return {name: np.array(getattr(data, name), float).ravel() for name in names}
 
-    step(None)
+    attempt(None)
     borrowed = None if _has_same_points(data, theirs, capped) else theirs
     if borrowed is not None and model.opt.integrator == mujoco.mjtIntegrator.mjINT_RK4:
         return None  # its inner stages find contacts of their own
-    others = [step(borrowed, _ROUNDING) for _ in range(_REPEATS)]
+    others = [attempt(borrowed, _ROUNDING) for _ in range(_REPEATS)]
     with _converging(model):
-        others.append(step(borrowed))
+        others.append(attempt(borrowed))
         if data.ne:
-            others.append(step(borrowed, plain=True))
-    fields = step(borrowed)
-    doubt = {name: np.abs([x[name] - fields[name] for x in others]).max(0) for name in names}
-    return Answer(fields, doubt) if trial.sound() else None
+            others.append(attempt(borrowed, plain=True))
+    fields = attempt(borrowed)
+    spread = {name: np.abs([x[name] - fields[name] for x in others]).max(0) for name in names}
+    return Result(fields, spread) if trial.stable() else None
 
 
 def _has_same_points(data: mujoco.MjData, theirs: Contacts, capped: bool) -> bool:

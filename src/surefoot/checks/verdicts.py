@@ -1,4 +1,4 @@
-"""Keeps each verdict on disk, under a digest of all that it depends on."""
+"""Whether an engine agrees with C MuJoCo, kept on disk under a digest of all that decides it."""
 
 import contextlib
 import hashlib
@@ -9,33 +9,34 @@ from pathlib import Path
 import mujoco
 import numpy as np
 
+from surefoot.checks import comparison, reference, situations
+from surefoot.checks.engine import EngineCheck
 from surefoot.core import ranks
 from surefoot.core.errors import notify
 from surefoot.core.files import cache_folder, replacing
-from surefoot.engines.agreement import comparison, reference, visits
-from surefoot.engines.agreement.subject import Subject
-from surefoot.tasks import derived, trials
+from surefoot.tasks import derived
+from surefoot.tasks.model import set_fields
 
 
-def complaint(subject: Subject, name: str) -> str | None:
+def complaint(check: EngineCheck, name: str) -> str | None:
     """A sentence, less its full stop, on how the engine gets the model wrong, if it does."""
-    found = difference(subject, name)
-    return found and f"{subject.engine.name} does not simulate {name} as C MuJoCo does: {found}"
+    found = difference(check, name)
+    return found and f"{check.engine.name} does not simulate {name} as C MuJoCo does: {found}"
 
 
-def difference(subject: Subject, name: str) -> str | None:
+def difference(check: EngineCheck, name: str) -> str | None:
     """As `comparison.difference`, but paid for once. A cache that fails only costs time."""
-    digest = _digest(subject)
+    digest = _digest(check)
     path = cache_folder() / "verdicts" / f"{digest}.json"
     with contextlib.suppress(OSError, ValueError):
         match json.loads(path.read_bytes()):
             case {"digest": kept, "difference": str() | None as found} if kept == digest:
                 return found
     if ranks.rank() == 0:
-        notify(f"checking {subject.engine.name} against C MuJoCo on {name} (once for each model)")
+        notify(f"checking {check.engine.name} against C MuJoCo on {name} (once for each model)")
     try:
-        found = comparison.difference(subject)
-    except comparison.Unchecked as reason:
+        found = comparison.difference(check)
+    except comparison.CannotCheck as reason:
         notify(f"{name} is not checked, since {reason}")
         return None
     with contextlib.suppress(OSError), replacing(path) as temporary:
@@ -43,17 +44,17 @@ def difference(subject: Subject, name: str) -> str | None:
     return found
 
 
-def _digest(subject: Subject) -> str:
-    model = np.empty(mujoco.mj_sizeModel(subject.model), np.uint8)
-    mujoco.mj_saveModel(subject.model, None, model)
+def _digest(check: EngineCheck) -> str:
+    model = np.empty(mujoco.mj_sizeModel(check.model), np.uint8)
+    mujoco.mj_saveModel(check.model, None, model)
     digest = hashlib.sha256(model.data)
     # The check's own code counts as its version.
-    for part in (comparison, reference, visits, trials, derived, type(subject.engine)):
+    for part in (comparison, reference, situations, set_fields, derived, type(check.engine)):
         digest.update(Path(inspect.getfile(part)).read_bytes())
-    draws = subject.draws if subject.drawn_by is None else ()
-    samples = [{name: x.tolist() for name, x in each.items()} for each in (*draws, *subject.starts)]
-    versions = [mujoco.__version__, subject.engine.version()]
-    asked = [sorted(subject.fields), subject.forces, subject.drawn_by]
+    draws = check.draws if check.drawn_by is None else ()
+    samples = [{name: x.tolist() for name, x in each.items()} for each in (*draws, *check.starts)]
+    versions = [mujoco.__version__, check.engine.version()]
+    asked = [sorted(check.fields), check.forces, check.drawn_by]
     digest.update(json.dumps([versions, asked, samples, _callbacks()], sort_keys=True).encode())
     return digest.hexdigest()
 

@@ -1,7 +1,8 @@
-"""Tries a task's methods on made-up slots, with no physics, and learns what it reads and gives."""
+"""Runs a task's methods with no physics, to find its mistakes and what it reads and returns."""
 
 import dataclasses
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeVar, cast
 
 import mujoco
@@ -14,16 +15,16 @@ from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError, SurefootError, brief, suggest, warn
 from surefoot.core.fingerprints import Snapshot
 from surefoot.core.tree import Tree
-from surefoot.tasks.driver import CONTROL_FIELDS, START_FIELDS, Driver
-from surefoot.tasks.physics import Fields, Substep
-from surefoot.tasks.previous import first_memory
-from surefoot.tasks.streams import SlotRandom
-from surefoot.tasks.task import Array, Control, Memory, Outcome, Sim, Start, Task
+from surefoot.tasks.driver import CONTROL_FIELDS, START_FIELDS, Driver, Fields, Substep
+from surefoot.tasks.task import Array, Control, Memory, Outcome, Sim, SlotRandom, Start, Task
 
 _NEVER_COMPUTED = ("qfrc_inverse", "subtree_linvel", "subtree_angmom", "energy")
 _INPUTS = {*START_FIELDS.values(), *CONTROL_FIELDS.values(), "time", "history", "qacc_warmstart"}
 _INPUTS |= {"qfrc_applied", "userdata", "plugin_state"}
 _MIXING_CURE = "Give sums and norms an axis other than 0, and draw random numbers from sim.random."
+_GUESSED_SHAPES = (None, (), (1,), (2,), (3,), (4,))
+"""The shapes to try for an entry of `sim.previous`. None is a lone zero, which fits anything."""
+_MAX_GUESSES = 2000
 
 Result = TypeVar("Result")
 
@@ -34,35 +35,35 @@ class Findings(NamedTuple):
     """The fields of `MjData` that the task reads."""
     memory: Memory
     """One slot's memory, as zeros of a type that holds all that is stored there."""
-    given: dict[str, np.ndarray]
+    returned: dict[str, np.ndarray]
     """What each method first returned, by a path such as `"start/qpos"`."""
     recalled: list[str]
     """The entries of `sim.previous` that it reads."""
 
 
-def examine(driver: Driver, data: mujoco.MjData, dt: float, action_space: Box) -> Findings:
+def dry_run(driver: Driver, data: mujoco.MjData, dt: float, action_space: Box) -> Findings:
     """Raise a `ConfigError` for the first mistake in the task. `data` has been forwarded."""
     with np.errstate(all="ignore"):
         # At two batch sizes, so that no shape fits by luck and a sum over slots shows.
-        few = _trial(driver, data, dt, action_space, 2)
+        few = _run_batch(driver, data, dt, action_space, 2)
         attributes = Snapshot(driver.task)  # only now, since a task may fill caches at first
-        more = _trial(driver, data, dt, action_space, 5)
-    impurity = ""
+        more = _run_batch(driver, data, dt, action_space, 5)
+    side_effect = ""
     if written := ", ".join(f"self.{name}" for name in attributes.changed()):
-        impurity = (
+        side_effect = (
             f"{driver.name}'s methods change {written}, which all slots and episodes share and "
             "which is not saved. Keep what an episode must remember in its memory."
         )
-    for what, rows in few.given.items():
-        if not np.allclose(rows, more.given[what][:2], equal_nan=True):
+    for what, rows in few.returned.items():
+        if not np.allclose(rows, more.returned[what][:2], equal_nan=True):
             raise ConfigError(
                 f"In {driver.name}, one slot's {what} depends on the other slots. "
-                + (impurity or _MIXING_CURE)
+                + (side_effect or _MIXING_CURE)
             )
-    if impurity:
-        warn(impurity)
+    if side_effect:
+        warn(side_effect)
     fields = few.fields | more.fields
-    for name in _left_alone(data.model, fields):
+    for name in _never_written(data.model, fields):
         warn(
             f"{driver.name} reads sim.{name}, which MuJoCo never computes with this model's "
             "options and flags. Change those, or do without it."
@@ -70,8 +71,8 @@ def examine(driver: Driver, data: mujoco.MjData, dt: float, action_space: Box) -
     return more._replace(fields=fields)
 
 
-def _left_alone(model: mujoco.MjModel, fields: set[str]) -> list[str]:
-    """The derived fields, of these, that a step writes nothing to."""
+def _never_written(model: mujoco.MjModel, fields: set[str]) -> list[str]:
+    """Those of the fields that are no inputs, and that a step writes nothing to."""
     data, mark = mujoco.MjData(model), 1234.5
     arrays = {name: np.asarray(getattr(data, name)) for name in sorted(fields - _INPUTS)}
     arrays = {name: x for name, x in arrays.items() if x.size and x.dtype.kind == "f"}
@@ -84,16 +85,16 @@ def _left_alone(model: mujoco.MjModel, fields: set[str]) -> list[str]:
     return [name for name, array in arrays.items() if (array == mark).all()]
 
 
-def _trial(driver: Driver, data: mujoco.MjData, dt: float, space: Box, size: int) -> Findings:
-    def checked() -> tuple[Driver, _Frozen]:
-        task = _Checked(driver.task, driver.name, data)
-        return dataclasses.replace(driver, task=task), _Frozen(driver.name, data, dt, size)
+def _run_batch(driver: Driver, data: mujoco.MjData, dt: float, space: Box, size: int) -> Findings:
+    def checked() -> tuple[Driver, _StillPhysics]:
+        task = _CheckedTask(driver.task, driver.name, data)
+        return dataclasses.replace(driver, task=task), _StillPhysics(driver.name, data, dt, size)
 
-    memory, recalled = first_memory(size, lambda guess: Driver.reset(*checked(), guess)[0])
+    memory, recalled = _first_memory(size, lambda guess: Driver.reset(*checked(), guess)[0])
     previous = {key: tree.map(np.zeros_like, memory[key]) for key in recalled if key in memory}
     driver, physics = checked()
-    task = cast(_Checked, driver.task)
-    action = _apart(np.zeros(space.shape, space.dtype), size)
+    task = cast(_CheckedTask, driver.task)
+    action = _distinct_rows(np.zeros(space.shape, space.dtype), size)
     memory, obs = driver.reset(physics, previous)
     while True:  # an entry that starts as an integer may become a float, and pass that on later
         later = driver.step(physics, memory, action).memory
@@ -102,10 +103,56 @@ def _trial(driver: Driver, data: mujoco.MjData, dt: float, space: Box, size: int
             break
         memory = wider
     blank = tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), memory)
-    return Findings(spaces.of_batch(obs), physics.fields, blank, tree.paths(task.given), recalled)
+    return Findings(
+        spaces.of_batch(obs), physics.fields, blank, tree.paths(task.returned), recalled
+    )
 
 
-class _Frozen:
+class _GuessedMemory(Mapping[str, Tree]):
+    """Zeros under any key. It notes the keys that are read."""
+
+    def __init__(self, size: int, shapes: Mapping[str, tuple[int, ...] | None]) -> None:
+        self._size, self.shapes = size, dict(shapes)
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        shape = self.shapes.setdefault(key, None)
+        return np.zeros(() if shape is None else (self._size, *shape), int)
+
+    def __iter__(self) -> Iterator[str]:
+        raise TypeError("read sim.previous by key, since it has none before the first reset")
+
+    def __len__(self) -> int:
+        return len(list(self))
+
+
+def _first_memory(size: int, reset: Callable[[_GuessedMemory], Memory]) -> tuple[Memory, list[str]]:
+    """The memory that a task's very first reset gives, and the keys of `sim.previous` it reads.
+
+    That reset reads the memory before its shapes are known, so they are guessed until it works.
+    """
+    keys: list[str] = []
+    errors: list[ConfigError] = []
+    guesses = itertools.product(_GUESSED_SHAPES, repeat=0)
+    while len(errors) < _MAX_GUESSES and (shapes := next(guesses, None)) is not None:
+        guess = _GuessedMemory(size, dict(zip(keys, shapes, strict=True)))
+        try:
+            return reset(guess), list(guess.shapes)
+        except ConfigError as error:
+            errors.append(error)
+        if len(guess.shapes) > len(keys):
+            keys, guesses = (
+                list(guess.shapes),
+                itertools.product(_GUESSED_SHAPES, repeat=len(guess.shapes)),
+            )
+    if not keys:
+        raise errors[0]
+    raise ConfigError(
+        f"{errors[0]} At that trial sim.previous held zeros of a guessed shape, since the memory's "
+        "are not known before reset has run. Use its entries whole, as arrays."
+    ) from errors[0]
+
+
+class _StillPhysics:
     """A `Physics` that never moves, of slots that all differ. It notes which fields are read."""
 
     def __init__(self, name: str, data: mujoco.MjData, dt: float, size: int) -> None:
@@ -120,7 +167,7 @@ class _Frozen:
                     f"computes. {hint}"
                 )
             fields.add(field)
-            rows = _apart(np.asarray(getattr(data, field)), size)
+            rows = _distinct_rows(np.asarray(getattr(data, field)), size)
             rows.flags.writeable = False
             return rows
 
@@ -136,25 +183,25 @@ class _Frozen:
         return np.zeros(self.sim.size, bool)
 
 
-class _Checked(Task):
+class _CheckedTask(Task):
     """Stands in for a task, and holds each of its methods to what it must return."""
 
     def __init__(self, task: Task, name: str, data: mujoco.MjData) -> None:
         self._task, self._name, self._data = task, name, data
         self._memory_shapes: dict[str, tuple[int, ...]] | None = None
-        self.given: dict[str, Tree] = {}
+        self.returned: dict[str, Tree] = {}
         self.substep_control = task.substep_control and self._substep_control
 
     def reset(self, sim: Sim) -> Start:
         start = self._run("reset", Start, sim)
         self._expect_fields("reset", start, START_FIELDS, "qpos", sim.size)
-        self.given.setdefault("start", vars(start))
+        self.returned.setdefault("start", vars(start))
         return start
 
     def control(self, sim: Sim, memory: Memory, action: Array) -> Control:
         control = self._run("control", Control, sim, memory, action)
         self._expect_fields("control", control, CONTROL_FIELDS, "ctrl", sim.size)
-        self.given.setdefault("control", vars(control))
+        self.returned.setdefault("control", vars(control))
         return control
 
     def reward(self, sim: Sim, memory: Memory, action: Array) -> Outcome:
@@ -163,7 +210,7 @@ class _Checked(Task):
         if outcome.terminated is not None:
             self._expect("reward", "terminated", outcome.terminated, (sim.size,))
         self._expect_rows("reward", "info", outcome.info, sim.size)
-        self.given = vars(outcome) | self.given
+        self.returned = vars(outcome) | self.returned
         return outcome
 
     def remember(self, sim: Sim, memory: Memory) -> Memory:
@@ -184,13 +231,13 @@ class _Checked(Task):
         self._expect_rows("observe", "the observation", obs, sim.size)
         if not tree.leaves(obs):
             raise ConfigError(f"{self._name}.observe returned nothing. Return [size, ...] arrays.")
-        self.given.setdefault("observation", obs)
+        self.returned.setdefault("observation", obs)
         return obs
 
     def _substep_control(self, sim: Sim, memory: Memory, ctrl: Array) -> Array:
         result = self._run("substep_control", object, sim, memory, ctrl)
         self._expect("substep_control", "ctrl", result, ctrl.shape)
-        self.given.setdefault("substep control", result)
+        self.returned.setdefault("substep control", result)
         return result
 
     def _run(self, method: str, returns: type[Result], sim: Sim, *args: Tree) -> Result:
@@ -230,7 +277,7 @@ class _Checked(Task):
                 self._expect(method, name, value, (size, *getattr(self._data, field).shape))
 
 
-def _apart(value: np.ndarray, size: int) -> np.ndarray:
+def _distinct_rows(value: np.ndarray, size: int) -> np.ndarray:
     """`size` rows near `value`, which all differ if they are floats."""
     offsets = 0.1 * np.arange(1, size + 1) * (value.dtype.kind == "f")
     return np.add.outer(offsets, value).astype(value.dtype)

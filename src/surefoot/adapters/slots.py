@@ -14,7 +14,7 @@ from surefoot.engines import tap
 from surefoot.engines.serial import RecordedEnv
 from surefoot.engines.tap import Info
 from surefoot.envs.env import Env
-from surefoot.envs.transforms import TimeLimit, Transform
+from surefoot.transforms import TimeLimit, Transform
 
 Result = TypeVar("Result")
 Seeds = int | Sequence[int | None] | None

@@ -69,6 +69,8 @@ class _Reader(pickle.Pickler):
             return array.shape, array.dtype.str, sample.tobytes()
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             return id(value), None if value.is_inference() else value._version  # needs no sync
+        if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
+            return id(value)  # it cannot change in place
         if isinstance(value, CONTAINERS):
             return list(value.items() if isinstance(value, dict) else value)
         code = callable(value) or isinstance(value, types.ModuleType)

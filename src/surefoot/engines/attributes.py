@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import gymnasium as gym
@@ -77,6 +77,14 @@ class Changes:
             self.packed[name] = plain.pack(value)
         except plain.NotPlainError:
             self._unsavable.add(name)
+
+
+def changed_by(
+    method: Callable[[], object], layers: Sequence[object]
+) -> tuple[object, dict[str, object]]:
+    """What `method` returns, and the attributes that it changes on an object and its wrappers."""
+    snapshots = [Snapshot(layer, layers) for layer in layers]
+    return method(), {name: x for each in snapshots for name, x in each.changed().items()}
 
 
 def merged(savable: Iterable[Mapping[str, bool]]) -> dict[str, bool]:

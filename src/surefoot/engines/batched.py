@@ -15,7 +15,7 @@ from surefoot.core.errors import ConfigError, SimulatorError, warn
 from surefoot.core.settings import read_setting, whole_number
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos, plain
-from surefoot.engines.episodes import Tick
+from surefoot.engines.episodes import SimStep
 from surefoot.engines.runner import Slots
 from surefoot.engines.serial import in_space_dtype
 from surefoot.engines.simulator import Simulator
@@ -76,7 +76,7 @@ class SimulatorSlots(Slots[SimulatorState]):
         self._started = True
         return self._observation("reset", obs, ids)
 
-    def step(self, ids: np.ndarray | None, action: Tree) -> Tick:
+    def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
         result = self._simulator.step(tree.map(self._own, action), self._mask(ids))
         self._steps += 1
         if not isinstance(result, tuple) or len(result) != 5:
@@ -85,7 +85,7 @@ class SimulatorSlots(Slots[SimulatorState]):
                 f"{_described(result)}."
             )
         obs, reward, terminated, truncated, info = result
-        return Tick(
+        return SimStep(
             self._observation("step", obs, ids),
             self._as_reward(self._rows(self._array("step", "reward", reward, ()), ids)),
             self._flags("terminated", terminated, ids),

@@ -20,7 +20,7 @@ from surefoot.tasks.task import Array
 Carried = TypeVar("Carried")
 
 
-class Tick(NamedTuple):
+class SimStep(NamedTuple):
     """What one simulator step gave, for every slot."""
 
     obs: Tree
@@ -32,13 +32,18 @@ class Tick(NamedTuple):
     info: dict[str, Array]
 
 
-class Ledger(NamedTuple):
+class EpisodeCounters(NamedTuple):
     """Where each slot's episode stands."""
 
     obs: Tree
     ticks: Array
+    """The simulator's steps so far, of which an action repeat takes several at a time."""
     step_count: Array
+    """The env's steps so far."""
     episode_return: Array
+
+
+Ledger, Tick = EpisodeCounters, SimStep  # MOVED
 
 
 class Ops:
@@ -71,7 +76,7 @@ class Ops:
 
 NUMPY = Ops()
 
-Simulate = Callable[[Carried, Array | None], tuple[Carried, Tick]]
+Simulate = Callable[[Carried, Array | None], tuple[Carried, SimStep]]
 """Steps a state. Slots outside the mask have ended: what it gives for them is ignored."""
 
 
@@ -79,22 +84,22 @@ def advance(
     ops: Ops,
     simulate: Simulate[Carried],
     state: Carried,
-    ledger: Ledger,
+    counters: EpisodeCounters,
     limit: int | None,
     repeat: int,
-) -> tuple[Carried, Ledger, Tick]:
+) -> tuple[Carried, EpisodeCounters, SimStep]:
     """One env step up to, but without, the restart of the slots that it ends."""
     xp = ops.xp
 
     def tick(
         state: Carried, last_obs: Tree, ticks: Array, live: Array | None
-    ) -> tuple[Carried, Tick]:
+    ) -> tuple[Carried, SimStep]:
         state, result = simulate(state, live)
         if limit is not None and ops.maybe(over := ticks >= limit):
-            result = Tick(*result[:3], result.truncated | over, *result[4:])
+            result = SimStep(*result[:3], result.truncated | over, *result[4:])
         return state, _contain(ops, result, last_obs)
 
-    def again(carry: tuple[Carried, Array, Tick]) -> tuple[Carried, Array, Tick]:
+    def again(carry: tuple[Carried, Array, SimStep]) -> tuple[Carried, Array, SimStep]:
         state, ticks, so_far = carry
         live = ~(so_far.terminated | so_far.truncated)
         if not ops.maybe(live):
@@ -105,17 +110,21 @@ def advance(
         merged = select(xp, live, new._replace(info={}), so_far._replace(info={}))
         return state, ticks, merged._replace(info=_latest_info(xp, so_far, new, live))
 
-    ticks = ledger.ticks + 1
-    state, result = tick(state, ledger.obs, ticks, None)
+    ticks = counters.ticks + 1
+    state, result = tick(state, counters.obs, ticks, None)
     if repeat > 1:
         state, ticks, result = ops.repeat(repeat - 1, again, (state, ticks, result))
-    count = ledger.step_count + 1 if repeat > 1 else ticks
-    return state, Ledger(result.obs, ticks, count, ledger.episode_return + result.reward), result
+    count = counters.step_count + 1 if repeat > 1 else ticks
+    return (
+        state,
+        EpisodeCounters(result.obs, ticks, count, counters.episode_return + result.reward),
+        result,
+    )
 
 
-def restart(ops: Ops, ledger: Ledger, mask: Array, obs: Tree) -> Ledger:
-    """The ledger with new episodes in the slots of `mask`. `obs` is every slot's from now on."""
-    return Ledger(obs, *[ops.cleared(column, mask) for column in ledger[1:]])
+def restart(ops: Ops, counters: EpisodeCounters, mask: Array, obs: Tree) -> EpisodeCounters:
+    """The counters with new episodes in the slots of `mask`. `obs` is every slot's from now on."""
+    return EpisodeCounters(obs, *[ops.cleared(column, mask) for column in counters[1:]])
 
 
 def bad_reset(slot: object) -> SimulatorError:
@@ -124,8 +133,8 @@ def bad_reset(slot: object) -> SimulatorError:
     )
 
 
-def report(result: Tick, done: Array, ended: Ledger, next_obs: Tree) -> Step:
-    """The step as the user sees it, from the ledger before any restart."""
+def report(result: SimStep, done: Array, ended: EpisodeCounters, next_obs: Tree) -> Step:
+    """The step as the user sees it, from the counters before any restart."""
     info = {
         "step_count": ended.step_count,
         "episode_return": ended.episode_return,
@@ -155,7 +164,7 @@ def non_finite(ops: Ops, values: Tree, found: Array) -> Array:
     return found
 
 
-def _latest_info(xp: ModuleType, so_far: Tick, new: Tick, live: Array) -> dict[str, Array]:
+def _latest_info(xp: ModuleType, so_far: SimStep, new: SimStep, live: Array) -> dict[str, Array]:
     """Each entry as it was last reported within an action repeat. A divergence blanks them all."""
     columns = infos.align(xp, [new.info, so_far.info], [live, live])
     newest = {key: pair[0] for key, pair in columns.items()}
@@ -166,14 +175,14 @@ def _latest_info(xp: ModuleType, so_far: Tick, new: Tick, live: Array) -> dict[s
     return latest
 
 
-def _contain(ops: Ops, result: Tick, last_obs: Tree) -> Tick:
+def _contain(ops: Ops, result: SimStep, last_obs: Tree) -> SimStep:
     """End each diverged episode as truncated, with no reward, on its last finite observation."""
     xp = ops.xp
     diverged = non_finite(ops, result.reward, non_finite(ops, result.obs, result.diverged))
     if not ops.maybe(diverged):
         return result
     blank = tree.map(xp.zeros_like, result.info)
-    return Tick(
+    return SimStep(
         obs=select(xp, diverged, last_obs, result.obs),
         reward=xp.where(diverged, 0, result.reward),
         terminated=result.terminated & ~diverged,

@@ -12,7 +12,7 @@ from surefoot.core.errors import CheckpointError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import episodes
-from surefoot.engines.episodes import NUMPY, Ledger, Tick
+from surefoot.engines.episodes import NUMPY, EpisodeCounters, SimStep
 from surefoot.engines.mujoco_slot import MujocoSlot, Result, not_on_mujoco
 from surefoot.tasks.task import Array
 
@@ -42,7 +42,7 @@ class Slots(ABC, Generic[Saved]):
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree: ...
 
     @abstractmethod
-    def step(self, ids: Array | None, action: Tree) -> Tick: ...
+    def step(self, ids: Array | None, action: Tree) -> SimStep: ...
 
     @abstractmethod
     def render(self, slot: int) -> np.ndarray: ...
@@ -137,7 +137,7 @@ class LocalRunner(Generic[Saved]):
         self.call, self.set_attr, self.changed = slots.call, slots.set_attr, slots.changed
         count = np.zeros(slots.size, np.int64)
         obs = spaces.zeros(self.observation_space, slots.size)
-        self.ledger = Ledger(obs, count, count, np.zeros(slots.size))
+        self.ledger = EpisodeCounters(obs, count, count, np.zeros(slots.size))
         self._moving: np.ndarray | None = None
 
     def reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
@@ -159,7 +159,7 @@ class LocalRunner(Generic[Saved]):
         )
 
     def step(self, action: Tree) -> Step:
-        def simulate(_: None, live: np.ndarray | None) -> tuple[None, Tick]:
+        def simulate(_: None, live: np.ndarray | None) -> tuple[None, SimStep]:
             if live is None:
                 return None, self.slots.step(None, action)
             ids = live.nonzero()[0]
@@ -197,23 +197,25 @@ class LocalRunner(Generic[Saved]):
 
     def load(self, state: RunnerState[Saved]) -> np.ndarray:
         require_fit(self.name, self.ledger._asdict(), state["ledger"])
-        self.ledger = self._restored(Ledger(**state["ledger"]))
+        self.ledger = self._restored(EpisodeCounters(**state["ledger"]))
         lost = self.slots.load(state["slots"], self.ledger.obs)
         if lost.any():
             self.reset(None, lost)
         return lost
 
-    def _restored(self, saved: Ledger) -> Ledger:
+    def _restored(self, saved: EpisodeCounters) -> EpisodeCounters:
         return tree.map(lambda _, x: x, self.ledger, saved)
 
-    def _advance_some(self, simulate: episodes.Simulate, moving: np.ndarray) -> tuple[Ledger, Tick]:
+    def _advance_some(
+        self, simulate: episodes.Simulate, moving: np.ndarray
+    ) -> tuple[EpisodeCounters, SimStep]:
         """The other slots keep their observations, earn nothing and do not end."""
         before, no, self._moving = self.ledger, np.zeros_like(moving), None
-        still = Tick(before.obs, np.zeros(len(moving), np.float32), no, no, no, {})
+        still = SimStep(before.obs, np.zeros(len(moving), np.float32), no, no, no, {})
         if not moving.any():
             return before, still
 
-        def simulate_some(_: None, live: np.ndarray | None) -> tuple[None, Tick]:
+        def simulate_some(_: None, live: np.ndarray | None) -> tuple[None, SimStep]:
             _, tick = simulate(None, moving if live is None else live & moving)
             return None, tick._replace(terminated=tick.terminated | ~moving)  # so never live
 
@@ -223,7 +225,7 @@ class LocalRunner(Generic[Saved]):
         ended, kept = episodes.select(np, moving, (ended, tick._replace(info={})), (before, still))
         return ended, kept._replace(info=tick.info)
 
-    def _spread(self, rows: Tick, ids: np.ndarray) -> Tick:
+    def _spread(self, rows: SimStep, ids: np.ndarray) -> SimStep:
         """Rows for the slots `ids`, as a whole batch that is zero elsewhere."""
 
         def spread(leaf: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from surefoot.core.errors import ConfigError, SimulatorError
 from surefoot.core.memory import require_memory
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos, rendering, tap
-from surefoot.engines.episodes import Tick
+from surefoot.engines.episodes import SimStep
 from surefoot.engines.mujoco_slot import DataSlot, MujocoSlot
 from surefoot.engines.runner import Slots
 
@@ -159,7 +159,7 @@ class GymSlots(Slots[list[SavedEpisode]]):
                 raise
         return self._stack(observations)
 
-    def step(self, ids: np.ndarray | None, action: Tree) -> Tick:
+    def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
         if self._lent:
             self._note_lent()
         if ids is None:
@@ -167,7 +167,7 @@ class GymSlots(Slots[list[SavedEpisode]]):
         chosen = [self._slots[index] for index in ids]
         return self._step_each(chosen, tree.map(lambda leaf: leaf[ids], action))
 
-    def _step_each(self, slots: Sequence[RecordedEnv], action: Tree) -> Tick:
+    def _step_each(self, slots: Sequence[RecordedEnv], action: Tree) -> SimStep:
         given, results = self._rows(action), []  # copies, since an env may write to its action
         position = self._position
         try:
@@ -195,7 +195,7 @@ class GymSlots(Slots[list[SavedEpisode]]):
         gathered = infos.gather(info)
         if slots[0].unread is not None:
             tap.note_unread(slots, info, gathered)
-        return Tick(self._stack(obs), reward, terminated, truncated, diverged, gathered)
+        return SimStep(self._stack(obs), reward, terminated, truncated, diverged, gathered)
 
     def render(self, slot: int) -> np.ndarray:
         env = self._slots[slot].env

@@ -15,7 +15,7 @@ from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import episodes
 from surefoot.engines.batched import SimulatorSlots
-from surefoot.engines.episodes import Tick
+from surefoot.engines.episodes import SimStep
 from surefoot.engines.runner import LocalRunner, RunnerState, Saved, Slots
 from surefoot.tasks.task import Array
 
@@ -101,7 +101,7 @@ class TensorRunner(LocalRunner[Saved]):
         self.ledger = episodes.restart(TORCH, self.ledger, mask, obs)
 
     def step(self, action: Tree) -> Step:
-        def simulate(_: None, live: Tensor | None) -> tuple[None, Tick]:
+        def simulate(_: None, live: Tensor | None) -> tuple[None, SimStep]:
             return None, self.slots.step(live, action)
 
         _, ended, result = episodes.advance(
@@ -114,5 +114,5 @@ class TensorRunner(LocalRunner[Saved]):
     def save(self) -> RunnerState[Saved]:
         return {"ledger": tree.map(host.to_host, self.ledger._asdict()), "slots": self.slots.save()}
 
-    def _restored(self, saved: episodes.Ledger) -> episodes.Ledger:
+    def _restored(self, saved: episodes.EpisodeCounters) -> episodes.EpisodeCounters:
         return host.move(super()._restored(saved), self.device)

@@ -58,10 +58,10 @@ def describe(env: Env, agent_device: torch.device) -> Description:
         "name": env.name,
         "engine": env.engine,
         "num_envs": env.num_envs,
-        "arguments": env._arguments,
-        "rebuildable": env._rebuildable,
+        "arguments": env._spec.arguments,
+        "rebuildable": env._spec.rebuildable,
         "on_agent_device": env.device == agent_device,
-        "deployment": env._deployment,
+        "deployment": env._spec.deployment,
     }
 
 

@@ -16,8 +16,7 @@ from surefoot.engines.episodes import NUMPY
 from surefoot.engines.mujoco_slot import MujocoSlot, Result
 from surefoot.engines.runner import Runner, RunnerState, Saved
 from surefoot.envs import actions
-from surefoot.envs.env import stack_steps
-from surefoot.envs.root import NOT_REVERTED, RootEnv
+from surefoot.envs.env import NOT_REVERTED, RootEnv, stack_steps
 from surefoot.tasks.task import Array
 
 

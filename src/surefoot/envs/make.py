@@ -116,15 +116,20 @@ def make(
     arguments = {**vars(request), "source": request.name, "engine": env.engine}
     arguments["num_envs"] = env.num_envs
     del arguments["name"], arguments["named"], arguments["device"]
-    env._arguments, exact = description.as_plain_data(arguments)
-    env._rebuildable = exact and request.named
+    arguments, exact = description.as_plain_data(arguments)
+    family = table.named(env.engine).family
+    _note(env, arguments=arguments, rebuildable=exact and request.named, family=family)
     if not (isinstance(source, Simulator) or vector_envs.is_one(source)):
         same = dataclasses.replace(request, engine=env.engine, requires_grad=False)
-        env._another = functools.partial(_another, source, same)
+        _note(env, clone=functools.partial(_clone, source, same))
     return env
 
 
-def _another(source: object, request: Request, num_envs: int) -> Env:
+def _note(env: Env, **facts: Any) -> None:
+    env._spec = dataclasses.replace(env._spec, **facts)
+
+
+def _clone(source: object, request: Request, num_envs: int) -> Env:
     options = {key: value for key, value in vars(request).items() if key not in ("name", "named")}
     options["num_envs"] = num_envs = len(source) if isinstance(source, (list, tuple)) else num_envs
     options["workers"] = request.workers and min(request.workers, num_envs)
@@ -195,7 +200,7 @@ def _from_simulator(simulator: Simulator, request: Request) -> Env:
     else:
         slots = TensorSlots(simulator, request.num_envs)
         env = _in_tensors(slots, slots.device, slots.limit, engine, request)
-    env._saves_episodes = batched.saves_state(simulator)
+    _note(env, saves_episodes=batched.saves_state(simulator))
     return env
 
 
@@ -204,7 +209,7 @@ def _from_vector_env(source: object, request: Request) -> Env:
     slots = vector_envs.slots_of(source, request)
     runner = LocalRunner(slots, request.limit(None), request.action_repeat)
     env = _on_host(runner, engine, slots.size, request)
-    env._saves_episodes, env._takes_seeds = False, slots.seeded
+    _note(env, saves_episodes=False, takes_seeds=slots.seeded)
     return env
 
 
@@ -216,9 +221,9 @@ def _from_task(task: Task, request: Request, engine: Engine) -> Env:
         support.require(request.name)  # MuJoCo cannot even compile a model under a Python callback
     compiled = CompiledTask(task)
     env = _from_compiled(compiled, request, engine)
-    env._mirror, env._carries_over = compiled.mirror, bool(compiled.recalled)
+    _note(env, mirror=compiled.mirror, carries_over=bool(compiled.recalled))
     if deployment := compiled.deployment():
-        env._deployment = deployment | {"action_repeat": request.action_repeat}
+        _note(env, deployment=deployment | {"action_repeat": request.action_repeat})
     return env
 
 

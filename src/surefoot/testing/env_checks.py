@@ -33,7 +33,7 @@ def check_env(env: object, steps: int = 100) -> None:
     env.reset(seed=0)
     actions = [host.move(env._random_action(), env.device) for _ in range(steps)]
     played = _play(env, actions, tamper=False)
-    if env._root._takes_seeds:
+    if env._spec.takes_seeds:
         _require(
             _equal(played, _play(env, actions, tamper=False)),
             "One seed, one result",
@@ -46,7 +46,7 @@ def check_env(env: object, steps: int = 100) -> None:
         )
     _check_masked_reset(env, actions[0])
     _check_refusals(env, actions[0])
-    if env._root._saves_episodes:
+    if env._spec.saves_episodes:
         _check_state(env, actions[:10])
     env.check()
 

@@ -12,7 +12,7 @@ from surefoot.core.errors import warn
 from surefoot.core.memory import require_memory
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos, rendering
-from surefoot.engines.episodes import Tick
+from surefoot.engines.episodes import SimStep
 from surefoot.engines.native.physics import NativePhysics, NativeSlot, PhysicsState, Simulations
 from surefoot.engines.runner import Slots, require_fit
 from surefoot.tasks.compiled import CompiledTask
@@ -66,7 +66,7 @@ class TaskSlots(Slots[TaskState]):
             memory, obs = self._driver.reset(physics, previous)
             return self._keep(ids, memory, obs)
 
-    def step(self, ids: np.ndarray | None, action: Tree) -> Tick:
+    def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
         if ids is None:
             # The task may write to its action, which an action repeat gives it again.
             physics, memory, action = self._everything, dict(self._memory), action.copy()
@@ -80,7 +80,7 @@ class TaskSlots(Slots[TaskState]):
             info = {key: value.copy() for key, value in infos.flatten(outcome.info).items()}
             never = np.zeros(len(reward), bool)
             terminated = never if outcome.terminated is None else outcome.terminated.astype(bool)
-            return Tick(self._keep(ids, memory, obs), reward, terminated, never, failed, info)
+            return SimStep(self._keep(ids, memory, obs), reward, terminated, never, failed, info)
 
     def render(self, slot: int) -> np.ndarray:
         return self._camera.shoot(self._compiled.model, self._simulations.posed(slot))

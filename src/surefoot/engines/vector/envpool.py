@@ -8,7 +8,7 @@ from surefoot.core import tree
 from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
-from surefoot.engines.episodes import Tick
+from surefoot.engines.episodes import SimStep
 from surefoot.engines.vector.slots import VectorSlots
 
 _BOOKKEEPING = ("env_id", "players", "elapsed_step")
@@ -29,7 +29,7 @@ class EnvPoolSlots(VectorSlots):
         super().__init__(pool, pool.observation_space, pool.action_space)
         self.limit = config["max_episode_steps"]
 
-    def step(self, ids: np.ndarray | None, action: Tree) -> Tick:
+    def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
         if ids is None:
             obs, reward, terminated, truncated, info = self.source.step(action)
         else:
@@ -38,7 +38,7 @@ class EnvPoolSlots(VectorSlots):
         for key in _BOOKKEEPING:
             info.pop(key, None)
         obs = self._observation(obs, len(reward))
-        return Tick(
+        return SimStep(
             obs, reward, terminated, truncated, np.zeros_like(truncated), infos.flatten(info)
         )
 

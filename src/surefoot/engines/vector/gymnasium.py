@@ -13,7 +13,7 @@ from surefoot.core import tree
 from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
-from surefoot.engines.episodes import NUMPY, Tick
+from surefoot.engines.episodes import NUMPY, SimStep
 from surefoot.engines.vector.slots import VectorSlots
 
 
@@ -32,7 +32,7 @@ class GymnasiumSlots(VectorSlots):
         self._takes_masks = True
         """Until it shows otherwise."""
 
-    def step(self, ids: np.ndarray | None, action: Tree) -> Tick:
+    def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
         before = self._obs
         *results, info = self.source.step(action)
         tick = self._tick(*results, info={})  # type: ignore[misc]

@@ -6,7 +6,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
-from surefoot.engines.episodes import Tick
+from surefoot.engines.episodes import SimStep
 from surefoot.engines.vector.slots import VectorSlots
 
 _FINAL, _TRUNCATED = "terminal_observation", "TimeLimit.truncated"
@@ -20,7 +20,7 @@ class Sb3Slots(VectorSlots):
         self._bare = isinstance(source, DummyVecEnv | SubprocVecEnv)
         """Its envs can be reset one by one, with no wrapper left out."""
 
-    def step(self, ids: np.ndarray | None, action: Tree) -> Tick:
+    def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
         before = self._obs
         obs, reward, done, each = self.source.step(action)
         truncated = done & [bool(info.get(_TRUNCATED)) for info in each]

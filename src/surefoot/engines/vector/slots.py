@@ -12,7 +12,7 @@ from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError, SimulatorError, warn
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes, episodes
-from surefoot.engines.episodes import NUMPY, Tick
+from surefoot.engines.episodes import NUMPY, SimStep
 from surefoot.engines.runner import Slots
 
 _IN_USE = weakref.WeakValueDictionary[int, "VectorSlots"]()
@@ -119,15 +119,15 @@ class VectorSlots(Slots[None]):
         self._fresh |= mask
         return True
 
-    def _tick(self, obs: Tree, reward: Any, terminated: Any, truncated: Any, info: Tree) -> Tick:
+    def _tick(self, obs: Tree, reward: Any, terminated: Any, truncated: Any, info: Tree) -> SimStep:
         """For a step of all slots, after which the source stands at `obs`."""
         self._obs = self._observation(obs)
         flags = (host.to_host(x).astype(bool, copy=False) for x in (terminated, truncated))
         with np.errstate(over="ignore"):  # too large for float32 becomes infinite, and so diverged
             reward = host.to_host(reward).astype(np.float32, copy=False)
-        return Tick(self._obs, reward, next(flags), next(flags), self._no.copy(), info)
+        return SimStep(self._obs, reward, next(flags), next(flags), self._no.copy(), info)
 
-    def _restarted(self, tick: Tick, finals: list[Tree | None], before: Tree) -> Tick:
+    def _restarted(self, tick: SimStep, finals: list[Tree | None], before: Tree) -> SimStep:
         """For a step within which the source has restarted the slots that ended. `finals` are the
         last observations of those."""
         self._fresh = done = tick.terminated | tick.truncated

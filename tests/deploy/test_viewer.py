@@ -13,10 +13,9 @@ from puck import ODD_TERM, Puck
 from rail import rail
 
 import surefoot as sf
-from surefoot.deploy.viewer import page
-from surefoot.deploy.viewer.pace import Pace
 from surefoot.deploy.viewer.player import Player
 from surefoot.deploy.viewer.scene import Scene
+from surefoot.deploy.viewer.server import Pacer, running_server
 
 SHAPES = """
 <asset>
@@ -51,7 +50,7 @@ def run(player, steps):
 
 @pytest.fixture(scope="module")
 def server():
-    with page.serving("localhost", 0) as server:
+    with running_server("localhost", 0) as server:
         yield server
 
 
@@ -60,7 +59,7 @@ def test_a_push_and_the_velocity_are_in_the_frame_that_the_robot_faces():
     player.push(1.5, 0)
     run(player, 2)
     assert player.env.observe()[0, :3].tolist() == pytest.approx([0, 1.5, 0], abs=1e-6)
-    assert [*player.velocity(), player.pushed] == pytest.approx([1.5, 0, 0, 1.5], abs=1e-6)
+    assert [*player.velocity(), player.last_push] == pytest.approx([1.5, 0, 0, 1.5], abs=1e-6)
 
 
 def test_a_push_moves_a_jointed_robot_as_a_whole_and_only_as_it_can_move():
@@ -68,10 +67,10 @@ def test_a_push_moves_a_jointed_robot_as_a_whole_and_only_as_it_can_move():
     before = player.data.qvel.copy()
     player.push(2, 1)
     assert player.env.mujoco()[1].qvel - before == pytest.approx([2] + 8 * [0], abs=1e-9)
-    assert player.pushed == pytest.approx(2) and player.roams() and player.command_range is None
+    assert player.last_push == pytest.approx(2) and player.can_travel() and player.command_range is None
     run(player, 2)
     assert player.rewards.names == ["total", "reward_forward", "reward_ctrl"]
-    assert not player_of("InvertedPendulum-v5").roams()
+    assert not player_of("InvertedPendulum-v5").can_travel()
 
 
 def test_a_push_does_not_move_a_joint_that_damping_locks():
@@ -79,7 +78,7 @@ def test_a_push_does_not_move_a_joint_that_damping_locks():
     base = f'<body>{joint}<geom size="0.1"/></body>'
     player = player_of(rail('<motor joint="base"/>', bodies=base))
     player.push(1, 0)
-    assert player.pushed < 1e-5
+    assert player.last_push < 1e-5
 
 
 def test_commands_reach_the_task_and_its_reward_terms_are_kept_for_ten_seconds():
@@ -111,23 +110,23 @@ def test_a_policy_with_a_memory_is_reset_as_each_episode_begins():
 
     player = Player(Counting(), sf.make(Puck(steps=3)), 0)
     run(player, 4)
-    assert player.ending == (3, pytest.approx(0.06), "truncated")
+    assert player.last_episode == (3, pytest.approx(0.06), "truncated")
     player.reset()
     run(player, 1)
-    player.take(Counting())
+    player.set_policy(Counting())
     run(player, 1)
     assert Counting.seen == [1, 2, 3, 1, 1, 1] and player.seconds == pytest.approx(0.04)
 
 
 def test_the_pace_is_real_time_and_a_hold_up_is_not_made_up_for():
-    pace, now = Pace(), 0.0
+    pace, now = Pacer(), 0.0
     for _ in range(100):
         now += 0.005
         now += pace.wait(now, 0.02)
-    assert now == pytest.approx(2.005) and pace.share == pytest.approx(1)
+    assert now == pytest.approx(2.005) and pace.real_time_factor == pytest.approx(1)
     assert [pace.wait(now + 60, 0.02) > 1e-9 for _ in range(8)] == 6 * [False] + 2 * [True]
     assert not any(pace.wait(100 + 0.08 * step, 0.02) for step in range(50))
-    assert pace.share == pytest.approx(0.25)
+    assert pace.real_time_factor == pytest.approx(0.25)
 
 
 def test_every_kind_of_geom_is_drawn_where_mujoco_has_it(server):

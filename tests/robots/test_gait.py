@@ -11,7 +11,7 @@ def run(gait, memory, steps, command=STILL, lean=UPRIGHT):
     """Whether the legs moved in each step."""
     moved = []
     for _ in range(steps):
-        memory |= gait.follow(np, memory, command, lean)
+        memory |= gait.update(np, memory, command, lean)
         moved.append(bool(memory["moving"][0]))
         memory["phase"] = gait.next_phase(memory)
     return moved
@@ -21,7 +21,7 @@ def run(gait, memory, steps, command=STILL, lean=UPRIGHT):
 @pytest.mark.parametrize("walked", [1, 9, 30])
 def test_the_legs_step_to_a_halt_with_all_feet_down(robot, walked):
     gait = robot().gait
-    memory, stride = gait.at_rest(np, np.array([False])), len(gait.clock)
+    memory, stride = gait.initial_memory(np, np.array([False])), len(gait.clock)
     assert not any(run(gait, memory, 5))
     assert all(run(gait, memory, walked, command=np.array([[0.5, 0, 0]])))
     moved = run(gait, memory, 3 * stride)
@@ -32,6 +32,6 @@ def test_the_legs_step_to_a_halt_with_all_feet_down(robot, walked):
 
 def test_a_standing_robot_that_leans_steps_to_catch_itself():
     gait = walker().gait
-    memory = gait.at_rest(np, np.array([True]))
+    memory = gait.initial_memory(np, np.array([True]))
     assert not any(run(gait, memory, 5, lean=np.array([[0.05, 0.05]])))
     assert all(run(gait, memory, 1, lean=np.array([[0, -0.2]])) + run(gait, memory, 20))

@@ -8,7 +8,7 @@ from helpers import assert_same, zeros
 from legged import PAWS, Dog, quadruped, walker
 
 import surefoot as sf
-from surefoot.robots import ground, patches
+from surefoot.robots import terrain
 from surefoot.runs import experiment
 
 pytestmark = pytest.mark.checks_mjx
@@ -27,16 +27,16 @@ def still(env, steps):
     return env.rollout(steps, lambda obs: zeros(env))
 
 
-@pytest.mark.parametrize("kind", patches.KINDS)
+@pytest.mark.parametrize("kind", terrain.KINDS)
 def test_the_hardest_ground_has_steps_of_12_cm_and_slopes_of_20_degrees(kind):
     def rises(level):
-        return np.abs(np.diff(patches.field([kind], [level], 0)[:-1, :-1]))
+        return np.abs(np.diff(terrain.patch_grid([kind], [level], 0)[:-1, :-1]))
 
     steepest = {"slope": 0.05 * np.tan(np.radians(20)), "stairs": 0.12, "blocks": 0.12}
     highest = steepest.get(kind.split("_")[0], 0.1 / 4)
     assert 0.9 * highest < rises(1).max() < highest + 1e-9
     assert rises(0).max() == 0 and rises(0.5).max() == pytest.approx(highest / 2, rel=0.1)
-    middle = patches.field([kind], [1], 0)[60]
+    middle = terrain.patch_grid([kind], [1], 0)[60]
     if "_" in kind:
         assert (middle[80] > middle[60]) == kind.endswith("up")
 
@@ -55,13 +55,13 @@ def test_it_is_seeded_and_scaled_to_the_robot():
     assert "steps of 12 cm and slopes of 20 degrees" in str(go1)
 
 
-@pytest.mark.parametrize("terrain", ["rough", np.random.default_rng(0).uniform(0, 0.3, (40, 70))])
-def test_the_look_up_agrees_with_mujocos_rays(terrain):
-    task = Dog(terrain=terrain)
+@pytest.mark.parametrize("ground", ["rough", np.random.default_rng(0).uniform(0, 0.3, (40, 70))])
+def test_the_look_up_agrees_with_mujocos_rays(ground):
+    task = Dog(terrain=ground)
     points = np.random.default_rng(0).uniform(-1.1, 1.1, (100, 2)) * task.ground.half
     expected = by_ray(*sf.make(task).mujoco(), points)
     assert expected.min() < 0 and expected.max() > 0.2  # beyond the field too
-    np.testing.assert_allclose(task.ground.at(np, points), expected, atol=1e-5)
+    np.testing.assert_allclose(task.ground.height_at(np, points), expected, atol=1e-5)
 
 
 def test_the_scan_is_what_rays_find_about_the_trunk_and_the_feet():
@@ -70,10 +70,13 @@ def test_the_scan_is_what_rays_find_about_the_trunk_and_the_feet():
     model, data = env.mujoco()
     (x, y, z), facing = data.qpos[:3], data.body("trunk").xmat[[0, 3]]
     turn = np.array([facing, [-facing[1], facing[0]]]) * task.ground.cell / 0.05
-    expected = [by_ray(model, data, [x, y] + ground._GRID @ turn) - (z - task.height)]
+    grid = np.mgrid[-0.4:0.6:6j, -0.4:0.4:5j].reshape(2, -1).T
+    ring = np.exp(1j * np.pi / 4 * np.arange(8))
+    rings = np.concatenate([[0], 0.08 * ring, 0.18 * ring]).view(float).reshape(-1, 2)
+    expected = [by_ray(model, data, [x, y] + grid @ turn) - (z - task.height)]
     for foot in map(data.geom, task.feet):
         expected += [
-            by_ray(model, data, foot.xpos[:2] + ground._RINGS @ turn) - foot.xpos[2] + 0.02
+            by_ray(model, data, foot.xpos[:2] + rings @ turn) - foot.xpos[2] + 0.02
         ]
     assert np.ptp(np.concatenate(expected)) > 0.05
     np.testing.assert_allclose(env.observe()["heights"][0], np.concatenate(expected), atol=1e-3)
@@ -144,7 +147,7 @@ def test_fast_physics_lets_no_part_of_a_leg_through_a_step(make):
     task = make(terrain=np.zeros((801, 801)), terrain_cell=0.005)
     model, data = task.model, mujoco.MjData(task.model)
     data.qpos = model.key("standing").qpos
-    data.qpos[task.trunk._qpos + 2] += 0.003
+    data.joint(model.body("trunk").jntadr[0]).qpos[2] += 0.003
     mujoco.mj_forward(model, data)
     assert data.ncon == 0
     sole = data.site(f"sole of {task.feet[0]}").xpos
@@ -184,7 +187,7 @@ class Carried(Dog):
         shares, away, falls = (np.resize(x, sim.size) for x in (self.shares, self.away, self.falls))
         robot.velocity = robot.command * shares[:, None]
         moved = memory | {"reached": away * self.ground.patch}
-        outcome.memory |= self.ground.judge(moved, robot, falls > 0)[0]
+        outcome.memory |= self.ground.track_progress(moved, robot, falls > 0)[0]
         outcome.terminated = np.ones(sim.size, bool)
         return outcome
 
@@ -259,7 +262,7 @@ def test_bad_ground_is_refused(options, message):
 def test_a_users_heights_come_from_a_file_and_are_scaled_by_the_level():
     np.save("hill.npy", [[1, 1, 1], [1, 1, 1.4]])
     field = Dog(terrain="hill.npy", terrain_cell=2, terrain_level=0.5).ground
-    assert field.at(np, np.array([[2.0, 1], [-2, 1], [2, -1]])) == pytest.approx([0.2, 0, 0])
+    assert field.height_at(np, np.array([[2.0, 1], [-2, 1], [2, -1]])) == pytest.approx([0.2, 0, 0])
 
 
 def test_heights_in_centimetres_are_warned_of_and_walls_are_not():

@@ -11,7 +11,7 @@ from mujoco.batch import DATA_FIELDS
 from rail import MJCF, held, rail
 
 import surefoot as sf
-from surefoot.tasks.randomizer import FIELDS
+from surefoot.tasks.randomization import FIELDS
 from surefoot.tasks.task import model_field
 
 pytestmark = pytest.mark.filterwarnings("ignore:Randomizing .* has no effect")

@@ -8,7 +8,7 @@ from helpers import assert_same
 from rail import held, rail
 
 import surefoot as sf
-from surefoot.robots import barkour
+from surefoot.robots import barkour_v0
 
 close = torch.testing.assert_close
 ENGINES = ["native", pytest.param("jax", marks=pytest.mark.slow)]
@@ -138,7 +138,7 @@ def test_a_delayed_orientation_servo_holds_the_start_pose(chart):
 
 @pytest.mark.slow
 def test_a_delay_does_not_jolt_a_quadruped_that_holds_its_pose():
-    spec = mujoco.MjSpec.from_file(str(barkour._packaged_model()))
+    spec = mujoco.MjSpec.from_file(str(barkour_v0._packaged_model()))
     for actuator in spec.actuators:
         actuator.nsample = 12
     model = spec.compile()

@@ -1,1 +1,1 @@
-"""Trained policies at work: exported files and videos."""
+"""Trained policies at work: exported files, videos and the live viewer."""

@@ -45,18 +45,18 @@ def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
     states = [policy.initial_state(2)] if isinstance(policy, RecurrentPolicy) else []
     batch = torch.export.Dim("batch")
     deployment = state_of(agent).training_env.describe().get("deployment")
-    notes = {"surefoot": json.dumps(deployment)} if deployment else {}
+    metadata = {"surefoot": json.dumps(deployment)} if deployment else {}
     with replacing(path) as temporary, hushed("torch.onnx"):
         if path.suffix == ".pt2":
             shapes = tree.map(lambda _: {0: batch}, (obs, *states))
             with open(temporary, "wb") as file:
                 exported = torch.export.export(policy, (obs, *states), dynamic_shapes=shapes)
-                torch.export.save(exported, file, extra_files=notes)
+                torch.export.save(exported, file, extra_files=metadata)
         else:
             require("onnxscript", "onnx")
             inputs, outputs = _names(obs, agent.action_space, bool(states))
             program = torch.onnx.export(
-                _Positional(policy, (obs, *states)).eval(),
+                _FlatPolicy(policy, (obs, *states)).eval(),
                 (tree.leaves((obs, *states)),),
                 input_names=inputs,
                 output_names=outputs,
@@ -64,13 +64,13 @@ def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
                 verbose=False,
             )
             assert program is not None
-            program.model.metadata_props.update(notes)
+            program.model.metadata_props.update(metadata)
             temporary.write_bytes(program.model_proto.SerializeToString())
     return path
 
 
 def _names(obs: Tree, action_space: Space, remembers: bool) -> tuple[list[str], list[str]]:
-    """Of ONNX's inputs and outputs."""
+    """The names of ONNX's inputs and outputs."""
     state, next_state = (["memory"], ["next_memory"]) if remembers else ([], [])
     taken = ("action", *state, *next_state)
     inputs = [f"obs.{x}" if x in taken else x or "obs" for x in tree.paths(obs)]
@@ -84,7 +84,9 @@ def _in_own_types(policy: nn.Module, _: object, result: Tree) -> Tree:
     return in_own_types(policy, result)
 
 
-class _Positional(nn.Module):
+class _FlatPolicy(nn.Module):
+    """A policy that takes and gives flat lists of tensors, as ONNX needs."""
+
     def __init__(self, policy: nn.Module, like: Tree) -> None:
         super().__init__()
         self.policy, self.like = policy, tree.map(lambda _: 0, like)

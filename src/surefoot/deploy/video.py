@@ -88,10 +88,12 @@ def record_video(
     pictures, program = itertools.chain([first], frames()), ffmpeg.get_ffmpeg_exe()
     with replacing(path) as out, tempfile.TemporaryDirectory() as scratch:
         if path.suffix.lower() == ".mp4":
-            _run(program, [*encode, "-pix_fmt", "yuv420p", "-f", "mp4", out.absolute()], pictures)
+            _run_ffmpeg(
+                program, [*encode, "-pix_fmt", "yuv420p", "-f", "mp4", out.absolute()], pictures
+            )
         else:  # a GIF's one palette needs all the frames, so they wait on disk
             film = Path(scratch, "film.mp4")
-            _run(program, [*encode, "-qp", "0", film], pictures)
+            _run_ffmpeg(program, [*encode, "-qp", "0", film], pictures)
             to_gif(film, out)
     return path
 
@@ -100,12 +102,12 @@ def to_gif(film: Path, out: Path) -> Path:
     program, source = require("imageio_ffmpeg", "video").get_ffmpeg_exe(), film.absolute()
     with tempfile.TemporaryDirectory() as scratch:
         palette, dither = Path(scratch, "palette.png"), ["-lavfi", "paletteuse=dither=none"]
-        _run(program, ["-i", source, "-vf", "palettegen=max_colors=64", palette])
-        _run(program, ["-i", source, "-i", palette, *dither, "-f", "gif", out.absolute()])
+        _run_ffmpeg(program, ["-i", source, "-vf", "palettegen=max_colors=64", palette])
+        _run_ffmpeg(program, ["-i", source, "-i", palette, *dither, "-f", "gif", out.absolute()])
     return out
 
 
-def _run(
+def _run_ffmpeg(
     program: str, arguments: list[str | Path], frames: Iterator[np.ndarray] | None = None
 ) -> None:
     command = [program, "-y", "-loglevel", "error", *map(str, arguments)]

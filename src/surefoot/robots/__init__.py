@@ -1,8 +1,13 @@
-"""Legged robots. They are written with Surefoot's public names alone."""
+"""Legged robots. They are written with Surefoot's public names alone.
+
+`Joystick.__init__` works a robot out in stages, one file each. `anatomy` finds the legs and the
+motors, `stance` stands it up, and `scales` suits the figures to its size. `servos` and `gait` tune
+and plan, `symmetry` finds the mirror, and `physics` builds the model on its `terrain`. A step then
+reads the `trunk`, pays the `rewards` and gives the `observations`.
+"""
 
 from surefoot.robots.joystick import Joystick
 from surefoot.robots.rewards import Reading
-from surefoot.robots.shipped import G1, BarkourVB, Go1, Go1Rough
-from surefoot.robots.sources import menagerie
+from surefoot.robots.shipped import G1, BarkourVB, Go1, Go1Rough, menagerie
 
 __all__ = ["G1", "BarkourVB", "Go1", "Go1Rough", "Joystick", "Reading", "menagerie"]

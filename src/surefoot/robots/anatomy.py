@@ -22,14 +22,14 @@ _ON_A_JOINT = (int(mujoco.mjtTrn.mjTRN_JOINT), int(mujoco.mjtTrn.mjTRN_JOINTINPA
 class Leg(NamedTuple):
     foot: str
     body: int
-    """The foot's."""
+    """The body that the foot is on."""
     joints: list[int]
-    """Those that have motors, from the hip down."""
+    """The joints that have motors, from the hip down."""
 
 
 @dataclass(frozen=True)
 class Anatomy:
-    """Numbers are ids in `model`, which was compiled from `spec`."""
+    """A robot's parts, as ids in `model`, which was compiled from `spec`."""
 
     spec: mujoco.MjSpec
     model: mujoco.MjModel
@@ -41,7 +41,7 @@ class Anatomy:
     held: list[int]
     """The other joints that have motors."""
     max_torque: dict[int, float]
-    """For both kinds. It is infinite where nothing limits it."""
+    """The limit of each learnt or held joint. It is infinite where nothing limits it."""
 
     @property
     def name(self) -> str:
@@ -60,7 +60,7 @@ class Anatomy:
         return [self.model.joint(joint).name for joint in joints]
 
 
-def examine(
+def find_anatomy(
     source: Source,
     feet: Sequence[str],
     trunk: str | None,
@@ -69,7 +69,9 @@ def examine(
 ) -> Anatomy:
     spec, model = _load(source, trunk)
     if len(feet) not in (2, 4):
-        raise ConfigError(f"feet must name two or four feet, not {len(feet)}. {_candidates(model)}")
+        raise ConfigError(
+            f"feet must name two or four feet, not {len(feet)}. {_possible_feet(model)}"
+        )
     bodies = [_foot_body(model, foot) for foot in feet]
     base = _trunk(model, feet, bodies, trunk)
     own = [
@@ -162,11 +164,11 @@ def _foot_body(model: mujoco.MjModel, foot: str) -> int:
         index = mujoco.mj_name2id(model, mujoco.mju_str2Type(kind), foot)
         if foot and index >= 0:
             return int(index if kind == "body" else getattr(model, f"{kind}_bodyid")[index])
-    raise ConfigError(f"The model has no geom, site or body {foot!r}. {_candidates(model)}")
+    raise ConfigError(f"The model has no geom, site or body {foot!r}. {_possible_feet(model)}")
 
 
-def _candidates(model: mujoco.MjModel) -> str:
-    """The names of what lies beyond the last joint of each limb."""
+def _possible_feet(model: mujoco.MjModel) -> str:
+    """A sentence with the names of what lies beyond the last joint of each limb."""
     weld = model.body_weldid
     carrying = {
         weld[model.body_parentid[body]] for body in range(model.nbody) if weld[body] == body
@@ -182,7 +184,7 @@ def _trunk(model: mujoco.MjModel, feet: Sequence[str], bodies: list[int], given:
     root, *others = {int(model.body_rootid[body]) for body in bodies}
     name = model.body(root).name
     if others or not root:
-        raise ConfigError(f"The feet {list(feet)} are not on one robot. {_candidates(model)}")
+        raise ConfigError(f"The feet {list(feet)} are not on one robot. {_possible_feet(model)}")
     if given not in (None, name):
         raise ConfigError(f"trunk is {given!r}, but the body that carries the feet is {name!r}.")
     if model.body_jntnum[root] == 0:
@@ -199,7 +201,7 @@ def _trunk(model: mujoco.MjModel, feet: Sequence[str], bodies: list[int], given:
 
 
 def _torque_limits(model: mujoco.MjModel) -> dict[int, float]:
-    """For each joint that an actuator drives, in the actuators' order."""
+    """The most torque on each joint that an actuator drives, in the actuators' order."""
     limits: dict[int, float] = {}
     for index in np.flatnonzero(np.isin(model.actuator_trntype, _ON_A_JOINT)):
         joint, force = int(model.actuator_trnid[index, 0]), np.inf
@@ -216,7 +218,7 @@ def _torque_limits(model: mujoco.MjModel) -> dict[int, float]:
 
 
 def _joint_limit(model: mujoco.MjModel, joint: int) -> float:
-    """Such as a URDF's `effort`."""
+    """A joint's own limit on its torque, such as a URDF's `effort`."""
     limited = model.jnt_actfrclimited[joint]
     return float(np.abs(model.jnt_actfrcrange[joint]).max()) if limited else np.inf
 
@@ -225,7 +227,7 @@ def _require_motors(model: mujoco.MjModel, leg: Leg, joints: list[int]) -> None:
     if len(joints) < 2:
         raise ConfigError(
             f"The foot {leg.foot!r} has {len(joints)} joints of its own, and a leg needs two. Name "
-            f"one foot on each leg. {_candidates(model)}"
+            f"one foot on each leg. {_possible_feet(model)}"
         )
     if len(leg.joints) < 2:
         raise ConfigError(

@@ -16,7 +16,7 @@ DEAD_BAND = 0.05
 _SWEEP = 1.2
 """The feet are swept further than the command asks, since the servos fall short under load."""
 _SETTLING = 1.5
-"""In strides."""
+"""The strides that the legs go on for, once there is no reason to step."""
 _TILT = 0.15
 
 
@@ -42,7 +42,7 @@ class Gait(NamedTuple):
     targets: np.ndarray
     """`[steps, 4, joints]`: further offsets, for each of (1, *command)."""
 
-    def at_rest(self, xp: ModuleType, late: Array) -> Memory:
+    def initial_memory(self, xp: ModuleType, late: Array) -> Memory:
         """What the gait keeps in a task's memory. `late` robots start with their other legs."""
         return {
             "phase": late * (len(self.clock) // 2),
@@ -51,10 +51,10 @@ class Gait(NamedTuple):
             "moving": xp.zeros(len(late)),
         }
 
-    def follow(self, xp: ModuleType, memory: Memory, command: Array, lean: Array) -> Memory:
+    def update(self, xp: ModuleType, memory: Memory, command: Array, lean: Array) -> Memory:
         """Ease towards the command, and decide whether the legs step."""
-        urged = (squares(command) > DEAD_BAND**2) | (squares(lean) > self.tilt**2)
-        calm, eased = xp.where(urged, 0, memory["calm"] + 1), memory["gait_command"]
+        must_step = (squares(command) > DEAD_BAND**2) | (squares(lean) > self.tilt**2)
+        calm, eased = xp.where(must_step, 0, memory["calm"] + 1), memory["gait_command"]
         in_the_air = memory["phase"] % (len(self.clock) // 2) > 0
         return {
             "calm": calm,
@@ -65,44 +65,45 @@ class Gait(NamedTuple):
     def next_phase(self, memory: Memory) -> Array:
         return (memory["phase"] + (memory["moving"] > 0)) % len(self.clock)
 
-    def now(self, xp: ModuleType, table: np.ndarray, memory: Memory) -> Array:
+    def current_row(self, xp: ModuleType, table: np.ndarray, memory: Memory) -> Array:
         """Each robot's row of one of the tables, or zeros where it stands."""
         moving = memory["moving"].reshape(-1, *[1] * (table.ndim - 1))
         return xp.asarray(table)[memory["phase"]] * moving
 
     def offsets(self, xp: ModuleType, memory: Memory) -> Array:
         """What is added to the standing pose, for the servos' targets."""
-        rows = self.now(xp, self.targets, memory)
+        rows = self.current_row(xp, self.targets, memory)
         return self.standing + rows[:, 0] + (memory["gait_command"][:, None] @ rows[:, 1:])[:, 0]
 
 
 def plan(
     stance: Stance, scales: Scales, servos: Servos, steps: int, step_height: float, dt: float
 ) -> Gait:
-    model, learnt, build = stance.model, stance.anatomy.learnt, scales.build
+    """Work out the tables of a stride of `steps` control steps."""
+    model, learnt, reference = stance.model, stance.anatomy.learnt, scales.reference
     angles, dofs = model.jnt_qposadr[learnt], model.jnt_dofadr[learnt]
     heights, targets = np.zeros((steps, len(stance.soles))), np.zeros((steps, 4, len(learnt)))
-    loads, support = np.zeros((steps, len(learnt))), stance.support()[:, dofs] / servos.kp
-    for leg, late in enumerate(_late_legs(stance)):
+    loads, support = np.zeros((steps, len(learnt))), stance.support_torques()[:, dofs] / servos.kp
+    for leg, late in enumerate(_second_half_legs(stance)):
         own = (np.arange(steps) + 1 + late * steps // 2) % steps / steps
         in_air = np.minimum(2 * own, 1)
         lift = np.sin(np.pi * in_air).round(12)
         heights[:, leg] = step_height * lift
-        targets[:, 0] += np.outer(lift, stance.lifted(leg, step_height)[angles])
+        targets[:, 0] += np.outer(lift, stance.lifting_offsets(leg, step_height)[angles])
         # The seconds of travel by which the foot is ahead of its place.
         ahead = np.where(own < 0.5, -np.cos(np.pi * in_air), 3 - 4 * own) * steps * dt / 4
-        x, y, _ = stance.centre(leg)
+        x, y, _ = stance.sole_centre(leg)
         motions = np.array([[1, 0, 0, 0, 0, 0], [0, 1, 0, 0, 0, 0], [-y, x, 0, 0, 0, 1]])
-        rates = np.array([stance.rates(leg, motion)[dofs] for motion in motions])
+        rates = np.array([stance.joint_speeds(leg, motion)[dofs] for motion in motions])
         targets[:, 1:] += _SWEEP * ahead[:, None, None] * rates
         loads += np.outer(np.where(own < 0.5, -1, 1), support[leg])
     # A damped servo lags its target, so the target leads by as much.
     lag = (servos.kd + model.dof_damping[dofs]) / servos.kp
     targets += lag * (np.roll(targets, -1, 0) - np.roll(targets, 1, 0)) / (2 * dt)
-    targets[:, 0] += build.weight_shift * loads
+    targets[:, 0] += reference.weight_shift * loads
     turn = 2 * np.pi * np.arange(steps) / steps
     return Gait(
-        easing=min(1.0, 1 / (build.easing * steps)),
+        easing=min(1.0, 1 / (reference.easing * steps)),
         settling=round(_SETTLING * steps),
         tilt=_TILT,
         clock=np.stack([np.sin(turn), np.cos(turn)], 1),
@@ -112,10 +113,12 @@ def plan(
     )
 
 
-def _late_legs(stance: Stance) -> np.ndarray:
-    """A mask of the legs that swing in the second half of a stride: the right one of a biped, and
-    the front right and hind left ones of a quadruped."""
-    places = np.array([stance.centre(leg)[:2] for leg in range(len(stance.soles))])
+def _second_half_legs(stance: Stance) -> np.ndarray:
+    """A mask of the legs that swing in the second half of a stride.
+
+    They are the right leg of a biped, and the front right and hind left legs of a quadruped.
+    """
+    places = np.array([stance.sole_centre(leg)[:2] for leg in range(len(stance.soles))])
     front, left = (places > places.mean(0)).T
     front |= len(places) == 2
     if len(set(zip(front, left, strict=True))) < len(places):

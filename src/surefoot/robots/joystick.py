@@ -21,13 +21,13 @@ from surefoot import (
     Tree,
     read_setting,
 )
-from surefoot.robots import anatomy, gait, models, reports, senses, servos, symmetry, variation
-from surefoot.robots.anatomy import PerJoint, Source
-from surefoot.robots.ground import HeightField
-from surefoot.robots.rewards import FALL, Reading, Rewards, chosen, paid, squares
+from surefoot.robots import deployment, gait, observations, randomization, servos, symmetry
+from surefoot.robots.anatomy import PerJoint, Source, find_anatomy
+from surefoot.robots.physics import STANDING, build_model, count_substeps, sole_site
+from surefoot.robots.rewards import FALL, Reading, Rewards, select_terms, squares, weighted_terms
 from surefoot.robots.scales import Scales
 from surefoot.robots.stance import Forward, Pose, Stance
-from surefoot.robots.terrain import Terrain, ground_of
+from surefoot.robots.terrain import HeightField, Terrain, make_ground
 from surefoot.robots.trunk import Trunk
 
 Motor = Callable[[Sim, Array, Array], Array]
@@ -35,6 +35,8 @@ Motor = Callable[[Sim, Array, Array], Array]
 _EPISODE, _COMMAND, _PUSH = 20.0, 3.0, 0.1
 """The seconds that each lasts. There is one push in the middle of each command."""
 _STANDING_SHARE = 0.1
+"""The share of the random commands that are to stand still."""
+_COMMAND_UNITS = {"forward": "m/s", "sideways": "m/s", "yaw": "rad/s"}
 
 
 class Joystick(Task):
@@ -119,16 +121,16 @@ class Joystick(Task):
         self.physics = read_setting("physics", physics, Literal["fast", "full"])
         self.feet = read_setting("feet", feet, tuple[str, ...])
         motors = read_setting("motors", motors, tuple[str, ...] | None)
-        parts = anatomy.examine(model, self.feet, trunk, motors, max_torque)
-        stance = Stance(parts, pose, read_setting("forward", forward, Forward | None))
+        anatomy = find_anatomy(model, self.feet, trunk, motors, max_torque)
+        stance = Stance(anatomy, pose, read_setting("forward", forward, Forward | None))
         scales = Scales(stance, number("height", stance.height))
-        self.robot, self.mass = parts.name, parts.mass
+        self.robot, self.mass = anatomy.name, anatomy.mass
         self.height, self.pace = scales.height, scales.pace
         self.servos, self.held = servos.tune(stance, scales, kp, kd)
-        self.sideways = np.abs(stance.data.xaxis[parts.learnt, 1]) < 0.6
+        self.sideways = np.abs(stance.data.xaxis[anatomy.learnt, 1]) < 0.6
 
         self.control_period = dt = number("control_period", 0.02, above=0, at_most=_PUSH)
-        self.action_scale = number("action_scale", scales.build.action_scale)
+        self.action_scale = number("action_scale", scales.reference.action_scale)
         self.step_height = number("step_height", scales.step_height)
         steps = 2 * max(2, round(number("stride", scales.stride) / dt / 2))
         self.gait = gait.plan(stance, scales, self.servos, steps, self.step_height, dt)
@@ -139,39 +141,40 @@ class Joystick(Task):
         self.latency = number("latency", 0.0, at_least=0, at_most=dt)
         self.encoder_offset = number("encoder_offset", 0.0, at_least=0)
         self.terrain = terrain
-        self.ground = ground = ground_of(
+        self.ground = ground = make_ground(
             terrain, terrain_level, terrain_seed, terrain_cell, stance, scales.terrain
         )
         flat = not isinstance(ground, HeightField)
-        self.rewards, self.motor = chosen(len(self.feet), flat, rewards), motor
-        self.mirror = _mirror(mirror, stance, self.servos, flat)
+        self.rewards, self.motor = select_terms(len(self.feet), flat, rewards), motor
+        self.mirror = _choose_mirror(mirror, stance, self.servos, flat)
 
         fast = self.physics == "fast"
-        self.model = models.build(stance, self.servos, self.held, ground, fast, dt)
-        self.substeps = models.substeps(self.model, dt)
+        self.model = build_model(stance, self.servos, self.held, ground, fast, dt)
+        self.substeps = count_substeps(self.model, dt)
         self.max_episode_steps = round(_EPISODE / dt)
         self.action_space = Box(-1, 1, self.servos.pose.shape, np.float32)
-        self._locate(stance)
+        self._index_model(stance)
 
-    def _locate(self, stance: Stance) -> None:
-        """Find each part in the finished model."""
+    def _index_model(self, stance: Stance) -> None:
+        """Find each part's indices in the compiled model."""
         model, count = self.model, len(self.servos.joints)
         self.trunk = Trunk(model, stance)
         driven = model.actuator_trnid[:, 0]
-        self._standing = model.key(models.STANDING).qpos.copy()
-        self._angles, self._speeds = (
-            model.jnt_qposadr[driven[:count]],
-            model.jnt_dofadr[driven[:count]],
+        self._standing = model.key(STANDING).qpos.copy()
+        self._qpos_ids = model.jnt_qposadr[driven[:count]]
+        self._qvel_ids = model.jnt_dofadr[driven[:count]]
+        self._held_targets = self._standing[model.jnt_qposadr[driven[count:]]]
+        self._sole_sites = np.array([model.site(sole_site(foot)).id for foot in self.feet])
+        _, across, self._sole_heights = np.transpose(
+            [*map(stance.sole_centre, range(len(self.feet)))]
         )
-        self._holding = self._standing[model.jnt_qposadr[driven[count:]]]
-        self._soles = np.array([model.site(models.sole_site(foot)).id for foot in self.feet])
-        _, across, self._sole_heights = np.transpose([*map(stance.centre, range(len(self.feet)))])
         self.foot_sides = across - across.mean()
-        """How far to the left of their middle the feet stand."""
         self._floor = int(np.argmax(model.geom_type == int(mujoco.mjtGeom.mjGEOM_PLANE)))
-        self._noise = senses.spread(count, **{k: part.noise for k, part in senses.STATE.items()})
-        self._down = np.flatnonzero(senses.spread(count, down=1))
-        self._encoders = np.eye(len(self._noise))[senses.spread(count, angles=1) > 0]
+        noise = {name: part.noise for name, part in observations.STATE.items()}
+        self._noise_scales = observations.per_entry(count, **noise)
+        self._down_ids = np.flatnonzero(observations.per_entry(count, down=1))
+        is_angle = observations.per_entry(count, angles=1) > 0
+        self._offsets_to_state = np.eye(len(is_angle))[is_angle]
 
     @property
     def command(self) -> Array | None:
@@ -189,11 +192,18 @@ class Joystick(Task):
 
     @property
     def deployment(self) -> dict[str, Any]:  # type: ignore[override]
-        return reports.deployment(self)
+        return {
+            "robot": self.robot,
+            "control_period": self.control_period,
+            "height": self.height,
+            "action_scale": self.action_scale,
+            "command_range": self.command_range.tolist(),
+            **deployment.describe(self.trunk, self.servos, self.held, self.gait),
+        }
 
     @property
     def substep_control(self) -> Callable[[Sim, Memory, Array], Array] | None:  # type: ignore[override]
-        return self._through_motors if self.motor else None
+        return self._apply_motor_model if self.motor else None
 
     def with_options(self, **options: Any) -> "Joystick":
         """The same robot, with other arguments."""
@@ -203,47 +213,61 @@ class Joystick(Task):
         return other
 
     def __str__(self) -> str:
-        return reports.summary(self)
+        axes = zip(_COMMAND_UNITS.items(), *self.command_range, strict=True)
+        stride, timestep = len(self.gait.clock) * self.control_period, self.model.opt.timestep
+        facts = {
+            "Robot": f"{self.robot}, {self.mass:.3g} kg, on {', '.join(self.feet)}",
+            "Trunk": f"{self.trunk.name}, {self.height:.3f} m high",
+            "Physics": f"{self.physics}, {self.substeps} substeps of {1000 * timestep:.3g} ms",
+            "Ground": self.ground.summary,
+            "Gait": f"a stride of {stride:.2f} s, with the feet lifted {self.step_height:.3f} m",
+            "Commands": ", ".join(f"{name} {a:.2g} to {b:.2g} {u}" for (name, u), a, b in axes),
+            "Pushes": f"up to {self.push:.3g} N, if randomized",
+            "Mirror": f"none: {self.mirror}" if isinstance(self.mirror, str) else "left and right",
+            "Rewards": ", ".join(f"{name} {x:g}" for name, (x, _) in self.rewards.items()),
+            "Held": ", ".join(self.held.joints) or "nothing",
+        }
+        return deployment.summary(facts, self.servos)
 
     def randomization(self, sim: Sim) -> dict[str, Array]:
         """Draws the friction, the masses and the servos' gains. Override it for other ranges."""
-        return variation.draw(sim, self.trunk.body, self.height)
+        return randomization.draw(sim, self.trunk.body, self.height)
 
     def reset(self, sim: Sim) -> Start:
-        xp, size, count = sim.xp, sim.size, len(self._angles)
+        xp, size, count = sim.xp, sim.size, len(self._qpos_ids)
         draws = sim.random.uniform(-1, 1, (2 * count + 3,))
         jitter, offsets = draws[:, :count], draws[:, count:-3]
         heading, side, delay = draws[:, -3:].T
-        qpos = self._standing + 0.05 * jitter @ np.eye(sim.model.nq)[self._angles]
+        qpos = self._standing + 0.05 * jitter @ np.eye(sim.model.nq)[self._qpos_ids]
         pose = xp.tile(xp.asarray(self.servos.pose + self.gait.standing), (size, 1))
-        memory = self.gait.at_rest(xp, side > 0) | {
+        memory = self.gait.initial_memory(xp, side > 0) | {
             "step": xp.zeros(size, int),
             "command": xp.zeros((size, 3)),
             "action": xp.zeros((size, count)),
             "target": pose,
             "soles": xp.zeros((size, len(self.feet), 3)),
             "push": xp.zeros((size, 3)),
-            "noise": xp.zeros((size, len(self._noise))),
+            "noise": xp.zeros((size, len(self._noise_scales))),
             "offsets": offsets * self.encoder_offset * sim.randomized,
             "delay": (delay + 1) / 2 * self.latency / sim.dt * sim.randomized,
         }
         place, progress = self.ground.start(sim)
         qpos = self.trunk.placed(xp, qpos, place, np.pi * heading)
-        return Start(qpos, memory=memory | progress, ctrl=self._with_held(sim, pose))
+        return Start(qpos, memory=memory | progress, ctrl=self._with_held_targets(sim, pose))
 
     def control(self, sim: Sim, memory: Memory, action: Array) -> Control:
         """A late action shares its step with the one before, in proportion to its delay."""
         target, delay = self._target(sim, memory, action), memory["delay"][:, None]
         target = target + delay * (memory["target"] - target) - memory["offsets"]
-        ctrl = self._with_held(sim, target)
-        return Control(ctrl, self.trunk.wrench(sim, self._push(memory)))
+        ctrl = self._with_held_targets(sim, target)
+        return Control(ctrl, self.trunk.wrench(sim, self._current_push(memory)))
 
     def reward(self, sim: Sim, memory: Memory, action: Array) -> Outcome:
         xp, robot = sim.xp, self.reading(sim, memory, action)
-        terms = paid(self.rewards, robot)
+        terms = weighted_terms(self.rewards, robot)
         fell = (robot.down[:, 2] > -0.5) | (robot.height < 0.5 * self.height)
         total = xp.where(fell, FALL, xp.maximum(sum(terms.values()), 0))
-        progress, level = self.ground.judge(memory, robot, fell)
+        progress, level = self.ground.track_progress(memory, robot, fell)
         info = {"velocity_error": robot.velocity_error, "yaw_error": robot.yaw_error}
         memory = memory | {
             **progress,
@@ -258,7 +282,7 @@ class Joystick(Task):
         """What the reward terms are given."""
         xp, command = sim.xp, memory["command"]
         velocity, spin, down, axes = self.trunk.motion(sim)
-        position, soles = self.trunk.position(sim), sim.site_xpos[:, self._soles]
+        position, soles = self.trunk.position(sim), sim.site_xpos[:, self._sole_sites]
         beneath = self.ground.beneath(xp, position, axes, soles)
         return Reading(
             task=self,
@@ -273,34 +297,38 @@ class Joystick(Task):
             height=self.trunk.height(sim) - beneath.trunk,
             velocity_error=xp.sqrt(squares(command[:, :2] - velocity[:, :2]) + 1e-12),
             yaw_error=xp.abs(command[:, 2] - spin[:, 2]),
-            angles=sim.qpos[:, self._angles] - self.servos.pose,
-            speeds=sim.qvel[:, self._speeds],
-            torques=sim.actuator_force[:, : len(self._angles)],
+            angles=sim.qpos[:, self._qpos_ids] - self.servos.pose,
+            speeds=sim.qvel[:, self._qvel_ids],
+            torques=sim.actuator_force[:, : len(self._qpos_ids)],
             action=action,
             last_action=memory["action"],
             foot_places=(soles - position[:, None]) @ axes,
             foot_heights=soles[..., 2] - self._sole_heights - beneath.feet,
-            wanted_foot_heights=self.gait.now(xp, self.gait.heights, memory),
+            wanted_foot_heights=self.gait.current_row(xp, self.gait.heights, memory),
             foot_velocities=(soles - memory["soles"]) / sim.dt,
         )
 
     def remember(self, sim: Sim, memory: Memory) -> Memory:
         xp, (low, high) = sim.xp, self.command_range
-        draws = sim.random.uniform(0, 1, (6 + len(self._noise),))  # each call costs a loop
-        stick, (rest, bearing, force), noise = draws[:, :3], draws[:, 3:6].T, draws[:, 6:]
+        draws = sim.random.uniform(
+            0, 1, (6 + len(self._noise_scales),)
+        )  # all at once, which is quicker
+        joystick, (rest, bearing, force), noise = draws[:, :3], draws[:, 3:6].T, draws[:, 6:]
         due = (memory["step"] % round(_COMMAND / sim.dt) == 0)[:, None]
-        fresh = (low + stick * (high - low)) * (rest > _STANDING_SHARE)[:, None]
+        fresh = (low + joystick * (high - low)) * (rest > _STANDING_SHARE)[:, None]
         command = xp.where(due, fresh, memory["command"])
         if self.command is not None:
             command = 0 * command + xp.asarray(self.command)
         bearing, force = 2 * np.pi * bearing, (1 + 2 * force) / 3 * self.push * sim.randomized
         push = xp.stack([force * xp.cos(bearing), force * xp.sin(bearing), 0 * force], 1)
-        noise = (2 * noise - 1) * self.noise * self._noise + memory["offsets"] @ self._encoders
-        lean = self.trunk.down(sim)[:, :2] + noise[:, self._down][:, :2]
+        noise = (2 * noise - 1) * self.noise * self._noise_scales + memory[
+            "offsets"
+        ] @ self._offsets_to_state
+        lean = self.trunk.down(sim)[:, :2] + noise[:, self._down_ids][:, :2]
         return memory | {
-            **self.gait.follow(xp, memory, command, lean),
+            **self.gait.update(xp, memory, command, lean),
             "command": command,
-            "soles": sim.site_xpos[:, self._soles],
+            "soles": sim.site_xpos[:, self._sole_sites],
             "push": xp.where(due, push, memory["push"]),
             "noise": noise,
         }
@@ -313,21 +341,21 @@ class Joystick(Task):
         parts = {
             "command": memory["command"],
             "gait_command": memory["gait_command"],
-            "clock": self.gait.now(xp, self.gait.clock, memory),
+            "clock": self.gait.current_row(xp, self.gait.clock, memory),
             "spin": spin,
             "down": down,
-            "angles": sim.qpos[:, self._angles] - self.servos.pose,
-            "speeds": sim.qvel[:, self._speeds],
+            "angles": sim.qpos[:, self._qpos_ids] - self.servos.pose,
+            "speeds": sim.qvel[:, self._qvel_ids],
             "last_action": memory["action"],
             "velocity": velocity,
             "height": (self.trunk.height(sim) - beneath.trunk)[:, None],
             "foot_heights": soles[..., 2] - self._sole_heights - beneath.feet,
-            "push": (self._push(memory)[:, None] @ axes)[:, 0],
+            "push": (self._current_push(memory)[:, None] @ axes)[:, 0],
             "friction": sim.parameter("geom_friction")[:, self._floor, :1],
             "mass": sim.parameter("body_mass")[:, self.trunk.body, None],
         }
-        privileged = xp.concatenate([parts[name] for name in senses.PRIVILEGED], 1)
-        state = privileged[:, : len(self._noise)] + memory["noise"]
+        privileged = xp.concatenate([parts[name] for name in observations.PRIVILEGED], 1)
+        state = privileged[:, : len(self._noise_scales)] + memory["noise"]
         obs = {"state": state, "privileged": privileged}
         if isinstance(self.ground, HeightField):
             up = np.array([0, 0, 1.0])  # from the trunk and the soles to the ground that they need
@@ -340,26 +368,26 @@ class Joystick(Task):
     def _target(self, sim: Sim, memory: Memory, action: Array) -> Array:
         return self.servos.pose + self.gait.offsets(sim.xp, memory) + self.action_scale * action
 
-    def _with_held(self, sim: Sim, targets: Array) -> Array:
-        held = sim.xp.broadcast_to(self._holding, (sim.size, len(self._holding)))
+    def _with_held_targets(self, sim: Sim, targets: Array) -> Array:
+        held = sim.xp.broadcast_to(self._held_targets, (sim.size, len(self._held_targets)))
         return sim.xp.concatenate([targets, held], 1)
 
-    def _push(self, memory: Memory) -> Array:
+    def _current_push(self, memory: Memory) -> Array:
         period, length = (round(seconds / self.control_period) for seconds in (_COMMAND, _PUSH))
         return memory["push"] * ((memory["step"] + period // 2) % period < length)[:, None]
 
-    def _through_motors(self, sim: Sim, memory: Memory, ctrl: Array) -> Array:
+    def _apply_motor_model(self, sim: Sim, memory: Memory, ctrl: Array) -> Array:
         """The targets at which the servos give the torque that `motor` allows them."""
         assert self.motor is not None
-        count = len(self._angles)
-        angle, speed = sim.qpos[:, self._angles], sim.qvel[:, self._speeds]
+        count = len(self._qpos_ids)
+        angle, speed = sim.qpos[:, self._qpos_ids], sim.qvel[:, self._qvel_ids]
         kp = sim.parameter("actuator_gainprm")[:, :count, 0]
         kd = -sim.parameter("actuator_biasprm")[:, :count, 2]
         torque = self.motor(sim, kp * (ctrl[:, :count] - angle) - kd * speed, speed)
-        return self._with_held(sim, angle + (torque + kd * speed) / kp)
+        return self._with_held_targets(sim, angle + (torque + kd * speed) / kp)
 
 
-def _mirror(
+def _choose_mirror(
     given: Mirror | bool, stance: Stance, learnt: servos.Servos, flat: bool
 ) -> Mirror | str:
     if isinstance(given, Mirror):
@@ -369,4 +397,4 @@ def _mirror(
     found = symmetry.find(stance, learnt)
     if isinstance(found, str):
         return f"it is not symmetric, as {found}"
-    return senses.mirror(found, scans=not flat)
+    return observations.mirror(found, scans=not flat)

@@ -1,14 +1,31 @@
-"""What a `Joystick` pays for. Each term is a function from a `Reading` to `[size]` values."""
+"""A `Joystick`'s reward. Each term is a function from a `Reading` to `[size]` values."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import Protocol
+
+import numpy as np
 
 from surefoot import Array, ConfigError, Sim, read_setting
+from surefoot.robots.servos import Servos
+from surefoot.robots.trunk import Trunk
 
-if TYPE_CHECKING:
-    from surefoot.robots.joystick import Joystick
+
+class Walker(Protocol):
+    """What the reward terms read of a `Joystick`."""
+
+    feet: tuple[str, ...]
+    trunk: Trunk
+    servos: Servos
+    height: float
+    step_height: float
+    pace: float
+    """Its times and speeds, as a multiple of those of the robot that the weights were tuned on."""
+    sideways: np.ndarray
+    """A mask of the joints that do not swing a leg forward."""
+    foot_sides: np.ndarray
+    """How far to the left of their middle the feet stand."""
 
 
 @dataclass
@@ -19,7 +36,8 @@ class Reading:
     order of the actions, and feet in the order that they were named in.
     """
 
-    task: "Joystick"
+    task: Walker
+    """The `Joystick` itself."""
     sim: Sim
     xp: ModuleType
     command: Array
@@ -28,16 +46,17 @@ class Reading:
     """1, or 0 where the legs are to stand still."""
     velocity: Array
     spin: Array
+    """The trunk's angular velocity."""
     down: Array
     """The direction of gravity."""
     ground_normal: Array
-    """Of the plane that best fits the ground beneath the trunk."""
+    """The normal of the plane that best fits the ground beneath the trunk."""
     height: Array
-    """Above that plane."""
+    """The trunk's height above that plane."""
     velocity_error: Array
     yaw_error: Array
     angles: Array
-    """From the standing pose."""
+    """The joints' angles, less those of the standing pose."""
     speeds: Array
     torques: Array
     action: Array
@@ -45,9 +64,9 @@ class Reading:
     foot_places: Array
     """`[size, feet, 3]`, from the trunk."""
     foot_heights: Array
-    """Above the ground beneath each."""
+    """Each foot's height above the ground beneath it."""
     wanted_foot_heights: Array
-    """As the gait has them."""
+    """The heights that the gait asks of the feet."""
     foot_velocities: Array
     """`[size, feet, 3]`, in the world's frame."""
 
@@ -158,7 +177,7 @@ WEIGHTS: dict[Term, tuple[float, float]] = {
     fidget: (-1.0, -1.0),
 }
 ON_TERRAIN: dict[Term, float] = {tilt: -10.0, wobble: -0.05, splay: -0.05}
-"""For four legs. On stairs they fall by rolling over, and a leg put out to the side saves them."""
+"""Weights for a quadruped, which falls on stairs by rolling over unless it puts a leg out."""
 FALL = -5.0
 """Paid once. The other terms' sum is never below 0, so that a fall is no way to escape them.
 
@@ -167,7 +186,7 @@ Otherwise nothing tells the robot there that it is about to roll over.
 """
 
 
-def chosen(legs: int, flat: bool, given: Rewards | None) -> dict[str, tuple[float, Term]]:
+def select_terms(legs: int, flat: bool, given: Rewards | None) -> dict[str, tuple[float, Term]]:
     """Our terms and the user's, by name, without those of weight 0."""
     weights = {term: both[legs == 4] for term, both in WEIGHTS.items()}
     weights |= ON_TERRAIN if legs == 4 and not flat else {}
@@ -190,7 +209,7 @@ def chosen(legs: int, flat: bool, given: Rewards | None) -> dict[str, tuple[floa
     return {name: entry for name, entry in terms.items() if entry[0]}
 
 
-def paid(terms: Mapping[str, tuple[float, Term]], robot: Reading) -> dict[str, Array]:
+def weighted_terms(terms: Mapping[str, tuple[float, Term]], robot: Reading) -> dict[str, Array]:
     """Each term times its weight, under its name in `info`."""
     values = {}
     for name, (weight, term) in terms.items():

@@ -16,8 +16,8 @@ _GRAVITY = 9.81
 
 
 @dataclass(frozen=True)
-class Build:
-    """What suits a robot whose trunk stands `height` metres high."""
+class Reference:
+    """The figures that were tuned on one robot, whose trunk stands `height` metres high."""
 
     height: float
     stride: float
@@ -25,7 +25,7 @@ class Build:
     step_height: float
     commands: tuple[tuple[float, float, float], tuple[float, float, float]]
     push: float
-    """The hardest, as a share of the weight."""
+    """The hardest push, as a share of the weight."""
     stiffness: float
     """A leg servo's gain for each radian, as a share of the weight times the height."""
     damping: float
@@ -39,8 +39,8 @@ class Build:
     """The size of its rough ground, where a Go1's is 1, for each metre of leg."""
 
 
-BUILDS = {
-    4: Build(
+_REFERENCES = {
+    4: Reference(
         height=0.29,
         stride=0.28,
         step_height=0.06,
@@ -53,7 +53,7 @@ BUILDS = {
         weight_shift=0.5,
         terrain=1 / 0.44,
     ),
-    2: Build(
+    2: Reference(
         height=0.76,
         stride=0.52,
         step_height=0.08,
@@ -67,28 +67,28 @@ BUILDS = {
         terrain=1.3 / 0.64,
     ),
 }
-"""By the number of legs."""
+"""By the number of legs: a Go1, and a G1."""
 
 
 class Scales:
-    """A build's figures for one robot, in SI units."""
+    """The reference's figures, scaled to one robot, in SI units."""
 
     def __init__(self, stance: Stance, height: float) -> None:
-        self.build = build = BUILDS[len(stance.soles)]
+        self.reference = reference = _REFERENCES[len(stance.soles)]
         self.height, self.weight = height, stance.anatomy.mass * _GRAVITY
-        self.pace = pace = float(np.sqrt(height / build.height))
-        """Times and speeds are this many times the build's."""
-        self.stride, self.step_height = build.stride * pace, build.step_height * pace**2
-        self.terrain = max(0.1, round(build.terrain * stance.leg_length, 1))
-        self._speeds = np.array([pace, pace * stance.sidesteps(), 1 / pace])
-        self.push = build.push * self.weight
+        self.pace = pace = float(np.sqrt(height / reference.height))
+        """Times and speeds are this many times the reference's."""
+        self.stride, self.step_height = reference.stride * pace, reference.step_height * pace**2
+        self.terrain = max(0.1, round(reference.terrain * stance.leg_length, 1))
+        self._speeds = np.array([pace, pace * stance.can_sidestep(), 1 / pace])
+        self.push = reference.push * self.weight
         self.torque = self.weight * height
-        self.stiffness, self.damping = build.stiffness * self.torque, build.damping * pace
+        self.stiffness, self.damping = reference.stiffness * self.torque, reference.damping * pace
 
     def commands(self, given: Sequence[Sequence[float]] | None) -> np.ndarray:
         """`[2, 3]`: the lowest and the highest command, as given or else as suits the robot."""
         if given is None:
-            return self._speeds * self.build.commands + 0.0  # with no negative zero
+            return self._speeds * self.reference.commands + 0.0  # with no negative zero
         rows = given if isinstance(given, (Sequence, np.ndarray)) else [given]
         rows = [read_setting("command_range", row, tuple[float, ...]) for row in rows]
         if list(map(len, rows)) != [3, 3] or np.greater(*rows).any():

@@ -10,14 +10,14 @@ from surefoot.robots.anatomy import PerJoint, per_joint
 from surefoot.robots.scales import Scales
 from surefoot.robots.stance import Stance
 
-_LEAST_TRAVEL = 0.35
+_MIN_SATURATING_ERROR = 0.35
 """The radians of error at which a leg's servo may first reach its torque limit."""
-_HOLDING_RATE = 40.0
+_HOLDING_FREQUENCY = 40.0
 """The natural frequency of a held joint, in rad/s."""
 
 
 class Servos(NamedTuple):
-    """torque = kp (target - angle) - kd speed, within ±max_torque. Each array has a row a joint."""
+    """torque = kp (target - angle) - kd speed, within ±max_torque. Arrays are by joint."""
 
     joints: list[str]
     pose: np.ndarray
@@ -29,7 +29,7 @@ class Servos(NamedTuple):
 def tune(
     stance: Stance, scales: Scales, kp: PerJoint | None, kd: PerJoint | None
 ) -> tuple[Servos, Servos]:
-    """The learnt joints' servos, and the held ones'."""
+    """The servos of the learnt joints, and those of the held joints."""
     anatomy, model, data = stance.anatomy, stance.model, stance.data
     joints, count = anatomy.learnt + anatomy.held, len(anatomy.learnt)
     dofs, learnt = model.jnt_dofadr[joints], np.arange(len(joints)) < count
@@ -47,8 +47,8 @@ def tune(
     carried, alone = model.dof_M0[dofs], 1 / model.dof_invweight0[dofs]
     stiffness = np.where(
         learnt,
-        np.minimum(scales.stiffness, limit / _LEAST_TRAVEL),
-        np.minimum(carried * _HOLDING_RATE**2, 0.25 * alone / model.opt.timestep**2),
+        np.minimum(scales.stiffness, limit / _MIN_SATURATING_ERROR),
+        np.minimum(carried * _HOLDING_FREQUENCY**2, 0.25 * alone / model.opt.timestep**2),
     )
     stiffness = overridden("kp", kp, stiffness)
     if not stiffness[:count].all():
@@ -69,7 +69,7 @@ def tune(
 
 
 def _require_strength(stance: Stance, joints: list[int], limit: np.ndarray) -> None:
-    needed = np.abs(stance.support().sum(0)[stance.model.jnt_dofadr[joints]])
+    needed = np.abs(stance.support_torques().sum(0)[stance.model.jnt_dofadr[joints]])
     if (weak := np.flatnonzero(needed > limit)).size:
         index = weak[0]
         raise ConfigError(

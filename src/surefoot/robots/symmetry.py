@@ -16,7 +16,7 @@ _TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
-class Swap:
+class Permutation:
     """In the mirror, entry i of a vector is `sign[i]` times entry `source[i]`."""
 
     source: np.ndarray
@@ -26,37 +26,39 @@ class Swap:
         return values[..., self.source] * self.sign
 
     @classmethod
-    def in_place(cls, *signs: float) -> "Swap":
+    def in_place(cls, *signs: float) -> "Permutation":
         return cls(np.arange(len(signs)), np.array(signs, float))
 
     @classmethod
-    def joined(cls, parts: list["Swap"]) -> "Swap":
+    def joined(cls, parts: list["Permutation"]) -> "Permutation":
         starts = np.cumsum([0, *(len(part.source) for part in parts)])
         sources = [part.source + start for part, start in zip(parts, starts, strict=False)]
         return cls(np.concatenate(sources), np.concatenate([part.sign for part in parts]))
 
 
-class Sides(NamedTuple):
+class Symmetry(NamedTuple):
     """The mirror of a value for each learnt joint, and of one for each foot."""
 
-    joints: Swap
-    feet: Swap
+    joints: Permutation
+    feet: Permutation
 
 
-def find(stance: Stance, servos: Servos) -> Sides | str:
+def find(stance: Stance, servos: Servos) -> Symmetry | str:
     """The robot's mirror, or how it is not symmetric."""
-    centres = np.array([stance.centre(leg) for leg in range(len(stance.soles))])
+    centres = np.array([stance.sole_centre(leg) for leg in range(len(stance.soles))])
     nearest = np.linalg.norm(centres[:, None] * _FLIP - centres, axis=-1).argmin(1)
-    sides = Sides(_joint_swap(stance), Swap(nearest, np.ones(len(nearest))))
-    for swap, names in zip(
-        sides, (servos.joints, [x.foot for x in stance.anatomy.legs]), strict=True
-    ):
-        if (odd := np.flatnonzero(swap(swap(order := 1 + np.arange(len(names)))) != order)).size:
-            return f"nothing on the other side matches {names[odd[0]]!r}"
-    return _uneven_servos(stance, servos, sides.joints) or _uneven_physics(stance, sides) or sides
+    sides = Symmetry(_pair_joints(stance), Permutation(nearest, np.ones(len(nearest))))
+    feet = [leg.foot for leg in stance.anatomy.legs]
+    for swap, names in ((sides.joints, servos.joints), (sides.feet, feet)):
+        order = 1 + np.arange(len(names))
+        if (unpaired := np.flatnonzero(swap(swap(order)) != order)).size:
+            return f"nothing on the other side matches {names[unpaired[0]]!r}"
+    return (
+        _servo_asymmetry(stance, servos, sides.joints) or _physics_asymmetry(stance, sides) or sides
+    )
 
 
-def _joint_swap(stance: Stance) -> Swap:
+def _pair_joints(stance: Stance) -> Permutation:
     """Pairs each joint with the one that lies where its image does, and points that way."""
     model, data, joints = stance.model, stance.data, stance.anatomy.learnt
     anchors, axes = data.xanchor[joints], data.xaxis[joints]
@@ -65,10 +67,10 @@ def _joint_swap(stance: Stance) -> Swap:
     depth = np.array([len(ancestors(model, body)) for body in model.jnt_bodyid[joints]])
     distance = np.linalg.norm(anchors[:, None] * _FLIP - anchors, axis=-1) / stance.leg_length
     source = (distance + (1 - np.abs(alike)) + 0.1 * (depth[:, None] != depth)).argmin(1)
-    return Swap(source, np.sign(alike[np.arange(len(joints)), source]))
+    return Permutation(source, np.sign(alike[np.arange(len(joints)), source]))
 
 
-def _uneven_servos(stance: Stance, servos: Servos, swap: Swap) -> str | None:
+def _servo_asymmetry(stance: Stance, servos: Servos, swap: Permutation) -> str | None:
     model, joints = stance.model, stance.anatomy.learnt
     limited = model.jnt_limited[joints, None] != 0
     room = np.where(limited, model.jnt_range[joints] - servos.pose[:, None], [-9, 9]).clip(-1, 1)
@@ -84,16 +86,21 @@ def _uneven_servos(stance: Stance, servos: Servos, swap: Swap) -> str | None:
     return None
 
 
-def _uneven_physics(stance: Stance, sides: Sides) -> str | None:
-    """Puts the robot through some motions and through their images. The feet should go to
-    mirrored places, and it should take mirrored forces."""
+def _physics_asymmetry(stance: Stance, sides: Symmetry) -> str | None:
+    """Put the robot through some motions and through their mirror images.
+
+    The feet should go to mirrored places, and the motions should take mirrored forces.
+    """
     anatomy, model, count = stance.anatomy, stance.model, len(stance.anatomy.learnt)
     random = np.random.default_rng(0)
-    swap = Swap.joined([Swap.in_place(*_FLIP, *-_FLIP), sides.joints])
+    swap = Permutation.joined([Permutation.in_place(*_FLIP, *-_FLIP), sides.joints])
     spread = np.array([[0.3], [1.0], [10.0]])  # of angles, speeds and accelerations
     feet, forces = [], []
     for motion in spread * random.standard_normal((12, 3, 6 + count)):
-        (here, force), (there, image) = _respond(stance, motion), _respond(stance, swap(motion))
+        (here, force), (there, image) = (
+            _inverse_dynamics(stance, motion),
+            _inverse_dynamics(stance, swap(motion)),
+        )
         feet.append(np.linalg.norm(here[sides.feet.source] * _FLIP - there, axis=1))
         forces.append([swap(force), image])
     if (miss := np.max(feet, 0)).max() > 0.3 * _TOLERANCE * stance.leg_length:
@@ -109,9 +116,12 @@ def _uneven_physics(stance: Stance, sides: Sides) -> str | None:
     return None
 
 
-def _respond(stance: Stance, motion: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where the soles are, and the forces that a motion takes. Its rows are angles, speeds and
-    accelerations, of the trunk in the world's axes and then of the learnt joints."""
+def _inverse_dynamics(stance: Stance, motion: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where the soles are, and the forces that a motion takes.
+
+    Its rows are angles, speeds and accelerations: of the trunk in the world's axes, and then of
+    the learnt joints.
+    """
     anatomy, model, data = stance.anatomy, stance.model, mujoco.MjData(stance.model)
     own = np.eye(6 + len(anatomy.learnt))
     own[3:6, 3:6] = stance.data.xmat[anatomy.trunk].reshape(3, 3)  # a free joint turns in its frame
@@ -129,6 +139,6 @@ def _respond(stance: Stance, motion: np.ndarray) -> tuple[np.ndarray, np.ndarray
     places = []
     for index, leg in enumerate(anatomy.legs):
         then, now = stance.data.body(leg.body), data.body(leg.body)
-        offset = then.xmat.reshape(3, 3).T @ (stance.centre(index) - then.xpos)
+        offset = then.xmat.reshape(3, 3).T @ (stance.sole_centre(index) - then.xpos)
         places.append(now.xpos + now.xmat.reshape(3, 3) @ offset)
     return np.array(places), own @ force[dofs]

@@ -1,25 +1,187 @@
-"""The ground that `terrain` names, and the curriculum over its rows."""
+"""The ground beneath a robot: the file's flat floor, or a field of heights with a curriculum.
+
+Lengths here are in metres for a Go1, and are multiplied by `scale` for another robot.
+"""
 
 import os
 import warnings
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import NamedTuple, TypeAlias
 
+import mujoco
 import numpy as np
 
 from surefoot import Array, ConfigError, Memory, Sim, SurefootWarning, read_setting
-from surefoot.robots import patches
-from surefoot.robots.ground import Ground, HeightField
 from surefoot.robots.rewards import Reading, squares
 from surefoot.robots.stance import Stance
+from surefoot.robots.symmetry import Permutation
 
 Terrain: TypeAlias = str | os.PathLike[str] | np.ndarray | Sequence[Sequence[float]]
 
-_TOP, _COLUMNS = 6, 6
-"""The hardest row, where row 0 is flat, and the columns that robots start in."""
-_SCATTER = 0.15
-_CLIMBABLE, _CLIFF = 0.25, 100
-"""Steps, in metres for a Go1."""
+_NAME = "surefoot_terrain"
+"""The name of the height field, and of its geom."""
+_FLOOR_DROP = 0.03
+"""The floor is lowered by this, so that a soft foot on the lowest ground does not reach it."""
+_PAIR_SETTINGS = ("condim", "friction", "solref", "solreffriction", "solimp", "margin", "gap")
+_CLIMBABLE_STEP, _ABSURD_STEP = 0.25, 100
+
+_TRUNK_SCAN = np.mgrid[-0.4:0.61:0.2, -0.4:0.41:0.2].reshape(2, -1).T.round(2)
+"""The points (forward, left) that are scanned about the trunk."""
+_ANGLES = np.arange(8) * np.pi / 4
+_RING = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], 1)
+_FOOT_SCAN = np.concatenate([[[0, 0]], 0.08 * _RING, 0.18 * _RING])
+"""The points that are scanned about each foot."""
+_PLANE_POINTS = np.mgrid[-0.2:0.21:0.1, -0.15:0.16:0.1].reshape(2, -1).T
+"""The points to which the plane beneath the trunk is fitted."""
+
+_HARDEST_ROW, _COLUMNS = 6, 6
+"""Row 0 of rough ground is flat. Robots start in this many of its columns."""
+_START_SCATTER = 0.15
+_CELL, _PATCH = 0.05, 6.0
+"""The distance between heights, and the side of a patch."""
+_STEP, _SLOPE, _BUMP = 0.12, np.radians(20), 0.10
+"""The height of a step, the angle of a slope and the height of a bump, at a difficulty of 1."""
+_TREAD, _PLATFORM, _BLOCK, _BUMP_WIDTH = 0.3, 0.6, 0.5, 0.2
+
+_CELLS = round(_PATCH / _CELL)
+_ALONG = np.arange(_CELLS) * _CELL
+_FROM_MIDDLE = np.maximum.outer(*[np.abs(_ALONG - _PATCH / 2)] * 2)
+_TO_EDGE = _PATCH / 2 - _FROM_MIDDLE
+_PEAK = np.minimum(_TO_EDGE, _PATCH / 2 - _PLATFORM)
+_CRATER = np.minimum(_TO_EDGE, np.maximum(_FROM_MIDDLE - _PLATFORM, 0))
+"""How far each point is from the low ground. Robots start on a platform in the middle: on top of a
+peak, or within a crater. Every edge is low, so that any two patches fit together."""
+
+Shape = Callable[[float, np.random.Generator], np.ndarray]
+"""From a difficulty to the heights of one patch."""
+
+
+class GroundBeneath(NamedTuple):
+    """Heights are measured from the file's floor."""
+
+    trunk: Array
+    """`[size]`: the height of the plane that best fits the ground beneath the trunk."""
+    normal: Array
+    """`[size, 3]`: that plane's normal, in the trunk's frame."""
+    feet: Array
+    """`[size, feet]`: the height of the ground beneath each foot."""
+
+
+class Ground:
+    """A flat floor. A `Joystick` asks all that depends on the ground of one of these."""
+
+    summary = "flat"
+
+    def add_to_spec(self, stance: Stance) -> None:
+        """Add the ground to the robot's `MjSpec`."""
+
+    def fill_model(self, model: mujoco.MjModel) -> None:
+        """Write the ground's heights into the compiled model."""
+
+    def start(self, sim: Sim) -> tuple[Array, Memory]:
+        """Where an episode starts, as `[size, 3]` from the origin, and what it must remember."""
+        return sim.xp.zeros((sim.size, 3)), {}
+
+    def track_progress(
+        self, memory: Memory, robot: Reading, fell: Array
+    ) -> tuple[Memory, dict[str, Array]]:
+        """After a step, the changes to that memory, and entries for `info`."""
+        return {}, {}
+
+    def beneath(self, xp: ModuleType, trunk: Array, axes: Array, soles: Array) -> GroundBeneath:
+        """The ground beneath a trunk at `[size, 3]` with axes `[size, 3, 3]`, and its soles."""
+        return GroundBeneath(0.0, axes[:, 2], 0.0)
+
+
+class HeightField(Ground):
+    """Heights `[y, x]` that are `cell` apart, about the origin. Beyond them lies the floor.
+
+    `scale` is the robot's size, where a Go1's is 1. Robots start anywhere in the middle half.
+    """
+
+    def __init__(self, heights: np.ndarray, cell: float, stance: Stance, scale: float) -> None:
+        self.heights, self.cell = np.float32(heights - heights.min()), cell
+        self._shape: tuple[int, ...] = heights.shape
+        self.half = (np.array(heights.shape[::-1]) - 1) * cell / 2
+        self.summary = "your own, {:.3g} by {:.3g} m, and {:.3g} m high".format(
+            *2 * self.half, self.heights.max()
+        )
+        self._trunk_scan, self._foot_scan, self._plane_points = (
+            _TRUNK_SCAN * scale,
+            _FOOT_SCAN * scale,
+            _PLANE_POINTS * scale,
+        )
+        self._plane_fit = np.linalg.pinv(
+            np.column_stack([np.ones(len(_PLANE_POINTS)), self._plane_points])
+        ).T
+        self._outside = -_FLOOR_DROP * scale
+        corners = np.concatenate([sole.centres[:, :2] for sole in stance.soles])
+        reach = np.linalg.norm(corners, axis=1).max() + 0.1 * scale
+        self._footprint = np.mgrid[-reach:reach:15j, -reach:reach:15j].reshape(2, -1).T
+
+    def add_to_spec(self, stance: Stance) -> None:
+        spec, (rows, columns) = stance.anatomy.spec, self._shape
+        floor, size = spec.geoms[stance.anatomy.floor], [*self.half, self._max_height, 1.0]
+        blank = np.zeros(rows * columns)
+        spec.add_hfield(name=_NAME, size=size, nrow=rows, ncol=columns, userdata=blank)
+        geom = spec.worldbody.add_geom(name=_NAME, type=mujoco.mjtGeom.mjGEOM_HFIELD)
+        geom.hfieldname, geom.pos, geom.rgba = _NAME, [0, 0, stance.ground], [0.62, 0.58, 0.5, 1]
+        for name in ("contype", "conaffinity", "priority", "solmix", *_PAIR_SETTINGS):
+            if hasattr(floor, name):
+                setattr(geom, name, getattr(floor, name))
+        for pair in [x for x in spec.pairs if floor.name in (x.geomname1, x.geomname2)]:
+            other = pair.geomname2 if pair.geomname1 == floor.name else pair.geomname1
+            settings = {name: getattr(pair, name) for name in _PAIR_SETTINGS}
+            spec.add_pair(geomname1=_NAME, geomname2=other, **settings)
+        floor.pos[2] += self._outside
+        spec.stat.extent = stance.model.stat.extent  # which sets a camera's nearest distance
+
+    def fill_model(self, model: mujoco.MjModel) -> None:
+        model.hfield(_NAME).data[:] = self.heights / self._max_height
+
+    def start(self, sim: Sim) -> tuple[Array, Memory]:
+        return self._standing_at(sim.xp, sim.random.uniform(-0.5, 0.5, (2,)) * self.half), {}
+
+    def _standing_at(self, xp: ModuleType, place: Array) -> Array:
+        """`place` with the height at which no foot is in the ground, whichever way it faces."""
+        highest = self.height_at(xp, place[:, None] + self._footprint).max(1)
+        return xp.concatenate([place, highest[:, None]], 1)
+
+    def height_at(self, xp: ModuleType, points: Array) -> Array:
+        """The height at points `[..., 2]`, on the very triangles that MuJoCo makes."""
+        rows, columns = self._shape
+        x, y = ((points[..., axis] + self.half[axis]) / self.cell for axis in (0, 1))
+        inside = (x >= 0) & (x <= columns - 1) & (y >= 0) & (y <= rows - 1)
+        column, row = xp.clip(x.astype(int), 0, columns - 2), xp.clip(y.astype(int), 0, rows - 2)
+        x, y, first = x - column, y - row, row * columns + column
+        table = xp.asarray(self.heights.ravel())
+        near, far = table[first], table[first + columns + 1]
+        side = table[first + xp.where(x > y, 1, columns)]
+        height = near + (side - near) * xp.maximum(x, y) + (far - side) * xp.minimum(x, y)
+        return xp.where(inside, height, self._outside)
+
+    def beneath(self, xp: ModuleType, trunk: Array, axes: Array, soles: Array) -> GroundBeneath:
+        heading, count = _heading(xp, axes), len(self._plane_points)
+        points = xp.concatenate(
+            [trunk[:, None, :2] + self._plane_points @ heading, soles[..., :2]], 1
+        )
+        heights = self.height_at(xp, points)
+        plane = heights[:, :count] @ self._plane_fit
+        normal = xp.concatenate([-plane[:, None, 1:] @ heading, xp.ones((len(plane), 1, 1))], 2)
+        normal = normal / xp.linalg.norm(normal, axis=2, keepdims=True)
+        return GroundBeneath(plane[:, 0], (normal @ axes)[:, 0], heights[:, count:])
+
+    def scan(self, xp: ModuleType, trunk: Array, axes: Array, soles: Array) -> Array:
+        """How far the ground at the scan's points lies above the trunk, and above each sole."""
+        heading = _heading(xp, axes)
+        grid = self.height_at(xp, trunk[:, None, :2] + self._trunk_scan @ heading) - trunk[:, 2:]
+        rings = self.height_at(xp, soles[:, :, None, :2] + (self._foot_scan @ heading)[:, None])
+        return xp.concatenate([grid, (rings - soles[..., 2:]).reshape(len(grid), -1)], 1)
+
+    @property
+    def _max_height(self) -> float:
+        return max(float(self.heights.max()), 1e-3)
 
 
 class Rough(HeightField):
@@ -32,25 +194,28 @@ class Rough(HeightField):
         self, kinds: Sequence[str], level: float | None, seed: int, stance: Stance, scale: float
     ) -> None:
         columns = [kinds[column % len(kinds)] for column in range(-1, _COLUMNS + 1)]
-        rows = [min(row / _TOP, 1) if level is None else level for row in range(_TOP + 2)]
-        heights = scale * patches.field(columns, rows, seed)
-        super().__init__(heights, scale * patches.CELL, stance, scale)
-        self.level, self.patch, self._scatter = level, scale * patches.PATCH, scale * _SCATTER
+        rows = [
+            min(row / _HARDEST_ROW, 1) if level is None else level
+            for row in range(_HARDEST_ROW + 2)
+        ]
+        heights = scale * patch_grid(columns, rows, seed)
+        super().__init__(heights, scale * _CELL, stance, scale)
+        self.level, self.patch, self._scatter = level, scale * _PATCH, scale * _START_SCATTER
         hardest = 1 if level is None else level
         self.summary = (
             f"{', '.join(kinds)}, {'rising to' if level is None else 'with'} steps of "
-            f"{100 * scale * patches.STEP * hardest:.3g} cm and slopes of "
-            f"{np.degrees(patches.SLOPE) * hardest:.3g} degrees"
+            f"{100 * scale * _STEP * hardest:.3g} cm and slopes of "
+            f"{np.degrees(_SLOPE) * hardest:.3g} degrees"
         )
 
     def start(self, sim: Sim) -> tuple[Array, Memory]:
         """A slot's first row is drawn, so that a short run sees the hard ground too."""
         xp, draws, zeros = sim.xp, sim.random.uniform(0, 1, (4,)), sim.xp.zeros(sim.size)
-        column, row = 1 + xp.floor(draws[:, :2] * np.array([_COLUMNS, _TOP])).T
+        column, row = 1 + xp.floor(draws[:, :2] * np.array([_COLUMNS, _HARDEST_ROW])).T
         if self.level is None:
             row = xp.where(sim.previous["placed"] > 0, sim.previous["next_row"], row)
         middle = (xp.stack([column, row], 1) + 0.5) * self.patch - self.half
-        place = self.standing_at(xp, middle + (2 * draws[:, 2:] - 1) * self._scatter)
+        place = self._standing_at(xp, middle + (2 * draws[:, 2:] - 1) * self._scatter)
         progress = dict.fromkeys(("reached", "asked", "covered"), zeros)
         return place, progress | {
             "placed": zeros + 1,
@@ -59,9 +224,14 @@ class Rough(HeightField):
             "middle": middle,
         }
 
-    def judge(self, memory: Memory, robot: Reading, fell: Array) -> tuple[Memory, dict[str, Array]]:
-        """The next episode is a row up if this one leaves its patch and does not fall. It is a row
-        down if this one falls within its patch, or covers under half of the commanded distance."""
+    def track_progress(
+        self, memory: Memory, robot: Reading, fell: Array
+    ) -> tuple[Memory, dict[str, Array]]:
+        """Choose the next episode's row.
+
+        It is a row up if this episode leaves its patch and does not fall. It is a row down if it
+        falls within its patch, or covers under half of the commanded distance.
+        """
         xp, row, command = robot.xp, memory["row"], robot.command[:, :2]
         if self.level is not None:
             return {}, {"terrain_level": 0 * row + self.level}
@@ -73,10 +243,12 @@ class Rough(HeightField):
         left, slow = reached > self.patch / 2, covered < asked / 2 - 1e-2
         move = xp.where(slow | (fell & ~left), -1, left & ~fell)
         progress = {"reached": reached, "asked": asked, "covered": covered}
-        return progress | {"next_row": xp.clip(row + move, 0, _TOP)}, {"terrain_level": row / _TOP}
+        return progress | {"next_row": xp.clip(row + move, 0, _HARDEST_ROW)}, {
+            "terrain_level": row / _HARDEST_ROW
+        }
 
 
-def ground_of(
+def make_ground(
     terrain: Terrain,
     level: float | None,
     seed: int | None,
@@ -89,9 +261,9 @@ def ground_of(
     seed = read_setting("terrain_seed", seed, int | None, at_least=0)
     cell = read_setting("terrain_cell", cell, float | None, above=0)
     name = terrain if isinstance(terrain, str) and not terrain.endswith(".npy") else None
-    if name not in (None, "flat", "rough", *patches.KINDS):
+    if name not in (None, "flat", "rough", *KINDS):
         raise ConfigError(
-            f"There is no terrain {name!r}. Choose flat, rough, {', '.join(patches.KINDS)}, or "
+            f"There is no terrain {name!r}. Choose flat, rough, {', '.join(KINDS)}, or "
             "give your own heights as an array or a .npy file."
         )
     unused = {
@@ -106,19 +278,19 @@ def ground_of(
     if name == "flat":
         return Ground()
     if name is None:
-        heights = _own_heights(terrain) * (1 if level is None else level)
-        _require_metres(heights, cell or patches.CELL, scale)
-        return HeightField(heights, cell or patches.CELL, stance, scale)
-    return Rough([*patches.KINDS] if name == "rough" else [name], level, seed or 0, stance, scale)
+        heights = _read_heights(terrain) * (1 if level is None else level)
+        _require_metres(heights, cell or _CELL, scale)
+        return HeightField(heights, cell or _CELL, stance, scale)
+    return Rough([*KINDS] if name == "rough" else [name], level, seed or 0, stance, scale)
 
 
 def _require_metres(heights: np.ndarray, cell: float, scale: float) -> None:
     """Ground may have walls, but it is not a wall at every few steps."""
     steps = np.abs(np.concatenate([np.diff(heights, axis=axis).ravel() for axis in (0, 1)]))
     cure = "Give heights in metres, with no marks for missing data, and their terrain_cell."
-    if steps.max() > _CLIFF * max(scale, cell):
+    if steps.max() > _ABSURD_STEP * max(scale, cell):
         raise ConfigError(f"terrain has a step of {steps.max():.4g} m between neighbours. {cure}")
-    if np.mean(steps > max(cell, _CLIMBABLE * scale)) > 0.25:
+    if np.mean(steps > max(cell, _CLIMBABLE_STEP * scale)) > 0.25:
         warnings.warn(
             f"Much of terrain is too steep to stand on, with heights that span "
             f"{np.ptp(heights):.3g} m. {cure}",
@@ -127,7 +299,7 @@ def _require_metres(heights: np.ndarray, cell: float, scale: float) -> None:
         )
 
 
-def _own_heights(given: Terrain) -> np.ndarray:
+def _read_heights(given: Terrain) -> np.ndarray:
     try:
         stored = isinstance(given, str | os.PathLike)
         heights = np.array(np.load(os.path.expanduser(given)) if stored else given, float)  # type: ignore[arg-type]
@@ -142,3 +314,57 @@ def _own_heights(given: Terrain) -> np.ndarray:
             f"the shape {heights.shape}, and {np.sum(~np.isfinite(heights))} are not finite."
         )
     return heights
+
+
+def scan_mirror(feet: Permutation) -> Permutation:
+    """The mirror of `HeightField.scan`, given that of the feet."""
+
+    def images(points: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(points[:, None] * [1, -1] - points, axis=-1).argmin(1)
+
+    rings = len(_TRUNK_SCAN) + feet.source[:, None] * len(_FOOT_SCAN) + images(_FOOT_SCAN)
+    source = np.concatenate([images(_TRUNK_SCAN), rings.ravel()])
+    return Permutation(source, np.ones(len(source)))
+
+
+def _heading(xp: ModuleType, axes: Array) -> Array:
+    """`[size, 2, 2]`: the level directions forward and to the left, as rows."""
+    yaw = xp.arctan2(axes[:, 1, 0], axes[:, 0, 0])
+    cos, sin = xp.cos(yaw), xp.sin(yaw)
+    return xp.stack([cos, sin, -sin, cos], 1).reshape(-1, 2, 2)
+
+
+def _slope(distance: np.ndarray) -> Shape:
+    return lambda difficulty, _: np.tan(_SLOPE * difficulty) * distance
+
+
+def _stairs(distance: np.ndarray) -> Shape:
+    return lambda difficulty, _: _STEP * difficulty * np.floor(distance / _TREAD + 0.501)
+
+
+def _bumps(difficulty: float, random: np.random.Generator) -> np.ndarray:
+    knots = np.arange(round(_PATCH / _BUMP_WIDTH) + 1) * _BUMP_WIDTH
+    blend = np.maximum(1 - np.abs(_ALONG[:, None] - knots) / _BUMP_WIDTH, 0)
+    return blend @ random.uniform(0, _BUMP * difficulty, (len(knots), len(knots))) @ blend.T
+
+
+def _blocks(difficulty: float, random: np.random.Generator) -> np.ndarray:
+    tops = random.uniform(0, _STEP * difficulty, [round(_PATCH / _BLOCK)] * 2)
+    return np.kron(tops, np.ones([round(_BLOCK / _CELL)] * 2))
+
+
+KINDS: dict[str, Shape] = {
+    "slope_up": _slope(_CRATER),
+    "slope_down": _slope(_PEAK),
+    "stairs_up": _stairs(_CRATER),
+    "stairs_down": _stairs(_PEAK),
+    "bumps": _bumps,
+    "blocks": _blocks,
+}
+
+
+def patch_grid(kinds: Sequence[str], difficulties: Sequence[float], seed: int) -> np.ndarray:
+    """Heights `[y, x]`, with a column of patches for each kind and a row for each difficulty."""
+    random = np.random.default_rng(seed)
+    patches = [[KINDS[kind](level, random) for kind in kinds] for level in difficulties]
+    return np.pad(np.block(patches), (0, 1))

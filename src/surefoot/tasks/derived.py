@@ -14,16 +14,17 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
-from surefoot.tasks.model import by_output
-from surefoot.tasks.sizes import Sizes
+from surefoot.tasks.model import by_output, is_sliding
 from surefoot.tasks.task import Array, model_field
 
 _MASS, _GEAR = frozenset({"body_mass"}), frozenset({"actuator_gear"})
 _INERTIAL = _MASS | {"body_inertia", "body_ipos", "dof_armature"}
 _WEIGHTS = ("body_invweight0", "dof_invweight0", "tendon_invweight0")
 LENGTHS = ("bvh_aabb", "dof_length", "stat.center", "stat.extent", "stat.meansize")
+"""The derived fields that depend on where the centres of mass are, and on no inertia."""
 _SLIDER = 2
 """The `body_simple` of a lone body on slides, which MuJoCo weighs by its mass alone."""
+_PLANE, _MIN_SIZE = mujoco.mjtGeom.mjGEOM_PLANE.value, 1e-5
 
 
 class _Geometry(NamedTuple):
@@ -47,7 +48,7 @@ class _Geometry(NamedTuple):
     """`[nbody, 3, 3]`: its principal axes, in those."""
     levers: np.ndarray
     """`[nbody, 3, 3, nv]`: what a unit of that move along each axis adds to `linear`."""
-    within: np.ndarray
+    in_subtree: np.ndarray
     """`[nbody, nbody]`: whether the second body is in the subtree of the first."""
     mean: np.ndarray
     """`[nv, nv]`: averages over the three dofs of a ball, and over each three of a free joint."""
@@ -79,15 +80,15 @@ class Derivation:
         }
 
     @functools.cached_property
-    def sizes(self) -> Sizes:
-        return Sizes(self.model)
+    def sizes(self) -> "_Sizes":
+        return _Sizes(self.model)
 
     @functools.cached_property
     def nominal(self) -> "Parameters":
         return self.of(np, {})
 
     @functools.cached_property
-    def tuning(self) -> dict[str, np.ndarray]:
+    def weight_ratios(self) -> dict[str, np.ndarray]:
         """The model's own weights over the formulas': 1, unless someone has edited the model."""
         formulas = {name: self.nominal.formula(name) for name in _WEIGHTS}
         return {k: getattr(self.model, k) / np.where(x > 0, x, 1) for k, x in formulas.items()}
@@ -114,9 +115,9 @@ class Derivation:
             length[unit] = data.actuator_length
         moment[:6] -= moment[6]
         length[:6] -= length[6]
-        within = np.eye(model.nbody)
+        in_subtree = np.eye(model.nbody)
         for body in range(model.nbody - 1, 0, -1):
-            within[model.body_parentid[body]] += within[body]
+            in_subtree[model.body_parentid[body]] += in_subtree[body]
         group = model.dof_jntid * 2 + (np.arange(model.nv) - model.jnt_dofadr[model.dof_jntid]) // 3
         together = group[:, None] == group
         mean = together / together.sum(1, keepdims=True)
@@ -131,7 +132,7 @@ class Derivation:
             axes,
             axes.mT @ data.ximat.reshape(-1, 3, 3),
             levers,
-            within,
+            in_subtree,
             mean,
         )
 
@@ -166,7 +167,7 @@ class Parameters(Mapping[str, Array]):
         batch = rows.shape[: rows.ndim - model_field(self._model, field).ndim]
         value = self.formula(name)
         if name in _WEIGHTS:
-            value = value * self._derivation.tuning[name]
+            value = value * self._derivation.weight_ratios[name]
         return self._xp.broadcast_to(value, (*batch, *np.shape(own)))
 
     def value(self, name: str) -> Array:
@@ -174,6 +175,7 @@ class Parameters(Mapping[str, Array]):
         return self[name] if name in self else model_field(self._model, name)
 
     def formula(self, name: str) -> Array:
+        """A derived field, from the method below that bears its name."""
         own = model_field(self._model, name)
         return getattr(self, f"_{name.removeprefix('stat.')}")() if np.size(own) else own
 
@@ -183,14 +185,16 @@ class Parameters(Mapping[str, Array]):
         mobility = self._einsum("...av,...vw,...aw->...a", moment, self._inverse_inertia(), moment)
         return 1 / self._xp.maximum(mobility, mujoco.mjMINVAL)
 
-    def _shift(self) -> Array:
+    def _ipos_shift(self) -> Array:
         """`[..., nbody, 3]`: how far each centre of mass has moved, in its body's axes."""
         return self.value("body_ipos") - self._model.body_ipos
 
-    def _linear(self) -> Array:
+    def _com_jacobian(self) -> Array:
         """`[..., nbody, 3, nv]`: the Jacobian of each centre of mass."""
         geometry = self._derivation.geometry
-        return geometry.linear + self._einsum("...bk,bkiv->...biv", self._shift(), geometry.levers)
+        return geometry.linear + self._einsum(
+            "...bk,bkiv->...biv", self._ipos_shift(), geometry.levers
+        )
 
     def _moment(self) -> Array:
         """`[..., nout, nv]`: the force on each dof for a unit of each actuator's."""
@@ -220,7 +224,7 @@ class Parameters(Mapping[str, Array]):
     def _inertia(self) -> Array:
         """`[..., nv, nv]`"""
         geometry, einsum, model = self._derivation.geometry, self._einsum, self._model
-        linear, angular, tendon = self._linear(), geometry.angular, geometry.tendon
+        linear, angular, tendon = self._com_jacobian(), geometry.angular, geometry.tendon
         inertia = einsum("...b,...biv,...biw->...vw", self.value("body_mass"), linear, linear)
         inertia = inertia + self.value("dof_armature")[..., None] * np.eye(model.nv)
         inertia = inertia + einsum(
@@ -234,12 +238,12 @@ class Parameters(Mapping[str, Array]):
         return inertia
 
     def _body_subtreemass(self) -> Array:
-        within = self._derivation.geometry.within
-        return self._einsum("ab,...b->...a", within, self.value("body_mass"))
+        in_subtree = self._derivation.geometry.in_subtree
+        return self._einsum("ab,...b->...a", in_subtree, self.value("body_mass"))
 
     def _dof_M0(self) -> Array:
         geometry, einsum = self._derivation.geometry, self._einsum
-        inertia = einsum("...b,...biv->...v", self.value("body_mass"), self._linear() ** 2)
+        inertia = einsum("...b,...biv->...v", self.value("body_mass"), self._com_jacobian() ** 2)
         inertia = inertia + einsum(
             "...bi,biv->...v", self.value("body_inertia"), geometry.angular**2
         )
@@ -249,7 +253,7 @@ class Parameters(Mapping[str, Array]):
         geometry, inverse = self._derivation.geometry, self._inverse_inertia()
         weights = [
             self._einsum("...biv,...vw,...biw->...b", jacobian, inverse, jacobian) / 3
-            for jacobian in (self._linear(), geometry.angular)
+            for jacobian in (self._com_jacobian(), geometry.angular)
         ]
         slider = self._model.body_simple == _SLIDER
         weights[0] = self._xp.where(slider, self._inverse_mass(), weights[0])
@@ -289,18 +293,20 @@ class Parameters(Mapping[str, Array]):
         """Where each camera or light is, from the centre of mass of the subtree that it follows."""
         own, target = (getattr(self._model, f"{kind}_{x}") for x in ("bodyid", "targetbodyid"))
         body = np.where(target >= 0, target, own)
-        moved = self._centres(body) - self._derivation.nominal._centres(body)
+        moved = self._subtree_centres(body) - self._derivation.nominal._subtree_centres(body)
         return getattr(self._model, f"{kind}_poscom0") - moved
 
-    def _centres(self, bodies: np.ndarray) -> Array:
+    def _subtree_centres(self, bodies: np.ndarray) -> Array:
         geometry = self._derivation.geometry
-        masses = geometry.within[bodies] * self.value("body_mass")[..., None, :]
+        masses = geometry.in_subtree[bodies] * self.value("body_mass")[..., None, :]
         total = self._xp.maximum(masses.sum(-1, keepdims=True), mujoco.mjMINVAL)
-        return self._einsum("...ab,...bi->...ai", masses / total, self._own_centres())
+        return self._einsum("...ab,...bi->...ai", masses / total, self._body_centres())
 
-    def _own_centres(self) -> Array:
+    def _body_centres(self) -> Array:
         geometry = self._derivation.geometry
-        return geometry.centres + self._einsum("bik,...bk->...bi", geometry.axes, self._shift())
+        return geometry.centres + self._einsum(
+            "bik,...bk->...bi", geometry.axes, self._ipos_shift()
+        )
 
     def _bvh_aabb(self) -> Array:
         """A body's bounding boxes stay where they are, and are given from its centre of mass."""
@@ -308,11 +314,11 @@ class Parameters(Mapping[str, Array]):
         node = np.arange(model.nbvh)[:, None] - model.body_bvhadr
         owned = 1.0 * ((node >= 0) & (node < model.body_bvhnum))
         principal = self._derivation.geometry.principal
-        moved = self._einsum("nb,bki,...bk->...ni", owned, principal, self._shift())
+        moved = self._einsum("nb,bki,...bk->...ni", owned, principal, self._ipos_shift())
         return model.bvh_aabb - moved @ np.eye(3, 6)
 
     def _dof_length(self) -> Array:
-        return self._derivation.sizes.of_dofs(self._xp, self._own_centres())
+        return self._derivation.sizes.of_dofs(self._xp, self._body_centres())
 
     def _center(self) -> Array:
         return self._length("center", self._derivation.sizes.middle)
@@ -324,7 +330,7 @@ class Parameters(Mapping[str, Array]):
         return self._length("meansize", self._derivation.sizes.mean)
 
     def _length(self, name: str, measure: Callable[[ModuleType, Array], Array]) -> Array:
-        return self._statistic(name, lambda x: measure(x._xp, x._own_centres()))
+        return self._statistic(name, lambda x: measure(x._xp, x._body_centres()))
 
     def _meaninertia(self) -> Array:
         return self._statistic("meaninertia", lambda x: x._diagonal(x._inertia()).mean(-1))
@@ -336,3 +342,46 @@ class Parameters(Mapping[str, Array]):
         """A statistic follows its formula, unless the model's file sets it."""
         own = getattr(self._model.stat, name)
         return formula(self) if np.allclose(formula(self._derivation.nominal), own) else own
+
+
+class _Sizes:
+    """The lengths that MuJoCo measures from the centres of mass at `qpos0`, `[..., nbody, 3]`."""
+
+    def __init__(self, model: mujoco.MjModel) -> None:
+        self._model, data = model, mujoco.MjData(model)
+        mujoco.mj_kinematics(model, data)
+        solid = model.geom_rbound > 0
+        joints, parents = model.jnt_bodyid, model.body_parentid[model.jnt_bodyid]
+        self._owners = np.concatenate([joints, parents, model.geom_bodyid[solid]])
+        self._points = np.concatenate([data.xanchor, data.xanchor, data.geom_xpos[solid]])
+        self._radii = np.concatenate([np.zeros(2 * model.njnt), model.geom_rbound[solid]])
+
+        planes = np.where(model.geom_size[:, :2].any(1), model.geom_size[:, :2].max(1), 1) / 10
+        reach = np.where(model.geom_type == _PLANE, planes, model.geom_rbound)
+        places = [data.xpos[1:], data.xanchor, data.site_xpos]
+        places += [data.geom_xpos + side * reach[:, None] for side in (-1, 1)]
+        self._box = np.concatenate(places).min(0), np.concatenate(places).max(0)
+
+    def of_bodies(self, xp: ModuleType, centres: Array) -> Array:
+        """`[..., nbody]`: how far each body's joints and geoms reach from its centre."""
+        reach = xp.linalg.norm(centres[..., self._owners, :] - self._points, axis=-1) + self._radii
+        owned = self._owners == np.arange(self._model.nbody)[:, None]
+        return (reach[..., None, :] * owned).max(-1, initial=_MIN_SIZE)
+
+    def of_dofs(self, xp: ModuleType, centres: Array) -> Array:
+        bodies = self.of_bodies(xp, centres)[..., self._model.dof_bodyid]
+        return xp.where(is_sliding(self._model), 1.0, bodies)
+
+    def mean(self, xp: ModuleType, centres: Array) -> Array:
+        return self.of_bodies(xp, centres)[..., 1:].mean(-1)
+
+    def extent(self, xp: ModuleType, centres: Array) -> Array:
+        low, high = self._corners(xp, centres)
+        return xp.maximum((high - low).max(-1), 2 * self.mean(xp, centres))
+
+    def middle(self, xp: ModuleType, centres: Array) -> Array:
+        return sum(self._corners(xp, centres)) / 2
+
+    def _corners(self, xp: ModuleType, centres: Array) -> tuple[Array, Array]:
+        (low, high), centres = self._box, centres[..., 1:, :]
+        return xp.minimum(low, centres.min(-2)), xp.maximum(high, centres.max(-2))

@@ -30,6 +30,8 @@ Result = TypeVar("Result")
 
 
 class Findings(NamedTuple):
+    """What a dry run learns of a task."""
+
     observation_space: Space
     fields: set[str]
     """The fields of `MjData` that the task reads."""

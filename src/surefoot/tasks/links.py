@@ -23,8 +23,9 @@ _KP, _KV = 1, 2
 
 
 class Links:
+    """A model's links, read from the `source` it was compiled from. An `MjModel` shows none."""
+
     def __init__(self, derivation: Derivation, source: object) -> None:
-        """`source` is what the model was compiled from. A model itself has no links."""
         self._derivation, self._model = derivation, (model := derivation.model)
         self._servos, self._muscles = np.zeros((2, model.nactuator), bool)
         self._springs = np.zeros(model.njnt, bool)

@@ -20,7 +20,7 @@ _PALETTE = [to_hex(matplotlib.colormaps["tab20"](i)) for i in (*range(0, 20, 2),
 
 
 class Panel:
-    """viser calls back from threads of its own, so clicks wait here for `obey`."""
+    """viser calls back from threads of its own, so clicks wait here for `apply_inputs`."""
 
     _random: viser.GuiCheckboxHandle
 
@@ -34,9 +34,9 @@ class Panel:
         gui.main_panel.set_width(360)
         self._readings = gui.add_html("")
         self._pause = gui.add_button("Pause")
-        self._pause.on_click(lambda _: self._clicks.put(self._toggle))
+        self._pause.on_click(lambda _: self._clicks.put(self._toggle_pause))
         gui.add_button("Reset").on_click(lambda _: self._clicks.put(player.reset))
-        self.follow = gui.add_checkbox("Camera follows", player.roams())
+        self.follow = gui.add_checkbox("Camera follows", player.can_travel())
         self._sliders: list[viser.GuiSliderHandle[float]] = []
         if player.command_range is not None:
             with gui.add_folder("Command"):
@@ -50,15 +50,15 @@ class Panel:
         window.float(x=10, y=10, width=380)
         self._plot: viser.GuiUplotHandle | None = None
 
-    def obey(self) -> None:
+    def apply_inputs(self) -> None:
         if self._sliders:
             chosen = tuple(float(slider.value) for slider in self._sliders)
             self._player.steer(None if self._random.value else chosen)
         while not self._clicks.empty():
             self._clicks.get()()
 
-    def report(self, pace: float) -> None:
-        """`pace` is the share of real time that the simulation keeps up."""
+    def refresh(self, pace: float) -> None:
+        """Update the readings and the plot. `pace` is the share of real time that is kept up."""
         self._readings.content = _table(self._rows(pace))
         names, columns = self._player.rewards.names, self._player.rewards.columns()
         if len(columns[0]) < 2:
@@ -86,21 +86,21 @@ class Panel:
         player = self._player
         forward, sideways, yaw = player.velocity()
         rows = {
-            "Episode": f"{player.seconds:.2f} s, return {player.total:,.1f}",
+            "Episode": f"{player.seconds:.2f} s, return {player.episode_return:,.1f}",
             "Velocity": f"{forward:z.2f}, {sideways:z.2f} m/s, yaw {yaw:z.2f} rad/s",
             "Pace": "paused" if self.paused else f"{pace:.0%} of real time",
             "Last episode": "none yet",
-            "Last push": "none yet" if player.pushed is None else f"{player.pushed:.2f} m/s",
+            "Last push": "none yet" if player.last_push is None else f"{player.last_push:.2f} m/s",
         }
-        if ending := player.ending:
+        if ending := player.last_episode:
             rows["Last episode"] = (
-                f"{ending.how}, {ending.seconds:.1f} s, return {ending.total:,.1f}"
+                f"{ending.how}, {ending.seconds:.1f} s, return {ending.episode_return:,.1f}"
             )
-        steps = player.actor.steps
+        steps = player.trained_steps
         return rows if steps is None else {"Trained for": f"{steps:,} steps", **rows}
 
     def _add_commands(self, ranges: np.ndarray) -> None:
-        """They start at the task's own fixed command, or else at half its speed ahead."""
+        """Add sliders, which start at the task's fixed command, or else at half its top speed."""
         self._random = self._gui.add_checkbox("Random", False, hint="The task draws its commands.")
         start = self._player.command or np.clip([ranges[1, 0] / 2, 0, 0], *ranges).round(2)
         for label, low, high, value in zip(_AXES, *ranges, start, strict=True):
@@ -111,7 +111,7 @@ class Panel:
             slider.on_update(lambda _: setattr(self._random, "value", False))
             self._sliders.append(slider)
 
-    def _toggle(self) -> None:
+    def _toggle_pause(self) -> None:
         self.paused = not self.paused
         self._pause.label = "Play" if self.paused else "Pause"
 

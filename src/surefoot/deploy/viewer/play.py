@@ -32,8 +32,8 @@ def play(
         newer: Called several times a second. It returns None, or a policy to go on with.
     """
     require("viser", "play")
-    from surefoot.deploy.viewer import page
     from surefoot.deploy.viewer.player import Player
+    from surefoot.deploy.viewer.server import serve
 
     if (port := whole_number("port", port, 0)) > 65535:
         raise ConfigError(f"port must be at most 65535, not {port}.")
@@ -41,7 +41,7 @@ def play(
 
     def update() -> None:
         if newer is not None and (found := newer()) is not None:
-            player.take(found)
+            player.set_policy(found)
 
     with contextlib.suppress(KeyboardInterrupt):
-        page.show(player, host, port, env.name if title is None else title, update)
+        serve(player, host, port, env.name if title is None else title, update)

@@ -13,7 +13,6 @@ from surefoot.agents.evaluation import as_policy
 from surefoot.bridge import host
 from surefoot.core.errors import ConfigError
 from surefoot.core.records import Step
-from surefoot.core.tree import Tree
 from surefoot.envs import restarts
 from surefoot.envs.env import Env, PolicyFn
 
@@ -25,31 +24,13 @@ _POINT_SECONDS, _POINTS = 0.1, 100
 _FREE, _SLIDE = mujoco.mjtJoint.mjJNT_FREE.value, mujoco.mjtJoint.mjJNT_SLIDE.value
 
 
-class Actor:
-    """All that the viewer asks of an agent or a policy."""
-
-    def __init__(self, agent_or_policy: AnyAgent | PolicyFn, env: Env) -> None:
-        self._policy = as_policy(agent_or_policy, env, deterministic=True)[0]
-        self.steps = agent_or_policy.steps if isinstance(agent_or_policy, Agent) else None
-        """How long it has trained."""
-        self._reset = restarts.reset_of(self._policy)
-
-    def __call__(self, obs: Tree) -> Tree:
-        with torch.no_grad():
-            return self._policy(obs)
-
-    def reset(self, mask: torch.Tensor) -> None:
-        """These slots begin an episode, so a policy with a memory must forget."""
-        restarts.tell(self._reset, mask)
-
-
-class Ending(NamedTuple):
-    total: float
+class EndedEpisode(NamedTuple):
+    episode_return: float
     seconds: float
     how: str
 
 
-class Rewards:
+class RewardHistory:
     """The reward and its terms over the last ten seconds, as means over tenths of a second."""
 
     def __init__(self) -> None:
@@ -77,15 +58,16 @@ class Rewards:
 
 
 class Player:
-    """`model` and `data` are copies of the slot's, which follow it."""
+    """Steps a policy. `model` and `data` are copies of the first slot's, kept up to date."""
 
     def __init__(self, agent_or_policy: AnyAgent | PolicyFn, env: Env, seed: int | None) -> None:
-        self.env, self.actor = env, Actor(agent_or_policy, env)
+        self.env = env
+        self._use(agent_or_policy)
         self.dt = env.dt or 0.02
         """The simulated seconds that the last step took."""
-        self.rewards = Rewards()
-        self.ending: Ending | None = None
-        self.pushed: float | None = None
+        self.rewards = RewardHistory()
+        self.last_episode: EndedEpisode | None = None
+        self.last_push: float | None = None
         """The speed that the last push gave to the robot's centre of mass."""
         self.reset(seed)
         self.command_range = _command_range(env)
@@ -95,26 +77,28 @@ class Player:
 
     def reset(self, seed: int | None = None) -> None:
         self.env.reset(seed)
-        self._forget()
-        self._begin()
+        self._clear_memory()
+        self._start_episode()
 
-    def take(self, agent_or_policy: AnyAgent | PolicyFn) -> None:
+    def set_policy(self, agent_or_policy: AnyAgent | PolicyFn) -> None:
         """Go on with the episode under another policy."""
-        self.actor = Actor(agent_or_policy, self.env)
-        self._forget()
+        self._use(agent_or_policy)
+        self._clear_memory()
 
     def step(self) -> None:
-        step = self.env.step(self.actor(self.env.observe()))
-        self.actor.reset(step.done)
-        self.total = float(step.info["episode_return"][0])
+        with torch.no_grad():
+            action = self._policy(self.env.observe())
+        step = self.env.step(action)
+        restarts.tell(self._forget, step.done)
+        self.episode_return = float(step.info["episode_return"][0])
         if step.done[0]:
             how = "terminated" if step.terminated[0] else "truncated"
             how = "diverged" if step.info["diverged"][0] else how
-            self.ending = Ending(self.total, self.seconds + self.dt, how)
-            self._begin()
+            self.last_episode = EndedEpisode(self.episode_return, self.seconds + self.dt, how)
+            self._start_episode()
         else:
             before = self.data.time
-            self._follow()
+            self._copy_state()
             # A Gymnasium env's `dt` comes from its frame rate, which need not be that of its steps.
             self.dt = self.data.time - before if self.data.time > before else self.dt
             self.seconds += self.dt
@@ -129,43 +113,48 @@ class Player:
     def push(self, forward: float, sideways: float) -> None:
         """Strike every part of the robot so that, if it is free, its velocity changes by this."""
         model, data = self.model, self.data
-        jacobian, inertia = self._jacobian(), np.zeros((model.nv, model.nv))
+        jacobian, inertia = self._com_jacobian(), np.zeros((model.nv, model.nv))
         for row, unit in zip(inertia, np.eye(model.nv), strict=True):
             mujoco.mj_mulM(model, data, row, unit)
         inertia += model.opt.timestep * np.diag(model.dof_damping)  # some joints are locked by it
         impulse = model.body_subtreemass[self.trunk] * self._heading() @ [forward, sideways, 0]
         change = np.linalg.solve(inertia, impulse @ jacobian)
         self.env._root._on_mujoco(0, lambda slot: slot.kick(change))
-        self.pushed = float(np.linalg.norm(jacobian @ change))
-        self._follow()
+        self.last_push = float(np.linalg.norm(jacobian @ change))
+        self._copy_state()
 
     def velocity(self) -> np.ndarray:
-        """The robot's, in the terms of a command."""
-        forward, sideways, _ = self._heading().T @ self._jacobian() @ self.data.qvel
+        """The robot's velocity as a command gives it: forward, sideways and yaw."""
+        forward, sideways, _ = self._heading().T @ self._com_jacobian() @ self.data.qvel
         return np.array([forward, sideways, self.data.cvel[self.trunk, 2]])
 
-    def roams(self) -> bool:
+    def can_travel(self) -> bool:
         """Whether the robot can travel, so that a camera must follow it."""
         model = self.model
         kinds, own = model.jnt_type, model.body_rootid[model.jnt_bodyid] == self.trunk
         return bool((own & ((kinds == _FREE) | (kinds == _SLIDE) & (model.jnt_limited == 0))).any())
 
-    def _forget(self) -> None:
-        self.actor.reset(torch.ones(self.env.num_envs, dtype=torch.bool, device=self.env.device))
+    def _use(self, agent_or_policy: AnyAgent | PolicyFn) -> None:
+        self._policy = as_policy(agent_or_policy, self.env, deterministic=True)[0]
+        self._forget = restarts.reset_of(self._policy)
+        self.trained_steps = agent_or_policy.steps if isinstance(agent_or_policy, Agent) else None
 
-    def _begin(self) -> None:
+    def _clear_memory(self) -> None:
+        every_slot = torch.ones(self.env.num_envs, dtype=torch.bool, device=self.env.device)
+        restarts.tell(self._forget, every_slot)
+
+    def _start_episode(self) -> None:
         self.model, self.data = self.env.mujoco()
         self.trunk = _trunk(self.model)
-        self.total = self.seconds = 0.0
+        self.episode_return = self.seconds = 0.0
 
-    def _follow(self) -> None:
-        """`env.mujoco` would copy the model's meshes at every step."""
+    def _copy_state(self) -> None:
+        """Update `data` alone, since `env.mujoco` would copy the meshes at every step."""
         state = self.env._root._on_mujoco(0, lambda slot: slot.state())
         mujoco.mj_setState(self.model, self.data, state, mujoco.mjtState.mjSTATE_INTEGRATION)
         mujoco.mj_forward(self.model, self.data)
 
-    def _jacobian(self) -> np.ndarray:
-        """Of the robot's centre of mass."""
+    def _com_jacobian(self) -> np.ndarray:
         jacobian = np.zeros((3, self.model.nv))
         mujoco.mj_jacSubtreeCom(self.model, self.data, jacobian, self.trunk)
         return jacobian

@@ -7,20 +7,64 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 import viser
+from trimesh import creation
 
 from surefoot.deploy.viewer.player import Player
-from surefoot.deploy.viewer.shapes import TILE, Kind, Shape, shape_of
 
-_GROUND = (0.72, 0.75, 0.78, 1.0)
-_LAG = 0.5
+Kind = mujoco.mjtGeom
+Scale = tuple[float, float, float]
+_TILE = 0.5
+"""The side of the ground's squares, in metres."""
+_GROUND_COLOUR = (0.72, 0.75, 0.78, 1.0)
+_CAMERA_LAG = 0.5
 """The seconds by which the camera's height trails the robot's, so that it does not bob."""
-_REAL = mujoco.mjtCatBit.mjCAT_STATIC.value | mujoco.mjtCatBit.mjCAT_DYNAMIC.value
+_NO_DECOR = mujoco.mjtCatBit.mjCAT_STATIC.value | mujoco.mjtCatBit.mjCAT_DYNAMIC.value
 
 
-class _Look(NamedTuple):
+class _Mesh(NamedTuple):
+    vertices: np.ndarray
+    faces: np.ndarray
+    smooth: bool = False
+    shade: float = 1.0
+    """Scales the geom's colour."""
+
+
+class _Shape(NamedTuple):
+    """What a geom's triangles depend on. Its scale can change without sending them again."""
+
+    kind: mujoco.mjtGeom
+    asset: int = -1
+    """The mesh or the height field."""
+    length: float = 0.0
+    """Half a capsule's, in radii."""
+
+    def meshes(self, model: mujoco.MjModel) -> list[_Mesh]:
+        match self.kind:
+            case Kind.mjGEOM_MESH:
+                first, count = model.mesh_vertadr[self.asset], model.mesh_vertnum[self.asset]
+                vertices = model.mesh_vert[first : first + count]
+                first, count = model.mesh_faceadr[self.asset], model.mesh_facenum[self.asset]
+                return [_Mesh(vertices, model.mesh_face[first : first + count])]
+            case Kind.mjGEOM_HFIELD:
+                field = model.hfield(self.asset)
+                return _chequered_ground(field.data * field.size[2], field.size[:2])
+            case Kind.mjGEOM_PLANE:
+                return _chequered_ground(np.zeros((2, 2)), np.ones(2))
+            case Kind.mjGEOM_BOX:
+                solid, smooth = creation.box((2, 2, 2)), False
+            case Kind.mjGEOM_CYLINDER:
+                solid, smooth = creation.cylinder(1, 2, sections=48), False
+            case Kind.mjGEOM_CAPSULE:
+                solid, smooth = creation.capsule(2 * self.length, 1, count=[24, 24]), True
+            case _:
+                solid, smooth = creation.icosphere(3), True
+        return [_Mesh(solid.vertices, solid.faces, smooth)]
+
+
+class _Appearance(NamedTuple):
     """A node is sent again when this changes."""
 
-    shape: Shape | None
+    shape: _Shape | None
     """None for a floor without end."""
     rgba: tuple[float, ...]
     material: int
@@ -28,7 +72,7 @@ class _Look(NamedTuple):
 
 
 class _Node(NamedTuple):
-    look: _Look
+    appearance: _Appearance
     frame: viser.FrameHandle
     meshes: list[viser.MeshHandle]
 
@@ -40,10 +84,10 @@ class Scene:
         self._api, self._player = server.scene, player
         self._world = self._api.add_frame("/world", show_axes=False)
         self._nodes: dict[int, _Node] = {}
-        self._adopt(player.model)
+        self._set_model(player.model)
         self._focus, self._drawn_at = self._target(), 0.0
         model, data = player.model, player.data
-        own = _moving(model)
+        own = _moving_geoms(model)
         spread = np.linalg.norm(data.geom_xpos[own] - self._focus, axis=1) + model.geom_rbound[own]
         camera = server.initial_camera
         camera.position = np.max(spread, initial=0.05) * np.array([1.6, -3.6, 1.2])
@@ -51,31 +95,31 @@ class Scene:
 
     def draw(self, follow: bool) -> None:
         player = self._player
-        if begun := player.model is not self._model:
-            self._adopt(player.model)
+        if new_episode := player.model is not self._model:
+            self._set_model(player.model)
         if follow:
             height, self._focus = self._focus[2], self._target()
-            if not begun:
-                kept = math.exp((self._drawn_at - player.seconds) / _LAG)
+            if not new_episode:
+                kept = math.exp((self._drawn_at - player.seconds) / _CAMERA_LAG)
                 self._focus[2] += kept * (height - self._focus[2])
         self._world.position, self._drawn_at = -self._focus, player.seconds
-        listing = self._listing
-        listing.ngeom = 0
+        mjv_scene = self._mjv_scene
+        mjv_scene.ngeom = 0
         mujoco.mjv_addGeoms(
-            self._model, player.data, self._option, mujoco.MjvPerturb(), _REAL, listing
+            self._model, player.data, self._option, mujoco.MjvPerturb(), _NO_DECOR, mjv_scene
         )
-        for index, geom in enumerate(self._geoms[: listing.ngeom]):
+        for index, geom in enumerate(self._geoms[: mjv_scene.ngeom]):
             self._place(index, geom)
-        for index in range(listing.ngeom, len(self._nodes)):
+        for index in range(mjv_scene.ngeom, len(self._nodes)):
             self._nodes.pop(index).frame.remove()
 
-    def _adopt(self, model: mujoco.MjModel) -> None:
+    def _set_model(self, model: mujoco.MjModel) -> None:
         """Each episode has its own model."""
         self._model, self._option = model, mujoco.MjvOption()
         self._assets = zlib.crc32(model.mesh_vert, zlib.crc32(model.hfield_data))
-        self._listing = mujoco.MjvScene(model, model.ngeom + model.nsite + 64 * model.nwrap)
-        self._geoms = self._listing.geoms
-        moving = model.geom_group[_moving(model)]
+        self._mjv_scene = mujoco.MjvScene(model, model.ngeom + model.nsite + 64 * model.nwrap)
+        self._geoms = self._mjv_scene.geoms
+        moving = model.geom_group[_moving_geoms(model)]
         if not self._option.geomgroup.take(moving, mode="clip").any():  # else nothing would show
             self._option.geomgroup[:] = 1
 
@@ -83,16 +127,18 @@ class Scene:
         return self._player.data.subtree_com[self._player.trunk].copy()
 
     def _place(self, index: int, geom: mujoco.MjvGeom) -> None:
-        shape, scale = shape_of(self._model, geom)
+        shape, scale = _shape_of(self._model, geom)
         floor = shape.kind == Kind.mjGEOM_PLANE and geom.mat[2, 2] > 0.9999
-        look = _Look(None if floor else shape, tuple(geom.rgba.tolist()), geom.matid, self._assets)
-        if index not in self._nodes or self._nodes[index].look != look:
+        appearance = _Appearance(
+            None if floor else shape, tuple(geom.rgba.tolist()), geom.matid, self._assets
+        )
+        if index not in self._nodes or self._nodes[index].appearance != appearance:
             if index in self._nodes:
                 self._nodes[index].frame.remove()
-            self._nodes[index] = self._node(f"/world/{index}", look)
+            self._nodes[index] = self._add_node(f"/world/{index}", appearance)
         node, turn = self._nodes[index], np.empty(4)
         if floor:  # it keeps under the camera, in whole periods of its pattern
-            under = 2 * TILE * np.round(self._focus / (2 * TILE))
+            under = 2 * _TILE * np.round(self._focus / (2 * _TILE))
             node.frame.position = (under[0], under[1], geom.pos[2])
             return
         mujoco.mju_mat2Quat(turn, geom.mat.ravel().astype(float))
@@ -101,44 +147,80 @@ class Scene:
             if mesh.scale != scale:  # viser's own comparison is slow
                 mesh.scale = scale
 
-    def _node(self, name: str, look: _Look) -> _Node:
+    def _add_node(self, name: str, appearance: _Appearance) -> _Node:
         frame = self._api.add_frame(name, show_axes=False)
-        if look.shape is None:
+        if appearance.shape is None:
             self._api.add_grid(
                 f"{name}/floor",
-                cell_size=TILE,
-                section_size=2 * TILE,
+                cell_size=_TILE,
+                section_size=2 * _TILE,
                 infinite_grid=True,
                 fade_distance=40,
                 shadow_opacity=0.3,
             )
-            return _Node(look, frame, [])
-        ground = look.shape.kind == Kind.mjGEOM_HFIELD
-        *rgb, alpha = _GROUND if ground else look.rgba * _tint(self._model, look.material)
+            return _Node(appearance, frame, [])
+        ground = appearance.shape.kind == Kind.mjGEOM_HFIELD
+        *rgb, alpha = (
+            _GROUND_COLOUR
+            if ground
+            else appearance.rgba * _texture_colour(self._model, appearance.material)
+        )
         meshes = [
             self._api.add_mesh_simple(
                 f"{name}/{number}",
-                part.vertices,
-                part.faces,
-                color=part.shade * np.clip(rgb, 0, 1),
+                mesh.vertices,
+                mesh.faces,
+                color=mesh.shade * np.clip(rgb, 0, 1),
                 opacity=float(alpha) if alpha < 1 else None,
-                flat_shading=not part.smooth,
+                flat_shading=not mesh.smooth,
                 cast_shadow=not ground,
             )
-            for number, part in enumerate(look.shape.parts(self._model))
+            for number, mesh in enumerate(appearance.shape.meshes(self._model))
         ]
-        return _Node(look, frame, meshes)
+        return _Node(appearance, frame, meshes)
 
 
-def _moving(model: mujoco.MjModel) -> np.ndarray:
+def _moving_geoms(model: mujoco.MjModel) -> np.ndarray:
     """A mask of the geoms that joints move."""
     return model.body_dofnum[model.body_weldid[model.geom_bodyid]] > 0
 
 
-def _tint(model: mujoco.MjModel, material: int) -> np.ndarray:
+def _texture_colour(model: mujoco.MjModel, material: int) -> np.ndarray:
     """The mean colour of a material's texture, or white, as RGBA."""
     role = mujoco.mjtTextureRole.mjTEXROLE_RGB.value
     if material < 0 or (texture := model.mat_texid[material, role]) < 0:
         return np.ones(4)
     pixels = model.texture(texture).data.reshape(-1, model.tex_nchannel[texture])
     return np.append(np.resize(pixels[::7].mean(0)[:3] / 255, 3), 1)
+
+
+def _shape_of(model: mujoco.MjModel, geom: mujoco.MjvGeom) -> tuple[_Shape, Scale]:
+    """The shape of a geom, a site or a stretch of tendon, and its scale along each axis."""
+    kind, size = Kind(geom.type), tuple(geom.size.tolist())
+    if geom.objtype == mujoco.mjtObj.mjOBJ_TENDON.value:  # whose length changes at every step
+        return _Shape(Kind.mjGEOM_CYLINDER), size
+    match kind:
+        case Kind.mjGEOM_MESH | Kind.mjGEOM_SDF:
+            return _Shape(Kind.mjGEOM_MESH, geom.dataid // 2), (1, 1, 1)  # odd ids are of hulls
+        case Kind.mjGEOM_HFIELD:
+            return _Shape(kind, geom.dataid), (1, 1, 1)
+        case Kind.mjGEOM_PLANE:
+            endless = 10 * model.stat.extent
+            return _Shape(kind), (size[0] or endless, size[1] or endless, 1)
+        case Kind.mjGEOM_CAPSULE:
+            return _Shape(kind, length=size[2] / size[0]), (size[0],) * 3
+    return _Shape(kind), size
+
+
+def _chequered_ground(heights: np.ndarray, half: np.ndarray) -> list[_Mesh]:
+    """A grid of heights in two shades, chequered so that travel shows where it is flat."""
+    rows, columns = heights.shape
+    y, x = np.mgrid[-half[1] : half[1] : rows * 1j, -half[0] : half[0] : columns * 1j]
+    vertices = np.stack([x, y, heights], -1).reshape(-1, 3)
+    row, column = np.mgrid[: rows - 1, : columns - 1].reshape(2, -1)
+    corners = np.array([[0, 1, columns + 1], [0, columns + 1, columns]])
+    faces = (row * columns + column)[:, None, None] + corners
+    across, along = np.maximum(np.rint(_TILE / (2 * half) * [columns - 1, rows - 1]), 1)
+    dark = (row // along + column // across) % 2 == 1
+    shades = {1.0: faces[~dark], 0.88: faces[dark]}
+    return [_Mesh(vertices, x.reshape(-1, 3), shade=shade) for shade, x in shades.items() if len(x)]

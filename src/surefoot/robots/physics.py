@@ -1,4 +1,4 @@
-"""The model that is simulated: the file's own physics, or a fast likeness of it."""
+"""The model that is simulated: the file's own physics, or a simpler and faster one."""
 
 import itertools
 
@@ -6,24 +6,25 @@ import mujoco
 import numpy as np
 
 from surefoot import ConfigError
-from surefoot.robots import soles
 from surefoot.robots.anatomy import Anatomy, ancestors
-from surefoot.robots.ground import Ground, HeightField
 from surefoot.robots.servos import Servos
-from surefoot.robots.stance import Stance
+from surefoot.robots.stance import Stance, foot_geoms
+from surefoot.robots.terrain import Ground, HeightField
 
 STANDING = "standing"
 """The name of the model's one keyframe."""
 
-_FAST_STEP = 0.007
+_FAST_TIMESTEP = 0.007
 """The longest time step of fast physics. At 10 ms, a Barkour runs a tenth too slowly."""
-_MOST_GRIP = 10.0
+_MAX_IMPRATIO = 10.0
 """At this `impratio` a Go1 grips in a pyramidal cone as it does at 100 in an elliptic one."""
-_WAIST = 0.3
-"""The share of the robot's mass that a joint must carry to be one."""
-_LIMB = 0.035
+_WAIST_LOAD = 0.3
+"""The share of the robot's mass that a joint must carry to count as a waist."""
+_LIMB_RADIUS = 0.035
 """The radius of a limb in fast physics, as a share of the leg's length."""
-_NEEDLESS = mujoco.mjtDisableBit.mjDSBL_MIDPHASE.value | mujoco.mjtDisableBit.mjDSBL_ISLAND.value
+_UNHELPFUL_STAGES = (
+    mujoco.mjtDisableBit.mjDSBL_MIDPHASE.value | mujoco.mjtDisableBit.mjDSBL_ISLAND.value
+)
 """With one robot on one height field, these cost a fifth of a step and save nothing."""
 _OBJECT = mujoco.mjtObj
 
@@ -32,15 +33,15 @@ def sole_site(foot: str) -> str:
     return f"sole of {foot}"
 
 
-def build(
+def build_model(
     stance: Stance, learnt: Servos, held: Servos, ground: Ground, fast: bool, dt: float
 ) -> mujoco.MjModel:
-    """The learnt joints' servos come first, and then those of the held joints that remain."""
+    """Edit the robot's spec and compile it. The learnt joints' servos come first."""
     anatomy = stance.anatomy
     spec = anatomy.spec
     spec.visual.global_.bvactive = 0  # else each step clears a flag for every face of each mesh
     for index, leg in enumerate(anatomy.legs):
-        place = _in_body(stance, leg.body, stance.centre(index))
+        place = _in_body(stance, leg.body, stance.sole_centre(index))
         spec.bodies[leg.body].add_site(name=sole_site(leg.foot), pos=place, group=5)
     welded = _welded_joints(anatomy) if fast else []
     _replace_actuators(anatomy, [learnt, held], anatomy.names(welded))
@@ -48,16 +49,16 @@ def build(
         _collide_soles_alone(stance)
         if isinstance(ground, HeightField):
             _collide_limbs(stance)
-            spec.option.disableflags |= _NEEDLESS
+            spec.option.disableflags |= _UNHELPFUL_STAGES
         _weld(stance, welded)
-        spec.option.timestep = dt / np.ceil(dt / _FAST_STEP - 1e-6)
+        spec.option.timestep = dt / np.ceil(dt / _FAST_TIMESTEP - 1e-6)
         # A loose tolerance is as quick as a few iterations, and never leaves a wild force.
         spec.option.iterations, spec.option.ls_iterations, spec.option.tolerance = 20, 20, 1e-3
         spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
         spec.option.solver, spec.option.cone = mujoco.mjtSolver.mjSOL_NEWTON, 0
-        spec.option.impratio = min(spec.option.impratio, _MOST_GRIP)
+        spec.option.impratio = min(spec.option.impratio, _MAX_IMPRATIO)
         spec.option.noslip_iterations = 0
-    ground.add_to(stance)
+    ground.add_to_spec(stance)
     for key in list(spec.keys):
         spec.delete(key)
     pose = [stance.data.joint(joint.name).qpos for joint in spec.joints]
@@ -69,11 +70,11 @@ def build(
             f"{anatomy.name} does not compile with Joystick's servos and physics "
             f'({" ".join(str(error).split())}). Remove that part, or try physics="full".'
         ) from error
-    ground.fill(model)
+    ground.fill_model(model)
     return model
 
 
-def substeps(model: mujoco.MjModel, control_period: float) -> int:
+def count_substeps(model: mujoco.MjModel, control_period: float) -> int:
     count = max(1, round(control_period / model.opt.timestep))
     if not np.isclose(count * model.opt.timestep, control_period):
         raise ConfigError(
@@ -131,9 +132,11 @@ def _collide_soles_alone(stance: Stance) -> None:
 
 
 def _collide_limbs(stance: Stance) -> None:
-    """Add a capsule along each long link and across each flat sole, so that none can pass through
-    a step. They stay clear of level ground."""
-    anatomy, radius = stance.anatomy, _LIMB * stance.leg_length
+    """Add capsules along the long links and across flat soles, so that none passes through a step.
+
+    They stay clear of level ground.
+    """
+    anatomy, radius = stance.anatomy, _LIMB_RADIUS * stance.leg_length
 
     def capsule(body: int, ends: np.ndarray, radius: float) -> None:
         anatomy.spec.bodies[body].add_geom(
@@ -148,13 +151,12 @@ def _collide_limbs(stance: Stance) -> None:
         )
 
     for index, (leg, sole) in enumerate(zip(anatomy.legs, stance.soles, strict=True)):
-        points = [*stance.data.xanchor[leg.joints], stance.centre(index)]
+        points = [*stance.data.xanchor[leg.joints], stance.sole_centre(index)]
         for joint, (top, bottom) in zip(leg.joints, itertools.pairwise(points), strict=True):
             if np.linalg.norm(top - bottom) > 0.25 * stance.leg_length:
-                short = max(0, stance.ground + 3 * radius - bottom[2]) / max(
-                    top[2] - bottom[2], radius
-                )
-                ends = np.array([top, bottom + min(short, 0.5) * (top - bottom)])
+                too_low = max(0, stance.ground + 3 * radius - bottom[2])
+                trimmed = min(too_low / max(top[2] - bottom[2], radius), 0.5)
+                ends = np.array([top, bottom + trimmed * (top - bottom)])
                 capsule(anatomy.model.jnt_bodyid[joint], ends, radius)
         spans = np.reshape(list(itertools.combinations(sole.centres, 2)), (-1, 2, 3))
         for ends in sorted(spans, key=lambda ends: -np.linalg.norm(ends[0] - ends[1]))[:4]:
@@ -164,7 +166,7 @@ def _collide_limbs(stance: Stance) -> None:
 def _floor_contact(stance: Stance, index: int) -> dict[str, list[float]]:
     """The friction and the softness that MuJoCo mixes for a foot on the file's floor."""
     anatomy, model = stance.anatomy, stance.model
-    data, geoms = mujoco.MjData(model), soles.foot_geoms(anatomy, anatomy.legs[index])
+    data, geoms = mujoco.MjData(model), foot_geoms(anatomy, anatomy.legs[index])
     data.qpos = stance.data.qpos
     data.joint(anatomy.root).qpos[2] -= 0.06 * stance.leg_length
     mujoco.mj_kinematics(model, data)
@@ -178,13 +180,15 @@ def _floor_contact(stance: Stance, index: int) -> dict[str, list[float]]:
 
 
 def _welded_joints(anatomy: Anatomy) -> list[int]:
-    """All but the trunk's, the learnt ones, those within the legs, and a waist. A policy that had
-    learnt with a rigid waist would shake a real one."""
+    """Every joint but the trunk's, the learnt ones, those within the legs, and a waist.
+
+    A policy that had learnt with a rigid waist would shake a real one.
+    """
     model = anatomy.model
     hips = {model.jnt_bodyid[leg.joints[0]] for leg in anatomy.legs}
     kept = [j for j in range(model.njnt) if hips & set(ancestors(model, model.jnt_bodyid[j]))]
     carried = model.body_subtreemass[model.jnt_bodyid] / anatomy.mass
-    kept += [anatomy.root, *anatomy.learnt, *(j for j in anatomy.held if carried[j] > _WAIST)]
+    kept += [anatomy.root, *anatomy.learnt, *(j for j in anatomy.held if carried[j] > _WAIST_LOAD)]
     bodies = set(model.jnt_bodyid[kept])
     return [joint for joint in range(model.njnt) if model.jnt_bodyid[joint] not in bodies]
 
@@ -199,9 +203,8 @@ def _weld(stance: Stance, joints: list[int]) -> None:
         body.alt.type = mujoco.mjtOrientation.mjORIENTATION_QUAT
         mujoco.mju_negQuat(inverse, data.xquat[parent])
         mujoco.mju_mulQuat(body.quat, inverse, data.xquat[index])
-    wraps = (model.wrap_type == int(mujoco.mjtWrap.mjWRAP_JOINT)) & np.isin(
-        model.wrap_objid, joints
-    )
+    on_joint = model.wrap_type == int(mujoco.mjtWrap.mjWRAP_JOINT)
+    wraps = on_joint & np.isin(model.wrap_objid, joints)
     spans = zip(spec.tendons, model.tendon_adr, model.tendon_num, strict=True)
     gone = [tendon for tendon, first, count in spans if wraps[first : first + count].any()]
     gone += [spec.joint(name) for name in stance.anatomy.names(joints)]

@@ -1,10 +1,13 @@
+import dataclasses
+
+import numpy as np
 import pytest
 import torch
 from helpers import assert_same
 from small_agents import small
 
 import surefoot as sf
-from surefoot.robots import barkour
+from surefoot.robots import barkour_v0
 
 
 def stand(obs):
@@ -37,13 +40,11 @@ def test_it_stands_and_its_velocity_error_is_then_the_commands_speed():
 
 @pytest.mark.slow
 def test_the_state_is_a_noisy_history_of_sensors_and_holds_no_base_velocity():
-    quiet, noisy, moving = make(noise=0), make(), make(noise=0)
-    moving._runner.slots._task.reset = lambda sim: sf.Start(
-        **{
-            **vars(barkour.Barkour.reset(moving._runner.slots._task, sim)),
-            "qvel": sim.qvel + ([1] + [0] * 17),
-        }
-    )
+    class Gliding(barkour_v0.Barkour):
+        def reset(self, sim):
+            return dataclasses.replace(super().reset(sim), qvel=sim.qvel + np.eye(18)[0])
+
+    quiet, noisy, moving = make(noise=0), make(), sf.make(Gliding(noise=0), 4, seed=0)
     still, gliding = quiet.reset(), moving.reset()
     assert_same(still["state"], gliding["state"])
     assert not torch.equal(still["privileged"], gliding["privileged"])
@@ -72,14 +73,19 @@ def test_the_curriculum_changes_during_a_run_and_goal_mode_steers_home():
 
 
 def test_a_fall_ends_the_episode():
-    env = make()
+    class OneOnItsBack(barkour_v0.Barkour):
+        def reset(self, sim):
+            start = super().reset(sim)
+            start.qpos[1:2, 2:7] = 0.5, 0, 1, 0, 0 
+            return start
+
+    env = sf.make(OneOnItsBack(), 4, seed=0)
     env.reset()
-    env._runner.slots._simulations.batch.qpos[1, 2:7] = 0.5, 0, 1, 0, 0  # on its back
     step = env.step(torch.zeros(4, 12))
     assert step.terminated.tolist() == step.info["fell"].tolist() == [False, True, False, False]
 
 
-class Steady(barkour.Barkour):
+class Steady(barkour_v0.Barkour):
     """The same start and command whatever the random numbers, which differ between engines."""
 
     def __init__(self):
@@ -118,9 +124,9 @@ def test_the_engines_agree_and_both_train_under_randomization():
 
 
 def test_the_model_comes_from_a_path_or_its_absence_is_explained(monkeypatch):
-    assert make(model_path=str(barkour._packaged_model())).action_space.shape == (12,)
+    assert make(model_path=str(barkour_v0._packaged_model())).action_space.shape == (12,)
     with pytest.raises(sf.ConfigError, match=r"missing\.xml is not Barkour"):
         make(model_path="missing.xml")
-    monkeypatch.setattr(barkour.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(barkour_v0.importlib.util, "find_spec", lambda name: None)
     with pytest.raises(sf.DependencyError, match="mujoco-mjx"):
         make()

@@ -1,4 +1,4 @@
-"""A draw that the physics cannot feel is warned of."""
+"""A draw that has no effect on the physics is warned of."""
 
 import mujoco
 import numpy as np

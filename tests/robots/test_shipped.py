@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import surefoot as sf
-from surefoot.envs import catalog
-from surefoot.robots import menagerie, sources
+from surefoot.cli.main import main
+from surefoot.robots import menagerie, shipped
 
 
 def checkout(*files):
@@ -51,9 +51,10 @@ def test_deepminds_package_gives_the_rest(monkeypatch):
         menagerie("remote")
 
 
-def test_with_no_source_the_error_gives_the_install_command(monkeypatch):
-    monkeypatch.setattr(sources, "_PACKAGES", ())
+@pytest.mark.slow
+def test_with_no_source_the_error_gives_the_install_command(monkeypatch, capsys):
+    monkeypatch.setattr(shipped, "_PACKAGES", ())
     monkeypatch.setitem(sys.modules, "mujoco_menagerie", None)
     with pytest.raises(sf.DependencyError, match=r'pip install "\.\[robots\]"'):
         sf.make("surefoot/Go1")
-    assert "robots" in catalog._lacks("unitree_go1")
+    assert main(["list", "surefoot/Go1"]) == 0 and ".[robots]" in capsys.readouterr().err

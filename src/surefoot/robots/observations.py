@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from surefoot import Mirror
-from surefoot.robots.ground import scan_mirror
-from surefoot.robots.symmetry import Sides, Swap
+from surefoot.robots.symmetry import Permutation, Symmetry
+from surefoot.robots.terrain import scan_mirror
 
 
 class Part(NamedTuple):
@@ -29,39 +29,41 @@ STATE = {
 }
 """All that the real robot knows."""
 PRIVILEGED = STATE | {
-    "velocity": Part("vector", 0, "the trunk's, in m/s"),
-    "height": Part("number", 0, "the trunk's, in m"),
-    "foot_heights": Part("feet", 0, "in m"),
-    "push": Part("vector", 0, "in N"),
-    "friction": Part("number", 0, "the feet's"),
-    "mass": Part("number", 0, "the trunk's, in kg"),
+    "velocity": Part("vector", 0, "the trunk's velocity in m/s"),
+    "height": Part("number", 0, "the trunk's height in m"),
+    "foot_heights": Part("feet", 0, "the feet's heights in m"),
+    "push": Part("vector", 0, "the force on the trunk in N"),
+    "friction": Part("number", 0, "the friction of the feet"),
+    "mass": Part("number", 0, "the trunk's mass in kg"),
 }
-"""For a critic. Here the parts of `STATE` have no noise."""
+"""What a critic may know. Here the parts of `STATE` have no noise."""
 
-_FIXED = {
-    "command": Swap.in_place(1, -1, -1),
-    "clock": Swap.in_place(-1, -1),  # half a stride later, the legs have changed sides
-    "rotation": Swap.in_place(-1, 1, -1),
-    "vector": Swap.in_place(1, -1, 1),
-    "number": Swap.in_place(1),
+_MIRRORS = {
+    "command": Permutation.in_place(1, -1, -1),
+    "clock": Permutation.in_place(-1, -1),  # half a stride later, the legs have changed sides
+    "rotation": Permutation.in_place(-1, 1, -1),
+    "vector": Permutation.in_place(1, -1, 1),
+    "number": Permutation.in_place(1),
 }
 
 
 def sizes(joints: int) -> dict[str, int]:
-    """Of each part of `STATE`."""
-    kinds = {kind: len(swap.sign) for kind, swap in _FIXED.items()} | {"joints": joints}
+    """The size of each part of `STATE`."""
+    kinds = {kind: len(swap.sign) for kind, swap in _MIRRORS.items()} | {"joints": joints}
     return {name: kinds[part.kind] for name, part in STATE.items()}
 
 
-def spread(joints: int, **values: float) -> np.ndarray:
+def per_entry(joints: int, **values: float) -> np.ndarray:
     """One value for each entry of `STATE`: its part's among `values`, or else 0."""
     return np.concatenate([np.full(size, values.get(x, 0.0)) for x, size in sizes(joints).items()])
 
 
-def mirror(sides: Sides, scans: bool) -> Mirror:
-    swaps = _FIXED | sides._asdict()
+def mirror(sides: Symmetry, scans: bool) -> Mirror:
+    """The task's mirror, with that of the observation `heights` if it `scans` the ground."""
+    swaps = _MIRRORS | sides._asdict()
     state, privileged = (
-        Swap.joined([swaps[part.kind] for part in parts.values()]) for parts in (STATE, PRIVILEGED)
+        Permutation.joined([swaps[part.kind] for part in parts.values()])
+        for parts in (STATE, PRIVILEGED)
     )
     heights = {"heights": scan_mirror(sides.feet)} if scans else {}
     return Mirror({"state": state, "privileged": privileged, **heights}, sides.joints)

@@ -6,7 +6,7 @@ from rail import rail
 from sled import Sled
 
 import surefoot as sf
-from surefoot.tasks.randomizer import FIELDS
+from surefoot.tasks.randomization import FIELDS
 
 close = torch.testing.assert_close
 ENGINES = ["native", "jax"]

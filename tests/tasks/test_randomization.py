@@ -8,7 +8,7 @@ from sled import Sled
 from small_agents import small
 
 import surefoot as sf
-from surefoot.tasks.randomizer import FIELDS
+from surefoot.tasks.randomization import FIELDS
 
 close = torch.testing.assert_close
 ENGINES = ["native", "jax"]

@@ -18,12 +18,30 @@ from benchmarks.speed import workloads
 
 HERE = Path(__file__).parents[1]
 OFF_POLICY = {"batch_size": 32, "learning_starts": 64, "n_steps": 3, "buffer_size": 1000}
+ROBOT = {"n_steps": 16, "actor_keys": ["state"], "symmetry": True, "stagger_steps": 50}
+SOAP = {
+    "n_steps": 16,
+    "optimizer": "soap",
+    "lr_schedule": "linear",
+    "schedule_steps": 1000,
+    "recompute_advantages": True,
+    "bound_coef": 0.01,
+    "freeze_normalizer_after": 256,
+}
 RUNS = [
     ("PPO", "CartPole-v1", {}, {"n_steps": 16}),
     ("PPO", "Ant-v5", {}, {"n_steps": 16, "use_sde": True}),
     ("PPO", "surefoot/Barkour", {"randomize": True}, {"n_steps": 16, "actor_keys": ["state"]}),
+    ("PPO", "surefoot/Go1", {"randomize": True}, ROBOT | {"recurrent": "gru"}),
+    ("PPO", "surefoot/Go1Rough", {"randomize": True}, ROBOT),
+    ("PPO", "surefoot/G1", {"randomize": True}, ROBOT),
+    ("PPO", "Walker2d-v5", {}, SOAP),
     ("SAC", "Hopper-v5", {}, OFF_POLICY),
+    ("SAC", "MountainCarContinuous-v0", {}, OFF_POLICY | {"use_sde": True, "train_freq": 4}),
     ("Sunrise", "Pendulum-v1", {}, OFF_POLICY),
+    ("XQC", "HalfCheetah-v5", {}, OFF_POLICY | {"critic_net_arch": (32,), "noise_repeat": 4}),
+    ("DQN", "Acrobot-v1", {}, OFF_POLICY | {"noise_repeat": 4}),
+    ("Distill", "Pendulum-v1", {}, {"n_steps": 16, "batch_size": 32, "recurrent": "lstm"}),
     ("SHAC", "brax/reacher", {"requires_grad": True, "env_kwargs": {"backend": "spring"}}, {}),
 ]
 
@@ -44,7 +62,8 @@ def _checksums(compile: bool) -> list[int]:
         cls = getattr(sf, name)
         config = cls.Config(net_arch=(32,), compile=compile, **settings)
         with sf.make(task, 4, seed=0, **options) as env:
-            weights = cls(env, config, seed=0).learn(512).policy.state_dict()
+            teacher = {"teacher": sf.PPO(env, seed=1)} if name == "Distill" else {}
+            weights = cls(env, config, seed=0, **teacher).learn(512).policy.state_dict()
         found.append(zlib.crc32(b"".join(x.numpy().tobytes() for x in weights.values())))
     return found
 

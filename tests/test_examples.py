@@ -25,15 +25,12 @@ EXAMPLES = {
 }
 
 
-def scripts():
-    """Today's examples, and each release's as they were written. Equal ones run once."""
-    paths = [*ROOT.glob("tests/release/*/examples/*.py"), *ROOT.glob("examples/*.py")]
-    paths.remove(ROOT / "examples/deploy.py")  # which tests/deploy runs on an exported policy
-    return sorted({path.read_text(): path for path in paths}.values())
+SCRIPTS = sorted({*ROOT.glob("examples/*.py")} - {ROOT / "examples/deploy.py"})
+"""tests/deploy runs the last one, on an exported policy."""
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", scripts(), ids=lambda path: str(path.relative_to(ROOT)))
+@pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.name)
 def test_example(path, monkeypatch, capsys):
     arguments, expected = EXAMPLES[path.name]
     monkeypatch.setattr(sys, "argv", [path.name, *arguments])

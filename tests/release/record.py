@@ -1,8 +1,9 @@
 """Pins the installed code as a release: `python tests/release/record.py COMMIT`.
 
-It writes what is missing from the folder of that name, and changes no file that is there.
+It writes a new folder of that name, with small checkpoints, runs and studies and how they behave.
 """
 
+import contextlib
 import json
 import shutil
 import sys
@@ -11,51 +12,40 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
-import interface
-from stored_agents import CASES, RELEASES, RUNS, command_of, own_env
+from stored_agents import CASES, RELEASES, RUNS, command_of, own_env, seeds_command, tune_command
 
 import surefoot as sf
 from surefoot.cli.main import main
 
 
-def record(folder):
-    files = folder / "files"
-    files.mkdir(parents=True, exist_ok=True)
-    if not (folder / "examples").exists():
-        shutil.copytree(RELEASES.parents[1] / "examples", folder / "examples")
+def write_files():
+    """Into `files`, by relative paths, so that none of them names a folder of this machine."""
     for case, build in CASES.items():
-        if not (files / f"{case}.safetensors").exists():
-            build().learn(32).save(files / f"{case}.safetensors")
+        build().learn(32).save(f"files/{case}.safetensors")
     for name in RUNS:
-        if not (files / name).exists():
-            assert main(command_of(name, files / name)) == 0
-            for pattern in ("events*", "curve.png", ".lock"):
-                next((files / name).glob(pattern)).unlink()
-    results = {"interface.json": interface.describe, "behaviour.json": lambda: behaviour(files)}
-    for name, result in results.items():
-        if not (folder / name).exists():
-            (folder / name).write_text(one_entry_a_line(result()))
+        assert main(command_of(name, f"files/{name}")) == 0
+    assert main(seeds_command("0-1", "files/seeds")) == 0
+    assert main(tune_command(2, "files/study")) == 0
+    for pattern in ("events*", "*.png", "*.lock"):
+        for path in Path("files").rglob(pattern):
+            path.unlink()
 
 
-def behaviour(files):
+def behaviour():
     """What each stored agent predicts, as it is and after 32 more steps."""
-    found = {"agents": {}, "runs": {}}
-    for case in CASES:
-        CASES[case]()  # which defines its class
-        agent = sf.load(files / f"{case}.safetensors", own_env(case))
-        found["agents"][case] = predictions(agent)
-    for name in RUNS:
-        with tempfile.TemporaryDirectory() as scratch:
-            found["runs"][name] = predictions(
-                sf.load(shutil.copytree(files / name, f"{scratch}/r"))
-            )
-    return found
+    agents = {case: sf.load(f"files/{case}.safetensors", own_env(case)) for case in CASES}
+    ended = {"recipe"}  # its schedule is over, so it cannot train on
+    runs = {name: sf.load(f"files/{name}") for name in RUNS if name not in ended}
+    return {
+        "agents": {case: predictions(agent) for case, agent in agents.items()},
+        "runs": {name: predictions(agent) for name, agent in runs.items()},
+    }
 
 
 def predictions(agent):
     obs = agent.env.observe()
-    now = {"obs": obs, "action": agent.predict(obs)}
-    later = {"later_action": agent.learn(32).predict(obs), "later_obs": agent.env.observe()}
+    now = {"obs": obs, "action": agent.session(2)(obs)}
+    later = {"later_action": agent.learn(32).session(2)(obs), "later_obs": agent.env.observe()}
     return sf.tree.map(lambda x: x.tolist(), now | later)
 
 
@@ -68,4 +58,9 @@ def one_entry_a_line(tables):
 
 
 if __name__ == "__main__":
-    record(RELEASES / sys.argv[1])
+    folder = RELEASES.resolve() / sys.argv[1]
+    folder.mkdir()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        write_files()
+        shutil.copytree("files", folder / "files")
+        (folder / "behaviour.json").write_text(one_entry_a_line(behaviour()))

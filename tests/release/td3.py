@@ -1,11 +1,5 @@
-"""An algorithm of your own: TD3 (Fujimoto et al., arXiv 1802.09477), from public parts alone.
+"""A user's algorithm, as it was written for the first release. Stored files need its class."""
 
-It gets every env, the compiled update, exact resume, run folders and the command line:
-
-    surefoot train examples/own_algorithm.py:TD3 Pendulum-v1 --num-envs 1 --steps 10k
-"""
-
-import argparse
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -93,13 +87,3 @@ class TD3(sf.Agent):
             sf.nn.soft_update(self.target_actor, self.actor, config.tau)
             sf.nn.soft_update(self.target_critics, self.critics, config.tau)
         return {"critic_loss": loss}
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=10_000)
-    args = parser.parse_args()
-
-    agent = TD3(sf.make("Pendulum-v1", seed=0), TD3Config(activation="relu"), seed=0)
-    sf.train(agent, args.steps)
-    print(f"Return: {sf.evaluate(agent, sf.make('Pendulum-v1', 50), 50).mean:.0f}")

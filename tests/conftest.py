@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from importlib.metadata import version
@@ -7,16 +8,23 @@ import torch
 from hypothesis import settings
 
 import surefoot as sf
-from surefoot.engines.agreement import verdicts
+from surefoot.checks import verdicts
 
 sf.testing.simulated_accelerator()  # before any backward pass, which fixes the list of devices
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # tests compile much and run little
 if version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it does not know
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")  # compiles sooner
+    sooner = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", sooner)
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 torch.set_num_threads(1)  # two test processes share the machine
+gc.set_threshold(50_000, 20, 100)  # tracing and compiling make millions of objects
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported lasts, so no search for garbage need go through it
 
 
 def _gpu(name, present):

@@ -16,36 +16,27 @@ import surefoot as sf
 from surefoot.agents import threads
 from surefoot.bridge import host, jax_setup
 from surefoot.compiling import toolchain
-from surefoot.core import machine, ranks
+from surefoot.core import machine
 from surefoot.engines import rendering
 from surefoot.runs import experiment
 
 GIB = 2**30
 CONTAINERS = {
-    "cgroup 2": ("0::/", {"cpu.max": "200000 100000", "memory.max": GIB}),
+    "cgroup 2": ("0::/", {"memory.max": GIB}),
     "a job within a limited group": (
         "0::/slurm/job",
-        {
-            "slurm/job/cpu.max": "max 100000",
-            "slurm/job/memory.max": GIB,
-            "slurm/cpu.max": "150000 100000",
-            "slurm/memory.max": "max",
-        },
+        {"slurm/job/memory.max": "max", "slurm/memory.max": GIB},
     ),
     "cgroup 1": (
         "4:cpu,cpuacct:/docker/1f\n3:memory:/docker/1f",
-        {
-            "cpu/cpu.cfs_quota_us": 200000,
-            "cpu/cpu.cfs_period_us": 100000,
-            "memory/memory.limit_in_bytes": GIB,
-        },
+        {"memory/memory.limit_in_bytes": GIB},
     ),
 }
 
 
 @pytest.fixture
 def container(request, monkeypatch):
-    """On a host with 64 cores."""
+    """Two cores, on a host with 64."""
     membership, limits = CONTAINERS[getattr(request, "param", "cgroup 2")]
     for name, text in {"membership": membership, **limits}.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
@@ -53,13 +44,14 @@ def container(request, monkeypatch):
     monkeypatch.setattr(machine, "_CGROUPS", Path())
     monkeypatch.setattr(machine, "_MEMBERSHIP", Path("membership"))
     monkeypatch.setattr(machine, "visible_cores", lambda: 64)
-    for cached in ("_cpu_quota", "host_memory"):
+    monkeypatch.setattr("loky.cpu_count", lambda: 2)
+    for cached in ("_cores_among", "host_memory"):
         monkeypatch.setattr(machine, cached, getattr(machine, cached).__wrapped__)
 
 
 @pytest.mark.parametrize("container", CONTAINERS, indirect=True)
 def test_a_containers_limits_count_and_not_its_hosts(container):
-    assert (ranks.cores(), machine.host_memory()) == (2, GIB)
+    assert (machine.cores(), machine.host_memory()) == (2, GIB)
 
 
 def test_threads_and_workers_keep_to_a_containers_cores(container, monkeypatch):
@@ -73,9 +65,9 @@ def test_threads_and_workers_keep_to_a_containers_cores(container, monkeypatch):
     assert counts == [2, 64]
 
 
-def test_without_control_groups_all_cores_count(container):
+def test_without_control_groups_all_memory_counts(container):
     Path("membership").unlink()
-    assert ranks.cores() == 64 and machine.host_memory() > GIB
+    assert machine.host_memory() > GIB
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import platformdirs
 from filelock import BaseFileLock, FileLock, Timeout
 
 PathLike = str | os.PathLike[str]
@@ -27,7 +28,7 @@ def as_path(path: PathLike) -> Path:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "surefoot")
+    return platformdirs.user_cache_path("surefoot", appauthor=False)
 
 
 @contextlib.contextmanager

@@ -4,22 +4,15 @@ import contextlib
 import contextvars
 from collections.abc import Iterator
 
-from surefoot.core.errors import TooLargeError
-from surefoot.core.machine import host_memory
+from surefoot.core import machine
 
 _checking = contextvars.ContextVar("checking", default=True)
 
 
 def require_memory(nbytes: float, what: str, cure: str, capacity: float | None = None) -> None:
     """Raise unless `nbytes` fit in `capacity`, which defaults to the host's memory."""
-    if nbytes < 2**26 or not checking():
-        return
-    capacity = host_memory() if capacity is None else capacity
-    if nbytes > capacity:
-        raise TooLargeError(
-            f"{what} would need about {nbytes / 2**30:,.1f} GiB of memory, and there is "
-            f"{capacity / 2**30:,.1f} GiB. {cure}"
-        )
+    if checking():  # MOVED
+        machine.require_memory(nbytes, what, cure, capacity)
 
 
 def checking() -> bool:

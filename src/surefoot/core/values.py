@@ -1,57 +1,48 @@
-"""Values as people type them. PyYAML parses them, with rules that hold no surprises.
-
-YAML's own would take `1e-3` for text, `010` for eight and `1:30` for ninety.
-"""
+"""Values as people type them on a command line, where nothing says what type they should have."""
 
 import contextlib
+import json
 import re
 import tomllib
-from collections.abc import Callable
-from typing import ClassVar
 
 import yaml
 
-_DIGITS = r"[0-9]+(_[0-9]+)*"
-_WHOLE = r"(0|[1-9][0-9]*(_[0-9]+)*)"
-_DECIMAL = rf"({_WHOLE}(\.({_DIGITS})?)?|\.{_DIGITS})(e[-+]?{_DIGITS})?"
-_SCALARS: dict[str, tuple[str, Callable[[str], object] | None]] = {
-    "null": ("none|null", None),
-    "bool": ("true|yes|on|false|no|off", None),
-    "int": (rf"[-+]?{_WHOLE}|0x[0-9a-f]+|0o[0-7]+|0b[01]+", lambda text: int(text, 0)),
-    "float": (rf"[-+]?({_DECIMAL}|inf|infinity|nan)", float),
-    "timestamp": (r"\d{4}-\d\d-\d\d(t\d\d:\d\d:\d\d)?", None),
+_WORDS = {
+    **dict.fromkeys(("true", "yes", "on"), True),
+    **dict.fromkeys(("false", "no", "off"), False),
+    **dict.fromkeys(("none", "null")),
 }
-
-
-class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers: ClassVar[dict[str | None, list[object]]] = {}
-
-
-def _add_scalar(kind: str, pattern: str, build: Callable[[str], object] | None) -> None:
-    tag = f"tag:yaml.org,2002:{kind}"
-    _Loader.add_implicit_resolver(tag, re.compile(f"({pattern})$", re.IGNORECASE), None)
-    if build:
-        _Loader.add_constructor(tag, lambda _, node: build(node.value))
-
-
-for _kind, _rule in _SCALARS.items():
-    _add_scalar(_kind, *_rule)
-_Loader.add_constructor(  # JSON spells an emoji as two escapes
-    "tag:yaml.org,2002:str",
-    lambda _, node: node.value.encode("utf-16", "surrogatepass").decode("utf-16"),
-)
 
 
 def parse(text: str) -> object:
     """A number, a truth value, None, a `[list]`, a `{table}` or `'quoted text'`; else the text."""
     text = text.strip()
     ends = text[:1] + text[-1:]
+    if ends not in ("[]", "()", "{}", "''", '""'):
+        return _word(text)
     document = f"[{text[1:-1]}]" if ends == "()" else text
-    if ends in ("[]", "()", "{}") and "=" in text:  # `{a = 1}`, as in a config file
-        with contextlib.suppress(tomllib.TOMLDecodeError):
-            return tomllib.loads(f"value = {document}")["value"]
-    # Anything else is kept from YAML, to which `a: b` is a table and `#fff` a comment.
-    if ends in ("[]", "()", "{}", "''", '""') or re.fullmatch(r"[.+-]*\w([\w.+:-]*[\w.])?", text):
-        with contextlib.suppress(yaml.YAMLError, ValueError):
-            return yaml.load(document, _Loader)
+    with contextlib.suppress(ValueError):
+        return json.loads(document)
+    with contextlib.suppress(ValueError):
+        return tomllib.loads(f"value = {document}")["value"]
+    with contextlib.suppress(yaml.YAMLError, TypeError, RecursionError):
+        return _from_yaml(yaml.compose(document, yaml.BaseLoader))
     return text
+
+
+def _word(text: str) -> object:
+    if not re.match(r"[-+]?0\d", text):  # `010` is a name, or else eight to some and ten to others
+        with contextlib.suppress(ValueError):
+            return int(text, 0)
+        with contextlib.suppress(ValueError):
+            return float(text)
+    return _WORDS.get(text.lower(), text)
+
+
+def _from_yaml(node: yaml.Node) -> object:
+    """YAML gives only the nesting. Its own rules take `1e-3` for text, and `1:30` for ninety."""
+    if isinstance(node, yaml.MappingNode):
+        return {_from_yaml(key): _from_yaml(value) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return [_from_yaml(item) for item in node.value]
+    return node.value if node.style else _word(node.value)

@@ -64,7 +64,7 @@ def test_it_gives_what_a_plain_buffer_does(shape, stack, limit, n_steps, capacit
         env.reset(mask=np.arange(5) == 1)
         state, ours = ours.state_dict(), buffers(env, capacity, n_steps=n_steps)[0]
         ours.load_state_dict(state)
-        rows = ours._draw(3000).unique()
+        rows = ours._draw_rows(3000).unique()
         assert len(rows) > 0.95 * len(ours)
         assert_same(ours.gather(rows), plain.gather(rows))
     assert len(ours) == capacity or limit < 40 or (len(shape) == 3 and not stack)

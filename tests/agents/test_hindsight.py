@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from small_agents import small
 
 import surefoot as sf
-from surefoot.agents.goal_interface import Witness
+from surefoot.agents.replay.hindsight import GoalRewardCheck
 
 
 def buffer_for(env, capacity=1000, **options):
@@ -171,9 +171,9 @@ def test_one_rare_reward_of_another_size_is_enough():
     computed = torch.tensor([0.0] * 99 + [1.0])
     every, never = torch.ones(100, dtype=torch.bool), torch.zeros(100, dtype=torch.bool)
     rounded_across = computed.index_fill(0, torch.tensor(0), 1)
-    Witness().compare("It", every, computed, never, rounded_across, never)
+    GoalRewardCheck().compare("It", every, computed, never, rounded_across, never)
     with pytest.raises(sf.ConfigError, match=r"paid 100 .* gives 1,"):
-        Witness().compare("It", every, computed, never, 100 * computed, never)
+        GoalRewardCheck().compare("It", every, computed, never, 100 * computed, never)
 
 
 def test_endings_that_the_steps_do_not_bear_out_are_warned_of():

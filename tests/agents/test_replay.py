@@ -104,3 +104,16 @@ def test_a_buffer_that_cannot_fit_is_refused_with_its_size():
     env = sf.make(lambda: Match("box", "image"))
     with pytest.raises(sf.TooLargeError, match=rf"{np.round(878e9 / 2**30, 1)} GiB.*buffer_size"):
         sf.SAC(env, sf.SACConfig(buffer_size=10**9))
+    with pytest.raises(sf.TooLargeError, match="buffer_size"):
+        buffer_for(env, 10**9)
+
+
+def test_it_takes_no_memory_until_the_first_add_in_whatever_mode_that_comes():
+    env = sf.make(counters(None))
+    buffer, rollout = buffer_for(env, 1000), env.rollout(2)
+    buffer.load_state_dict(buffer.state_dict())
+    assert sum(x.nbytes for x in buffer.buffers()) < 100
+    with torch.inference_mode():
+        buffer.add(rollout)
+    buffer.add(rollout)
+    assert len(buffer) == 4 and sum(x.nbytes for x in buffer.buffers()) >= buffer.nbytes

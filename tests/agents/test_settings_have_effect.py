@@ -39,14 +39,26 @@ class Plain(sf.Agent[Settings]):
         return {"late": self.config.late if self.steps > 40 else 0}
 
 
-def test_a_users_algorithm_is_warned_of_what_it_never_reads_at_its_first_update():
+def test_a_users_algorithm_is_warned_once_of_what_it_never_reads():
     changes = {"reward_scale": 100, "activation": "relu", "bonus": 1}
     agent = Plain(pendulums(), Settings(net_arch=(4,), late=1, in_init=1, **changes))
-    warned = []
     with pytest.warns(sf.SurefootWarning) as caught:
-        agent.learn(80, lambda _: warned.append(len(caught)))
-    assert set(warned) == {3}
+        agent.learn(80).learn(8)
+    assert len(caught) == 3
     assert all(any(f"{name}=" in str(x.message) for x in caught) for name in changes)
+
+
+def test_code_that_copies_the_whole_config_has_read_every_setting():
+    class Copying(Plain):
+        def build(self, networks):
+            super().build(networks)
+            self.options = dict(vars(self.config))
+
+    agent = Copying(pendulums(), Settings(bonus=1, reward_scale=2)).learn(8)
+    agent.config = dataclasses.replace(agent.config, bonus=2)
+    with pytest.warns(sf.SurefootWarning, match="bonus=2.0 since") as caught:
+        agent.learn(8)
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from safetensors.torch import load_file, save_file
 from small_agents import ON_ANY_ENGINE, small
 
 import surefoot as sf
-from surefoot.agents.agent import state_of
 from surefoot.checkpoints import file as checkpoint
 
 PATH = Path("agent é.safetensors")
@@ -176,9 +175,8 @@ def test_a_subclasss_own_attributes_come_back_or_are_warned_of():
     with pytest.warns(sf.SurefootWarning, match="'last'"):
         agent.save(PATH)
     loaded = sf.load(PATH)
-    assert loaded.epsilon == 0.5 and any(
-        x is loaded.sums[0] for x in state_of(loaded).inventory.tensors
-    )
+    assert loaded.epsilon == 0.5
+    assert any(x is loaded.sums[0] for x in loaded._training_state.inventory.tensors)
 
 
 def test_env_kwargs_come_back_exactly_or_the_env_is_asked_for():

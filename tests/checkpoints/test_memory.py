@@ -91,26 +91,23 @@ def test_a_tensor_left_in_its_file_is_checked_and_reads_like_any_other(device):
         checkpoint.read("a")
 
 
-class Hoarding(sf.PPO):
-    def build(self, networks):
-        super().build(networks)
-        self.hoard = torch.empty(2**28)
+def shrink_the_machine(monkeypatch):
+    for module in (memory, host):
+        monkeypatch.setattr(module, "host_memory", lambda: 2**27)
 
 
 @pytest.mark.parametrize(
     "make",
     [
         lambda env: small("PPO", env, n_steps=100_000),
-        lambda env: small("SAC", env, buffer_size=10**7),
         lambda env: small("Sunrise", env, batch_size=100_000),
-        Hoarding,
+        lambda env: small("SAC", env, buffer_size=10**7).learn(32),
     ],
 )
 def test_a_policy_alone_predicts_where_training_would_not_fit(make, monkeypatch):
     agent, obs = make(sf.make("Pendulum-v1", 4)), torch.ones(3)
     agent.save("a", training_state=False)
-    for module in (memory, host):
-        monkeypatch.setattr(module, "host_memory", lambda: 2**27)
+    shrink_the_machine(monkeypatch)
     loaded = sf.load("a")
     assert_same(loaded.predict(obs), agent.predict(obs))
     assert loaded.config == agent.config
@@ -118,3 +115,19 @@ def test_a_policy_alone_predicts_where_training_would_not_fit(make, monkeypatch)
         loaded.learn(1)
     loaded.save("b")
     assert_same(sf.load("b").predict(obs), agent.predict(obs))
+
+
+class Hoarding(sf.PPO):
+    def build(self, networks):
+        super().build(networks)
+        self.hoard = torch.empty(2**28)
+
+
+def test_what_loading_must_allocate_and_cannot_is_refused(monkeypatch):
+    env = sf.make("Pendulum-v1", 4)
+    Hoarding(env).save("own tensor", training_state=False)
+    small("SAC", env, buffer_size=10**7).save("whole")
+    shrink_the_machine(monkeypatch)
+    for path in ("own tensor", "whole"):
+        with pytest.raises(sf.CheckpointError, match="too large to load here"):
+            sf.load(path)

@@ -1,6 +1,7 @@
 """`Agent`: what every algorithm shares. An algorithm adds `build` and `iterate`."""
 
 import contextlib
+import dataclasses
 import functools
 import numbers
 import os
@@ -16,33 +17,30 @@ from gymnasium import Space
 from torch import Tensor, nn
 from typing_extensions import TypeVar
 
-from surefoot.agents import attributes, distributed, registry, threads, unread
-from surefoot.agents.averages import Metrics, Number
+from surefoot.agents import acting, attributes, distributed, registry, resources
+from surefoot.agents.acting import Session
 from surefoot.agents.config import AgentConfig
-from surefoot.agents.prediction import predict
-from surefoot.agents.session import Session
+from surefoot.agents.metrics import AXES, Metrics, Number
 from surefoot.agents.state import TrainingState
+from surefoot.agents.unused_settings import SettingsWatch, warn_of_undeclared
 from surefoot.agents.warm_start import warm_start
 from surefoot.bridge import host
 from surefoot.checkpoints import file
-from surefoot.core import memory, ranks, seeding, settings, spaces
-from surefoot.core.errors import ConfigError, TooLargeError, warn
+from surefoot.checkpoints.file import Checkpoint
+from surefoot.core import ranks, seeding, settings, spaces
+from surefoot.core.errors import ConfigError, TooLargeError, warn_once
 from surefoot.core.files import PathLike
 from surefoot.core.records import Rollout
 from surefoot.core.tree import Tree
 from surefoot.envs.env import Env, PolicyFn
 from surefoot.envs.restarts import OnDevice, reset_of
-from surefoot.nn import Adam, Policy, across_ranks
+from surefoot.nn import Adam, Policy, across_ranks, symmetry
 from surefoot.nn.inspection import inspect
-from surefoot.nn.streams import TURN, Stream
+from surefoot.nn.streams import Stream
 
 Function = TypeVar("Function", bound=Callable[..., Tree])
 ConfigT = TypeVar("ConfigT", bound=AgentConfig, default=AgentConfig, covariant=True)
 PolicyT = TypeVar("PolicyT", bound=nn.Module, default=Policy, covariant=True)
-
-_STATE = "_Agent__state"
-_LATER_METHODS = ("log", "session", "warm_start")
-"""Added since the first release, so a user's mixin that has one wins, wherever it stands."""
 
 
 class Agent(ABC, Generic[ConfigT, PolicyT]):
@@ -74,16 +72,14 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
     observation_space: Space
     action_space: Space
 
+    _training_state: TrainingState
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         for base in () if "Config" in vars(cls) else vars(cls).get("__orig_bases__", ()):
             for argument in typing.get_args(base):
                 if isinstance(argument, type) and issubclass(argument, AgentConfig):
                     cls.Config = argument
-        for name in _LATER_METHODS:
-            owners = [base for base in cls.__mro__ if name in vars(base)]
-            if owners[1:] and owners[0] is Agent:
-                setattr(cls, name, vars(owners[1])[name])
         registry.register(cls)
 
     def __init__(
@@ -110,14 +106,15 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
             )
         self.config = config
         self.accept(env)
-        sizes = (env.observation_space, env.action_space, env.num_envs)
         device = host.resolve_device(device or env.device)
-        doubts = _set_up(self, config, *sizes, networks, device, seed)
-        for doubt in (*unread.undeclared(config), *doubts):
-            warn(doubt)
-        self.__state.take_mirror(env)
-        inspect(self.__state.inventory.modules, networks or {}, env.action_space, env.num_envs)
-        self.__state.training_env.attach(env)
+        set_up(self, env.observation_space, env.action_space, env.num_envs, networks, device, seed)
+        state = self._training_state
+        warn_of_undeclared(config)
+        attributes.warn_of_no_effect(state.attributes(self), networks or {})
+        state.take_inventory(self)
+        _take_mirror(state, env)
+        inspect(state.inventory.modules, networks or {}, env.action_space, env.num_envs)
+        state.training_env.attach(env)
 
     # What an algorithm defines.
 
@@ -145,25 +142,25 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         change tensors in place. It must not read a tensor's value in Python. Python values that it
         reads are built in, and it is compiled again when one changes.
         """
-        return cast(Function, self.__state.compiler.wrap(fn, self))
+        return cast(Function, self._training_state.compiler.wrap(fn, self))
 
     def collect(self, steps: int, policy: PolicyFn | None = None, *, grad: bool = False) -> Rollout:
         """A rollout on the agent's device, with its steps and episodes counted."""
-        env, acting = self.env, policy
+        state, env = self._training_state, self.env
         if policy is not None and env.device != self.device:
-            acting = OnDevice(policy, reset_of(policy), self.device)
-        self.__stagger(steps)
+            policy = OnDevice(policy, reset_of(policy), self.device)
+        _stagger(self, steps)
         mode = contextlib.nullcontext() if grad else self.inference()
-        with mode, threads.suited_to(self.__state.inventory.weight * env.num_envs // 2):
-            rollout = env.rollout(steps, acting)
+        with mode, resources.threads_for(state.inventory.multiplications * env.num_envs // 2):
+            rollout = env.rollout(steps, policy)
         self.steps += steps * env.num_envs * across_ranks.processes()
-        self.__state.statistics.count(rollout)
+        state.statistics.count(rollout)
         return rollout if env.device == self.device else host.move(rollout, self.device)
 
     @contextlib.contextmanager
     def inference(self) -> Iterator[None]:
         """No gradients, and modules in evaluation mode. Elsewhere in `iterate` they train."""
-        inventory, training = self.__state.inventory, self.policy.training
+        inventory, training = self._training_state.inventory, self.policy.training
         inventory.set_training(False)
         try:
             with torch.no_grad():
@@ -176,36 +173,43 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
 
         A tensor stands for its mean, and is not read from its device until the iteration ends.
         """
-        self.__state.statistics.log(name, value)
+        self._training_state.statistics.log(name, value)
+
+    def scheduled(self, start: float, schedule: str) -> float:
+        """A value at `self.steps`. It is `start`, unless `schedule` is `"linear"`: then it falls
+        from there, and reaches 0 at the config's `schedule_steps`."""
+        if schedule != "linear":
+            return start
+        if self.config.schedule_steps is None:
+            raise ConfigError("A linear schedule needs schedule_steps, at which it reaches 0.")
+        return start * max(0.0, 1 - self.steps / self.config.schedule_steps)
 
     def scheduled_rate(self) -> float:
         """The learning rate that the config's schedule gives at `self.steps`."""
-        config = self.config
-        if config.lr_schedule != "linear":
-            return config.learning_rate
-        assert config.schedule_steps is not None
-        if self.__state.iteration_start >= config.schedule_steps:
-            self.__state.warn_once(
+        config, state = self.config, self._training_state
+        if config.lr_schedule == "linear" and state.iteration_start >= (config.schedule_steps or 0):
+            warn_once(
+                state,
                 f"The learning rate reached 0 at schedule_steps={config.schedule_steps}, so "
-                "further steps teach nothing. Train with a larger schedule_steps."
+                "further steps teach nothing. Train with a larger schedule_steps.",
             )
-        return config.learning_rate * max(0.0, 1 - self.steps / config.schedule_steps)
+        return self.scheduled(config.learning_rate, config.lr_schedule)
 
     def require_memory(self, nbytes: float, what: str, cure: str) -> None:
         """Raise a `TooLargeError` that names `what` and its `cure`, unless the device has room."""
-        memory.require_memory(nbytes, what, cure, host.capacity(self.device))
+        resources.require_training_memory(nbytes, what, cure, self.device)
 
     # What users call.
 
     @property
     def env(self) -> Env:
         """The training env. A loaded agent rebuilds it when it is first needed."""
-        held = self.__state.training_env
-        env = held.env
+        training_env = self._training_state.training_env
+        env = training_env.env
         if env is None:
-            env = held.rebuild()
+            env = training_env.rebuild()
             self.accept(env)
-            held.attach(env)
+            training_env.attach(env)
         return env
 
     def learn(self, steps: int, callback: Callable[[Metrics], object] | None = None) -> Self:
@@ -213,18 +217,20 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
 
         After each iteration `callback` gets its metrics, and may return `False` to stop.
         """
-        target = self.steps + settings.whole_number("steps", steps, 0)
-        state, iterated = self.__state, self.steps < target
-        if state.too_large:
-            raise TooLargeError(state.too_large)
-        state.join(self)
+        state, start = self._training_state, self.steps
+        target = start + settings.whole_number("steps", steps, 0)
+        if state.memory_refusals:
+            raise TooLargeError(
+                f"This agent can predict here, but not train. {state.memory_refusals[0]}"
+            )
+        join_ranks(self)
         with distributed.learning():
             while self.steps < target:
-                metrics = self.__iteration()
+                metrics = _run_iteration(self)
                 if callback is not None and distributed.anywhere(says_stop(callback(metrics)))[0]:
                     break
-        if iterated:
-            state.warn_of_settings(final=state.has_learnt)
+        if self.steps > start and state.has_learnt:  # before that, an update's settings are unread
+            state.settings.warn_of_unread()
         return self
 
     def warm_start(self, path: PathLike) -> Self:
@@ -233,8 +239,14 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         The settings, the steps, the optimisers and any replay buffer stay this agent's own. One
         line says what was taken, and what did not fit.
         """
-        warm_start(self, self.__state.attributes(self), path)
-        self.__state.started_from = os.path.normpath(path)
+        if self.steps:
+            raise ConfigError(
+                f"warm_start begins a new run, and this agent has taken {self.steps:,} steps. Call "
+                "it on a new agent."
+            )
+        state = self._training_state
+        warm_start(path, self.policy, state.attributes(self), self.config, self.action_space)
+        state.started_from = os.path.normpath(path)
         return self
 
     def predict(self, obs: Tree, deterministic: bool = True) -> Any:
@@ -242,11 +254,8 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
 
         An agent that has a memory acts through `session` instead.
         """
-        space, keys = self.observation_space, self.config.actor_keys
         act = self.policy if deterministic else functools.partial(self.policy, deterministic=False)
-        # Random actions use the default generator, which another thread's agent may have.
-        with contextlib.nullcontext() if deterministic else TURN, self.inference():
-            return predict(self.policy, space, keys, obs, act)
+        return acting.predict(self, act, obs, deterministic)
 
     def session(self, num_envs: int = 1, deterministic: bool = True) -> Session:
         """A policy for `num_envs` slots that keeps what the agent remembers of each.
@@ -261,8 +270,13 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
 
         Under `torchrun` every rank must call this, and rank 0 writes the file.
         """
-        state = self.__state
-        content = state.checkpoint(self) if training_state else state.policy_checkpoint(self)
+        state = self._training_state
+        whole = training_state and not state.memory_refusals  # or else it would not load here
+        if whole:
+            join_ranks(self)
+        content = policy_checkpoint(self)
+        if whole:
+            content["training"] = distributed.to_first(state.capture(self))
         try:
             if ranks.rank() == 0:
                 file.write(path, content)
@@ -270,91 +284,81 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
             if training_state:
                 distributed.anywhere(False)  # no rank goes on to read the file before it is there
 
-    # The inside, under names that no attribute of a subclass can clash with.
-
-    __state: TrainingState
-
-    def __iteration(self) -> Metrics:
-        state, env = self.__state, self.env
-        state.iteration_start = self.steps
-        if state.notice:
-            state.warn_once(state.notice)
-        if strangers := vars(self).keys() - state.own_names:
-            for message in unread.misplaced(type(self), self.config, strangers):
-                state.warn_once(message)
-        start = time.perf_counter()
-        state.take_inventory(self)
-        inventory = state.inventory
-        state.compiler.prepare(self.config, self.steps)
-        inventory.set_training(True)
-        writes = None if state.has_learnt else inventory.writes()
-        try:
-            work = inventory.weight * getattr(self.config, "batch_size", self.num_envs)
-            watching = state.settings.watching(self.config)
-            with state.stream, torch.enable_grad(), threads.suited_to(work), watching:
-                diagnostics = self.iterate()
-        finally:
-            inventory.set_training(False)
-            state.own_names = set(vars(self))
-        name = type(self).__name__
-        if self.steps == state.iteration_start:
-            raise ConfigError(f"{name}.iterate took no steps: call self.collect.")
-        if not isinstance(diagnostics, Mapping):
-            raise ConfigError(f"{name}.iterate must return a dict of metrics, not {diagnostics!r}.")
-        if state.has_learnt or diagnostics or writes != inventory.writes():  # it has begun to learn
-            state.has_learnt = True
-            state.warn_of_settings(final=False)
-        skips = [module.skipped for module in inventory.modules if isinstance(module, Adam)]
-        metrics = state.statistics.settle({**diagnostics, "skipped_updates": sum(skips)})
-        if skipped := metrics["skipped_updates"]:
-            state.warn_once(
-                "An update was left out because its gradient was not finite (see the metric "
-                "skipped_updates). If that goes on, lower the learning rate or reward_scale."
-            )
-        state.statistics.seconds += time.perf_counter() - start
-        counters = {"skipped_updates": skipped, **env.check()}
-        counters["compile_seconds"] = state.compiler.seconds
-        for metric in sorted(diagnostics.keys() & {"steps", "seconds", *counters}):
-            state.warn_once(
-                f"{name}.iterate returns {metric!r}, which Surefoot counts itself, so that value "
-                "is lost. Give it another name."
-            )
-        return state.statistics.report(self.steps, counters)
-
-    def __stagger(self, steps: int) -> None:
-        """Episodes of one length stay in step, so a short rollout sees only one phase of them and
-        the policy forgets the others. Restart the slots whose turn comes in the next `steps`."""
-        span = self.config.stagger_steps if self.num_envs > 1 else 0
-        taken = self.steps // (self.num_envs * across_ranks.processes())
-        if 0 < taken < span:
-            turns = np.arange(self.num_envs) * span // self.num_envs
-            due = (taken <= turns) & (turns < taken + steps)
-            if due.any():
-                self.env.reset(mask=due)
-
 
 AnyAgent = Agent[AgentConfig, nn.Module]
 
-
-def state_of(agent: AnyAgent) -> TrainingState:
-    """For the rest of Surefoot. It is no property, which would take a name from algorithms."""
-    return vars(agent)[_STATE]
+# The rest are functions, not methods, so that an algorithm's own names cannot clash with them.
 
 
-def without_env(
-    cls: type[AnyAgent],
-    config: AgentConfig,
+def set_up(
+    agent: AnyAgent,
     observation_space: Space,
     action_space: Space,
     num_envs: int,
     networks: Mapping[str, nn.Module] | None,
     device: torch.device,
-    seed: int,
-) -> Agent:
-    """An agent that has been built, to restore a checkpoint into."""
-    agent = cls.__new__(cls)
-    _set_up(agent, config, observation_space, action_space, num_envs, networks, device, seed)
-    return cast(Agent, agent)
+    seed: int | None,
+) -> None:
+    """Build an agent that has only its config. It needs no env, since a loaded one has none."""
+    if not isinstance(networks, Mapping | None):
+        raise ConfigError(f"networks must be a dict with keys among {agent.network_names}.")
+    networks = dict(networks or {})
+    settings.check_names(networks, agent.network_names, "networks")
+    agent.observation_space, agent.action_space = observation_space, action_space
+    agent.device, agent.num_envs = device, num_envs
+    agent.seed, agent.steps = seeding.resolve(seed), 0
+    state = agent._training_state = TrainingState(
+        device,
+        num_envs,
+        agent.seed,
+        seed_given=seed is not None,
+        settings=SettingsWatch(type(agent), agent.config),
+        network_names=networks,
+        reserved=[*vars(agent), "_training_state"],
+    )
+    for network in networks.values():
+        attributes.mark_users_network(network)
+    watching = state.settings.watching(agent.config, building=True)
+    with Stream(seeding.derive(agent.seed, "weights"), host.CPU), watching:
+        agent.build(networks)
+    if not isinstance(getattr(agent, "policy", None), nn.Module):
+        raise ConfigError(f"{type(agent).__name__}.build must set self.policy to an nn.Module.")
+    for name, value in state.attributes(agent).items():
+        setattr(agent, name, attributes.to_device(value, device))
+    state.known_attributes = set(vars(agent))
+
+
+def join_ranks(agent: AnyAgent) -> None:
+    """Under `torchrun`, take on rank 0's weights and seed. This waits until they are needed, so
+    that a rank can load an agent and predict by itself."""
+    state = agent._training_state
+    if not state.has_joined_ranks:
+        distributed.join(agent.device)
+        distributed.share(state.inventory.shared_by_ranks(is_new=not agent.steps))
+        agent.seed, state.has_joined_ranks = distributed.from_first(agent.seed), True
+
+
+def policy_checkpoint(agent: AnyAgent) -> Checkpoint:
+    """What prediction needs. The tensors are the agent's own, not copies."""
+    cls, state = type(agent), agent._training_state
+    state.settings.warn_of_stale_build(agent.config)
+    return {
+        "agent": cls.__name__,
+        "owner": registry.owner_of(cls),
+        "module": cls.__module__,
+        "config": dataclasses.asdict(agent.config),
+        "observation_space": spaces.to_json(agent.observation_space),
+        "action_space": spaces.to_json(agent.action_space),
+        "env": state.training_env.describe(),
+        "networks": state.network_names,
+        "seed": agent.seed,
+        "steps": agent.steps,
+        "compiled": state.compiler.active,
+        "versions": file.package_versions(),
+        "policy": dict(agent.policy.state_dict()),
+        "training": None,
+        "run": state.run,
+    }
 
 
 def says_stop(answer: object) -> bool:
@@ -362,35 +366,80 @@ def says_stop(answer: object) -> bool:
     return isinstance(answer, numbers.Number | np.generic | np.ndarray | Tensor) and not answer
 
 
-def _set_up(
-    agent: AnyAgent,
-    config: AgentConfig,
-    observation_space: Space,
-    action_space: Space,
-    num_envs: int,
-    networks: Mapping[str, nn.Module] | None,
-    device: torch.device,
-    seed: int | None,
-) -> list[str]:
-    """Build it. Returns the warnings that a new agent should give."""
-    if not isinstance(networks, Mapping | None):
-        raise ConfigError(f"networks must be a dict with keys among {agent.network_names}.")
-    networks = dict(networks or {})
-    settings.check_names(networks, agent.network_names, "networks")
-    agent.config, agent.device, agent.num_envs = config, device, num_envs
-    agent.observation_space, agent.action_space = observation_space, action_space
-    agent.seed, agent.steps = seeding.resolve(seed), 0
-    state = vars(agent)[_STATE] = TrainingState(agent, networks, seed is not None)
-    for network in networks.values():
-        attributes.note_modes(network)
-    watching = state.settings.watching(config, building=True)
-    with Stream(seeding.derive(agent.seed, "weights"), host.CPU), watching:
-        agent.build(networks)
-    if not isinstance(getattr(agent, "policy", None), nn.Module):
-        raise ConfigError(f"{type(agent).__name__}.build must set self.policy to an nn.Module.")
-    for name, value in state.attributes(agent).items():
-        setattr(agent, name, attributes.to_device(value, device))
-    doubts = attributes.in_vain(state.attributes(agent), networks)
+def _run_iteration(agent: AnyAgent) -> Metrics:
+    """Call `iterate` with the agent's own random stream, threads and modes, and count it."""
+    state, env, name = agent._training_state, agent.env, type(agent).__name__
+    if state.resume_warning:
+        warn_once(state, state.resume_warning)
+    if added := vars(agent).keys() - state.known_attributes:
+        state.settings.warn_of_misplaced(added)
+    state.iteration_start, start = agent.steps, time.perf_counter()
     state.take_inventory(agent)
-    state.own_names = set(vars(agent))
-    return doubts
+    state.compiler.prepare(agent.config, agent.steps)
+    inventory, statistics = state.inventory, state.statistics
+    writes = None if state.has_learnt else inventory.parameter_writes()
+    work = inventory.multiplications * getattr(agent.config, "batch_size", agent.num_envs)
+    watching = state.settings.watching(agent.config)
+    inventory.set_training(True)
+    try:
+        with state.stream, torch.enable_grad(), resources.threads_for(work), watching:
+            diagnostics = agent.iterate()
+    finally:
+        inventory.set_training(False)
+        state.known_attributes = set(vars(agent))
+    if agent.steps == state.iteration_start:
+        raise ConfigError(f"{name}.iterate took no steps: call self.collect.")
+    if not isinstance(diagnostics, Mapping):
+        raise ConfigError(f"{name}.iterate must return a dict of metrics, not {diagnostics!r}.")
+    if not state.has_learnt:
+        state.has_learnt = bool(diagnostics) or writes != inventory.parameter_writes()
+
+    skips = sum(module.skipped for module in inventory.modules if isinstance(module, Adam))
+    logged = statistics.add_diagnostics({**diagnostics, "skipped_updates": skips})
+    if skipped := logged["skipped_updates"]:
+        warn_once(
+            state,
+            "An update was left out because its gradient was not finite (see the metric "
+            "skipped_updates). If that goes on, lower the learning rate or reward_scale.",
+        )
+    statistics.seconds += time.perf_counter() - start
+    counters = {"skipped_updates": skipped, **env.check()}
+    counters["compile_seconds"] = state.compiler.seconds
+    for metric in sorted(diagnostics.keys() & {*AXES, *counters}):
+        warn_once(
+            state,
+            f"{name}.iterate returns {metric!r}, which Surefoot counts itself, so that value is "
+            "lost. Give it another name.",
+        )
+    return statistics.end_iteration(agent.steps, counters)
+
+
+def _stagger(agent: AnyAgent, steps: int) -> None:
+    """Episodes of one length stay in step, so a short rollout sees only one phase of them and
+    the policy forgets the others. Restart the slots whose turn comes in the next `steps`."""
+    span = agent.config.stagger_steps if agent.num_envs > 1 else 0
+    taken = agent.steps // (agent.num_envs * across_ranks.processes())
+    if 0 < taken < span:
+        turns = np.arange(agent.num_envs) * span // agent.num_envs
+        due = (taken <= turns) & (turns < taken + steps)
+        if due.any():
+            agent.env.reset(mask=due)
+
+
+def _take_mirror(state: TrainingState, env: Env) -> None:
+    """Give the task's mirror to each `Symmetry` that the algorithm has built."""
+    mirror = env._spec.mirror
+    for module in state.inventory.modules:
+        if isinstance(module, symmetry.Symmetry):
+            if isinstance(mirror, str):
+                warn_once(state, f"{env.name} trains without symmetry: {mirror}.")
+            else:
+                symmetry.adopt(module, mirror)
+
+
+def state_of(agent: AnyAgent) -> TrainingState:  # MOVED
+    return agent._training_state  # MOVED
+
+
+TrainingState.join = staticmethod(join_ranks)  # type: ignore[attr-defined]  # MOVED
+TrainingState.policy_checkpoint = staticmethod(policy_checkpoint)  # type: ignore[attr-defined]  # MOVED

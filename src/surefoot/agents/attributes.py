@@ -7,14 +7,16 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from surefoot.agents import threads
+from surefoot.agents import resources
 from surefoot.bridge import host
 from surefoot.core import tree
 from surefoot.core.errors import warn
 from surefoot.core.tree import Tree
+from surefoot.nn import Encoder
 
 _PLAIN = (bool, int, float, str, np.generic, np.ndarray, Tensor)
 _TRAINS, _ORIGIN = "_surefoot_trains", "_surefoot_origin"
+"""Marks on the modules of a user's network: whether one may train, and which it is a copy of."""
 _HAVE_MODES = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
 
 
@@ -30,14 +32,14 @@ class Inventory:
         for module in self.modules:
             tensors += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
             tables += [module._modules, module._parameters, module._buffers]
-        self._training = [
+        self._trainable = [
             vars(module) for module in self.modules if vars(module).get(_TRAINS, True)
         ]
         self.tensors = list(dict.fromkeys(tensors))
-        self.weight = threads.weight(self.modules)
+        self.multiplications = resources.multiplications(self.modules)
         self._size = len(attributes)
         self._parts = {k: v for k, v in attributes.items() if isinstance(v, (nn.Module, Tensor))}
-        self._trained = [tensor.requires_grad for tensor in self.tensors]
+        self._requires_grad = [tensor.requires_grad for tensor in self.tensors]
         self._entries = [
             (table, name, value)
             for table in tables
@@ -45,26 +47,32 @@ class Inventory:
             if isinstance(value, (nn.Module, Tensor))
         ]
 
-    def holds(self, attributes: Mapping[str, Tree]) -> bool:
+    def is_current(self, attributes: Mapping[str, Tree]) -> bool:
         """False once a module or tensor has been added, replaced, frozen or thawed."""
         return (
             len(attributes) == self._size
             and all(attributes.get(name) is part for name, part in self._parts.items())
             and all(table.get(name) is value for table, name, value in self._entries)
-            and self._trained == [tensor.requires_grad for tensor in self.tensors]
+            and self._requires_grad == [tensor.requires_grad for tensor in self.tensors]
         )
 
-    def writes(self) -> int:
+    def parameter_writes(self) -> int:
         """A count that grows when a parameter is changed."""
         return sum(x._version for x in self.tensors if isinstance(x, nn.Parameter))
 
+    def shared_by_ranks(self, is_new: bool) -> list[Tensor]:
+        """The parameters and, in a new agent, any random constants of the user's networks."""
+        parameters = [x for x in self.tensors if isinstance(x, nn.Parameter)]
+        encoders = [module for module in self.modules if is_new and isinstance(module, Encoder)]
+        return [*parameters, *(x for encoder in encoders for x in encoder.buffers())]
+
     def set_training(self, training: bool) -> None:
         """Set the mode of all modules but those that a user gave in evaluation mode."""
-        for table in self._training:
+        for table in self._trainable:
             table["training"] = training  # Module.train() is too slow for every step
 
 
-def note_modes(network: object) -> None:
+def mark_users_network(network: object) -> None:
     """Mark the parts of a user's network that are to stay in evaluation mode, in any copy too.
 
     An agent at rest leaves every part in that mode. So one that has trained under an agent before
@@ -78,26 +86,22 @@ def note_modes(network: object) -> None:
             vars(module)[_ORIGIN] = id(module)
 
 
-def in_vain(attributes: Mapping[str, Tree], networks: Mapping[str, nn.Module]) -> list[str]:
-    """Warnings for what an algorithm's `build` was given, or did, to no effect."""
+def warn_of_no_effect(attributes: Mapping[str, Tree], networks: Mapping[str, nn.Module]) -> None:
+    """Warn of a network that `build` has dropped, and of an `eval()` that it called in vain."""
     origins = {vars(module).get(_ORIGIN) for module in Inventory(attributes).modules}
-    found = [
-        f"The network {name!r} has no effect, since the algorithm has kept neither it nor a copy. "
-        "Leave it out of networks."
-        for name, network in networks.items()
-        if isinstance(network, nn.Module) and origins.isdisjoint(map(id, network.modules()))
-    ]
+    for name, network in networks.items():
+        if isinstance(network, nn.Module) and origins.isdisjoint(map(id, network.modules())):
+            warn(
+                f"The network {name!r} has no effect, since the algorithm has kept neither it nor "
+                "a copy. Leave it out of networks."
+            )
     for name, value in attributes.items():
-        modules = Inventory({name: value}).modules
-        if any(
-            isinstance(x, _HAVE_MODES) and not x.training and _TRAINS not in vars(x)
-            for x in modules
-        ):
-            found.append(
+        modules = [x for x in Inventory({name: value}).modules if isinstance(x, _HAVE_MODES)]
+        if any(not x.training and _TRAINS not in vars(x) for x in modules):
+            warn(
                 f"eval() on self.{name} in build does not last, since modules train in iterate. "
                 "Call it within `with self.inference():`."
             )
-    return found
 
 
 def to_device(value: Tree, device: torch.device) -> Tree:
@@ -149,7 +153,7 @@ def restore(current: Tree, saved: Tree, device: torch.device, *, resized: bool =
         with torch.no_grad():
             current.copy_(saved)
     elif isinstance(current, Tensor) and resized:
-        pass
+        pass  # its shape follows the number of envs
     elif any(_stateful(x) or isinstance(x, nn.Parameter) for x in tree.leaves(current)):
         if isinstance(current, Tensor):
             raise ValueError(f"a parameter has shape {current.shape}, not {saved.shape}")

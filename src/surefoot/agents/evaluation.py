@@ -2,17 +2,15 @@
 
 import itertools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import nn
 
-from surefoot.agents.agent import Agent, AnyAgent, state_of
-from surefoot.agents.averages import Averages
-from surefoot.agents.prediction import device_of
-from surefoot.agents.readings import REWARD, Episode, Reader
-from surefoot.agents.session import Session
+from surefoot.agents.acting import Session, device_of
+from surefoot.agents.agent import Agent, AnyAgent
+from surefoot.agents.metrics import REWARD, Averages, Episode, EpisodeTracker
 from surefoot.core import seeding
 from surefoot.core.errors import ConfigError, warn
 from surefoot.core.records import Act
@@ -28,15 +26,15 @@ _SUSPICIOUSLY_LONG = 100_000
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The return and the length of each episode, and what else they showed."""
+    """The return and the length of each episode, and what else they shremaining."""
 
     returns: list[float]
     lengths: list[int]
-    info: dict[str, float] = field(default_factory=dict, compare=False)
+    info: dict[str, float]
     """The mean over the episodes' steps of each `info` entry that has one number a slot."""
-    success_rate: float | None = field(default=None, compare=False)
+    success_rate: float | None
     """The share whose last `success` or `is_success` was true. None if the env reports neither."""
-    terminated: float = field(default=math.nan, compare=False)
+    terminated: float
     """The share that reached a terminal state. For a robot, those are its falls."""
 
     @property
@@ -66,19 +64,19 @@ def evaluate(
     """
     episodes = whole_number("episodes", episodes, 1)
     policy, device = as_policy(agent_or_policy, env, deterministic)
-    if env._root._carries_over and _trains_in(agent_or_policy, env):
+    if env._spec.carries_over and _trains_in(agent_or_policy, env):
         warn(
             f"Evaluating in the env that the agent trains in changes what {env.name} carries "
             "between episodes, such as its curriculum's levels. Evaluate in another env."
         )
-    owed = (episodes + np.arange(env.num_envs)[::-1]) // env.num_envs
-    played: list[list[Episode]] = [[] for _ in owed]
-    reader, averages = Reader(), Averages()
+    remaining = (episodes + np.arange(env.num_envs)[::-1]) // env.num_envs
+    played: list[list[Episode]] = [[] for _ in remaining]
+    tracker, averages = EpisodeTracker(), Averages()
     obs, forget = env.reset(seed), restarts.reset_of(policy)
     restarts.tell(forget, torch.ones(env.num_envs, dtype=torch.bool, device=env.device))
     with Stream(seeding.derive(seeding.resolve(seed), "evaluation"), device):
         for count in itertools.count(1):
-            if not owed.any():
+            if not remaining.any():
                 break
             if count == _SUSPICIOUSLY_LONG and not any(played):
                 warn(
@@ -87,25 +85,26 @@ def evaluate(
                 )
             step = env.step(policy(obs))
             restarts.tell(forget, step.done)
-            obs, (sums, ended, _) = step.obs, reader.read(step, owed > 0)
+            obs, (sums, ended, _) = step.obs, tracker.summarize(step, remaining > 0)
             averages.merge(sums)
             for episode in ended:
                 played[episode.slot].append(episode)
-                owed[episode.slot] -= 1
+                remaining[episode.slot] -= 1
     env.check()
     results = [episode for slot in played for episode in slot]
     info = {k: v for k, v in averages.means().items() if k != REWARD and not math.isnan(v)}
+    successes = sum(episode.success for episode in results)
     return Evaluation(
-        [episode.total for episode in results],
-        [episode.length for episode in results],
-        {name.removeprefix("info/"): value for name, value in info.items()},
-        sum(episode.success for episode in results) / episodes if reader.reports_success else None,
-        sum(episode.terminated for episode in results) / episodes,
+        returns=[episode.total_reward for episode in results],
+        lengths=[episode.length for episode in results],
+        info={name.removeprefix("info/"): value for name, value in info.items()},
+        success_rate=successes / episodes if tracker.reports_success else None,
+        terminated=sum(episode.terminated for episode in results) / episodes,
     )
 
 
 def _trains_in(agent: object, env: Env) -> bool:
-    own = state_of(agent).training_env.env if isinstance(agent, Agent) else None
+    own = agent._training_state.training_env.env if isinstance(agent, Agent) else None
     return own is not None and own._root is env._root
 
 

@@ -2,29 +2,21 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
-from surefoot.agents import registry
-from surefoot.agents.agent import Agent, state_of, without_env
-from surefoot.agents.replay import ReplayBuffer
+from surefoot.agents import attributes, registry, resources
+from surefoot.agents.agent import Agent, AnyAgent, set_up
+from surefoot.agents.state import TrainingState  # MOVED
 from surefoot.bridge import host
-from surefoot.checkpoints import file as checkpoint
-from surefoot.checkpoints.content import LATEST, Checkpoint
+from surefoot.checkpoints import file
+from surefoot.checkpoints.file import LATEST, Checkpoint  # noqa: F401  # MOVED
 from surefoot.core import memory, spaces, tree
-from surefoot.core.errors import CheckpointError, TooLargeError, brief
-from surefoot.core.files import PathLike, as_path
-from surefoot.core.tree import Tree
+from surefoot.core.errors import CheckpointError, brief
+from surefoot.core.files import PathLike
 from surefoot.envs.env import Env
-
-_BLANKS = [
-    getattr(torch, kind + like)
-    for kind in ("empty", "zeros", "ones", "full")
-    for like in ("", "_like")
-]
 
 
 def load(
@@ -43,131 +35,125 @@ def load(
         networks: Modules like those that the agent was built with, if it had any.
         device: By default the env's, or the CPU.
     """
-    path = as_path(path) / LATEST if as_path(path).is_dir() else path
+    path = file.locate(path)
     device = host.resolve_device(device or (env.device if env else "cpu"))
-    content = checkpoint.read(path)
+    content = file.read(path)
     try:
-        agent = _rebuild(path, content, env, networks, device)
+        cls = _find_class(path, content)
+        _check_arguments(path, content, env, networks)
+        agent = _build(cls, content, env, networks, device)
+        restore(agent, content)
     except CheckpointError:
         raise
     except MemoryError as error:
-        hint = " A policy alone, saved with training_state=False, needs far less."
         raise CheckpointError(
-            f"{path} is damaged, or too large to load here. {error}{hint}"
+            f"{path} is damaged, or too large to load here. {error} A policy alone, saved with "
+            "training_state=False, needs far less, and an exported one needs least."
         ) from error
     except (KeyError, TypeError, ValueError, RuntimeError, IndexError, AttributeError) as error:
         if networks:
             raise CheckpointError(
                 f"{path} does not fit the networks given: {brief(error)}"
             ) from error
-        raise checkpoint.damaged(path, error) from error
+        raise file.damaged(path, error) from error
     if env is not None:
         agent.accept(env)
-        state_of(agent).training_env.attach(env)
+        agent._training_state.training_env.attach(env)
     return agent
 
 
-def _rebuild(
-    path: PathLike,
-    content: Checkpoint,
-    env: Env | None,
-    networks: Mapping[str, nn.Module] | None,
-    device: torch.device,
-) -> Agent:
+def restore(agent: AnyAgent, content: Checkpoint) -> None:
+    """Put a checkpoint's state into an agent that has been built."""
+    cls = type(agent)
+    if content["owner"] != registry.owner_of(cls):
+        whose = "Surefoot's" if content["owner"] == "surefoot" else "a user's own"
+        raise ValueError(f"it holds {whose} {content['agent']}, not {cls.__module__}'s")
+    agent.seed, agent.steps = content["seed"], content["steps"]
+    resized = content["env"]["num_envs"] != agent.num_envs
+    attributes.restore(agent.policy, content["policy"], agent.device, resized=resized)
+    agent._training_state.load(agent, content, resized)
+
+
+TrainingState.restore = staticmethod(restore)  # type: ignore[attr-defined]  # MOVED
+
+
+def _find_class(path: PathLike, content: Checkpoint) -> type[Agent]:
     importlib.import_module("surefoot.algorithms")  # which defines ours, on top of this layer
-    cls = registry.find(content["agent"], content["owner"], content["module"])
-    if cls is None and content["owner"] == "surefoot":
+    if cls := registry.find(content["agent"], content["owner"], content["module"]):
+        return cls
+    if content["owner"] == "surefoot":
         raise CheckpointError(f"{path} holds a later Surefoot's {content['agent']}. Upgrade.")
-    if cls is None:
-        source = f", from {content['module']}" if content["module"] else ""
-        raise CheckpointError(
-            f"{path} holds your own {content['agent']!r}{source}, which this process does not "
-            "know. Import the module that defines it first (on the command line: --import MODULE)."
-        )
+    source = f", from {content['module']}" if content["module"] else ""
+    raise CheckpointError(
+        f"{path} holds your own {content['agent']!r}{source}, which this process does not know. "
+        "Import the module that defines it first (on the command line: --import MODULE)."
+    )
+
+
+def _check_arguments(
+    path: PathLike, content: Checkpoint, env: Env | None, networks: Mapping[str, nn.Module] | None
+) -> None:
     if content["networks"] != sorted(networks or {}):
         raise CheckpointError(
             f"{path} was saved with the networks {content['networks']} of your own, and a "
             "checkpoint holds no code. Pass modules like them, and no others, as networks={...}."
         )
-    config = cls.Config(**content["config"])
-    saved = {
-        "observation_space": spaces.from_json(content["observation_space"]),
-        "action_space": spaces.from_json(content["action_space"]),
-    }
-    for kind, space in saved.items():
-        if env is not None and not spaces.same(space, getattr(env, kind)):
+    if env is None:
+        return
+    for kind in ("observation_space", "action_space"):
+        saved, given = spaces.from_json(content[kind]), getattr(env, kind)  # type: ignore[literal-required]
+        if not spaces.same(saved, given):
             raise CheckpointError(
-                f"{path} was trained with the {kind} {space}, but {env.name} has "
-                f"{getattr(env, kind)}. Pass an env like the one that it was trained in."
+                f"{path} was trained with the {kind} {saved}, but {env.name} has {given}. Pass an "
+                "env like the one that it was trained in."
             )
-    num_envs = content["env"]["num_envs"]
+
+
+def _build(
+    cls: type[Agent],
+    content: Checkpoint,
+    env: Env | None,
+    networks: Mapping[str, nn.Module] | None,
+    device: torch.device,
+) -> Agent:
+    """A fresh agent with the checkpoint's settings and spaces."""
+    config, saved_envs = cls.Config(**content["config"]), content["env"]["num_envs"]
+    observation_space = spaces.from_json(content["observation_space"])
+    action_space = spaces.from_json(content["action_space"])
+    seed, policy_alone = content["seed"], content["training"] is None
 
     def build(num_envs: int, device: torch.device) -> Agent:
-        sizes = (saved["observation_space"], saved["action_space"], num_envs)
-        return without_env(cls, config, *sizes, networks, device, content["seed"])
+        agent = cls.__new__(cls)
+        agent.config = config
+        checks = resources.postponed_refusals() if policy_alone else contextlib.nullcontext([])
+        with checks as refusals:
+            set_up(agent, observation_space, action_space, num_envs, networks, device, seed)
+        agent._training_state.memory_refusals = refusals
+        agent._training_state.take_inventory(agent)
+        return agent
 
-    alone, empty = content["training"] is None, None
     if not networks:  # a dry run, so that the metadata cannot ask for more than the file holds
-        with (
-            torch.device("meta") as meta,
-            memory.unchecked() if alone else contextlib.nullcontext(),
-        ):
-            empty = build(num_envs, meta)
-            _check_sizes(empty, content)
-    num_envs = env.num_envs if env else num_envs
-    try:
-        if empty is not None:
-            nbytes = sum(tensor.nbytes for tensor in state_of(empty).inventory.tensors)
-            what, cure = "Its training state", "Train it on a larger machine."
-            memory.require_memory(nbytes, what, cure, host.capacity(device))
-        agent = build(num_envs, device)
-    except TooLargeError as error:
-        if not alone:
-            raise
-        # A policy must load on a robot's computer, which has no room for what training needs.
-        largest = max(
-            (x.numel() for x in content["policy"].values() if torch.is_tensor(x)), default=0
-        )
-        with memory.unchecked(), _Hollow(max(16 * largest, 2**22), device):
-            agent = build(num_envs, device)
-        state_of(agent).too_large = f"This agent can predict here, but not train. {error}"
-    state_of(agent).restore(agent, content)
-    return agent
+        with torch.device("meta") as meta:
+            _check_sizes(build(saved_envs, meta), content, device)
+    return build(env.num_envs if env else saved_envs, device)
 
 
-def _check_sizes(empty: Agent, content: Checkpoint) -> None:
+def _check_sizes(dry_run: Agent, content: Checkpoint, device: torch.device) -> None:
+    """Compare an agent that was built without memory with its file, and with the device."""
+
     def shapes(tensors: Mapping[str, object]) -> dict[str, object]:
         return {name: getattr(value, "shape", None) for name, value in tensors.items()}
 
-    if shapes(empty.policy.state_dict()) != shapes(content["policy"]):
+    if shapes(dry_run.policy.state_dict()) != shapes(content["policy"]):
         raise ValueError("its settings ask for other sizes than its tensors have")
+    inventory = dry_run._training_state.inventory
     stored = sum(x.numel() for x in tree.leaves(content) if torch.is_tensor(x))
-    # A replay buffer is stored only as far as it is filled, and checks its own size.
-    modules = [m for m in state_of(empty).inventory.modules if not isinstance(m, ReplayBuffer)]
-    wanted = sum(x.numel() for m in modules for x in m.parameters(False))
+    wanted = sum(x.numel() for module in inventory.modules for x in module.parameters(False))
     if content["training"]:
-        wanted += sum(x.numel() for m in modules for x in m.buffers(False))
+        wanted += sum(x.numel() for module in inventory.modules for x in module.buffers(False))
+    # A policy alone comes without its critics, which may be far larger.
     if wanted > (stored if content["training"] else 1000 * stored) + 2**26:
         raise ValueError(f"its settings ask for {wanted:,} numbers, and it holds {stored:,}")
-
-
-class _Hollow(TorchFunctionMode):
-    """A new blank tensor of more than `limit` numbers is one number, repeated without memory."""
-
-    def __init__(self, limit: int, device: torch.device) -> None:
-        super().__init__()
-        self._limit, self._device = limit, device
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Tree],
-        types: object,
-        args: tuple[Tree, ...] = (),
-        kwargs: Mapping[str, Tree] | None = None,
-    ) -> Tree:
-        kwargs = kwargs or {}
-        if function in _BLANKS:
-            wanted = function(*args, **{**kwargs, "device": "meta"})
-            if wanted.numel() > self._limit:
-                return torch.zeros((), dtype=wanted.dtype, device=self._device).expand(wanted.shape)
-        return function(*args, **kwargs)
+    nbytes = sum(tensor.nbytes for tensor in inventory.tensors)
+    cure = "Load it on a larger machine."
+    memory.require_memory(nbytes, "What it builds", cure, host.capacity(device))

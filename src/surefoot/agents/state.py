@@ -1,141 +1,88 @@
-"""`TrainingState`: all that an agent needs in order to go on, which saves and restores itself."""
+"""`TrainingState`: what `Agent` keeps between iterations, beside the algorithm's attributes."""
 
-import dataclasses
-import functools
-from collections.abc import Iterable
-from importlib import metadata
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from surefoot import __version__
-from surefoot.agents import attributes, distributed, registry, unread
+from surefoot.agents import attributes
 from surefoot.agents.attributes import Inventory
-from surefoot.agents.statistics import Statistics
-from surefoot.agents.training_env import TrainingEnv
-from surefoot.checkpoints.content import Checkpoint, RankState
+from surefoot.agents.metrics import Statistics
+from surefoot.agents.unused_settings import SettingsWatch
+from surefoot.checkpoints.file import Checkpoint, RankState
 from surefoot.compiling.compiler import Compiler
-from surefoot.core import ranks, seeding, spaces, tree
-from surefoot.core.errors import DeviceError, warn
+from surefoot.core import ranks, seeding, tree
+from surefoot.core.errors import ConfigError, DeviceError, warn
 from surefoot.core.tree import Tree
+from surefoot.envs import description
+from surefoot.envs.description import Description
 from surefoot.envs.env import Env
-from surefoot.nn import Encoder, across_ranks, symmetry
+from surefoot.envs.make import make
+from surefoot.nn import across_ranks
 from surefoot.nn.streams import Stream
-
-if TYPE_CHECKING:
-    from surefoot.agents.agent import AnyAgent
 
 
 class TrainingState:
-    """The state of one agent: its algorithm's attributes, its env, and what `Agent` keeps for it.
+    """One agent's random stream, compiler, statistics and env, which it saves and restores.
 
-    Methods are handed the agent, of which they use only what is public. To hold it here would
+    Some methods are handed the agent, only to get or set its attributes. To hold it here would
     make a cycle, and keep a dropped agent's replay buffer until the next garbage collection.
     """
 
-    def __init__(self, agent: "AnyAgent", network_names: Iterable[str], seed_given: bool) -> None:
-        """Called before `build`: whatever the agent gains from then on is the algorithm's."""
-        self.network_names, self.seed_given = sorted(network_names), seed_given
-        self.stream = Stream(seeding.derive(agent.seed, "learning", ranks.rank()), agent.device)
-        self.compiler = Compiler(agent.device)
-        self.statistics = Statistics(agent.num_envs)
-        self.settings = unread.UnreadSettings(type(agent), agent.config)
-        self.training_env = TrainingEnv(agent.device)
+    def __init__(
+        self,
+        device: torch.device,
+        num_envs: int,
+        seed: int,
+        *,
+        seed_given: bool,
+        settings: SettingsWatch,
+        network_names: Iterable[str],
+        reserved: Iterable[str],
+    ) -> None:
+        self.seed_given, self.settings = seed_given, settings
+        self.network_names = sorted(network_names)
+        self.stream = Stream(seeding.derive(seed, "learning", ranks.rank()), device)
+        self.compiler = Compiler(device)
+        self.statistics = Statistics(num_envs)
+        self.training_env = TrainingEnv(device)
         self.inventory = Inventory({})
-        self.notice: str | None = None
-        """A warning that matters only if the agent trains on."""
-        self.has_learnt = False
+        self.has_learnt = self.has_joined_ranks = False
         self.iteration_start = 0
         """The steps that had been taken when the latest iteration began."""
+        self.known_attributes: set[str] = set()
+        """The names of the agent's attributes, as the algorithm last left them."""
+        self.resume_warning: str | None = None
+        """A warning about a checkpoint that matters only if the agent trains on."""
+        self.memory_refusals: list[str] = []
+        """Why a policy that was loaded alone cannot train on this machine."""
         self.started_from: str | None = None
         """The path of its warm start."""
-        self.too_large: str | None = None
-        """Why the agent cannot train here, if only its policy could be built."""
         self.run: str | None = None
         """The settings of the run folder that it trains in, by which the folder knows its files."""
-        self.own_names: set[str] = set()
-        """The agent's attributes as the algorithm last left them."""
-        self._reserved = set(vars(agent))
-        self._warned: set[str] = set()
-        self._joined = False
+        self._device, self._reserved = device, set(reserved)
 
-    def attributes(self, agent: "AnyAgent") -> dict[str, Tree]:
-        """What the algorithm has set."""
-        return {k: v for k, v in vars(agent).items() if k not in self._reserved and v is not self}
+    def attributes(self, agent: object) -> dict[str, Tree]:
+        """The attributes that the algorithm has set, from `build` onward."""
+        return {name: value for name, value in vars(agent).items() if name not in self._reserved}
 
-    def take_inventory(self, agent: "AnyAgent") -> None:
+    def take_inventory(self, agent: object) -> None:
         """List the agent's modules and tensors again, if they are no longer the same."""
         parts = self.attributes(agent)
-        if self.inventory.holds(parts):
+        if self.inventory.is_current(parts):
             return
         inventory = Inventory(parts)
         for tensor in inventory.tensors:
-            if tensor.device != agent.device:
+            if tensor.device != self._device:
                 raise DeviceError(
-                    f"This agent trains on {agent.device}, but part of it is on {tensor.device}. "
+                    f"This agent trains on {self._device}, but part of it is on {tensor.device}. "
                     "Move that back, or save the agent and load it with device=..."
                 )
         self.inventory = inventory
         inventory.set_training(False)
 
-    def take_mirror(self, env: Env) -> None:
-        """Fill in each `Symmetry` that the algorithm has built."""
-        for module in self.inventory.modules:
-            if not isinstance(module, symmetry.Symmetry):
-                continue
-            if isinstance(env._mirror, str):
-                self.warn_once(f"{env.name} trains without symmetry: {env._mirror}.")
-            else:
-                symmetry.adopt(module, env._mirror)
-
-    def join(self, agent: "AnyAgent") -> None:
-        """Under `torchrun`, start from rank 0's weights. Not before they are needed, so that a
-        rank can load an agent and predict by itself."""
-        if not self._joined:
-            distributed.join(agent.device)
-            distributed.share(x for x in self.inventory.tensors if isinstance(x, nn.Parameter))
-            if not agent.steps:  # a user's network may hold random constants too
-                encoders = [m for m in self.inventory.modules if isinstance(m, Encoder)]
-                distributed.share(x for encoder in encoders for x in encoder.buffers())
-            agent.seed, self._joined = distributed.from_first(agent.seed), True
-
-    def warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn(message)
-
-    def warn_of_settings(self, final: bool) -> None:
-        for message in self.settings.warnings(final):
-            self.warn_once(message)
-
-    def policy_checkpoint(self, agent: "AnyAgent") -> Checkpoint:
-        """What prediction needs. The tensors are the agent's own, not copies."""
-        cls = type(agent)
-        for message in self.settings.misleading(agent.config):
-            self.warn_once(message)
-        return {
-            "agent": cls.__name__,
-            "owner": registry.owner_of(cls),
-            "module": cls.__module__,
-            "config": dataclasses.asdict(agent.config),
-            "observation_space": spaces.to_json(agent.observation_space),
-            "action_space": spaces.to_json(agent.action_space),
-            "env": self.training_env.describe(),
-            "networks": self.network_names,
-            "seed": agent.seed,
-            "steps": agent.steps,
-            "compiled": self.compiler.active,
-            "versions": _versions(),
-            "policy": dict(agent.policy.state_dict()),
-            "training": None,
-            "run": self.run,
-        }
-
-    def checkpoint(self, agent: "AnyAgent") -> Checkpoint:
-        """Everything. Under `torchrun` every rank must ask, and only rank 0's is whole."""
-        if self.too_large:
-            return self.policy_checkpoint(agent)
-        self.join(agent)
+    def capture(self, agent: object) -> RankState:
+        """All that this process needs in order to train on."""
         own: RankState = {
             "attributes": attributes.capture(self.attributes(agent)),
             "env": self.training_env.state_dict(),
@@ -146,44 +93,29 @@ class TrainingState:
         }
         if across_ranks.processes() > 1:  # a pickle takes a view's whole storage, on its device
             own = tree.map(lambda x: x.cpu().clone() if isinstance(x, Tensor) else x, own)
-        content = self.policy_checkpoint(agent)
-        content["training"] = distributed.to_first(own)
-        return content
+        return own
 
-    def restore(self, agent: "AnyAgent", content: Checkpoint) -> None:
-        """Take on a checkpoint's state."""
-        cls, device = type(agent), agent.device
-        if content["owner"] != registry.owner_of(cls):
-            whose = "Surefoot's" if content["owner"] == "surefoot" else "a user's own"
-            raise ValueError(f"it holds {whose} {content['agent']}, not {cls.__module__}'s")
-        resized = content["env"]["num_envs"] != agent.num_envs
-        agent.seed, agent.steps = content["seed"], content["steps"]
-        purpose = f"learning from step {agent.steps}"
-        self.stream = Stream(seeding.derive(agent.seed, purpose, ranks.rank()), device)
-        attributes.restore(agent.policy, content["policy"], device, resized=resized)
+    def load(self, agent: object, content: Checkpoint, resized: bool) -> None:
+        """Take on this process's share of a checkpoint. If `resized`, `num_envs` has changed."""
+        purpose = f"learning from step {content['steps']}"
+        self.stream = Stream(seeding.derive(content["seed"], purpose, ranks.rank()), self._device)
         if content["training"] is None:
-            self.notice = "This checkpoint held the policy alone. All else starts afresh."
+            self.resume_warning = "This checkpoint held the policy alone. All else starts afresh."
             self.training_env.restore(content["env"], None)
             return
         saved = self._own_share(content["training"])
-        for name, value in saved["attributes"].items():
-            current = getattr(agent, name, None)
-            if name in self._reserved or name.startswith("__") or current is self:
-                raise ValueError(f"it sets the reserved attribute {name!r}")
-            setattr(agent, name, attributes.restore(current, value, device, resized=resized))
-        self.own_names = set(vars(agent))
+        self._load_attributes(agent, saved["attributes"], resized)
         for kind in self.stream.states.keys() & saved["random"].keys():
             self.stream.states[kind] = saved["random"][kind]
         self.compiler.load_state_dict(saved["compiler"])
-        self.settings.excuse(saved["settings_read"])
+        self.settings.count_as_read(saved["settings_read"] or content["config"])  # MOVED
         self.statistics.load_state_dict(saved["statistics"])
-        self.take_inventory(agent)
         self.training_env.restore(content["env"], saved["env"])
 
     def _own_share(self, saved: list[RankState]) -> RankState:
         own = saved[ranks.rank() % len(saved)].copy()
         if len(saved) != ranks.world_size():
-            self.notice = (
+            self.resume_warning = (
                 f"This agent was trained by {len(saved)} processes, and goes on with "
                 f"{ranks.world_size()}, so it will differ from an unbroken run."
             )
@@ -191,9 +123,62 @@ class TrainingState:
             own["env"], own["random"] = None, {}
         return own
 
+    def _load_attributes(self, agent: object, saved: Mapping[str, Tree], resized: bool) -> None:
+        for name, value in saved.items():
+            if name in self._reserved or name.startswith("__"):
+                raise ValueError(f"it sets the reserved attribute {name!r}")
+            current = getattr(agent, name, None)
+            setattr(agent, name, attributes.restore(current, value, self._device, resized=resized))
+        self.known_attributes = set(vars(agent))
+        self.take_inventory(agent)
 
-@functools.cache
-def _versions() -> dict[str, str]:
-    """An exact resume holds only on these."""
-    packages = ("torch", "numpy", "gymnasium", "mujoco")
-    return {"surefoot": __version__} | {name: metadata.version(name) for name in packages}
+
+class TrainingEnv:
+    """The env that an agent trains in.
+
+    A loaded agent may have none yet. Then this holds the checkpoint's description of one, and the
+    state that waits for it.
+    """
+
+    _saved: Description
+
+    def __init__(self, agent_device: torch.device) -> None:
+        self.env: Env | None = None
+        self._device = agent_device
+        self._waiting: dict[str, Tree] | None = None
+
+    def describe(self) -> Description:
+        return self._saved if self.env is None else description.describe(self.env, self._device)
+
+    def state_dict(self) -> dict[str, Tree] | None:
+        return self._waiting if self.env is None else self.env.state_dict()
+
+    def restore(self, saved: Description, state: dict[str, Tree] | None) -> None:
+        """Go on from a checkpoint's env: at once if there is an env, else when one is attached."""
+        self._saved, self._waiting = saved, state
+        if self.env is not None:
+            self.attach(self.env)
+
+    def attach(self, env: Env) -> None:
+        """Train in `env` from now on, from the waiting state if that is of the same env."""
+        if self._waiting is not None:
+            saved, given = self._saved, description.describe(env, self._device)
+            if description.identity(given) == description.identity(saved):
+                env.load_state_dict(self._waiting)
+            else:
+                warn(
+                    f"{env} is not built as the checkpoint's env was ({saved['name']}: "
+                    f"{saved['num_envs']} slots on {saved['engine']}), so training goes on from "
+                    "new episodes."
+                )
+        self.env, self._waiting = env, None
+
+    def rebuild(self) -> Env:
+        """A new env like the checkpoint's."""
+        if not description.can_rebuild(self._saved):
+            raise ConfigError(
+                f"This agent's env ({self._saved['name']}) was not made from a plain name, so it "
+                "cannot be rebuilt. To train on, use surefoot.load(path, env=...)."
+            )
+        device = self._device if self._saved["on_agent_device"] else "cpu"
+        return make(**self._saved["arguments"], device=device)

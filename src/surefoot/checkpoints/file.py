@@ -3,11 +3,14 @@
 The format is described in docs/runs.md. Reading one runs and imports nothing that it names.
 """
 
+import functools
 import json
 import os
 import zlib
 from collections.abc import Mapping
+from importlib.metadata import version
 from pathlib import Path
+from typing import Literal, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -15,15 +18,72 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from surefoot.checkpoints.content import Checkpoint
+from surefoot import __version__
+from surefoot.checkpoints.large_tensors import OpenFile, StoredTensor
 from surefoot.checkpoints.migrations import FORMAT_VERSION, migrate
-from surefoot.checkpoints.stored import OpenFile, StoredTensor
 from surefoot.core.errors import CheckpointError, brief
 from surefoot.core.files import HeldOpenError, PathLike, as_path, replacing, rescue_path
 from surefoot.core.tree import Tree
+from surefoot.envs.description import Description
+
+LATEST = "checkpoint.safetensors"
+"""The name of a run folder's latest checkpoint."""
 
 _REPLAY = "_extra_state/columns/"
 """In the names of a replay buffer's tensors, which it only ever copies into its own."""
+
+Owner = Literal["surefoot", "user"]
+
+
+class RankState(TypedDict):
+    """What one process needs, beside the policy, to train on."""
+
+    attributes: dict[str, Tree]
+    env: dict[str, Tree] | None
+    random: dict[str, Tensor]
+    compiler: dict[str, Tree]
+    statistics: dict[str, Tree]
+    settings_read: list[str] | None
+
+
+class Best(TypedDict):
+    score: float
+    by: str
+    """What was scored, and where. Scores compare only if this is the same."""
+
+
+class Checkpoint(TypedDict):
+    agent: str
+    owner: Owner
+    module: str | None
+    """Where the class was defined. It tells a user's classes apart, and is never imported."""
+    config: dict[str, Tree]
+    observation_space: dict[str, Tree]
+    action_space: dict[str, Tree]
+    env: Description
+    networks: list[str]
+    seed: int
+    steps: int
+    compiled: bool
+    versions: dict[str, str]
+    policy: dict[str, Tensor]
+    training: list[RankState] | None
+    best: NotRequired[Best]
+    """Only in a run's best policy."""
+    run: NotRequired[str | None]
+    """The `config.toml` of the run that the agent last trained in."""
+
+
+@functools.cache
+def package_versions() -> dict[str, str]:
+    """An exact resume holds only on these."""
+    packages = ("torch", "numpy", "gymnasium", "mujoco")
+    return {"surefoot": __version__} | {name: version(name) for name in packages}
+
+
+def locate(path: PathLike) -> PathLike:
+    """A run folder stands for its latest checkpoint."""
+    return as_path(path) / LATEST if as_path(path).is_dir() else path
 
 
 def write(path: PathLike, content: Checkpoint) -> None:
@@ -32,7 +92,7 @@ def write(path: PathLike, content: Checkpoint) -> None:
         raise CheckpointError(f"{path} is a folder. Name a file, such as agent.safetensors.")
     tensors: dict[str, Tensor] = {}
     text = json.dumps(_encode(content, "", tensors, {}))
-    _separate(tensors)
+    _unshare(tensors)
     metadata = {
         "format": "surefoot",
         "version": str(FORMAT_VERSION),
@@ -117,7 +177,7 @@ def _checksum(text: str, tensors: Mapping[str, Tensor | StoredTensor]) -> str:
     return f"{crc:08x}"
 
 
-def _separate(tensors: dict[str, Tensor]) -> None:
+def _unshare(tensors: dict[str, Tensor]) -> None:
     """safetensors refuses tensors that share memory. Of those, all but the largest are copied."""
     storages = set()
     for name in sorted(tensors, key=lambda name: -tensors[name].nbytes):

@@ -8,10 +8,10 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from surefoot.agents.resources import require_training_memory
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError
-from surefoot.core.memory import checking, require_memory
 from surefoot.core.records import Rollout
 from surefoot.core.settings import coerce, whole_number
 from surefoot.core.tree import Tree
@@ -38,7 +38,8 @@ class ReplayBuffer(nn.Module):
     """The last `capacity` transitions of all slots, raw, on one device.
 
     Each row holds its own next observation, so wrapping round can never pair two episodes. All
-    its state is in buffers, so `sample` can stand inside a compiled update.
+    its state is in buffers, so `sample` can stand inside a compiled update. They are allocated at
+    the first `add`, so an agent that only predicts never pays for them.
 
     Args:
         capacity: The transitions to keep, over all slots.
@@ -70,31 +71,27 @@ class ReplayBuffer(nn.Module):
         device: host.Device = "cpu",
     ) -> None:
         super().__init__()
-        self.capacity = capacity = whole_number("capacity", capacity, 1)
-        self.gamma, self.n_steps = (
-            coerce("gamma", gamma, float),
-            whole_number("n_steps", n_steps, 1),
-        )
+        self.capacity = whole_number("capacity", capacity, 1)
+        self.gamma = coerce("gamma", gamma, float)
+        self.n_steps = whole_number("n_steps", n_steps, 1)
         device = torch.device(device) if str(device) == "meta" else host.resolve_device(device)
         observations = spaces.as_tree(observation_space)
         layout = {"obs": observations, "next_obs": observations, "extras": extras or {}}
         layout["action"] = spaces.as_tree(action_space)
         self._names = tree.unflatten(layout, map(_buffer_name, tree.paths(layout)))
-        columns = {_buffer_name(path): _kind(leaf) for path, leaf in tree.paths(layout).items()}
-        columns |= {"reward": ((), torch.float32)}
-        columns |= dict.fromkeys(("terminated", "valid"), ((), torch.bool))
-        columns |= {"successor": ((), torch.int32)} if self.n_steps > 1 else {}
-        self.nbytes = capacity * sum(
-            math.prod(shape) * kind.itemsize for shape, kind in columns.values()
-        )
-        what = f"A replay buffer of {capacity:,} transitions"
-        require_memory(self.nbytes, what, "Lower buffer_size.", host.capacity(device))
-        if capacity >= 2**31 and checking():
-            raise ConfigError(f"{what} is too long to index. Keep buffer_size below 2**31.")
         self.register_buffer("filled", torch.zeros((), dtype=torch.int64, device=device), False)
+        self.nbytes = 0
         self._columns: list[str] = []
-        for name, (shape, kind) in columns.items():
-            self._add_column(name, shape, kind)
+        self._unallocated: dict[str, int] = {}
+        for path, leaf in tree.paths(layout).items():
+            dtype = getattr(torch, spaces.tensor_dtype(leaf.dtype).name)
+            self._add_column(_buffer_name(path), dtype, leaf.shape or ())
+        self._add_column("reward", torch.float32)
+        self._add_column("terminated", torch.bool)
+        self._add_column("valid", torch.bool)
+        if self.n_steps > 1:
+            self._add_column("successor", torch.int32)
+        self._require_memory()
         self._size, self._cursor, self._empty = 0, 0, True
         self._last: dict[str, Tree] | None = None
 
@@ -113,7 +110,8 @@ class ReplayBuffer(nn.Module):
             for step in range(steps):
                 self.add(*tree.map(lambda x, t=step: x[t : t + 1], (rollout, action)))
             return
-        action, device = rollout.action if action is None else action, self.reward.device
+        self._allocate()
+        action, device = rollout.action if action is None else action, self.filled.device
         if not rollout.reward.device == tree.leaves(action)[0].device == device:
             rollout, action = host.move((rollout, action), device)
         names, valid = self._names, ~rollout.info["diverged"]
@@ -130,13 +128,11 @@ class ReplayBuffer(nn.Module):
         if self.n_steps > 1:
             self._link(tree.map(lambda x: x[0], rollout))
         self._cursor = (self._cursor + steps * slots) % self.capacity
-        self._size = min(self.capacity, self._size + steps * slots)
-        self.filled.fill_(self._size)
-        self._empty = not self._size
+        self._set_size(min(self.capacity, self._size + steps * slots))
 
     def sample(self, batch_size: int) -> Transitions:
         """Transitions drawn uniformly, with replacement. Observations come raw: normalise them."""
-        return self.gather(self._draw(batch_size))
+        return self.gather(self._draw_rows(batch_size))
 
     def relabelled(self, env: Env, batch_size: int) -> Transitions | None:
         """None, unless this is a `HindsightBuffer`. So one algorithm can work with either."""
@@ -177,23 +173,48 @@ class ReplayBuffer(nn.Module):
         return {"columns": columns, "cursor": self._cursor, "last": self._last}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self._size, self._cursor = len(state["columns"]["reward"]), state["cursor"]
+        self._cursor, self._last = state["cursor"], host.move(state["last"], self.filled.device)
+        self._set_size(len(state["columns"]["reward"]))
+        if self._size:
+            self._allocate()
         for name in self._columns:
             self.get_buffer(name)[: self._size].copy_(state["columns"][name])
-        self._last = host.move(state["last"], self.reward.device)
-        self.filled.fill_(self._size)
-        self._empty = not self._size
 
-    def _add_column(self, name: str, shape: tuple[int, ...], kind: torch.dtype) -> None:
-        """Its pages take no memory until they are filled."""
+    def _add_column(self, name: str, dtype: torch.dtype, shape: tuple[int, ...] = ()) -> None:
         self._columns.append(name)
-        column = torch.empty(self.capacity, *shape, dtype=kind, device=self.filled.device)
-        self.register_buffer(name, column, False)
+        self._reserve(name, self.capacity, dtype, shape)
 
-    def _draw(self, batch_size: int) -> Tensor:
-        return self._below(self.filled, batch_size)
+    def _reserve(self, name: str, rows: int, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+        """Register a buffer that has no rows until `_allocate` gives it so many."""
+        self.register_buffer(name, self.filled.new_empty((0, *shape), dtype=dtype), False)
+        self._unallocated[name] = rows
+        self.nbytes += rows * math.prod(shape) * dtype.itemsize
 
-    def _below(self, bound: Tensor, count: int) -> Tensor:
+    def _require_memory(self) -> None:
+        what = f"A replay buffer of {self.capacity:,} transitions"
+        require_training_memory(self.nbytes, what, "Lower buffer_size.", self.filled.device)
+
+    def _allocate(self) -> None:
+        if not self._unallocated:
+            return
+        if self.capacity >= 2**31:
+            raise ConfigError(
+                "The replay buffer is too long to index. Keep buffer_size below 2**31."
+            )
+        with torch.inference_mode(False):  # a tensor made in that mode is read-only outside it
+            for name, rows in self._unallocated.items():
+                empty = self.get_buffer(name)
+                setattr(self, name, empty.new_empty(rows, *empty.shape[1:]))
+        self._unallocated = {}
+
+    def _set_size(self, size: int) -> None:
+        self._size, self._empty = size, not size
+        self.filled.fill_(size)
+
+    def _draw_rows(self, batch_size: int) -> Tensor:
+        return self._random_below(self.filled, batch_size)
+
+    def _random_below(self, bound: Tensor, count: int) -> Tensor:
         """The bound is a tensor, so that one compiled graph serves as the buffer fills."""
         if self._empty:  # not `_size`, which a compiled update would then depend on
             raise ConfigError("The replay buffer is empty. Add a rollout before sampling.")
@@ -202,6 +223,8 @@ class ReplayBuffer(nn.Module):
         # `mps` may draw through a float32, which holds 24 bits.
         high, low = torch.randint(2**24, (2, count), device=bound.device)
         return (high * 2**24 + low) % bound
+
+    _below = _random_below  # MOVED
 
     def _next_rows(self, slots: int) -> Tensor:
         return (self._cursor + torch.arange(slots, device=self.filled.device)) % self.capacity
@@ -221,19 +244,19 @@ class ReplayBuffer(nn.Module):
         """Join each slot's last row to its new one, if this step goes on from there."""
         rows, last = self._next_rows(len(step.reward)), self._last
         if last is not None and len(last["rows"]) == len(rows):
-            self.successor[last["rows"]] = torch.where(follows_on(last, step), rows, -1).int()
+            self.successor[last["rows"]] = torch.where(continues(last, step), rows, -1).int()
         self.successor[rows] = torch.full_like(rows, -1, dtype=torch.int32)
-        self._last = left_at(step, rows)
+        self._last = open_ends(step, rows)
 
 
-def left_at(step: Rollout, rows: Tensor) -> dict[str, Tree]:
-    """Where each slot's newest row is, and what a step that goes on from it looks like."""
+def open_ends(step: Rollout, rows: Tensor) -> dict[str, Tree]:
+    """Where each slot's newest row is, and what a step that continues it looks like."""
     count = torch.where(step.done, -1, step.info["step_count"])
     return {"rows": rows, "count": count, "obs": tree.map(torch.clone, step.final_obs)}
 
 
-def follows_on(last: dict[str, Tree], step: Rollout) -> Tensor:
-    """A mask of the slots in `last` that this step truly goes on from. It does not after an end, a
+def continues(last: dict[str, Tree], step: Rollout) -> Tensor:
+    """A mask of the slots in `last` whose episodes this step continues. It does not after an end, a
     diverged step, or a reset or step that the buffer did not see."""
     if (slots := len(last["rows"])) != len(step.reward):
         return torch.zeros_like(last["rows"], dtype=torch.bool)
@@ -251,8 +274,5 @@ def _pairs(names: Tree, values: Tree) -> list[tuple[str, Tensor]]:
 
 
 def _buffer_name(path: str) -> str:
+    """PyTorch allows no dot in a buffer's name."""
     return path.replace("%", "%25").replace(".", "%2E")
-
-
-def _kind(leaf: spaces.Leaf) -> tuple[tuple[int, ...], torch.dtype]:
-    return leaf.shape or (), getattr(torch, spaces.tensor_dtype(leaf.dtype).name)

@@ -2,7 +2,14 @@
 
 from surefoot.nn.across_ranks import mean_over_ranks, sum_over_ranks
 from surefoot.nn.actions import ActionMap
-from surefoot.nn.critic import Critics
+from surefoot.nn.actor_critic import Actor, Critics
+from surefoot.nn.builders import (
+    encoder_for,
+    init_actor_critic,
+    policy_for,
+    q_critics_for,
+    value_critic_for,
+)
 from surefoot.nn.distributions import (
     Bernoulli,
     Categorical,
@@ -12,13 +19,10 @@ from surefoot.nn.distributions import (
 )
 from surefoot.nn.encoder import Encoder
 from surefoot.nn.layers import Activation, EnsembleLinear, init_orthogonal, mlp, soft_update
-from surefoot.nn.normalizer import Normalizer, RewardNormalizer
-from surefoot.nn.optimizer import Adam
-from surefoot.nn.policy import Actor, Policy, RecurrentPolicy
-from surefoot.nn.recurrence import Recurrence
-from surefoot.nn.recurrent import Recurrent
-from surefoot.nn.scan import linear_scan
-from surefoot.nn.soap import Soap
+from surefoot.nn.normalizer import Normalizer, RewardNormalizer, linear_scan
+from surefoot.nn.optimizer import Adam, Soap
+from surefoot.nn.policy import Policy, RecurrentPolicy
+from surefoot.nn.recurrent import Recurrence, Recurrent
 from surefoot.nn.symmetry import Invariant, Symmetry
 
 __all__ = [
@@ -43,10 +47,15 @@ __all__ = [
     "Soap",
     "SquashedGaussian",
     "Symmetry",
+    "encoder_for",
+    "init_actor_critic",
     "init_orthogonal",
     "linear_scan",
     "mean_over_ranks",
     "mlp",
+    "policy_for",
+    "q_critics_for",
     "soft_update",
     "sum_over_ranks",
+    "value_critic_for",
 ]

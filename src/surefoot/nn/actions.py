@@ -14,8 +14,8 @@ from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
 
-_NO_FLOAT_BOUND = 1e30  # some envs write float32's largest value for infinity
-_NO_INTEGER_SPAN = 2**31 - 1  # and Gymnasium writes an integer type's
+_UNBOUNDED_FLOAT = 1e30  # some envs write float32's largest value for infinity
+_UNBOUNDED_SPAN = 2**31 - 1  # Gymnasium writes an integer type's limits for infinity
 
 
 class ActionMap(nn.Module):
@@ -46,11 +46,11 @@ class ActionMap(nn.Module):
         """The number of options in each choice."""
         self._parts: nn.ModuleList | None = None
         self._exact_bounds: list[np.ndarray] = []
-        """Kept only if no float32 lies between them, as between 0.1 and 0.1."""
+        """The float64 bounds, if no float32 lies between them, as between 0.1 and 0.1."""
         if isinstance(space, (Dict, Tuple)):
-            self._join(space)
+            self._add_parts(space)
         else:
-            self._describe(spaces.as_tree(space))
+            self._add_leaf(spaces.as_tree(space))
         self.size = self.reals + len(self.choices) + self.bits
         self.continuous = self.size == self.reals
 
@@ -91,7 +91,7 @@ class ActionMap(nn.Module):
             return action.double().clamp(*map(torch.tensor, self._exact_bounds))
         return action if self._own_type is None else action.to(self._own_type)
 
-    def _join(self, space: Space) -> None:
+    def _add_parts(self, space: Space) -> None:
         """Lay the leaves side by side: by kind, and then by path, so key order is of no account."""
         parts = {path: ActionMap(leaf) for path, leaf in spaces.by_path(space).items()}
         order = sorted(parts, key=lambda p: (bool(parts[p].bits), bool(parts[p].choices), p))
@@ -102,7 +102,7 @@ class ActionMap(nn.Module):
             self.reals, self.bits = self.reals + part.reals, self.bits + part.bits
             self.choices, self.bounded = self.choices + part.choices, self.bounded and part.bounded
 
-    def _describe(self, leaf: spaces.Leaf) -> None:
+    def _add_leaf(self, leaf: spaces.Leaf) -> None:
         low, high = (bound.ravel() for bound in spaces.integer_range(leaf))
         dtype = np.dtype(leaf.dtype)
         self._rounds = dtype.kind != "f"
@@ -130,10 +130,10 @@ class ActionMap(nn.Module):
     def _scale_floats(self, low: np.ndarray, high: np.ndarray) -> dict[str, np.ndarray]:
         largest = np.finfo(np.float16).max if low.dtype == np.float16 else math.inf
         low, high = low.astype(np.float64), high.astype(np.float64)
-        bounded = (low > -_NO_FLOAT_BOUND) & (high < _NO_FLOAT_BOUND)
+        bounded = (low > -_UNBOUNDED_FLOAT) & (high < _UNBOUNDED_FLOAT)
         self.reals, self.bounded = len(low), bool(bounded.all())
         start, end = np.where(bounded, low, -1), np.where(bounded, high, 1)
-        floor, ceiling = _within(low.clip(min=-largest), high.clip(max=largest))
+        floor, ceiling = _float32_within(low.clip(min=-largest), high.clip(max=largest))
         if (empty := floor > ceiling).any():
             self._exact_bounds = [low.reshape(self.shape), high.reshape(self.shape)]
         return {
@@ -144,12 +144,12 @@ class ActionMap(nn.Module):
         }
 
     def _scale_integers(self, low: np.ndarray, high: np.ndarray) -> dict[str, np.ndarray]:
-        """In steps from an origin, since float32 cannot tell large integers apart."""
-        bounded = high.astype(object) - low < _NO_INTEGER_SPAN
+        """Integers are counted from an origin, since float32 cannot tell large ones apart."""
+        bounded = high.astype(object) - low < _UNBOUNDED_SPAN
         self.reals, self.bounded = len(low), bool(bounded.all())
         origin = np.where(bounded, low, np.clip(0, low, high))
         below, above = ((x - origin).clip(-(2**52), 2**52).astype(float) for x in (low, high))
-        below, above = _within(below, above)
+        below, above = _float32_within(below, above)
         center = np.where(bounded, (above + 1) / 2, 0.5)
         radius = np.where(bounded, center, 1.0)
         return {"low": below, "high": above, "center": center, "radius": radius, "_origin": origin}
@@ -166,7 +166,7 @@ def _index_range(low: np.ndarray, high: np.ndarray) -> dict[str, np.ndarray]:
     return {"low": low, "high": high, "center": low + radius, "radius": radius}
 
 
-def _within(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _float32_within(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The float32 bounds nearest to these that do not lie outside them."""
     floor, ceiling = spaces.as_tensor_type(low), spaces.as_tensor_type(high)
     return (

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import torch
@@ -14,7 +15,10 @@ from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError, brief, suggest, warn
 from surefoot.core.settings import coerce
 from surefoot.core.tree import Tree
-from surefoot.nn.images import ImageChannels, ImageEncoder, is_image
+
+ImageChannels = Literal["auto", "first", "last"]
+
+_SHORTEST_SIDE = 8
 
 
 def subspace(space: Space, keys: Sequence[str] | None) -> Space:
@@ -32,17 +36,22 @@ def subspace(space: Space, keys: Sequence[str] | None) -> Space:
     return Dict({key: space[key] for key in keys})
 
 
+def is_image(leaf: Space) -> bool:
+    """A uint8 Box with at least two long axes."""
+    long_axes = sum(size >= _SHORTEST_SIDE for size in leaf.shape or ())
+    return isinstance(leaf, Box) and leaf.dtype == np.uint8 and long_axes >= 2
+
+
+def channels_in_doubt(shape: tuple[int, ...]) -> bool:
+    """Whether `"auto"` takes an image's channels to be first, though they may well be last."""
+    first, middle, last = shape[-3:]
+    plainly_first = first < max(_SHORTEST_SIDE, min(middle, last)) or middle == last != first
+    return last >= _SHORTEST_SIDE and not plainly_first
+
+
 def is_normalized(leaf: Space) -> bool:
     """Whether a `Normalizer` standardises this leaf."""
     return isinstance(leaf, Box) and not is_image(leaf)
-
-
-def warn_of_leading_axes(module: nn.Module, given: Tensor) -> None:
-    warn(
-        f"{type(module).__name__} takes one batch axis, but was given a tensor of shape "
-        f"{tuple(given.shape)}, and may mix its axes up. Flatten a rollout first: "
-        "tree.map(lambda x: x.flatten(0, 1), obs)."
-    )
 
 
 class Encoder(nn.Module):
@@ -68,14 +77,14 @@ class Encoder(nn.Module):
         self.keys, self.module, self._seen_space = keys, module, subspace(space, keys)
         self._image_channels = coerce("image_channels", image_channels, ImageChannels)
         if module is not None:
-            self.features = self.__measure(module)
+            self.features = self._probe(module)
             return
         leaves = spaces.by_path(self._seen_space)
         if not leaves:
             raise ConfigError(f"The observation {space} is empty. Give it an entry to learn from.")
         self.paths = sorted(leaves)
-        self.__rank = len(leaves[self.paths[0]].shape or ())
-        parts = [_part(leaves[path], self._image_channels) for path in self.paths]
+        self._batch_ndim = len(leaves[self.paths[0]].shape or ()) + 1
+        parts = [_leaf_encoder(leaves[path], self._image_channels) for path in self.paths]
         self.parts = nn.ModuleList(parts)
         self.features = sum(part.features for part in parts)
 
@@ -83,24 +92,32 @@ class Encoder(nn.Module):
         if self.keys is not None:
             obs = {key: obs[key] for key in self.keys}
         if self.module is not None:
-            return self.module(tree.map(torch.clone, obs) if self.__writes else obs)
+            output = self.module(tree.map(torch.clone, obs) if self._writes_to_input else obs)
+            if output.ndim > 2:
+                _warn_of_leading_axes(output.shape[:-1])
+            return output
         leaves = tree.paths(obs)
-        if leaves[self.paths[0]].ndim > self.__rank + 1:
-            warn_of_leading_axes(self, leaves[self.paths[0]])
+        first = leaves[self.paths[0]]
+        if first.ndim > self._batch_ndim:
+            _warn_of_leading_axes(first.shape[: first.ndim - self._batch_ndim + 1])
         features = [part(leaves[path]) for path, part in zip(self.paths, self.parts, strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, dim=1)
 
-    def __measure(self, module: nn.Module) -> int:
-        """The width of a module's output. It may take Boxes of integers normalised, or raw."""
+    def _probe(self, module: nn.Module) -> int:
+        """Run a user's module, and return the width of its output.
+
+        This also finds out whether it writes to its input, and whether it needs Boxes of integers
+        as floats, which is how a normaliser gives them.
+        """
         if not isinstance(module, nn.Module):
             raise ConfigError(f"networks holds nn.Module objects, not {type(module).__name__}.")
-        name, self.__normalized = type(module).__name__, False
+        name, self._takes_floats = type(module).__name__, False
         try:
             try:
-                shape, self.__writes = _try_out(module, self._example_batch())
+                shape, self._writes_to_input = _try_out(module, self._example_batch())
             except (RuntimeError, TypeError):
-                self.__normalized = True
-                shape, self.__writes = _try_out(module, self._example_batch())
+                self._takes_floats = True
+                shape, self._writes_to_input = _try_out(module, self._example_batch())
         except Exception as error:
             raise ConfigError(
                 f"The network {name} fails on a batch from {self._seen_space}: {brief(error)}. "
@@ -120,7 +137,7 @@ class Encoder(nn.Module):
 
         def example(leaf: spaces.Leaf) -> Tensor:
             rows = host.to_tensor(_nearest_to_zero(leaf), device)
-            return rows.float() if self.__normalized and is_normalized(leaf) else rows
+            return rows.float() if self._takes_floats and is_normalized(leaf) else rows
 
         with torch.inference_mode(False):  # within it, tensors do not count writes
             return tree.map(example, spaces.as_tree(self._seen_space))
@@ -136,6 +153,8 @@ class _Flat(nn.Module):
 
 
 class _OneHot(nn.Module):
+    """Each feature says whether the entry `source` of a leaf equals `value`."""
+
     source: Tensor
     value: Tensor
 
@@ -150,10 +169,48 @@ class _OneHot(nn.Module):
         return (x.reshape(x.shape[0], self.width)[:, self.source] == self.value).float()
 
 
-def _part(leaf: spaces.Leaf, channels: ImageChannels) -> _Flat | _OneHot | ImageEncoder:
+class _ConvNet(nn.Module):
+    """The network of Mnih et al. (2015), with smaller kernels for images under 36 pixels a side.
+
+    With `"auto"`, channels are last if the last axis is shorter than 8, else first. Other axes,
+    such as a stack of frames, join the channels.
+    """
+
+    features = 256
+
+    def __init__(self, leaf: Box, where: ImageChannels) -> None:
+        super().__init__()
+        last = leaf.shape[-1] < _SHORTEST_SIDE if where == "auto" else where == "last"
+        self.channels_last = last and len(leaf.shape) > 2
+        self.size = tuple(leaf.shape[-3:-1] if self.channels_last else leaf.shape[-2:])
+        self.channels = math.prod(leaf.shape) // math.prod(self.size)
+        self.scale = 1 / max(1, int(leaf.high.max()))
+        large = min(self.size) >= 36
+        shapes = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]
+        self.layers = nn.Sequential()
+        channels, size = self.channels, np.array(self.size)
+        for width, kernel, stride, padding in shapes if large else [(16, 3, 2, 1), (32, 3, 2, 1)]:
+            self.layers.extend([nn.Conv2d(channels, width, kernel, stride, padding), nn.ReLU()])
+            channels, size = width, (size + 2 * padding - kernel) // stride + 1
+        flat = channels * int(size.prod())
+        self.layers.extend([nn.Flatten(), nn.Linear(flat, self.features), nn.ReLU()])
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.movedim(-1, -3) if self.channels_last else x
+        return self.layers(x.reshape(x.shape[0], self.channels, *self.size).float() * self.scale)
+
+
+def _leaf_encoder(leaf: spaces.Leaf, channels: ImageChannels) -> _Flat | _OneHot | _ConvNet:
     if isinstance(leaf, (Discrete, MultiDiscrete)):
         return _OneHot(leaf)
-    return ImageEncoder(leaf, channels) if isinstance(leaf, Box) and is_image(leaf) else _Flat(leaf)
+    return _ConvNet(leaf, channels) if isinstance(leaf, Box) and is_image(leaf) else _Flat(leaf)
+
+
+def _warn_of_leading_axes(axes: torch.Size) -> None:
+    warn(
+        f"An Encoder takes one batch axis, but was given the axes {tuple(axes)}, and the network "
+        "may mix them up. Flatten a rollout first: tree.map(lambda x: x.flatten(0, 1), obs)."
+    )
 
 
 def _nearest_to_zero(leaf: spaces.Leaf) -> np.ndarray:

@@ -14,11 +14,7 @@ from surefoot.bridge import host
 from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError, warn
 from surefoot.core.tree import Tree
-from surefoot.nn.critic import Critics
-from surefoot.nn.encoder import Encoder
-from surefoot.nn.images import channels_in_doubt, is_image
-from surefoot.nn.policy import Actor
-from surefoot.nn.recurrent import Recurrent
+from surefoot.nn.encoder import Encoder, channels_in_doubt, is_image
 from surefoot.nn.streams import Stream
 
 _LATER_CALLS = 3
@@ -26,27 +22,28 @@ _ROUNDING = 1e-4
 _OUT_OF_REACH = 3.0  # standard deviations of a new policy's actions
 
 
-def inspect(
+def check_networks(
     modules: Sequence[nn.Module],
     networks: Mapping[str, nn.Module],
     action_space: Space,
     num_envs: int,
 ) -> None:
-    """Refuse, or warn of, what would train to no purpose. A stored agent is not put through this:
-    it loads as it was saved."""
+    """Refuse, or warn of, networks that cannot learn. Only a new agent is checked: a stored one
+    loads as it was saved."""
     encoders = [module for module in modules if isinstance(module, Encoder)]
-    all_float32 = not any(x.dtype == torch.float64 for m in modules for x in m.parameters(False))
     for encoder in encoders:
-        # A module that an algorithm has built, or uses with no Encoder, is its author's affair.
+        # Only what the user gave is tried: an algorithm knows what its own modules do.
         if encoder.module is not None and encoder.module in networks.values():
             _require_no_memory(encoder, encoder.module, num_envs)
-            if all_float32 and any(_feeds_layers(encoder, parent) for parent in modules):
-                _require_no_float64(encoder, encoder.module)
-    for doubt in dict.fromkeys([*_image_doubts(encoders), *_out_of_reach(action_space)]):
-        warn(doubt)
+            _require_no_float64(encoder, encoder.module)
+    for message in dict.fromkeys([*_image_warnings(encoders), *_bound_warnings(action_space)]):
+        warn(message)
 
 
-def _image_doubts(encoders: list[Encoder]) -> list[str]:
+inspect = check_networks  # MOVED
+
+
+def _image_warnings(encoders: list[Encoder]) -> list[str]:
     images = [
         (encoder._image_channels, leaf.shape)
         for encoder in encoders
@@ -68,7 +65,7 @@ def _image_doubts(encoders: list[Encoder]) -> list[str]:
     ]
 
 
-def _out_of_reach(action_space: Space) -> list[str]:
+def _bound_warnings(action_space: Space) -> list[str]:
     """A dimension with one bound is not scaled, so a new policy's actions lie around 0."""
     return [
         f"Actions of {leaf} have one bound, far from 0, where a new policy starts. Every action "
@@ -83,16 +80,11 @@ def _out_of_reach(action_space: Space) -> list[str]:
     ]
 
 
-def _feeds_layers(encoder: Encoder, parent: nn.Module) -> bool:
-    layers = Actor | Critics | Recurrent | nn.Sequential
-    return isinstance(parent, layers) and encoder in parent.children()
-
-
 def _require_no_float64(encoder: Encoder, module: nn.Module) -> None:
     batch = _random_batch(encoder, 2, 0)
     try:
-        dtype = _trial(module, batch, batch).dtype
-    except Exception:  # as in `_remembers`
+        dtype = _features_of_copy(module, batch, batch).dtype
+    except Exception:  # it cannot be copied, or takes only real observations
         return
     if dtype == torch.float64:
         raise ConfigError(
@@ -123,7 +115,7 @@ def _remembers(module: nn.Module, first: Tree, later: Tree) -> bool:
     reordered = tree.map(lambda x: torch.cat([x[:moved].flip(0), x[moved:]]), first)
     try:
         plain, again, other = (
-            _trial(module, x, later)[moved:].float() for x in (first, first, reordered)
+            _features_of_copy(module, x, later)[moved:].float() for x in (first, first, reordered)
         )
     except Exception:  # it cannot be copied, or takes only real observations: there is no telling
         return False
@@ -132,15 +124,17 @@ def _remembers(module: nn.Module, first: Tree, later: Tree) -> bool:
 
 
 @torch.no_grad()
-def _trial(module: nn.Module, first: Tree, later: Tree) -> Tensor:
-    """A copy's features for one batch and then for another, several times, row after row."""
+def _features_of_copy(module: nn.Module, first: Tree, later: Tree) -> Tensor:
+    """What a copy of `module` gives for `first` and then several times for `later`, joined."""
     module = copy.deepcopy(module).eval()
     batches = tree.map(torch.clone, [first, *[later] * _LATER_CALLS])
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with Stream(0, tree.leaves(first)[0].device):
             for parameter in module.parameters():
-                if parameter.is_floating_point() and not parameter.any():  # it hides its inputs
+                if (
+                    parameter.is_floating_point() and not parameter.any()
+                ):  # zeros would hide a state
                     parameter.normal_(std=0.1)
             return torch.cat([module(batch).clone() for batch in batches])
     finally:

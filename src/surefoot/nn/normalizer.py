@@ -1,4 +1,4 @@
-"""Running statistics of observations and returns, kept in buffers so that they move and save."""
+"""Running statistics of observations and of discounted returns, and the sum that gives those."""
 
 import torch
 from gymnasium import Space
@@ -9,7 +9,6 @@ from surefoot.core.records import Rollout
 from surefoot.core.tree import Tree
 from surefoot.nn.across_ranks import sum_over_ranks
 from surefoot.nn.encoder import is_normalized
-from surefoot.nn.scan import linear_scan
 from surefoot.nn.symmetry import Symmetry
 
 CLIP = 10.0
@@ -45,7 +44,7 @@ class Moments(nn.Module):
         var = sum_over_ranks(torch.where(rows, x - mean, 0).square().sum(0)) / added
         share, shift = added / (self.count + added), mean - self.mean
         var = self.var.lerp(var, share) + shift.square() * (share * (1 - share))
-        usable = var.isfinite()  # not with no valid rows, or with squares beyond float32
+        usable = var.isfinite()  # false if no row is valid, or if the squares overflow float32
         self.mean.copy_(torch.where(usable, self.mean + share * shift, self.mean))
         self.var.copy_(torch.where(usable, var, self.var))
         self.count.add_(added)
@@ -77,6 +76,16 @@ class Normalizer(nn.Module):
             obs, [self.moments[self.index[p]](x) if p in self.index else x for p, x in leaves]
         )
 
+    def as_batch(self, obs: Tree, valid: Tensor | None = None) -> Tree:
+        """A rollout's observations `[T, N, ...]`, normalised, as one batch `[T * N, ...]`.
+
+        Those that are not `valid` become zeros, since what a diverged slot saw may be huge.
+        """
+        batch = tree.map(lambda x: x.flatten(0, 1), self(obs))
+        if valid is None:
+            return batch
+        return tree.map(lambda x: x * valid.reshape(-1, *[1] * (x.ndim - 1)), batch)
+
     def update(self, obs: Tree, valid: Tensor | None = None) -> None:
         """Take in observations with any leading axes, leaving out those not marked `valid`."""
         if self._symmetry is not None:
@@ -86,6 +95,20 @@ class Normalizer(nn.Module):
         for path, moments in zip(self.index, self.moments, strict=True):
             assert isinstance(moments, Moments)
             moments.update(leaves[path], valid)
+
+
+def linear_scan(value: Tensor, decay: Tensor) -> Tensor:
+    """Solve `x[t] = value[t] + decay[t] * x[t + 1]` along the first axis, with 0 past the end.
+
+    Each pass doubles the span that is summed, so T steps take log2(T) passes, not T. Gradients
+    reach both arguments.
+    """
+    x, decay, span = value.clone(), decay[:-1], 1
+    while span < len(x):
+        x = torch.cat([x[:-span] + decay * x[span:], x[-span:]])
+        x = x.to(value.dtype) if value.is_floating_point() else x
+        decay, span = decay[:-span] * decay[span:], 2 * span
+    return x
 
 
 class RewardNormalizer(nn.Module):

@@ -1,11 +1,16 @@
-"""Adam as pure tensor arithmetic, so that a whole update compiles as one graph."""
+"""Adam and SOAP as pure tensor arithmetic, so that a whole update compiles as one graph."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
-from surefoot.nn.across_ranks import mean_over_ranks
+from surefoot.core import ranks
+from surefoot.nn.across_ranks import mean_over_ranks, sum_over_ranks
+
+_SOAP_MAX_WIDTH = 512
+"""A layer with more inputs or outputs gets plain Adam, since SOAP's cost grows with the cube."""
+_SOAP_REALIGN_STEPS = 32
 
 
 class Adam(nn.Module):
@@ -19,6 +24,7 @@ class Adam(nn.Module):
     first_moment: Tensor
     second_moment: Tensor
     rates: Tensor
+    """1 - beta for each moment."""
     mass: Tensor
     """1 - beta ** steps for each moment, which corrects for their start at zero."""
     steps: Tensor
@@ -95,3 +101,107 @@ class Adam(nn.Module):
 
     def _split(self, flat: Tensor) -> list[Tensor]:
         return [*flat.split([p.numel() for p in self.params])]
+
+
+class Soap(Adam):
+    """SOAP (Vyas et al., arXiv 2409.11321): Adam along the principal axes of a layer's gradients.
+
+    It often learns in far fewer steps than `Adam`, and takes longer over each. Use it as you would
+    `Adam`, and also call `realign` once an iteration, outside compiled code. Until the first such
+    call its steps are Adam's.
+    """
+
+    aligned_at: Tensor
+    """The count of steps at which the axes were last found."""
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        lr: float,
+        *,
+        betas: tuple[float, float] = (0.9, 0.99),
+        eps: float = 1e-8,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(parameters, lr, betas=betas, eps=eps, max_grad_norm=max_grad_norm)
+        self.register_buffer("aligned_at", torch.zeros_like(self.steps))
+        self.axes = nn.ModuleDict(
+            {str(index): _Axes(p) for index, p in enumerate(self.params) if _gets_axes(p)}
+        )
+
+    @torch.no_grad()
+    def realign(self) -> None:
+        """Turn the axes to those of recent gradients, if 32 steps have passed since last time."""
+        if self.steps - self.aligned_at < _SOAP_REALIGN_STEPS:
+            return
+        self.aligned_at.copy_(self.steps)
+        moments = self._split(self.first_moment), self._split(self.second_moment)
+        for index, axes in self._axes_by_index().items():
+            axes.realign(*(moment[index] for moment in moments))
+
+    def _changes(
+        self,
+        grad: Tensor,
+        first_rate: Tensor,
+        second_rate: Tensor,
+        second_mass: Tensor,
+        rate: Tensor,
+    ) -> list[Tensor]:
+        grads = self._split(grad)
+        for index, axes in self._axes_by_index().items():
+            axes.observe(grads[index], second_rate)
+            grads[index] = axes.left.T @ axes.as_matrix(grads[index]) @ axes.right
+        turned = torch.cat([x.ravel() for x in grads])
+        changes = super()._changes(turned, first_rate, second_rate, second_mass, rate)
+        for index, axes in self._axes_by_index().items():
+            changes[index] = axes.left @ axes.as_matrix(changes[index]) @ axes.right.T
+        return changes
+
+    def _axes_by_index(self) -> dict[int, "_Axes"]:
+        return {int(index): axes for index, axes in self.axes.items()}  # type: ignore[misc]
+
+
+class _Axes(nn.Module):
+    """Running means of G Gᵀ and Gᵀ G for one layer's gradient G, and their eigenvectors."""
+
+    left: Tensor
+    right: Tensor
+    left_spread: Tensor
+    right_spread: Tensor
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        for side, size in zip(("left", "right"), weight.flatten(1).shape, strict=True):
+            self.register_buffer(side, torch.eye(size, device=weight.device))
+            self.register_buffer(f"{side}_spread", torch.zeros(size, size, device=weight.device))
+
+    def as_matrix(self, x: Tensor) -> Tensor:
+        return x.view(len(self.left), len(self.right))
+
+    def observe(self, grad: Tensor, rate: Tensor) -> None:
+        grad = self.as_matrix(grad)
+        self.left_spread.lerp_(grad @ grad.T, rate)
+        self.right_spread.lerp_(grad.T @ grad, rate)
+
+    def realign(self, first_moment: Tensor, second_moment: Tensor) -> None:
+        """Find the eigenvectors anew, and carry Adam's moments over to them."""
+        left, right = _eigenvectors(self.left_spread), _eigenvectors(self.right_spread)
+        left_turn, right_turn = left.T @ self.left, self.right.T @ right
+        first, second = self.as_matrix(first_moment), self.as_matrix(second_moment)
+        first.copy_(left_turn @ first @ right_turn)
+        second.copy_(left_turn.square() @ second @ right_turn.square())
+        self.left.copy_(left)
+        self.right.copy_(right)
+
+
+def _gets_axes(weight: Tensor) -> bool:
+    is_matrix = weight.ndim > 1 and weight.numel() > 0
+    return is_matrix and max(weight.flatten(1).shape) <= _SOAP_MAX_WIDTH
+
+
+def _eigenvectors(spread: Tensor) -> Tensor:
+    """They are found on the CPU, since not every device has `eigh`. Where eigenvalues are equal,
+    rounding picks the vectors, so every rank takes those of rank 0."""
+    scaled = spread.cpu().double() / spread.trace().cpu().clamp(min=1e-30)
+    vectors = torch.linalg.eigh(scaled).eigenvectors.to(spread)
+    return sum_over_ranks(vectors * (ranks.rank() == 0))

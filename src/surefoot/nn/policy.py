@@ -1,7 +1,6 @@
-"""The actor, which gives a distribution, and the policy, which gives an env's actions."""
+"""The policy: a normaliser, an actor and an action map, from observations to an env's actions."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, Generic
 
 import torch
@@ -13,169 +12,11 @@ from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
 from surefoot.nn.actions import ActionMap
-from surefoot.nn.distributions import (
-    LOG_STD_RANGE,
-    Bernoulli,
-    Categorical,
-    Distribution,
-    Gaussian,
-    Joint,
-    SquashedGaussian,
-)
-from surefoot.nn.encoder import Encoder, warn_of_leading_axes
-from surefoot.nn.layers import Activation, linear, mlp
+from surefoot.nn.actor_critic import Actor
+from surefoot.nn.distributions import Distribution
 from surefoot.nn.normalizer import Normalizer
 from surefoot.nn.recurrent import Recurrent
-from surefoot.nn.symmetry import Symmetry, halves
-
-
-class Actor(nn.Module):
-    """From normalised observations to a distribution over flat actions.
-
-    Args:
-        encoder: Makes features of observations, or if it is `Recurrent`, of what it has recalled.
-        action_space: Chooses a Gaussian, a categorical or a Bernoulli distribution, or several.
-        hidden: The sizes of the layers between the encoder and the output.
-        squash: Pass the Gaussian through tanh and let its spread depend on the state, as in SAC.
-        log_std_init: Where the spread starts, on average.
-        log_std_min: The least that the spread can fall to.
-        sde_slots: Explore with gSDE (arXiv 2005.05719), with a noise matrix for this many slots.
-        sde_expln: Let gSDE's sigma grow only logarithmically above 1.
-        members: Be this many independent actors, whose distributions are `[members, B, A]`.
-        symmetry: Answer an observation's mirror image with the mirror image of the action.
-    """
-
-    noise: Tensor
-
-    def __init__(
-        self,
-        encoder: Encoder | Recurrent,
-        action_space: Space,
-        hidden: Sequence[int],
-        *,
-        activation: Activation = "tanh",
-        squash: bool = False,
-        log_std_init: float = 0.0,
-        log_std_min: float | None = None,
-        sde_slots: int | None = None,
-        sde_expln: bool = False,
-        members: int | None = None,
-        symmetry: Symmetry | None = None,
-    ) -> None:
-        super().__init__()
-        self._symmetry = symmetry
-        self.encoder, self.squash, self.sde = encoder, squash, sde_slots is not None
-        actions = ActionMap(action_space)
-        self.continuous, self.log_std_min = actions.continuous, log_std_min
-        self.sizes, self.__expln = actions.choices or None, sde_expln
-        self.__widths = [actions.reals, sum(actions.choices), actions.bits]
-        size, outputs = actions.reals, sum(self.__widths)
-        if not self.continuous and (squash or self.sde):
-            raise ConfigError(
-                f"gSDE and tanh squashing need Box actions of numbers, not {action_space}. Use "
-                "PPO without use_sde, or convert them with transforms.MapAction."
-            )
-        if log_std_min is not None and (self.sde or not size):
-            raise ConfigError("log_std_min needs Box actions without gSDE. Leave it out.")
-        if sde_expln and not self.sde:
-            raise ConfigError("use_expln shapes gSDE's noise. Set use_sde, or leave it out.")
-        width = hidden[-1] if hidden else encoder.features
-        self.__ensemble = members is not None
-        ensemble = () if members is None else (members,)
-        self.body = mlp(encoder.features, hidden, activation=activation, members=members)
-        self.head = linear(width, 2 * size if squash and not self.sde else outputs, members)
-        if sde_slots is not None:
-            self.log_std = nn.Parameter(torch.full((*ensemble, width, size), float(log_std_init)))
-            self.register_buffer("noise", torch.randn(*ensemble, sde_slots, width, size))
-        elif squash:
-            self.head.get_parameter("bias").data[..., size:] += log_std_init
-        elif size or self.continuous:
-            shape = (size,) if members is None else (members, 1, size)
-            self.log_std = nn.Parameter(torch.full(shape, float(log_std_init)))
-
-    def forward(self, obs: Tree) -> Distribution:
-        output, features = self.__outputs(obs)
-        if self.continuous:
-            return self.__real(output, features)
-        reals, choices, bits = self.__widths
-        if not (reals or (choices and bits)):
-            return Bernoulli(output) if self.sizes is None else Categorical(output, self.sizes)
-        mean, choice_logits, bit_logits = output.split(self.__widths, -1)
-        parts = [(self.__real(mean, features), reals)] if reals else []
-        parts += [(Categorical(choice_logits, self.sizes), len(self.sizes))] if self.sizes else []
-        parts += [(Bernoulli(bit_logits), bits)] if bits else []
-        return Joint([part for part, _ in parts], [size for _, size in parts])
-
-    def explore(self, obs: Tree) -> Tensor:
-        """A random action for each slot of the training env, with gSDE's noise if that is on."""
-        if not self.sde:
-            return self(obs).sample()
-        output, features = self.__outputs(obs)
-        matrices = self.noise * self.__log_sigma().exp().unsqueeze(-3)
-        action = self._sde_mean(output) + (features.unsqueeze(-1) * matrices).sum(-2)
-        return action.tanh() if self.squash else action
-
-    def resample_noise(self) -> None:
-        """Draw new gSDE matrices."""
-        if self.sde:
-            self.noise.normal_()
-
-    def resample_noise_at(self, step: int, period: int) -> None:
-        """Draw them at a rollout's step 0, and then every `period` steps if that is above 0."""
-        if step == 0 or (period > 0 and step % period == 0):
-            self.resample_noise()
-
-    def __outputs(self, obs: Tree) -> tuple[Tensor, Tensor]:
-        """The head's output, and the features that it came from."""
-        symmetry = self._symmetry
-        if symmetry is None or not self.continuous:  # only a Task has a mirror
-            features = self.__hidden(obs)
-            return self.head(features), features
-        features = self.__hidden(symmetry.doubled(obs, self.encoder.keys))
-        own, image = halves(self.head(features), -2)
-        if self.squash and not self.sde:
-            mean, log_std = image.chunk(2, -1)
-            image = torch.cat([symmetry.action(mean), symmetry.spread(log_std)], -1)
-        else:
-            image = symmetry.action(image)
-        return (own + image) / 2, halves(features, -2)[0]
-
-    def __hidden(self, obs: Tree) -> Tensor:
-        encoded = self.encoder(obs)
-        if self.__ensemble and encoded.ndim > 2:  # it would be taken for the members' axis
-            warn_of_leading_axes(self, encoded)
-        return self.body(encoded)
-
-    def __real(self, output: Tensor, features: Tensor) -> Distribution:
-        if self.sde:
-            mean = self._sde_mean(output)
-            log_std = self._sde_log_std(features if self.squash else features.detach())
-        elif self.squash:
-            mean, log_std = output.chunk(2, -1)
-        else:
-            mean, log_std = output, self.log_std
-            if self._symmetry is not None:
-                log_std = (log_std + self._symmetry.spread(log_std)) / 2
-        if self.log_std_min is not None:
-            log_std = log_std.clamp(min=self.log_std_min)
-        return SquashedGaussian(mean, log_std) if self.squash else Gaussian(mean, log_std)
-
-    def __log_sigma(self) -> Tensor:
-        """The log of gSDE's sigma. With expln, sigma is 1 + log(1 + x) where x is above 0."""
-        x: Tensor = self.log_std
-        if self.__expln:
-            x = torch.where(x > 0, x.clamp(min=0).log1p().log1p(), x)
-        return x.clamp(*LOG_STD_RANGE)
-
-    def _sde_mean(self, output: Tensor) -> Tensor:
-        return output.clamp(-2, 2) if self.squash else output
-
-    def _sde_log_std(self, features: Tensor) -> Tensor:
-        """The variance is features² times sigma², with bounds that keep it finite and positive."""
-        squares = features.clamp(-1e12, 1e12).square()
-        variance = squares @ (2 * self.__log_sigma()).exp()
-        return 0.5 * (variance + 1e-6).log()
-
+from surefoot.nn.symmetry import Symmetry
 
 ActorT = TypeVar("ActorT", bound=nn.Module, default=Any, covariant=True)
 
@@ -202,27 +43,32 @@ class Policy(nn.Module, Generic[ActorT]):
         self.normalizer = Normalizer(observation_space, normalize_observations, symmetry=symmetry)
         self.actor = actor
         self.to_env = ActionMap(action_space)
-        self.__shapes = {
-            p: leaf.shape or () for p, leaf in spaces.by_path(observation_space).items()
-        }
+        self.observation_space = observation_space
+        leaves = spaces.by_path(observation_space)
+        self._shapes = {path: leaf.shape or () for path, leaf in leaves.items()}
+
+    @property
+    def symmetry(self) -> Symmetry | None:
+        """The one that the policy was given, for its critics to share."""
+        return self.normalizer._symmetry
 
     def forward(self, obs: Tree, deterministic: bool = True) -> Tree:
-        axes = self.__leading_axes(obs)
+        axes = self._leading_axes(obs)
         if axes is None or len(axes) == 1:
-            return self.to_env(self.__flat_action(obs, deterministic))
+            return self.to_env(self._flat_action(obs, deterministic))
         rows = tree.map(lambda x: x.reshape(math.prod(axes), *x.shape[len(axes) :]), obs)
-        action = self.__flat_action(rows, deterministic)
+        action = self._flat_action(rows, deterministic)
         return self.to_env(action.reshape(*axes, action.shape[-1]))
 
-    def __leading_axes(self, obs: Tree) -> torch.Size | None:
+    def _leading_axes(self, obs: Tree) -> torch.Size | None:
         """The axes before the space's own. None if `obs` does not have the space's shapes."""
         for path, leaf in tree.paths(obs).items():
-            if (shape := self.__shapes.get(path)) is not None:
+            if (shape := self._shapes.get(path)) is not None:
                 split = leaf.ndim - len(shape)
                 return leaf.shape[:split] if split >= 0 and leaf.shape[split:] == shape else None
         return None
 
-    def __flat_action(self, obs: Tree, deterministic: bool) -> Tensor:
+    def _flat_action(self, obs: Tree, deterministic: bool) -> Tensor:
         action = self.actor(self.normalizer(obs))
         if isinstance(action, Distribution):
             action = action.mode() if deterministic else action.sample()

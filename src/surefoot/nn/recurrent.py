@@ -1,5 +1,7 @@
-"""Memory: a GRU or an LSTM between an encoder and the layers that follow it."""
+"""Memory: a GRU or an LSTM after an encoder, and the sequences that it is trained on."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -13,6 +15,11 @@ from surefoot.nn.encoder import Encoder
 from surefoot.nn.symmetry import Recalled, Symmetry
 
 Cell = Literal["gru", "lstm"]
+States = dict[str, Tensor]
+"""`[B, state_size]`, by the name of each encoder that has a memory."""
+
+_MIN_SEQUENCE, _MAX_SEQUENCE = 4, 32
+"""The range of the default sequence length."""
 
 
 class Recurrent(nn.Module):
@@ -35,10 +42,8 @@ class Recurrent(nn.Module):
         gates = size * (4 if cell == "lstm" else 3)
         weights = gates * self.features
         require_memory(24 * weights, f"A cell of {weights:,} weights", "Lower recurrent_size.")
-        self.from_input, self.from_state = (
-            nn.Linear(encoder.features, gates),
-            nn.Linear(size, gates),
-        )
+        self.from_input = nn.Linear(encoder.features, gates)
+        self.from_state = nn.Linear(size, gates)
         with torch.no_grad():  # in either cell, this gate keeps the old state
             self.from_input.bias[size : 2 * size] += 1
 
@@ -55,9 +60,9 @@ class Recurrent(nn.Module):
         first. The state is cleared after each step that is `done`.
         """
         sides, count = self._sides, state.shape[0]
-        seen = self.encoder(
-            obs if self._symmetry is None else self._symmetry.doubled(obs, self.keys)
-        )
+        if self._symmetry is not None:
+            obs = self._symmetry.doubled(obs, self.keys)
+        seen = self.encoder(obs)
         steps = 1 if done is None else len(done)
         inputs = self.from_input(seen).unflatten(0, (sides, steps, count))
         state, outputs = state.unflatten(1, (sides, -1)).transpose(0, 1), []
@@ -87,3 +92,111 @@ class Recurrent(nn.Module):
         write, keep, new, show = (gates + self.from_state(output)).chunk(4, -1)
         cell = keep.sigmoid() * cell + write.sigmoid() * new.tanh()
         return torch.cat([show.sigmoid() * cell.tanh(), cell], -1)
+
+
+@dataclass(frozen=True)
+class _ResettablePolicy:
+    """A policy with the `reset` that a rollout calls."""
+
+    act: Callable[[Tree], Tree]
+    reset: Callable[[Tensor], None]
+
+    def __call__(self, obs: Tree) -> Tree:
+        return self.act(obs)
+
+
+class Recurrence(nn.Module):
+    """Lets one on-policy update train networks with a memory and without.
+
+    It keeps each training slot's state, and cuts rollouts into sequences. Its methods return what
+    each network takes as input, by the network's name. A network with no memory takes the
+    observation itself, and if none has a memory, a sequence is a single step.
+
+    Args:
+        encoders: By name, each network, or just its encoder.
+        num_envs: The slots.
+        n_steps: The steps that each slot takes in an iteration.
+        length: The steps of a sequence. By default the longest up to 32 that divides `n_steps`.
+    """
+
+    def __init__(
+        self,
+        encoders: Mapping[str, nn.Module],
+        num_envs: int,
+        n_steps: int,
+        length: int | None = None,
+    ) -> None:
+        super().__init__()
+        self._names = list(encoders)
+        self._cells = {  # a plain dict, since their networks own them
+            name: part
+            for name, network in encoders.items()
+            for part in network.modules()
+            if isinstance(part, Recurrent)
+        }
+        for name, cell in self._cells.items():
+            self.register_buffer(name, cell.initial_state(num_envs))
+        self.length = _sequence_length(n_steps, length) if self._cells else 1
+
+    def advance(self, obs: Tree) -> tuple[dict[str, Tree], States]:
+        """Take in each slot's normalised observation. Also returns the states from before it."""
+        before = {name: self.get_buffer(name).clone() for name in self._cells}
+        seen, after = self.recall(obs, before)
+        for name, state in after.items():
+            self.get_buffer(name).copy_(state)
+        return seen, before
+
+    def recall(
+        self, obs: Tree, states: States, done: Tensor | None = None
+    ) -> tuple[dict[str, Tree], States]:
+        """`Recurrent.recall` in each encoder. It leaves the slots' states alone."""
+        seen, after = dict.fromkeys(self._names, obs), {}
+        for name, cell in self._cells.items():
+            seen[name], after[name] = cell.recall(obs, states[name], done)
+        return seen, after
+
+    def recall_minibatch(self, obs: Tree, states: States, done: Tensor) -> dict[str, Tree]:
+        """Go again through one of `minibatches`, whose steps are given as `[length * B, ...]`.
+
+        `states` are those from before each step. A sequence begins with its first step's.
+        """
+        done = done.view(self.length, -1)
+        first = {name: state[: done.shape[1]] for name, state in states.items()}
+        return self.recall(obs, first, done)[0]
+
+    def reset(self, mask: Tensor) -> None:
+        """Clear the state of the slots where `mask` is set."""
+        for name in self._cells:
+            self.get_buffer(name).masked_fill_(mask[:, None], 0)
+
+    def forgetting(self, policy: Callable[[Tree], Tree]) -> Callable[[Tree], Tree]:
+        """`policy`, with the `reset` by which a rollout clears the slots that restart."""
+        return _ResettablePolicy(policy, self.reset) if self._cells else policy
+
+    def minibatches(self, done: Tensor, batch_size: int) -> list[Tensor]:
+        """One shuffled pass over a rollout whose `done` is `[T, N]`. Each minibatch is
+        `[length, B]` rows of the flattened rollout, with a sequence in each column."""
+        steps, slots = done.shape
+        if steps % self.length:
+            raise ConfigError(
+                f"This agent learns from sequences of {self.length} steps, so n_steps cannot "
+                f"become {steps}. Choose a multiple, or build a new agent."
+            )
+        rows = torch.arange(steps * slots, device=done.device).view(-1, self.length, slots)
+        sequences = rows.transpose(0, 1).flatten(1)
+        order = torch.randperm(sequences.shape[1], device=done.device)
+        return [sequences[:, part] for part in order.split(max(1, batch_size // self.length))]
+
+
+def _sequence_length(n_steps: int, given: int | None) -> int:
+    if given is not None and n_steps % given:
+        raise ConfigError(
+            f"sequence_length={given} does not divide n_steps={n_steps}. Change one of them."
+        )
+    length = given or max(x for x in range(1, _MAX_SEQUENCE + 1) if n_steps % x == 0)
+    if given is None and length < _MIN_SEQUENCE:
+        raise ConfigError(
+            f"n_steps={n_steps} splits only into sequences of {length}, which are too short to "
+            "teach a memory. Choose a multiple of 16, or set sequence_length."
+        )
+    return length

@@ -5,8 +5,9 @@ from typing import Any, Self
 
 import torch
 
-TURN = threading.RLock()
+GENERATOR_LOCK = threading.RLock()
 """PyTorch has one set of default generators for all threads, so streams take turns with them."""
+TURN = GENERATOR_LOCK  # MOVED
 
 
 class Stream:
@@ -30,12 +31,12 @@ class Stream:
         return stream
 
     def __enter__(self) -> None:
-        TURN.acquire()
+        GENERATOR_LOCK.acquire()
         self._swap()
 
     def __exit__(self, *exception: object) -> None:
         self._swap()
-        TURN.release()
+        GENERATOR_LOCK.release()
 
     def _swap(self) -> None:
         for device in self._devices:

@@ -24,6 +24,8 @@ class Recalled(NamedTuple):
 
 
 class _Reflector(nn.Module):
+    """Entry i of an image is the entry `source[i]` of the original, times `sign[i]`."""
+
     source: Tensor
     sign: Tensor
 
@@ -38,7 +40,7 @@ class _Reflector(nn.Module):
         image = flat.gather(-1, self.source.expand_as(flat)) * self.sign
         return image.to(x.dtype).reshape(x.shape)
 
-    def take(self, reflection: Reflection) -> None:
+    def load(self, reflection: Reflection) -> None:
         self.source.copy_(torch.tensor(reflection.source))
         self.sign.copy_(torch.tensor(reflection.sign))
 
@@ -46,9 +48,9 @@ class _Reflector(nn.Module):
 class Symmetry(nn.Module):
     """An env's mirror, for tensors with any leading axes.
 
-    Make one in `build` if `config.symmetry` is set, and give it to `Actor`, `Policy`, and `Critics`
-    or `Invariant`. The agent fills in its env's mirror, and that is saved with the weights. Where
-    the env has none, it changes nothing.
+    `policy_for` makes one if `config.symmetry` is set. To do that yourself, make one in `build`,
+    and give it to `Actor`, `Policy`, and `Critics` or `Invariant`. The agent fills in its env's
+    mirror, and that is saved with the weights. Where the env has none, it changes nothing.
     """
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
@@ -81,15 +83,19 @@ class Symmetry(nn.Module):
         return tree.map(lambda x, image: torch.cat([x, image]), obs, self.observation(obs))
 
 
-def adopt(symmetry: Symmetry, mirror: Reflections) -> None:
+def set_mirror(symmetry: Symmetry, mirror: Reflections) -> None:
+    """Give a `Symmetry` the mirror of an env."""
     for path, leaf in zip(symmetry._index, symmetry._leaves, strict=True):
         assert isinstance(leaf, _Reflector)
-        leaf.take(mirror.observation[path])
-    symmetry._action.take(mirror.action)
+        leaf.load(mirror.observation[path])
+    symmetry._action.load(mirror.action)
+
+
+adopt = set_mirror  # MOVED
 
 
 def halves(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """The results for a doubled batch and for its image."""
+    """Split the results for a doubled batch into those for the batch and for its image."""
     own, image = x.unflatten(axis, (2, -1)).unbind(axis - 1 if axis < 0 else axis)
     return own, image
 

@@ -1,0 +1,224 @@
+"""`Actor`, which gives a distribution over actions, and `Critics`, which value actions."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from surefoot.core.errors import ConfigError
+from surefoot.core.tree import Tree
+from surefoot.nn.across_ranks import processes
+from surefoot.nn.actions import ActionMap
+from surefoot.nn.distributions import (
+    LOG_STD_RANGE,
+    Bernoulli,
+    Categorical,
+    Distribution,
+    Gaussian,
+    Joint,
+    SquashedGaussian,
+)
+from surefoot.nn.encoder import Encoder
+from surefoot.nn.layers import Activation, linear, mlp
+from surefoot.nn.recurrent import Recurrent
+from surefoot.nn.symmetry import Symmetry, halves
+
+
+class Actor(nn.Module):
+    """From normalised observations to a distribution over flat actions.
+
+    Args:
+        encoder: Makes features of observations, or if it is `Recurrent`, of what it has recalled.
+        action_space: Chooses a Gaussian, a categorical or a Bernoulli distribution, or several.
+        hidden: The sizes of the layers between the encoder and the output.
+        squash: Pass the Gaussian through tanh and let its spread depend on the state, as in SAC.
+        log_std_init: Where the spread starts, on average.
+        log_std_min: The least that the spread can fall to.
+        sde_slots: Explore with gSDE (arXiv 2005.05719), with a noise matrix for this many slots.
+        sde_expln: Let gSDE's sigma grow only logarithmically above 1.
+        members: Be this many independent actors, whose distributions are `[members, B, A]`.
+        symmetry: Answer an observation's mirror image with the mirror image of the action.
+    """
+
+    noise: Tensor
+
+    def __init__(
+        self,
+        encoder: Encoder | Recurrent,
+        action_space: Space,
+        hidden: Sequence[int],
+        *,
+        activation: Activation = "tanh",
+        squash: bool = False,
+        log_std_init: float = 0.0,
+        log_std_min: float | None = None,
+        sde_slots: int | None = None,
+        sde_expln: bool = False,
+        members: int | None = None,
+        symmetry: Symmetry | None = None,
+    ) -> None:
+        super().__init__()
+        actions = ActionMap(action_space)
+        self._symmetry, self.encoder = symmetry, encoder
+        self.squash, self.log_std_min = squash, log_std_min
+        self.sde, self._sde_expln = sde_slots is not None, sde_expln
+        self.continuous = actions.continuous
+        self._reals, self._choices, self._bits = actions.reals, actions.choices, actions.bits
+        size, outputs = actions.reals, actions.reals + sum(actions.choices) + actions.bits
+        if not self.continuous and (squash or self.sde):
+            raise ConfigError(
+                f"gSDE and tanh squashing need Box actions of numbers, not {action_space}. Use "
+                "PPO without use_sde, or convert them with transforms.MapAction."
+            )
+        if log_std_min is not None and (self.sde or not size):
+            raise ConfigError("log_std_min needs Box actions without gSDE. Leave it out.")
+        if sde_expln and not self.sde:
+            raise ConfigError("use_expln shapes gSDE's noise. Set use_sde, or leave it out.")
+        width = hidden[-1] if hidden else encoder.features
+        ensemble = () if members is None else (members,)
+        self.body = mlp(encoder.features, hidden, activation=activation, members=members)
+        self.head = linear(width, 2 * size if squash and not self.sde else outputs, members)
+        if sde_slots is not None:
+            self.log_std = nn.Parameter(torch.full((*ensemble, width, size), float(log_std_init)))
+            self.register_buffer("noise", torch.randn(*ensemble, sde_slots, width, size))
+        elif squash:
+            self.head.get_parameter("bias").data[..., size:] += log_std_init
+        elif size or self.continuous:
+            shape = (size,) if members is None else (members, 1, size)
+            self.log_std = nn.Parameter(torch.full(shape, float(log_std_init)))
+
+    def forward(self, obs: Tree) -> Distribution:
+        output, features = self._output_and_features(obs)
+        if self.continuous:
+            return self._gaussian(output, features)
+        reals, choices, bits = self._reals, self._choices, self._bits
+        if not (reals or (choices and bits)):
+            return Categorical(output, choices) if choices else Bernoulli(output)
+        mean, choice_logits, bit_logits = output.split([reals, sum(choices), bits], -1)
+        parts = [(self._gaussian(mean, features), reals)] if reals else []
+        parts += [(Categorical(choice_logits, choices), len(choices))] if choices else []
+        parts += [(Bernoulli(bit_logits), bits)] if bits else []
+        return Joint([part for part, _ in parts], [size for _, size in parts])
+
+    def explore(self, obs: Tree) -> Tensor:
+        """A random action for each slot of the training env, with gSDE's noise if that is on."""
+        if not self.sde:
+            return self(obs).sample()
+        output, features = self._output_and_features(obs)
+        matrices = self.noise * self._sde_log_sigma().exp().unsqueeze(-3)
+        action = self._sde_mean(output) + (features.unsqueeze(-1) * matrices).sum(-2)
+        return action.tanh() if self.squash else action
+
+    def resample_noise(self) -> None:
+        """Draw new gSDE matrices."""
+        if self.sde:
+            self.noise.normal_()
+
+    def resample_noise_at(self, step: int, period: int) -> None:
+        """Draw new gSDE matrices at step 0, and then every `period` steps if that is above 0."""
+        if step == 0 or (period > 0 and step % period == 0):
+            self.resample_noise()
+
+    def resampling(
+        self, policy: Callable[[Tree], Tree], period: int, length: int, env_steps: int
+    ) -> Callable[[Tree], Tree]:
+        """`policy` for one iteration, which draws new gSDE matrices before it acts when it is time.
+
+        That is at the iteration's start and then every `period` steps, if that is above 0. A period
+        longer than the iteration's `length` runs on across iterations, so it is counted from
+        `env_steps`, the agent's `steps`.
+        """
+        slots = self.noise.shape[-3] * processes()
+        clock = itertools.count(env_steps // slots if period > length else 0)
+
+        def act(obs: Tree) -> Tree:
+            self.resample_noise_at(next(clock), period)
+            return policy(obs)
+
+        return act
+
+    def _output_and_features(self, obs: Tree) -> tuple[Tensor, Tensor]:
+        """The head's output, and the features that it came from."""
+        symmetry = self._symmetry
+        if symmetry is None or not self.continuous:  # discrete actions have no mirror
+            features = self.body(self.encoder(obs))
+            return self.head(features), features
+        features = self.body(self.encoder(symmetry.doubled(obs, self.encoder.keys)))
+        own, image = halves(self.head(features), -2)
+        if self.squash and not self.sde:
+            mean, log_std = image.chunk(2, -1)
+            image = torch.cat([symmetry.action(mean), symmetry.spread(log_std)], -1)
+        else:
+            image = symmetry.action(image)
+        return (own + image) / 2, halves(features, -2)[0]
+
+    def _gaussian(self, output: Tensor, features: Tensor) -> Distribution:
+        if self.sde:
+            mean = self._sde_mean(output)
+            log_std = self._sde_log_std(features if self.squash else features.detach())
+        elif self.squash:
+            mean, log_std = output.chunk(2, -1)
+        else:
+            mean, log_std = output, self.log_std
+            if self._symmetry is not None:
+                log_std = (log_std + self._symmetry.spread(log_std)) / 2
+        if self.log_std_min is not None:
+            log_std = log_std.clamp(min=self.log_std_min)
+        return SquashedGaussian(mean, log_std) if self.squash else Gaussian(mean, log_std)
+
+    def _sde_log_sigma(self) -> Tensor:
+        """The log of gSDE's sigma. With expln, sigma is 1 + log(1 + x) where x is above 0."""
+        x: Tensor = self.log_std
+        if self._sde_expln:
+            x = torch.where(x > 0, x.clamp(min=0).log1p().log1p(), x)
+        return x.clamp(*LOG_STD_RANGE)
+
+    def _sde_mean(self, output: Tensor) -> Tensor:
+        return output.clamp(-2, 2) if self.squash else output
+
+    def _sde_log_std(self, features: Tensor) -> Tensor:
+        """The variance is features² times sigma², with bounds that keep it finite and positive."""
+        squares = features.clamp(-1e12, 1e12).square()
+        variance = squares @ (2 * self._sde_log_sigma()).exp()
+        return 0.5 * (variance + 1e-6).log()
+
+
+class Critics(nn.Module):
+    """`members` action-value functions on one encoder, computed together. Returns `[members, B]`.
+
+    Actions are `[B, A]` for all, or `[G, B, A]` for G equal groups of consecutive members. With a
+    `symmetry`, the mirror images of an observation and an action have their value.
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        action_size: int,
+        hidden: Sequence[int],
+        *,
+        members: int = 2,
+        activation: Activation = "relu",
+        layer_norm: bool = False,
+        symmetry: Symmetry | None = None,
+    ) -> None:
+        super().__init__()
+        self.encoder, self.members, self._symmetry = encoder, members, symmetry
+        inputs = encoder.features + action_size
+        self.body = mlp(
+            inputs, hidden, 1, activation=activation, layer_norm=layer_norm, members=members
+        )
+
+    def forward(self, obs: Tree, action: Tensor) -> Tensor:
+        if (symmetry := self._symmetry) is None:
+            return self._values(obs, action)
+        actions = torch.cat([action, symmetry.action(action)], -2)
+        own, image = halves(self._values(symmetry.doubled(obs, self.encoder.keys), actions), -1)
+        return (own + image) / 2
+
+    def _values(self, obs: Tree, action: Tensor) -> Tensor:
+        features = self.encoder(obs)
+        if action.ndim == 3 and len(action) > 1:
+            action = action[:, None].expand(-1, self.members // len(action), -1, -1).flatten(0, 1)
+        return self.body(torch.cat([features.expand(*action.shape[:-1], -1), action], -1))[..., 0]

@@ -9,6 +9,7 @@ from .agents.fit import misfits
 from .agents.frames import FrameBuffer
 from .agents.hindsight import HindsightBuffer
 from .agents.loading import load
+from .agents.off_policy import OffPolicyConfig, replay_for
 from .agents.replay import ReplayBuffer, Transitions
 from .agents.session import Session
 from .algorithms.distill import Distill, DistillConfig
@@ -80,6 +81,7 @@ __all__ = [
     "Logger",
     "Memory",
     "Mirror",
+    "OffPolicyConfig",
     "Offset",
     "Outcome",
     "PPOConfig",
@@ -121,6 +123,7 @@ __all__ = [
     "plot",
     "read_setting",
     "record_video",
+    "replay_for",
     "robots",
     "setting",
     "space_nbytes",

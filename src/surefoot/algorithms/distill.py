@@ -16,48 +16,20 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
-from surefoot import (
-    Act,
-    Agent,
-    AgentConfig,
-    CheckpointError,
-    ConfigError,
-    Env,
-    Rollout,
-    Session,
-    SurefootWarning,
-    Tree,
-    load,
-    misfits,
-    setting,
-    space_nbytes,
-    tree,
-)
-from surefoot.nn import (
-    ActionMap,
-    Activation,
-    Actor,
-    Adam,
-    Encoder,
-    Policy,
-    Recurrence,
-    Recurrent,
-    RecurrentPolicy,
-    Symmetry,
-    init_orthogonal,
-)
+import surefoot as sf
+from surefoot import Tree, setting
 
 _LOG_STD_MIN = -3.0
 """Without a floor, the actions that a student knows exactly would outweigh all others."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class DistillConfig(AgentConfig):
+class DistillConfig(sf.AgentConfig):
     """Distill's settings. `actor_keys` chooses what the student sees."""
 
     teacher: str | None = setting(None, "The teacher's run folder or checkpoint.")
     learning_rate: float = setting(1e-3, "Adam's step size, at the start of any schedule.", above=0)
-    activation: Activation = setting("elu", "The hidden layers' activation.")
+    activation: sf.nn.Activation = setting("elu", "The hidden layers' activation.")
     n_steps: int = setting(32, "Steps that each slot takes in an iteration.", above=0)
     batch_size: int = setting(256, "Steps in a minibatch, or all if there are fewer.", above=0)
     n_epochs: int = setting(2, "Passes over an iteration's steps.", above=0)
@@ -71,25 +43,25 @@ class DistillConfig(AgentConfig):
 
 
 class Teacher:
-    """Acts as an agent did when it was taken on. The agent's file is part of the saved state, so a
-    resumed student has the same teacher, wherever that has gone."""
+    """A frozen copy of an agent. Its checkpoint is part of the student's saved state, so a resumed
+    student has the same teacher, even if the teacher's own files have gone."""
 
     def __init__(self, num_envs: int, device: torch.device) -> None:
         self._num_envs, self._device = num_envs, device
-        self._given: Agent[Any, Any] | None = None
-        self._session: Session | None = None
+        self._given: sf.Agent[Any, Any] | None = None
+        self._session: sf.Session | None = None
         self._file: Any = None
         self._state: Tensor | None = None
 
-    def take(self, agent: Agent[Any, Any]) -> None:
+    def copy_from(self, agent: sf.Agent[Any, Any]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             agent.save(path := Path(folder, "teacher"), training_state=False)
             self._file = torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8)
         self._given, self._session = agent, None
 
-    def session(self) -> Session:
+    def session(self) -> sf.Session:
         if self._session is None:
-            self._session = Session(self._agent(), self._num_envs)
+            self._session = sf.Session(self._agent(), self._num_envs)
             fresh, saved = self._session.state, self._state
             if fresh is not None and saved is not None and fresh.shape == saved.shape:
                 fresh.copy_(saved)
@@ -105,23 +77,23 @@ class Teacher:
                 "This student goes on with the teacher that its checkpoint holds, which is not the "
                 "one that it was given now. To change teachers, start a new run from this one, "
                 "with --init RUN or warm_start.",
-                SurefootWarning,
+                sf.SurefootWarning,
                 stacklevel=2,
             )
         self._file, self._state = stored, state["state"]
         self._session = None
 
-    def _agent(self) -> Agent[Any, Any]:
+    def _agent(self) -> sf.Agent[Any, Any]:
         cure = "Go on with surefoot.train(Distill(env, config, teacher=...), ...)."
         if self._file is None:
-            raise ConfigError(f"This student was saved without its teacher. {cure}")
+            raise sf.ConfigError(f"This student was saved without its teacher. {cure}")
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "teacher")).write_bytes(self._file.cpu().numpy().tobytes())
             try:
-                return load(path, device=self._device)
-            except CheckpointError as error:  # as for a teacher with networks of its user's own
+                return sf.load(path, device=self._device)
+            except sf.CheckpointError as error:  # as for a teacher with networks of its user's own
                 if self._given is None:
-                    raise ConfigError(f"The teacher cannot be loaded. {cure}") from error
+                    raise sf.ConfigError(f"The teacher cannot be loaded. {cure}") from error
                 return self._given
 
 
@@ -129,15 +101,17 @@ def _weights(file: Tensor) -> dict[str, Any]:
     return dict(safetensors.deserialize(file.cpu().numpy().tobytes()))
 
 
-class _Lesson:
+class _LabelledPolicy:
     """A policy by which the student acts, and which records what the teacher would have done."""
 
-    def __init__(self, act: Callable[[Tree], Act], student: Recurrence, teacher: Teacher) -> None:
+    def __init__(
+        self, act: Callable[[Tree], sf.Act], student: sf.nn.Recurrence, teacher: Teacher
+    ) -> None:
         self._act, self._student, self._teacher = act, student, teacher.session()
 
-    def __call__(self, obs: Tree) -> Act:
+    def __call__(self, obs: Tree) -> sf.Act:
         label, act = self._teacher(obs), self._act(obs)
-        return Act(act.action, {**act.extras, "label": label})
+        return sf.Act(act.action, {**act.extras, "label": label})
 
     def reset(self, mask: Tensor) -> None:
         self._student.reset(mask)
@@ -153,9 +127,10 @@ class Batch(NamedTuple):
     valid: Tensor
     done: Tensor
     states: Tree
+    """What the student's memory held before the step."""
 
 
-class Distill(Agent[DistillConfig, Policy[Actor]]):
+class Distill(sf.Agent[DistillConfig, sf.nn.Policy[sf.nn.Actor]]):
     """Trains a student to do as a teacher would, in the states that the student itself gets into.
 
     It takes `Agent`'s arguments, and `teacher`: an agent, or the path of its run folder or
@@ -166,10 +141,10 @@ class Distill(Agent[DistillConfig, Policy[Actor]]):
 
     def __init__(
         self,
-        env: Env,
+        env: sf.Env,
         config: DistillConfig | None = None,
         *,
-        teacher: Agent[Any, Any] | str | os.PathLike[str] | None = None,
+        teacher: sf.Agent[Any, Any] | str | os.PathLike[str] | None = None,
         **arguments: Any,
     ) -> None:
         config = self.Config() if config is None else config  # type: ignore[assignment]
@@ -180,54 +155,41 @@ class Distill(Agent[DistillConfig, Policy[Actor]]):
                 path = os.path.abspath(os.path.expanduser(teacher))
             config = dataclasses.replace(config, teacher=path)
         super().__init__(env, config, **arguments)
-        teacher = load(self.config.teacher) if self.config.teacher else teacher
-        if not isinstance(teacher, Agent):
-            raise ConfigError(
+        teacher = sf.load(self.config.teacher) if self.config.teacher else teacher
+        if not isinstance(teacher, sf.Agent):
+            raise sf.ConfigError(
                 f"Distill needs a teacher, not {teacher!r}. Pass teacher= an agent or the path of "
                 "its run, or on the command line, --teacher RUN."
             )
-        if differences := misfits(teacher, env):
-            raise ConfigError(
+        if differences := sf.misfits(teacher, env):
+            raise sf.ConfigError(
                 f"The teacher does not fit {env.name}: {'; '.join(differences)}. Make the env as "
                 "the teacher's was made, and choose what the student sees with actor_keys."
             )
-        self.teacher.take(teacher)
+        self.teacher.copy_from(teacher)
 
     def build(self, networks: Mapping[str, nn.Module]) -> None:
         config, space = self.config, self.observation_space
         self.require_memory(
-            config.n_steps * self.num_envs * 6 * space_nbytes(space),
+            config.n_steps * self.num_envs * 6 * sf.space_nbytes(space),
             f"An iteration of {config.n_steps:,} steps of {self.num_envs:,} envs",
             "Lower n_steps or num_envs.",
         )
-        symmetry = Symmetry(space, self.action_space) if config.symmetry else None
-        plain = Encoder(
-            space, config.actor_keys, networks.get("actor"), image_channels=config.image_channels
-        )
-        encoder: Encoder | Recurrent = plain
-        if config.recurrent:
-            encoder = Recurrent(plain, config.recurrent, config.recurrent_size, symmetry=symmetry)
-        actor = Actor(
-            encoder,
-            self.action_space,
-            config.net_arch,
-            activation=config.activation,
-            log_std_init=config.log_std_init,
-            log_std_min=_LOG_STD_MIN if ActionMap(self.action_space).reals else None,
-            symmetry=symmetry,
-        )
-        init_orthogonal(actor.head, 0.01)
-        self.policy = (RecurrentPolicy if config.recurrent else Policy)(
+        memory = (config.recurrent, config.recurrent_size) if config.recurrent else None
+        self.policy = sf.nn.policy_for(
+            config,
             space,
             self.action_space,
-            actor,
-            normalize_observations=config.normalize_observations,
-            symmetry=symmetry,
+            networks,
+            memory=memory,
+            log_std_init=config.log_std_init,
+            log_std_min=_LOG_STD_MIN if sf.nn.ActionMap(self.action_space).reals else None,
         )
-        length = config.sequence_length if config.recurrent else None
-        self.recurrence = Recurrence({"actor": encoder}, self.num_envs, config.n_steps, length)
+        actor, length = self.policy.actor, config.sequence_length if memory else None
+        sf.nn.init_orthogonal(actor.head, 0.01)
+        self.recurrence = sf.nn.Recurrence({"actor": actor}, self.num_envs, config.n_steps, length)
         self.teacher = Teacher(self.num_envs, self.device)
-        self.optimizer = Adam(
+        self.optimizer = sf.nn.Adam(
             actor.parameters(), config.learning_rate, max_grad_norm=config.max_grad_norm
         )
         self._act, self._update = self.compiled(self._explore), self.compiled(self._minimize)
@@ -235,9 +197,10 @@ class Distill(Agent[DistillConfig, Policy[Actor]]):
     def iterate(self) -> dict[str, Tensor]:
         config, first = self.config, self.steps == 0
         self.optimizer.lr.fill_(self.scheduled_rate())
-        rollout = self.collect(config.n_steps, _Lesson(self._act, self.recurrence, self.teacher))
+        policy = _LabelledPolicy(self._act, self.recurrence, self.teacher)
+        rollout = self.collect(config.n_steps, policy)
         valid, results = ~rollout.info["diverged"], []
-        if first:  # else the first update would learn from observations of another scale
+        if first:  # or the first update would learn from observations of another scale
             self.policy.normalizer.update(rollout.obs, valid)
         data = self._training_batch(rollout)
         for _ in range(config.n_epochs):
@@ -245,28 +208,24 @@ class Distill(Agent[DistillConfig, Policy[Actor]]):
             results += [self._update(data, rows) for rows in parts]
         if not first:
             self.policy.normalizer.update(rollout.obs, valid)
-        return {name: torch.stack([result[name] for result in results]) for name in results[0]}
+        return sf.tree.map(lambda *values: torch.stack(values), *results)
 
-    def _explore(self, obs: Tree) -> Act:
+    def _explore(self, obs: Tree) -> sf.Act:
         seen, states = self.recurrence.advance(self.policy.normalizer(obs))
         action = self.policy.actor.explore(seen["actor"])
-        return Act(self.policy.to_env(action), {"states": states})
+        return sf.Act(self.policy.to_env(action), {"states": states})
 
-    def _training_batch(self, rollout: Rollout) -> Batch:
-        def blanked(x: Tensor) -> Tensor:
-            """What a diverged slot saw may be huge."""
-            return x.masked_fill(diverged.view(*diverged.shape, *[1] * (x.ndim - 2)), 0)
-
-        diverged, extras = rollout.info["diverged"], rollout.extras
-        label = self.policy.to_env.inverse(extras["label"])
-        obs, label = tree.map(blanked, (self.policy.normalizer(rollout.obs), label))
-        data = Batch(obs, label, ~diverged, rollout.done, extras["states"])
-        return tree.map(lambda x: x.flatten(0, 1), data)
+    def _training_batch(self, rollout: sf.Rollout) -> Batch:
+        valid, extras = ~rollout.info["diverged"], rollout.extras
+        label = self.policy.to_env.inverse(extras["label"]).masked_fill(~valid[..., None], 0)
+        steps = sf.tree.map(
+            lambda x: x.flatten(0, 1), (label, valid, rollout.done, extras["states"])
+        )
+        return Batch(self.policy.normalizer.as_batch(rollout.obs, valid), *steps)
 
     def _minimize(self, data: Batch, rows: Tensor) -> dict[str, Tensor]:
-        batch = tree.map(lambda x: x[rows.ravel()], data._replace(states=None))
-        states = tree.map(lambda x: x[rows[0]], data.states)
-        seen, _ = self.recurrence.recall(batch.obs, states, data.done[rows])
+        batch = sf.tree.map(lambda x: x[rows.ravel()], data)
+        seen = self.recurrence.recall_minibatch(batch.obs, batch.states, batch.done)
         choice, weight = self.policy.actor(seen["actor"]), batch.valid / batch.valid.sum().clamp(1)
         loss = -(weight * choice.log_prob(batch.label)).sum()
         error = (weight * (choice.mode() - batch.label).float().abs().mean(1)).sum()

@@ -2,55 +2,28 @@
 (arXiv 1511.06581) and n-step returns."""
 
 import copy
-import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
-from gymnasium.spaces import MultiDiscrete
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from surefoot import (
-    Act,
-    Agent,
-    AgentConfig,
-    ConfigError,
-    Env,
-    FrameBuffer,
-    HindsightBuffer,
-    ReplayBuffer,
-    Transitions,
-    Tree,
-    setting,
-    space_nbytes,
-)
-from surefoot.nn import (
-    ActionMap,
-    Activation,
-    Adam,
-    Categorical,
-    Encoder,
-    Policy,
-    mlp,
-    soft_update,
-)
+import surefoot as sf
+from surefoot import Tree, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQNConfig(AgentConfig):
+class DQNConfig(sf.OffPolicyConfig):
     """DQN's settings. An iteration is `train_freq` steps of each slot, then `gradient_steps`."""
 
-    activation: Activation = setting("relu", "The hidden layers' activation.")
+    activation: sf.nn.Activation = setting("relu", "The hidden layers' activation.")
     buffer_size: int = setting(100_000, "The transitions that the replay buffer keeps.", above=0)
-    learning_starts: int = setting(1000, "Env steps of random actions before updates.", at_least=0)
     batch_size: int = setting(64, "Transitions in an update.", above=0)
     train_freq: int = setting(4, "Steps that each slot takes in an iteration.", above=0)
-    gradient_steps: int = setting(1, "Updates an iteration; -1 is one an env step.", at_least=-1)
     target_update_interval: int = setting(1000, "Env steps between the target's moves.", above=0)
     tau: float = setting(1.0, "How far the target moves then.", above=0, at_most=1)
-    n_steps: int = setting(1, "The rewards that a target sums.", above=0, at_most=100)
     double: bool = setting(True, "Value the online network's best action, not the target's.")
     dueling: bool = setting(True, "Learn a state's value and its actions' advantages apart.")
     exploration_steps: int = setting(10_000, "Env steps over which epsilon falls.", above=0)
@@ -61,14 +34,12 @@ class DQNConfig(AgentConfig):
     stacked_frames: bool | Literal["auto"] = setting(
         "auto", "Whether an image's first axis is time, so that its frames are stored once."
     )
-    her: bool = setting(False, "Also learn as if what was achieved had been the goal.")
-    her_goals: int = setting(4, "Such transitions in a batch, for each real one.", above=0)
 
 
-def td_target(batch: Transitions, next_q: Tensor, chooser_q: Tensor) -> Tensor:
+def td_target(batch: sf.Transitions, next_q: Tensor, chooser_q: Tensor) -> Tensor:
     """y = r + discount * Q'(s', argmax Q(s', a)), where Q' is `next_q` and Q is `chooser_q`.
 
-    Both are `[B, actions]`. A chooser with errors of its own does not favour those of Q'.
+    Both are `[B, actions]`. A separate chooser does not favour the actions that Q' overestimates.
     """
     best = next_q.gather(1, chooser_q.argmax(1, keepdim=True))[:, 0]
     return batch.reward + batch.discount * best
@@ -79,11 +50,13 @@ class QNetwork(nn.Module):
 
     epsilon: Tensor
 
-    def __init__(self, encoder: Encoder, actions: int, config: DQNConfig) -> None:
+    def __init__(self, encoder: sf.nn.Encoder, actions: int, config: DQNConfig) -> None:
         super().__init__()
         self.encoder, self.actions, self.dueling = encoder, actions, config.dueling
         outputs = actions + config.dueling
-        self.body = mlp(encoder.features, config.net_arch, outputs, activation=config.activation)
+        self.body = sf.nn.mlp(
+            encoder.features, config.net_arch, outputs, activation=config.activation
+        )
         self.register_buffer("epsilon", torch.tensor(config.exploration_initial_eps))
 
     def values(self, obs: Tree) -> Tensor:
@@ -93,58 +66,52 @@ class QNetwork(nn.Module):
         advantages, value = output.split(self.actions, 1)
         return value + advantages - advantages.mean(1, keepdim=True)
 
-    def forward(self, obs: Tree) -> Categorical:
+    def forward(self, obs: Tree) -> sf.nn.Categorical:
         q = self.values(obs)
         greedy = q.argmax(1, keepdim=True) == torch.arange(self.actions, device=q.device)
         epsilon = self.epsilon.clamp(1e-30, 0.9999)  # so that the mode is always the greedy action
-        return Categorical((epsilon / self.actions + (1 - epsilon) * greedy).log(), [self.actions])
+        chances = epsilon / self.actions + (1 - epsilon) * greedy
+        return sf.nn.Categorical(chances.log(), [self.actions])
 
 
-class DQN(Agent[DQNConfig, Policy[QNetwork]]):
+class DQN(sf.Agent[DQNConfig, sf.nn.Policy[QNetwork]]):
     """Off-policy learning for one discrete choice. Its one network is named `"actor"`."""
 
     network_names = ("actor",)
 
-    def accept(self, env: Env) -> None:
+    def accept(self, env: sf.Env) -> None:
         if self.config.her:
-            HindsightBuffer.accept(env)
+            sf.HindsightBuffer.accept(env)
 
     def build(self, networks: Mapping[str, nn.Module]) -> None:
-        config, space, actions = self.config, self.observation_space, ActionMap(self.action_space)
+        config, space = self.config, self.observation_space
+        actions = sf.nn.ActionMap(self.action_space)
         if actions.size != 1 or not actions.choices:
-            raise ConfigError(
+            raise sf.ConfigError(
                 f"DQN needs one discrete choice, not {self.action_space}. Use PPO or SAC, or "
                 "convert the actions with transforms.MapAction."
             )
         self.require_memory(
-            config.batch_size * (32 * sum(config.net_arch) + 32 * space_nbytes(space)),
+            config.batch_size * (32 * sum(config.net_arch) + 32 * sf.space_nbytes(space)),
             f"An update on {config.batch_size:,} transitions",
             "Lower batch_size.",
         )
-        encoder = Encoder(
-            space, config.actor_keys, networks.get("actor"), image_channels=config.image_channels
+        q = QNetwork(
+            sf.nn.encoder_for(config, space, networks, "actor"), actions.choices[0], config
         )
-        q = QNetwork(encoder, actions.choices[0], config)
-        self.policy = Policy(
+        self.policy = sf.nn.Policy(
             space, self.action_space, q, normalize_observations=config.normalize_observations
         )
         self.target = copy.deepcopy(q).requires_grad_(False)
-        self.optimizer = Adam(
+        self.optimizer = sf.nn.Adam(
             q.parameters(), config.learning_rate, max_grad_norm=config.max_grad_norm
         )
-        sizes = (config.buffer_size, space, MultiDiscrete(actions.choices))
-        options: dict[str, Any] = {
-            "gamma": config.gamma,
-            "n_steps": config.n_steps,
-            "device": self.device,
-        }
-        self.replay: ReplayBuffer = (
-            HindsightBuffer(*sizes, goals=config.her_goals, **options)
-            if config.her
-            else FrameBuffer(*sizes, stacked=config.stacked_frames, **options)
+        frames = None if config.her else config.stacked_frames
+        self.replay = sf.replay_for(
+            config, self.policy, self.num_envs, self.device, stacked_frames=frames
         )
-        self.held = torch.zeros(self.num_envs, 1, dtype=torch.int64)
-        self.held_for = torch.zeros_like(self.held)
+        self.held = torch.zeros(self.num_envs, 1, dtype=torch.int64)  # each slot's random action
+        self.held_for = torch.zeros_like(self.held)  # and the steps that it has left
         self._act, self._update = self.compiled(self._explore), self.compiled(self._minimize)
 
     def iterate(self) -> dict[str, Tensor | float]:
@@ -157,20 +124,18 @@ class DQN(Agent[DQNConfig, Policy[QNetwork]]):
         for obs in replay.to_normalize(rollout):
             self.policy.normalizer.update(obs, ~rollout.info["diverged"])
         if self.steps // config.target_update_interval > before // config.target_update_interval:
-            soft_update(self.target, self.policy.actor, config.tau)
+            sf.nn.soft_update(self.target, self.policy.actor, config.tau)
         if self.steps <= config.learning_starts:
             return {}
         self.optimizer.lr.fill_(self.scheduled_rate())
         metrics: dict[str, Tensor] = {}
-        for _ in range(
-            config.gradient_steps if config.gradient_steps >= 0 else rollout.reward.numel()
-        ):
+        for _ in range(config.updates_after(rollout.reward.numel())):
             metrics = self._update(replay.relabelled(self.env, config.batch_size))
         return {**metrics, "epsilon": epsilon}
 
-    def _explore(self, obs: Tree) -> Act:
+    def _explore(self, obs: Tree) -> sf.Act:
         """With the chance epsilon, a slot draws an action, and holds it for k steps with a chance
-        that falls as 1 / k² (arXiv 2006.01782). Else it is greedy."""
+        that falls as 1 / k² (arXiv 2006.01782). Otherwise it is greedy."""
         actor = self.policy.actor
         whether, which, how_long = torch.rand(3, self.num_envs, 1, device=self.device)
         odds = torch.arange(1.0, self.config.noise_repeat + 1, device=self.device).pow(-2).cumsum(0)
@@ -180,12 +145,13 @@ class DQN(Agent[DQNConfig, Policy[QNetwork]]):
         self.held_for.copy_(torch.where(starts, length, (self.held_for - 1).clamp(min=0)))
         greedy = actor.values(self.policy.normalizer(obs)).argmax(1, keepdim=True)
         action = torch.where(self.held_for > 0, self.held, greedy)
-        return Act(self.policy.to_env(action), {"action": action})
+        return sf.Act(self.policy.to_env(action), {"action": action})
 
-    def _minimize(self, batch: Transitions | None = None) -> dict[str, Tensor]:
+    def _minimize(self, batch: sf.Transitions | None = None) -> dict[str, Tensor]:
+        """One update. It draws its own batch, unless it is given one with hindsight goals."""
         config, online = self.config, self.policy.actor
-        batch = batch or self.replay.sample(config.batch_size)
-        batch = dataclasses.replace(batch, reward=batch.reward * config.reward_scale)
+        batch = self.replay.sample(config.batch_size) if batch is None else batch
+        batch = replace(batch, reward=batch.reward * config.reward_scale)
         obs, next_obs = self.policy.normalizer(batch.obs), self.policy.normalizer(batch.next_obs)
         with torch.no_grad():
             next_q = self.target.values(next_obs)

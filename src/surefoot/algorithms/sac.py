@@ -6,62 +6,29 @@ has one member, and SUNRISE several.
 
 import copy
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from surefoot import (
-    Act,
-    Agent,
-    AgentConfig,
-    ConfigError,
-    Env,
-    HindsightBuffer,
-    ReplayBuffer,
-    Rollout,
-    Transitions,
-    Tree,
-    setting,
-    space_nbytes,
-)
-from surefoot.nn import (
-    ActionMap,
-    Activation,
-    Actor,
-    Adam,
-    Critics,
-    Encoder,
-    Policy,
-    RewardNormalizer,
-    Symmetry,
-    mean_over_ranks,
-    soft_update,
-)
+import surefoot as sf
+from surefoot import Tree, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACConfig(AgentConfig):
+class SACConfig(sf.OffPolicyConfig):
     """SAC's settings. An iteration is `train_freq` steps of each slot, then `gradient_steps`."""
 
     net_arch: tuple[int, ...] = setting((256, 256), "Hidden layer sizes of each network.", above=0)
-    activation: Activation = setting("relu", "The hidden layers' activation.")
-    buffer_size: int = setting(1_000_000, "The transitions that the replay buffer keeps.", above=0)
+    activation: sf.nn.Activation = setting("relu", "The hidden layers' activation.")
     learning_starts: int = setting(100, "Env steps of random actions before updates.", at_least=0)
-    batch_size: int = setting(256, "Transitions in an update.", above=0)
-    tau: float = setting(0.005, "How far the targets move in an update.", above=0, at_most=1)
     target_update_interval: int = setting(1, "Updates between the targets' moves.", above=0)
-    train_freq: int = setting(1, "Steps that each slot takes in an iteration.", above=0)
     train_freq_unit: Literal["step", "episode"] = setting(
         "step", "With 'episode', train_freq counts the episodes that a slot ends, on average."
     )
-    gradient_steps: int = setting(1, "Updates an iteration; -1 is one an env step.", at_least=-1)
-    n_steps: int = setting(1, "The rewards that a target sums.", above=0, at_most=100)
     ent_coef: float | Literal["auto"] = setting("auto", "The temperature, or learn it.", at_least=0)
     ent_coef_init: float = setting(1.0, "Where a learnt temperature starts.", above=0)
     target_entropy: float | Literal["auto"] = setting("auto", "'auto' is minus the action's size.")
@@ -78,20 +45,20 @@ class SACConfig(AgentConfig):
     log_std_init: float = setting(-3.0, "The starting log std of gSDE's noise.")
     use_expln: bool = setting(False, "Let gSDE's spread grow only logarithmically above 1.")
     use_sde_at_warmup: bool = setting(False, "Explore with gSDE before learning_starts too.")
-    her: bool = setting(False, "Also learn as if what was achieved had been the goal.")
-    her_goals: int = setting(4, "Such transitions in a batch, for each real one.", above=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.n_target_critics or 0) > self.n_critics:
-            raise ConfigError(
+            raise sf.ConfigError(
                 f"n_target_critics cannot exceed n_critics, which is {self.n_critics}."
             )
         if self.use_sde_at_warmup and not self.use_sde:
-            raise ConfigError("use_sde_at_warmup needs use_sde. Set that too, or leave it out.")
+            raise sf.ConfigError("use_sde_at_warmup needs use_sde. Set that too, or leave it out.")
 
 
-def soft_target(batch: Transitions, next_q: Tensor, next_log_prob: Tensor, alpha: Tensor) -> Tensor:
+def soft_target(
+    batch: sf.Transitions, next_q: Tensor, next_log_prob: Tensor, alpha: Tensor
+) -> Tensor:
     """y = r + discount * (min over critics of Q' - alpha log pi(a')), as `[M, B]`.
 
     `next_q` is `[M, critics, B]`, `next_log_prob` is `[M, B]` and `alpha` is `[M, 1]`.
@@ -116,63 +83,49 @@ def temperature_loss(
     return -(weight * log_alpha * (log_prob.detach() + target_entropy)).sum()
 
 
-class SAC(Agent[SACConfig, Policy[Actor]]):
+class SAC(sf.Agent[SACConfig, sf.nn.Policy[sf.nn.Actor]]):
     """Off-policy learning for bounded Box actions, or dicts and tuples of them."""
 
-    def accept(self, env: Env) -> None:
+    def accept(self, env: sf.Env) -> None:
         if self.config.her:
-            HindsightBuffer.accept(env)
+            sf.HindsightBuffer.accept(env)
 
     def build(self, networks: Mapping[str, nn.Module]) -> None:
         config, space, members = self.config, self.observation_space, self.ensemble_size()
-        actions = ActionMap(self.action_space)
+        actions = sf.nn.ActionMap(self.action_space)
         if not (actions.continuous and actions.bounded):
-            raise ConfigError(
+            raise sf.ConfigError(
                 f"{type(self).__name__} needs actions that are numbers with finite bounds, not "
                 f"{self.action_space}. Use PPO, or convert them with transforms.MapAction."
-            )
-        if config.buffer_size < self.num_envs:
-            raise ConfigError(
-                f"buffer_size cannot hold one step of {self.num_envs} envs. Raise it."
             )
         hidden = config.net_arch if config.critic_net_arch is None else config.critic_net_arch
         widths = members * (config.n_critics * sum(hidden) + sum(config.net_arch))
         self.require_memory(
-            config.batch_size * (16 * widths + 4 * space_nbytes(space)),
+            config.batch_size * (16 * widths + 4 * sf.space_nbytes(space)),
             f"An update on {config.batch_size:,} transitions",
             "Lower batch_size.",
         )
         if networks.get("actor") is networks.get("critic", object()):
-            raise ConfigError("The actor and the critic learn apart, so give each its own network.")
-        channels = config.image_channels
-        symmetry = Symmetry(space, self.action_space) if config.symmetry else None
-        actor = Actor(
-            Encoder(space, config.actor_keys, networks.get("actor"), image_channels=channels),
+            raise sf.ConfigError(
+                "The actor and the critic learn apart, so give each its own network."
+            )
+        self.policy = sf.nn.policy_for(
+            config,
+            space,
             self.action_space,
-            config.net_arch,
-            activation=config.activation,
+            networks,
             squash=True,
             log_std_init=config.log_std_init if config.use_sde else 0.0,
             sde_slots=self.num_envs if config.use_sde else None,
             sde_expln=config.use_expln,
             members=members,
-            symmetry=symmetry,
         )
-        self.policy = Policy(
-            space,
-            self.action_space,
-            actor,
-            normalize_observations=config.normalize_observations,
-            symmetry=symmetry,
-        )
-        self.critics = Critics(
-            Encoder(space, config.critic_keys, networks.get("critic"), image_channels=channels),
-            actions.size,
-            hidden,
+        self.critics = sf.nn.q_critics_for(
+            config,
+            self.policy,
+            networks,
             members=members * config.n_critics,
-            activation=config.activation,
             layer_norm=config.layer_norm,
-            symmetry=symmetry,
         )
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         alpha = config.ent_coef_init if config.ent_coef == "auto" else max(config.ent_coef, 1e-30)
@@ -180,90 +133,77 @@ class SAC(Agent[SACConfig, Policy[Actor]]):
             torch.full((members, 1), math.log(alpha)), config.ent_coef == "auto"
         )
         rate, clip = config.learning_rate, config.max_grad_norm
-        self.actor_optimizer = Adam([*actor.parameters(), self.log_alpha], rate, max_grad_norm=clip)
-        self.critic_optimizer = Adam(self.critics.parameters(), rate, max_grad_norm=clip)
-        buffer = partial(HindsightBuffer, goals=config.her_goals) if config.her else ReplayBuffer
-        self.replay = buffer(
-            config.buffer_size,
-            space,
-            Box(-1, 1, (actions.size,)),
-            gamma=config.gamma,
-            n_steps=config.n_steps,
-            extras=self.replay_extras(),
-            device=self.device,
-        )
+        parameters = [*self.policy.parameters(), self.log_alpha]
+        self.actor_optimizer = sf.nn.Adam(parameters, rate, max_grad_norm=clip)
+        self.critic_optimizer = sf.nn.Adam(self.critics.parameters(), rate, max_grad_norm=clip)
+        extras = self.replay_extras()
+        self.replay = sf.replay_for(config, self.policy, self.num_envs, self.device, extras=extras)
         if config.normalize_rewards:
-            self._reward_normalizer = RewardNormalizer(self.num_envs, config.gamma)
-        self.updates = self._noise_clock = 0
+            self._reward_normalizer = sf.nn.RewardNormalizer(self.num_envs, config.gamma)
+        self.updates = 0
         self._act, self._update = self.compiled(self._explore), self.compiled(self._minimize)
 
     def iterate(self) -> dict[str, Tensor]:
-        config, episodic = self.config, self.config.train_freq_unit == "episode"
-        if episodic or self._noise_period() <= config.train_freq:  # a longer one runs on
-            self._noise_clock = 0
-        steps = self._play_episodes() if episodic else self._play(config.train_freq).reward.numel()
+        config = self.config
+        collected = self._collect()
         if self.steps <= config.learning_starts:
             return {}
         for optimizer in (self.actor_optimizer, self.critic_optimizer):
             optimizer.lr.fill_(self.scheduled_rate())
         metrics: dict[str, Tensor] = {}
-        for _ in range(config.gradient_steps if config.gradient_steps >= 0 else steps):
+        for _ in range(config.updates_after(collected)):
             metrics |= self._update(
                 self.updates % config.policy_delay == 0,
                 self.updates % config.target_update_interval == 0,
-                self.replay.relabelled(self.env, config.batch_size) if config.her else None,
+                self.replay.relabelled(self.env, config.batch_size),
             )
             self.updates += 1
         return metrics
 
-    def _play(self, steps: int) -> Rollout:
-        """Take so many steps in each slot, and store them."""
-        config, period = self.config, self._noise_period()
-        at_random = self.steps < config.learning_starts and not config.use_sde_at_warmup
-
-        def policy(obs: Tree) -> Act:
-            self.policy.actor.resample_noise_at(self._noise_clock, period)
-            self._noise_clock += 1
-            if at_random:
-                size = self.policy.to_env.size
-                return self._as_act(2 * torch.rand(self.num_envs, size, device=self.device) - 1)
-            return self._act(obs)
-
-        rollout = self.collect(steps, policy)
-        self.replay.add(rollout, rollout.extras["action"])
-        for obs in self.replay.to_normalize(rollout) if config.her else [rollout.obs]:
-            self.policy.normalizer.update(obs, ~rollout.info["diverged"])
-        if config.normalize_rewards:
-            self._reward_normalizer.update(rollout)
-        return rollout
-
-    def _play_episodes(self) -> int:
-        """Play until `train_freq` episodes a slot have ended, or else for a whole buffer of steps.
-        Returns the steps."""
-        steps, ended = 0, 0.0
-        while ended < self.config.train_freq * self.num_envs and steps < self.config.buffer_size:
-            ended += float(mean_over_ranks(self._play(1).done.sum().float()))
+    def _collect(self) -> int:
+        """Take and store an iteration's steps, and return how many they were."""
+        config, actor, act = self.config, self.policy.actor, self._act_or_warm_up
+        episodic = config.train_freq_unit == "episode"
+        if actor.sde:
+            start = 0 if episodic else self.steps
+            act = actor.resampling(act, config.sde_sample_freq, config.train_freq, start)
+        if not episodic:
+            return self._play(config.train_freq, act).reward.numel()
+        steps, ended = 0, 0.0  # if no episode ends, a whole buffer of steps is enough
+        while ended < config.train_freq * self.num_envs and steps < config.buffer_size:
+            ended += float(sf.nn.mean_over_ranks(self._play(1, act).done.sum().float()))
             steps += self.num_envs
         return steps
 
-    def _noise_period(self) -> int:
-        return self.config.sde_sample_freq if self.config.use_sde else -1
+    def _play(self, steps: int, act: Callable[[Tree], sf.Act]) -> sf.Rollout:
+        rollout = self.collect(steps, act)
+        self.replay.add(rollout, rollout.extras["action"])
+        for obs in self.replay.to_normalize(rollout):
+            self.policy.normalizer.update(obs, ~rollout.info["diverged"])
+        if self.config.normalize_rewards:
+            self._reward_normalizer.update(rollout)
+        return rollout
 
-    def _explore(self, obs: Tree) -> Act:
+    def _act_or_warm_up(self, obs: Tree) -> sf.Act:
+        if self.steps >= self.config.learning_starts or self.config.use_sde_at_warmup:
+            return self._act(obs)
+        size = self.policy.to_env.size
+        return self._as_act(2 * torch.rand(self.num_envs, size, device=self.device) - 1)
+
+    def _explore(self, obs: Tree) -> sf.Act:
         return self._as_act(self.exploratory_action(self.policy.normalizer(obs)))
 
-    def _as_act(self, action: Tensor) -> Act:
-        return Act(self.policy.to_env(action), {"action": action, **self.draw_extras()})
+    def _as_act(self, action: Tensor) -> sf.Act:
+        return sf.Act(self.policy.to_env(action), {"action": action, **self.draw_extras()})
 
     def _minimize(
-        self, with_actor: bool, with_targets: bool, batch: Transitions | None = None
+        self, with_actor: bool, with_targets: bool, batch: sf.Transitions | None = None
     ) -> dict[str, Tensor]:
-        """One update, from the draw of its batch to the move of the targets."""
+        """One update. It draws its own batch, unless it is given one with hindsight goals."""
         config, actor, members = self.config, self.policy.actor, len(self.log_alpha)
-        batch = self.replay.sample(config.batch_size) if batch is None else copy.copy(batch)
-        if config.normalize_rewards:
-            batch.reward = self._reward_normalizer(batch.reward)
-        batch.reward = batch.reward * config.reward_scale
+        batch = self.replay.sample(config.batch_size) if batch is None else batch
+        reward = self._reward_normalizer(batch.reward) if config.normalize_rewards else batch.reward
+        batch = replace(batch, reward=reward * config.reward_scale)
         obs, next_obs = self.policy.normalizer(batch.obs), self.policy.normalizer(batch.next_obs)
         alpha = self.log_alpha.detach().exp()
 
@@ -286,18 +226,14 @@ class SAC(Agent[SACConfig, Policy[Actor]]):
         if with_actor:
             action, log_prob = actor(obs).sample_with_log_prob()
             q = by_member(self.critics(obs, action))
-            loss = actor_loss(
-                q.mean(1) if config.n_target_critics else q.amin(1), log_prob, alpha, weight
-            )
-            entropy = (
-                -action.shape[-1] if config.target_entropy == "auto" else config.target_entropy
-            )
-            self.actor_optimizer.minimize(
-                loss + temperature_loss(self.log_alpha, log_prob, entropy, weight)
-            )
+            q = q.mean(1) if config.n_target_critics else q.amin(1)
+            loss = actor_loss(q, log_prob, alpha, weight)
+            wanted = -action.shape[-1] if config.target_entropy == "auto" else config.target_entropy
+            alpha_loss = temperature_loss(self.log_alpha, log_prob, wanted, weight)
+            self.actor_optimizer.minimize(loss + alpha_loss)
             metrics |= {"actor_loss": loss / members, "entropy": -log_prob.mean()}
         if with_targets:
-            soft_update(self.target_critics, self.critics, config.tau)
+            sf.nn.soft_update(self.target_critics, self.critics, config.tau)
         return {name: value.detach() for name, value in metrics.items()}
 
     # What a subclass overrides to make an ensemble, as `Sunrise` does.
@@ -318,6 +254,6 @@ class SAC(Agent[SACConfig, Policy[Actor]]):
         """That data for the step that is being taken, each `[num_envs, ...]`."""
         return {}
 
-    def loss_weights(self, batch: Transitions, next_q: Tensor) -> tuple[Tensor, Tensor | float]:
+    def loss_weights(self, batch: sf.Transitions, next_q: Tensor) -> tuple[Tensor, Tensor | float]:
         """Each member's weights on the batch, which sum to 1, and a factor on the critics' loss."""
         return batch.valid[None] / batch.valid.sum().clamp(min=1), 1.0

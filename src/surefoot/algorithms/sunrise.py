@@ -7,11 +7,12 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from surefoot import SAC, ConfigError, SACConfig, Transitions, Tree, setting, tree
+import surefoot as sf
+from surefoot import Tree, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class SunriseConfig(SACConfig):
+class SunriseConfig(sf.SACConfig):
     """SUNRISE's settings. Each member has an actor, `n_critics` critics and a temperature."""
 
     n_members: int = setting(5, "The size of the ensemble.", at_least=2)
@@ -29,7 +30,9 @@ class SunriseConfig(SACConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.use_sde and self.n_candidates > 1:
-            raise ConfigError("With gSDE each actor has one action to propose. Set n_candidates=1.")
+            raise sf.ConfigError(
+                "With gSDE each actor has one action to propose. Set n_candidates=1."
+            )
 
 
 def confidence(next_q: Tensor, temperature: float) -> Tensor:
@@ -50,7 +53,7 @@ def bootstrap_masks(slots: int, members: int, probability: float, device: torch.
     return (draws < probability) | (draws == draws.amin(1, keepdim=True))
 
 
-class Sunrise(SAC):
+class Sunrise(sf.SAC):
     """SAC with weighted Bellman backups, bootstrap masks and upper-confidence-bound exploration.
 
     The members are one batched computation. `predict` averages their actions.
@@ -65,7 +68,7 @@ class Sunrise(SAC):
     def exploratory_action(self, obs: Tree) -> Tensor:
         config = self.config
         candidates = torch.cat([self.policy.actor.explore(obs) for _ in range(config.n_candidates)])
-        repeated = tree.map(lambda x: x.expand(len(candidates), *x.shape).flatten(0, 1), obs)
+        repeated = sf.tree.map(lambda x: x.expand(len(candidates), *x.shape).flatten(0, 1), obs)
         q = self.critics(repeated, candidates.flatten(0, 1)).unflatten(1, candidates.shape[:2])
         return most_promising(candidates, q, config.ucb_lambda)
 
@@ -77,7 +80,7 @@ class Sunrise(SAC):
         members, probability = self.config.n_members, self.config.mask_probability
         return {"mask": bootstrap_masks(self.num_envs, members, probability, self.device)}
 
-    def loss_weights(self, batch: Transitions, next_q: Tensor) -> tuple[Tensor, Tensor]:
+    def loss_weights(self, batch: sf.Transitions, next_q: Tensor) -> tuple[Tensor, Tensor]:
         mask = batch.extras["mask"].T & batch.valid
         weight = mask / mask.sum(1, keepdim=True).clamp(min=1)
         return weight, confidence(next_q, self.config.weight_temperature)

@@ -130,6 +130,8 @@ class Actor(nn.Module):
         longer than the iteration's `length` runs on across iterations, so it is counted from
         `env_steps`, the agent's `steps`.
         """
+        if not self.sde:
+            return policy
         slots = self.noise.shape[-3] * processes()
         clock = itertools.count(env_steps // slots if period > length else 0)
 

@@ -84,7 +84,7 @@ class Normalizer(nn.Module):
         batch = tree.map(lambda x: x.flatten(0, 1), self(obs))
         if valid is None:
             return batch
-        return tree.map(lambda x: x * valid.reshape(-1, *[1] * (x.ndim - 1)), batch)
+        return tree.map(lambda x: x.masked_fill(~valid.reshape(-1, *[1] * (x.ndim - 1)), 0), batch)
 
     def update(self, obs: Tree, valid: Tensor | None = None) -> None:
         """Take in observations with any leading axes, leaving out those not marked `valid`."""

@@ -1,0 +1,63 @@
+"""What off-policy algorithms share: their settings, and the replay buffer that those describe."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, MultiDiscrete
+
+from surefoot.agents.config import AgentConfig
+from surefoot.agents.frames import FrameBuffer
+from surefoot.agents.hindsight import HindsightBuffer
+from surefoot.agents.replay import ReplayBuffer
+from surefoot.core.errors import ConfigError
+from surefoot.core.settings import setting
+from surefoot.nn import Policy
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyConfig(AgentConfig):
+    """The settings of learning from a replay buffer. An iteration is `train_freq` steps of each
+    slot, then `gradient_steps` updates."""
+
+    buffer_size: int = setting(1_000_000, "The transitions that the replay buffer keeps.", above=0)
+    learning_starts: int = setting(1000, "Env steps of random actions before updates.", at_least=0)
+    batch_size: int = setting(256, "Transitions in an update.", above=0)
+    tau: float = setting(0.005, "How far the targets move in an update.", above=0, at_most=1)
+    train_freq: int = setting(1, "Steps that each slot takes in an iteration.", above=0)
+    gradient_steps: int = setting(1, "Updates an iteration; -1 is one an env step.", at_least=-1)
+    n_steps: int = setting(1, "The rewards that a target sums.", above=0, at_most=100)
+    her: bool = setting(False, "Also learn as if what was achieved had been the goal.")
+    her_goals: int = setting(4, "Such transitions in a batch, for each real one.", above=0)
+
+    def updates_after(self, env_steps: int) -> int:
+        """How many updates follow an iteration that has collected `env_steps`."""
+        return self.gradient_steps if self.gradient_steps >= 0 else env_steps
+
+
+def replay_for(
+    config: OffPolicyConfig,
+    policy: Policy,
+    num_envs: int,
+    device: torch.device,
+    *,
+    extras: dict[str, Space] | None = None,
+    stacked_frames: bool | Literal["auto"] | None = None,
+) -> ReplayBuffer:
+    """The buffer that the config describes, for `policy`'s observations and flat actions.
+
+    With `her` it is a `HindsightBuffer`. Otherwise it is a `FrameBuffer` if `stacked_frames` is
+    given, and a plain `ReplayBuffer` if not. `extras` are the spaces of more data for each step.
+    """
+    if config.buffer_size < num_envs:
+        raise ConfigError(f"buffer_size cannot hold one step of {num_envs} envs. Raise it.")
+    size, choices = policy.to_env.size, policy.to_env.choices
+    actions = MultiDiscrete(choices) if len(choices) == size else Box(-1, 1, (size,))
+    stored = (config.buffer_size, policy.observation_space, actions)
+    options: dict[str, Any] = {"gamma": config.gamma, "n_steps": config.n_steps, "extras": extras}
+    if config.her:
+        return HindsightBuffer(*stored, goals=config.her_goals, device=device, **options)
+    if stacked_frames is not None:
+        return FrameBuffer(*stored, stacked=stacked_frames, device=device, **options)
+    return ReplayBuffer(*stored, device=device, **options)

@@ -3,12 +3,11 @@
 The teacher may see more than the student, such as the ground ahead of a robot that will be blind.
 """
 
-import dataclasses
 import os
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -51,7 +50,9 @@ class Teacher:
         self._given: sf.Agent[Any, Any] | None = None
         self._session: sf.Session | None = None
         self._file: Any = None
-        self._state: Tensor | None = None
+        """The bytes of its checkpoint, as a tensor."""
+        self._memory: Tensor | None = None
+        """Its recurrent state as it was loaded, until a session takes that over."""
 
     def copy_from(self, agent: sf.Agent[Any, Any]) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -62,13 +63,14 @@ class Teacher:
     def session(self) -> sf.Session:
         if self._session is None:
             self._session = sf.Session(self._agent(), self._num_envs)
-            fresh, saved = self._session.state, self._state
+            fresh, saved = self._session.state, self._memory
             if fresh is not None and saved is not None and fresh.shape == saved.shape:
                 fresh.copy_(saved)
         return self._session
 
     def state_dict(self) -> dict[str, Any]:
-        return {"file": self._file, "state": self._session.state if self._session else self._state}
+        memory = self._session.state if self._session else self._memory
+        return {"file": self._file, "state": memory}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         stored = state["file"]
@@ -80,7 +82,7 @@ class Teacher:
                 sf.SurefootWarning,
                 stacklevel=2,
             )
-        self._file, self._state = stored, state["state"]
+        self._file, self._memory = stored, state["state"]
         self._session = None
 
     def _agent(self) -> sf.Agent[Any, Any]:
@@ -91,7 +93,7 @@ class Teacher:
             (path := Path(folder, "teacher")).write_bytes(self._file.cpu().numpy().tobytes())
             try:
                 return sf.load(path, device=self._device)
-            except sf.CheckpointError as error:  # as for a teacher with networks of its user's own
+            except sf.CheckpointError as error:  # such as a teacher with a user's own networks
                 if self._given is None:
                     raise sf.ConfigError(f"The teacher cannot be loaded. {cure}") from error
                 return self._given
@@ -153,7 +155,7 @@ class Distill(sf.Agent[DistillConfig, sf.nn.Policy[sf.nn.Actor]]):
             path = None
             if isinstance(teacher, str | os.PathLike):
                 path = os.path.abspath(os.path.expanduser(teacher))
-            config = dataclasses.replace(config, teacher=path)
+            config = replace(config, teacher=path)
         super().__init__(env, config, **arguments)
         teacher = sf.load(self.config.teacher) if self.config.teacher else teacher
         if not isinstance(teacher, sf.Agent):
@@ -218,10 +220,9 @@ class Distill(sf.Agent[DistillConfig, sf.nn.Policy[sf.nn.Actor]]):
     def _training_batch(self, rollout: sf.Rollout) -> Batch:
         valid, extras = ~rollout.info["diverged"], rollout.extras
         label = self.policy.to_env.inverse(extras["label"]).masked_fill(~valid[..., None], 0)
-        steps = sf.tree.map(
-            lambda x: x.flatten(0, 1), (label, valid, rollout.done, extras["states"])
-        )
-        return Batch(self.policy.normalizer.as_batch(rollout.obs, valid), *steps)
+        obs = self.policy.normalizer.as_batch(rollout.obs, valid)
+        rest = (label, valid, rollout.done, extras["states"])
+        return Batch(obs, *sf.tree.map(lambda x: x.flatten(0, 1), rest))
 
     def _minimize(self, data: Batch, rows: Tensor) -> dict[str, Tensor]:
         batch = sf.tree.map(lambda x: x[rows.ravel()], data)

@@ -96,9 +96,8 @@ class DQN(sf.Agent[DQNConfig, sf.nn.Policy[QNetwork]]):
             f"An update on {config.batch_size:,} transitions",
             "Lower batch_size.",
         )
-        q = QNetwork(
-            sf.nn.encoder_for(config, space, networks, "actor"), actions.choices[0], config
-        )
+        encoder = sf.nn.encoder_for(config, space, networks, "actor")
+        q = QNetwork(encoder, actions.choices[0], config)
         self.policy = sf.nn.Policy(
             space, self.action_space, q, normalize_observations=config.normalize_observations
         )

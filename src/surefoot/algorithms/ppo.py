@@ -175,7 +175,9 @@ class PPO(sf.Agent[PPOConfig, sf.nn.Policy[sf.nn.Actor]]):
         config, start, normalizer = self.config, self.steps, self.policy.normalizer
         if config.lr_schedule != "adaptive":
             self.optimizer.lr.fill_(self.scheduled_rate())
-        clip = self.scheduled(config.clip_range, config.clip_schedule)
+        clip = config.clip_range
+        if config.clip_schedule == "linear" and config.schedule_steps:
+            clip *= max(0.0, 1 - start / config.schedule_steps)
         rollout = self._collect()
         valid = ~rollout.info["diverged"]
         if start < config.normalizer_steps:  # these steps only fill the normalisers
@@ -279,7 +281,8 @@ class PPO(sf.Agent[PPOConfig, sf.nn.Policy[sf.nn.Actor]]):
             loss = loss + config.bound_coef * terms["bound_loss"]
         terms = sf.tree.map(torch.detach, terms)
         if config.target_kl is not None:
-            self._within_kl &= sf.nn.mean_over_ranks(terms["approx_kl"]) <= 1.5 * config.target_kl
+            kl = sf.nn.mean_over_ranks(terms["approx_kl"])
+            self._within_kl.logical_and_(kl <= 1.5 * config.target_kl)
         return terms | {"grad_norm": self.optimizer.minimize(loss, when=self._within_kl)}
 
     def _adapt_rate(self, kl: Tensor) -> None:

@@ -105,9 +105,8 @@ class SHAC(sf.Agent[SHACConfig, sf.nn.Policy[sf.nn.Actor]]):
 
         rollout = sf.tree.map(torch.detach, rollout)
         if config.use_critic:
-            self.critic_optimizer.lr.fill_(
-                config.critic_learning_rate * rate / config.learning_rate
-            )
+            critic_rate = config.critic_learning_rate * rate / config.learning_rate
+            self.critic_optimizer.lr.fill_(critic_rate)
             metrics["value_loss"] = self._fit_critic(rollout, final_value.detach(), valid)
         policy.normalizer.update(rollout.obs, valid)  # last, so that it is fixed within a window
         return metrics | {"learning_rate": self.actor_optimizer.lr}

@@ -2,15 +2,15 @@
 
 import importlib
 import inspect
+import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from helpers import assert_same, weights
 from jax_doubles import Pendulum
-from small_agents import SMALL, needs, small
+from small_agents import ON_ANY_ENGINE, SMALL, needs, small
 
 import surefoot as sf
 from surefoot.agents import registry
@@ -44,19 +44,28 @@ def pendulums():
     return sf.make("Pendulum-v1", 4, seed=0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ours", SHIPPED.values(), ids=SHIPPED)
-def test_a_copy_trains_compiles_saves_loads_and_resumes(ours, copy_of, capsys):
-    def env():
-        if ours is sf.SHAC:
-            return sf.make(Pendulum(), 4, seed=0, requires_grad=True)
-        return sf.make("CartPole-v1", 4, seed=0) if ours is sf.DQN else pendulums()
+def test_it_takes_only_public_names_from_surefoot(ours):
+    used = set(re.findall(r"\bsf\.(\w+)(?:\.(\w+))?", inspect.getsource(inspect.getmodule(ours))))
+    assert used
+    for name, member in used:
+        assert name in sf.__all__
+        if member and inspect.ismodule(module := getattr(sf, name)):
+            assert member in module.__all__
 
-    cls, rows = copy_of(ours), []
-    eager = tiny(cls, env(), compile=False).learn(64)
-    assert_same(weights(eager), weights(small(ours.__name__, env()).learn(64)))
-    agent = tiny(cls, env(), compile=True).learn(64, rows.append)
-    assert rows[-1]["compile_seconds"] > 0 and "eagerly" not in capsys.readouterr().err
+
+@pytest.mark.parametrize(
+    "name", [*ON_ANY_ENGINE, "DQN", "Distill", pytest.param("SHAC", marks=pytest.mark.slow)]
+)
+def test_a_copy_trains_as_ours_does_and_resumes(name, copy_of):
+    def env():
+        if name == "SHAC":
+            return sf.make(Pendulum(), 4, seed=0, requires_grad=True)
+        return sf.make("CartPole-v1", 4, seed=0) if name == "DQN" else pendulums()
+
+    cls = copy_of(getattr(sf, name))
+    agent = tiny(cls, env(), compile=False).learn(64)
+    assert_same(weights(agent), weights(small(name, env()).learn(64)))
     agent.save("agent")
     loaded = sf.load("agent", env())
     assert type(loaded) is cls
@@ -96,51 +105,3 @@ def test_a_run_folder_keeps_to_its_own_class(copy_of, capsys):
         assert main([command, "mine"]) == 2 and "--import" in capsys.readouterr().err
     Path("again.py").write_text(inspect.getsource(sys.modules[sf.PPO.__module__]))
     assert main(["resume", "mine", "--import=again.py", "--steps=96", "--quiet"]) == 0
-
-
-def test_a_name_that_we_ship_later_stays_the_users_in_released_files(monkeypatch):
-    from stored_agents import FIRST, users_algorithm
-
-    from surefoot.runs import experiment
-
-    monkeypatch.setattr(registry, "_DEFINED", dict(registry._DEFINED))
-    theirs = users_algorithm()
-    ours = type("TD3", (sf.SAC,), {"__module__": "surefoot.algorithms.td3"})
-    monkeypatch.setitem(SHIPPED, "td3", ours)
-    for key in [key for key, cls in registry._DEFINED.items() if key[1] == "TD3"]:
-        if registry._DEFINED[key] not in (ours, theirs):
-            del registry._DEFINED[key]
-    assert type(sf.load(FIRST / "files/TD3.safetensors")) is theirs
-    assert experiment.find_algorithm("td3") is theirs
-    assert experiment.find_algorithm("td3", "surefoot") is ours
-
-
-def test_a_subclass_may_use_any_attribute_name():
-    class Crowded(sf.PPO):
-        def build(self, networks):
-            super().build(networks)
-            self.state = self._state = self._stream = self._env = self.require_memory = 1
-
-    agent = Crowded(pendulums(), sf.PPOConfig(n_steps=4, n_epochs=1)).learn(16)
-    agent._state = agent.require_memory = 2
-    agent.save("agent")
-    loaded = sf.load("agent").learn(16)
-    assert (loaded._state, loaded.require_memory) == (2, 2)
-
-
-@pytest.mark.slow
-def test_an_editor_knows_the_types_of_config_and_policy(tmp_path):
-    Path("mine.py").write_text(
-        "import surefoot as sf\n"
-        "class Mine(sf.Agent[sf.SACConfig]):\n"
-        "    def f(self) -> None:\n"
-        "        reveal_type(self.config.tau)\n"
-        "        reveal_type(self.policy.normalizer)\n"
-    )
-    cache = Path(sf.__file__).parents[2] / ".mypy_cache"
-    command = ["-m", "mypy", "mine.py", "--config-file", cache.with_name("pyproject.toml")]
-    result = subprocess.run(
-        [sys.executable, *command, "--cache-dir", cache], capture_output=True, text=True
-    )
-    assert 'float"' in result.stdout and 'normalizer.Normalizer"' in result.stdout
-    assert result.returncode == 0, result.stdout

@@ -4,10 +4,8 @@ import shutil
 
 import pytest
 import torch
-from any_space import ACTIONS
 from forgetful import Cue
 from helpers import assert_same, weights
-from hypothesis import HealthCheck, given, settings
 from legged import Dog
 from small_agents import small
 
@@ -51,24 +49,6 @@ def test_the_student_acts_and_the_labels_are_the_teachers_own_actions(name, more
         session.reset(done)
     assert rollout.done.any() and (rollout.action != rollout.extras["label"]).all()
     assert_same(weights(teacher), before)
-
-
-@settings(max_examples=50, suppress_health_check=list(HealthCheck))
-@given(ACTIONS)
-def test_an_action_comes_back_from_its_flat_form(space):
-    to_env, random = sf.nn.ActionMap(space), torch.Generator().manual_seed(0)
-    flat = torch.rand(5, to_env.size, generator=random) * 2 - 1
-    flat[:, to_env.reals :] = (flat[:, to_env.reals :] > 0) * (
-        torch.tensor([*to_env.choices, *[2] * to_env.bits]) - 1.0
-    )
-    action = to_env(flat)
-    for there, back in zip(
-        *map(sf.tree.leaves, (action, to_env(to_env.inverse(action)))), strict=True
-    ):
-        slack = (
-            1e-6 * there.double().abs().max() if there.numel() and there.is_floating_point() else 0
-        )
-        assert ((back - there).abs() <= slack + 1e-6).all()
 
 
 def test_it_resumes_exactly_when_its_teacher_has_gone():

@@ -60,7 +60,7 @@ def test_other_actions_are_refused(source):
 @pytest.mark.parametrize(("repeat", "share"), [(1, 0.1), (2, 1.2 / 10.2)])
 def test_random_actions_are_held_for_a_drawn_length(repeat, share):
     """With two lengths their chances are 0.8 and 0.2, and a hold follows nine greedy steps."""
-    agent = small("DQN", sf.make("CartPole-v1", 512, seed=0), noise_repeat=repeat)
+    agent = small("DQN", sf.make("CartPole-v1", 512, seed=0), noise_repeat=repeat, buffer_size=512)
     agent.policy.actor.epsilon.fill_(0.1)
     obs, held = agent.env.reset(), []
     greedy = agent.predict(obs)

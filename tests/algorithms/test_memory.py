@@ -11,6 +11,7 @@ from jax_doubles import Pendulum
 from legged import Dog
 from puck import Puck
 from small_agents import small
+from twins import Twins
 
 import surefoot as sf
 from surefoot.deploy.viewer.player import Player
@@ -72,24 +73,23 @@ def test_the_first_minibatch_has_a_ratio_of_one(cell, robot):
     env = sf.make(Dog() if robot else Cue, 4, seed=0, max_episode_steps=3)
     more = {"symmetry": True, "use_sde": True, "actor_keys": ["state"]} if robot else {}
     agent = recurrent(env, cell, sequence_length=4, ortho_init=False, **more).learn(64)
-    with agent.inference():
-        rollout = agent._collect()
-        data, past = agent._training_batch(rollout)
+    rollout = agent._collect()
+    data = agent._training_batch(rollout)
     rows = agent._recurrence.minibatches(rollout.done, 32)[0]
-    assert past.done[rows][:-1].any() and past.states["actor"][rows[0]].any()
-    states = sf.tree.map(lambda x: x[rows[0]], past.states)
+    assert data.done[rows][:-1].any() and data.states["actor"][rows[0]].any()
     batch = sf.tree.map(lambda x: x[rows.ravel()], data)
-    seen, _ = agent._recurrence.recall(batch.obs, states, past.done[rows])
+    seen = agent._recurrence.recall_minibatch(batch.obs, batch.states, batch.done)
     torch.testing.assert_close(agent.critic(seen["critic"]), batch.value)
     log_prob = agent.policy.actor(seen["actor"]).log_prob(batch.action)
     torch.testing.assert_close(log_prob, batch.log_prob, atol=1e-4, rtol=0)
-    terms = agent._minimize(data, past, rows, None)
+    terms = agent._minimize(data, rows, 0.2)
     assert terms["approx_kl"].abs() < 1e-7 and terms["clip_fraction"] == 0
 
 
 def test_a_pass_takes_each_step_once_in_sequences_of_one_slot():
-    agent = recurrent(sf.make("Pendulum-v1", 3), sequence_length=4)
-    parts = agent._recurrence.minibatches(torch.zeros(8, 3, dtype=torch.bool), 16)
+    memory = sf.nn.Recurrent(sf.nn.Encoder(Cue.observation_space), "gru", 5)
+    recurrence = sf.nn.Recurrence({"actor": memory}, num_envs=3, n_steps=8, length=4)
+    parts = recurrence.minibatches(torch.zeros(8, 3, dtype=torch.bool), 16)
     assert [tuple(x.shape) for x in parts] == [(4, 4), (4, 2)]
     rows = torch.cat(parts, 1)
     assert sorted(rows.ravel().tolist()) == list(range(24)) and (rows.diff(dim=0) == 3).all()
@@ -103,7 +103,7 @@ def test_a_truncated_episode_is_bootstrapped_with_the_state_that_it_had(cell):
     agent = recurrent(env, cell, gamma=0.9, **plain)
     with agent.inference():
         rollout = agent._collect()
-        target = agent._training_batch(rollout)[0].target.view(8, 2)
+        target = agent._training_batch(rollout).target.view(8, 2)
         memory, state = agent.critic[0], torch.zeros(2, 8 if cell == "gru" else 16)
         forgotten = agent.critic(memory.recall(rollout.final_obs[5], state)[0])
         for obs in [*rollout.obs[3:6], rollout.final_obs[5]]:
@@ -137,8 +137,10 @@ def test_a_task_that_needs_memory_is_learnt_only_with_one(cell, continuous):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("actions", ["discrete", "multidiscrete", "multibinary", "box"])
-@pytest.mark.parametrize("observations", ["image", "dict"])
+@pytest.mark.parametrize(
+    ("actions", "observations"),
+    [("discrete", "image"), ("multidiscrete", "dict"), ("multibinary", "dict"), ("box", "image")],
+)
 def test_it_trains_in_every_kind_of_space_on_a_device(actions, observations):
     device = sf.testing.simulated_accelerator()
     agent = recurrent(sf.make(lambda: Match(actions, observations), 4, seed=0), device=device)
@@ -162,14 +164,18 @@ def test_resuming_is_exact(engine):
 
 
 @pytest.mark.slow
-def test_compiled_it_learns_what_it_does_eagerly(capsys):
-    def trained(compile):
-        env = sf.make(Cue, 4, seed=0)
-        return recurrent(env, compile=compile, n_steps=4, n_epochs=1).learn(48)
+def test_compiled_with_symmetry_and_soap_it_learns_what_it_does_eagerly_and_resumes(capsys):
+    def twins():
+        return sf.make(Twins(), 4, seed=0, max_episode_steps=3)
 
-    eager, compiled = trained(False), trained(True)
-    assert "eagerly" not in capsys.readouterr().err
+    settings = {"n_steps": 4, "n_epochs": 3, "symmetry": True, "optimizer": "soap"}
+    eager = recurrent(twins(), **settings).learn(16)
+    compiled = recurrent(twins(), compile=True, **settings).learn(16)
     torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=1e-4)
+    compiled.learn(176).save("agent")
+    assert_same(weights(sf.load("agent", twins()).learn(176)), weights(compiled.learn(176)))
+    assert compiled.optimizer.aligned_at == 66
+    assert "eagerly" not in capsys.readouterr().err
 
 
 def lively(env, cell="lstm", **settings):

@@ -10,7 +10,7 @@ from helpers import assert_same, weights
 
 import surefoot as sf
 from surefoot.algorithms.ppo import Batch, ppo_loss
-from surefoot.runs import experiment
+from surefoot.cli.main import main
 
 
 def test_the_loss_by_hand():
@@ -23,9 +23,12 @@ def test_the_loss_by_hand():
         t([1.0, -1, 1, 50]),
         t([1.0, 2, 3, 50]),
         t([True, True, True, False]),
+        done=None,
+        states={},
     )
     config = sf.PPOConfig(normalize_advantage=False, ent_coef=0.1)
-    loss, terms = ppo_loss(t([2, 2, 0.5, 9]).log(), t([3.0, 3, 3, 9]), torch.ones(4), batch, config)
+    log_prob, entropy = t([2, 2, 0.5, 9]).log(), t([3.0, 3, 3, 9])
+    loss, terms = ppo_loss(log_prob, entropy, torch.ones(4), batch, config, clip=0.2)
     assert terms["policy_loss"].item() == pytest.approx(-(1.2 - 2 + 0.5) / 3)
     assert terms["value_loss"].item() == pytest.approx(5 / 3)
     assert terms["approx_kl"].item() == pytest.approx((1.5 - math.log(2)) / 3)
@@ -41,8 +44,7 @@ def test_a_truncation_bootstraps_from_the_final_observation():
     )
     agent = sf.PPO(env, config, seed=0)
     agent.critic = lambda obs: obs[:, 2]  # V(s) = s
-    with agent.inference():
-        target = agent._training_batch(agent._collect())[0].target.view(5, 2)
+    target = agent._training_batch(agent._collect()).target.view(5, 2)
     assert target[3].tolist() == pytest.approx([4 * 0.9, 0])
 
 
@@ -70,9 +72,8 @@ def test_it_learns_in_every_kind_of_space(actions, observations, options):
 @pytest.mark.slow
 @pytest.mark.parametrize(("task", "goal"), [("CartPole-v1", 475), ("Pendulum-v1", -200)])
 def test_the_shipped_recipe_learns(task, goal):
-    run = experiment.resolve({"algorithm": "ppo", "task": task, "seed": 0})
-    agent = experiment.build_agent(run).learn(run["steps"])
-    assert sf.evaluate(agent, sf.make(task, 50), 50).mean >= goal
+    assert main(["train", "ppo", task, "--seed=0", "--out=run", "--quiet"]) == 0
+    assert sf.evaluate(sf.load("run"), sf.make(task, 50), 50).mean >= goal
 
 
 def metrics_of(steps=320, task="CartPole-v1", **options):

@@ -144,24 +144,25 @@ def after_linear(*layers):
         ],
     ],
 )
-def test_other_state_is_accepted_and_the_check_leaves_no_trace(build, monkeypatch):
-    def trained():
-        torch.manual_seed(0)
-        np.random.seed(0)
-        return weights(small("PPO", pendulums(), networks={"actor": build()}).learn(32))
+def test_other_state_is_accepted_and_the_check_leaves_no_trace(build):
+    class Unchecked(sf.PPO):
+        """Only the networks that a user passes are checked."""
 
-    checked = trained()
-    monkeypatch.setattr("surefoot.agents.agent.inspect", lambda *_: None)
-    assert_same(checked, trained())
+        def build(self, networks):
+            super().build({"actor": network})
+
+    torch.manual_seed(0)
+    np.random.seed(0)
+    checked = small("PPO", pendulums(), networks={"actor": build()}).learn(32)
+    torch.manual_seed(0)
+    np.random.seed(0)
+    network = build()
+    assert_same(weights(Unchecked(pendulums(), checked.config, seed=0).learn(32)), weights(checked))
 
 
-def test_a_stored_agent_with_a_hidden_state_still_loads(monkeypatch):
-    with monkeypatch.context() as as_released:
-        as_released.setattr("surefoot.agents.agent.inspect", lambda *_: None)
-        agent = small("PPO", pendulums(), networks={"actor": Stateful(gru)})
-    agent.save("agent")
-    loaded, obs = sf.load("agent", networks={"actor": Stateful(gru)}), agent.env.observe()
-    assert_same(loaded.predict(obs), agent.predict(obs))
+def test_loading_does_not_repeat_the_check():
+    small("PPO", pendulums(), networks={"actor": Stateful(counting)}).learn(32).save("agent")
+    assert sf.load("agent", networks={"actor": Stateful(gru)}).steps == 32
 
 
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64])
@@ -257,3 +258,22 @@ def test_parts_that_would_mix_up_a_rollouts_axes_say_so():
     ):
         with pytest.warns(sf.SurefootWarning, match="takes one batch axis"):
             misuse()
+
+
+@pytest.mark.parametrize(
+    "shape", [(84, 84, 3), (3, 40, 48), (4, 16, 16, 3), (4, 3, 16, 16), (20, 20)]
+)
+def test_images_of_every_layout_are_encoded(shape):
+    encoder = sf.nn.Encoder(spaces.Box(0, 255, shape, np.uint8))
+    assert (
+        encoder(torch.zeros(2, *shape, dtype=torch.uint8)).shape
+        == (2, encoder.features)
+        == (2, 256)
+    )
+
+
+def test_the_order_of_dict_keys_does_not_matter():
+    box = spaces.Box(-9, 9, (1,))
+    one, other = (sf.nn.Encoder(spaces.Dict([(key, box) for key in keys])) for keys in ("ab", "ba"))
+    obs = {"b": torch.tensor([[2.0]]), "a": torch.tensor([[1.0]])}
+    assert one(obs).tolist() == other(obs).tolist() == [[1, 2]]

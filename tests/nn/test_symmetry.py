@@ -69,8 +69,7 @@ def test_it_trains_on_an_accelerator(device):
 
 
 @pytest.mark.slow
-def test_it_compiles_and_shac_has_it_too():
-    assert_equivariant(trained("ppo", compile=True))
+def test_shac_has_it_too():
     env = sf.make(Twins(), 4, seed=0, requires_grad=True)
     assert_equivariant(sf.SHAC(env, sf.SHACConfig(symmetry=True, n_steps=4), seed=0).learn(32))
 

@@ -47,8 +47,9 @@ def replay_for(
 ) -> ReplayBuffer:
     """The buffer that the config describes, for `policy`'s observations and flat actions.
 
-    With `her` it is a `HindsightBuffer`. Otherwise it is a `FrameBuffer` if `stacked_frames` is
-    given, and a plain `ReplayBuffer` if not. `extras` are the spaces of more data for each step.
+    With `her` it is a `HindsightBuffer`, so learn from its `relabelled` batch whenever that is not
+    None. Otherwise it is a `FrameBuffer` if `stacked_frames` is given, and a plain `ReplayBuffer`
+    if not. `extras` are the spaces of more data to keep with each step.
     """
     if config.buffer_size < num_envs:
         raise ConfigError(f"buffer_size cannot hold one step of {num_envs} envs. Raise it.")

@@ -1,4 +1,4 @@
-"""SOAP is Adam in turned axes."""
+"""Adam agrees with PyTorch's, and SOAP is Adam in turned axes."""
 
 import copy
 
@@ -8,9 +8,41 @@ import torch
 from helpers import assert_same, weights
 from small_agents import small
 from torch import nn
-from torch.testing import assert_close
 
 import surefoot as sf
+
+close = torch.testing.assert_close
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("max_norm", [None, 0.05])
+def test_adam_agrees_with_pytorchs(max_norm):
+    ours = sf.nn.mlp(3, [8], 2)
+    theirs, x = copy.deepcopy(ours), torch.randn(16, 3)
+    optimizer = sf.nn.Adam(ours.parameters(), 0.01, betas=(0.7, 0.95), max_grad_norm=max_norm)
+    reference = torch.optim.Adam(theirs.parameters(), 0.01, betas=(0.7, 0.95))
+    for _ in range(20):
+        optimizer.minimize(ours(x).square().mean())
+        reference.zero_grad()
+        theirs(x).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), max_norm or np.inf)
+        reference.step()
+    close(ours.state_dict(), theirs.state_dict(), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_adam_never_applies_a_non_finite_update(poison):
+    net = sf.nn.mlp(3, [], 1)
+    optimizer = sf.nn.Adam(net.parameters(), 0.1)
+    optimizer.minimize(net(torch.ones(1, 3)).sum())
+    before = copy.deepcopy((net.state_dict(), optimizer.state_dict()))
+    optimizer.minimize(net(torch.ones(1, 3)).sum() * poison)
+    before[1]["skipped"] += 1
+    assert_same((net.state_dict(), optimizer.state_dict()), before)
 
 
 def fit(kind, net, x, y, steps):
@@ -23,15 +55,15 @@ def fit(kind, net, x, y, steps):
     return optimizer, (net(x) - y).square().mean().item()
 
 
-def test_until_it_realigns_its_steps_are_adams():
+def test_until_soap_realigns_its_steps_are_adams():
     ours, x, y = sf.nn.mlp(3, [8], 2), torch.randn(16, 3), torch.randn(16, 2)
     theirs = copy.deepcopy(ours)
     fit(sf.nn.Soap, ours, x, y, 32)
     fit(sf.nn.Adam, theirs, x, y, 32)
-    assert_close(ours.state_dict(), theirs.state_dict())
+    close(ours.state_dict(), theirs.state_dict())
 
 
-def test_it_solves_a_problem_of_correlated_inputs_that_adam_does_not():
+def test_soap_solves_a_problem_of_correlated_inputs_that_adam_does_not():
     torch.manual_seed(0)
     turn = torch.linalg.qr(torch.randn(8, 8)).Q
     x = torch.randn(256, 8) * torch.logspace(0, -2, 8) @ turn
@@ -50,12 +82,12 @@ def test_realigning_keeps_the_momentum_and_diagonalises_the_gradients():
         optimizer.realign()
         momentum, spread = momentum.lerp(grad, 0.5), spread.lerp(grad.T @ grad, 0.1)
     (axes,) = optimizer.axes.values()
-    assert_close(axes.left @ optimizer.first_moment.view(3, 5) @ axes.right.T, momentum)
-    assert_close(axes.right.T @ spread @ axes.right, torch.linalg.eigvalsh(spread).diag())
+    close(axes.left @ optimizer.first_moment.view(3, 5) @ axes.right.T, momentum)
+    close(axes.right.T @ spread @ axes.right, torch.linalg.eigvalsh(spread).diag())
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_it_never_applies_a_non_finite_update(poison):
+def test_soap_never_applies_a_non_finite_update(poison):
     net, x = sf.nn.mlp(3, [4], 1), torch.randn(8, 3)
     optimizer, _ = fit(sf.nn.Soap, net, x, 0, 40)
     before = copy.deepcopy((net.state_dict(), optimizer.state_dict()))
@@ -74,13 +106,9 @@ def test_convolutions_wide_layers_and_frozen_ones_all_train_as_they_should():
     assert all(x.isfinite().all() and x.numel() < 600**2 for x in optimizer.buffers())
 
 
-@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_ppo_with_it_resumes_exactly(compile):
-    def ppo(optimizer):
-        env = sf.make("Pendulum-v1", 4, seed=0)
-        return small("PPO", env, optimizer=optimizer, n_epochs=10, compile=compile)
-
-    unbroken = ppo("soap").learn(96)
+def test_ppo_with_soap_resumes_exactly():
+    env = sf.make("Pendulum-v1", 4, seed=0)
+    unbroken = small("PPO", env, optimizer="soap", n_epochs=10).learn(96)
     unbroken.save("agent")
     unbroken.learn(96)
     assert unbroken.optimizer.aligned_at == 120

@@ -15,12 +15,12 @@ from pathlib import Path
 import mujoco
 
 from surefoot.bridge.jax_setup import import_jax, import_simulator
+from surefoot.checks import verdicts
+from surefoot.checks.engine import EngineCheck
 from surefoot.core.errors import brief
-from surefoot.engines.agreement import verdicts
-from surefoot.engines.agreement.subject import Subject
 from surefoot.envs import catalog, jax_names
-from surefoot.tasks.compiled import CompiledTask
-from surefoot.tasks.randomizer import Randomizer
+from surefoot.tasks.prepared import PreparedTask
+from surefoot.tasks.randomization import Randomizer
 
 ROBOTS = (
     "unitree_go1/scene.xml",
@@ -37,32 +37,34 @@ ROBOTS = (
 )
 
 
-def shipped(name: str) -> Subject:
-    from surefoot.engines.jax.subjects import of_task
+def shipped(name: str) -> EngineCheck:
+    from surefoot.engines.jax.task import task_check
 
-    compiled = CompiledTask(catalog.shipped_task(name)())
-    how = compiled.task.randomization
-    return of_task(compiled, Randomizer(how, compiled.model, "jax", task=compiled) if how else None)
+    task = PreparedTask(catalog.shipped_task(name)())
+    how = task.task.randomization
+    return task_check(task, Randomizer(how, task.model, "jax", task=task) if how else None)
 
 
-def named_env(name: str, **env_kwargs: str) -> Subject | None:
+def named_env(name: str, **env_kwargs: str) -> EngineCheck | None:
     """As `make` checks it, with its own randomization if it has any."""
     from surefoot.engines.jax.brax_style import BraxStyleSource
 
     function = jax_names.default_randomization(name)
     source = BraxStyleSource(jax_names.build(name, env_kwargs), callable(function) and function)
     random = import_jax().random
-    return source.subject(source.fix(random.split(random.PRNGKey(0), 3)))
+    return source.engine_check(source.draw_fixed(random.split(random.PRNGKey(0), 3)))
 
 
-def robot(path: Path) -> Subject:
-    from surefoot.engines.jax.under_test import Mjx
+def robot(path: Path) -> EngineCheck:
+    from surefoot.engines.jax.check import Mjx
+    from surefoot.engines.jax.task import mjx_step
 
     model = mujoco.MjModel.from_xml_path(str(path))
-    return Subject(model, Mjx(model), frozenset({"xpos", "xmat", "cvel", "actuator_force"}))
+    fields = frozenset({"xpos", "xmat", "cvel", "actuator_force"})
+    return EngineCheck(model, Mjx(model, advance=mjx_step), fields)
 
 
-def cases(menagerie: Path | None) -> Iterator[tuple[str, Callable[[], Subject | None]]]:
+def cases(menagerie: Path | None) -> Iterator[tuple[str, Callable[[], EngineCheck | None]]]:
     for name in catalog.tasks():
         if name.startswith("surefoot/"):
             yield name, functools.partial(shipped, name)
@@ -92,12 +94,12 @@ def main() -> None:
         if not any(fnmatch.fnmatch(name, pattern) for pattern in arguments.patterns):
             continue
         try:
-            subject = build()
+            check = build()
         except Exception as error:
             print(f"| {name} | | Does not load: {brief(error)} |", flush=True)
             continue
         start = time.process_time()
-        found = (verdicts.difference(subject, name) or "") if subject else "Has no MJX model"
+        found = (verdicts.difference(check, name) or "") if check else "Has no MJX model"
         print(f"| {name} | {time.process_time() - start:.0f} | {found} |", flush=True)
         import_jax().clear_caches()
 

@@ -18,11 +18,11 @@ from rail import held, rail
 
 import surefoot as sf
 from surefoot.bridge.jax_setup import import_simulator
-from surefoot.engines.agreement import comparison, verdicts
-from surefoot.engines.agreement.subject import Contacts, Subject
-from surefoot.engines.jax.under_test import Mjx
+from surefoot.checks import comparison, verdicts
+from surefoot.checks.engine import Contacts, EngineCheck
+from surefoot.engines.jax.check import Mjx
 from surefoot.envs import request
-from surefoot.tasks import trials
+from surefoot.tasks.model import set_fields
 
 pytestmark = pytest.mark.checks_mjx
 
@@ -129,7 +129,7 @@ def test_other_contact_points_are_honest_and_other_contact_laws_are_not(belt, cr
         <body pos="0 0 0.12"><freejoint/>
         <geom type="capsule" size="0.1 0.1" euler="0 90 0" {crate}/>
         </body></worldbody></mujoco>""")
-    assert (comparison.difference(Subject(model, Mjx(model))) is None) == agrees
+    assert (comparison.difference(EngineCheck(model, Mjx(model))) is None) == agrees
 
 
 class OwnEnv:
@@ -192,7 +192,7 @@ def test_a_functions_draws_that_are_not_felt_or_not_read_are_warned_of(monkeypat
         drawn = {name: jax.vmap(jnp.multiply, (0, None))(factors, x) for name, x in fields.items()}
         return model.tree_replace(drawn), axes
 
-    monkeypatch.setattr(verdicts, "complaint", lambda subject, name: None)
+    monkeypatch.setattr(verdicts, "complaint", lambda check, name: None)
     with pytest.warns(sf.SurefootWarning) as caught:
         sf.make(OwnEnv(), 8, randomize=scale)
     unread, unfelt = (str(warning.message) for warning in caught)
@@ -214,7 +214,7 @@ class Single:
 
     def stepper(self, drawn, forces):
         model = copy.copy(self.model)
-        trials.write(model, {} if self.ignores_draws else drawn)
+        set_fields(model, {} if self.ignores_draws else drawn)
         data = mujoco.MjData(model)
 
         def step(state):
@@ -241,10 +241,10 @@ def test_a_tenth_more_of_any_field_shows_and_rounding_does_not(field):
     model = sled_model()
 
     def spoil(model):
-        trials.write(model, {field: 1.1 * getattr(model, field)})
+        set_fields(model, {field: 1.1 * getattr(model, field)})
 
-    assert comparison.difference(Subject(model, Single(model))) is None
-    assert "qvel" in comparison.difference(Subject(model, Single(model, spoil)))
+    assert comparison.difference(EngineCheck(model, Single(model))) is None
+    assert "qvel" in comparison.difference(EngineCheck(model, Single(model, spoil)))
 
 
 @pytest.mark.parametrize(
@@ -261,45 +261,45 @@ def test_a_kind_of_geom_that_no_trial_comes_near_is_visited(mover):
         <geom type="plane" size="0 0 1"/><geom name="far" type="box" pos="3 0 0" size="0.3 0.3 1"/>
         <body pos="0 0 0.2">{mover}</body></worldbody></mujoco>""")
     softer = Single(model, lambda model: model.geom("far").solref.fill(0.1))
-    assert comparison.difference(Subject(model, Single(model))) is None
-    assert "qvel" in comparison.difference(Subject(model, softer))
+    assert comparison.difference(EngineCheck(model, Single(model))) is None
+    assert "qvel" in comparison.difference(EngineCheck(model, softer))
 
 
 @pytest.mark.slow
 def test_an_engine_must_keep_up_its_own_delay_lines_and_feel_each_draw():
     model = rail('<motor joint="x" delay="0.5" nsample="60"/>').model.compile()
-    assert comparison.difference(Subject(model, Single(model))) is None
+    assert comparison.difference(EngineCheck(model, Single(model))) is None
     late = Single(model, lambda model: model.actuator_delay.fill(0.52))
-    assert comparison.difference(Subject(model, late))
+    assert comparison.difference(EngineCheck(model, late))
     draws = [{"body_mass": 2 * model.body_mass}]
-    assert comparison.difference(Subject(model, Single(model), draws=draws)) is None
-    assert comparison.difference(Subject(model, Single(model, ignores_draws=True), draws=draws))
+    assert comparison.difference(EngineCheck(model, Single(model), draws=draws)) is None
+    assert comparison.difference(EngineCheck(model, Single(model, ignores_draws=True), draws=draws))
 
 
 @pytest.mark.slow
 def test_a_verdict_is_paid_for_once_for_each_model_draw_set_of_fields_and_version(kept):
     model = rail().model.compile()
-    subject = Subject(model, Single(model, lambda model: model.actuator_gear.fill(2)))
+    check = EngineCheck(model, Single(model, lambda model: model.actuator_gear.fill(2)))
 
-    def pays(subject):
-        before = subject.engine.steps
-        assert "qvel" in verdicts.difference(subject, "Rail")
-        return subject.engine.steps > before
+    def pays(check):
+        before = check.engine.steps
+        assert "qvel" in verdicts.difference(check, "Rail")
+        return check.engine.steps > before
 
     heavier = copy.copy(model)
     heavier.body_mass *= 1.01
     changes = {"model": heavier, "fields": {"xpos"}, "draws": [{"dof_damping": np.ones(1)}]}
-    assert pays(subject) and not pays(dataclasses.replace(subject, model=copy.copy(model)))
+    assert pays(check) and not pays(dataclasses.replace(check, model=copy.copy(model)))
     (file,) = kept.iterdir()
     for damage in (b"", b"\xff", b"[]", b'{"digest": "other", "difference": null}'):
         file.write_bytes(damage)
-        assert pays(subject) and not pays(subject)
-    assert all(pays(dataclasses.replace(subject, **{k: x})) for k, x in changes.items())
-    subject.engine.version = lambda: "2"
-    assert pays(subject)
+        assert pays(check) and not pays(check)
+    assert all(pays(dataclasses.replace(check, **{k: x})) for k, x in changes.items())
+    check.engine.version = lambda: "2"
+    assert pays(check)
     shutil.rmtree(kept)
     kept.touch()  # so that nothing can be written there
-    assert pays(subject) and pays(subject)
+    assert pays(check) and pays(check)
 
 
 def test_the_check_leaves_no_trace_even_where_the_model_diverges(tmp_path, capfd):
@@ -307,7 +307,9 @@ def test_the_check_leaves_no_trace_even_where_the_model_diverges(tmp_path, capfd
     before = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
     contents = model.__getstate__()
     assert (
-        verdicts.difference(Subject(model, Single(model), starts=[{"qpos": np.ones(1)}]), "Rail")
+        verdicts.difference(
+            EngineCheck(model, Single(model), starts=[{"qpos": np.ones(1)}]), "Rail"
+        )
         is None
     )
     out, err = capfd.readouterr()

@@ -14,7 +14,7 @@ import surefoot as sf
 from surefoot.bridge import jax_setup
 from surefoot.engines.jax.brax_style import BraxStyleSource
 from surefoot.envs import jax_names
-from surefoot.tasks.randomizer import Randomizer
+from surefoot.tasks.randomization import Randomizer
 
 
 @pytest.mark.slow
@@ -124,7 +124,7 @@ def test_every_field_that_a_brax_backend_accepts_changes_the_motion(backend, mon
     with jax_setup.quietly():
         source = Sled(mjcf.loads(MJCF.format(mass=1, iterations=8)), backend, n_frames=2)
 
-    fields = BraxStyleSource(source, None)._supported()
+    fields = BraxStyleSource(source, None)._drawable()
 
     def double_one_field_or_none(self, sim):
         which = (sim.random.uniform()[0] * (len(fields) + 1)).astype(int)

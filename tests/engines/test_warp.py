@@ -6,18 +6,16 @@ import pytest
 import torch
 from helpers import assert_same, weights, zeros
 from legged import PAWS, quadruped
-from mujoco.mjx.third_party.mujoco_warp import OverflowType
 from sled import Sled
 from small_agents import small
 
 import surefoot as sf
+from surefoot.checks import verdicts
 from surefoot.core.errors import SurefootWarning
-from surefoot.engines.agreement import verdicts
-from surefoot.engines.jax.overflows import Overflow
-from surefoot.engines.jax.warp_task import WarpTaskSource
+from surefoot.engines.jax.warp import WarpTaskSource
 from surefoot.envs import request
-from surefoot.tasks.compiled import CompiledTask
-from surefoot.tasks.randomizer import FIELDS, Randomizer
+from surefoot.tasks.prepared import PreparedTask
+from surefoot.tasks.randomization import FIELDS, Randomizer
 
 pytestmark = pytest.mark.slow
 close = torch.testing.assert_close
@@ -73,13 +71,13 @@ def test_a_joystick_stands_as_in_c_mujoco_and_walks_off_with_its_draws():
 
 def test_the_check_passes_warp_and_would_catch_it_out(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    compiled = CompiledTask(Doubling())
+    compiled = PreparedTask(Doubling())
     randomizer = Randomizer({"body_mass": sf.Scale(0.5, 2)}, compiled.model, "warp")
     source = WarpTaskSource(compiled, randomizer, 1)
-    assert verdicts.difference(source.subject(()), "Sled") is None
+    assert verdicts.difference(source.engine_check(()), "Sled") is None
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
-    source._nominal = source._nominal.replace(dof_damping=3 * source._nominal.dof_damping)
-    assert "joint 'swing'" in verdicts.difference(source.subject(()), "Sled")
+    source._mjx_model = source._mjx_model.replace(dof_damping=3 * source._mjx_model.dof_damping)
+    assert "joint 'swing'" in verdicts.difference(source.engine_check(()), "Sled")
 
 
 @pytest.mark.parametrize(
@@ -95,11 +93,6 @@ def test_what_overflows_is_warned_of_and_never_learnt_from(size, said):
         step = env.step(zeros(env))
     assert any(re.search(said, str(x.message)) for x in caught)
     assert step.info["diverged"].all() and step.truncated.all() and not step.reward.any()
-
-
-def test_our_bits_are_warps():
-    theirs = {x.name: x.value for x in OverflowType if "ITERATIONS" not in x.name}
-    assert {x.name: x.value for x in Overflow} == theirs
 
 
 def test_auto_never_takes_it_and_it_has_no_gradients(monkeypatch):

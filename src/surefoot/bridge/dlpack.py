@@ -1,4 +1,4 @@
-"""One array across the border between PyTorch and JAX.
+"""Arrays across the border between PyTorch and JAX, one at a time or packed together.
 
 DLPack shares memory, and JAX runs asynchronously, wants aligned row-major buffers, and narrows
 64-bit types without a word. So nothing is handed over but a fresh copy made for the purpose.
@@ -66,7 +66,7 @@ def to_jax(leaf: Any) -> Any:
         )
     with torch.cuda.device(staged.device):
         owned: Any = jnp.copy(jax.dlpack.from_dlpack(staged))
-    _hold(staged, until=lambda: owned.is_deleted() or owned.is_ready())
+    _keep_alive(staged, until=lambda: owned.is_deleted() or owned.is_ready())
     return owned
 
 
@@ -83,12 +83,74 @@ def to_torch(leaf: Any, device: torch.device | None = None) -> Any:
         with torch.cuda.device(torch_device(leaf)):
             shared = torch.from_dlpack(leaf)
             tensor = shared.clone(memory_format=torch.contiguous_format)
-            _hold(shared, until=torch.cuda.current_stream().record_event().query)
+            _keep_alive(shared, until=torch.cuda.current_stream().record_event().query)
     else:
         tensor = _from_host(np.asarray(leaf))
     if device is None or tensor.device == device:
         return tensor
     return host.to_tensor(tensor, device) if tensor.dtype == torch.float64 else tensor.to(device)
+
+
+@jax.tree_util.register_pytree_node_class
+class Packed:
+    """A pytree with its arrays joined. Each array that enters or leaves a program costs time."""
+
+    def __init__(self, buffers: dict[str, jax.Array], layout: Any) -> None:
+        self._buffers, self._layout = buffers, layout
+
+    @classmethod
+    def of(cls, tree: Any) -> "Packed":
+        leaves, structure = jax.tree.flatten(tree)
+        ends, places = collections.Counter[str](), []
+        for leaf in leaves:
+            kind = leaf.dtype.name
+            places.append((kind, leaf.shape, (ends[kind], ends[kind] + leaf.size)))
+            ends[kind] += leaf.size
+        buffers = {
+            kind: jnp.concatenate([leaf.ravel() for leaf in leaves if leaf.dtype.name == kind])
+            for kind in ends
+        }
+        return cls(buffers, (structure, tuple(places)))
+
+    def unpacked(self) -> Any:
+        """The pytree again, within a jitted function."""
+        structure, leaves = self._layout
+        return structure.unflatten(
+            [self._buffers[kind][slice(*span)].reshape(shape) for kind, shape, span in leaves]
+        )
+
+    def to_tensors(self, device: torch.device) -> Any:
+        """The pytree, with a tensor of its own for each array."""
+        return self._on_host() if device.type == "cpu" else self._on_device(device)
+
+    def _on_host(self) -> Any:
+        """All but the copying is done while JAX still computes, and in NumPy, which is quicker."""
+        structure, leaves = self._layout
+        arrays = [np.empty(shape, kind) for kind, shape, _ in leaves]
+        result = structure.unflatten([torch.from_numpy(array) for array in arrays])
+        targets = [array.ravel() for array in arrays]
+        buffers = {kind: np.asarray(buffer) for kind, buffer in self._buffers.items()}
+        for target, (kind, _, (start, end)) in zip(targets, leaves, strict=True):
+            target[:] = buffers[kind][start:end]
+        return result
+
+    def _on_device(self, device: torch.device) -> Any:
+        structure, leaves = self._layout
+        parts = {}
+        for kind, buffer in self._buffers.items():
+            sizes = [end - start for name, _, (start, end) in leaves if name == kind]
+            parts[kind] = iter(
+                torch.ops.aten.split_with_sizes_copy(to_torch(buffer, device), sizes)
+            )
+        # In place, since a view could not be written to once it has a gradient function.
+        return structure.unflatten([next(parts[kind]).resize_(shape) for kind, shape, _ in leaves])
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return (self._buffers,), self._layout
+
+    @classmethod
+    def tree_unflatten(cls, layout: Any, children: Any) -> "Packed":
+        return cls(children[0], layout)
 
 
 def torch_device(where: Any) -> torch.device:
@@ -119,7 +181,7 @@ def _from_host(array: np.ndarray) -> Tensor:
     return bits.view(getattr(torch, copy.dtype.name))
 
 
-def _hold(buffer: Any, until: Callable[[], bool]) -> None:
+def _keep_alive(buffer: Any, until: Callable[[], bool]) -> None:
     with _lock:
         while _in_flight and _in_flight[0][0]():
             _in_flight.popleft()

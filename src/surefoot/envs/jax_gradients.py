@@ -18,50 +18,50 @@ _FREED = (
     "env.detach() after each backward(), and act on the observations that it returns."
 )
 
-Pull = Callable[[Tree], tuple[jax.Array, jax.Array]]
+Backward = Callable[[Tree], tuple[jax.Array, jax.Array]]
 """From the gradients of a step's outputs to those of its state and its action."""
 
 
-class Graph:
+class StepGraph:
     """The physics state stays in JAX. In PyTorch's graph a tensor `[N, D]` of zeros stands for it,
     whose gradient carries the state's from each step to the one before."""
 
     def __init__(self, shape: tuple[int, int], device: torch.device) -> None:
         self.shape, self._device = shape, device
-        self._link: Tensor | None = None
+        self._state: Tensor | None = None
         self.obs: Tree = None
         """The current observations, if they carry a gradient."""
 
     def cut(self) -> None:
-        self._link = self.obs = None
+        self._state = self.obs = None
 
     def restart(self, mask: Tensor, obs: Tree) -> None:
         """Cut the slots of `mask` alone, which now observe `obs`."""
-        if self._link is not None:
-            self._link = torch.where(host.to_tensor(mask, self._device)[:, None], 0, self._link)
+        if self._state is not None:
+            self._state = torch.where(host.to_tensor(mask, self._device)[:, None], 0, self._state)
             self.obs = episodes.select(torch, mask, obs, self.obs)
 
-    def extend(self, step: Step, action: Array, pull: Pull) -> Step:
+    def extend(self, step: Step, action: Array, backward: Backward) -> Step:
         """The step, with its observations and reward joined to `action` and to the last step."""
         wanted = isinstance(action, Tensor) and action.requires_grad
-        if not torch.is_grad_enabled() or (self._link is None and not wanted):
+        if not torch.is_grad_enabled() or (self._state is None and not wanted):
             self.cut()
             return step
         inputs: list[Tensor] = [
-            x for x in (self._link, action if wanted else None) if x is not None
+            x for x in (self._state, action if wanted else None) if x is not None
         ]
         kinds = [(x.dtype, x.device) for x in inputs]
-        first, device = int(self._link is None), self._device
+        first, device = int(self._state is None), self._device
 
         def pullback(gradients: Sequence[Tensor]) -> list[Tensor]:
-            link, *obs, reward = gradients
-            results = zip(pull((link, obs, reward))[first:], kinds, strict=False)
+            state, *obs, reward = gradients
+            results = zip(backward((state, obs, reward))[first:], kinds, strict=False)
             return [dlpack.to_torch(x, where).to(dtype) for x, (dtype, where) in results]
 
         leaves, structure = jax.tree.flatten(step.final_obs)
-        link = torch.empty_strided(self.shape, (0, 0), device=device).zero_()
-        outputs = [link, *(x for x in leaves if x.is_floating_point()), step.reward]
-        self._link, *floats, step.reward = autograd.attach(outputs, inputs, pullback, _FREED)
+        state = torch.empty_strided(self.shape, (0, 0), device=device).zero_()
+        outputs = [state, *(x for x in leaves if x.is_floating_point()), step.reward]
+        self._state, *floats, step.reward = autograd.attach(outputs, inputs, pullback, _FREED)
         step.final_obs = jax.tree.unflatten(
             structure, [floats.pop(0) if x.is_floating_point() else x for x in leaves]
         )

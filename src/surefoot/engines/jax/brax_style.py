@@ -10,22 +10,31 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
 from gymnasium.spaces import Box
 
 from surefoot.bridge.jax_setup import version_conflict
+from surefoot.checks.engine import EngineCheck
+from surefoot.checks.randomization import check_randomizer
 from surefoot.core import objects
 from surefoot.core.errors import ConfigError, DependencyError, SimulatorError, brief
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
-from surefoot.engines.agreement.subject import Subject
-from surefoot.engines.episodes import Tick
-from surefoot.engines.jax.constants import Constants
-from surefoot.engines.jax.source import Fixed, Source, SourceState, iterations_advice
-from surefoot.tasks.randomizer import FIELDS, Randomizer
+from surefoot.engines.episodes import SimStep
+from surefoot.engines.jax import to_mujoco
+from surefoot.engines.jax.source import (
+    Attributes,
+    Fixed,
+    Source,
+    SourceState,
+    State,
+    iterations_advice,
+)
+from surefoot.tasks.randomization import FIELDS, Randomizer
 
 if TYPE_CHECKING:
-    from surefoot.engines.jax.warp import OnWarp
+    from surefoot.engines.jax.warp import WarpBuffers
 
 _DEFAULT_LIMIT = 1000
 _TRAINING_MODULES = ("brax.envs.wrappers.training", "mujoco_playground._src.wrapper")
@@ -35,7 +44,7 @@ _FALSE_TIME_OUTS = (
 )
 """These set `info["time_out"]` when the pole falls. To bootstrap there would make a fall free."""
 
-_BRAX_PLACES: dict[str, tuple[str, Any]] = {
+_BRAX_COPIES: dict[str, tuple[str, Any]] = {
     "body_mass": ("link.inertia.mass", np.s_[1:]),
     "body_inertia": ("link.inertia.i", np.s_[1:]),
     "body_invweight0": ("link.invweight", np.s_[1:, 0]),
@@ -51,6 +60,7 @@ _BRAX_FIELDS = {
     "spring": ("body_mass", "body_inertia"),
     "positional": ("body_mass", "body_inertia"),
 }
+"""The fields that each of Brax's own backends follows, with those that they all do."""
 _ON_EVERY_BACKEND = ("actuator_gear", "geom_friction", "opt.gravity")
 
 
@@ -60,168 +70,164 @@ class BraxStyleSource(Source):
     def __init__(self, env: Any, randomize: Any) -> None:
         self._env, self.limit = _without_training_wrappers(env)
         core = _chain(self._env)[-1]
-        self._slot = next((name for name in ("sys", "_mjx_model") if hasattr(core, name)), None)
-        self._nominal: Any = getattr(core, self._slot) if self._slot else None
+        self._model_name = next((name for name in ("sys", "_mjx_model") if hasattr(core, name)), "")
+        self._jax_model: Any = getattr(core, self._model_name) if self._model_name else None
         self._backend = getattr(core, "_backend", "mjx")
-        self._own_backend = self._backend in _BRAX_FIELDS
+        self._on_brax = self._backend in _BRAX_FIELDS
         if problem := version_conflict(self._backend):
             raise DependencyError(problem)
-        self.model = getattr(self._nominal, "mj_model", None) or getattr(core, "mj_model", None)
+        self.model = getattr(self._jax_model, "mj_model", None) or getattr(core, "mj_model", None)
         self.action_space = Box(-1, 1, (int(env.action_size),), np.float32)
-        self.dt = float(core.dt) if self._slot and hasattr(core, "dt") else None
+        self.dt = float(core.dt) if self._model_name and hasattr(core, "dt") else None
         self._times_out = not any(x.__module__ in _FALSE_TIME_OUTS for x in type(core).__mro__)
-        self._once = randomize if callable(randomize) else None
-        self._axes: list[int | None] = []
+        self._randomize_fn = randomize if callable(randomize) else None
         if randomize is True:
             raise ConfigError(
                 "This env has no randomization of its own. Pass a dict of model fields, or a "
                 "function (model, keys) -> (batched model, in_axes)."
             )
-        if randomize and (self._nominal is None or not (self._once or self.model)):
+        if randomize and (self._jax_model is None or not (self._randomize_fn or self.model)):
             raise ConfigError("This env has no MuJoCo model in `sys` or `_mjx_model` to randomize.")
         if isinstance(randomize, Mapping):
-            self.model = self._as_simulated(self._nominal)
-            self.randomizer = Randomizer(randomize, self.model, self._backend, self._supported())
-        self._constants = Constants(self.model)
-        self._on_warp: OnWarp | None = None
-        if "warp" in str(getattr(self._nominal, "impl", "")).lower():
+            self.model = self._with_values_of(self._jax_model)
+            self.randomizer = Randomizer(randomize, self.model, self._backend, self._drawable())
+            check_randomizer(self.randomizer)
+        self._warp: WarpBuffers | None = None
+        if getattr(getattr(self._jax_model, "impl", None), "value", None) == "warp":
             from surefoot.engines.jax import warp
 
-            self._on_warp = warp.OnWarp(self.model)
+            self._warp, self.may_have_gradient = warp.WarpBuffers(self.model), False
 
-    def reset(self, attributes: Mapping[str, Any], fixed: Any, key: jax.Array) -> tuple[Any, Tree]:
+    def reset(
+        self, attributes: Attributes, fixed: Fixed, key: jax.Array, previous: State
+    ) -> tuple[SourceState, Tree]:
         draw_key, key = jax.random.split(key)
-        drawn = self.draw(draw_key)
-        derived = self._constants.derive(drawn)
-        inner = self._with_model(attributes, fixed, drawn | derived).reset(key)
+        drawn, derived = self.draw_fields(draw_key)
+        inner = self._slot_env(attributes, fixed, drawn | derived).reset(key)
         state: SourceState = {"drawn": drawn, "derived": derived, "inner": inner}
-        return self._on_warp.kept(state) if self._on_warp else state, _plain(inner.obs)
+        return self._warp.after_reset(state) if self._warp else state, _plain(inner.obs)
 
     def step(
-        self, attributes: Mapping[str, Any], fixed: Any, state: Any, action: jax.Array
-    ) -> tuple[Any, Tick]:
-        env = self._with_model(attributes, fixed, state["drawn"] | state["derived"])
-        inner = env.step((self._on_warp.whole(state) if self._on_warp else state)["inner"], action)
-        own = {**getattr(inner, "info", {}), **getattr(inner, "metrics", {})}
-        info = {key: jnp.asarray(x) for key, x in infos.flatten(own).items() if _is_numeric(x)}
-        if jnp.size(inner.reward) != 1 or jnp.size(inner.done) != 1:
-            raise SimulatorError(
-                "The env's reward and done must be scalars. Pass an unbatched env."
-            )
-        done = jnp.reshape(inner.done, ()) != 0
-        time_out = info.get("time_out", 0) if self._times_out else 0
-        cut = done & (jnp.reshape(info.get("truncation", time_out), ()) != 0)
-        # A NaN in `done` is no termination.
-        broken = ~jnp.isfinite(jnp.reshape(inner.done, ()))
-        tick = Tick(
-            _plain(inner.obs), jnp.reshape(inner.reward, ()), done & ~cut, cut, broken, info
-        )
-        state = {**state, "inner": inner}
-        return self._on_warp.stepped(state, tick) if self._on_warp else (state, tick)
+        self, attributes: Attributes, fixed: Fixed, state: SourceState, action: jax.Array
+    ) -> tuple[SourceState, SimStep]:
+        env = self._slot_env(attributes, fixed, state["drawn"] | state["derived"])
+        state = self._warp.before_step(state) if self._warp else state
+        state = {**state, "inner": env.step(state["inner"], action)}
+        result = self._result_of(state["inner"])
+        return self._warp.after_step(state, result) if self._warp else (state, result)
 
-    def layers(self, attributes: Mapping[str, Any]) -> list[Any]:
+    def layers(self, attributes: Attributes) -> list[Any]:
         chain = objects.copies(_chain(self._env))
         for name, value in attributes.items():
             owners = [x for x in chain if inspect.getattr_static(x, name, x) is not x]
             setattr(owners[0], name, value)
         return chain
 
-    def fix(self, keys: jax.Array) -> list[jax.Array]:
-        if self._once is None:
+    def draw_fixed(self, keys: jax.Array) -> list[jax.Array]:
+        if self._randomize_fn is None:
             return []
         try:
-            self._batched, axes = self._once(self._nominal, keys)
-            structure: Any = jax.tree.structure(self._batched)
+            self._batched_model, axes = self._randomize_fn(self._jax_model, keys)
+            structure: Any = jax.tree.structure(self._batched_model)
             self._axes = structure.flatten_up_to(axes)
-            leaves = zip(jax.tree.leaves_with_path(self._batched), self._axes, strict=True)
+            leaves = zip(jax.tree.leaves_with_path(self._batched_model), self._axes, strict=True)
             drawn = {
                 jax.tree_util.keystr(path, simple=True, separator="."): jnp.moveaxis(leaf, axis, 0)
                 for (path, leaf), axis in leaves
                 if axis is not None
             }
-            self.fixed_fields = list(drawn)
-            return list(drawn.values())
         except Exception as error:
             raise ConfigError(
                 "A function given as randomize must take (model, keys) and return (batched model, "
                 f"in_axes). This one failed: {brief(error)}"
             ) from error
+        self.fixed_fields = list(drawn)
+        return list(drawn.values())
 
-    def subject(self, fixed: Fixed) -> Subject | None:
-        if self._own_backend or "mujoco.mjx" not in sys.modules:
+    def engine_check(self, fixed: Fixed) -> EngineCheck | None:
+        if self._on_brax or "mujoco.mjx" not in sys.modules:
             return None
-        from surefoot.engines.jax import subjects
+        from surefoot.engines.jax.check import env_check, with_function_draws
 
         draws = self.randomizer.samples if self.randomizer else ()
-        subject = subjects.of_env(_chain(self._env)[::-1], [self._nominal, self.model], draws)
-        if subject is None or self._once is None:
-            return subject
+        check = env_check(_chain(self._env)[::-1], [self._jax_model, self.model], draws)
+        if check is None or self._randomize_fn is None:
+            return check
         drawn = dict(zip(self.fixed_fields, map(np.asarray, fixed), strict=True))
-        return subjects.with_function(subject, self._nominal, self._once, drawn)
+        return with_function_draws(check, self._jax_model, self._randomize_fn, drawn)
 
-    def model_with(self, fields: Mapping[str, np.ndarray], fixed: Fixed) -> Any:
-        if self._nominal is None:
+    def model_with(self, fields: Mapping[str, np.ndarray], fixed: Fixed) -> mujoco.MjModel:
+        if self._jax_model is None:
             return super().model_with(fields, fixed)
-        import mujoco
-
-        from surefoot.engines.jax import edits
-
-        held = getattr(_chain(self._with_model({}, fixed, dict(fields)))[-1], str(self._slot))
-        if not self._own_backend:
-            return edits.as_held(self.model, held)
-        model = self._as_simulated(held)
+        if not self._on_brax:
+            return to_mujoco.with_edits(self.model, self._slot_model(fixed, fields))
+        model = self._with_values_of(self._slot_model(fixed, fields))
         mujoco.mj_setConst(model, mujoco.MjData(model))
         return model
 
     def why_no_gradient(self) -> str | None:
-        if self._on_warp:
+        if self._warp:
             return 'the Warp implementation has none. Use env_kwargs={"impl": "jax"}'
-        if self._backend == "mjx" and hasattr(self._nominal, "opt"):
-            return iterations_advice(int(self._nominal.opt.iterations))
+        if self._backend == "mjx" and hasattr(self._jax_model, "opt"):
+            return iterations_advice(int(self._jax_model.opt.iterations))
         return None
 
-    def _with_model(self, attributes: Mapping[str, Any], fixed: Any, fields: dict[str, Any]) -> Any:
-        layers, model = self.layers(attributes), self._nominal
-        if self._once is not None:
-            leaves, structure = jax.tree.flatten(self._batched)
-            own = iter(fixed)
-            pairs = zip(leaves, self._axes, strict=True)
-            model = jax.tree.unflatten(
-                structure, [x if axis is None else next(own) for x, axis in pairs]
+    def _result_of(self, inner: Any) -> SimStep:
+        """What the env's own state says of the step that led to it."""
+        own = {**getattr(inner, "info", {}), **getattr(inner, "metrics", {})}
+        info = {key: jnp.asarray(x) for key, x in infos.flatten(own).items() if _is_numeric(x)}
+        if jnp.size(inner.reward) != 1 or jnp.size(inner.done) != 1:
+            raise SimulatorError(
+                "The env's reward and done must be scalars. Pass an unbatched env."
             )
+        reward, done = jnp.reshape(inner.reward, ()), jnp.reshape(inner.done, ())
+        ended, diverged = done != 0, ~jnp.isfinite(done)
+        time_out = info.get("time_out", 0) if self._times_out else 0
+        truncated = ended & (jnp.reshape(info.get("truncation", time_out), ()) != 0)
+        return SimStep(_plain(inner.obs), reward, ended & ~truncated, truncated, diverged, info)
+
+    def _slot_env(self, attributes: Attributes, fixed: Fixed, fields: State) -> Any:
+        """A copy of the env, with one slot's model."""
+        layers, model = self.layers(attributes), self._slot_model(fixed, fields)
+        if model is not self._jax_model:
+            setattr(layers[-1], self._model_name, model)
+        return layers[0]
+
+    def _slot_model(self, fixed: Fixed, fields: Mapping[str, Any]) -> Any:
+        """The env's JAX model, with what was drawn for one slot."""
+        model = self._jax_model
+        if self._randomize_fn is not None:
+            (leaves, structure), own = jax.tree.flatten(self._batched_model), iter(fixed)
+            pairs = zip(leaves, self._axes, strict=True)
+            model = jax.tree.unflatten(structure, [x if a is None else next(own) for x, a in pairs])
         elif fields:
             model = model.tree_replace(fields)
-            for name in sorted(fields.keys() & _BRAX_PLACES.keys()) if self._own_backend else ():
-                path, part = _BRAX_PLACES[name]
+            for name in sorted(fields.keys() & _BRAX_COPIES.keys()) if self._on_brax else ():
+                path, part = _BRAX_COPIES[name]
                 value = fields[name][part]
                 value = value[..., None] * jnp.eye(3) if name == "body_inertia" else value
                 model = model.tree_replace({path: value})
-        if self._on_warp:
-            model = self._on_warp.hushed(model)
-        if model is not self._nominal:
-            setattr(layers[-1], str(self._slot), model)
-        return layers[0]
+        return self._warp.silenced(model) if self._warp else model
 
-    def _as_simulated(self, held: Any) -> Any:
-        """The `MjModel` with the values that the env steps with, which it may have edited."""
+    def _with_values_of(self, jax_model: Any) -> mujoco.MjModel:
+        """A copy of `model` with the randomizable fields of the env's own, which it may edit."""
         model = copy.copy(self.model)
         for name in FIELDS:
-            path, part = (self._own_backend and _BRAX_PLACES.get(name)) or (name, np.s_[:])
+            path, part = (self._on_brax and _BRAX_COPIES.get(name)) or (name, np.s_[:])
             with contextlib.suppress(AttributeError):  # not every implementation keeps every one
-                value = np.asarray(operator.attrgetter(path)(held))
+                value = np.asarray(operator.attrgetter(path)(jax_model))
                 value = value.diagonal(0, 1, 2) if path == "link.inertia.i" else value
                 operator.attrgetter(name)(model)[part] = value
         return model
 
-    def _supported(self) -> list[str]:
-        if not self._own_backend:
+    def _drawable(self) -> list[str]:
+        """The fields whose draws this env's backend would follow."""
+        if not self._on_brax:
             return list(FIELDS)
         fields = {*_BRAX_FIELDS[self._backend], *_ON_EVERY_BACKEND}
         if self._backend != "generalized":  # these raise masses to the power 1 - scale
             scales = {"body_mass": "spring_mass_scale", "body_inertia": "spring_inertia_scale"}
-            fields -= {
-                field for field, scale in scales.items() if getattr(self._nominal, scale) == 1
-            }
+            fields -= {field for field, x in scales.items() if getattr(self._jax_model, x) == 1}
         return sorted(fields)
 
 
@@ -250,6 +256,7 @@ def _without_training_wrappers(env: Any) -> tuple[Any, int]:
 
 
 def _plain(obs: Any) -> Tree:
+    """An observation as dicts, tuples and arrays, whatever containers the env used."""
     if hasattr(obs, "items"):
         return {key: _plain(value) for key, value in obs.items()}
     return tuple(map(_plain, obs)) if isinstance(obs, (tuple, list)) else jnp.asarray(obs)

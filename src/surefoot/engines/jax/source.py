@@ -4,29 +4,31 @@ import copy
 import types
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
-import cloudpickle
 import jax
+import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box
+from mujoco import MjModel
 
+from surefoot.checks.engine import EngineCheck
 from surefoot.core.tree import Tree
-from surefoot.engines import table
-from surefoot.engines.attributes import attribute
-from surefoot.engines.episodes import Tick
-from surefoot.tasks.randomizer import Randomizer
-from surefoot.tasks.task import Array, Task, model_field
-
-if TYPE_CHECKING:
-    from mujoco import MjModel
-
-    from surefoot.engines.agreement.subject import Subject
+from surefoot.engines.attributes import attribute, changed_by
+from surefoot.engines.episodes import SimStep
+from surefoot.tasks.derived import LENGTHS, Derivation
+from surefoot.tasks.model import set_fields
+from surefoot.tasks.randomization import Randomizer
+from surefoot.tasks.task import Array, Task
 
 Attributes = Mapping[str, object]
 """What `set_attr` has changed. The values may be tracers."""
 Fixed = Sequence[jax.Array]
-"""One slot's part of what `Source.fix` drew."""
+"""One slot's part of what `Source.draw_fixed` gave."""
+State = dict[str, jax.Array]
+"""Arrays of a `SourceState`, by their paths, such as `"drawn/body_mass"`."""
+
+_UNUSED_BY_MJX = {"actuator_length0", *LENGTHS}
 
 
 class SourceState(TypedDict):
@@ -39,34 +41,36 @@ class SourceState(TypedDict):
     inner: Tree
     """The source's own, as any pytree."""
     overflow: NotRequired[jax.Array]
-    """On Warp, the bits of `Overflow` that this episode has set."""
+    """On Warp, the bits of its `OverflowType` that this episode has set."""
 
 
 class Source(ABC):
     """A simulator of one slot."""
 
-    engine: table.Engine = table.JAX
+    engine = "jax"
     action_space: Box
     limit: int | None
     dt: float | None
-    model: "MjModel | None"
+    model: MjModel | None
     """The nominal `MjModel`, if there is one."""
     randomizer: Randomizer | None = None
+    may_have_gradient = True
+    """False where it is known to have none, so that JAX is not asked for one."""
     fixed_fields: Sequence[str] = ()
-    """The model field of each array that `fix` gave."""
-    recalled: Mapping[str, jax.Array] = types.MappingProxyType({})
-    """What `reset` reads of the state that the last episode ended in, by path. Here it is zeros."""
+    """The model field of each array that `draw_fixed` gave."""
+    carried_over: Mapping[str, jax.Array] = types.MappingProxyType({})
+    """Zeros for each part of the state that `reset` reads from the end of the last episode."""
 
     @abstractmethod
     def reset(
-        self, attributes: Attributes, fixed: Fixed, key: jax.Array
+        self, attributes: Attributes, fixed: Fixed, key: jax.Array, previous: State
     ) -> tuple[SourceState, Tree]:
-        """A fresh state and its observation."""
+        """A fresh state and its observation. `previous` has the values of `carried_over`."""
 
     @abstractmethod
     def step(
         self, attributes: Attributes, fixed: Fixed, state: SourceState, action: jax.Array
-    ) -> tuple[SourceState, Tick]: ...
+    ) -> tuple[SourceState, SimStep]: ...
 
     @abstractmethod
     def layers(self, attributes: Attributes) -> Sequence[object]:
@@ -75,6 +79,12 @@ class Source(ABC):
     @abstractmethod
     def why_no_gradient(self) -> str | None:
         """A known reason why the simulator has no reverse-mode gradient, with its cure."""
+
+    @abstractmethod
+    def engine_check(self, fixed: Sequence[jax.Array]) -> EngineCheck | None:
+        """What to hold to C MuJoCo, if anything. `fixed` is what `draw_fixed` gave."""
+
+    subject = property(lambda self: self.engine_check)  # MOVED
 
     def call(
         self,
@@ -85,60 +95,29 @@ class Source(ABC):
     ) -> tuple[object, dict[str, object]]:
         """An attribute or a method's result, and the attributes that the method changed."""
         layers = self.layers(attributes)
-        if not callable(value := attribute(layers[0], name)):
-            return value, {}
-        before = []
-        for layer in layers:
-            stored = layer.__dict__  # what it changes in place must not be the user's
-            stored.update({k: copy.deepcopy(x) for k, x in stored.items() if _is_container(x)})
-            before.append({key: (x, _content(x)) for key, x in stored.items()})
-        result = value(*args, **kwargs)
-        return result, {
-            key: x
-            for layer, old in zip(layers, before, strict=True)
-            for key, x in vars(layer).items()
-            if key not in old or x is not old[key][0] or _content(x) != old[key][1]
-        }
+        if not callable(found := attribute(layers[0], name)):
+            return found, {}
+        for own in map(vars, layers):  # what the method changes in place must not be the user's
+            own.update({key: copy.deepcopy(x) for key, x in own.items() if _is_container(x)})
+        return changed_by(lambda: found(*args, **kwargs), layers)
 
-    def subject(self, fixed: Sequence[jax.Array]) -> "Subject | None":
-        """What to hold to C MuJoCo, if this runs on MJX. `fixed` is what `fix` gave."""
-        return None
-
-    def nominal(self, path: str) -> np.ndarray | None:
-        """The model's own value for a part of the state that follows from what is drawn.
-
-        Older saved states lack some of those, and were stepped with this.
-        """
-        group, _, field = path.partition("/")
-        linked = self.randomizer.linked if self.randomizer else ()
-        if group == "derived" or (group == "drawn" and field in linked):
-            return np.asarray(model_field(self.model, field))
-        return None
-
-    def model_with(self, fields: Mapping[str, np.ndarray], fixed: Fixed) -> "MjModel":
+    def model_with(self, fields: Mapping[str, np.ndarray], fixed: Fixed) -> MjModel:
         """A copy of `model` with the values of one slot, which has drawn and derived `fields`."""
-        from surefoot.tasks import trials
-
         model = copy.copy(self.model)
-        trials.write(model, fields)
+        set_fields(model, fields)
         return model
 
-    def after(self, recalled: Mapping[str, jax.Array]) -> "Source":
-        """The source for a slot whose last episode ended with these values."""
-        twin = copy.copy(self)
-        twin.recalled = recalled
-        return twin
-
-    def fix(self, keys: jax.Array) -> list[jax.Array]:
+    def draw_fixed(self, keys: jax.Array) -> list[jax.Array]:
         """Arrays `[N, ...]` that are drawn once for each slot, and not at every reset."""
         return []
 
-    def draw(self, key: jax.Array, task: Task | None = None) -> dict[str, jax.Array]:
-        """One episode's randomized fields."""
+    def draw_fields(self, key: jax.Array, task: Task | None = None) -> tuple[State, State]:
+        """One episode's randomized model fields, and the constants that follow from them."""
         if self.randomizer is None:
-            return {}
-        drawn = self.randomizer.draw(jax.numpy, 1, KeyRandom(key), task)
-        return {field: jax.numpy.asarray(value[0], float) for field, value in drawn.items()}
+            return {}, {}
+        rows = self.randomizer.draw(jnp, 1, KeyRandom(key), task)
+        drawn = {field: jnp.asarray(value[0], float) for field, value in rows.items()}
+        return drawn, derived_fields(jnp, self.randomizer.model, drawn)
 
 
 class KeyRandom:
@@ -150,7 +129,7 @@ class KeyRandom:
     def uniform(
         self, low: Array = 0.0, high: Array = 1.0, shape: tuple[int, ...] = ()
     ) -> jax.Array:
-        low, high = jax.numpy.asarray(low), jax.numpy.asarray(high)
+        low, high = jnp.asarray(low), jnp.asarray(high)
         return low + (high - low) * jax.random.uniform(self._next(), (1, *shape))
 
     def normal(self, shape: tuple[int, ...] = ()) -> jax.Array:
@@ -161,19 +140,28 @@ class KeyRandom:
         return key
 
 
-def _is_container(value: object) -> bool:
-    plain = isinstance(value, (dict, list, set, np.ndarray, types.SimpleNamespace))
-    return plain or type(value).__name__ == "ConfigDict"
-
-
-def _content(value: object) -> bytes | None:
-    return cloudpickle.dumps(value) if _is_container(value) else None
+def derived_fields(
+    xp: types.ModuleType, model: MjModel, drawn: Mapping[str, Array]
+) -> dict[str, Array]:
+    """The constants that go into an MJX model with a draw, since MJX has no `mj_setConst`."""
+    fields = Derivation(model).of(xp, drawn) if drawn else {}
+    return {
+        name: xp.asarray(fields[name], float)
+        for name in fields
+        if name not in drawn and name not in _UNUSED_BY_MJX
+    }
 
 
 def iterations_advice(iterations: int) -> str | None:
+    """Why an MJX model with so many solver iterations has no gradient, if it has none."""
     if iterations == 1:
         return None
     return (
         f"MJX has a reverse-mode gradient only with one solver iteration, and this model has "
         f'opt.iterations={iterations}. If its physics allows, set <option iterations="1"/> in it'
     )
+
+
+def _is_container(value: object) -> bool:
+    plain = isinstance(value, (dict, list, set, np.ndarray, types.SimpleNamespace))
+    return plain or type(value).__name__ == "ConfigDict"

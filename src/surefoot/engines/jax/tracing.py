@@ -6,7 +6,7 @@ and the memory of a gradient smaller, and keeps zeros times infinities out of th
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,137 +16,136 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from surefoot.core import tree
 from surefoot.core.errors import ConfigError, SimulatorError
 from surefoot.core.tree import Tree
-from surefoot.engines.episodes import Tick
-from surefoot.engines.jax.source import Attributes, Source, SourceState
+from surefoot.engines.episodes import SimStep
+from surefoot.engines.jax.source import Attributes, Source, SourceState, State
 
-State = dict[str, jax.Array]
-"""The arrays that matter of a source's state, by path."""
 Types = dict[str, jax.ShapeDtypeStruct]
-Context = tuple[dict[str, jax.Array], list[jax.Array]]
-"""The dynamic attributes, which all slots share, and each slot's fixed arrays."""
 
 POSE = ("/q", "/qpos", "/mocap_pos", "/mocap_quat")
-SHOWN = ("/qd", "/qvel", "/ctrl", "/xfrc_applied")
-"""Both are kept for `render` and `mujoco`, whether or not a step reads them. Older saved states
-hold one of `SHOWN` only if a step does."""
+MOTION = ("/qd", "/qvel", "/ctrl", "/xfrc_applied")
+"""Both are kept for `render` and `mujoco`, whether or not a step reads them."""
 
 
-class Traced:
-    """`reset` and `step` of one slot, as programs on a flat `State`.
+class Context(NamedTuple):
+    """The arguments of a reset or a step that stay the same from one episode to the next."""
 
-    `static` attributes are built in. `dynamic` ones, like `fixed`, are the arguments `context`.
+    attributes: Mapping[str, jax.Array]
+    """Numbers and arrays from `set_attr`, which all slots share."""
+    fixed: Sequence[jax.Array]
+    """What `Source.draw_fixed` gave."""
+
+
+class TracedSource:
+    """`reset` and `step` of one slot, as functions of a flat `State`.
+
+    Args:
+        constants: The attributes to build into them.
+        context: Arrays of the shapes and types that they will be given, for all the slots.
     """
 
-    def __init__(
-        self,
-        source: Source,
-        static: Attributes,
-        dynamic: Mapping[str, jax.Array],
-        fixed: Sequence[jax.ShapeDtypeStruct],
-    ) -> None:
-        self._source, self._static = source, static
-        context = (dynamic, fixed)
+    types: Types
+    """The state that is kept."""
+    differentiable: list[str]
+    """The floats in it that later observations or rewards depend on."""
+    unread_attributes: set[str]
+    unread_fields: list[str]
+    """The randomized fields that cannot have an effect."""
+
+    def __init__(self, source: Source, constants: Attributes, context: Context) -> None:
+        self._source, self._constants = source, constants
+        self.carried_over = dict(source.carried_over)
+        rows: Tree = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in context.fixed]
+        context = context._replace(fixed=rows)
         key = jax.ShapeDtypeStruct((2,), jnp.uint32)
-        action = jax.ShapeDtypeStruct(source.action_space.shape, jnp.float32)
-        reset = _Program(self._reset, context, key, dict(source.recalled))
-        self.recalled = dict(source.recalled)
-        self._types, self.observation = reset.result
-        step = _Program(self._step, context, self._types, action)
-        while (wider := _widen(self._types, step.result[0])) != self._types:
-            self._types = wider  # as where reset gives the integer 0 and step a float
-            step = _Program(self._step, context, self._types, action)
+        reset = _Program(self._flat_reset, context, key, self.carried_over)
+        self._all_types, self.observation = reset.result
+        step = self._trace_step(context)
+        self._find_unread(reset, step)
+
+        paths, nothing = self._all_types.keys(), _flags(step.result[1], False)
+        everything = _flags(nothing, True)
+        shown = {p for p in paths if p.endswith(POSE + MOTION) or p.startswith("drawn/")}
+        kept = _read_by(step, shown | (paths & {*self.carried_over, "overflow"}), everything)
+        self.types = {path: self._all_types[path] for path in sorted(kept)}
+        learnt_from = _read_by(step, set(), nothing._replace(obs=everything.obs, reward=True))
+        self.differentiable = [
+            p for p in sorted(learnt_from) if jnp.issubdtype(self.types[p].dtype, jnp.floating)
+        ]
+        wanted = {path: path in kept for path in paths}
+        self._reset = reset.pruned((wanted, _flags(self.observation, True)))
+        self._step = step.pruned((wanted, everything))
+
+    def reset(self, context: Context, key: jax.Array, previous: State) -> tuple[State, Tree]:
+        """`previous` is the `carried_over` part of the state that the last episode ended in."""
+        previous = {path: previous[path].astype(x.dtype) for path, x in self.carried_over.items()}
+        state, obs = self._reset(context, key, previous)
+        return self._as_kept(state), obs
+
+    def step(self, context: Context, state: State, action: jax.Array) -> tuple[State, SimStep]:
+        state, result = self._step(context, {p: state.get(p) for p in self._all_types}, action)
+        return self._as_kept(state), result
+
+    def _trace_step(self, context: Context) -> "_Program":
+        """Until the state's types settle, as where reset gives the integer 0 and step a float."""
+        action = jax.ShapeDtypeStruct(self._source.action_space.shape, jnp.float32)
+        step = _Program(self._flat_step, context, self._all_types, action)
+        while (wider := _widen(self._all_types, step.result[0])) != self._all_types:
+            self._all_types = wider
+            step = _Program(self._flat_step, context, self._all_types, action)
         if jax.tree.map(jnp.shape, step.result[1].obs) != jax.tree.map(jnp.shape, self.observation):
             raise SimulatorError("The env's reset and step give observations of different shapes.")
-
-        pose = {p for p in self._types if p.endswith(POSE + SHOWN) or p.startswith("drawn/")}
-        kept = _read_by(
-            step,
-            pose | {*self.recalled, "overflow"} & self._types.keys(),
-            _flags(step.result[1], True),
-        )
-        unused = _flags(step.result[1], False)
-        learning = _read_by(step, set(), unused._replace(obs=_flags(unused.obs, True), reward=True))
-        self._find_unread(reset, step)
-        self.paths = sorted(kept)
-        self.differentiable = [
-            p for p in sorted(learning) if jnp.issubdtype(self._types[p].dtype, jnp.floating)
-        ]
-        self.types = {path: self._types[path] for path in self.paths}
-        wanted = {path: path in kept for path in self._types}
-        self._run_reset = reset.pruned((wanted, _flags(self.observation, True)))
-        self._run_step = step.pruned((wanted, _flags(step.result[1], True)))
-
-    def reset(self, context: Context, key: jax.Array, ended: State) -> tuple[State, Tree]:
-        """`ended` is the `recalled` part of the state that the last episode ended in."""
-        ended = {path: ended[path].astype(x.dtype) for path, x in self.recalled.items()}
-        state, obs = self._run_reset(context, key, ended)
-        return self._conform(state), obs
-
-    def step(self, context: Context, state: State, action: jax.Array) -> tuple[State, Tick]:
-        state, tick = self._run_step(
-            context, {path: state.get(path) for path in self._types}, action
-        )
-        return self._conform(state), tick
+        return step
 
     def _find_unread(self, reset: "_Program", step: "_Program") -> None:
         """An env can hold on to its first model or attribute, in a closure that no copy reaches."""
-        (of_reset, *_), (of_step, *_) = (x.reads(_flags(x.result, True)) for x in (reset, step))
-        attributes, fixed = jax.tree.map(operator.or_, of_reset, of_step)
-        self.unread = {name for name, read in attributes.items() if not read}
-        felt = _read_by(step, set(), _flags(step.result[1], True))
-        randomized = dict(zip(self._source.fixed_fields, fixed, strict=True)) | {
-            p.removeprefix("drawn/"): p in felt for p in self._types if p.startswith("drawn/")
+        by_reset, by_step = (x.reads(_flags(x.result, True))[0] for x in (reset, step))
+        read: Context = jax.tree.map(operator.or_, by_reset, by_step)
+        self.unread_attributes = {name for name, flag in read.attributes.items() if not flag}
+        used = _read_by(step, set(), _flags(step.result[1], True))
+        randomized = dict(zip(self._source.fixed_fields, read.fixed, strict=True)) | {
+            p.removeprefix("drawn/"): p in used for p in self._all_types if p.startswith("drawn/")
         }
-        self.unread_fields = [field for field, read in randomized.items() if not read]
+        self.unread_fields = [field for field, flag in randomized.items() if not flag]
         if randomized and not any(randomized.values()):
             raise ConfigError(
                 "The env's step reads none of the randomized fields. It must take its model from "
                 "self.sys or self._mjx_model at each call."
             )
 
-    def _conform(self, state: State) -> State:
+    def _as_kept(self, state: State) -> State:
         return {
             p: jnp.broadcast_to(state[p], t.shape).astype(t.dtype) for p, t in self.types.items()
         }
 
-    def _reset(self, context: Context, key: jax.Array, ended: State) -> tuple[State, Tree]:
-        state, obs = self._source.after(ended).reset(
-            {**self._static, **context[0]}, context[1], key
-        )
-        flat, self._structure, self._key_kinds = _flatten(state)
-        self._order = list(flat)
-        return flat, tree.map(_as_delivered, obs)
+    def _flat_reset(self, context: Context, key: jax.Array, previous: State) -> tuple[State, Tree]:
+        attributes = {**self._constants, **context.attributes}
+        state, obs = self._source.reset(attributes, context.fixed, key, previous)
+        flat, self._unflatten = _flatten(state)
+        return flat, tree.map(_with_float32, obs)
 
-    def _step(self, context: Context, flat: State, action: jax.Array) -> tuple[State, Tick]:
-        leaves = [
-            jax.random.wrap_key_data(flat[p], impl=self._key_kinds[p])
-            if p in self._key_kinds
-            else flat[p]
-            for p in self._order
-        ]
-        attributes = {**self._static, **context[0]}
-        state, tick = self._source.step(
-            attributes, context[1], self._structure.unflatten(leaves), action
-        )
-        new = _flatten(state)[0]
-        changed = sorted(
-            path for path in new.keys() ^ flat.keys() if path in flat or "/metrics/" not in path
-        )
-        if changed:
+    def _flat_step(self, context: Context, flat: State, action: jax.Array) -> tuple[State, SimStep]:
+        attributes = {**self._constants, **context.attributes}
+        state, result = self._source.step(attributes, context.fixed, self._unflatten(flat), action)
+        new, _ = _flatten(state)
+        if odd := sorted(p for p in new.keys() ^ flat.keys() if p in flat or "/metrics/" not in p):
             raise SimulatorError(
-                f"The env's state has {changed[0]!r} after only one of reset and step. Give it "
+                f"The env's state has {odd[0]!r} after only one of reset and step. Give it "
                 "the same entries after both."
             )
-        tick = tick._replace(reward=jnp.asarray(tick.reward, jnp.float32))
-        return {path: new[path] for path in flat}, tree.map(_as_delivered, tick)
+        result = result._replace(reward=jnp.asarray(result.reward, jnp.float32))
+        return {path: new[path] for path in flat}, tree.map(_with_float32, result)
+
+
+def matmul_precision() -> str:
+    """The user's choice, else full float32. JAX's default on a GPU is too coarse for physics."""
+    return jax.default_matmul_precision.value or "highest"
 
 
 class _Program:
     """A traced function of pytrees."""
 
     def __init__(self, fn: Callable[..., Tree], *args: Tree) -> None:
-        # On a GPU, JAX's default rounds matrix products to 10 bits, too few for physics.
-        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
+        with jax.default_matmul_precision(matmul_precision()):
             self._closed, result = jax.make_jaxpr(fn, return_shape=True)(*args)
         self.result = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), result)
         self._inputs: Any = jax.tree.structure(args)
@@ -169,7 +168,7 @@ class _Program:
         return function
 
 
-def _read_by(step: _Program, paths: set[str], outputs: Tick) -> set[str]:
+def _read_by(step: _Program, paths: set[str], outputs: SimStep) -> set[str]:
     """The state that `paths` and the flagged `outputs` depend on, after any number of steps."""
     while True:
         reads = step.reads(({path: path in paths for path in step.result[0]}, outputs))[1]
@@ -179,19 +178,26 @@ def _read_by(step: _Program, paths: set[str], outputs: Tick) -> set[str]:
         paths = more
 
 
-def _flatten(state: SourceState) -> tuple[State, Any, dict[str, Any]]:
-    """A state's arrays by path, its structure, and the kind of each typed key, held as its data."""
+def _flatten(state: SourceState) -> tuple[State, Callable[[State], SourceState]]:
+    """A state's arrays by path, with typed keys as their data, and a function that undoes this."""
     pairs: Sequence[tuple[Any, Any]]
     pairs, structure = jax.tree_util.tree_flatten_with_path(state)
     flat = {
         jax.tree_util.keystr(path, simple=True, separator="/"): jnp.asarray(x) for path, x in pairs
     }
-    keys = {p: x for p, x in flat.items() if jnp.issubdtype(x.dtype, jax.dtypes.prng_key)}
-    flat |= {path: jax.random.key_data(key) for path, key in keys.items()}
-    return flat, structure, {path: jax.random.key_impl(key) for path, key in keys.items()}
+    paths = list(flat)
+    keys = [path for path in paths if jnp.issubdtype(flat[path].dtype, jax.dtypes.prng_key)]
+    kinds = {path: jax.random.key_impl(flat[path]) for path in keys}
+
+    def unflatten(arrays: State) -> SourceState:
+        typed = {p: jax.random.wrap_key_data(arrays[p], impl=kind) for p, kind in kinds.items()}
+        return jax.tree.unflatten(structure, [typed.get(p, arrays[p]) for p in paths])
+
+    return flat | {path: jax.random.key_data(flat[path]) for path in keys}, unflatten
 
 
 def _widen(first: Types, later: Types) -> Types:
+    """Types that hold both the state after a reset and the state after a step."""
     wider = {}
     for path, a in first.items():
         b = later[path]
@@ -208,6 +214,6 @@ def _flags(like: Tree, value: bool) -> Tree:
     return jax.tree.map(lambda _: value, like)
 
 
-def _as_delivered(x: jax.typing.ArrayLike) -> jax.Array:
+def _with_float32(x: jax.typing.ArrayLike) -> jax.Array:
     x = jnp.asarray(x)
     return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype)

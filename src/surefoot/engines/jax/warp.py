@@ -4,111 +4,201 @@ Warp's contacts are one array for all slots, so they can be neither mapped over 
 row. Every step works them out afresh, so they are left out of the state, with the solver's scratch.
 """
 
-import functools
-import operator
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from importlib import metadata
 
 import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
+from jax.tree_util import PyTreeDef
 from mujoco import mjx
+from mujoco.mjx.third_party.mujoco_warp import OverflowType as Overflow
 
 from surefoot.bridge.jax_setup import quietly
+from surefoot.checks.engine import EngineCheck, Fields
 from surefoot.core.tree import Tree
-from surefoot.engines.episodes import Tick
-from surefoot.engines.jax.overflows import SPOILING, Overflow
-from surefoot.engines.jax.source import SourceState
+from surefoot.engines.episodes import SimStep
+from surefoot.engines.jax import check
+from surefoot.engines.jax.source import Attributes, Fixed, SourceState, State
+from surefoot.engines.jax.task import MjxPhysics, TaskSource
+from surefoot.tasks.prepared import FORCES, PreparedTask
+from surefoot.tasks.randomization import Randomizer
 
-_CONTACTS, _ROWS_OF_A_CONTACT = 48, 4
+_CONTACTS, _ROWS_PER_CONTACT = 48, 4
 """The room of one slot, where the model does not say. A height field gets three times as much."""
 _SIZES = ("naconmax", "naccdmax", "njmax", "nvmax")
 
+_FULL_OF_CONTACTS = Overflow.BROADPHASE | Overflow.NARROWPHASE | Overflow.CCD
+_FULL_OF_CONSTRAINTS = Overflow.NEFC | Overflow.NJMAX_NNZ
+_DROPS_FORCES = _FULL_OF_CONTACTS | _FULL_OF_CONSTRAINTS | Overflow.NVMAX
+"""Such a step counts as diverged. The other overflows only coarsen a contact or a sensor."""
+_DROPS_ANYTHING = Overflow.ALL & ~(Overflow.ITERATIONS | Overflow.LS_ITERATIONS)
 
-class OnWarp:
-    """One model's ways into and out of Warp."""
+
+class WarpBuffers:
+    """Takes Warp's scratch arrays out of a slot's state, and puts blank ones back for a step."""
 
     def __init__(self, model: mujoco.MjModel) -> None:
         self._model, self._blanks = model, dict[tuple[int | None, ...], mjx.Data]()
 
-    def put_model(self, forces: bool) -> mjx.Model:
-        """With `forces`, each step does what `mj_rnePostConstraint` does."""
-        with quietly():
-            held = mjx.put_model(self._model, impl="warp")
-        return self.hushed(held).tree_replace({"opt._impl.run_rne_postconstraint": forces})
-
-    def hushed(self, held: mjx.Model) -> mjx.Model:
-        """Else its kernels print a line for each slot and step that overflows."""
-        return held.tree_replace({"opt._impl.warn_overflow": 0})
-
-    def kept(self, state: SourceState) -> SourceState:
-        """What goes on to the next step."""
-        found = map(_overflow, _datas(state))
-        bits = functools.reduce(operator.or_, found, state.get("overflow", jnp.int32(0)))
-        kept: SourceState = lean(state)
-        return kept | {"overflow": bits}
-
-    def stepped(self, state: SourceState, tick: Tick) -> tuple[SourceState, Tick]:
-        """What is kept after a step. If forces were dropped, it has diverged."""
-        state = self.kept(state)
-        spoilt = state["overflow"] & SPOILING.value != 0
-        return state, tick._replace(diverged=tick.diverged | spoilt)
-
-    def fresh(self, num_envs: int) -> mjx.Data:
-        """With the room that the model's `<size nconmax njmax>` asks for each slot."""
-        model = self._model
-        contacts = model.nconmax if model.nconmax >= 0 else _CONTACTS * (3 if model.nhfield else 1)
-        others = 2 * model.nv + 2 * model.ntendon + 6 * model.neq
-        rows = model.njmax if model.njmax >= 0 else _ROWS_OF_A_CONTACT * contacts + others
-        return self._blank(contacts * num_envs, None, rows, None)
-
-    def roomy(self) -> mjx.Data:
-        """For one slot in the check's trials, which press a model harder than its task does."""
-        return self._blank(8 * _CONTACTS, None, 8 * _CONTACTS * _ROWS_OF_A_CONTACT, None)
-
-    def whole(self, state: Tree) -> Tree:
-        """A state that was `kept`, with blank scratch."""
-
-        def filled(data: mjx.Data) -> mjx.Data:
-            blank = vars(self._blank(*(getattr(data._impl, name) for name in _SIZES))._impl)
-            scratch = {name: blank[name] for name, x in vars(data._impl).items() if x is None}
-            return data.replace(_impl=data._impl.replace(**scratch))
-
-        return _map(filled, state)
-
-    def _blank(self, *sizes: int | None) -> mjx.Data:
+    def make_data(self, *sizes: int | None) -> mjx.Data:
+        """`mjx.make_data` within a trace, for the given `_SIZES`."""
         if sizes not in self._blanks:
             with jax.ensure_compile_time_eval(), quietly():
                 room = dict(zip(_SIZES, sizes, strict=True))
-                data = mjx.make_data(self._model, impl="warp", **room)
-            self._blanks[sizes] = jax.device_get(data)
-        return jax.tree.map(_traced, self._blanks[sizes])
+                self._blanks[sizes] = jax.device_get(
+                    mjx.make_data(self._model, impl="warp", **room)
+                )
+        return jax.tree.map(_as_traced, self._blanks[sizes])
+
+    def before_step(self, state: SourceState) -> SourceState:
+        """The state with blank scratch."""
+
+        def filled(data: mjx.Data) -> mjx.Data:
+            blank = vars(self.make_data(*(getattr(data._impl, name) for name in _SIZES))._impl)
+            scratch = {name: blank[name] for name, x in vars(data._impl).items() if x is None}
+            return data.replace(_impl=data._impl.replace(**scratch))
+
+        return _map_data(filled, state)
+
+    def after_reset(self, state: SourceState) -> SourceState:
+        """The state without its scratch, and with a note of what has overflowed."""
+        bits = state.get("overflow", jnp.int32(0))
+        for data in filter(_is_data, jax.tree.leaves(state, is_leaf=_is_data)):
+            bits |= _overflow_bits(data)
+        return _map_data(_without_scratch, state) | {"overflow": bits}
+
+    def after_step(self, state: SourceState, step: SimStep) -> tuple[SourceState, SimStep]:
+        """The same as after a reset. If forces were dropped, the step has diverged."""
+        state = self.after_reset(state)
+        dropped = state["overflow"] & _DROPS_FORCES.value != 0
+        return state, step._replace(diverged=step.diverged | dropped)
+
+    @staticmethod
+    def silenced(model: mjx.Model) -> mjx.Model:
+        """Else Warp's kernels print a line for each slot and step that overflows."""
+        return model.tree_replace({"opt._impl.warn_overflow": 0})
 
 
-def _overflow(data: mjx.Data) -> jax.Array:
-    """The slot's bits of `Overflow`. Warp sets the commonest in a step, but not in a `forward`."""
+def overflow_warnings(name: str, bits: int) -> Iterator[str]:
+    """What to tell the user of an env whose state has had these `overflow` bits."""
+    for kinds, what, size, option in [
+        (_FULL_OF_CONTACTS, "contacts", "nconmax", "naconmax"),
+        (_FULL_OF_CONSTRAINTS, "constraints", "njmax", "njmax"),
+    ]:
+        if bits & kinds:
+            yield (
+                f"MuJoCo Warp had no room for some {what} of {name}. Each such episode ends as "
+                f"truncated, and counts as diverged. Raise {size} in the model's <size>, or for a "
+                f"Playground env {option} in env_kwargs."
+            )
+    for kind in Overflow(bits) & ~(_FULL_OF_CONTACTS | _FULL_OF_CONSTRAINTS):
+        yield (
+            f"MuJoCo Warp dropped part of a step of {name}, as its {kind.name} buffer overflowed. "
+            "Simplify the geoms that collide, or use another engine."
+        )
+
+
+class WarpPhysics(MjxPhysics):
+    name = "MuJoCo Warp"
+
+    def _step(self, data: mjx.Data) -> mjx.Data:
+        return mjx.step(self._model, data)
+
+    def _with_forces(self, data: mjx.Data) -> mjx.Data:
+        return data  # its model says whether a step works them out
+
+
+class WarpTaskSource(TaskSource):
+    """A `Task` on Warp: the `jax` engine's, with other physics beneath it."""
+
+    engine, physics = "warp", WarpPhysics
+
+    def __init__(self, task: PreparedTask, randomizer: Randomizer | None, num_envs: int) -> None:
+        super().__init__(task, randomizer)
+        self._buffers, self._num_envs = WarpBuffers(task.model), num_envs
+
+    def reset(
+        self, attributes: Attributes, fixed: Fixed, key: jax.Array, previous: State
+    ) -> tuple[SourceState, Tree]:
+        state, obs = super().reset(attributes, fixed, key, previous)
+        return self._buffers.after_reset(state), obs
+
+    def step(
+        self, attributes: Attributes, fixed: Fixed, state: SourceState, action: jax.Array
+    ) -> tuple[SourceState, SimStep]:
+        state = self._buffers.before_step(state)
+        return self._buffers.after_step(*super().step(attributes, fixed, state, action))
+
+    def engine_check(self, fixed: Fixed) -> EngineCheck:
+        engine = Warp(self._prepared.model, self._mjx_model)
+        return dataclasses.replace(super().engine_check(fixed), engine=engine)
+
+    def _put_model(self) -> mjx.Model:
+        with quietly():
+            model = WarpBuffers.silenced(mjx.put_model(self.model, impl="warp"))
+        forces = bool(self._prepared.fields & FORCES)
+        return model.tree_replace({"opt._impl.run_rne_postconstraint": forces})
+
+    def _make_data(self) -> mjx.Data:
+        """With the room that the model's `<size nconmax njmax>` asks for each slot."""
+        model = self._prepared.model
+        contacts = model.nconmax if model.nconmax >= 0 else _CONTACTS * (3 if model.nhfield else 1)
+        others = 2 * model.nv + 2 * model.ntendon + 6 * model.neq
+        rows = model.njmax if model.njmax >= 0 else _ROWS_PER_CONTACT * contacts + others
+        return self._buffers.make_data(contacts * self._num_envs, None, rows, None)
+
+
+class Warp(check.Mjx):
+    """Warp as an engine to hold to C MuJoCo. Its model says whether a step works out the forces."""
+
+    name = WarpPhysics.name
+
+    def __init__(self, model: mujoco.MjModel, mjx_model: mjx.Model) -> None:
+        super().__init__(model, mjx_model)
+        self._buffers, self.caps_contacts = WarpBuffers(model), False
+        self._jitted_step = jax.jit(self._step, static_argnums=0)
+
+    def version(self) -> str:
+        return f"{super().version()} warp {metadata.version('warp-lang')}"
+
+    def _run(
+        self, structure: PyTreeDef, leaves: Sequence[jax.Array], state: Fields, forces: bool
+    ) -> check.Result:
+        return self._jitted_step(structure, leaves, state)
+
+    def _step(
+        self, structure: PyTreeDef, leaves: Sequence[jax.Array], state: Fields
+    ) -> check.Result:
+        room = 8 * _CONTACTS  # the check's trials press a model harder than its task does
+        data = self._buffers.make_data(room, None, room * _ROWS_PER_CONTACT, None)
+        data = mjx.step(jax.tree.unflatten(structure, leaves), check.with_state(data, state))
+        own = data._impl
+        frames = own.contact__frame.reshape(-1, 9)
+        points = (own.contact__geom, own.contact__dist, own.contact__pos, frames)
+        found = jnp.arange(own.naconmax) < own.nacon
+        active = found & (own.contact__dist < own.contact__includemargin)
+        return check.data_fields(_without_scratch(data)), points, active
+
+
+def _overflow_bits(data: mjx.Data) -> jax.Array:
+    """What was dropped for the slot. Warp notes the commonest in a step, but not in a `forward`."""
     own = data._impl
     contacts = (jnp.maximum(own.nacon, own.ncollision) > own.naconmax).any()
     full = contacts * Overflow.NARROWPHASE.value | (own.nefc > own.njmax) * Overflow.NEFC.value
-    return (own.overflow | full) & (~Overflow(0)).value
+    return (own.overflow | full) & _DROPS_ANYTHING.value
 
 
-def _datas(state: Tree) -> list[mjx.Data]:
-    return list(filter(_is_data, jax.tree.leaves(state, is_leaf=_is_data)))
+def _without_scratch(data: mjx.Data) -> mjx.Data:
+    """With only those arrays that C MuJoCo's `MjData` has too."""
+    arrays = (name for name, x in vars(data._impl).items() if isinstance(x, jax.Array))
+    scratch = {name: None for name in arrays if not hasattr(mujoco.MjData, name)}
+    return data.replace(_impl=data._impl.replace(**scratch))
 
 
-def lean(state: Tree) -> Tree:
-    """With only those arrays of each `Data` that C MuJoCo's has too."""
-
-    def stripped(data: mjx.Data) -> mjx.Data:
-        arrays = (name for name, x in vars(data._impl).items() if isinstance(x, jax.Array))
-        scratch = {name: None for name in arrays if not hasattr(mujoco.MjData, name)}
-        return data.replace(_impl=data._impl.replace(**scratch))
-
-    return _map(stripped, state)
-
-
-def _traced(array: np.ndarray) -> jax.Array:
+def _as_traced(array: np.ndarray) -> jax.Array:
     """Megabytes of one value are made when they are needed, and not stored in the program."""
     if array.size and (array == array.flat[0]).all():
         return jnp.full(array.shape, array.flat[0], array.dtype)
@@ -119,5 +209,5 @@ def _is_data(value: object) -> bool:
     return isinstance(value, mjx.Data) and value.impl == mjx.Impl.WARP
 
 
-def _map(fn: Callable[[mjx.Data], mjx.Data], state: Tree) -> Tree:
+def _map_data(fn: Callable[[mjx.Data], mjx.Data], state: Tree) -> Tree:
     return jax.tree.map(lambda x: fn(x) if _is_data(x) else x, state, is_leaf=_is_data)

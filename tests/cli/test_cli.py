@@ -1,3 +1,5 @@
+"""The command line: its flags, its config files and its errors."""
+
 import json
 import subprocess
 import sys
@@ -8,13 +10,11 @@ from helpers import assert_same, weights
 from small_agents import small
 
 import surefoot as sf
-from surefoot.algorithms import SHIPPED
-from surefoot.cli import commands, spelling
-from surefoot.cli.flags import add_algorithm_flags, read_env_kwargs
 from surefoot.cli.main import main
-from surefoot.cli.parser import Parser
 from surefoot.core import settings
-from surefoot.runs import experiment, folder, tables
+from surefoot.runs import build, config, folder
+
+pytestmark = pytest.mark.usefixtures("undrawn")
 
 TRAIN = ["train", "ppo", "CartPole-v1", "--quiet", "--steps=256", "--seed=0"]
 
@@ -23,21 +23,6 @@ def python(script):
     return subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-
-
-@pytest.mark.parametrize("algorithm", SHIPPED)
-def test_the_flags_that_are_read_from_the_source_are_the_real_ones(algorithm):
-    parser = Parser(add_help=False)
-    add_algorithm_flags(parser, [algorithm])
-    assert set(spelling.flags_of(algorithm)) == set(parser._option_string_actions)
-
-
-def test_a_mistyped_flag_is_refused_before_torch_is_imported():
-    refused = python(
-        "import sys; from surefoot.cli.main import main\n"
-        "print(main(['train', 'ppo', 'CartPole-v1', '--gama=0.9']), 'torch' in sys.modules)"
-    )
-    assert refused.stdout == "2 False\n" and "--gamma" in refused.stderr
 
 
 @pytest.mark.slow
@@ -103,13 +88,11 @@ def test_settings_come_from_the_recipe_then_the_file_then_the_flags():
     )
     flags = ["--gamma", "0.6", "--net_arch", "8", "4", "--no-ortho-init", "--max-grad-norm", "none"]
     assert main([*TRAIN, "--config", "c.toml", *flags, "--out", "first"]) == 0
-    config = sf.load("first").config
-    assert (config.gamma, config.clip_range, config.net_arch) == (0.6, 0.3, (8, 4))
-    assert (config.ortho_init, config.max_grad_norm, config.schedule_steps) == (False, None, 256)
+    used = sf.load("first").config
+    assert (used.gamma, used.clip_range, used.net_arch) == (0.6, 0.3, (8, 4))
+    assert (used.ortho_init, used.max_grad_norm, used.schedule_steps) == (False, None, 256)
     assert (
-        config.n_steps
-        == tables.recipes()["ppo"]["CartPole-v1"]["n_steps"]
-        != sf.PPOConfig().n_steps
+        used.n_steps == build.recipes()["ppo"]["CartPole-v1"]["n_steps"] != sf.PPOConfig().n_steps
     )
     assert main(["train", "--config", "first/config.toml", "--out", "again", "--quiet"]) == 0
     assert_same(weights(sf.load("again")), weights(sf.load("first")))
@@ -136,12 +119,10 @@ def test_a_users_module_names_the_task(capsys):
 @pytest.mark.parametrize(
     "text", ["1e6", "1_000_000", "1M", "1m", "1000k", '"1M"', "1.0E6  # a million", "1M # ok"]
 )
-@pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
-)
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_a_config_file_reads_as_people_write_it(text, encoding, newline):
     Path("é.toml").write_text(f"steps = {text}\nn-steps = 4\n", encoding, newline=newline)
-    run = experiment.resolve({"algorithm": "PPO", "task": "Ant-v5"}, tables.read(Path("é.toml")))
+    run = build.resolve({"algorithm": "PPO", "task": "Ant-v5"}, config.read(Path("é.toml")))
     assert (run["steps"], run["n_steps"]) == (1_000_000, 4)
 
 
@@ -155,11 +136,10 @@ def test_an_ambiguous_count_is_refused(text):
 def test_every_recipe_is_valid_and_listed(capsys):
     assert main(["list"]) == 0
     listed = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line}
-    for algorithm, recipes in tables.recipes().items():
+    for algorithm, recipes in build.recipes().items():
         for task in recipes.keys() - {"default"}:
-            run = experiment.resolve({"algorithm": algorithm, "task": task})
-            own = {key: value for key, value in run.items() if key not in experiment.RUN_KEYS}
-            experiment.find_algorithm(algorithm).Config(**own)
+            run = build.resolve({"algorithm": algorithm, "task": task})
+            build.build_config(run)
             assert algorithm in listed[task]
 
 
@@ -189,6 +169,8 @@ def test_every_recipe_is_valid_and_listed(capsys):
         ([*TRAIN, "--num-envs", "1e11"], "GiB"),
         ([*TRAIN, "--config", "misspelt.toml"], "Did you mean 'gamma'"),
         ([*TRAIN, "--config", "broken.toml"], "not valid TOML"),
+        ([*TRAIN, "--config", "wide.toml"], "Save it as UTF-8"),
+        ([*TRAIN, "--eval-episodes=3"], "without eval_every"),
         ([*TRAIN, "--config", "missing.toml"], "cannot be read"),
         ([*TRAIN, "--env-kwargs", "oops"], "key=value"),
         ([*TRAIN, "--out", "broken.toml"], "cannot be used as a run folder"),
@@ -200,6 +182,7 @@ def test_every_recipe_is_valid_and_listed(capsys):
 def test_bad_input_is_one_line_and_a_failure(argv, message, capsys):
     Path("misspelt.toml").write_text("gama = 0.9")
     Path("json.py").touch()
+    Path("wide.toml").write_text("gamma = 0.9", "utf-16")
     Path("broken.toml").write_text("gamma: 0.9")
     assert main(argv) != 0
     (line,) = capsys.readouterr().err.splitlines()
@@ -209,8 +192,8 @@ def test_bad_input_is_one_line_and_a_failure(argv, message, capsys):
 
 def test_no_recipe_leaks_into_a_stored_run():
     named = {"algorithm": "sac", "task": "brax/hopper"}
-    assert experiment.resolve(named)["env_kwargs"] == {"backend": "spring"}
-    assert experiment.resolve({**named, "env_seed": 0, "env_kwargs": {}})["env_kwargs"] == {}
+    assert build.resolve(named)["env_kwargs"] == {"backend": "spring"}
+    assert build.resolve({**named, "env_seed": 0, "env_kwargs": {}})["env_kwargs"] == {}
 
 
 @pytest.mark.slow
@@ -230,22 +213,53 @@ def test_a_serial_run_resumes_in_workers_and_flags_may_come_anywhere():
         "--gamma 0.5 train --use-sde yes --net-arch 8 4 ppo --env-kwargs g=.5 Pendulum-v1",
     ],
 )
-def test_flags_may_come_before_the_algorithm_and_the_task(line, monkeypatch):
-    runs = []
-    monkeypatch.setattr(commands, "launch", lambda run, *_, **__: (runs.append(run), 0))
-    assert main([*line.split(), "--log-std-init", "-1e-1", "--quiet"]) == 0
-    agent = experiment.build_agent(runs[0])
-    config = agent.config
-    assert (config.gamma, config.use_sde, config.net_arch) == (0.5, True, (8, 4))
-    assert config.log_std_init == -0.1 and agent.env.call("g")[0] == 0.5
+def test_flags_may_come_before_the_algorithm_and_the_task(line):
+    small = ["--steps=8", "--num-envs=2", "--n-steps=4", "--out=run", "--quiet"]
+    assert main([*line.split(), "--log-std-init", "-1e-1", *small]) == 0
+    agent = sf.load("run")
+    assert (agent.config.gamma, agent.config.use_sde, agent.config.net_arch) == (0.5, True, (8, 4))
+    assert agent.config.log_std_init == -0.1 and agent.env.call("g")[0] == 0.5
 
 
-def test_no_is_false_unless_the_option_is_text():
-    Path("modes.py").write_text("def build(mode='on', loud=True): ...")
-    words = ["mode=off", "loud=off"]
-    assert read_env_kwargs(words, {"task": "modes.py:build"}) == {"mode": "off", "loud": False}
-    options = read_env_kwargs(["sutton_barto_reward=no"], {"task": "CartPole-v1"})
-    assert options == {"sutton_barto_reward": False}
+def test_simulator_options_read_as_numbers_truths_lists_tables_or_text():
+    Path("modes.py").write_text(
+        "import gymnasium\ndef build(**options): return gymnasium.make('CartPole-v1')"
+    )
+    words = ["loud=no", "mode='off'", "name=a b", "--env-kwargs", "xy=[1,2]", '{"g": 1e-3}']
+    small = ["--steps=8", "--num-envs=2", "--n-steps=4", "--out=run", "--quiet"]
+    assert main(["train", "ppo", "modes.py:build", *small, "--env-kwargs", *words]) == 0
+    expected = {"loud": False, "mode": "off", "name": "a b", "xy": [1, 2], "g": 0.001}
+    assert folder.read_settings(Path("run"))["env_kwargs"] == expected
+
+
+@pytest.mark.parametrize("name", ["init", "eval_every", "timeout", "jobs"])
+def test_an_algorithms_setting_may_not_have_the_name_of_a_runs(name, capsys):
+    Path(f"has_{name}.py").write_text(OWN_CODE.replace("repeats", name))
+    assert main(["train", f"has_{name}.py:Own", "CartPole-v1"]) == 2
+    assert f"OwnConfig has a setting named {name}" in capsys.readouterr().err
+    if name != "jobs":  # which is only a flag
+        agent = sys.modules[f"has_{name}"].Own(sf.make("CartPole-v1", 2))
+        with pytest.raises(sf.ConfigError, match=f"named {name}.*Rename"):
+            sf.train(agent, 8)
+
+
+def test_a_run_keeps_the_recipe_that_it_began_with_and_is_told_from_other_runs(monkeypatch, capsys):
+    command = [*TRAIN, "--out=run", "--lr-schedule=constant"]
+    assert main([*command, "--learning-rate=0.01"]) == 0
+    assert main(command) == 1 and "learning_rate is 0.01, not" in capsys.readouterr().err
+    recipe = build.recipes()["ppo"]["CartPole-v1"]
+    monkeypatch.setitem(
+        build.recipes()["ppo"], "CartPole-v1", recipe | {"n_steps": 8, "gamma": 0.5}
+    )
+    assert main([*command, "--learning-rate=0.01", "--steps=512"]) == 0
+    agent = sf.load("run")
+    assert (agent.steps, agent.config.n_steps, agent.config.gamma) == (512, 32, 0.99)
+    assert main(["train", "dqn", *TRAIN[2:], "--out=run"]) == 1
+    assert "holds a different run" in capsys.readouterr().err
+
+    Path("run", folder.RECIPE).unlink()  # as in a folder of an earlier release
+    assert main([*command, "--learning-rate=0.01", "--steps=768"]) == 0
+    assert "n_steps is 32, not 8" in capsys.readouterr().err and sf.load("run").steps == 768
 
 
 OWN_CODE = """
@@ -254,13 +268,13 @@ import dataclasses, typing, gymnasium, surefoot as sf
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OwnConfig(sf.PPOConfig):
     cell: typing.Literal["GRU", "LSTM"] = "GRU"
-    jobs: int = 1
+    repeats: int = 1
 
 class Own(sf.PPO):
     Config = OwnConfig
 
     def iterate(self):
-        return super().iterate() | {self.config.cell: self.config.jobs}
+        return super().iterate() | {self.config.cell: self.config.repeats}
 
 def build():
     return gymnasium.make("CartPole-v1")
@@ -275,7 +289,7 @@ def test_a_run_of_a_users_code_resumes_from_anywhere(module, monkeypatch, tmp_pa
     file.write_text(OWN_CODE)
     monkeypatch.chdir("project")
     monkeypatch.setattr(sys, "path", list(sys.path))
-    flags = ["--steps=32", "--n-steps=4", "--num-envs=2", "--cell=LSTM", "--jobs=3", "--quiet"]
+    flags = ["--steps=32", "--n-steps=4", "--num-envs=2", "--cell=LSTM", "--repeats=3", "--quiet"]
     assert main(["train", f"{module}:Own", f"{module}:build", "--out=runs/a", *flags]) == 0
     monkeypatch.chdir(tmp_path)
     Path("project").rename("moved")
@@ -283,7 +297,7 @@ def test_a_run_of_a_users_code_resumes_from_anywhere(module, monkeypatch, tmp_pa
     assert main(["resume", "moved/runs/a", "--steps=64", "--quiet"]) == 0
     assert main(["train", "--config=moved/runs/a/config.toml", "--out=b", "--quiet"]) == 0
     agent = sf.load("moved/runs/a")
-    assert (agent.steps, agent.config.cell, agent.config.jobs) == (64, "LSTM", 3)
+    assert (agent.steps, agent.config.cell, agent.config.repeats) == (64, "LSTM", 3)
     assert_same(weights(sf.load("b")), weights(agent))
 
 

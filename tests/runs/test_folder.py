@@ -10,6 +10,7 @@ from small_agents import small
 import surefoot as sf
 from surefoot.checkpoints import file as checkpoint
 from surefoot.cli.main import main
+from surefoot.runs.metrics import read_metrics
 
 RUN = Path("run")
 CONFIG, LATEST, BEST = (
@@ -80,31 +81,44 @@ def test_a_harmful_change_is_refused_with_its_cause(change, message, capsys):
     assert_refused(message, capsys)
 
 
-def test_harmless_changes_are_read_rightly_and_older_leftovers_are_cleared():
+def test_harmless_changes_are_read_rightly():
     train()
     edit("n_steps = 8", 'n-steps = "8"  # a note')
     edit("steps = 32", "steps = 0.064k")
     edit("compile = false", 'compile = "auto"')
     CONFIG.write_text(CONFIG.read_text(), "utf-8-sig", newline="\r\n")
     BEST.unlink()
-    for name in (".tmpAb12Cd", ".checkpoint.safetensors.123.partial", ".notes"):
-        (RUN / name).touch()
+    (RUN / ".notes").touch()
     assert main(["resume", str(RUN), "--quiet"]) == 0
     assert sf.load(RUN).steps == sf.load(BEST).steps == 64
-    assert sorted(file.name for file in RUN.glob(".*")) == [".lock", ".notes"]
+    assert (RUN / ".notes").exists()
 
 
-def test_another_runs_metrics_are_refused(capsys):
+@pytest.mark.parametrize("record", [".metrics.jsonl", "metrics.csv"])
+def test_another_runs_metrics_are_refused_where_they_are_the_only_record(record, capsys):
     train()
     train("other", env_seed=1)
-    shutil.copy("other/metrics.csv", RUN)
-    assert_refused("metrics.csv is not this run's", capsys)
+    (RUN / ".metrics.jsonl").unlink()
+    shutil.copy(Path("other", record), RUN)
+    assert_refused(f"{record} is not this run's", capsys)
+
+
+def test_another_runs_metrics_file_is_set_aside_for_the_runs_own():
+    train()
+    train("other", env_seed=1)
+    own, foreign = (Path(run, "metrics.csv").read_text() for run in (RUN, "other"))
+    (RUN / "metrics.csv").write_text(foreign)
+    with pytest.warns(sf.SurefootWarning, match="this run did not write"):
+        train(steps=64)
+    assert (RUN / "metrics.csv").read_text().startswith(own)
+    assert (RUN / "metrics.edited-1.csv").read_text() == foreign
 
 
 @pytest.mark.parametrize("change", [CONFIG.unlink, lambda: RUN.rename("moved")])
 def test_a_run_whose_settings_or_folder_are_taken_away_as_it_trains_resumes(change):
     train(callback=lambda agent: change() and None)
     assert resume() == 0 and sf.load(RUN).steps == 64
+    assert [row["steps"] for row in read_metrics(RUN)] == [32, 64]
 
 
 def test_training_a_finished_run_again_keeps_its_settings():

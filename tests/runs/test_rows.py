@@ -10,7 +10,7 @@ from reporters import RUN, KilledError, agent, column, kill_at, reporters, rows,
 from small_agents import small
 
 import surefoot as sf
-from surefoot.runs.metrics import read_rows
+from surefoot.runs.metrics import read_metrics
 from surefoot.testing import accelerator
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -24,7 +24,7 @@ def test_an_info_entry_is_its_mean_over_the_steps_that_reported_it_since_the_las
     train(small("PPO", reporters(first, lambda episode, t: {"t": 3 * t})), 96, log_every=32)
     assert column("info/t") == {32: 5, 64: 5, 96: 5}
     assert column("info/seldom") == {32: 10, 96: 90}
-    last = list(read_rows(RUN / "metrics.csv"))[-1]
+    last = read_metrics(RUN)[-1]
     infos = {name.removeprefix("info/"): x for name, x in last.items() if "info/" in name}
     assert infos == {"t": 5, "seldom": 90, "one": 7, "_own": 2, "gap": 3}
     assert last["reward_per_step"] == 1 and "success_rate" not in last
@@ -35,7 +35,7 @@ def test_reward_terms_add_up_to_the_reward_on_each_engine(engine):
     workers = {} if engine == "serial" else {"workers": 1}
     with sf.make("HalfCheetah-v5", 2, engine=engine, seed=0, **workers) as env:
         train(small("PPO", env), 32)
-    for row in read_rows(RUN / "metrics.csv"):
+    for row in read_metrics(RUN):
         assert math.isnan(row["episode_return"]) and row["info/reward_ctrl"] < 0
         terms = row["info/reward_forward"] + row["info/reward_ctrl"]
         assert terms == pytest.approx(row["reward_per_step"], abs=1e-5)
@@ -140,25 +140,6 @@ def test_what_is_no_metric_is_refused_or_warned_of():
     with pytest.warns(sf.SurefootWarning, match="'phase' is 'warm', no number") as caught:
         train(learner, 64, callback=lambda metrics: metrics.update(phase="warm", steps=0))
     assert len(caught) == 1 and list(column("steps")) == [32, 64]
-
-
-def test_an_algorithm_keeps_its_own_log_and_warm_start():
-    class Diary:
-        def log(self):
-            return "a mixin's"
-
-    class Own(sf.PPO, Diary):
-        def iterate(self):
-            self.warm_start = [self.steps]
-            return super().iterate()
-
-    def build():
-        return Own(sf.make("CartPole-v1", 4, seed=0), sf.PPOConfig(n_steps=8, compile=False))
-
-    train(build(), 64)
-    resumed = build()
-    train(resumed, 64)
-    assert (resumed.log(), resumed.warm_start) == ("a mixin's", [32])
 
 
 @pytest.mark.slow

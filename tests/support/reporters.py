@@ -9,7 +9,7 @@ from gymnasium import spaces
 from small_agents import small
 
 import surefoot as sf
-from surefoot.runs.metrics import read_rows
+from surefoot.runs.metrics import read_metrics
 
 RUN = Path("my runs/essai n°1")
 
@@ -48,7 +48,7 @@ def train(learner, steps, out=RUN, **options):
 
 def column(name, run=RUN):
     """A metric by steps, where it has a value."""
-    table = read_rows(Path(run, "metrics.csv"))
+    table = read_metrics(Path(run))
     return {row["steps"]: row[name] for row in table if not math.isnan(row[name])}
 
 
@@ -56,7 +56,7 @@ def rows(run=RUN):
     """The metrics, less the timings. As text, so that NaN equals NaN."""
     return [
         str({k: v for k, v in row.items() if "seconds" not in k})
-        for row in read_rows(Path(run, "metrics.csv"))
+        for row in read_metrics(Path(run))
     ]
 
 

@@ -2,11 +2,14 @@
 
 import argparse
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from surefoot.core import settings
 from surefoot.core.errors import ConfigError, suggest
+
+SETTING = "settings."
+"""Starts the `dest` of each argument that is a run's setting, and not a command's own option."""
 
 _NEGATIVE = re.compile(r"-\.?\d")
 
@@ -16,37 +19,31 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
         self._negative_number_matcher = _NEGATIVE  # argparse takes -1e-1 for a flag
         self.ends_at: dict[argparse.Action, Callable[[str], bool]] = {}
-        """For a flag of any number of values: whether a word after it is none of them."""
+        """For a flag that takes any number of values, a test of whether a word ends them."""
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See: {self.prog} --help")
 
     def flag(self, word: str) -> argparse.Action | None:
-        return self._option_string_actions.get(_spelt(word).partition("=")[0])
+        return self._option_string_actions.get(_hyphenated(word).partition("=")[0])
 
     def parse(self, words: list[str]) -> dict[str, Any]:
-        self.check_flags(words)
         flags, others = list[str](), list[str]()
-        for word, is_flags in self._sorted(words):
-            (flags if is_flags else others).append(word)
+        for word, of_a_flag in self._classified(words):
+            if of_a_flag and _is_flag(word) and not self.flag(word):
+                self._refuse(word)
+            (flags if of_a_flag else others).append(word)
         dashed = any(word.startswith("-") for word in others)
         args, extra = self.parse_known_args([*flags, "--", *others] if dashed else others + flags)
         if extra:
             self._refuse(extra[0])
         return vars(args)
 
-    def check_flags(self, words: list[str], to_come: Sequence[str] = ()) -> None:
-        """Refuse any flag that is neither this parser's nor among those `to_come`."""
-        for word, is_flags in self._sorted(words):
-            known = self.flag(word) or word.partition("=")[0] in to_come
-            if is_flags and _is_flag(word) and not known:
-                self._refuse(word, to_come)
+    def positional_words(self, words: list[str]) -> list[str]:
+        return [word for word, of_a_flag in self._classified(words) if not of_a_flag]
 
-    def without_known_flags(self, words: list[str]) -> list[str]:
-        return [word for word, is_flags in self._sorted(words) if not is_flags]
-
-    def _sorted(self, words: list[str]) -> Iterator[tuple[str, bool]]:
-        """Each word, and whether it is a flag or one's value."""
+    def _classified(self, words: list[str]) -> Iterator[tuple[str, bool]]:
+        """Each word, and whether it is a flag or a flag's value."""
         action, taken = None, 0
         for place, word in enumerate(words):
             if word == "--":
@@ -54,7 +51,7 @@ class Parser(argparse.ArgumentParser):
                 return
             if _is_flag(word):
                 action, taken = None if "=" in word else self.flag(word), 0
-                yield _spelt(word), True
+                yield _hyphenated(word), True
                 continue
             if action and not self._takes(action, taken, word):
                 action = None
@@ -68,13 +65,13 @@ class Parser(argparse.ArgumentParser):
         needed = not taken and action.nargs in (None, "+")
         return needed or not (action in self.ends_at and self.ends_at[action](word))
 
-    def _refuse(self, word: str, to_come: Sequence[str] = ()) -> NoReturn:
+    def _refuse(self, word: str) -> NoReturn:
         name = settings.ours(word.partition("=")[0].lstrip("-").replace("-", "_"))
-        if name in ("task", "algorithm") and any(x.dest == name for x in self._actions):
+        if name in ("task", "algorithm") and any(x.dest == SETTING + name for x in self._actions):
             hint = f"The {name} takes no flag, as in: {self.prog} ppo CartPole-v1"
         else:
-            flags = [*self._option_string_actions, *to_come] if _is_flag(word) else []
-            hint = suggest(_spelt(f"--{name}"), flags, f"See: {self.prog} --help")
+            flags = [*self._option_string_actions] if _is_flag(word) else []
+            hint = suggest(_hyphenated(f"--{name}"), flags, f"See: {self.prog} --help")
         raise ConfigError(f"{self.prog} does not take {word!r}. {hint}")
 
 
@@ -83,6 +80,6 @@ def _is_flag(word: str) -> bool:
     return name.startswith("-") and name != "-" and " " not in name and not _NEGATIVE.match(name)
 
 
-def _spelt(word: str) -> str:
+def _hyphenated(word: str) -> str:
     flag, equals, value = word.partition("=")
     return flag.replace("_", "-") + equals + value if word.startswith("--") else word

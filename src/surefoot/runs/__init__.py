@@ -1,1 +1,1 @@
-"""Run folders, recipes and what is made from a trained agent."""
+"""Runs: their settings, their folders, and training that can be stopped and resumed."""

@@ -1,130 +1,75 @@
-"""A run folder: who may write to it, and whether a run is the one that it holds."""
+"""A run folder: its files, who may write to it, and whether a run is the one that it holds."""
 
 import contextlib
+import os
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any
 
 from surefoot.checkpoints import file as checkpoint
 from surefoot.checkpoints.content import Checkpoint
-from surefoot.core import files, settings
-from surefoot.core.errors import CheckpointError, ConfigError
-from surefoot.core.tree import Tree
+from surefoot.core import files
+from surefoot.core.errors import CheckpointError, ConfigError, notify
+from surefoot.core.settings import coerce
 from surefoot.engines import table
-from surefoot.runs import tables
+from surefoot.runs import config, migrations
+from surefoot.runs.config import RunConfig, Settings
 
-CONFIG, METRICS, CURVE = "config.toml", "metrics.csv", "curve.png"
-BEST = "best.safetensors"
+CONFIG, METRICS, CURVE, BEST = "config.toml", "metrics.csv", "curve.png", "best.safetensors"
+METRICS_LOG = ".metrics.jsonl"
+RECIPE = ".recipe.toml"
+"""The recipe that the run began with, which a later release may have changed."""
 _LOCK = ".lock"
-_OLDER_LEFTOVERS = (".*.[0-9]*.partial", ".tmp" + "[0-9A-Za-z]" * 6)
-"""The temporary files of the first release, and of safetensors under it."""
 
-_MAY_CHANGE = ("steps", "device", "workers", "timeout", "started_in")
-"""A resumed run may differ from its folder's settings in these."""
-
-SEEDS = ("seed", "env_seed")
-INCIDENTAL = (*SEEDS, *_MAY_CHANGE)
-"""Runs that differ only in these are seeds of one experiment."""
-
-WATCHING = ("eval_every", "eval_episodes", "wandb")
-"""Settings that change how a run is watched, and nothing in its training."""
+SEEDS = tuple(RunConfig.names("seed"))  # MOVED
+INCIDENTAL = tuple(RunConfig.names("seed", "incidental"))  # MOVED
+watching = lambda run: RunConfig.names("watching")  # noqa: E731  # MOVED
 
 
-class Claim:
-    """The sole right to write to a run folder. The system takes it back if the process dies."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def __enter__(self) -> Self:
-        path = self.path
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            others = [entry for entry in path.iterdir() if not entry.name.startswith(".")]
-            if others and not (path / CONFIG).exists() and (path / _LOCK).exists():
-                raise CheckpointError(
-                    f"{path} has lost its {CONFIG}, and holds other files that starting again "
-                    "would overwrite. Put the file back, or choose another folder."
-                )
-            if others and not is_run(path):
-                raise CheckpointError(
-                    f"{path} holds other files, such as {others[0].name}, and no run. Choose a "
-                    f"new or empty folder. (A run's {CONFIG} sets algorithm, task and env_seed.)"
-                )
-            held = files.lock(path / _LOCK)
-        except OSError as error:
-            raise CheckpointError(
-                f"{path} cannot be used as a run folder: {error.strerror}. Choose another path."
-            ) from error
-        if held is None:
-            raise CheckpointError(
-                f"Another process is training in {path}. Stop it first, or choose another folder."
-            )
-        self._release = held.release
-        files.clear_leftovers(path)
-        for pattern in _OLDER_LEFTOVERS if others else ():
-            for leftover in filter(Path.is_file, path.glob(pattern)):
-                leftover.unlink()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._release()
+def is_run(path: Path) -> bool:
+    """A user's own `config.toml` is not a run's, which always has these keys."""
+    keys = {"algorithm", "task", "env_seed"}
+    return (path / CONFIG).is_file() and keys <= read_settings(path).keys()
 
 
-def read_settings(path: Path) -> dict[str, Tree]:
+def runs_in(path: Path) -> list[Path]:
+    """The run folders at any depth within a folder, or the folder itself."""
+    if is_run(path):
+        return [path]
+    found = [file.parent for file in sorted(path.glob(f"*/**/{CONFIG}")) if is_run(file.parent)]
+    if not found:
+        raise CheckpointError(f"{path} is not a run folder, and holds none. Check the path.")
+    return found
+
+
+def read_settings(path: Path) -> Settings:
     if not (files.as_path(path) / CONFIG).is_file():
         cure = "Check the path."
         if inner := sorted(path.glob(f"*/{CONFIG}")):
             cure = f"Name one, such as {inner[0].parent}, or repeat the command that made them all."
         raise CheckpointError(f"{path} is not a run folder: it has no {CONFIG}. {cure}")
-    return tables.read(path / CONFIG)
+    return config.read(path / CONFIG)
 
 
-def agrees_with(path: Path, some_settings: Mapping[str, Tree]) -> bool:
-    """Whether it holds a run, and that run has these settings."""
-    return is_run(path) and not _differences(read_settings(path), some_settings, ())
+def read_layer(path: Path) -> Settings:
+    """The settings from which to build a stored run again."""
+    if lacking := [key for key in ("algorithm", "task") if key not in read_settings(path)]:
+        raise ConfigError(f"{path / CONFIG} has no {lacking[0]}. Put that line back.")
+    return migrations.with_owner(config.read_layer(path / CONFIG))
 
 
-def check_same_run(path: Path, run: Mapping[str, Tree], unspecified: Iterable[str]) -> None:
-    """Refuse to go on in a folder whose run has other settings, apart from those `unspecified`."""
-    if listed := _differences(read_settings(path), run, unspecified):
-        raise CheckpointError(
-            f"{path} holds a different run: its {listed}. Choose another folder, or go on with "
-            f"that run by: surefoot resume {path}"
-        )
-
-
-def check_own(file: Path, content: Checkpoint, run: Mapping[str, Tree]) -> None:
-    """Refuse a checkpoint that did not come of these settings."""
-    if listed := _differences(_settings_of(content, run), run, ["compile", *WATCHING]):
-        raise CheckpointError(
-            f"{file} is not of the run that {CONFIG} describes: its {listed}. If it was copied "
-            f"in, put the run's own back. If {CONFIG} was edited, undo that: to go on under other "
-            f"settings, start a new run with --init {file}"
-        )
-
-
-def check_best(path: Path, run: Mapping[str, Tree]) -> None:
-    """Refuse a best policy that is not this run's, whose score the run would go on to trust."""
-    if not (path / BEST).exists():
-        return
-    cure = "Or remove it, and the best is chosen anew from here on."
-    try:
-        content = checkpoint.read(path / BEST)
-        check_own(path / BEST, content, run)
-    except CheckpointError as error:
-        raise CheckpointError(f"{str(error).rstrip('.')}. {cure}") from error
-    if "best" not in content:
-        raise CheckpointError(
-            f"{path / BEST} has no score, so the run did not write it, and would overwrite it. "
-            f"Move it elsewhere. {cure}"
-        )
-
-
-def watching(run: Mapping[str, Tree]) -> tuple[str, ...]:
-    """The keys that surely only watch this run. A user's algorithm may have settings so named."""
-    return WATCHING if run.get("algorithm_owner") == "surefoot" else ()
+def own_recipe(path: Path, given: Mapping[str, Any], shipped: Settings) -> Settings:
+    """The recipe under which the run in this folder began, if it is the one that `given` names."""
+    stored = read_settings(path) if is_run(path) else {}
+    if any(str(stored.get(key)).lower() != given[key].lower() for key in ("algorithm", "task")):
+        return shipped
+    if (path / RECIPE).exists():
+        return config.read(path / RECIPE)
+    if listed := _differences(stored, shipped, ignored=given):
+        notify(f"{path} keeps its own settings where the recipe differs: {listed}.")
+        return migrations.recipe_of(stored, shipped)
+    return shipped
 
 
 def fresh_path(algorithm: str, task: str) -> Path:
@@ -139,50 +84,111 @@ def stem(algorithm: str, task: str) -> str:
     return "-".join(name.rpartition(":")[2].replace("/", "-") for name in (algorithm.lower(), task))
 
 
-def runs_in(path: Path) -> list[Path]:
-    """The run folders at any depth within a folder, or the folder itself."""
-    if is_run(path):
-        return [path]
-    found = [file.parent for file in sorted(path.glob(f"*/**/{CONFIG}")) if is_run(file.parent)]
-    if not found:
-        raise CheckpointError(f"{path} is not a run folder, and holds none. Check the path.")
-    return found
+def file_version(file: Path | int) -> tuple[int, int, int] | None:
+    """Changes whenever the file is written or replaced. It is None while there is no such file."""
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def is_run(path: Path) -> bool:
-    """A user's own `config.toml` is not a run's, which always has these keys."""
-    keys = {"algorithm", "task", "env_seed"}
-    return (path / CONFIG).is_file() and keys <= read_settings(path).keys()
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """The sole right to write to a run folder. The system takes it back if the process dies."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        _check_empty_or_run(path)
+        lock = files.lock(path / _LOCK)
+    except OSError as error:
+        raise CheckpointError(
+            f"{path} cannot be used as a run folder: {error.strerror}. Choose another path."
+        ) from error
+    if lock is None:
+        raise CheckpointError(
+            f"Another process is training in {path}. Stop it first, or choose another folder."
+        )
+    try:
+        files.clear_leftovers(path)
+        yield
+    finally:
+        lock.release()
 
 
-def _settings_of(content: Checkpoint, run: Mapping[str, Tree]) -> dict[str, Tree]:
-    """Those that a checkpoint was trained under, as far as it tells."""
-    if recorded := content.get("run"):
-        return tomllib.loads(recorded)
-    found = {"algorithm": content["agent"].lower(), "task": content["env"]["name"]}
-    found = {key: name for key, name in found.items() if ":" not in run[key]}
-    arguments = content["env"]["arguments"]
-    found |= arguments if tables.writable(arguments) else {}
-    return found | {"seed": content["seed"]} | content["config"]
+def _check_empty_or_run(path: Path) -> None:
+    visible = [entry for entry in path.iterdir() if not entry.name.startswith(".")]
+    if not visible or is_run(path):
+        return
+    if (path / _LOCK).exists() and not (path / CONFIG).exists():
+        raise CheckpointError(
+            f"{path} has lost its {CONFIG}, and holds other files that starting again would "
+            "overwrite. Put the file back, or choose another folder."
+        )
+    raise CheckpointError(
+        f"{path} holds other files, such as {visible[0].name}, and no run. Choose a new or empty "
+        f"folder. (A run's {CONFIG} sets algorithm, task and env_seed.)"
+    )
 
 
-def _differences(one: Mapping[str, Tree], other: Mapping[str, Tree], free: Iterable[str]) -> str:
+def check_same_run(path: Path, run: Mapping[str, Any], unspecified: Iterable[str]) -> None:
+    """Refuse to go on in a folder whose run has other settings, apart from those `unspecified`."""
+    if listed := _differences(read_settings(path), run, ignored=unspecified):
+        raise CheckpointError(
+            f"{path} holds a different run: its {listed}. Choose another folder, or go on with "
+            f"that run by: surefoot resume {path}"
+        )
+
+
+def check_checkpoint(file: Path, content: Checkpoint, run: Mapping[str, Any]) -> None:
+    """Refuse a checkpoint that was not trained under these settings."""
+    recorded = content.get("run")
+    own = tomllib.loads(recorded) if recorded else migrations.settings_of(content, run)
+    if listed := _differences(own, run, ignored=["compile"]):
+        raise CheckpointError(
+            f"{file} is not of the run that {CONFIG} describes: its {listed}. If it was copied "
+            f"in, put the run's own back. If {CONFIG} was edited, undo that: to go on under other "
+            f"settings, start a new run with --init {file}"
+        )
+
+
+def check_best(path: Path, run: Mapping[str, Any]) -> None:
+    """Refuse a best policy that is not this run's, whose score the run would go on to trust."""
+    if not (path / BEST).exists():
+        return
+    cure = "Or remove it, and the best is chosen anew from here on."
+    try:
+        content = checkpoint.read(path / BEST)
+        check_checkpoint(path / BEST, content, run)
+    except CheckpointError as error:
+        raise CheckpointError(f"{str(error).rstrip('.')}. {cure}") from error
+    if "best" not in content:
+        raise CheckpointError(
+            f"{path / BEST} has no score, so the run did not write it, and would overwrite it. "
+            f"Move it elsewhere. {cure}"
+        )
+
+
+def _differences(one: Mapping[str, Any], other: Mapping[str, Any], ignored: Iterable[str]) -> str:
+    """In words, the first few settings that make two runs of these. Empty if there are none."""
     one, other = _comparable(one), _comparable(other)
-    # A setting that one lacks was added after its release, with a default that keeps it.
-    keys = (one.keys() & other.keys()).difference(_MAY_CHANGE, free)
+    # A setting that one lacks was added after its release, with a default that changes nothing.
+    keys = (one.keys() & other.keys()).difference(
+        RunConfig.names("incidental", "watching"), ignored
+    )
     differing = [key for key in other if key in keys and not _same(one[key], other[key])]
     return ", ".join(f"{key} is {one[key]!r}, not {other[key]!r}" for key in differing[:3])
 
 
-def _same(one: Tree, other: Tree) -> bool:
-    """Either may be spelt as a person would, such as `"1k"`."""
-    for typed, value in ((one, other), (other, one)):
-        if isinstance(typed, str) and isinstance(value, (int, float)):
-            with contextlib.suppress(ConfigError):
-                return settings.coerce("", typed, type(value)) == value
-    return one == other or repr(one) == repr(other)  # NaN is not equal to itself
-
-
-def _comparable(run: Mapping[str, Tree]) -> dict[str, Tree]:
-    plain = tomllib.loads(tables.dumps(run))
+def _comparable(run: Mapping[str, Any]) -> Settings:
+    """As they would be read back, with one name for engines that give the same results."""
+    plain = tomllib.loads(config.dumps(run))
     return plain | ({"engine": table.named(plain["engine"]).family} if "engine" in plain else {})
+
+
+def _same(one: object, other: object) -> bool:
+    """Either may be spelt as a person would, such as `"1k"`."""
+    for text, number in ((one, other), (other, one)):
+        if isinstance(text, str) and isinstance(number, (int, float)):
+            with contextlib.suppress(ConfigError):
+                return bool(coerce("", text, type(number)) == number)
+    return one == other or repr(one) == repr(other)  # NaN is not equal to itself

@@ -13,51 +13,53 @@ from surefoot.agents.averages import Metrics
 from surefoot.checkpoints import file as checkpoint
 from surefoot.checkpoints.content import LATEST, Best, Checkpoint
 from surefoot.core import files, tree
-from surefoot.core.errors import CheckpointError, brief, notify, warn
+from surefoot.core.errors import CheckpointError, brief, notify, warn, warn_once
 from surefoot.core.tree import Tree
 from surefoot.deploy.video import record_video
-from surefoot.runs import folder, plots, scoring, tables
-from surefoot.runs.loggers.logger import Logger
+from surefoot.runs import config, evaluation, folder, plots
+from surefoot.runs.evaluation import Evaluator
+from surefoot.runs.loggers import Logger
 from surefoot.runs.metrics import MetricsLog
-from surefoot.runs.scoring import Scorer
 
 FINAL_VIDEO = "final.mp4"
 _FILMED_STEPS = 500
 
 
 class Writer:
+    """Only rank 0 has one. `run` is the settings to record."""
+
     def __init__(
         self,
         agent: AnyAgent,
         run: Mapping[str, Tree],
         path: Path,
-        scorer: Scorer | None,
+        evaluator: Evaluator | None,
         logger: Logger,
     ) -> None:
-        self._agent, self._path, self._scorer, self._logger = agent, path, scorer, logger
-        self._best = _BestPolicy(agent, path / folder.BEST, scorer)
-        self._curve_failed, self._held = False, set[Path]()
+        self._agent, self._path, self._evaluator, self._logger = agent, path, evaluator, logger
+        self._best = _BestPolicy(agent, path / folder.BEST, evaluator)
+        self._rescued: set[Path] = set()
         # A finished run has gone past its steps to the end of an iteration, and keeps its plan.
         stored = folder.read_settings(path) if (path / folder.CONFIG).exists() else {}
         steps = run["steps"] if stored.get("steps") == run["steps"] else agent.steps
         self._run = {**run, "steps": max(run["steps"], steps)}
-        saved = {"episode_return": state_of(agent).statistics.episode_return}
-        with self._reporting():
-            self._keep_settings()
-            self._log = MetricsLog(path / folder.METRICS, agent.steps, saved)  # which may refuse
-            tables.write(path / folder.CONFIG, self._run)
+        episode_return = state_of(agent).statistics.episode_return
+        with self._explaining_a_full_disk():
+            self._restore_config()
+            self._log = MetricsLog(path, agent.steps, episode_return)  # which may refuse
+            config.write(path / folder.CONFIG, self._run)
         logger.start(path, self._run, agent.steps)
 
     def log(self, row: Metrics) -> None:
-        with self._reporting():
+        with self._explaining_a_full_disk():
             self._log.append(row)
         self._best.consider(row)
         self._logger.log(row)
 
     def save(self) -> None:
         self._logger.flush()
-        with self._reporting():
-            self._keep_settings()
+        with self._explaining_a_full_disk():
+            self._restore_config()
             self._log.sync()
             # The best policy goes first, since the rows that led to it are not repeated once a
             # checkpoint covers them. But it never stands without a checkpoint.
@@ -65,7 +67,7 @@ class Writer:
             for write, name in writes if (self._path / LATEST).exists() else reversed(writes):
                 self._write_or_rescue(write, self._path / name)
         self._draw()
-        gc.collect()  # a figure is a megabyte of cycles, which Python may leave for hours
+        gc.collect()  # a figure leaves a megabyte of reference cycles, which may linger for hours
 
     def send_video(self) -> None:
         """Film the policy if a logger wants that, and give the loggers the newest video."""
@@ -88,43 +90,41 @@ class Writer:
         except CheckpointError as error:
             if not isinstance(error.__cause__, files.HeldOpenError):
                 raise
-            if path not in self._held:
-                warn(f"{error} Training goes on, and each save tries again.")
-            self._held.add(path)
+            warn_once(self, f"{error} Training goes on, and each save tries again.")
+            self._rescued.add(path)
         else:
-            if path in self._held:
-                self._held.remove(path)
+            if path in self._rescued:
+                self._rescued.remove(path)
                 files.rescue_path(path).unlink(missing_ok=True)
 
-    def _keep_settings(self) -> None:
-        """They make the folder a run's, and someone may have removed them, or moved the folder."""
+    def _restore_config(self) -> None:
+        """It makes the folder a run's, and someone may have removed it, or moved the folder."""
         if not (self._path / folder.CONFIG).exists():
-            tables.write(self._path / folder.CONFIG, self._run)
+            config.write(self._path / folder.CONFIG, self._run)
 
     def _film(self) -> None:
         agent = self._agent
         notify("filming the final policy")
-        with scoring.apart(agent), contextlib.ExitStack() as stack:
-            if self._scorer:
-                env = self._scorer.env
+        with evaluation.separate_random_state(agent), contextlib.ExitStack() as stack:
+            if self._evaluator:
+                env = self._evaluator.env
             else:
-                env = stack.enter_context(scoring.twin_of(agent.env, 1))
-                scoring.follow_attributes(env, agent.env)
+                env = stack.enter_context(evaluation.clone_env(agent.env, 1))
+                evaluation.follow_attributes(env, agent.env)
             record_video(agent, env, self._path / FINAL_VIDEO, max_steps=_FILMED_STEPS)
 
     def _draw(self) -> None:
         try:
             plots.overview(self._path, self._path / folder.CURVE)
         except Exception as error:
-            if not self._curve_failed:
-                self._curve_failed = True
-                warn(
-                    f"{self._path / folder.CURVE} could not be drawn ({brief(error)}). Training "
-                    "goes on, and each save tries again."
-                )
+            warn_once(
+                self,
+                f"{self._path / folder.CURVE} could not be drawn ({brief(error)}). Training "
+                "goes on, and each save tries again.",
+            )
 
     @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _explaining_a_full_disk(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -137,14 +137,14 @@ class Writer:
 class _BestPolicy:
     """The policy at the row with the highest score. Until a row has one, the latest policy."""
 
-    def __init__(self, agent: AnyAgent, path: Path, scorer: Scorer | None) -> None:
+    def __init__(self, agent: AnyAgent, path: Path, evaluator: Evaluator | None) -> None:
         self._agent = agent
-        self._metric = scoring.SCORE if scorer else "episode_return"
-        self._by = scorer.label if scorer else self._metric
+        self._metric = evaluation.SCORE if evaluator else "episode_return"
+        self._by = evaluator.label if evaluator else self._metric
         self._unsaved: Checkpoint | None = None
         stored = checkpoint.read(path).get("best") if path.exists() else None
         self._best: Best = stored or {"score": -math.inf, "by": self._by}
-        self._frozen = not scorer and self._best["by"] != self._by
+        self._frozen = not evaluator and self._best["by"] != self._by
         self._frozen &= self._best["score"] > -math.inf
         if self._frozen:
             warn(f"{path} was chosen by evaluation, so without eval_every it stays as it is.")

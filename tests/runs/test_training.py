@@ -1,3 +1,5 @@
+"""`sf.train`: the folder that it makes, and going on after a stop or a kill."""
+
 import gc
 import os
 import signal
@@ -8,30 +10,14 @@ from pathlib import Path
 
 import pytest
 from helpers import assert_same, weights
+from reporters import RUN, agent, rows, train
 from small_agents import small
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import surefoot as sf
+from surefoot.cli.main import main
 from surefoot.runs import folder
-from surefoot.runs.metrics import read_rows
-
-RUN = Path("my runs/essai n°1")
-
-
-def agent(seed=0, task="CartPole-v1", **settings):
-    return small("PPO", sf.make(task, 4, seed=seed), seed=seed, **settings)
-
-
-def train(learner, steps, out=RUN, **options):
-    return sf.train(learner, steps, out, **{"log_every": 1, "progress": False, **options})
-
-
-def rows(run):
-    """The metrics, less the timings. As text, so that NaN equals NaN."""
-    return [
-        str({k: v for k, v in row.items() if "seconds" not in k})
-        for row in read_rows(run / "metrics.csv")
-    ]
+from surefoot.runs.metrics import read_metrics
 
 
 def contents(run):
@@ -42,7 +28,7 @@ def contents(run):
 def test_a_run_folder_holds_what_it_should():
     trained = agent()
     assert train(trained, 320) == RUN
-    table = list(read_rows(RUN / "metrics.csv"))
+    table = read_metrics(RUN)
     assert [row["steps"] for row in table] == list(range(32, 321, 32))
     assert (RUN / "curve.png").read_bytes().startswith(b"\x89PNG")
     assert_same(weights(sf.load(RUN)), weights(trained))
@@ -52,13 +38,15 @@ def test_a_run_folder_holds_what_it_should():
     assert [event.value for event in events] == pytest.approx([row["entropy"] for row in table])
 
 
-@pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_training_again_resumes_up_to_the_total():
     unbroken = agent()
     train(unbroken, 320, "unbroken")
     train(agent(), 96)
-    with open(RUN / "metrics.csv", "a") as file:
-        file.write("128,1,2\n16")  # what a kill after the last checkpoint leaves
+    after_a_kill = {"metrics.csv": "128,1,2\n16", folder.METRICS_LOG: '{"steps":"128"}\n{"st'}
+    for name, text in after_a_kill.items():
+        with open(RUN / name, "a") as file:
+            file.write(text)
     resumed = agent()
     train(resumed, 200)
     train(resumed, 320)
@@ -68,7 +56,7 @@ def test_training_again_resumes_up_to_the_total():
     assert rows(RUN) == rows(Path("unbroken"))
 
 
-@pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_an_unseeded_script_resumes_its_own_run():
     first, second = agent(None), agent(None)
     train(first, 64)
@@ -77,7 +65,7 @@ def test_an_unseeded_script_resumes_its_own_run():
     assert folder.read_settings(RUN)["seed"] == first.seed
 
 
-@pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_a_different_run_never_overwrites_a_folder():
     train(agent(), 32)
     before = contents(RUN)
@@ -101,7 +89,7 @@ def test_a_folder_of_other_files_is_left_alone(name):
     assert contents(RUN) == {name: b"gamma = 0.9"}
 
 
-@pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_each_run_without_a_name_gets_a_new_folder():
     assert [train(agent(), 32, None).name for _ in range(2)] == [
         "ppo-CartPole-v1-1",
@@ -109,7 +97,7 @@ def test_each_run_without_a_name_gets_a_new_folder():
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 @pytest.mark.parametrize(
     ("number", "exception"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
@@ -126,6 +114,7 @@ def test_a_signal_saves_and_then_ends_the_program(number, exception):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_a_killed_run_resumes_to_the_same_weights_and_rows():
     settings = [
         "ppo",
@@ -140,9 +129,16 @@ def test_a_killed_run_resumes_to_the_same_weights_and_rows():
         "--no-compile",
         "--quiet",
     ]
-    command = [sys.executable, "-m", "surefoot"]
-    subprocess.run([*command, "train", *settings, "--out=unbroken"], check=True)
-    start = [*command, "train", *settings, f"--out={RUN}", "--save-every=0.05"]
+    assert main(["train", *settings, "--out=unbroken"]) == 0
+    start = [
+        sys.executable,
+        "-m",
+        "surefoot",
+        "train",
+        *settings,
+        f"--out={RUN}",
+        "--save-every=0.05",
+    ]
     for moment in (".checkpoint*partial", ".curve*partial", "checkpoint.safetensors"):
         with subprocess.Popen(start) as process:
             marker = RUN / "metrics.csv"
@@ -152,23 +148,24 @@ def test_a_killed_run_resumes_to_the_same_weights_and_rows():
             ):
                 assert process.poll() is None
                 time.sleep(0.0002)
-            with pytest.raises(sf.CheckpointError, match="Another process"), folder.Claim(RUN):
+            with pytest.raises(sf.CheckpointError, match="Another process"), folder.locked(RUN):
                 pass
             process.kill()
-    subprocess.run([*command, "resume", RUN, "--quiet"], check=True)
+    assert main(["resume", str(RUN), "--quiet"]) == 0
     assert_same(weights(sf.load(RUN)), weights(sf.load("unbroken")))
     assert rows(RUN) == rows(Path("unbroken"))
     assert not list(RUN.glob(".*partial"))
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_seeds_are_plotted_as_one_median_in_a_band():
     runs = [train(agent(seed), 320, f"seed {seed}") for seed in range(3)]
     runs.append(train(agent(gamma=0.5), 320, "other"))
     (axes,) = sf.plot(runs, "all.svg", metric="entropy").axes
     labels = [line.get_label() for line in axes.lines]
     assert labels == ["PPO on CartPole-v1, gamma=0.99 (3 seeds)", "PPO on CartPole-v1, gamma=0.5"]
-    finals = sorted(list(read_rows(run / "metrics.csv"))[-1]["entropy"] for run in runs[:3])
+    finals = sorted(read_metrics(run)[-1]["entropy"] for run in runs[:3])
     assert axes.lines[0].get_ydata()[-1] == finals[1] and len(axes.collections) == 1
     assert list(axes.lines[0].get_xdata()) == list(axes.lines[1].get_xdata())  # the rows' own
     assert Path("all.svg").stat().st_size > 1000
@@ -177,7 +174,7 @@ def test_seeds_are_plotted_as_one_median_in_a_band():
         sf.plot(runs, metric="entropi")
 
 
-@pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_envs_built_in_python_are_told_apart_by_their_arguments():
     def learner(limit=10, **options):
         return small(
@@ -191,7 +188,7 @@ def test_envs_built_in_python_are_told_apart_by_their_arguments():
     train(learner(), 64)
 
 
-@pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_a_seed_given_to_the_first_reset_is_recorded():
     env = sf.make("CartPole-v1", 4)
     env.reset(seed=5)

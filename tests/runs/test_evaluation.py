@@ -26,7 +26,7 @@ def test_an_evaluation_has_the_info_successes_and_terminations_of_its_own_episod
     long = lambda: Reporter(lambda episode, t: {"x": 4}, 99)  # noqa: E731
     env = sf.make([short, long], max_episode_steps=6)
     result = sf.evaluate(torch.zeros_like, env, 3)
-    assert result == sf.Evaluation([2, 2, 6], [2, 2, 6])
+    assert result.returns == result.lengths == [2, 2, 6]
     assert result.info == {"x": (20 + 24) / 10, "success": 1}
     assert result.success_rate == result.terminated == 2 / 3
     assert sf.evaluate(torch.zeros_like, reporters(lambda episode, t: {}), 1).success_rate is None

@@ -1,0 +1,206 @@
+"""From settings to an agent, and back.
+
+`resolve` puts the task's recipe beneath what a user gave, and `build_agent` makes the agent, with
+its env. A recipe is the tuned settings for one algorithm on one task, shipped in `recipes/`.
+"""
+
+import dataclasses
+import functools
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from surefoot.agents import registry
+from surefoot.agents.agent import Agent, AnyAgent, state_of
+from surefoot.agents.config import AgentConfig
+from surefoot.algorithms import SHIPPED
+from surefoot.checkpoints.content import Owner
+from surefoot.core import ranks
+from surefoot.core.errors import ConfigError, suggest
+from surefoot.core.settings import check_names, coerce, field_types
+from surefoot.engines import table
+from surefoot.envs.env import Env
+from surefoot.envs.make import make
+from surefoot.robots import Joystick
+from surefoot.runs import config, user_code
+from surefoot.runs.config import RunConfig, Settings
+
+_ALWAYS_RESOLVED = ("steps", "device", "seed", "env_seed", "max_episode_steps", "workers")
+"""Resolved settings have these keys even if nobody gave them. A study's default folder is named
+by a digest of such settings, so a change here would start stored studies afresh."""
+
+
+def resolve(*layers: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) -> Settings:
+    """The task's shipped recipe, or else `recipe`, overridden by each layer in turn."""
+    given = config.merge(*layers)
+    is_stored = "env_seed" in given  # a run's own settings are whole, and no recipe may add to them
+    if recipe is None:
+        recipe = {} if is_stored else recipe_for(given)
+    settings = config.merge(recipe, given)
+    run, algorithm = RunConfig.of(settings), algorithm_of(settings)
+    check_names(settings, [*RunConfig.names(), *field_types(algorithm.Config)], "A run")
+    settings |= {k: v for k, v in vars(run).items() if k in settings or k in _ALWAYS_RESOLVED}
+    settings["algorithm_owner"] = registry.owner_of(algorithm)
+    if is_stored and run.workers and "engine" in settings:
+        settings["engine"] = table.with_workers(run.engine)
+    schedules = (settings.get("lr_schedule"), settings.get("clip_schedule"))
+    if "linear" in schedules and settings.get("schedule_steps") in (None, "none"):
+        settings["schedule_steps"] = run.steps
+    return settings
+
+
+def build_agent(settings: Mapping[str, Any]) -> AnyAgent:
+    """The untrained agent, with its env, that resolved settings describe."""
+    algorithm, agent_config = algorithm_of(settings), build_config(settings)
+    env = build_env(settings)
+    try:
+        return algorithm(env, agent_config, seed=settings["seed"])
+    except BaseException:
+        env.close()
+        raise
+
+
+def build_config(settings: Mapping[str, Any]) -> AgentConfig:
+    ours = RunConfig.names()
+    return algorithm_of(settings).Config(**{k: v for k, v in settings.items() if k not in ours})
+
+
+def build_env(settings: Mapping[str, Any], **changes: Any) -> Env:
+    """The env of a run, with `changes` to the arguments of `make`."""
+    run = RunConfig.of(settings)
+    if run.made_in_python:
+        raise ConfigError(
+            f"This run's env ({run.task}) or networks were built in Python, so settings cannot "
+            "rebuild them. Use the script that made the run: surefoot.train resumes it."
+        )
+    source: object = run.task
+    if user_code.is_reference(run.task):
+        source = user_code.import_object(run.task, run.started_in)
+    elif ":" in run.task:  # Gymnasium's module:id
+        user_code.import_module(run.task.rpartition(":")[0], run.started_in)
+    arguments = {name: getattr(run, name) for name in RunConfig.env_names()}
+    arguments |= {"seed": run.seed if run.env_seed is None else run.env_seed, "device": run.device}
+    return make(source, **arguments | changes)
+
+
+def describe(agent: AnyAgent, steps: int) -> Settings:
+    """The settings that would repeat an agent's run."""
+    _check_setting_names(type(agent.config))
+    env, state = agent.env, state_of(agent)
+    arguments = {name: env._spec.arguments[name] for name in RunConfig.env_names()}
+    exact = config.writable(arguments)
+    if not exact:  # their text is still enough to tell one run from another
+        arguments["env_kwargs"] = {str(k): repr(v) for k, v in arguments["env_kwargs"].items()}
+    settings = {
+        "algorithm": _name_of(type(agent)),
+        "algorithm_owner": registry.owner_of(type(agent)),
+        "task": env.name,
+        "steps": steps,
+        "seed": agent.seed,
+        "env_seed": env._root._seed,
+        "device": _device_name(agent.device),
+        **arguments,
+    }
+    if state.network_names or not (exact and env._spec.rebuildable):
+        settings["made_in_python"] = True
+    if state.started_from:
+        settings["init"] = state.started_from
+    return settings | dataclasses.asdict(agent.config)
+
+
+def _device_name(device: torch.device) -> str:
+    """With the number of a GPU that was chosen. Under `torchrun` each rank finds its own."""
+    return str(device) if device.index and ranks.world_size() == 1 else device.type
+
+
+# Algorithms.
+
+
+def algorithm_of(settings: Mapping[str, Any]) -> type[AnyAgent]:
+    name = coerce("algorithm", settings["algorithm"], str)
+    owner = coerce("algorithm_owner", settings.get("algorithm_owner"), Owner | None)
+    return find_algorithm(name, owner, settings.get("started_in"))
+
+
+def find_algorithm(
+    name: str, owner: Owner | None = None, started_in: str | None = None
+) -> type[AnyAgent]:
+    """The class that `module:Class` or a bare name stands for.
+
+    A bare name that both Surefoot and a user define is Surefoot's, unless `owner` says otherwise.
+    """
+    theirs = {_name_of(cls): cls for cls in registry.defined("user")}
+    known = {"surefoot": SHIPPED, "user": theirs, None: theirs | SHIPPED}[owner]
+    found = user_code.import_object(name, started_in) if ":" in name else known.get(name.lower())
+    if found is None and owner == "user":
+        raise ConfigError(
+            f"This run's algorithm {name!r} is your own, and is not defined here. Name its module "
+            "with --import MODULE, or run the script that made the run."
+        )
+    if found is None:
+        raise ConfigError(
+            f"There is no algorithm {name!r}. {suggest(name, SHIPPED)} Name your own as "
+            "module:Class."
+        )
+    if not (isinstance(found, type) and issubclass(found, Agent)):
+        raise ConfigError(f"{name} is not a subclass of surefoot.Agent.")
+    _check_setting_names(found.Config)
+    return found
+
+
+def _name_of(algorithm: type[AnyAgent]) -> str:
+    return algorithm.__name__.lower()
+
+
+def _check_setting_names(cls: type[AgentConfig]) -> None:
+    if taken := [name for name in RunConfig.names() if name in field_types(cls)]:
+        raise ConfigError(
+            f"{cls.__name__} has a setting named {taken[0]}, which every run has too, and "
+            "config.toml cannot hold both. Rename the setting."
+        )
+
+
+# Recipes.
+
+
+@functools.cache
+def recipes() -> dict[str, dict[str, Settings]]:
+    """The shipped recipes, by algorithm and task. An algorithm's `default` is for every task."""
+    files = sorted(Path(__file__).with_name("recipes").glob("*.toml"))
+    shipped = {file.stem: tomllib.loads(file.read_text("utf-8")) for file in files}
+    for tasks in shipped.values():
+        for task, recipe in tasks.items():
+            if like := recipe.pop("like", None):  # an earlier task, whose settings lie beneath
+                tasks[task] = tasks[like] | recipe
+    return shipped
+
+
+def recipe_for(settings: Mapping[str, Any]) -> Settings:
+    """Only a shipped algorithm has recipes, which a subclass of the same name shares."""
+    run, algorithm = RunConfig.of(settings), algorithm_of(settings)
+    name = _name_of(algorithm)
+    tasks = recipes().get(name) if issubclass(algorithm, SHIPPED.get(name, ())) else None
+    if not tasks:
+        return {}
+    return config.merge(tasks.get("default", {}), tasks.get(_recipe_name(run), {}))
+
+
+def _recipe_name(run: RunConfig) -> str:
+    """The task's name or, for a user's `Joystick`, that of the shipped one most like it."""
+    if not user_code.is_reference(run.task):
+        return run.task
+    source = user_code.import_object(run.task, run.started_in)
+    if isinstance(source, type) and issubclass(source, Joystick):
+        try:
+            source = source(**run.env_kwargs)
+        except TypeError:  # which `make` reports
+            return run.task
+    if not isinstance(source, Joystick):
+        return run.task
+    if len(source.feet) == 2:
+        return "surefoot/G1"
+    terrain = run.env_kwargs.get("terrain", source.terrain)
+    return "surefoot/Go1" if isinstance(terrain, str) and terrain == "flat" else "surefoot/Go1Rough"

@@ -14,8 +14,8 @@ from surefoot.core import settings, tree
 from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
 from surefoot.engines.episodes import per_row, select
+from surefoot.engines.gymnasium.slot import Info
 from surefoot.engines.infos import RESERVED
-from surefoot.engines.tap import Info
 from surefoot.envs.env import Env
 from surefoot.envs.restarts import read_mask
 
@@ -96,13 +96,13 @@ class GymnasiumEnv(VectorEnv):
 
     def _step_and_restart(self, actions: Tree) -> Transition:
         step, everyone = tree.map(to_host, self._env.step(actions)), self._slots.everyone
-        columns, rest = self._slots.step_infos(step.info)
-        info = self._info(columns, rest, ~step.done, ours=everyone)
+        columns, other = self._slots.step_infos(step.info)
+        info = self._info(columns, other, ~step.done, ours=everyone)
         if step.done.any():
             final_obs = np.full(self.num_envs, None, object)
             for slot in np.flatnonzero(step.done):
                 final_obs[slot] = tree.map(lambda x, i=slot: x[i], step.final_obs)
-            final_info = self._info(columns, rest, step.done, ours=step.done)
+            final_info = self._info(columns, other, step.done, ours=step.done)
             info |= {"final_obs": final_obs, "_final_obs": step.done.copy()}
             info |= {"final_info": final_info, "_final_info": step.done.copy()}
             self._add_rows(info, self._slots.reset_infos(step.done))
@@ -110,10 +110,10 @@ class GymnasiumEnv(VectorEnv):
 
     def _step_and_restart_late(self, actions: Tree) -> Transition:
         waiting, real = self._waiting, ~self._waiting
-        in_vain = waiting.any() and not self._slots.rest(waiting)
+        stepped_anyway = waiting.any() and not self._slots.pause(waiting)
         step = tree.map(to_host, self._env.step(actions))
         obs = step.final_obs
-        if in_vain:  # they took this step with the others, so they start again
+        if stepped_anyway:  # they took this step with the others, so they start again
             obs = select(np, real, obs, tree.map(to_host, self._env.reset(mask=waiting)))
         info = self._info(*self._slots.step_infos(step.info), real, ours=real)
         self._add_rows(info, self._slots.reset_infos(waiting))
@@ -122,7 +122,7 @@ class GymnasiumEnv(VectorEnv):
         return obs, step.reward * real, step.terminated & real, step.truncated & real, info
 
     def _info(
-        self, columns: Columns, rest: list[Info], shown: np.ndarray, ours: np.ndarray
+        self, columns: Columns, other: list[Info], shown: np.ndarray, ours: np.ndarray
     ) -> Info:
         """The simulator's entries for the slots `shown`, and Surefoot's own for those of `ours`."""
         info: Info = {}
@@ -135,7 +135,7 @@ class GymnasiumEnv(VectorEnv):
             if key in RESERVED or mask.any():
                 info[key] = np.where(per_row(mask, values), values, values.dtype.type(0))
                 info[f"_{key}"] = mask
-        return self._add_rows(info, {slot: row for slot, row in enumerate(rest) if shown[slot]})
+        return self._add_rows(info, {slot: row for slot, row in enumerate(other) if shown[slot]})
 
     def _add_rows(self, info: Info, rows: Mapping[int, Info]) -> Info:
         for slot, row in rows.items():

@@ -95,13 +95,13 @@ class SB3Env(VecEnv):
         ]
 
     def _infos(self, step: Step) -> list[dict[str, Any]]:
-        columns, rest = self._slots.step_infos(step.info)
+        columns, other = self._slots.step_infos(step.info)
         rows = zip(*(values for values, _ in columns.values()), strict=True)
         infos = [dict(zip(columns, row, strict=True)) for row in rows]
         for key, (_, reported) in columns.items():
             for slot in () if reported is None else np.flatnonzero(~reported):
                 del infos[slot][key]
-        for info, more in zip(infos, rest, strict=False):
+        for info, more in zip(infos, other, strict=False):
             info.update(more)
         for info, cut in zip(infos, (step.truncated & ~step.terminated).tolist(), strict=True):
             info["TimeLimit.truncated"] = cut

@@ -1,8 +1,8 @@
 """An `Env` seen slot by slot, as other libraries' vector envs see theirs."""
 
-import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,9 +10,7 @@ import numpy as np
 from surefoot.core import settings
 from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
-from surefoot.engines import tap
-from surefoot.engines.serial import RecordedEnv
-from surefoot.engines.tap import Info
+from surefoot.engines.gymnasium.slot import HAS_OTHER_INFO, GymSlot, Info
 from surefoot.envs.env import Env
 from surefoot.transforms import TimeLimit, Transform
 
@@ -33,7 +31,8 @@ class SlotView:
         if not isinstance(env, Env):
             raise ConfigError(f"An adapter takes an env from surefoot.make(...), not {env!r}.")
         self.env, self.everyone = env, np.ones(env.num_envs, bool)
-        self.separate = env._root._visit(tap.listen, self.everyone) is not None
+        self._visit = env._root._visit
+        self.separate = bool(self._visit(GymSlot.keep_other_info))
         """Each slot is a Gymnasium env of its own. Other simulators are one object."""
 
     # Episodes.
@@ -52,7 +51,7 @@ class SlotView:
         if not chosen.all():
             env.observe()  # a first reset covers every slot, and must not use up what follows
         if any(options):
-            self._visit(functools.partial(tap.set_options, options), chosen)
+            self._visit(partial(GymSlot.set_options, options=options), chosen)
         if each is None:
             return env.reset(seeds, mask)  # type: ignore[arg-type]
         seeded = chosen & (each >= 0)
@@ -63,14 +62,14 @@ class SlotView:
             env.reset(int(each[seeded][0]), seeded)
         return env.observe()
 
-    def rest(self, mask: np.ndarray) -> bool:
+    def pause(self, mask: np.ndarray) -> bool:
         """Leave these slots out of the next step. Returns False if that cannot be done."""
         env = self.env
         while isinstance(env, Transform):
             if type(env).step not in (Transform.step, TimeLimit.step):  # it may count steps
                 return False
             env = env.env
-        return env._rest(mask)
+        return env._pause(mask)
 
     # Infos.
 
@@ -81,16 +80,16 @@ class SlotView:
         columns: Columns = {
             key: (values, info.get(f"_{key}")) for key, values in info.items() if key not in masks
         }
-        if columns.pop(tap.UNREAD, None) is None:
+        if columns.pop(HAS_OTHER_INFO, None) is None:
             return columns, []
-        return columns, self._visit(functools.partial(tap.take_unread, os.getpid()), self.everyone)
+        return columns, self._visit(partial(GymSlot.take_other_info, reader=os.getpid()))
 
     def reset_infos(self, mask: np.ndarray) -> dict[int, Info]:
         """What the last reset of each of these slots reported."""
         slots = np.flatnonzero(mask).tolist()
         if not (slots and self.separate):
             return {slot: {} for slot in slots}
-        found = self._visit(functools.partial(tap.reset_info, os.getpid()), mask)
+        found = self._visit(partial(GymSlot.reset_info, reader=os.getpid()), mask)
         return dict(zip(slots, found, strict=True))
 
     # Attributes.
@@ -101,13 +100,13 @@ class SlotView:
         if self._are_all(chosen):
             results = self._call_all(name, args, kwargs)
             return [results[slot] for slot in chosen]
-        return self._each(functools.partial(tap.call, name, args, kwargs), chosen)
+        return self._each(lambda slot: slot.call(name, args, kwargs), chosen)
 
     def get(self, name: str, slots: Iterable[int] | None = None) -> list[Any]:
         """An attribute of some slots. A method is not called, but returned."""
         chosen = self._read_slots(slots)
         if self.is_method(name):
-            return [functools.partial(self._call_one, name, slot) for slot in chosen]
+            return [partial(self._call_one, name, slot) for slot in chosen]
         values = self._call_all(name, (), {})
         return [values[slot] for slot in chosen]
 
@@ -116,11 +115,11 @@ class SlotView:
         if self._are_all(chosen):
             self.env.set_attr(name, value)
         else:
-            self._each(functools.partial(tap.set_attr, name, value), chosen)
+            self._each(lambda slot: slot.set_attr(name, value), chosen)
 
     def is_method(self, name: str) -> bool:
         if self.separate:
-            return any(self._visit(functools.partial(tap.is_method, name), self.everyone))
+            return any(self._visit(lambda slot: slot.is_method(name)))
         try:
             return callable(self.env.call("__getattribute__", name)[0])
         except (AttributeError, ConfigError):
@@ -130,7 +129,7 @@ class SlotView:
         if not self.separate:
             return [False] * self.env.num_envs
         names = [f"{kind.__module__}.{kind.__qualname__}" for kind in kinds]
-        return self._visit(functools.partial(tap.is_wrapped, names), self.everyone)
+        return self._visit(lambda slot: slot.is_wrapped(names))
 
     def metadata(self) -> dict[str, Any]:
         """The simulator's own, with what rendering through the env gives."""
@@ -152,7 +151,7 @@ class SlotView:
             return self.call(name, [slot], *args, **kwargs)[0]
         return self._call_all(name, args, kwargs)[slot]
 
-    def _each(self, fn: Callable[[RecordedEnv], Result], slots: list[int]) -> list[Result]:
+    def _each(self, fn: Callable[[GymSlot], Result], slots: list[int]) -> list[Result]:
         if not self.separate:
             raise ConfigError(
                 f"{self.env.name} changes all its slots together, so name none. Single slots can "
@@ -160,11 +159,6 @@ class SlotView:
             )
         everyone = np.arange(self.env.num_envs)
         return [self._visit(fn, everyone == slot, changes=True)[0] for slot in slots]
-
-    def _visit(
-        self, fn: Callable[[RecordedEnv], Result], mask: np.ndarray, changes: bool = False
-    ) -> list[Result]:
-        return self.env._root._visit(fn, mask, changes)
 
     def _are_all(self, slots: list[int]) -> bool:
         return sorted(slots) == list(range(self.env.num_envs))
@@ -178,5 +172,5 @@ class SlotView:
         if len(seeds) != self.env.num_envs:
             raise ConfigError(f"{len(seeds)} seeds cannot seed {self.env.num_envs} slots.")
         most = 2**63 - 1 if self.separate else 2**31 - 1
-        read = functools.partial(settings.read_setting, "seed", kind=int, at_least=0, at_most=most)
+        read = partial(settings.read_setting, "seed", kind=int, at_least=0, at_most=most)
         return np.array([-1 if seed is None else read(seed) for seed in seeds])

@@ -20,7 +20,7 @@ from surefoot.core.errors import ConfigError, SurefootError, suggest, warn
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
 from surefoot.engines.episodes import select
-from surefoot.engines.tap import Info
+from surefoot.engines.gymnasium.slot import Info
 from surefoot.envs.env import Env
 
 _OUTCOMES = ("reward", "done", "terminated", "truncated")
@@ -39,7 +39,7 @@ class TorchRLEnv(EnvBase):
         self._env, self._slots = env, slots
         self._seed: int | None = None
         self._restarted = torch.zeros(env.num_envs, dtype=torch.bool, device=env.device)
-        self._adrift: Tensor | None = None
+        self._overstepped: Tensor | None = None
         """The slots that took a step which TorchRL had left them out of."""
         self._actions = spaces.as_tree(env.action_space)
         self._info_spaces = _info_spaces(slots, info_keys)
@@ -90,15 +90,21 @@ class TorchRLEnv(EnvBase):
         if seed is not None or options or (everyone and env.requires_grad):
             obs = self._slots.reset(seed, host.to_host(mask), [options] * env.num_envs)
         else:
-            fresh = self._restarted if self._adrift is None else self._restarted & ~self._adrift
+            fresh = (
+                self._restarted
+                if self._overstepped is None
+                else self._restarted & ~self._overstepped
+            )
             obs = (
                 env.reset()
                 if everyone and not fresh.any()
                 else env._restart(mask & ~fresh, env.observe())
             )
         self._restarted = self._restarted & ~mask
-        if self._adrift is not None:
-            self._adrift = self._adrift & ~mask if (self._adrift & ~mask).any() else None
+        if self._overstepped is not None:
+            self._overstepped = (
+                self._overstepped & ~mask if (self._overstepped & ~mask).any() else None
+            )
         return self._tensordict(obs, _reset_info(self._slots) if self._info_spaces else {})
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
@@ -140,14 +146,14 @@ class TorchRLEnv(EnvBase):
 
     def _leave_out(self, moving: Tensor | None) -> None:
         """Where slots cannot sit a step out, they take it, and must be reset before the next."""
-        adrift = self._adrift
-        if adrift is not None and (moving is None or (adrift & moving).any()):
+        overstepped = self._overstepped
+        if overstepped is not None and (moving is None or (overstepped & moving).any()):
             raise ConfigError(
                 f"{self._env.name} steps all its slots together, so one that '_step' has left out "
                 "cannot go on from where it stood. Reset it first."
             )
-        if moving is not None and not moving.all() and not self._slots.rest(host.to_host(~moving)):
-            self._adrift = ~moving
+        if moving is not None and not moving.all() and not self._slots.pause(host.to_host(~moving)):
+            self._overstepped = ~moving
 
     def _tensordict(
         self, obs: Tree, info: Mapping[str, Tree], more: dict[str, Tensor] | None = None

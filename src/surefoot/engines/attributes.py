@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import gymnasium as gym
@@ -46,11 +46,13 @@ class Changes:
     def __init__(self, owner: object, saved_elsewhere: Collection[str] = ()) -> None:
         self.owner, self._ignored = owner, saved_elsewhere
         self.packed: dict[str, Tree] = {}
-        """Each as the method left it."""
-        self._unsavable: set[str] = set()
+        """Each attribute as the method left it, in the form that a saved state holds."""
+        self.unsavable: set[str] = set()
+        """The names of those that are not plain data."""
 
     @contextlib.contextmanager
     def watch(self, opaque: Collection[object] = ()) -> Iterator[None]:
+        """Note what the code within this changes. It does not look inside `opaque` objects."""
         snapshot = Snapshot(self.owner, opaque)
         try:
             yield
@@ -59,13 +61,9 @@ class Changes:
                 if name not in self._ignored:
                     self._note(name, value)
 
-    def savable(self) -> dict[str, bool]:
-        """Whether a saved state can hold it, for each changed attribute."""
-        return dict.fromkeys(self.packed, True) | dict.fromkeys(self._unsavable, False)
-
     def forget(self, name: str) -> None:
         self.packed.pop(name, None)
-        self._unsavable.discard(name)
+        self.unsavable.discard(name)
 
     def restore(self, packed: Mapping[str, Tree], device: "torch.device | None" = None) -> None:
         self.packed = dict(packed)
@@ -76,7 +74,7 @@ class Changes:
         try:
             self.packed[name] = plain.pack(value)
         except plain.NotPlainError:
-            self._unsavable.add(name)
+            self.unsavable.add(name)
 
 
 def changed_by(
@@ -87,24 +85,16 @@ def changed_by(
     return method(), {name: x for each in snapshots for name, x in each.changed().items()}
 
 
-def merged(savable: Iterable[Mapping[str, bool]]) -> dict[str, bool]:
-    """`Changes.savable` of several objects, as one."""
-    found: dict[str, bool] = {}
-    for part in savable:
-        found |= {name: saved and found.get(name, True) for name, saved in part.items()}
-    return found
-
-
 @contextlib.contextmanager
-def unshared(twin: object) -> Iterator[None]:
+def unshared(duplicate: object) -> Iterator[None]:
     """Within this, what a shallow copy's methods change in place leaves the original alone."""
-    own, shared = vars(twin), stored(twin)
+    own, shared = vars(duplicate), stored(duplicate)
     containers = {
         name: x for name, x in shared.items() if isinstance(x, CONTAINERS) and plain.is_plain(x)
     }
     inherited = containers.keys() - own.keys()
     own.update(copy.deepcopy(containers))
-    snapshot = Snapshot(twin)
+    snapshot = Snapshot(duplicate)
     try:
         yield
     finally:

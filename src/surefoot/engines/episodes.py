@@ -91,7 +91,7 @@ def advance(
     """One env step up to, but without, the restart of the slots that it ends."""
     xp = ops.xp
 
-    def tick(
+    def simulate_once(
         state: Carried, last_obs: Tree, ticks: Array, live: Array | None
     ) -> tuple[Carried, SimStep]:
         state, result = simulate(state, live)
@@ -105,13 +105,13 @@ def advance(
         if not ops.maybe(live):
             return carry
         ticks = ticks + live
-        state, new = tick(state, so_far.obs, ticks, live)
+        state, new = simulate_once(state, so_far.obs, ticks, live)
         new = new._replace(reward=xp.where(new.diverged, 0, so_far.reward + new.reward))
         merged = select(xp, live, new._replace(info={}), so_far._replace(info={}))
         return state, ticks, merged._replace(info=_latest_info(xp, so_far, new, live))
 
     ticks = counters.ticks + 1
-    state, result = tick(state, counters.obs, ticks, None)
+    state, result = simulate_once(state, counters.obs, ticks, None)
     if repeat > 1:
         state, ticks, result = ops.repeat(repeat - 1, again, (state, ticks, result))
     count = counters.step_count + 1 if repeat > 1 else ticks

@@ -1,17 +1,12 @@
 """Asks an env with Gymnasium-Robotics' goal interface about many goals, wherever that env runs."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from surefoot.core.errors import ConfigError, brief
-
-if TYPE_CHECKING:
-    from surefoot.engines.serial import RecordedEnv
+from surefoot.engines.gymnasium.slot import GymSlot
 
 METHODS = ("compute_reward", "compute_terminated")
 
@@ -23,8 +18,8 @@ def judge(
     return [_for_each_row(name, method(name), achieved, desired) for name in METHODS]
 
 
-def judge_in(achieved: np.ndarray, desired: np.ndarray, slot: RecordedEnv) -> list[np.ndarray]:
-    """For `GymSlots.visit`."""
+def judge_in(achieved: np.ndarray, desired: np.ndarray, slot: GymSlot) -> list[np.ndarray]:
+    """`judge`, by the methods of one Gymnasium env."""
     return judge(slot.env.get_wrapper_attr, achieved, desired)
 
 

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
+MUJOCO_ALARMS = slice(3, 7)
+"""MuJoCo's counters of bad positions, velocities, accelerations and controls. It resets itself on
+the first three, and goes on with no control on the last."""
+
 
 class MujocoSlot(Protocol):
     def model(self) -> MjModel:

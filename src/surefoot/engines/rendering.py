@@ -62,7 +62,7 @@ class Camera:
 
     def __init__(self) -> None:
         self._model: MjModel | None = None
-        self._reach: float | None = None
+        self._radius: float | None = None
 
     def shoot(self, model: "MjModel", data: "MjData") -> np.ndarray:
         import mujoco
@@ -76,10 +76,10 @@ class Camera:
         if model.njnt:
             root = model.body_rootid[model.jnt_bodyid[0]]
             parts = model.body_rootid[model.geom_bodyid] == root
-            if self._reach is None:
+            if self._radius is None:
                 spread = np.linalg.norm(data.geom_xpos[parts] - data.subtree_com[root], axis=1)
-                self._reach = np.max(spread + model.geom_rbound[parts], initial=0.05)
-            camera.lookat[:], camera.distance = data.subtree_com[root], 3.5 * self._reach
+                self._radius = np.max(spread + model.geom_rbound[parts], initial=0.05)
+            camera.lookat[:], camera.distance = data.subtree_com[root], 3.5 * self._radius
         everything = mujoco.mjtCatBit.mjCAT_ALL
         mujoco.mjv_updateScene(
             model, data, mujoco.MjvOption(), None, camera, everything, self._scene
@@ -110,7 +110,7 @@ class Camera:
         self._free = weakref.finalize(self, _free, self._gl, self._context)
         atexit.register(self._free)  # before the back end's own clean-up, which it follows
         self._model = model
-        self._reach = None
+        self._radius = None
 
 
 def _free(gl: "GLContext", context: "MjrContext") -> None:

@@ -1,7 +1,7 @@
 """Runs a simulator on the host by the rules of `episodes`, all in NumPy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypedDict, TypeVar
 
 import numpy as np
@@ -12,11 +12,13 @@ from surefoot.core.errors import CheckpointError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import episodes
+from surefoot.engines.attributes import Changes
 from surefoot.engines.episodes import NUMPY, EpisodeCounters, SimStep
-from surefoot.engines.mujoco_slot import MujocoSlot, Result, not_on_mujoco
+from surefoot.engines.mujoco_slot import MujocoSlot, not_on_mujoco
 from surefoot.tasks.task import Array
 
 Saved = TypeVar("Saved")
+Result = TypeVar("Result")
 
 
 class Slots(ABC, Generic[Saved]):
@@ -31,12 +33,14 @@ class Slots(ABC, Generic[Saved]):
     observation_space: Space
     action_space: Space
     dt: float | None
+    changes: Sequence[Changes]
+    """What `call` has changed on each of the user's objects."""
     first_slot = 0
     """The number that the user knows slot 0 by."""
     why_lost = ""
     """Why `load` can fail to bring an episode back, and the cure."""
-    can_rest = False
-    """`step` leaves the slots outside `ids` exactly as they are."""
+    can_pause = False
+    """Whether `step` leaves the slots outside `ids` exactly as they are."""
 
     @abstractmethod
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree: ...
@@ -48,16 +52,11 @@ class Slots(ABC, Generic[Saved]):
     def render(self, slot: int) -> np.ndarray: ...
 
     @abstractmethod
-    def call(
-        self, name: str, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> list[object]: ...
+    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+        """What a method returns, or else the attribute of that name, for each slot."""
 
     @abstractmethod
     def set_attr(self, name: str, value: object) -> None: ...
-
-    @abstractmethod
-    def changed(self) -> dict[str, bool]:
-        """The attributes that `call` has changed, and whether a saved state holds each."""
 
     @abstractmethod
     def save(self) -> Saved: ...
@@ -77,26 +76,28 @@ class Slots(ABC, Generic[Saved]):
         """Called before the slots of `done` restart. A mask of others that must restart too."""
         return None
 
-    def check(self) -> None:
-        """Report the faults that steps have left unread on a device."""
-
     def mujoco(self, slot: int) -> MujocoSlot:
         raise not_on_mujoco(self.name)
 
-    def visit(self, fn: Callable[[Any], object], ids: np.ndarray) -> list[object] | None:
-        """What `fn` gives for each of these slots, if they are Gymnasium envs. See `tap`."""
-        return None
+    def visit(self, fn: Callable[[Any], Result], mask: np.ndarray) -> list[Result]:
+        """What `fn` gives for the `GymSlot` of each of these slots. Other engines have none."""
+        return []
 
 
 class RunnerState(TypedDict, Generic[Saved]):
     ledger: dict[str, Tree]
+    """The fields of `EpisodeCounters`."""
     slots: Saved
 
 
 class Runner(Protocol[Saved]):
-    """`Slots` with limits, restarts and statistics. It never writes to what it has returned."""
+    """`Slots` with limits, restarts and statistics, in this process or in several others.
+
+    It never writes to what it has returned.
+    """
 
     name: str
+    size: int
     observation_space: Space
     action_space: Space
     dt: float | None
@@ -105,24 +106,22 @@ class Runner(Protocol[Saved]):
     def reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None: ...
     def step(self, action: Tree) -> Step: ...
     def observe(self) -> Tree: ...
-    def drawn(self) -> dict[str, np.ndarray]: ...
-    def render(self, slot: int) -> np.ndarray: ...
-    def on_mujoco(self, slot: int, fn: Callable[[MujocoSlot], Result]) -> Result: ...
-    def call(
-        self, name: str, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> list[object]: ...
-    def set_attr(self, name: str, value: object) -> None: ...
-    def changed(self) -> dict[str, bool]: ...
-    def visit(self, fn: Callable[[Any], object], mask: np.ndarray) -> list[object] | None: ...
     def save(self) -> RunnerState[Saved]: ...
     def close(self) -> None: ...
 
-    def rest(self, mask: np.ndarray) -> bool:
-        """Leave these slots out of the next step, unless a reset comes first. Returns False if
-        that cannot be done."""
-
     def load(self, state: RunnerState[Saved]) -> np.ndarray:
         """Go back to a saved state. Restarts the slots where that fails, and returns their mask."""
+
+    def apply(
+        self,
+        fn: Callable[["LocalRunner[Saved]", np.ndarray], Result],
+        mask: np.ndarray,
+        grace: float = 0,
+    ) -> list[Result]:
+        """Run `fn` in each process that holds slots, on its runner and its part of `mask`.
+
+        Returns a result for each process. A worker gets `grace` seconds more than its timeout.
+        """
 
 
 class LocalRunner(Generic[Saved]):
@@ -130,18 +129,16 @@ class LocalRunner(Generic[Saved]):
 
     def __init__(self, slots: Slots[Saved], limit: int | None, repeat: int) -> None:
         self.slots, self.limit, self.repeat = slots, limit, repeat
-        self.name, self.why_lost = slots.name, slots.why_lost
+        self.name, self.size, self.why_lost = slots.name, slots.size, slots.why_lost
         self.observation_space, self.action_space = slots.observation_space, slots.action_space
         self.dt = slots.dt and slots.dt * repeat
-        self.render, self.drawn, self.close = slots.render, slots.drawn, slots.close
-        self.call, self.set_attr, self.changed = slots.call, slots.set_attr, slots.changed
         count = np.zeros(slots.size, np.int64)
         obs = spaces.zeros(self.observation_space, slots.size)
-        self.ledger = EpisodeCounters(obs, count, count, np.zeros(slots.size))
-        self._moving: np.ndarray | None = None
+        self.counters = EpisodeCounters(obs, count, count, np.zeros(slots.size))
+        self._paused: np.ndarray | None = None
 
     def reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
-        ids, self._moving = mask.nonzero()[0], None
+        ids, self._paused = mask.nonzero()[0], None
         if not len(ids):
             return
 
@@ -150,90 +147,95 @@ class LocalRunner(Generic[Saved]):
             new[ids] = rows
             return new
 
-        obs = self.slots.reset(ids, seeds)
-        bad = episodes.non_finite(NUMPY, obs, False)
+        rows = self.slots.reset(ids, seeds)
+        bad = episodes.non_finite(NUMPY, rows, False)
         if bad is not False:
             raise episodes.bad_reset(self.slots.first_slot + ids[bad][0])
-        self.ledger = episodes.restart(
-            NUMPY, self.ledger, mask, tree.map(put, self.ledger.obs, obs)
-        )
+        obs = tree.map(put, self.counters.obs, rows)
+        self.counters = episodes.restart(NUMPY, self.counters, mask, obs)
 
     def step(self, action: Tree) -> Step:
-        def simulate(_: None, live: np.ndarray | None) -> tuple[None, SimStep]:
-            if live is None:
-                return None, self.slots.step(None, action)
-            ids = live.nonzero()[0]
-            return None, self._spread(self.slots.step(ids, action), ids)
-
-        if self._moving is None:
+        if self._paused is None:
             _, ended, result = episodes.advance(
-                NUMPY, simulate, None, self.ledger, self.limit, self.repeat
+                NUMPY, self._simulate, action, self.counters, self.limit, self.repeat
             )
         else:
-            ended, result = self._advance_some(simulate, self._moving)
-        self.ledger = ended
+            ended, result = self._advance_some(action, ~self._paused)
+        self.counters = ended
         done = result.terminated | result.truncated
         if NUMPY.maybe(done):
             if (others := self.slots.ends_with(done)) is not None:
                 result, done = result._replace(truncated=result.truncated | others), done | others
             self.reset(None, done)
-        return episodes.report(result, done, ended, self.ledger.obs)
+        return episodes.report(result, done, ended, self.counters.obs)
 
-    def rest(self, mask: np.ndarray) -> bool:
-        self._moving = ~mask if self.slots.can_rest else None
-        return self.slots.can_rest
-
-    def visit(self, fn: Callable[[Any], object], mask: np.ndarray) -> list[object] | None:
-        return self.slots.visit(fn, mask.nonzero()[0])
-
-    def on_mujoco(self, slot: int, fn: Callable[[MujocoSlot], Result]) -> Result:
-        return fn(self.slots.mujoco(slot))
+    def pause(self, mask: np.ndarray) -> bool:
+        """Leave these slots out of the next step, unless a reset comes first. Returns False if
+        the engine cannot."""
+        self._paused = mask.copy() if self.slots.can_pause else None
+        return self.slots.can_pause
 
     def observe(self) -> Tree:
-        return self.ledger.obs
+        return self.counters.obs
 
     def save(self) -> RunnerState[Saved]:
-        return {"ledger": self.ledger._asdict(), "slots": self.slots.save()}
+        return {"ledger": self.counters._asdict(), "slots": self.slots.save()}
 
     def load(self, state: RunnerState[Saved]) -> np.ndarray:
-        require_fit(self.name, self.ledger._asdict(), state["ledger"])
-        self.ledger = self._restored(EpisodeCounters(**state["ledger"]))
-        lost = self.slots.load(state["slots"], self.ledger.obs)
+        require_fit(self.name, self.counters._asdict(), state["ledger"])
+        self.counters = self._restored(EpisodeCounters(**state["ledger"]))
+        lost = self.slots.load(state["slots"], self.counters.obs)
         if lost.any():
             self.reset(None, lost)
         return lost
 
-    def _restored(self, saved: EpisodeCounters) -> EpisodeCounters:
-        return tree.map(lambda _, x: x, self.ledger, saved)
+    def apply(
+        self,
+        fn: Callable[["LocalRunner[Saved]", np.ndarray], Result],
+        mask: np.ndarray,
+        grace: float = 0,
+    ) -> list[Result]:
+        return [fn(self, mask)]
 
-    def _advance_some(
-        self, simulate: episodes.Simulate, moving: np.ndarray
-    ) -> tuple[EpisodeCounters, SimStep]:
+    def close(self) -> None:
+        self.slots.close()
+
+    def _simulate(self, action: Tree, live: Array | None) -> tuple[Tree, SimStep]:
+        """The slots keep their own state, so all that `episodes.advance` carries is the action."""
+        if live is None:
+            return action, self.slots.step(None, action)
+        return action, spread(self.slots.step(live.nonzero()[0], action), live)
+
+    def _advance_some(self, action: Tree, moving: np.ndarray) -> tuple[EpisodeCounters, SimStep]:
         """The other slots keep their observations, earn nothing and do not end."""
-        before, no, self._moving = self.ledger, np.zeros_like(moving), None
+        before, no, self._paused = self.counters, np.zeros_like(moving), None
         still = SimStep(before.obs, np.zeros(len(moving), np.float32), no, no, no, {})
         if not moving.any():
             return before, still
 
-        def simulate_some(_: None, live: np.ndarray | None) -> tuple[None, SimStep]:
-            _, tick = simulate(None, moving if live is None else live & moving)
-            return None, tick._replace(terminated=tick.terminated | ~moving)  # so never live
+        def simulate(action: Tree, live: np.ndarray | None) -> tuple[Tree, SimStep]:
+            _, result = self._simulate(action, moving if live is None else live & moving)
+            # Counted as ended, the paused slots stay out of the rest of an action repeat.
+            return action, result._replace(terminated=result.terminated | ~moving)
 
-        _, ended, tick = episodes.advance(
-            NUMPY, simulate_some, None, before, self.limit, self.repeat
-        )
-        ended, kept = episodes.select(np, moving, (ended, tick._replace(info={})), (before, still))
-        return ended, kept._replace(info=tick.info)
+        _, ended, moved = episodes.advance(NUMPY, simulate, action, before, self.limit, self.repeat)
+        ended, kept = episodes.select(np, moving, (ended, moved._replace(info={})), (before, still))
+        return ended, kept._replace(info=moved.info)
 
-    def _spread(self, rows: SimStep, ids: np.ndarray) -> SimStep:
-        """Rows for the slots `ids`, as a whole batch that is zero elsewhere."""
+    def _restored(self, saved: EpisodeCounters) -> EpisodeCounters:
+        """The saved counters in the containers of ours, whose order a file need not keep."""
+        return tree.map(lambda _, x: x, self.counters, saved)
 
-        def spread(leaf: np.ndarray) -> np.ndarray:
-            whole = np.zeros((self.slots.size, *leaf.shape[1:]), leaf.dtype)
-            whole[ids] = leaf
-            return whole
 
-        return tree.map(spread, rows)
+def spread(rows: Tree, mask: np.ndarray) -> Tree:
+    """The rows of the slots of `mask`, as a whole batch that is zero elsewhere."""
+
+    def whole(leaf: np.ndarray) -> np.ndarray:
+        batch = np.zeros((len(mask), *leaf.shape[1:]), leaf.dtype)
+        batch[mask] = leaf
+        return batch
+
+    return tree.map(whole, rows)
 
 
 def require_fit(name: str, own: Tree, saved: Tree) -> None:
@@ -245,3 +247,12 @@ def require_fit(name: str, own: Tree, saved: Tree) -> None:
                 f"This state does not fit {name}: its {path} is {found.get(path, 'missing')}, and "
                 f"the env's is {shapes.get(path, 'missing')}. Build the env the same way."
             )
+
+
+def in_space_dtype(space: Space, batch: np.ndarray) -> np.ndarray:
+    """A batch in the type of its space. Raises a `ValueError` if that changes an integer."""
+    with np.errstate(all="ignore"):  # too large for float32 becomes infinite, and so diverged
+        converted = batch.astype(space.dtype, copy=False)
+    if converted.dtype.kind != "f" and (converted != batch).any():
+        raise ValueError(f"its values do not fit in {space.dtype}")
+    return converted

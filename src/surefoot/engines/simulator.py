@@ -1,20 +1,28 @@
-"""`Simulator`: a user's own batch of simulations."""
+"""`Simulator`, a user's own batch of simulations, and the slots that check and copy its results."""
 
-from __future__ import annotations
-
+import copy
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
 
 import numpy as np
+import torch
 from gymnasium import Space
 
-from surefoot.core.errors import ConfigError
+from surefoot.bridge import host
+from surefoot.core import seeding, spaces, tree
+from surefoot.core.errors import ConfigError, SimulatorError, warn
+from surefoot.core.settings import read_setting, whole_number
 from surefoot.core.tree import Tree
+from surefoot.engines import attributes, infos, plain
+from surefoot.engines.episodes import SimStep
+from surefoot.engines.runner import Slots, in_space_dtype
 from surefoot.tasks.task import Array
 
-if TYPE_CHECKING:
-    import torch
+_FIXED = ("num_envs", "observation_space", "action_space", "device", "max_episode_steps", "dt")
+_IN_USE = weakref.WeakValueDictionary[int, "SimulatorSlots"]()
+"""The slots that are open, by the id of the object that the user gave."""
 
 
 class Simulator(ABC):
@@ -76,3 +84,246 @@ class Simulator(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Free what the simulator holds. The env calls this once."""
+
+
+class SimulatorState(TypedDict):
+    own: Tree | None
+    """What `Simulator.state_dict` gave, packed."""
+    changed: dict[str, Tree]
+    seed: int
+    steps: int
+    """With `seed`, this decides the seeds of the episodes that replace lost ones."""
+
+
+class SimulatorSlots(Slots[SimulatorState]):
+    """The `batched` engine."""
+
+    why_lost = (
+        "since the simulator saved no state. For an exact resume, give it state_dict and "
+        "load_state_dict."
+    )
+
+    def __init__(self, simulator: Simulator, asked: int, source: object) -> None:
+        """`asked` is the `num_envs` of `make`, where 1 leaves it to the simulator. `source` is the
+        user's object: the simulator itself, or the vector env within it."""
+        self._simulator, self._source, self.name = simulator, source, type(source).__name__
+        _check_members(simulator)
+        if id(source) in _IN_USE:
+            raise ConfigError(
+                f"This {self.name} already belongs to an env, and two cannot share its slots. "
+                "Build another, or pass the class."
+            )
+        self.size = whole_number(f"{self.name}.num_envs", simulator.num_envs, 1)
+        if asked not in (1, self.size):
+            raise ConfigError(
+                f"This {self.name} has {self.size} slots, not {asked}. Leave num_envs out."
+            )
+        self.limit = simulator.max_episode_steps
+        if self.limit is not None:
+            self.limit = whole_number(f"{self.name}.max_episode_steps", self.limit, 1)
+        self.observation_space = spaces.as_delivered(simulator.observation_space)
+        self.action_space = simulator.action_space
+        self.dt = read_setting(f"{self.name}.dt", simulator.dt, float | None)
+        self.device = None if simulator.device is None else host.resolve_device(simulator.device)
+        self._observation_spaces = spaces.as_tree(self.observation_space)
+        self._leaf_spaces = tree.paths(self._observation_spaces)
+        self._changes = attributes.Changes(source)
+        self.changes = [self._changes]
+        self._seed, self._steps, self._started = 0, 0, False
+        _IN_USE[id(source)] = self
+
+    def reset(self, ids: np.ndarray | None, seeds: np.ndarray | None) -> Tree:
+        if seeds is not None:
+            self._seed, self._steps = int(seeds[0]), 0
+        elif not self._started:  # after a load
+            seeds = seeding.slot_seeds(seeding.derive(self._seed, f"{self._steps}"), self.size)
+        obs = self._simulator.reset(self._mask(ids), copy.copy(seeds))
+        self._started = True
+        return self._observation("reset", obs, ids)
+
+    def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
+        result = self._simulator.step(tree.map(self._copy, action), self._mask(ids))
+        self._steps += 1
+        if not isinstance(result, tuple) or len(result) != 5:
+            raise SimulatorError(
+                f"{self.name}.step must return (obs, reward, terminated, truncated, info), not "
+                f"{_described(result)}."
+            )
+        obs, reward, terminated, truncated, info = result
+        return SimStep(
+            self._observation("step", obs, ids),
+            self._as_reward(self._rows(self._array("step", "reward", reward, ()), ids)),
+            self._flags("terminated", terminated, ids),
+            self._flags("truncated", truncated, ids),
+            self._flags("diverged", None, ids),
+            self._info(info, ids),
+        )
+
+    def render(self, slot: int) -> np.ndarray:
+        frame = host.to_host(self._simulator.render(slot))
+        if frame.dtype != np.uint8 or frame.shape[2:] != (3,):
+            raise SimulatorError(
+                f"{self.name}.render gave {frame.dtype} of shape {frame.shape}. It must give uint8 "
+                "of shape (height, width, 3)."
+            )
+        return frame
+
+    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+        value = attributes.attribute(self._source, name)
+        if callable(value):
+            with self._changes.watch():
+                value = value(*args, **kwargs)
+        return [attributes.handed_out(value)] * self.size
+
+    def set_attr(self, name: str, value: object) -> None:
+        old = attributes.attribute(self._source, name)
+        if name in _FIXED:
+            raise ConfigError(
+                f"A simulator's {name} is fixed once its env is made. Make a new env."
+            )
+        if torch.is_tensor(old) and isinstance(value, (np.ndarray, int, float)):
+            value = torch.tensor(value).to(old.dtype).to(old.device)  # the env made it an array
+        else:
+            value = copy.copy(value)
+        setattr(self._source, name, value)
+        self._changes.forget(name)
+
+    def save(self) -> SimulatorState:
+        try:
+            own = plain.pack(self._simulator.state_dict())
+        except plain.NotPlainError as error:
+            own = None
+            warn(
+                f"{self.name}'s state is not saved, since {error}. A resume will restart its "
+                "episodes. Return only arrays, tensors, numbers and text from state_dict: for a "
+                "generator, its bit_generator.state or get_state()."
+            )
+        changed = self._changes.packed
+        return {"own": own, "changed": changed, "seed": self._seed, "steps": self._steps}
+
+    def load(self, state: SimulatorState, obs: Tree) -> np.ndarray:
+        self._seed, self._steps = state["seed"], state["steps"]
+        lost = state["own"] is None
+        if not (lost or self._started):
+            self.reset(None, None)
+        self._changes.restore(state["changed"], self.device)
+        if not lost:
+            self._simulator.load_state_dict(plain.unpack(state["own"], self.device))
+        self._started = not lost
+        return np.full(self.size, lost)
+
+    def close(self) -> None:
+        del _IN_USE[id(self._source)]
+        self._simulator.close()
+
+    # The methods below depend on the kind of array, so `TensorSlots` replaces most of them.
+
+    def _mask(self, ids: Array | None) -> Array:
+        mask = np.zeros(self.size, bool)
+        mask[slice(None) if ids is None else ids] = True
+        return mask
+
+    def _rows(self, array: Array, ids: Array | None) -> Array:
+        """A copy of the rows `ids`, or of all."""
+        return array.copy() if ids is None else array[ids]
+
+    def _copy(self, action: Array) -> Array:
+        return action.copy()
+
+    def _numbers(self, value: object) -> Array | None:
+        """An array of real numbers, which may be no copy, or None if `value` is something else."""
+        try:
+            array = host.to_host(value) if isinstance(value, torch.Tensor) else np.asarray(value)
+        except (ValueError, TypeError, RuntimeError):
+            return None
+        return array if array.dtype.kind in "biuf" else None
+
+    def _as_reward(self, rows: Array) -> Array:
+        if rows.dtype == np.float32:
+            return rows
+        with np.errstate(over="ignore"):  # too large for float32 becomes infinite, and so diverged
+            return rows.astype(np.float32)
+
+    def _in_space(self, space: Space, rows: Array) -> Array:
+        return rows if rows.dtype == space.dtype else in_space_dtype(space, rows)
+
+    def _observation(self, method: str, obs: Tree, ids: Array | None) -> Tree:
+        found = tree.paths(obs)
+        if found.keys() != self._leaf_spaces.keys():
+            raise SimulatorError(
+                f"{self.name}.{method} gave {_described(obs)} as the observation, which does not "
+                f"fit the space {self.observation_space}."
+                + (" Return the observation alone, with no info." if method == "reset" else "")
+            )
+        leaves = []
+        for path, space in self._leaf_spaces.items():
+            what = f"obs[{path!r}]" if path else "obs"
+            rows = self._rows(self._array(method, what, found[path], space.shape), ids)
+            try:
+                leaves.append(self._in_space(space, rows))
+            except ValueError as error:
+                raise SimulatorError(
+                    f"{self.name}.{method} gave {what} outside its space {space}: {error}."
+                ) from error
+        return tree.unflatten(self._observation_spaces, leaves)
+
+    def _flags(self, what: str, value: Array | None, ids: Array | None) -> Array:
+        if value is None:
+            return np.zeros(self.size if ids is None else len(ids), bool)
+        rows = self._rows(self._array("step", what, value, ()), ids)
+        if rows.dtype != bool and not np.isin(rows, (0, 1)).all():
+            raise SimulatorError(
+                f"{self.name}.step gave {what} with values other than 0 and 1. Return (obs, "
+                "reward, terminated, truncated, info), with bools for the flags."
+            )
+        return rows.astype(bool, copy=False)
+
+    def _info(self, info: object, ids: Array | None) -> dict[str, Array]:
+        """Text and objects are left out, as on every engine."""
+        if not isinstance(info, Mapping):
+            raise SimulatorError(
+                f"{self.name}.step gave {_described(info)} as info. It must be one dict of "
+                "[num_envs, ...] arrays, which may be empty."
+            )
+        entries = {key: self._numbers(value) for key, value in infos.flatten(info).items()}
+        return {
+            key: self._rows(self._array("step", f"info[{key!r}]", value, value.shape[1:]), ids)
+            for key, value in entries.items()
+            if value is not None
+        }
+
+    def _array(self, method: str, what: str, value: Array, shape: tuple[int, ...]) -> Array:
+        array = self._numbers(value)
+        if array is None or array.shape != (self.size, *shape):
+            raise SimulatorError(
+                f"{self.name}.{method} gave {_described(value)} as {what}. It must be an array or "
+                f"a tensor of real numbers, of shape {(self.size, *shape)}: a row for every slot, "
+                "whatever the mask."
+            )
+        return array
+
+
+def _check_members(simulator: Simulator) -> None:
+    kind = type(simulator)
+    if not hasattr(simulator, "num_envs"):
+        raise ConfigError(f"Set {kind.__name__}.num_envs to its number of slots.")
+    for name in ("observation_space", "action_space"):
+        if not isinstance(getattr(simulator, name, None), Space):
+            raise ConfigError(f"Set {kind.__name__}.{name} to the Gymnasium space of one slot.")
+        spaces.as_tree(getattr(simulator, name))
+    if saves_state(simulator) != (kind.load_state_dict is not Simulator.load_state_dict):
+        raise ConfigError(f"Give {kind.__name__} both state_dict and load_state_dict, or neither.")
+
+
+def saves_state(simulator: Simulator) -> bool:
+    return type(simulator).state_dict is not Simulator.state_dict
+
+
+def _described(value: object) -> str:
+    if isinstance(value, (np.ndarray, torch.Tensor)):
+        return f"{str(value.dtype).removeprefix('torch.')} of shape {tuple(value.shape)}"
+    if isinstance(value, Mapping):
+        return f"a dict with the keys {list(value)}"
+    if isinstance(value, (tuple, list)):
+        return f"a {type(value).__name__} of {len(value)}"
+    return "None" if value is None else f"one {type(value).__name__}"

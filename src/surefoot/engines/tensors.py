@@ -14,9 +14,9 @@ from surefoot.core.errors import SimulatorError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import episodes
-from surefoot.engines.batched import SimulatorSlots
 from surefoot.engines.episodes import SimStep
 from surefoot.engines.runner import LocalRunner, RunnerState, Saved, Slots
+from surefoot.engines.simulator import SimulatorSlots
 from surefoot.tasks.task import Array
 
 
@@ -52,7 +52,7 @@ class TensorSlots(SimulatorSlots):
     def _rows(self, array: Array, ids: Array | None) -> Tensor:
         return array.clone()
 
-    def _own(self, action: Array) -> Tensor:
+    def _copy(self, action: Array) -> Tensor:
         return action.clone()
 
     def _numbers(self, value: object) -> Tensor | None:
@@ -88,7 +88,7 @@ class TensorRunner(LocalRunner[Saved]):
         self, slots: Slots[Saved], device: torch.device, limit: int | None, repeat: int
     ) -> None:
         super().__init__(slots, limit, repeat)
-        self.device, self.ledger = device, host.move(self.ledger, device)
+        self.device, self.counters = device, host.move(self.counters, device)
         self.bad_resets = torch.zeros(slots.size, dtype=torch.bool, device=device)
         """The slots that have started on NaN or infinity, for the env's `check` to read."""
 
@@ -97,22 +97,25 @@ class TensorRunner(LocalRunner[Saved]):
         obs = self.slots.reset(mask, seeds)
         bad = mask & episodes.non_finite(TORCH, obs, False)
         self.bad_resets = self.bad_resets | bad
-        obs = episodes.select(torch, mask & ~bad, obs, self.ledger.obs)
-        self.ledger = episodes.restart(TORCH, self.ledger, mask, obs)
+        obs = episodes.select(torch, mask & ~bad, obs, self.counters.obs)
+        self.counters = episodes.restart(TORCH, self.counters, mask, obs)
 
     def step(self, action: Tree) -> Step:
-        def simulate(_: None, live: Tensor | None) -> tuple[None, SimStep]:
-            return None, self.slots.step(live, action)
-
         _, ended, result = episodes.advance(
-            TORCH, simulate, None, self.ledger, self.limit, self.repeat
+            TORCH, self._simulate, action, self.counters, self.limit, self.repeat
         )
-        self.ledger, done = ended, result.terminated | result.truncated
+        self.counters, done = ended, result.terminated | result.truncated
         self.reset(None, done)
-        return episodes.report(result, done, ended, self.ledger.obs)
+        return episodes.report(result, done, ended, self.counters.obs)
 
     def save(self) -> RunnerState[Saved]:
-        return {"ledger": tree.map(host.to_host, self.ledger._asdict()), "slots": self.slots.save()}
+        return {
+            "ledger": tree.map(host.to_host, self.counters._asdict()),
+            "slots": self.slots.save(),
+        }
+
+    def _simulate(self, action: Tree, live: Array | None) -> tuple[Tree, SimStep]:
+        return action, self.slots.step(live, action)
 
     def _restored(self, saved: episodes.EpisodeCounters) -> episodes.EpisodeCounters:
         return host.move(super()._restored(saved), self.device)

@@ -9,8 +9,8 @@ import gymnasium as gym
 
 from surefoot.bridge.jax_setup import installed
 from surefoot.core.errors import ConfigError, DependencyError, suggest
-from surefoot.engines.table import Kind, running
 from surefoot.envs import gymnasium_ids, jax_names
+from surefoot.envs.table import Kind, running
 from surefoot.tasks import gymnasium_v5
 from surefoot.tasks.task import Task
 

@@ -9,10 +9,10 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 import torch
 
-from surefoot.core import randomization
 from surefoot.core.tree import Tree
-from surefoot.engines import table
+from surefoot.envs import table
 from surefoot.envs.env import Env
+from surefoot.tasks import draws
 
 
 class Description(TypedDict):
@@ -34,8 +34,8 @@ def name_of(source: object) -> str:
 def as_plain_data(arguments: dict[str, Any]) -> tuple[dict[str, Any], bool]:
     """The arguments of `make`, and whether they are still exact. An object is only named."""
     if isinstance(arguments["randomize"], Mapping):
-        draws = randomization.parse(arguments["randomize"]).items()
-        tables = {field: [randomization.as_table(x) for x in specs] for field, specs in draws}
+        parsed = draws.parse(arguments["randomize"]).items()
+        tables = {field: [draws.as_table(x) for x in specs] for field, specs in parsed}
         arguments = arguments | {"randomize": tables}
     inexact = []
 
@@ -73,6 +73,6 @@ def can_rebuild(described: Description) -> bool:
 def identity(described: Description) -> dict[str, Any]:
     """What two envs must share for the state of one to fit the other."""
     shared = {**json.loads(json.dumps(described["arguments"])), "task": described["name"]}
-    shared.update(engine=table.named(described["engine"]).family, num_envs=described["num_envs"])
+    shared.update(engine=table.family(described["engine"]), num_envs=described["num_envs"])
     incidental = ("source", "seed", "workers", "timeout")
     return {key: value for key, value in shared.items() if key not in incidental}

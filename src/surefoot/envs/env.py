@@ -22,6 +22,7 @@ from surefoot.core.records import Act, Rollout, Step
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
+from surefoot.engines.gymnasium.slot import GymSlot
 from surefoot.engines.mujoco_slot import MujocoSlot, Result, data_at, not_on_mujoco
 from surefoot.envs import actions, restarts
 from surefoot.tasks.mirror import Reflections
@@ -207,13 +208,17 @@ class Env(ABC):
         """A masked reset within a transform's step. `obs` is current, and serves if none is due."""
         return self.reset(mask=mask) if host.to_host(mask).any() else obs
 
-    def _visit(self, fn: Callable[[Any], Any], mask: np.ndarray, changes: bool = False) -> Any:
-        """For adapters: a list of what a function of `engines.tap` gives for these slots, or None
-        if they are not Gymnasium envs. With `changes`, it may set their attributes."""
-        return None
+    def _visit(
+        self, fn: Callable[[GymSlot], Result], mask: np.ndarray | None = None, changes: bool = False
+    ) -> list[Result]:
+        """What `fn` gives for these slots, or for all, in whichever process they run.
 
-    def _rest(self, mask: np.ndarray) -> bool:
-        """For adapters: leave these slots out of the next step, if the engine can."""
+        The list is empty unless they are Gymnasium envs. With `changes`, `fn` may set attributes.
+        """
+        return []
+
+    def _pause(self, mask: np.ndarray) -> bool:
+        """Leave these slots out of the next step. Returns False if the engine cannot."""
         return False
 
     def _advance(self, action: Tree) -> tuple[Step, Tree]:

@@ -11,27 +11,26 @@ from surefoot.core import tree
 from surefoot.core.errors import warn
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
-from surefoot.engines import table
 from surefoot.engines.episodes import NUMPY
+from surefoot.engines.gymnasium.slot import GymSlot
 from surefoot.engines.mujoco_slot import MujocoSlot, Result
-from surefoot.engines.runner import Runner, RunnerState, Saved
+from surefoot.engines.runner import LocalRunner, Runner, RunnerState, Saved, Slots
 from surefoot.envs import actions
 from surefoot.envs.env import NOT_REVERTED, RootEnv, stack_steps
 from surefoot.tasks.task import Array
 
+_FIRST_PICTURE_SECONDS = 60.0
+"""What a worker may take to start OpenGL, on top of its timeout."""
+
 
 class HostEnv(RootEnv, Generic[Saved]):
+    """The functions that it gives to `Runner.apply` may be pickled, so none refers to `self`."""
+
     def __init__(
-        self,
-        runner: Runner[Saved],
-        name: str,
-        engine: str,
-        num_envs: int,
-        device: torch.device,
-        seed: int | None,
+        self, runner: Runner[Saved], name: str, engine: str, device: torch.device, seed: int | None
     ) -> None:
-        super().__init__(name, engine, num_envs, device, seed)
-        self._runner = runner
+        super().__init__(name, engine, runner.size, device, seed)
+        self._runner, self._all = runner, np.ones(runner.size, bool)
         self.observation_space = runner.observation_space
         self.action_space = runner.action_space
         self.dt = runner.dt
@@ -40,13 +39,13 @@ class HostEnv(RootEnv, Generic[Saved]):
         """The attributes that `call` has changed, and whether a saved state holds each."""
 
     def step(self, action: Tree) -> Step:
-        return self._hand_over(super().step(action))
+        action = actions.batched(action, self._action_spaces, self.num_envs)
+        return self._hand_over(self._move(action))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        self._require_open()
-        results = self._runner.call(name, args, kwargs)
-        self._changed = self._runner.changed()
-        return results
+        parts = self._on_all(lambda slots: slots.call(name, args, kwargs))
+        self._read_changes()
+        return [result for part in parts for result in part]
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
@@ -63,21 +62,11 @@ class HostEnv(RootEnv, Generic[Saved]):
         return state
 
     def drawn(self) -> dict[str, torch.Tensor]:
-        if not table.named(self.engine).randomizes:
+        if not self._spec.arguments["randomize"]:
             return {}
         self.observe()
-        return tree.map(self._deliver, self._runner.drawn())
-
-    def _visit(self, fn: Callable[[Any], Any], mask: np.ndarray, changes: bool = False) -> Any:
-        self._require_open()
-        results = self._runner.visit(fn, mask)
-        if changes:
-            self._changed = self._runner.changed()
-        return results
-
-    def _rest(self, mask: np.ndarray) -> bool:
-        self._require_open()
-        return self._runner.rest(mask)
+        parts = self._on_all(lambda slots: slots.drawn())
+        return tree.map(lambda *rows: self._deliver(np.concatenate(rows)), *parts)
 
     def _reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
         self._runner.reset(seeds, mask)
@@ -116,21 +105,36 @@ class HostEnv(RootEnv, Generic[Saved]):
         return tree.map(self._deliver, self._runner.observe())
 
     def _render(self, slot: int) -> np.ndarray:
-        return self._runner.render(slot)
+        return self._on_one(slot, lambda slots, i: slots.render(i), _FIRST_PICTURE_SECONDS)
 
     def _on_mujoco(self, slot: int, fn: Callable[[MujocoSlot], Result]) -> Result:
-        return self._runner.on_mujoco(slot, fn)
+        return self._on_one(slot, lambda slots, i: fn(slots.mujoco(i)))
 
     def _set_attr(self, name: str, value: object) -> None:
-        self._runner.set_attr(name, value)
+        self._on_all(lambda slots: slots.set_attr(name, value))
         self._changed.pop(name, None)
+
+    def _visit(
+        self, fn: Callable[[GymSlot], Result], mask: np.ndarray | None = None, changes: bool = False
+    ) -> list[Result]:
+        self._require_open()
+        mask = self._all if mask is None else mask
+        parts = self._runner.apply(lambda runner, own: runner.slots.visit(fn, own), mask)
+        if changes:
+            self._read_changes()
+        return [result for part in parts for result in part]
+
+    def _pause(self, mask: np.ndarray) -> bool:
+        self._require_open()
+        return all(self._runner.apply(LocalRunner.pause, mask))
 
     def _save(self) -> RunnerState[Saved]:
         return self._runner.save()
 
     def _load(self, state: RunnerState[Saved]) -> None:
         self._lost = lost = self._runner.load(state)
-        before, self._changed = self._changed, self._runner.changed()
+        before = self._changed
+        self._read_changes()
         if later := sorted(before.keys() - self._changed.keys()):
             warn(NOT_REVERTED.format(method="call", names=", ".join(later)))
         if lost.any():
@@ -141,3 +145,26 @@ class HostEnv(RootEnv, Generic[Saved]):
 
     def _close(self) -> None:
         self._runner.close()
+
+    def _on_all(self, fn: Callable[[Slots[Saved]], Result]) -> list[Result]:
+        """What `fn` gives for the `Slots` of each process."""
+        self._require_open()
+        return self._runner.apply(lambda runner, _: fn(runner.slots), self._all)
+
+    def _on_one(
+        self, slot: int, fn: Callable[[Slots[Saved], int], Result], grace: float = 0
+    ) -> Result:
+        """What `fn` gives for the `Slots` that hold one slot, and for its index among those."""
+        parts = self._runner.apply(
+            lambda runner, own: [fn(runner.slots, i) for i in own.nonzero()[0].tolist()],
+            np.arange(self.num_envs) == slot,
+            grace,
+        )
+        return next(result for part in parts for result in part)
+
+    def _read_changes(self) -> None:
+        """Kept here, so that a last save after the workers have failed need not ask them."""
+        parts = self._on_all(lambda slots: [(list(x.packed), x.unsavable) for x in slots.changes])
+        found = [each for part in parts for each in part]
+        self._changed = {name: True for saved, _ in found for name in saved}
+        self._changed |= {name: False for _, unsavable in found for name in unsavable}

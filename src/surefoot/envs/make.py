@@ -7,34 +7,34 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import gymnasium as gym
-import torch
 
 from surefoot.bridge.host import Device, resolve_device
-from surefoot.bridge.jax_setup import cache_compilations, import_jax, import_simulator, import_warp
 from surefoot.core import spaces
 from surefoot.core.errors import ConfigError, notify, suggest, warn
 from surefoot.core.memory import require_memory
 from surefoot.core.settings import coerce, whole_number
-from surefoot.engines import batched, table
-from surefoot.engines.parallel.pool import WorkerPool
-from surefoot.engines.runner import LocalRunner, Runner, Saved, Slots
-from surefoot.engines.serial import Factory, GymSlots
+from surefoot.engines import vector
+from surefoot.engines.gymnasium.serial import Factory
 from surefoot.engines.simulator import Simulator
-from surefoot.engines.table import Engine, Kind
-from surefoot.engines.tensors import TensorRunner, TensorSlots
-from surefoot.envs import catalog, description, gymnasium_ids, jax_names, upstream, vector_envs
+from surefoot.envs import catalog, description, gymnasium_ids, jax_names, table, upstream
+from surefoot.envs.builders import (
+    GymnasiumSource,
+    InexactError,
+    JaxEnvSource,
+    Randomize,
+    Request,
+    TaskSource,
+)
 from surefoot.envs.env import Env
-from surefoot.envs.host import HostEnv
-from surefoot.envs.request import Randomize, Request
-from surefoot.envs.tensor_env import TensorEnv
+from surefoot.envs.table import Engine, Kind
 from surefoot.tasks import gymnasium_v5
 from surefoot.tasks.task import Task
 
 if TYPE_CHECKING:
-    from surefoot.engines.jax.source import Source
-    from surefoot.envs.jax_env import JaxEnv
-    from surefoot.tasks.compiled import CompiledTask
-    from surefoot.tasks.randomizer import Randomizer
+    from mujoco import MjModel
+
+    from surefoot.tasks.prepared import PreparedTask
+    from surefoot.tasks.randomization import Randomizer
 
 Built = TypeVar("Built")
 
@@ -107,158 +107,141 @@ def make(
         env_kwargs=dict(env_kwargs or {}),
         timeout=timeout,
     )
-    env = _build(source, request)
+    env = _from_any(source, request)
     if not spaces.space_nbytes(env.action_space):
         warn(
             f"The actions of {env.name} have size 0, so no policy can affect it. If it is a MuJoCo "
             "model, add actuators to it: a URDF has none."
         )
-    arguments = {**vars(request), "source": request.name, "engine": env.engine}
-    arguments["num_envs"] = env.num_envs
-    del arguments["name"], arguments["named"], arguments["device"]
-    arguments, exact = description.as_plain_data(arguments)
-    family = table.named(env.engine).family
-    _note(env, arguments=arguments, rebuildable=exact and request.named, family=family)
-    if not (isinstance(source, Simulator) or vector_envs.is_one(source)):
-        same = dataclasses.replace(request, engine=env.engine, requires_grad=False)
-        _note(env, clone=functools.partial(_clone, source, same))
+    _record(env, source, request)
     return env
 
 
-def _note(env: Env, **facts: Any) -> None:
-    env._spec = dataclasses.replace(env._spec, **facts)
+def is_built_batch(source: object) -> bool:
+    """Whether the source is a batch already, which has its own size and cannot be made twice."""
+    return isinstance(source, Simulator) or vector.kind_of(source) is not None
 
 
-def _clone(source: object, request: Request, num_envs: int) -> Env:
-    options = {key: value for key, value in vars(request).items() if key not in ("name", "named")}
-    options["num_envs"] = num_envs = len(source) if isinstance(source, (list, tuple)) else num_envs
-    options["workers"] = request.workers and min(request.workers, num_envs)
-    return make(source, **options)
+def _record(env: Env, source: object, request: Request) -> None:
+    """Note in the env's spec how it was made."""
+    options = {**vars(request), "engine": env.engine, "num_envs": env.num_envs}
+    del options["name"], options["named"], options["has_fallback"], options["device"]
+    arguments, exact = description.as_plain_data({**options, "source": request.name})
+    clone = functools.partial(_clone, source, options | {"device": request.device})
+    env._spec = dataclasses.replace(
+        env._spec,
+        arguments=arguments,
+        rebuildable=exact and request.named,
+        clone=None if is_built_batch(source) else clone,
+        family=table.family(env.engine),
+    )
 
 
-def _build(source: object, request: Request) -> Env:
+def _clone(source: object, options: dict[str, Any], num_envs: int) -> Env:
+    num_envs = len(source) if isinstance(source, (list, tuple)) else num_envs
+    workers = options["workers"] and min(options["workers"], num_envs)
+    changes = {"num_envs": num_envs, "workers": workers, "requires_grad": False}
+    return make(source, **options | changes)
+
+
+def _build(engine: Engine, source: object, request: Request, has_fallback: bool = False) -> Env:
+    request = dataclasses.replace(request, engine=engine.name, has_fallback=has_fallback)
+    return engine.build(source, request)
+
+
+def _from_any(source: object, request: Request) -> Env:
     if isinstance(source, str):
         if source.startswith(("brax/", "playground/")):
             return _from_jax_name(source, request)
         if not source.startswith("surefoot/"):
             return _from_gymnasium_id(source, request)
         source = catalog.shipped_task(source)
-    if isinstance(source, type) and issubclass(source, Simulator):
-        request.choose(Kind.SIMULATOR)
-        source = _construct(source, request, num_envs=request.num_envs)
-    elif isinstance(source, type) and (issubclass(source, Task) or _is_jax_env(source)):
-        source = _construct(source, request)
-    elif request.env_kwargs and isinstance(source, Task) and hasattr(source, "with_options"):
-        source = _construct(source.with_options, request)
-    elif request.env_kwargs and not (callable(source) or isinstance(source, (list, tuple))):
-        raise ConfigError(f"{request.name} is already built. Give env_kwargs to its constructor.")
-    if isinstance(source, Simulator):
-        return _from_simulator(source, request)
-    if vector_envs.is_one(source):
-        return _from_vector_env(source, request)
+    source = _with_env_kwargs(source, request)
+    if is_built_batch(source):
+        engine, wrap = table.choose(Kind.SIMULATOR, request)[0], vector.kind_of(source)
+        return _build(engine, wrap(source) if wrap else source, request)  # type: ignore[arg-type]
     if isinstance(source, Task):
-        return _from_task(source, request, request.choose(Kind.TASK))
+        return _from_task(source, request, table.choose(Kind.TASK, request))
     if _is_jax_env(source):
-        return _from_jax_env(source, request, request.randomize)
+        engine = table.choose(Kind.JAX_ENV, request)[0]
+        return _build(engine, JaxEnvSource(source, request.randomize), request)
     if isinstance(source, (list, tuple)):
-        return _from_factories([_as_factory(each, request) for each in source], request, None)
-    return _from_factories([_as_factory(source, request)] * request.num_envs, request, None)
+        factories = [_as_factory(each, request) for each in source]
+    else:
+        factories = [_as_factory(source, request)] * request.num_envs
+    engine = table.choose(Kind.GYMNASIUM, request)[0]
+    return _build(engine, GymnasiumSource(factories, None), request)
+
+
+def _with_env_kwargs(source: object, request: Request) -> object:
+    """The object that a class and the `env_kwargs` describe. A factory is given them later."""
+    if isinstance(source, type) and issubclass(source, Simulator):
+        table.choose(Kind.SIMULATOR, request)  # which may refuse, before the slow part
+        return _construct(source, request, num_envs=request.num_envs)
+    if isinstance(source, type) and (issubclass(source, Task) or _is_jax_env(source)):
+        return _construct(source, request)
+    if request.env_kwargs and isinstance(source, Task) and hasattr(source, "with_options"):
+        return _construct(source.with_options, request)
+    if request.env_kwargs and not (callable(source) or isinstance(source, (list, tuple))):
+        raise ConfigError(f"{request.name} is already built. Give env_kwargs to its constructor.")
+    return source
+
+
+def _from_jax_name(name: str, request: Request) -> Env:
+    engine = table.choose(Kind.JAX_ENV, request)[0]
+    env, own = jax_names.build(name, request.env_kwargs), request.randomize is True
+    randomize = jax_names.default_randomization(name) if own else request.randomize
+    return _build(engine, JaxEnvSource(env, randomize), request)
 
 
 def _from_gymnasium_id(name: str, request: Request) -> Env:
+    """A v5 task runs as a `Task` where it can, and otherwise as Gymnasium's own env."""
     spec = gymnasium_ids.find(name)
     factory = functools.partial(gymnasium_ids.build, spec, request.env_kwargs)
     obstacle = gymnasium_v5.obstacle(spec, request.env_kwargs)
-    if not obstacle and Kind.TASK in (engine := request.choose(Kind.V5)).runs:
-        from surefoot.engines.native import support
-
+    if not obstacle and Kind.TASK in (engine := table.choose(Kind.V5, request)[0]).runs:
         with factory() as template:
             task = gymnasium_v5.from_env(spec, template.unwrapped, request.env_kwargs)
         task.max_episode_steps = spec.max_episode_steps
-        if not (obstacle := support.obstacle(task.model)):
-            return _from_task(task, request, engine)
-    return _from_factories([factory] * request.num_envs, request, spec.max_episode_steps, obstacle)
+        if not (obstacle := engine.obstacle(task.model)):
+            return _from_task(task, request, [engine])
+    source = GymnasiumSource([factory] * request.num_envs, spec.max_episode_steps)
+    return _build(table.choose(Kind.GYMNASIUM, request, obstacle)[0], source, request)
 
 
-def _from_factories(
-    factories: list[Factory], request: Request, limit: int | None, obstacle: str | None = None
-) -> Env:
-    engine = request.choose(Kind.GYMNASIUM, obstacle)
-    rules = (request.limit(limit), request.action_repeat)
-    if engine.workers:
-        pool = WorkerPool(factories, request.workers, *rules, request.timeout)
-        return _on_host(pool, engine, len(factories), request)
-    return _on_host(LocalRunner(GymSlots(factories), *rules), engine, len(factories), request)
+def _from_task(task: Task, request: Request, engines: list[Engine]) -> Env:
+    from surefoot.tasks.prepared import PreparedTask
 
-
-def _from_simulator(simulator: Simulator, request: Request) -> Env:
-    engine = request.choose(Kind.SIMULATOR)
-    if simulator.device is None:
-        slots = batched.SimulatorSlots(simulator, request.num_envs)
-        runner = LocalRunner(slots, request.limit(slots.limit), request.action_repeat)
-        env = _on_host(runner, engine, slots.size, request)
-    else:
-        slots = TensorSlots(simulator, request.num_envs)
-        env = _in_tensors(slots, slots.device, slots.limit, engine, request)
-    _note(env, saves_episodes=batched.saves_state(simulator))
+    engine, *others = engines
+    _require_no_obstacle(engine, None, request)  # MuJoCo may not even compile the model
+    prepared = PreparedTask(task)
+    _require_no_obstacle(engine, prepared.model, request)
+    source = TaskSource(prepared, _randomizer(prepared, request, engine))
+    fallback = next((other for other in others if not other.obstacle(prepared.model)), None)
+    try:
+        env = _build(engine, source, request, has_fallback=fallback is not None)
+    except InexactError as complaint:
+        assert fallback is not None
+        notify(f"{complaint}. So it runs on the {fallback.name!r} engine.")
+        env = _build(fallback, source, request)
+    deployment = prepared.deployment()
+    env._spec = dataclasses.replace(
+        env._spec,
+        mirror=prepared.mirror,
+        carries_over=bool(prepared.recalled),
+        deployment=deployment | {"action_repeat": request.action_repeat} if deployment else None,
+    )
     return env
 
 
-def _from_vector_env(source: object, request: Request) -> Env:
-    engine = request.choose(Kind.SIMULATOR)
-    slots = vector_envs.slots_of(source, request)
-    runner = LocalRunner(slots, request.limit(None), request.action_repeat)
-    env = _on_host(runner, engine, slots.size, request)
-    _note(env, saves_episodes=False, takes_seeds=slots.seeded)
-    return env
+def _require_no_obstacle(engine: Engine, model: "MjModel | None", request: Request) -> None:
+    if reason := engine.obstacle(model):
+        raise ConfigError(f"{request.name} cannot run on the {engine.name!r} engine: {reason}.")
 
 
-def _from_task(task: Task, request: Request, engine: Engine) -> Env:
-    from surefoot.engines.native import support
-    from surefoot.tasks.compiled import CompiledTask
-
-    if engine is table.NATIVE:
-        support.require(request.name)  # MuJoCo cannot even compile a model under a Python callback
-    compiled = CompiledTask(task)
-    env = _from_compiled(compiled, request, engine)
-    _note(env, mirror=compiled.mirror, carries_over=bool(compiled.recalled))
-    if deployment := compiled.deployment():
-        _note(env, deployment=deployment | {"action_repeat": request.action_repeat})
-    return env
-
-
-def _from_compiled(compiled: "CompiledTask", request: Request, engine: Engine) -> Env:
-    from surefoot.engines.native import support
-    from surefoot.engines.native.slots import TaskSlots
-
-    randomizer = _randomizer(compiled, request, engine)
-    if engine is table.WARP:
-        import_warp()
-        from surefoot.engines.jax.warp_task import WarpTaskSource
-
-        source = WarpTaskSource(compiled, randomizer, request.num_envs)
-        return _checked(_on_jax(source, request), request)
-    if engine is table.JAX:
-        import_simulator("mujoco.mjx")
-        from surefoot.engines.agreement import verdicts
-        from surefoot.engines.jax import subjects
-        from surefoot.engines.jax.mjx_task import TaskSource
-
-        if not request.free_to_take(table.NATIVE) or support.obstacle(compiled.model):
-            return _checked(_on_jax(TaskSource(compiled, randomizer), request), request)
-        complaint = verdicts.complaint(subjects.of_task(compiled, randomizer), request.name)
-        if complaint is None:
-            return _on_jax(TaskSource(compiled, randomizer), request)
-        notify(f"{complaint}. So it runs on the 'native' engine.")
-        engine = table.NATIVE
-    slots = TaskSlots(compiled, request.num_envs, request.workers, randomizer)
-    limit = request.limit(compiled.task.max_episode_steps)
-    runner = LocalRunner(slots, limit, request.action_repeat)
-    return _on_host(runner, engine, slots.size, request)
-
-
-def _randomizer(compiled: "CompiledTask", request: Request, engine: Engine) -> "Randomizer | None":
-    from surefoot.tasks.randomizer import Randomizer
+def _randomizer(prepared: "PreparedTask", request: Request, engine: Engine) -> "Randomizer | None":
+    from surefoot.checks.randomization import check_randomizer
+    from surefoot.tasks.randomization import Randomizer
 
     if not request.randomize:
         return None
@@ -267,71 +250,17 @@ def _randomizer(compiled: "CompiledTask", request: Request, engine: Engine) -> "
             "A function given as randomize fits only Brax and Playground envs. Give the task "
             "a `randomization` method, and pass randomize=True."
         )
-    how = compiled.task.randomization if request.randomize is True else request.randomize
+    how = prepared.task.randomization if request.randomize is True else request.randomize
     if not how:
         raise ConfigError(
             f"{request.name} has no randomization of its own. Pass a dict of model fields, as "
             'in {"body_mass": sf.Scale(0.8, 1.2)}.'
         )
-    return Randomizer(
-        how, compiled.model, engine.name, fixed_constraints=engine.fixed_constraints, task=compiled
+    randomizer = Randomizer(
+        how, prepared.model, engine.name, fixed_constraints=engine.fixed_constraints, task=prepared
     )
-
-
-def _from_jax_name(name: str, request: Request) -> Env:
-    request.choose(Kind.JAX_ENV)  # before the slow part
-    env, own = jax_names.build(name, request.env_kwargs), request.randomize is True
-    randomize = jax_names.default_randomization(name) if own else request.randomize
-    return _from_jax_env(env, request, randomize)
-
-
-def _from_jax_env(env: object, request: Request, randomize: Randomize) -> Env:
-    request.choose(Kind.JAX_ENV)
-    import_jax()
-    cache_compilations()
-    from surefoot.engines.jax.brax_style import BraxStyleSource
-
-    return _checked(_on_jax(BraxStyleSource(env, randomize), request), request)
-
-
-def _on_host(runner: Runner[Saved], engine: Engine, num_envs: int, request: Request) -> Env:
-    name = request.name if request.named else runner.name
-    return HostEnv(runner, name, engine.name, num_envs, request.device, request.seed)
-
-
-def _in_tensors(
-    slots: Slots[Saved], place: torch.device, limit: int | None, engine: Engine, request: Request
-) -> Env:
-    name = request.name if request.named else slots.name
-    if place != request.device and place.type != "cpu":
-        notify(f"{name} is on {place}. To keep its data there, pass make device={str(place)!r}.")
-    runner = TensorRunner(slots, place, request.limit(limit), request.action_repeat)
-    return TensorEnv(runner, name, engine.name, slots.size, request.device, request.seed)
-
-
-def _on_jax(source: "Source", request: Request) -> "JaxEnv":
-    from surefoot.envs.jax_env import JaxEnv
-
-    return JaxEnv(
-        source,
-        request.name,
-        request.num_envs,
-        request.device,
-        request.seed,
-        request.limit(source.limit),
-        request.action_repeat,
-        request.requires_grad,
-    )
-
-
-def _checked(env: "JaxEnv", request: Request) -> Env:
-    """The env, with a warning if it runs on MJX or Warp, and that gets its model wrong."""
-    if subject := env._source.subject(env._fixed):
-        from surefoot.engines.agreement import verdicts
-
-        if complaint := verdicts.complaint(subject, request.name):
-            warn(f"{complaint}. Change that in the model, or run it as a Task on engine='native'.")
-    return env
+    check_randomizer(randomizer, prepared)
+    return randomizer
 
 
 def _is_jax_env(source: object) -> bool:

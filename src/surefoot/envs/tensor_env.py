@@ -28,15 +28,14 @@ class TensorEnv(HostEnv[Saved]):
         runner: TensorRunner[Saved],
         name: str,
         engine: str,
-        num_envs: int,
         device: torch.device,
         seed: int | None,
     ) -> None:
-        super().__init__(runner, name, engine, num_envs, device, seed)
+        super().__init__(runner, name, engine, device, seed)
         self._place = place = runner.device
         self._defers = place == device and place.type != "cpu"
         self._deliver = lambda x: host.to_tensor(x, device) if x.device != device else x.clone()
-        self._diverged = self._bad_actions = torch.zeros(num_envs, dtype=torch.int64, device=place)
+        self._diverged = self._bad_actions = torch.zeros_like(runner.bad_resets).long()
         self._integers = {
             id(space): host.move(tree.map(np.int64, spaces.integer_range(space)), place)
             for space in tree.leaves(self._action_spaces)
@@ -60,7 +59,6 @@ class TensorEnv(HostEnv[Saved]):
                 f"infinity or a value outside {self.action_space}, and was taken as 0 or the "
                 "nearest in it. Look for the cause in the policy."
             )
-        runner.slots.check()
         return super().check()
 
     def _reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:

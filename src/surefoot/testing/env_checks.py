@@ -13,10 +13,8 @@ from surefoot.core.errors import ActionError, ConfigError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines.episodes import select
-from surefoot.engines.simulator import Simulator
-from surefoot.envs import vector_envs
 from surefoot.envs.env import Env
-from surefoot.envs.make import make
+from surefoot.envs.make import is_built_batch, make
 
 
 @torch.no_grad()
@@ -27,7 +25,7 @@ def check_env(env: object, steps: int = 100) -> None:
     are checked only if one comes within `steps` random steps, so give the env a short limit.
     """
     if not isinstance(env, Env):
-        own_size = isinstance(env, (list, tuple, Simulator)) or vector_envs.is_one(env)
+        own_size = isinstance(env, (list, tuple)) or is_built_batch(env)
         with make(env, 1 if own_size else 3, max_episode_steps=20) as made:
             return check_env(made, steps)
     env.reset(seed=0)

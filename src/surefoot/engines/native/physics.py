@@ -1,6 +1,7 @@
-"""C MuJoCo as a task's `Physics`."""
+"""C MuJoCo as a task's `Physics`, and what `mujoco.batch` cannot simulate rightly."""
 
 import copy
+import ctypes
 from collections.abc import Iterable, Mapping
 from typing import TypedDict
 
@@ -8,20 +9,20 @@ import mujoco
 import numpy as np
 from mujoco.batch import Batch, SimulationError
 
-from surefoot.core.errors import SimulatorError, warn
+from surefoot.core.errors import SimulatorError, warn_once
+from surefoot.engines.mujoco_slot import MUJOCO_ALARMS
 from surefoot.engines.mujoco_timers import Untimed
-from surefoot.engines.native import support
-from surefoot.engines.native.delays import DelayLines
 from surefoot.engines.runner import require_fit
-from surefoot.engines.serial import MUJOCO_ALARMS
-from surefoot.tasks.compiled import FORCES, CompiledTask
-from surefoot.tasks.driver import CONTROL_FIELDS, START_FIELDS
-from surefoot.tasks.physics import Fields, Substep
+from surefoot.tasks.driver import CONTROL_FIELDS, START_FIELDS, Fields, Substep
+from surefoot.tasks.model import holding_control
+from surefoot.tasks.prepared import FORCES, PreparedTask
 from surefoot.tasks.task import Random, Sim
 
 _NO_STAGE = mujoco.mjtStage.mjSTAGE_NONE.value
 _OUT_OF_MEMORY = slice(1, 3)
 """MuJoCo's counters of contacts and constraints that it had no room for."""
+_UNSAVED_FLAGS = {"sleep": mujoco.mjtEnableBit.mjENBL_SLEEP, "ipc": mujoco.mjtEnableBit.mjENBL_IPC}
+"""With these, later steps depend on data that is outside MuJoCo's state."""
 
 
 class PhysicsState(TypedDict):
@@ -36,27 +37,26 @@ class Simulations:
     """`size` simulations of a task's model. The threads end when the last view of them is gone."""
 
     def __init__(
-        self, compiled: CompiledTask, size: int, threads: int, randomized: Iterable[str]
+        self, prepared: PreparedTask, size: int, threads: int, randomized: Iterable[str]
     ) -> None:
-        self.compiled, self.size = compiled, size
-        model, forces = compiled.model, compiled.fields & FORCES
-        support.require(compiled.name, model)
+        self.prepared, self.size = prepared, size
+        model, forces = prepared.model, prepared.fields & FORCES
         self._scratch = mujoco.MjData(model)
-        self.batch = batch = Batch(model, size, threads, persistent=_persistent(compiled))
+        self.batch = batch = Batch(model, size, threads, persistent=_persistent(prepared))
         self._delays = DelayLines(batch) if model.nhistory else None
         self._forces = {x: np.zeros((size, *getattr(self._scratch, x).shape)) for x in forces}
-        self.fields = {name: batch.bind(name) for name in compiled.fields - forces} | self._forces
+        self.fields = {name: batch.bind(name) for name in prepared.fields - forces} | self._forces
         self.drawn: dict[str, np.ndarray] = {name: batch.expand(name) for name in randomized}
         self._drawn_model = copy.copy(model) if forces and self.drawn else None
         written = {*START_FIELDS.values(), *CONTROL_FIELDS.values()}
         self.inputs: dict[str, np.ndarray] = {name: batch.bind(name) for name in written}
-        self._warnings, self._warned = batch.warning[..., 1], False
+        self._warnings = batch.warning[..., 1]
 
     @staticmethod
-    def nbytes(compiled: CompiledTask) -> int:
+    def nbytes(prepared: PreparedTask) -> int:
         """About what one simulation takes."""
-        state = mujoco.mj_stateSize(compiled.model, mujoco.mjtState.mjSTATE_INTEGRATION)
-        whole = mujoco.MjData(compiled.model).nbuffer if _persistent(compiled) else 0
+        state = mujoco.mj_stateSize(prepared.model, mujoco.mjtState.mjSTATE_INTEGRATION)
+        whole = mujoco.MjData(prepared.model).nbuffer if _persistent(prepared) else 0
         return 8 * state + 2048 + whole
 
     def redraw(self, ids: np.ndarray, drawn: Mapping[str, np.ndarray]) -> None:
@@ -74,11 +74,11 @@ class Simulations:
                     self._delays.fill(index, with_ctrl="ctrl" in state)
             self.batch.forward(ids)
         except (SimulationError, mujoco.FatalError, ValueError) as error:
-            cause = support.python_callback() or error
-            raise SimulatorError(f"A reset of {self.compiled.name} failed: {cause}.") from error
+            cause = python_callback() or error
+            raise SimulatorError(f"A reset of {self.prepared.name} failed: {cause}.") from error
         for array in self._forces.values():
             array[ids] = 0
-        if self._forces and self.compiled.forces_at_start:
+        if self._forces and self.prepared.forces_at_start:
             self._compute_forces(ids)
 
     def step(self, ids: np.ndarray | None, substeps: int) -> np.ndarray:
@@ -90,15 +90,15 @@ class Simulations:
         except SimulationError as error:
             failed[error.ids] = True
         except ValueError as error:
-            cause = support.python_callback() or error
-            raise SimulatorError(f"A step of {self.compiled.name} failed: {cause}.") from error
+            cause = python_callback() or error
+            raise SimulatorError(f"A step of {self.prepared.name} failed: {cause}.") from error
         if np.count_nonzero(self._warnings):
             failed |= self._warnings[:, MUJOCO_ALARMS].any(axis=1)
-            if not self._warned and self._warnings[:, _OUT_OF_MEMORY].any():
-                self._warned = True
-                warn(
-                    f"MuJoCo ran out of memory for {self.compiled.name}'s contacts, and stepped "
-                    'without some. Raise <size memory="..."/> in its model.'
+            if self._warnings[:, _OUT_OF_MEMORY].any():
+                warn_once(
+                    self,
+                    f"MuJoCo ran out of memory for {self.prepared.name}'s contacts, and stepped "
+                    'without some. Raise <size memory="..."/> in its model.',
                 )
         if self._forces:
             self._compute_forces(range(self.size) if ids is None else ids)
@@ -107,7 +107,7 @@ class Simulations:
     def posed(self, slot: int) -> mujoco.MjData:
         """One simulation with its derived fields up to date, until the next call."""
         data = self.batch.get_data(slot, self._scratch)
-        mujoco.mj_forward(self.compiled.model, data)
+        mujoco.mj_forward(self.prepared.model, data)
         return data
 
     def save(self) -> PhysicsState:
@@ -116,7 +116,7 @@ class Simulations:
     def load(self, saved: PhysicsState) -> None:
         fields = {name: x for name, x in saved["fields"].items() if name in self.fields}
         given = {"state": saved["state"], "fields": fields, "drawn": saved["drawn"]}
-        require_fit(self.compiled.name, self.save(), given)
+        require_fit(self.prepared.name, self.save(), given)
         for name, array in self.drawn.items():
             array[:] = saved["drawn"][name]
         if self.drawn:
@@ -128,7 +128,7 @@ class Simulations:
             array[:] = saved["fields"][name]
 
     def _compute_forces(self, ids: Iterable[int]) -> None:
-        model, data = self.compiled.model, self._scratch
+        model, data = self.prepared.model, self._scratch
         for index in ids:
             if self._drawn_model is not None:
                 model = self.batch.get_model(index, self._drawn_model)
@@ -137,9 +137,39 @@ class Simulations:
                 array[index] = getattr(data, name)
 
 
-def _persistent(compiled: CompiledTask) -> bool:
+def _persistent(prepared: PreparedTask) -> bool:
     """Whether each slot needs its own `MjData`: for a pass after the step, or for its plugins."""
-    return bool(compiled.fields & FORCES or compiled.model.nplugin)
+    return bool(prepared.fields & FORCES or prepared.model.nplugin)
+
+
+class DelayLines:
+    """The delay lines of actuators and sensors, which MuJoCo starts at zero."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch, self._history = batch, batch.bind("history")
+        self._model, self._data = copy.copy(batch.model), mujoco.MjData(batch.model)
+
+    def fill(self, slot: int, with_ctrl: bool) -> None:
+        """Fill them as if the slot had long stood in its start state.
+
+        Its past control is its `ctrl`, or else the one that holds its pose. The first action
+        cannot be it, for that would then act at once.
+        """
+        model = self._batch.get_model(slot, self._model)
+        data = self._batch.get_data(slot, self._data)
+        model.sensor_delay[:] = model.sensor_interval[:] = 0  # so that they read the present
+        mujoco.mj_fwdPosition(model, data)
+        ctrl = data.ctrl if with_ctrl else holding_control(model, data)
+        for index in np.flatnonzero(model.actuator_historyadr >= 0):
+            own = ctrl[model.actuator_ctrladr[index] :][: model.actuator_ctrlnum[index]]
+            samples = np.tile(own, (model.actuator_history[index, 0], 1))
+            mujoco.mj_initCtrlHistory(model, data, index, None, samples)
+        mujoco.mj_forward(model, data)
+        for index in np.flatnonzero(model.sensor_historyadr >= 0):
+            samples = np.tile(data.sensor(index).data, (model.sensor_history[index, 0], 1))
+            phase = data.history[model.sensor_historyadr[index]]
+            mujoco.mj_initSensorHistory(model, data, index, None, samples, phase)
+        self._history[slot] = data.history
 
 
 class NativeSlot:
@@ -164,12 +194,12 @@ class NativePhysics:
     def __init__(self, simulations: Simulations, ids: np.ndarray | None, random: Random) -> None:
         self._simulations, self._ids = simulations, ids
         self._rows = rows = slice(None) if ids is None else ids
-        compiled, fields = simulations.compiled, simulations.fields
+        prepared, fields = simulations.prepared, simulations.fields
 
         def read(name: str) -> np.ndarray:
             if name not in fields:
                 raise SimulatorError(
-                    f"{compiled.name} reads sim.{name} now, but did not when the env was made, so "
+                    f"{prepared.name} reads sim.{name} now, but did not when the env was made, so "
                     "it is not kept. Read the same fields on every call, whatever their values."
                 )
             return fields[name][rows]
@@ -181,8 +211,8 @@ class NativePhysics:
 
         size = simulations.size if ids is None else len(ids)
         drawn = {name: shown(array) for name, array in simulations.drawn.items()}
-        parameters = compiled.derivation.of(np, drawn)
-        self.sim = Sim(np, size, random, compiled.model, compiled.dt, parameters, read)
+        parameters = prepared.derivation.of(np, drawn)
+        self.sim = Sim(np, size, random, prepared.model, prepared.dt, parameters, read)
         if ids is None:  # live views, so that a read costs no call
             vars(self.sim).update({name: shown(array) for name, array in fields.items()})
 
@@ -196,3 +226,29 @@ class NativePhysics:
         if each is not None:
             return np.any([self.advance(each(), 1) for _ in range(substeps)], axis=0)
         return simulations.step(self._ids, substeps)[rows]
+
+
+def obstacle(model: mujoco.MjModel) -> str | None:
+    """Why `native` cannot run a model now, with the cure, or None if it can."""
+    for name, bit in _UNSAVED_FLAGS.items():
+        if model.opt.enableflags & int(bit):
+            return (
+                f"its model enables {name}, whose state MuJoCo can neither share among threads "
+                f'nor restore. Take {name}="enable" out of its <flag>'
+            )
+    return python_callback()
+
+
+def python_callback() -> str | None:
+    """Why no model can run on MuJoCo's threads, if one of its callbacks is in Python."""
+    for getter in dir(mujoco):
+        if getter.startswith("get_mjcb_") and getter != "get_mjcb_time":
+            callback = getattr(mujoco, getter)()
+            if callback is not None and not isinstance(callback, ctypes._CFuncPtr):  # type: ignore[attr-defined]
+                name = getter.removeprefix("get_")
+                return (
+                    f"the Python callback {name} is installed, which MuJoCo's threads cannot call. "
+                    f"Remove it with mujoco.set_{name}(None), and do its work in a Task's control "
+                    "method or in a C function"
+                )
+    return None

@@ -1,7 +1,7 @@
 """Copies of a task: each slot's random stream, memory and randomized model."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,9 @@ from surefoot.engines import attributes, infos, rendering
 from surefoot.engines.episodes import SimStep
 from surefoot.engines.native.physics import NativePhysics, NativeSlot, PhysicsState, Simulations
 from surefoot.engines.runner import Slots, require_fit
-from surefoot.tasks.compiled import CompiledTask
-from surefoot.tasks.randomizer import Randomizer
-from surefoot.tasks.streams import SlotRandom
-from surefoot.tasks.task import Memory
+from surefoot.tasks.prepared import PreparedTask
+from surefoot.tasks.randomization import Randomizer
+from surefoot.tasks.task import Memory, SlotRandom
 
 
 class TaskState(PhysicsState):
@@ -28,27 +27,28 @@ class TaskState(PhysicsState):
 
 
 class TaskSlots(Slots[TaskState]):
-    can_rest = True
+    can_pause = True
 
     def __init__(
-        self, compiled: CompiledTask, size: int, threads: int | None, randomizer: Randomizer | None
+        self, prepared: PreparedTask, size: int, threads: int | None, randomizer: Randomizer | None
     ) -> None:
-        self.name, self.size, self.dt = compiled.name, size, compiled.dt
-        self.observation_space = compiled.observation_space
-        self.action_space = compiled.action_space
-        each = Simulations.nbytes(compiled) + 10 * spaces.space_nbytes(self.observation_space)
-        require_memory(each * size, f"{size:,} envs of {compiled.name}", "Lower num_envs.")
+        self.name, self.size, self.dt = prepared.name, size, prepared.dt
+        self.observation_space = prepared.observation_space
+        self.action_space = prepared.action_space
+        each = Simulations.nbytes(prepared) + 10 * spaces.space_nbytes(self.observation_space)
+        require_memory(each * size, f"{size:,} envs of {prepared.name}", "Lower num_envs.")
 
-        self._compiled, self._task, self._driver = compiled, compiled.task, compiled.driver
-        self._randomizer, self._recalled = randomizer, compiled.recalled
+        self._prepared, self._task, self._driver = prepared, prepared.task, prepared.driver
+        self._randomizer, self._recalled = randomizer, prepared.recalled
         threads = min(threads or ranks.cores(), size)
         randomized = randomizer.fields if randomizer else ()
-        self._simulations = Simulations(compiled, size, threads, randomized)
+        self._simulations = Simulations(prepared, size, threads, randomized)
         self._changes = attributes.Changes(self._task)
+        self.changes = [self._changes]
         self._generators = [np.random.default_rng(0) for _ in range(size)]
-        self._memory = tree.map(lambda x: np.zeros((size, *x.shape), x.dtype), compiled.memory)
+        self._memory = tree.map(lambda x: np.zeros((size, *x.shape), x.dtype), prepared.memory)
         self._observation_spaces = spaces.as_tree(self.observation_space)
-        self._everything = NativePhysics(self._simulations, None, SlotRandom(self._generators))
+        self._all_physics = NativePhysics(self._simulations, None, SlotRandom(self._generators))
         self._camera = rendering.Camera()
 
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
@@ -69,7 +69,7 @@ class TaskSlots(Slots[TaskState]):
     def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
         if ids is None:
             # The task may write to its action, which an action repeat gives it again.
-            physics, memory, action = self._everything, dict(self._memory), action.copy()
+            physics, memory, action = self._all_physics, dict(self._memory), action.copy()
         else:
             physics = NativePhysics(self._simulations, ids, self._random(ids))
             memory, action = tree.map(lambda x: x[ids], (self._memory, action))
@@ -83,18 +83,18 @@ class TaskSlots(Slots[TaskState]):
             return SimStep(self._keep(ids, memory, obs), reward, terminated, never, failed, info)
 
     def render(self, slot: int) -> np.ndarray:
-        return self._camera.shoot(self._compiled.model, self._simulations.posed(slot))
+        return self._camera.shoot(self._prepared.model, self._simulations.posed(slot))
 
     def mujoco(self, slot: int) -> NativeSlot:
         return NativeSlot(self._simulations.batch, slot)
 
-    def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
+    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
         value = attributes.attribute(self._task, name)
         if callable(value):
-            fixed = self._compiled.fixed()
+            fixed = self._prepared.fixed()
             with attributes.unshared(self._task), self._changes.watch():
                 value = value(*args, **kwargs)
-            for changed in [key for key, x in self._compiled.fixed().items() if x != fixed[key]]:
+            for changed in [key for key, x in self._prepared.fixed().items() if x != fixed[key]]:
                 warn(
                     f"{self.name}.{name} changed the task's {changed}, which is fixed once its env "
                     "is made, so that has no effect. Make a new env, or use randomize."
@@ -103,12 +103,9 @@ class TaskSlots(Slots[TaskState]):
 
     def set_attr(self, name: str, value: object) -> None:
         attributes.attribute(self._task, name)
-        self._compiled.check_settable(name)
+        self._prepared.check_settable(name)
         setattr(self._task, name, copy.copy(value))
         self._changes.forget(name)
-
-    def changed(self) -> dict[str, bool]:
-        return self._changes.savable()
 
     def drawn(self) -> dict[str, np.ndarray]:
         return self._simulations.drawn
@@ -123,9 +120,9 @@ class TaskSlots(Slots[TaskState]):
 
     def load(self, state: TaskState, obs: Tree) -> np.ndarray:
         require_fit(self.name, {"memory": self._memory}, {"memory": state["memory"]})
-        model, linked = self._compiled.model, self._randomizer.linked if self._randomizer else ()
-        nominal = {name: np.stack([getattr(model, name)] * self.size) for name in linked}
-        state = {**state, "drawn": nominal | state["drawn"]}
+        if self._randomizer is not None:
+            drawn = self._randomizer.fill_missing(state["drawn"], self._simulations.drawn)
+            state = {**state, "drawn": drawn}
         self._simulations.load(state)
         self._changes.restore(state["changed"])
         self._memory = tree.map(lambda _, saved: saved, self._memory, state["memory"])
@@ -135,7 +132,7 @@ class TaskSlots(Slots[TaskState]):
 
     def close(self) -> None:
         self._camera.close()
-        del self._simulations, self._everything  # which ends the threads
+        del self._simulations, self._all_physics  # which ends the threads
 
     def _random(self, ids: np.ndarray) -> SlotRandom:
         return SlotRandom([self._generators[index] for index in ids])

@@ -3,9 +3,7 @@
 import collections
 import contextlib
 import copy
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import gymnasium as gym
 import numpy as np
@@ -14,100 +12,19 @@ from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError, SimulatorError
 from surefoot.core.memory import require_memory
 from surefoot.core.tree import Tree
-from surefoot.engines import attributes, infos, rendering, tap
+from surefoot.engines import attributes, infos, rendering
 from surefoot.engines.episodes import SimStep
+from surefoot.engines.gymnasium.slot import HAS_OTHER_INFO, GymSlot, Info, SavedEpisode
 from surefoot.engines.mujoco_slot import DataSlot, MujocoSlot
-from surefoot.engines.runner import Slots
-
-if TYPE_CHECKING:
-    from mujoco import MjData
+from surefoot.engines.runner import Result, Slots, in_space_dtype
 
 Factory = Callable[[], gym.Env]
 
-LONGEST_REPLAY = 100_000
-"""An episode this long cannot resume: its first actions are dropped, so that memory stays flat."""
-MUJOCO_ALARMS = slice(3, 7)
-"""MuJoCo's counters of bad positions, velocities, accelerations and controls. It resets itself on
-the first three, and goes on with no control on the last."""
-_GENERATOR = ("_np_random", "_np_random_seed")
-
-
-RandomState = Mapping[str, Any] | None
-
-
-class EpisodeStart(TypedDict):
-    seed: int | None
-    random: RandomState
-
-
-class SavedEpisode(TypedDict):
-    start: EpisodeStart
-    changed: dict[str, Tree]
-    wrappers: NotRequired[list[dict[str, Tree]]]
-    """The same for each wrapper, innermost first."""
-    random: RandomState
-    steps: int | None
-    """None if there were too many to keep."""
-    actions: Tree
-
-
-class RecordedEnv:
-    """One env, and what it takes to replay its current episode."""
-
-    def __init__(self, env: gym.Env, number: int) -> None:
-        self.env, self.number = env, number
-        self.layers = [attributes.Changes(x, _GENERATOR) for x in _layers(env)]
-        self.start: EpisodeStart = {"seed": None, "random": None}
-        self.actions = collections.deque[tuple[Tree, int]](maxlen=LONGEST_REPLAY)
-        """Each step's batch of actions, and this slot's row in it."""
-        self.on_mujoco = isinstance(env, gym.Env) and mujoco_data(env) is not None
-        self.alarms = np.zeros(0, int)
-        self.reset_info: tap.Info = {}
-        self.options: tap.Info | None = None
-        self.unread: tap.Info | None = None
-        """These three are for adapters: see `tap`."""
-
-    def reset(self, seed: int | None) -> Tree:
-        self.start = {"seed": seed, "random": self.random_state() if seed is None else None}
-        self.actions.clear()
-        options: dict[str, tap.Info] = {"options": self.options} if self.options else {}
-        self.options = None
-        obs, self.reset_info = self.env.reset(seed=seed, **options)
-        # Looked up each time, since some envs rebuild their data at a reset.
-        if self.on_mujoco and (data := mujoco_data(self.env)) is not None:
-            self.alarms = data.warning.number[MUJOCO_ALARMS]
-            self.alarms[:] = 0
-        return obs
-
-    @contextlib.contextmanager
-    def watch(self) -> Iterator[None]:
-        """Note what changes on the env and on its wrappers."""
-        owners = [layer.owner for layer in self.layers]
-        with contextlib.ExitStack() as stack:
-            for layer in self.layers:
-                stack.enter_context(layer.watch(owners))
-            yield
-
-    def recorded(self) -> Tree:
-        """The episode's actions, time first."""
-        batches, rows = zip(*self.actions, strict=True)
-        return tree.map(
-            lambda *xs: np.stack([x[i] for x, i in zip(xs, rows, strict=True)]), *batches
-        )
-
-    def random_state(self) -> RandomState:
-        source = getattr(self.env.unwrapped.np_random, "bit_generator", None)
-        return None if source is None else source.state
-
-    def set_random_state(self, state: RandomState) -> None:
-        if state is not None:
-            self.env.unwrapped.np_random.bit_generator.state = state
-
 
 class GymSlots(Slots[list[SavedEpisode]]):
-    """One Gymnasium env a factory."""
+    """One env from each factory. A saved episode is brought back by replaying its actions."""
 
-    can_rest = True
+    can_pause = True
     why_lost = (
         "since replaying their actions led elsewhere. For an exact resume, an env must draw all "
         "its randomness from self.np_random and carry nothing from one episode to the next."
@@ -119,18 +36,24 @@ class GymSlots(Slots[list[SavedEpisode]]):
         """`position[0]` is kept at the slot whose env is running, for another process to read."""
         self._position = [0] if position is None else position.data
         self.size, self.first_slot = len(factories), first_slot
-        self._slots: list[RecordedEnv] = []
-        self._lent: contextlib.ExitStack | None = None
+        self._slots: list[GymSlot] = []
+        self._watching: contextlib.ExitStack | None = None
         """Watches for writes to the containers that `call` has returned, until the envs move."""
         self._camera = rendering.Camera()
         try:
             for index, factory in enumerate(factories):
-                with self._blame(index):
-                    self._slots.append(RecordedEnv(factory(), first_slot + index))
-                self._admit(index)
+                with self._running_slot(index):
+                    env = factory()
+                if not isinstance(env, gym.Env):
+                    raise ConfigError(
+                        f"A factory must return a gymnasium.Env, not {type(env).__name__}."
+                    )
+                self._slots.append(GymSlot(env, first_slot + index))
+                self._check_newest()
         except BaseException:
             self.close()
             raise
+        self.changes = [layer for slot in self._slots for layer in slot.layers]
         first = self._slots[0].env
         self.observation_space = spaces.as_delivered(first.observation_space)
         self.action_space = first.action_space
@@ -146,7 +69,7 @@ class GymSlots(Slots[list[SavedEpisode]]):
             self._untimed = Untimed()
 
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
-        self._note_lent()
+        self._stop_watching()
         observations = []
         for index in ids.tolist():
             self._position[0] = self.first_slot + index
@@ -160,14 +83,14 @@ class GymSlots(Slots[list[SavedEpisode]]):
         return self._stack(observations)
 
     def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
-        if self._lent:
-            self._note_lent()
+        if self._watching:
+            self._stop_watching()
         if ids is None:
             return self._step_each(self._slots, action)
         chosen = [self._slots[index] for index in ids]
         return self._step_each(chosen, tree.map(lambda leaf: leaf[ids], action))
 
-    def _step_each(self, slots: Sequence[RecordedEnv], action: Tree) -> SimStep:
+    def _step_each(self, slots: Sequence[GymSlot], action: Tree) -> SimStep:
         given, results = self._rows(action), []  # copies, since an env may write to its action
         position = self._position
         try:
@@ -193,37 +116,35 @@ class GymSlots(Slots[list[SavedEpisode]]):
         if self._on_mujoco and any(b"".join([slot.alarms.tobytes() for slot in slots])):
             diverged[:] = [slot.alarms.any() for slot in slots]
         gathered = infos.gather(info)
-        if slots[0].unread is not None:
-            tap.note_unread(slots, info, gathered)
+        if slots[0].other_info is not None:
+            _note_other_info(slots, info, gathered)
         return SimStep(self._stack(obs), reward, terminated, truncated, diverged, gathered)
 
     def render(self, slot: int) -> np.ndarray:
-        env = self._slots[slot].env
-        data = mujoco_data(env)
-        if data is not None:
+        if (data := self._slots[slot].mujoco_data()) is not None:
             return self._camera.shoot(data.model, data)
-        return rendering.gymnasium_frame(env)
+        return rendering.gymnasium_frame(self._slots[slot].env)
 
     def mujoco(self, slot: int) -> MujocoSlot:
-        data = mujoco_data(self._slots[slot].env)
+        data = self._slots[slot].mujoco_data()
         return super().mujoco(slot) if data is None else DataSlot(data)
 
-    def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
-        self._note_lent()
+    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+        self._stop_watching()
         results = []
         for index, slot in enumerate(self._slots):
             value = attributes.through_wrappers(slot.env, name)
             if callable(value):
-                with self._blame(index), slot.watch():
+                with self._running_slot(index), slot.watch():
                     value = value(*args, **kwargs)
             if isinstance(value, (dict, list, set, collections.deque)):
-                self._lent = self._lent or contextlib.ExitStack()
-                self._lent.enter_context(slot.watch())
+                self._watching = self._watching or contextlib.ExitStack()
+                self._watching.enter_context(slot.watch())
             results.append(value)
         return [x.copy() if isinstance(x, np.ndarray) else x for x in results]
 
     def set_attr(self, name: str, value: object) -> None:
-        self._note_lent()
+        self._stop_watching()
         for slot in self._slots:
             attributes.through_wrappers(slot.env, name)
         for slot in self._slots:
@@ -231,39 +152,24 @@ class GymSlots(Slots[list[SavedEpisode]]):
             for layer in slot.layers:
                 layer.forget(name)
 
-    def visit(self, fn: Callable[[RecordedEnv], object], ids: np.ndarray) -> list[object]:
+    def visit(self, fn: Callable[[GymSlot], Result], mask: np.ndarray) -> list[Result]:
         results = []
-        for index in ids.tolist():
+        for index in mask.nonzero()[0].tolist():
             self._position[0] = self.first_slot + index
             results.append(fn(self._slots[index]))
         return results
 
-    def changed(self) -> dict[str, bool]:
-        return attributes.merged(x.savable() for slot in self._slots for x in slot.layers)
-
     def save(self) -> list[SavedEpisode]:
-        self._note_lent()
-        return [
-            {
-                "start": slot.start,
-                "changed": slot.layers[0].packed,
-                "wrappers": [layer.packed for layer in slot.layers[1:]],
-                "random": slot.random_state(),
-                "steps": len(slot.actions) if len(slot.actions) < LONGEST_REPLAY else None,
-                "actions": slot.recorded() if slot.actions else None,
-            }
-            for slot in self._slots
-        ]
+        self._stop_watching()
+        return [slot.save() for slot in self._slots]
 
     def load(self, state: list[SavedEpisode], obs: Tree) -> np.ndarray:
-        self._note_lent()
+        self._stop_watching()
         lost = np.ones(self.size, bool)
         for index, (slot, saved) in enumerate(zip(self._slots, state, strict=True)):
-            changed = [saved["changed"], *saved.get("wrappers", ())]
-            for layer, packed in zip(slot.layers, changed, strict=False):
-                layer.restore(packed)
+            slot.restore_attributes(saved)
             if saved["steps"] is not None:
-                with self._blame(index):
+                with self._running_slot(index):
                     replayed = self._replay(index, saved)
                 pairs = tree.map(lambda a, b, i=index: np.array_equal(a[0], b[i]), replayed, obs)
                 lost[index] = replayed is None or not all(tree.leaves(pairs))
@@ -273,13 +179,12 @@ class GymSlots(Slots[list[SavedEpisode]]):
     def close(self) -> None:
         self._camera.close()
         for slot in self._slots:
-            if isinstance(slot.env, gym.Env):
-                slot.env.close()
+            slot.env.close()
 
-    def _note_lent(self) -> None:
-        if self._lent:
-            self._lent.close()
-            self._lent = None
+    def _stop_watching(self) -> None:
+        if self._watching:
+            self._watching.close()
+            self._watching = None
 
     def _replay(self, index: int, saved: SavedEpisode) -> Tree:
         """The observation that the saved episode's actions lead to, or None if it ends early."""
@@ -294,19 +199,18 @@ class GymSlots(Slots[list[SavedEpisode]]):
             obs = result.obs
         return obs
 
-    def _admit(self, index: int) -> None:
-        env, first = self._slots[index].env, self._slots[0].env
-        if not isinstance(env, gym.Env):
-            raise ConfigError(f"A factory must return a gymnasium.Env, not {type(env).__name__}.")
-        if index == 0:
-            data = mujoco_data(env)
-            each = 4096 + 8 * spaces.space_nbytes(env.observation_space)
+    def _check_newest(self) -> None:
+        """The first env tells how much memory all will take, and the others must be like it."""
+        first, newest = self._slots[0], self._slots[-1]
+        if newest is first:
+            data = first.mujoco_data()
+            each = 4096 + 8 * spaces.space_nbytes(first.env.observation_space)
             each += 0 if data is None else data.nbuffer + data.model.nbuffer
             require_memory(each * self.size, f"{self.size:,} envs", "Lower num_envs.")
-            return
-        if env.unwrapped is first.unwrapped:
+        elif newest.env.unwrapped is first.env.unwrapped:
             raise ConfigError("The factory returned the same env twice. It must build a new one.")
-        check_alike(first, env, self.first_slot, self.first_slot + index)
+        else:
+            check_alike(first.env, newest.env, first.number, newest.number)
 
     def _rows(self, action: Tree) -> list[Tree]:
         """A copy of each slot's action."""
@@ -325,7 +229,8 @@ class GymSlots(Slots[list[SavedEpisode]]):
             ) from error
 
     @contextlib.contextmanager
-    def _blame(self, index: int) -> Iterator[None]:
+    def _running_slot(self, index: int) -> Iterator[None]:
+        """An error within this names the slot."""
         self._position[0] = self.first_slot + index
         try:
             yield
@@ -347,15 +252,15 @@ def check_alike(first: object, other: object, first_slot: int, other_slot: int) 
             )
 
 
-def mujoco_data(env: gym.Env) -> "MjData | None":
-    """The `MjData` of an env that runs on MuJoCo, else None."""
-    mujoco, data = sys.modules.get("mujoco"), getattr(env.unwrapped, "data", None)
-    return data if mujoco and isinstance(data, mujoco.MjData) else None
-
-
-def _layers(env: gym.Env) -> list[gym.Env]:
-    """An env and then its wrappers, innermost first."""
-    return [*_layers(env.env), env] if isinstance(env, gym.Wrapper) else [env]
+def _note_other_info(
+    slots: Sequence[GymSlot], given: Sequence[Info], gathered: dict[str, np.ndarray]
+) -> None:
+    """Keep what `gathered` lacks, and flag it there, so that no other step needs a visit."""
+    in_arrays = {*gathered, *infos.RESERVED}
+    for slot, info in zip(slots, given, strict=True):
+        slot.note_other_info(info, in_arrays)
+    if any(slot.other_info for slot in slots):
+        gathered[HAS_OTHER_INFO] = np.ones(len(slots), bool)
 
 
 def _stack_leaf(space: gym.Space, *rows: object) -> np.ndarray:
@@ -363,15 +268,6 @@ def _stack_leaf(space: gym.Space, *rows: object) -> np.ndarray:
     if batch.shape[1:] != space.shape:
         raise ValueError(f"it has shape {batch.shape[1:]}, not {space.shape}")
     return batch if batch.dtype == space.dtype else in_space_dtype(space, batch)
-
-
-def in_space_dtype(space: gym.Space, batch: np.ndarray) -> np.ndarray:
-    """Raises a `ValueError` if that changes an integer."""
-    with np.errstate(all="ignore"):  # too large for float32 becomes infinite, and so diverged
-        converted = batch.astype(space.dtype, copy=False)
-    if converted.dtype.kind != "f" and (converted != batch).any():
-        raise ValueError(f"its values do not fit in {space.dtype}")
-    return converted
 
 
 def _column(values: Sequence[object], dtype: type) -> np.ndarray:

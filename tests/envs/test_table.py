@@ -4,14 +4,13 @@ import pytest
 from sled import Sled
 
 import surefoot as sf
-from surefoot.engines import table
-from surefoot.envs import request
+from surefoot.envs import table
 
 
 @pytest.mark.slow
 def test_a_gpu_draws_a_task_to_jax_unless_workers_are_asked_for(monkeypatch):
     assert sf.make(Sled).engine == "native"
-    monkeypatch.setattr(request, "jax_has_gpu", lambda: True)
+    monkeypatch.setattr(table, "jax_has_gpu", lambda: True)
     assert sf.make(Sled).engine == "jax"
     assert sf.make(Sled, workers=1).engine == sf.make("Hopper-v5").engine == "native"
 
@@ -27,4 +26,4 @@ def test_a_gpu_draws_a_task_to_jax_unless_workers_are_asked_for(monkeypatch):
     ],
 )
 def test_only_serial_and_parallel_stand_in_for_each_other(name, family, with_workers):
-    assert (table.named(name).family, table.with_workers(name)) == (family, with_workers)
+    assert (table.family(name), table.with_workers(name)) == (family, with_workers)

@@ -1,1 +1,0 @@
-"""The `parallel` engine: Gymnasium envs in worker processes."""

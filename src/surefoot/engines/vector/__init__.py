@@ -1,1 +1,0 @@
-"""Other libraries' vector envs, as slots of the `batched` engine."""

@@ -16,7 +16,7 @@ from surefoot.tasks.task import Task
 
 _SHIPPED = {
     # name: (its module in `surefoot.robots`, its robot in Menagerie)
-    "surefoot/Barkour": ("barkour", None),
+    "surefoot/Barkour": ("barkour_v0", None),
     "surefoot/BarkourVB": ("shipped", "google_barkour_vb"),
     "surefoot/G1": ("shipped", "unitree_g1"),
     "surefoot/Go1": ("shipped", "unitree_go1"),
@@ -66,7 +66,7 @@ def _robots(module: str) -> ModuleType:
 def _lacks(robot: str | None) -> str | None:
     if robot is None:  # Barkour v0 comes with MJX
         return None if installed("mujoco-mjx") else 'MJX is not installed: pip install ".[jax]"'
-    held = _robots("sources").holds(robot)
+    held = _robots("shipped").is_available(robot)
     return None if held else 'MuJoCo Menagerie is not installed: pip install ".[robots]"'
 
 

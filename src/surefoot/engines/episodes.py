@@ -43,9 +43,6 @@ class EpisodeCounters(NamedTuple):
     episode_return: Array
 
 
-Ledger, Tick = EpisodeCounters, SimStep  # MOVED
-
-
 class Ops:
     """Control flow on NumPy, where a mask can be read to skip work. JAX has its own."""
 

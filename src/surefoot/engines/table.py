@@ -1,7 +1,7 @@
 from types import SimpleNamespace as _Row  # MOVED
 
 from surefoot.envs import table as _table  # MOVED
-from surefoot.envs.table import JAX, WARP, Engine, with_workers  # noqa: F401  # MOVED
+from surefoot.envs.table import with_workers  # noqa: F401  # MOVED
 
 
 def named(name: str) -> _Row:  # MOVED

@@ -125,18 +125,18 @@ def jax(source: TaskSource | JaxEnvSource, request: Request) -> Env:
         return _checked(_on_jax(BraxStyleSource(*source), request), request)
     import_simulator("mujoco.mjx")
     from surefoot.checks import verdicts
-    from surefoot.engines.jax import mjx_task, subjects
+    from surefoot.engines.jax import task
 
     if not request.has_fallback:
-        return _checked(_on_jax(mjx_task.TaskSource(*source), request), request)
-    if complaint := verdicts.complaint(subjects.of_task(*source), request.name):
+        return _checked(_on_jax(task.TaskSource(*source), request), request)
+    if complaint := verdicts.complaint(task.task_check(*source), request.name):
         raise InexactError(complaint)
-    return _on_jax(mjx_task.TaskSource(*source), request)
+    return _on_jax(task.TaskSource(*source), request)
 
 
 def warp(source: TaskSource, request: Request) -> Env:
     import_warp()
-    from surefoot.engines.jax.warp_task import WarpTaskSource
+    from surefoot.engines.jax.warp import WarpTaskSource
 
     return _checked(_on_jax(WarpTaskSource(*source, request.num_envs), request), request)
 
@@ -196,9 +196,9 @@ def _on_jax(source: Source, request: Request) -> JaxEnv:
 
 def _checked(env: JaxEnv, request: Request) -> Env:
     """The env, with a warning if it runs on MJX or Warp, and that gets its model wrong."""
-    if subject := env._source.subject(env._fixed):
+    if check := env._engine_check():
         from surefoot.checks import verdicts
 
-        if complaint := verdicts.complaint(subject, request.name):
+        if complaint := verdicts.complaint(check, request.name):
             warn(f"{complaint}. Change that in the model, or run it as a Task on engine='native'.")
     return env

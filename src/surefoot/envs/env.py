@@ -94,12 +94,6 @@ class Env(ABC):
     """The simulated seconds that a step takes, where the simulator says."""
 
     _spec = EnvSpec()
-    _arguments = property(lambda self: self._spec.arguments)  # MOVED
-    _rebuildable = property(lambda self: self._spec.rebuildable)  # MOVED
-    _another = property(lambda self: self._spec.clone)  # MOVED
-    _mirror = property(lambda self: self._spec.mirror)  # MOVED
-    _deployment = property(lambda self: self._spec.deployment)  # MOVED
-    _carries_over = property(lambda self: self._spec.carries_over)  # MOVED
     _sampler: Space | None = None
 
     @abstractmethod
@@ -377,7 +371,7 @@ class RootEnv(Env):
         if state["simulator"] is not None:
             self._random.bit_generator.state = state["random"]
             self._load(state["simulator"])
-            self._were_reset, self._ended = self._lost | state.get("restarted", False), False
+            self._were_reset, self._ended = self._lost | state["restarted"], False
             self._seeded = self._running = True
 
     def close(self) -> None:

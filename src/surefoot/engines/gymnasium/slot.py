@@ -100,7 +100,7 @@ class GymSlot:
         }
 
     def restore_attributes(self, saved: SavedEpisode) -> None:
-        changed = [saved["changed"], *saved.get("wrappers", ())]
+        changed = [saved["changed"], *saved["wrappers"]]
         for layer, packed in zip(self.layers, changed, strict=False):
             layer.restore(packed)
 

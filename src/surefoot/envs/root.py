@@ -1,1 +1,0 @@
-from surefoot.envs.env import WARNINGS, RootEnv  # noqa: F401  # MOVED

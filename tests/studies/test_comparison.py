@@ -1,21 +1,22 @@
+import csv
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tomli_w
 from stored_agents import RELEASES
 
 import surefoot as sf
 from surefoot.cli.main import main
-from surefoot.runs import tables
-from surefoot.runs.metrics import read_rows
 
 
 def write(group, scores, task="A-v0", first_seed=0, rows=(50, 100), **settings):
     for seed, score in enumerate(scores, first_seed):
         run = Path(group, task, f"seed-{seed}")
         named = {"algorithm": "ppo", "task": task, "steps": 100, "seed": seed, "env_seed": seed}
-        tables.write(run / "config.toml", named | {"gamma": 0.9} | settings)
+        run.mkdir(parents=True, exist_ok=True)
+        (run / "config.toml").write_text(tomli_w.dumps(named | {"gamma": 0.9} | settings))
         lines = [f"{steps},1,7,{score * steps / 100}\n" for steps in rows]
         (run / "metrics.csv").write_text(
             "steps,seconds,episode_return,eval_return\n" + "".join(lines)
@@ -91,8 +92,25 @@ def test_runs_given_one_by_one_are_grouped_by_their_settings():
 
 def test_a_released_run_is_compared():
     run = RELEASES / "f70b393" / "files" / "run"
-    last = list(read_rows(run / "metrics.csv"))[-1]
-    assert sf.compare(run).groups[0].iqm == last["episode_return"]
+    last = list(csv.DictReader((run / "metrics.csv").read_text().splitlines()))[-1]
+    assert sf.compare(run).groups[0].iqm == float(last["episode_return"])
+
+
+def test_the_table_keeps_names_as_text_in_columns():
+    write("a", [1, 1, 1, 1, 1])
+    assert str(sf.compare({"[b]:smile:\x1b": "a", "歩く": "a"})).splitlines() == [
+        "Group           Runs  IQM of eval_return  95% interval",
+        "[b]:smile:\\x1b     5                   1        1 to 1",
+        "歩く               5                   1        1 to 1",
+    ]
+
+
+@pytest.mark.slow
+def test_tasks_of_different_lengths_are_drawn_by_their_share_of_training():
+    write("a", [1, 2, 3])
+    write("a", [4, 5], "B-v0", rows=(200, 400), steps=400)
+    sf.compare("a", "figure.svg")
+    assert "Share of training" in Path("figure.svg").read_text()
 
 
 @pytest.mark.slow

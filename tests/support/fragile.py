@@ -1,8 +1,10 @@
-"""A one-step task whose options make a run score, fail, diverge or kill its parent."""
+"""A one-step task whose options make a run score or fail, and an agent that breaks on request."""
 
+import multiprocessing
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +14,13 @@ import numpy as np
 import surefoot as sf
 from surefoot.runs import plots, writer
 
-TINY = ["--n-steps=8", "--num-envs=2", "--n-epochs=1", "--net-arch=4", "--no-compile"]
+OWN = [f"{__file__}:Fragile", f"{__file__}:Paid", "--steps=64", "--no-compile"]
+OWN += ["--n-steps=8", "--num-envs=2", "--n-epochs=1", "--net-arch=4"]
+"""The words of a command that trains these two for four iterations."""
+
+if multiprocessing.parent_process():  # drawing and TensorBoard would be most of a worker's time
+    plots.overview, writer.gc = lambda *_: None, SimpleNamespace(collect=lambda: None)
+    sys.modules["tensorboard"] = None
 
 
 class Paid(gym.Env):
@@ -34,16 +42,30 @@ class Paid(gym.Env):
 
 
 class Fragile(sf.PPO):
-    """Files in the current folder say where it is to break, once."""
+    """A file `crash-SEED` ends its process, and `kill` or `interrupt` its parent's, once."""
 
     def iterate(self):
-        if sys.argv == ["-c"]:  # in a worker, where drawing would be most of a tiny run's time
-            plots.overview, writer.gc = lambda *_: None, SimpleNamespace(collect=lambda: None)
-        if Path(f"crash-{self.seed}").exists():
-            Path(f"crash-{self.seed}").unlink()
+        if _take(f"crash-{self.seed}"):
             os._exit(3)
-        if self.steps == 32 and Path("kill").exists():
-            Path("kill").unlink()
+        if self.steps == 32 and _take("kill"):
             os.kill(os.getppid(), signal.SIGKILL)
             signal.pause()
+        if self.steps == 32 and _take("interrupt"):
+            _interrupt_parent()
         return super().iterate()
+
+
+def _take(name):
+    found = Path(name).exists()
+    if found:
+        Path(name).unlink()
+    return found
+
+
+def _interrupt_parent():
+    """Send Ctrl-C to the parent alone, and wait until it has told this process to stop."""
+    told, usual = [], signal.getsignal(signal.SIGTERM)
+    signal.signal(signal.SIGTERM, lambda *arguments: told.append(usual(*arguments)))
+    os.kill(os.getppid(), signal.SIGINT)
+    while not told:
+        time.sleep(0.01)

@@ -1,123 +1,88 @@
-"""Shows how training goes: a live bar on a terminal, and a line now and then elsewhere."""
+"""Shows how training goes: live bars on a terminal, and a line now and then elsewhere."""
 
-import collections
+import contextlib
 import datetime
 import math
-import time
-from collections.abc import Iterable, Mapping
-from typing import Self
+from collections.abc import Iterable, Iterator, Mapping
 
 from rich.cells import cell_len
-from rich.console import Console
-from rich.live import Live
+from rich.console import Console, RenderableType
+from rich.progress import Progress as RichProgress  # MOVED
+from rich.progress import Task
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
 from surefoot.agents.readings import REWARD
 
-_LINE_SECONDS = 15
-_RATE_SECONDS = 30
-"""The rate is that of about the last so many seconds."""
-_BAR_WIDTHS = range(8, 41)
-_MOST_ENTRIES = 2
-_TELLING = ("error", "distance", "cost", "fell", "score")
+_SECONDS_BETWEEN_LINES = 15
+_SHORTEST_BAR, _LONGEST_BAR = 8, 40
+_HEADLINE_ENDINGS = ("error", "distance", "cost", "fell", "score")
 
 
-class Progress:
-    def __init__(self, title: str, start: int, total: int, visible: bool) -> None:
-        self._console = Console(stderr=True, quiet=not visible, highlight=False)
-        self._title, self._start, self._total = printable(title), start, total
-        self._steps, self._latest = start, dict[str, float]()
-        self._began = self._last_line = time.monotonic()
-        self._marks = collections.deque[tuple[float, int]]()
-        self._rate: float | None = None
-        self._live: Live | None = None
-        if visible and self._console.is_terminal:
-            self._live = Live(console=self._console, get_renderable=self._bar, refresh_per_second=2)
+class Display(RichProgress):
+    """A bar for each run that is training, on standard error. It is live within a `with` block."""
 
-    def __enter__(self) -> Self:
-        if self._live:
-            self._live.start()
-        return self
+    heading = ""
+    """A line above the bars."""
 
-    def __exit__(self, *exception: object) -> None:
-        if self._live:
-            self._live.stop()
+    def __init__(self, visible: bool, transient: bool = False) -> None:
+        console = Console(stderr=True, highlight=False)
+        super().__init__(
+            console=console,
+            refresh_per_second=2,
+            speed_estimate_period=math.inf,  # rows may come minutes apart; Rich keeps 1,000 of them
+            transient=transient,
+            disable=not (visible and console.is_terminal),
+        )
+        self.prints_lines = visible and not console.is_terminal
 
-    def __rich__(self) -> Table:
-        return self._bar()
+    def add(self, title: str, start: int, total: int) -> "Bar":
+        return Bar(self, title, start, total)
+
+    def get_renderables(self) -> Iterator[RenderableType]:
+        if self.heading:
+            yield Text(printable(self.heading), "bold")
+        for task in self.tasks:
+            yield _fit(task, self.console.width)
+
+
+class Bar:
+    """One run's line in a `Display`."""
+
+    def __init__(self, display: Display, title: str, start: int, total: int) -> None:
+        self._display, self._total = display, total
+        self._latest: dict[str, float] = {}
+        self._last_line = display.get_time()
+        self._id = display.add_task(
+            printable(title), total=total, completed=start, results=[], began=self._last_line
+        )
 
     def show(self, row: Mapping[str, float]) -> None:
-        now, self._steps = time.monotonic(), int(row["steps"])
-        self._latest = self._latest | {k: v for k, v in row.items() if not math.isnan(v)}
-        # By the clock, which counts evaluating and saving. A wait for a compiler will not recur.
-        clock = now - row.get("compile_seconds", 0)
-        while len(self._marks) > 1 and clock - self._marks[1][0] > _RATE_SECONDS:
-            self._marks.popleft()
-        then, steps = self._marks[0] if self._marks else (self._began, self._start)
-        self._marks.append((clock, self._steps))
-        self._rate = (self._steps - steps) / max(clock - then, 1e-6) if clock > then else None
-        due = now - self._last_line >= _LINE_SECONDS or self._steps >= self._total
-        if due and not self._live:
-            self._last_line = now
-            status = ", ".join([*self._results(), *self._pace()])
-            self._console.out(f"{self._title}: {self._steps:,} of {self._total:,} steps, {status}")
+        display, steps = self._display, int(row["steps"])
+        if row.get("compile_seconds", 0) > self._latest.get("compile_seconds", 0):
+            display.reset(self._id)  # that wait will not recur, so the rate is measured anew
+        self._latest |= {name: value for name, value in row.items() if not math.isnan(value)}
+        display.update(self._id, completed=steps, results=_results(self._latest))
+        line_is_due = display.get_time() - self._last_line >= _SECONDS_BETWEEN_LINES
+        if display.prints_lines and (line_is_due or steps >= self._total):
+            self._last_line = display.get_time()
+            task = next(task for task in display.tasks if task.id == self._id)
+            status = [f"{steps:,} of {self._total:,} steps", *task.fields["results"], *_pace(task)]
+            display.console.out(f"{task.description}: {', '.join(status)}")
 
-    def _results(self) -> list[str]:
-        """What matters for this task, the most telling first."""
-        latest = self._latest
-        results = []
-        if "episode_return" in latest:
-            results.append(f"return {short(latest['episode_return'])}")
-        elif REWARD in latest:
-            results.append(f"reward/step {short(latest[REWARD])}")
-        if "eval_return" in latest:
-            results.append(f"eval {short(latest['eval_return'])}")
-        if "success_rate" in latest:
-            results.append(f"success {latest['success_rate']:.0%}")
-        for name in telling(latest):
-            results.append(f"{printable(name.removeprefix('info/'))} {short(latest[name])}")
-        return results
-
-    def _pace(self) -> list[str]:
-        rate = [] if self._rate is None else [f"{self._rate:,.0f} steps/s"]
-        if self._steps >= self._total:
-            return [*rate, f"took {_clock(time.monotonic() - self._began)}"]
-        if not self._rate:
-            return rate
-        return [*rate, f"{_clock((self._total - self._steps) / self._rate)} left"]
-
-    def _bar(self) -> Table:
-        """One line. A narrow one loses the title, then the bar, then the lesser results."""
-        share = f"{min(100, 100 * self._steps // max(self._total, 1))}%"
-        results, pace, width = self._results(), self._pace(), self._console.width
-
-        def status() -> str:
-            return "  ".join([share, *results, *pace])
-
-        while cell_len(status()) > width and (results[1:] or pace[1:]):
-            results.pop() if results[1:] else pace.pop(0)
-        room = width - cell_len(status()) - 1
-        cells: list[Text | ProgressBar] = []
-        if room - cell_len(self._title) - 1 >= _BAR_WIDTHS[0]:
-            cells.append(Text(self._title))
-            room -= cell_len(self._title) + 1
-        if room >= _BAR_WIDTHS[0]:
-            cells.append(ProgressBar(self._total, self._steps, min(room, _BAR_WIDTHS[-1])))
-        line = Table.grid(padding=(0, 1))
-        line.add_row(*cells, Text(status(), no_wrap=True, overflow="ellipsis"))
-        return line
+    def remove(self) -> None:
+        self._display.remove_task(self._id)
 
 
-def telling(names: Iterable[str]) -> list[str]:
-    """The few `info` entries whose names say that they measure how well the task is done."""
-    entries = [name for name in names if name.startswith("info/") and "reward" not in name]
-    return [name for name in entries if name.endswith(_TELLING)][:_MOST_ENTRIES]
+def headline_info(metrics: Iterable[str]) -> list[str]:
+    """Up to two `info` entries whose names say that they measure how well the task is done."""
+    entries = [name for name in metrics if name.startswith("info/") and "reward" not in name]
+    return [name for name in entries if name.endswith(_HEADLINE_ENDINGS)][:2]
 
 
 def printable(name: str) -> str:
-    """With control characters spelt out, so that a name cannot move the cursor."""
+    """Spell out control characters, so that a name cannot move the cursor."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in name)
 
 
@@ -125,5 +90,60 @@ def short(value: float) -> str:
     return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
+def _results(latest: Mapping[str, float]) -> list[str]:
+    """The metrics that matter for this task, the most important first."""
+    results = []
+    if "episode_return" in latest:
+        results.append(f"return {short(latest['episode_return'])}")
+    elif REWARD in latest:
+        results.append(f"reward/step {short(latest[REWARD])}")
+    if "eval_return" in latest:
+        results.append(f"eval {short(latest['eval_return'])}")
+    if "success_rate" in latest:
+        results.append(f"success {latest['success_rate']:.0%}")
+    for name in headline_info(latest):
+        results.append(f"{printable(name.removeprefix('info/'))} {short(latest[name])}")
+    return results
+
+
+def _pace(task: Task) -> list[str]:
+    """The rate, and the time that is left or that it took, as far as those are known."""
+    pace = [f"{task.speed:,.0f} steps/s"] if task.speed else []
+    if task.finished:
+        pace.append(f"took {_clock(task.get_time() - task.fields['began'])}")
+    elif task.time_remaining:
+        pace.append(f"{_clock(task.time_remaining)} left")
+    return pace
+
+
 def _clock(seconds: float) -> str:
     return str(datetime.timedelta(seconds=round(seconds)))
+
+
+def _fit(task: Task, width: int) -> Table:
+    """A run in one line. A narrow one loses the title, then the bar, then the lesser results."""
+    results, pace = list(task.fields["results"]), _pace(task)
+
+    def status() -> str:
+        return "  ".join([f"{int(task.percentage)}%", *results, *pace])
+
+    while cell_len(status()) > width and len(results) > 1:
+        results.pop()
+    if cell_len(status()) > width:
+        pace = pace[-1:]
+    room = width - cell_len(status()) - 1
+    cells: list[RenderableType] = []
+    if room - cell_len(task.description) - 1 >= _SHORTEST_BAR:
+        cells.append(Text(task.description))
+        room -= cell_len(task.description) + 1
+    if room >= _SHORTEST_BAR:
+        cells.append(ProgressBar(task.total, task.completed, min(room, _LONGEST_BAR)))
+    line = Table.grid(padding=(0, 1))
+    line.add_row(*cells, Text(status(), no_wrap=True, overflow="ellipsis"))
+    return line
+
+
+@contextlib.contextmanager
+def Progress(title: str, start: int, total: int, visible: bool) -> Iterator[Bar]:  # MOVED
+    with Display(visible) as display:
+        yield display.add(title, start, total)

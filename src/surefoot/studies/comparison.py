@@ -13,15 +13,24 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
 
 from surefoot.core import settings
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.tree import Tree
-from surefoot.runs import folder
+from surefoot.runs import folder, plots, results
 from surefoot.runs.progress import printable, short
-from surefoot.studies import figure
-from surefoot.studies.scores import Run, interval, iqm, table
+from surefoot.runs.results import Run
+
+Folders = PathLike | Iterable[PathLike] | Mapping[str, PathLike]
+Group = dict[str, list[Run]]
+"""A group's runs, by task."""
+Ranges = dict[str, tuple[float, float]]
+"""For each task, the scores that are scaled to 0 and 1."""
 
 _ENOUGH_SEEDS = 5
 
@@ -54,10 +63,10 @@ class Comparison:
         metric = f"scaled {self.metric}" if tasks else self.metric
         rows = [["Group", "Runs", f"IQM of {metric}", "95% interval", *tasks]]
         for group in self.groups:
-            span = "-" if group.low is None else f"{_short(group.low)} to {_short(group.high)}"
             count = str(sum(map(len, group.scores.values())))
-            each = [float(iqm(group.scores[x])) if x in group.scores else None for x in tasks]
-            rows.append([group.name, count, _short(group.iqm), span, *map(_short, each)])
+            ends = " to ".join(short(end) for end in (group.low, group.high) if end is not None)
+            by_task = [short(iqm(group.scores[x])) if x in group.scores else "-" for x in tasks]
+            rows.append([group.name, count, short(group.iqm), ends or "-", *by_task])
         return "\n".join([table(rows), *(f"Note: {printable(note)}" for note in self.notes)])
 
     def to_dict(self) -> dict[str, Tree]:
@@ -83,10 +92,10 @@ def compare(
         ranges: For each task, the two scores to scale to 0 and 1, such as a random policy's and an
             expert's. Groups of several tasks are by default scaled from the lowest to the highest.
     """
-    found = _groups(folders)
+    found = _read_groups(folders)
     metric = _choose_metric(metric, [run for runs in found.values() for run in runs])
-    notes: list[str] = []
-    groups: dict[str, dict[str, list[Run]]] = {}
+    groups: dict[str, Group] = {}
+    notes = []
     for name, runs in found.items():
         for run in runs:
             if np.isfinite(run.last(metric)):
@@ -95,93 +104,89 @@ def compare(
                 notes.append(f"{run.path} is left out, as it has no finite {metric}.")
     if not groups:
         raise ConfigError(f"No run has a value of {metric} yet. Train for longer.")
-    scales = _ranges(groups, metric, ranges)
-    results = []
-    for name, by_task in groups.items():
-        scores = {task: [run.last(metric) for run in runs] for task, runs in by_task.items()}
-        strata = [_scaled(np.array(scores[task]), task, scales) for task in scores]
-        ends = interval(strata)
-        low, high = (None, None) if ends is None else map(float, ends)
-        results.append(GroupScore(name, float(iqm(np.concatenate(strata))), low, high, scores))
-        notes += _doubts_within(name, by_task)
-    notes += _doubts_between(groups)
+
+    scales = _choose_ranges(groups, metric, ranges)
+    scores, finals = [], []
+    for name, group in groups.items():
+        lasts = {task: [run.last(metric) for run in runs] for task, runs in group.items()}
+        strata = [_scaled(np.array(lasts[task]), task, scales) for task in group]
+        pooled, ends = np.concatenate(strata), _interval(strata)
+        low, high = (None, None) if ends is None else ends.tolist()
+        scores.append(GroupScore(name, iqm(pooled), low, high, lasts))
+        finals.append(plots.FinalScores(iqm(pooled), ends, pooled))
+        notes += _doubts_within(name, group)
+    notes += _doubts_between(list(groups.values()))
     if scales and ranges is None:
         notes.append(
             "Each task is scaled from its lowest run here to its highest, so other runs would "
             "give other numbers. --ranges fixes the scales."
         )
+
     if out is not None:
-        lines = [
-            figure.Line(
-                result.name,
-                (result.iqm, result.low, result.high),
-                [
-                    [_scaled_curve(run, metric, scales) for run in runs]
-                    for runs in groups[result.name].values()
-                ],
-            )
-            for result in results
-        ]
-        figure.draw(lines, metric, scales is not None, as_path(out))
-    return Comparison(metric, results, scales, notes)
+        by_share = any(_tasks_differ_in_length(group, metric) for group in groups.values())
+        lines = [_iqm_line(name, groups[name], metric, scales, by_share) for name in groups]
+        title = plots.title_of(metric) + (", scaled" if scales else "")
+        plots.draw_comparison(lines, finals, title, by_share, out)
+    return Comparison(metric, scores, scales, notes)
 
 
-Groups = Mapping[str, Mapping[str, list[Run]]]
-Ranges = dict[str, tuple[float, float]]
+def iqm(scores: ArrayLike) -> float:
+    """The interquartile mean, which leaves out a quarter of the scores at each end."""
+    return float(_pooled_iqm(np.asarray(scores)))
 
 
-def _groups(
-    folders: PathLike | Iterable[PathLike] | Mapping[str, PathLike],
-) -> dict[str, list[Run]]:
+def table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
+    """Columns of plain text: the first few to the left, and the numbers after them to the right."""
+    columns = [Column(justify="left" if x < text_columns else "right") for x in range(len(rows[0]))]
+    grid = Table.grid(*columns, padding=(0, 2))
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    return "".join(segment.text for segment in Console(width=10_000).render(grid)).rstrip()
+
+
+def _read_groups(folders: Folders) -> dict[str, list[Run]]:
+    """Each group's runs, under the name of its folder, or its path where two names are the same."""
     if isinstance(folders, Mapping):
-        return {str(k): list(map(Run, folder.runs_in(as_path(v)))) for k, v in folders.items()}
+        return {str(name): results.read_runs(as_path(path)) for name, path in folders.items()}
     given = [folders] if isinstance(folders, (str, os.PathLike)) else folders
-    paths = list({as_path(path).resolve(): as_path(path) for path in given}.values())
-    groups: dict[Path, list[Run]] = {}
-    loose: list[list[Run]] = []
-    for path in paths:
-        if not folder.is_run(path):
-            if not path.is_file():  # which a shell's * brings along
-                groups[path] = list(map(Run, folder.runs_in(path)))
-            continue
-        run = Run(path)
-        if kin := [runs for runs in loose if not runs[0].differences(run)]:
-            kin[0].append(run)
-        else:
-            loose.append([run])
-    homes = [runs[0].path.parent for runs in loose]
-    for runs, home in zip(loose, homes, strict=True):
-        siblings = runs[1:] and all(run.path.parent == home for run in runs)
-        named = siblings and homes.count(home) == 1 and home not in groups and home.name
-        groups[home if named else runs[0].path] = runs
+    distinct = {as_path(path).resolve(): as_path(path) for path in given}.values()
+    paths = [path for path in distinct if not path.is_file()]  # a shell's * brings files along
+    groups = {path: results.read_runs(path) for path in paths if not folder.is_run(path)}
+
+    # Seeds that were given one by one are named for their parent, unless others lie in it too.
+    loose = results.group_seeds(Run(path) for path in paths if path not in groups)
+    taken = collections.Counter([*groups, *(runs[0].path.parent for runs in loose)])
+    for runs in loose:
+        parent = runs[0].path.parent
+        siblings = len(runs) > 1 and all(run.path.parent == parent for run in runs)
+        groups[parent if siblings and parent.name and taken[parent] == 1 else runs[0].path] = runs
+
     if not groups:
         raise ConfigError("There is nothing to compare. Name at least one folder of runs.")
-    names = [Path(os.path.abspath(path)).name for path in groups]
-    unique = names if len(set(names)) == len(names) else map(str, groups)
-    return dict(zip(unique, groups.values(), strict=True))
+    by_name = {Path(os.path.abspath(path)).name: runs for path, runs in groups.items()}
+    return by_name if len(by_name) == len(groups) else {str(x): groups[x] for x in groups}
 
 
 def _choose_metric(metric: str | None, runs: list[Run]) -> str:
     if metric is None:
         evaluated = all("eval_return" in run.columns for run in runs if run.columns)
         return "eval_return" if evaluated else "episode_return"
-    known = list(dict.fromkeys(name for run in runs for name in run.columns))
-    for name in (metric, f"info/{metric}"):
-        if name in known:
-            return name
+    known = results.metric_names(runs)
+    if column := results.find_metric(metric, known):
+        return column
     raise ConfigError(f"No run has the metric {metric!r}. {suggest(metric, known)}")
 
 
-def _ranges(
-    groups: Groups, metric: str, given: Mapping[str, Sequence[float]] | None
+def _choose_ranges(
+    groups: dict[str, Group], metric: str, given: Mapping[str, Sequence[float]] | None
 ) -> Ranges | None:
     scores = collections.defaultdict[str, list[float]](list)
-    for by_task in groups.values():
-        for task, runs in by_task.items():
+    for group in groups.values():
+        for task, runs in group.items():
             scores[task] += [run.last(metric) for run in runs]
     if given is None:
-        several = any(len(by_task) > 1 for by_task in groups.values())
-        return {task: (min(x), max(x)) for task, x in scores.items()} if several else None
+        several_tasks = any(len(group) > 1 for group in groups.values())
+        return {task: (min(x), max(x)) for task, x in scores.items()} if several_tasks else None
     ranges = {}
     for task in scores:
         ends = settings.coerce(f"The range of {task}", given.get(task, ()), tuple[float, ...])
@@ -200,50 +205,88 @@ def _scaled(values: np.ndarray, task: str, ranges: Ranges | None) -> np.ndarray:
     return (values - low) / (high - low) if high != low else np.where(values < low, 0.0, 1.0)
 
 
-def _scaled_curve(run: Run, metric: str, ranges: Ranges | None) -> np.ndarray:
-    steps, values = run.curve(metric)
-    return np.array([steps, _scaled(values, run.task, ranges)])
+def _pooled_iqm(*strata: np.ndarray, axis: int = -1) -> np.ndarray:
+    from scipy import stats
+
+    return stats.trim_mean(np.concatenate(strata, axis), 0.25, axis=axis)
 
 
-def _doubts_within(name: str, by_task: Mapping[str, list[Run]]) -> Iterator[str]:
-    counts = sorted(map(len, by_task.values()))
-    if counts[0] < _ENOUGH_SEEDS:
-        has = "only 1 seed" if counts[0] == 1 else f"only {counts[0]} seeds"
-        has += " on a task" if counts[1:] else ""
-        result = "there is no interval" if counts[0] == 1 else "its interval is too narrow"
+def _interval(strata: list[np.ndarray], resamples: int = 10_000) -> np.ndarray | None:
+    """`[2, ...]`: the 95% interval of the IQM of strata `[..., runs]`, each resampled apart."""
+    from scipy import stats
+
+    if min(stratum.shape[-1] for stratum in strata) < 2:
+        return None
+    rng = np.random.default_rng(0)
+    result = stats.bootstrap(
+        strata, _pooled_iqm, n_resamples=resamples, axis=-1, method="percentile", rng=rng
+    )
+    return np.array(result.confidence_interval)
+
+
+def _last_shared_step(runs: list[Run], metric: str) -> float:
+    return min(run.curve(metric)[0, -1] for run in runs)
+
+
+def _tasks_differ_in_length(group: Group, metric: str) -> bool:
+    """Their curves can then be pooled only by the share of training, and not by steps."""
+    lengths = [_last_shared_step(runs, metric) for runs in group.values()]
+    return max(lengths) > 1.1 * min(lengths)
+
+
+def _iqm_line(
+    name: str, group: Group, metric: str, ranges: Ranges | None, by_share: bool
+) -> plots.Line:
+    curves = []
+    for task, runs in group.items():
+        unit = _last_shared_step(runs, metric) if by_share else 1
+        for steps, values in (run.curve(metric) for run in runs):
+            curves.append(np.array([steps / unit, _scaled(values, task, ranges)]))
+    grid, aligned = results.align(curves, 100)
+    if not len(grid):
+        return plots.Line(name, grid, grid)
+    strata = np.split(aligned, np.cumsum([len(runs) for runs in group.values()])[:-1], axis=-1)
+    return plots.Line(name, grid, _pooled_iqm(aligned), _interval(strata, 2000))
+
+
+def _doubts_within(name: str, group: Group) -> Iterator[str]:
+    fewest, most = min(map(len, group.values())), max(map(len, group.values()))
+    if fewest < _ENOUGH_SEEDS:
+        has = "only 1 seed" if fewest == 1 else f"only {fewest} seeds"
+        has += " on a task" if len(group) > 1 else ""
+        result = "there is no interval" if fewest == 1 else "its interval is too narrow"
         yield f"{name} has {has}, which is too few: {result}. Use {_ENOUGH_SEEDS} or more."
-    if counts[0] != counts[-1]:
+    if fewest != most:
         yield f"{name} has more runs of some tasks than of others, so those count for more."
-    algorithms = {run.settings["algorithm"] for runs in by_task.values() for run in runs}
-    for first, *rest in by_task.values():
-        keys = dict.fromkeys(key for run in rest for key in first.differences(run))
-        keys |= dict.fromkeys(["algorithm"] if len(algorithms) > 1 else [])
-        keys |= dict.fromkeys("steps" for run in rest if run.planned != first.planned)
-        if keys:
+    algorithms = {run.settings["algorithm"] for runs in group.values() for run in runs}
+    for task, runs in group.items():
+        varied = [key for run in runs for key in runs[0].differences(run)]
+        if len(algorithms) > 1:
+            varied.append("algorithm")
+        if len({run.planned_steps for run in runs}) > 1:
+            varied.append("steps")
+        if varied:
             yield (
-                f"{name}'s runs of {first.task} differ in more than their seed: "
-                f"{', '.join(list(keys)[:6])}. Give each variant's own folder."
+                f"{name}'s runs of {task} differ in more than their seed: "
+                f"{', '.join(list(dict.fromkeys(varied))[:6])}. Give each variant's own folder."
             )
-        seeds = [(run.settings.get("seed"), run.settings["env_seed"]) for run in (first, *rest)]
-        if not keys and len(set(seeds)) < len(seeds):
-            yield f"{name} has the same seed twice on {first.task}, so its interval is too narrow."
-        for run in (first, *rest):
-            if run.steps < run.planned:
-                reached = f"{run.steps:,} of {run.planned:,} steps"
+        elif len({(run.settings.get("seed"), run.settings["env_seed"]) for run in runs}) < len(
+            runs
+        ):
+            yield f"{name} has the same seed twice on {task}, so its interval is too narrow."
+        for run in runs:
+            if run.steps < run.planned_steps:
+                reached = f"{run.steps:,} of {run.planned_steps:,} steps"
                 yield f"{run.path} is unfinished: it counts at {reached}."
 
 
-def _doubts_between(groups: Groups) -> Iterator[str]:
-    if len({frozenset(by_task) for by_task in groups.values()}) > 1:
+def _doubts_between(groups: list[Group]) -> Iterator[str]:
+    if len({frozenset(group) for group in groups}) > 1:
         yield "The groups were not trained on the same tasks, so their scores do not compare."
-    for task in dict.fromkeys(task for by_task in groups.values() for task in by_task):
-        firsts = [by_task[task][0] for by_task in groups.values() if task in by_task]
-        if len(lengths := sorted({run.planned for run in firsts})) > 1:
+    for task in dict.fromkeys(task for group in groups for task in group):
+        one_of_each = [group[task][0] for group in groups if task in group]
+        if len(lengths := sorted({run.planned_steps for run in one_of_each})) > 1:
             yield f"The groups train on {task} for {lengths[0]:,} to {lengths[-1]:,} steps."
-        world = ("env_kwargs", "max_episode_steps", "randomize")
-        if keys := [key for key in world if any(key in firsts[0].differences(x) for x in firsts)]:
+        varied = {key for run in one_of_each for key in one_of_each[0].differences(run)}
+        if keys := sorted(varied & {"env_kwargs", "max_episode_steps", "randomize"}):
             yield f"The groups' {task} differs in {', '.join(keys)}, which may change its scores."
-
-
-def _short(value: float | None) -> str:
-    return "-" if value is None else short(value)

@@ -1,48 +1,38 @@
 """Trains runs in worker processes, some at a time, under one display."""
 
-import contextlib
+import functools
 import os
-import pickle
-import queue
 import signal
-import subprocess
-import sys
-import threading
-from collections.abc import Iterable, Iterator, Mapping
+import traceback
+from collections.abc import Iterable, Mapping
+from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Self
 
-from rich.console import Console, Group
-from rich.live import Live
-from rich.text import Text
-
-from surefoot.core import ranks, signals
-from surefoot.core.errors import ConfigError, notify
-from surefoot.core.settings import whole_number
+from surefoot.core import machine, signals
+from surefoot.core.errors import ConfigError, SurefootError, brief, notify
+from surefoot.core.settings import coerce, whole_number
 from surefoot.core.tree import Tree
-from surefoot.runs import imports
-from surefoot.runs.progress import Progress, printable
-from surefoot.studies.worker import STOP, Order, send
+from surefoot.runs import user_code
+from surefoot.runs.evaluation import SCORE
+from surefoot.runs.loggers import Logger
+from surefoot.runs.progress import Bar, Display, printable
+from surefoot.runs.training import train_from_settings
+from surefoot.studies.worker import Parent, Worker
 
-# Ctrl-C reaches the whole process group. A worker leaves it to the pool, which passes it on.
-_WORKER = (
-    "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
-    "from surefoot.studies.worker import main; main()"
-)
 _IN_WORKER = "SUREFOOT_IN_POOL"
-_EXIT_SECONDS = 20
-_LAST = ("refused", "failed")
-"""After these messages a worker ends."""
+_SECONDS_TO_EXIT = 20
 
 
 class Job:
-    """A run to train. A subclass may watch it."""
+    """A run to train, from its resolved settings. A subclass may stop it early."""
 
-    def __init__(self, name: str, order: Order) -> None:
-        self.name, self.order = name, order
+    def __init__(self, name: str, settings: Mapping[str, Tree], out: Path) -> None:
+        self.name, self.settings, self.out = name, settings, out
+        self.last_row: Mapping[str, float] = {}
         self.error: str | None = None
         self.refused = False
-        """It failed before it started, for a mistake in its settings."""
-        self.last_row: Mapping[str, float] = {}
+        """Whether it failed before it started, for a mistake in its settings."""
 
     def may_go_on(self, row: Mapping[str, float]) -> bool:
         """Asked at each row that has an evaluation."""
@@ -50,190 +40,145 @@ class Job:
 
     def end(self) -> str:
         """Called once it has finished or failed. Returns what to tell the user."""
-        shown = [name for name in ("eval_return", "episode_return") if name in self.last_row]
-        return ", ".join(["done", *(f"{name} {self.last_row[name]:,.5g}" for name in shown[:1])])
+        if self.error:
+            return f"failed: {self.error}"
+        scores = [name for name in (SCORE, "episode_return") if name in self.last_row]
+        return f"done, {scores[0]} {self.last_row[scores[0]]:,.5g}" if scores else "done"
 
 
 class Pool:
-    def __init__(self, jobs: int, visible: bool) -> None:
-        if ranks.world_size() > 1:
+    """Up to `size` workers, which start when they are needed and end with the `with` block."""
+
+    def __init__(self, size: int, save_every: float, visible: bool) -> None:
+        if machine.world_size() > 1:
             raise ConfigError("Seeds and trials start processes of their own. Leave out torchrun.")
         if _IN_WORKER in os.environ:
             raise ConfigError(
                 "A run imports the script that starts the runs, which would start them again. Put "
                 "that call under `if __name__ == '__main__':`."
             )
-        self._jobs = whole_number("jobs", jobs, 1)
-        self._events = queue.SimpleQueue[tuple[_Worker, str, Tree]]()
-        self._workers: list[_Worker] = []
-        self._display = _Display(visible)
+        self._size, self._visible = whole_number("jobs", size, 1), visible
+        self._save_every = coerce("save_every", save_every, float)
+        self._display = Display(visible, transient=True)
+        self._idle: list[Worker] = []
+        self._busy: dict[Worker, Job] = {}
+        self._bars: dict[Job, Bar] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for worker in self._workers:
-            worker.tell(None)
-        for worker in self._workers:
-            worker.close()
+        for worker in self._idle:
+            worker.dismiss()
+        for worker in self._busy:
+            worker.close(0)
+        for worker in self._idle:
+            worker.close(_SECONDS_TO_EXIT)
 
-    def say(self, text: str) -> None:
-        self._display.say(text)
+    def say(self, text: str, even_if_quiet: bool = False) -> None:
+        if self._visible or even_if_quiet:
+            self._display.console.out(printable(text))
 
     def run(self, jobs: Iterable[Job], title: str, total: int | None, done: int = 0) -> None:
         """Take each job as a worker comes free. A signal saves those in hand, and is raised."""
-        waiting, stopping = iter(jobs), False
-        with self._display.showing(title, done, total), signals.deferred() as received:
-            while True:
-                if received and not stopping:
-                    stopping = True
-                    for worker in self._workers:
-                        worker.tell(STOP)
-                while not received and self._busy() < self._jobs and (job := next(waiting, None)):
+        waiting, started = iter(jobs), list[Job]()
+        with self._display, signals.deferred() as received:
+            while not received:
+                if len(self._busy) < self._size and (job := next(waiting, None)):
                     self._start(job)
-                if not self._busy():
-                    break
-                with contextlib.suppress(queue.Empty):
-                    self._handle(*self._events.get(timeout=0.2), received)
-        if received:
-            notify("stopped and saved. The same command goes on from here.")
-            raise (
-                KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
-            )
-
-    def _busy(self) -> int:
-        return sum(worker.job is not None for worker in self._workers)
+                    started.append(job)
+                    continue
+                if not self._busy:
+                    return
+                ended = f"{done + len(started) - len(self._busy)}{f' of {total}' if total else ''}"
+                failed = sum(bool(job.error) for job in started)
+                self._display.heading = f"{title}: {ended} ended, {failed} failed"
+                self._handle_messages(received)
+            for worker in self._busy:
+                worker.terminate()
+            while self._busy:
+                self._handle_messages(received)
+        notify("stopped and saved. The same command goes on from here.")
+        raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
 
     def _start(self, job: Job) -> None:
-        if self._busy() == len(self._workers):
-            self._workers.append(_Worker(self._jobs, self._events))
-        worker = next(worker for worker in self._workers if worker.job is None)
-        worker.job, worker.name = job, job.name
-        self._display.waiting(job)
-        worker.tell(job.order)
+        worker = self._idle.pop() if self._idle else self._new_worker()
+        self._busy[worker] = job
+        self._bars[job] = self._display.add(job.name, 0, job.settings["steps"])
+        worker.send(functools.partial(_train, job.settings, job.out, self._save_every))
 
-    def _handle(self, worker: "_Worker", kind: str, value: Tree, stopping: list[int]) -> None:
-        job = worker.job
-        if kind in (*_LAST, "died") and worker in self._workers:
-            self._workers.remove(worker)
-            worker.close()
-        if kind == "said" and not stopping:
-            self._display.say(f"{worker.name}: {value.removeprefix('surefoot: ')}", always=True)
-        elif job is None or kind == "said":
-            return
-        elif kind == "started":
-            self._display.started(job, value)
-        elif kind in ("row", "scored"):
-            job.last_row = value
-            self._display.show(job, value)
-            if kind == "scored":
-                worker.tell(job.may_go_on(value))
+    def _new_worker(self) -> Worker:
+        # The engines take their share of the cores from this variable, as they do under torchrun.
+        environment = {"LOCAL_WORLD_SIZE": str(self._size), _IN_WORKER: "1"}
+        if self._size > 1 and "OMP_NUM_THREADS" not in os.environ:
+            environment["OMP_NUM_THREADS"] = str(max(1, machine.cores_for_rank() // self._size))
+        return Worker(environment, user_code.own_path())
+
+    def _handle_messages(self, received_signals: list[int]) -> None:
+        """Act on what the workers send within a moment, which is how long a signal may wait."""
+        ready = wait([worker.connection for worker in self._busy], timeout=0.2)
+        for worker, job in [pair for pair in self._busy.items() if pair[0].connection in ready]:
+            match worker.receive():
+                case "printed", line:
+                    if not received_signals:  # else it is each run's own advice on how to resume
+                        self.say(f"{job.name}: {line.removeprefix('surefoot: ')}", True)
+                case "row" | "evaluation" as kind, row:
+                    job.last_row = row
+                    if row["steps"] < job.settings["steps"]:  # its end gets a line of its own
+                        self._bars[job].show(row)
+                    if kind == "evaluation":
+                        worker.send(job.may_go_on(row))
+                case "died", _ if received_signals:  # it was stopped, and has not failed
+                    self._release(worker, reusable=False)
+                case outcome, error:
+                    self._release(worker, reusable=outcome == "done")
+                    job.error, job.refused = error, outcome == "refused"
+                    self.say(f"{job.name}: {job.end()}", even_if_quiet=bool(job.error))
+
+    def _release(self, worker: Worker, reusable: bool) -> None:
+        """A worker whose run has failed is not used again, since its device may be unusable."""
+        self._bars.pop(self._busy.pop(worker)).remove()
+        if reusable:
+            self._idle.append(worker)
         else:
-            worker.job, job.error, job.refused = None, value, kind == "refused"
-            if kind == "died" and stopping:
-                return
-            outcome = job.end()
-            self._display.ended(job, f"failed: {job.error}" if job.error else outcome)
+            worker.dismiss()
+            worker.close(_SECONDS_TO_EXIT)
 
 
-class _Worker:
-    def __init__(self, jobs: int, events: "queue.SimpleQueue[tuple[_Worker, str, Tree]]") -> None:
-        self.job: Job | None = None
-        self.name, self._events = "", events
-        # As under torchrun, by which the engines know their share of the cores.
-        environment = {"OMP_NUM_THREADS": str(max(1, ranks.cores() // jobs))} if jobs > 1 else {}
-        environment |= os.environ | {"LOCAL_WORLD_SIZE": str(jobs), _IN_WORKER: "1"}
-        environment["PYTHONPATH"] = os.pathsep.join(imports.own_path())
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-c", _WORKER],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=environment,
+class _Reporter(Logger):
+    """Sends a run's rows to the pool, and after an evaluation waits to hear whether to go on."""
+
+    def __init__(self, pool: Parent) -> None:
+        self._pool, self.started, self.may_go_on = pool, False, True
+
+    def start(self, folder: Path, settings: Mapping[str, Tree], steps: int) -> None:
+        self.started = True
+
+    def log(self, row: Mapping[str, float]) -> None:
+        if SCORE in row and self.may_go_on:
+            self._pool.send("evaluation", row)
+            self.may_go_on = self._pool.receive()
+        else:
+            self._pool.send("row", row)
+
+
+def _train(settings: Mapping[str, Tree], out: Path, save_every: float, pool: Parent) -> None:
+    """Train one run, within a worker, and tell the pool how it ended."""
+    reporter = _Reporter(pool)
+    try:
+        train_from_settings(
+            settings,
+            out,
+            save_every=save_every,
+            progress=False,
+            callback=lambda _: reporter.may_go_on,
+            loggers=[reporter],
         )
-        self._relay = threading.Thread(target=self._relay_text, daemon=True)
-        self._relay.start()
-        threading.Thread(target=self._relay_messages, daemon=True).start()
-
-    def tell(self, message: object) -> None:
-        assert self.process.stdin
-        with contextlib.suppress(OSError):  # its death is reported by itself
-            send(self.process.stdin, message)
-
-    def close(self) -> None:
-        """One that is in the middle of a job ends at once, and any other in its own time."""
-        assert self.process.stdin
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(0 if self.job else _EXIT_SECONDS)
-        self.process.kill()
-        self.process.wait()
-        with contextlib.suppress(OSError):
-            self.process.stdin.close()
-
-    def _relay_text(self) -> None:
-        assert self.process.stderr
-        with self.process.stderr as pipe:
-            for line in pipe:
-                self._events.put((self, "said", line.decode(errors="replace").rstrip()))
-
-    def _relay_messages(self) -> None:
-        assert self.process.stdout
-        with self.process.stdout as pipe, contextlib.suppress(EOFError, pickle.UnpicklingError):
-            while (message := pickle.load(pipe))[0] not in _LAST:
-                self._events.put((self, message[0], message[1]))
-            self._report_end(*message)
-            return
-        code = self.process.wait()
-        why = f"ended with code {code}" if code >= 0 else f"was ended by signal {-code}"
-        hint = ", as when memory runs out" if code == -9 else ""
-        self._report_end("died", f"its process {why}{hint}.")
-
-    def _report_end(self, kind: str, text: str) -> None:
-        self._relay.join(5)  # its last words come first
-        self._events.put((self, kind, text))
-
-
-class _Display:
-    """A bar for each job in hand, below a line for each that has ended."""
-
-    def __init__(self, visible: bool) -> None:
-        self._console, self._visible = Console(stderr=True, highlight=False), visible
-        self._bars: dict[Job, Progress | Text] = {}
-        self._title, self._done, self._failed = "", 0, 0
-        self._total: int | None = None
-
-    @contextlib.contextmanager
-    def showing(self, title: str, done: int, total: int | None) -> Iterator[None]:
-        self._title, self._done, self._failed, self._total = printable(title), done, 0, total
-        live = Live(
-            console=self._console, get_renderable=self._draw, refresh_per_second=2, transient=True
-        )
-        with live if self._visible and self._console.is_terminal else contextlib.nullcontext():
-            yield
-
-    def say(self, text: str, always: bool = False) -> None:
-        if self._visible or always:
-            self._console.out(printable(text))
-
-    def waiting(self, job: Job) -> None:
-        self._bars[job] = Text(f"{job.name} is starting")
-
-    def started(self, job: Job, steps: int) -> None:
-        self._bars[job] = Progress(job.name, steps, job.order.run["steps"], self._visible)
-
-    def show(self, job: Job, row: Mapping[str, float]) -> None:
-        # A finished job gets a line of its own.
-        if isinstance(bar := self._bars[job], Progress) and row["steps"] < job.order.run["steps"]:
-            bar.show(row)
-
-    def ended(self, job: Job, outcome: str) -> None:
-        del self._bars[job]
-        self._done, self._failed = self._done + 1, self._failed + bool(job.error)
-        self.say(f"{job.name}: {outcome}", always=bool(job.error))
-
-    def _draw(self) -> Group:
-        count = f"{self._done}" if self._total is None else f"{self._done} of {self._total}"
-        failed = f", {self._failed} failed" if self._failed else ""
-        return Group(
-            Text(f"{self._title}: {count} ended{failed}", "bold"), *list(self._bars.values())
-        )
+    except SurefootError as error:
+        refused = isinstance(error, ConfigError) and not reporter.started
+        pool.send("refused" if refused else "failed", str(error))
+    except Exception as error:
+        traceback.print_exc()
+        pool.send("failed", brief(error))
+    else:
+        pool.send("done")

@@ -11,9 +11,9 @@ from surefoot.core import settings
 from surefoot.core.errors import CheckpointError, ConfigError, SurefootError
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.tree import Tree
-from surefoot.runs import experiment, folder
+from surefoot.runs import build, folder
+from surefoot.runs.config import RunConfig
 from surefoot.studies.pool import Job, Pool
-from surefoot.studies.worker import Order
 
 _MOST_SEEDS = 10_000
 
@@ -46,16 +46,12 @@ def train_seeds(
     if not isinstance(seeds, Iterable):
         raise ConfigError(f"seeds must be a list, such as range(5), not {seeds!r}.")
     numbers = read_seeds([seeds] if isinstance(seeds, str) else [str(seed) for seed in seeds])
-    runs = {seed: experiment.resolve(config, {"seed": seed}) for seed in numbers}
-    first, save_every = runs[numbers[0]], settings.coerce("save_every", save_every, float)
-    experiment.build_config(first)  # so that a mistake is reported once, and at once
-    path = default_path(first, "seeds") if out is None else as_path(out)
-    check_holds_no_run(path)
-    todo = [
-        Job(f"seed {seed}", Order(run, path / f"seed-{seed}", save_every))
-        for seed, run in runs.items()
-    ]
-    with Pool(min(settings.whole_number("jobs", jobs, 1), len(todo)), progress) as pool:
+    runs = {seed: build.resolve(config, {"seed": seed}) for seed in numbers}
+    first = runs[numbers[0]]
+    build.build_config(first)  # so that a mistake is reported once, and at once
+    path = study_folder(out, first, "seeds")
+    todo = [Job(f"seed {seed}", run, path / f"seed-{seed}") for seed, run in runs.items()]
+    with Pool(min(settings.whole_number("jobs", jobs, 1), len(todo)), save_every, progress) as pool:
         # A mistake in the settings would be the same for every seed.
         waiting = itertools.takewhile(lambda _: not any(job.refused for job in todo), todo)
         pool.run(waiting, f"{first['algorithm']} on {first['task']}", len(todo))
@@ -86,14 +82,18 @@ def read_seeds(words: Sequence[str]) -> list[int]:
     return seeds
 
 
-def default_path(run: Mapping[str, Tree], kind: str, *more: object) -> Path:
-    """A name that the same settings come back to, so that the same command goes on."""
-    own = sorted((key, str(value)) for key, value in run.items() if key not in folder.INCIDENTAL)
-    digest = zlib.crc32(repr((own, run["steps"], more)).encode())
-    return Path("runs", f"{folder.stem(run['algorithm'], run['task'])}-{kind}-{digest:08x}")
+def study_folder(out: PathLike | None, run: Mapping[str, Tree], kind: str, *more: object) -> Path:
+    """The folder for several runs. By default its name follows from their settings and `more`.
 
-
-def check_holds_no_run(path: Path) -> None:
+    The same command finds its stored folder by that name, so what goes into it must not change.
+    """
+    if out is None:
+        incidental = RunConfig.names("seed", "incidental")
+        essential = sorted((key, str(value)) for key, value in run.items() if key not in incidental)
+        digest = zlib.crc32(repr((essential, run["steps"], more)).encode())
+        out = Path("runs", f"{folder.stem(run['algorithm'], run['task'])}-{kind}-{digest:08x}")
+    path = as_path(out)
     if folder.is_run(path) or path.is_file():
         what = "is a file" if path.is_file() else "holds a single run"
         raise CheckpointError(f"{path} {what}, and cannot hold several. Choose another folder.")
+    return path

@@ -1,151 +1,172 @@
-"""The space that `surefoot tune` searches: a TOML file of ranges and choices."""
+"""The space that tuning searches: a range or a list of choices for each of some settings."""
 
-from __future__ import annotations
-
+import contextlib
 import json
 import math
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING
+
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
 
 from surefoot.core import settings
 from surefoot.core.errors import ConfigError, SurefootError, brief
 from surefoot.core.tree import Tree
-from surefoot.runs import experiment, tables
+from surefoot.runs import build
+from surefoot.runs.config import RunConfig
 
-if TYPE_CHECKING:
-    from optuna.distributions import BaseDistribution
-
-_OPTION = "env_kwargs."
-_OF_THE_ENV: dict[str, Tree] = {
+_ENV_SETTINGS: dict[str, Tree] = {
     "num_envs": int,
     "action_repeat": int,
     "max_episode_steps": int | None,
     "randomize": bool | None,
 }
+"""Those that may be searched, with their types."""
 _FORMS = "Write a list of choices, or a range such as { low = 1e-4, high = 1e-2, log = true }."
 
 
 @dataclass(frozen=True)
 class _Entry:
+    keys: tuple[str, ...]
+    """The way to it within a run's settings, such as `("env_kwargs", "rewards", "torque")`."""
     distribution: BaseDistribution
     samples: list[Tree]
     """Its choices, or its two ends."""
-    labelled: bool = False
+    as_json: bool = False
     """Optuna stores only plain choices, so lists and tables are stored as JSON."""
 
 
 class Space:
-    """Reading one checks it: each choice, and both ends of each range, must make a valid run."""
+    """The entries of `table`, over the `base` settings. Errors call the table by its `source`."""
 
-    def __init__(self, path: Path, base: Mapping[str, Tree]) -> None:
-        self._path, self._base = path, base
-        table = tables.read(path)
-        options = table.pop("env_kwargs", {})
+    def __init__(self, table: Mapping[str, Tree], source: str, base: Mapping[str, Tree]) -> None:
+        self.source, self._base = source, base
+        named = {name: entry for name, entry in table.items() if name != "env_kwargs"}
+        options = table.get("env_kwargs", {})
         if not isinstance(options, dict):
-            raise ConfigError(f"{path}: env_kwargs must be a table, with an entry for each option.")
-        within = dict(_entries_within(options))
-        self._keys = {_OPTION + ".".join(keys): keys for keys in within}
-        self.table = table | {name: within[keys] for name, keys in self._keys.items()}
-        if not self.table:
-            raise ConfigError(f"{path} has nothing to search. Add a line like gamma = [0.9, 0.99].")
-        kinds = settings.field_types(experiment.algorithm_of(base).Config) | _OF_THE_ENV
-        if fixed := [name for name in table if name in experiment.RUN_KEYS and name not in kinds]:
-            raise ConfigError(f"{path}: {fixed[0]} cannot be searched. Give it as a flag.")
-        settings.check_names(table, kinds, f"{path}: {base['algorithm']}")
-        self._entries = {
-            name: self._naming(name, _read_entry, name, entry, kinds.get(name))
-            for name, entry in self.table.items()
-        }
-        self.distributions = {name: entry.distribution for name, entry in self._entries.items()}
-        self.changes_the_env = [x for x in self.table if x not in table or x in _OF_THE_ENV]
+            raise ConfigError(f"{source}: env_kwargs must be a table of the options to search.")
+        kinds = settings.field_types(build.algorithm_of(base).Config) | _ENV_SETTINGS
+        if fixed := [name for name in named if name in RunConfig.names() and name not in kinds]:
+            raise ConfigError(f"{source}: {fixed[0]} cannot be searched. Give it as a flag.")
+        settings.check_names(named, kinds, f"{source}: {base['algorithm']}")
+        written = {(name,): named[name] for name in named} | _flatten(options, ("env_kwargs",))
+        if not written:
+            raise ConfigError(f"{source} has nothing to search. Add a line like gamma = [0.9, 1].")
 
-    def layer(self, params: Mapping[str, Tree]) -> dict[str, Tree]:
-        """The settings that a trial's parameters stand for."""
-        drawn = {k: json.loads(v) if self._entries[k].labelled else v for k, v in params.items()}
-        return self._layer(drawn)
+        self.table = {".".join(keys): entry for keys, entry in written.items()}
+        """The entries as they were written, by their dotted names."""
+        self._entries: dict[str, _Entry] = {}
+        for name, keys in zip(self.table, written, strict=True):
+            with self._blaming(name):
+                self._entries[name] = _read_entry(keys, written[keys], kinds.get(name))
+        self.distributions = {name: entry.distribution for name, entry in self._entries.items()}
+        self.env_entries = [x for x in self.table if x not in named or x in _ENV_SETTINGS]
+
+    def settings_of(self, params: Mapping[str, Tree]) -> dict[str, Tree]:
+        """The layer of settings that a trial's parameters stand for."""
+        values = {k: json.loads(v) if self._entries[k].as_json else v for k, v in params.items()}
+        return self._layer(values)
+
+    def entries_set_by(self, given: Mapping[str, Tree]) -> list[str]:
+        return [name for name, entry in self._entries.items() if _holds(given, entry.keys)]
 
     def check(self) -> None:
-        """Build the base run, then each entry's settings, and its envs if it changes those."""
+        """Each choice, and both ends of each range, must make a valid config and a working env."""
         for name, entry in self._entries.items():
             for value in entry.samples:
-                self._naming(f"{name} = {value!r}", self._try, name, value)
-        needed = {name: entry.samples[0] for name, entry in self._entries.items()}
-        options = {name: value for name, value in needed.items() if name.startswith(_OPTION)}
+                with self._blaming(f"{name} = {value!r}"):
+                    build.build_config(self._resolve({name: value}))
+        required = self._required_options()
+        for name in self.env_entries:
+            for value in self._entries[name].samples:
+                with self._blaming(f"{name} = {value!r}"):
+                    self._try_building(required | {name: value})
+
+    def _required_options(self) -> dict[str, Tree]:
+        """A value for each searched option, if the task cannot be built without them."""
+        options = {name: x.samples[0] for name, x in self._entries.items() if len(x.keys) > 1}
         try:
-            self._build(self._run({}))
+            self._try_building({})
         except SurefootError:
             if not options:
                 raise
-            # A task may need its options. Then one that is wrong is named by the task's own error.
-            self._naming(", ".join(options), self._build, self._run(options))
-        else:
-            options = {}
-        for name in self.changes_the_env:
-            for value in self._entries[name].samples:
-                run = self._run(options | {name: value})
-                self._naming(f"{name} = {value!r}", self._build, run)
+            with self._blaming(", ".join(options)):
+                self._try_building(options)
+            return options
+        return {}
 
-    def is_given(self, name: str, given: Mapping[str, Tree]) -> bool:
-        """Whether these settings hold a value for an entry."""
-        for key in ("env_kwargs", *self._keys[name]) if name in self._keys else [name]:
-            if not isinstance(given, Mapping) or key not in given:
-                return False
-            given = given[key]
-        return True
+    def _try_building(self, values: Mapping[str, Tree]) -> None:
+        build.build_agent(self._resolve(values)).env.close()
+
+    def _resolve(self, values: Mapping[str, Tree]) -> dict[str, Tree]:
+        return build.resolve(self._base, self._layer(values))
 
     def _layer(self, values: Mapping[str, Tree]) -> dict[str, Tree]:
         """An option that is a table, such as of rewards, keeps what is not searched in it."""
-        options = experiment.resolve(self._base)["env_kwargs"]
-        for name, keys in self._keys.items():
-            if name in values:
-                options = _with(options, keys, values[name])
-        return {k: v for k, v in values.items() if k not in self._keys} | {"env_kwargs": options}
+        layer = {"env_kwargs": build.resolve(self._base)["env_kwargs"]}
+        for name, value in values.items():
+            layer = _with(layer, self._entries[name].keys, value)
+        return layer
 
-    def _run(self, values: Mapping[str, Tree]) -> dict[str, Tree]:
-        return experiment.resolve(self._base, self._layer(values))
-
-    def _try(self, name: str, value: Tree) -> None:
-        experiment.build_config(self._run({name: value}))
-
-    def _build(self, run: Mapping[str, Tree]) -> None:
-        experiment.build_agent(run).env.close()
-
-    def _naming(self, entry: str, function: Callable[..., Tree], *arguments: object) -> Tree:
+    @contextlib.contextmanager
+    def _blaming(self, entry: str) -> Iterator[None]:
         try:
-            return function(*arguments)
+            yield
         except Exception as error:
             why = error if isinstance(error, SurefootError) else brief(error)
-            raise ConfigError(f"{self._path}: the entry {entry} cannot work. {why}") from error
+            raise ConfigError(f"{self.source}: the entry {entry} cannot work. {why}") from error
 
 
-def _entries_within(table: Mapping[str, Tree]) -> Iterator[tuple[tuple[str, ...], Tree]]:
-    """Each entry at any depth, with the keys that lead to it."""
+def _flatten(table: Mapping[str, Tree], keys: tuple[str, ...]) -> dict[tuple[str, ...], Tree]:
+    """The entries at any depth of a table, by the keys that lead to them."""
+    entries: dict[tuple[str, ...], Tree] = {}
     for key, entry in table.items():
-        nested = isinstance(entry, dict) and entry and entry.keys() != {"choices"}
-        if nested and any(isinstance(inner, (dict, list)) for inner in entry.values()):
-            yield from (((key, *keys), inner) for keys, inner in _entries_within(entry))
+        inner = entry.values() if isinstance(entry, dict) and entry.keys() != {"choices"} else ()
+        if any(isinstance(value, (dict, list)) for value in inner):
+            entries |= _flatten(entry, (*keys, key))
         else:
-            yield (key,), entry
+            entries[*keys, key] = entry
+    return entries
+
+
+def _holds(table: Tree, keys: Sequence[str]) -> bool:
+    if not keys:
+        return True
+    return isinstance(table, Mapping) and keys[0] in table and _holds(table[keys[0]], keys[1:])
 
 
 def _with(table: Tree, keys: Sequence[str], value: Tree) -> Tree:
+    """A copy of the table, with the value at the place that the keys lead to."""
     if not keys:
         return value
     table = table if isinstance(table, dict) else {}
     return table | {keys[0]: _with(table.get(keys[0]), keys[1:], value)}
 
 
-def _read_entry(name: str, entry: Tree, kind: Tree) -> _Entry:
+def _read_entry(keys: tuple[str, ...], entry: Tree, kind: Tree) -> _Entry:
     """`kind` is the setting's type, or None for an option of the simulator."""
     if isinstance(entry, dict) and entry.keys() == {"choices"}:
         entry = entry["choices"]
-    if isinstance(entry, list):
-        return _choices([x if kind is None else settings.coerce(name, x, kind) for x in entry])
-    if not isinstance(entry, dict):
+    if isinstance(entry, dict):
+        distribution = _read_range(entry, kind)
+        return _Entry(keys, distribution, [distribution.low, distribution.high])
+    if not isinstance(entry, list):
         raise ConfigError(f"It is one value, which a flag or --config gives. {_FORMS}")
+    choices = [x if kind is None else settings.coerce(keys[0], x, kind) for x in entry]
+    labels = list(map(json.dumps, choices))
+    if not choices or len(set(labels)) < len(labels):
+        raise ConfigError("It needs at least one choice, and none twice.")
+    as_json = any(isinstance(choice, (list, tuple, dict)) for choice in choices)
+    return _Entry(keys, CategoricalDistribution(labels if as_json else choices), choices, as_json)
+
+
+def _read_range(entry: dict[str, Tree], kind: Tree) -> FloatDistribution | IntDistribution:
     settings.check_names(entry, ("low", "high", "log", "step"), "A range")
     if not {"low", "high"} <= entry.keys():
         raise ConfigError(f"A range needs low and high. {_FORMS}")
@@ -156,28 +177,14 @@ def _read_entry(name: str, entry: Tree, kind: Tree) -> _Entry:
     if number is None:
         raise ConfigError(f"It is {settings.describe(kind)}, so give it a list of choices.")
     numbers = {key: settings.coerce(key, value, number) for key, value in numbers.items()}
-    return _range(number, settings.coerce("log", entry.get("log", False), bool), **numbers)
-
-
-def _choices(choices: list[Tree]) -> _Entry:
-    from optuna.distributions import CategoricalDistribution
-
-    labels = list(map(json.dumps, choices))
-    if not choices or len(set(labels)) < len(labels):
-        raise ConfigError("It needs at least one choice, and none twice.")
-    labelled = any(isinstance(choice, (list, tuple, dict)) for choice in choices)
-    return _Entry(CategoricalDistribution(labels if labelled else choices), choices, labelled)
-
-
-def _range(number: type, log: bool, low: Tree, high: Tree, step: Tree = None) -> _Entry:
-    from optuna.distributions import FloatDistribution, IntDistribution
-
-    if not low < high:
-        raise ConfigError(f"low must be below high, not {low} and {high}.")
-    if log and (low <= 0 or step is not None):
-        raise ConfigError("With log = true, low must be above 0, and there is no step.")
-    if step is not None and not (step > 0 and math.isclose(n := (high - low) / step, round(n))):
-        raise ConfigError(f"Steps of {step} do not lead from {low} to {high}.")
-    if number is int:
-        return _Entry(IntDistribution(low, high, log=log, step=step or 1), [low, high])
-    return _Entry(FloatDistribution(low, high, log=log, step=step), [low, high])
+    log = settings.coerce("log", entry.get("log", False), bool)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of a lowered `high`, which is refused here
+            distribution = (IntDistribution if number is int else FloatDistribution)(
+                **numbers, log=log
+            )
+    except ValueError as error:
+        raise ConfigError(str(error)) from error
+    if not math.isclose(distribution.high, numbers["high"]):
+        raise ConfigError("Steps of {step} do not lead from {low} to {high}.".format(**numbers))
+    return distribution

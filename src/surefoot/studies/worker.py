@@ -1,100 +1,126 @@
-"""The process that trains one job after another for a `Pool`, and what passes between them."""
+"""A process that calls functions for its parent, talks to it meanwhile, and dies with it.
 
+It is one of loky's, which do not run the parent's main script again. loky's executor would not
+serve, since one worker's crash fails the calls of all, and a call cannot report until it returns.
+
+This file imports no PyTorch, so that a new worker ignores Ctrl-C before that slow import.
+"""
+
+import contextlib
+import io
+import multiprocessing
 import os
-import pickle
 import queue
 import signal
 import sys
 import threading
-import traceback
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Literal
+from multiprocessing.connection import Connection
+from typing import Any
 
-from surefoot.core.errors import ConfigError, SurefootError, brief
-from surefoot.core.tree import Tree
-from surefoot.runs.launch import launch
-from surefoot.runs.loggers.logger import Logger
-from surefoot.runs.scoring import SCORE
+from loky.backend import get_context
+from loky.backend.utils import kill_process_tree
 
-Message = tuple[Literal["started", "row", "scored", "done", "refused", "failed"], Tree]
-"""From a worker. After `"scored"`, a row with an evaluation, it waits to hear whether to go on."""
-STOP = "stop"
-"""To a worker, which takes it as SIGTERM. On Windows, sending that would end it unsaved."""
+_TERMINATE = "terminate"
 
 
-@dataclass(frozen=True)
-class Order:
-    run: Mapping[str, Tree]
-    """Resolved settings."""
-    out: Path
-    save_every: float = 60
+class Worker:
+    """The parent's end. Each function that it sends is called with the `Parent` as its argument."""
 
-
-def send(pipe: IO[bytes], message: object) -> None:
-    pipe.write(pickle.dumps(message))
-    pipe.flush()
-
-
-class _Reporter(Logger):
-    def __init__(self, pipe: IO[bytes], inbox: queue.SimpleQueue[Tree]) -> None:
-        self._pipe, self._inbox = pipe, inbox
-        self.started, self.going_on = False, True
-
-    def start(self, folder: Path, settings: Mapping[str, Tree], steps: int) -> None:
-        self.started = True
-        send(self._pipe, ("started", steps))
-
-    def log(self, row: Mapping[str, float]) -> None:
-        asking = SCORE in row and self.going_on
-        send(self._pipe, ("scored" if asking else "row", dict(row)))
-        if asking:
-            self.going_on = self._inbox.get()
-
-
-def _listen(pipe: IO[bytes], inbox: queue.SimpleQueue[Tree]) -> None:
-    """A worker dies with its pool, so that after a kill no folder is still in use."""
-    try:
-        while True:
-            if (message := pickle.load(pipe)) == STOP:
-                signal.raise_signal(signal.SIGTERM)
-            else:
-                inbox.put(message)
-    finally:
-        os._exit(1)
-
-
-def _train(order: Order, reporter: _Reporter) -> Message:
-    try:
-        launch(
-            order.run,
-            order.out,
-            save_every=order.save_every,
-            progress=False,
-            callback=lambda _: reporter.going_on,
-            loggers=[reporter],
+    def __init__(self, environment: dict[str, str], import_path: list[str]) -> None:
+        self.connection, theirs = multiprocessing.Pipe()
+        environment = environment | {"PYTHONSAFEPATH": "1"}  # a user's json.py must not hide json
+        self._process = get_context("loky").Process(
+            target=_serve, args=(theirs, import_path), env=environment
         )
-    except SurefootError as error:
-        refused = isinstance(error, ConfigError) and not reporter.started
-        return "refused" if refused else "failed", str(error)
-    except Exception as error:
-        traceback.print_exc()
-        return "failed", brief(error)
-    return "done", None
+        with theirs:
+            self._process.start()
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # `receive` reports a death
+            self.connection.send(message)
+
+    def receive(self) -> tuple[str, Any]:
+        """What the function told its `Parent`, or `"printed"` and a line, or `"died"` and why."""
+        try:
+            return self.connection.recv()
+        except (EOFError, OSError):
+            self._process.join()
+        code = self._process.exitcode
+        how = f"ended with code {code}" if code >= 0 else f"was ended by signal {-code}"
+        return "died", f"its process {how}{', as when memory runs out' if code == -9 else ''}."
+
+    def terminate(self) -> None:
+        """Have it raise SIGTERM itself, since on Windows a sent one would end it unsaved."""
+        self.send(_TERMINATE)
+
+    def dismiss(self) -> None:
+        """Have it exit once its call has returned."""
+        self.send(None)
+
+    def close(self, seconds: float) -> None:
+        """Give it so long to exit, and then kill it."""
+        self._process.join(seconds)
+        if self._process.is_alive():
+            kill_process_tree(self._process)
+        self.connection.close()
 
 
-def main() -> None:
-    """Standard input and output are the pool's. What a task prints joins standard error."""
-    orders, pipe = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-    inbox = queue.SimpleQueue[Tree]()
-    threading.Thread(target=_listen, args=(orders, inbox), daemon=True).start()
-    while (order := inbox.get()) is not None:
-        outcome = _train(order, _Reporter(pipe, inbox))
-        send(pipe, outcome)
-        if outcome[0] != "done":
-            return  # since a device may be unusable now
+class Parent:
+    """The worker's end."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._sending = connection, threading.RLock()
+        self._inbox = queue.SimpleQueue[Any]()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, kind: str, value: object = None) -> None:
+        with self._sending:
+            self._connection.send((kind, value))
+
+    def receive(self) -> Any:
+        return self._inbox.get()
+
+    def _listen(self) -> None:
+        """Exit as soon as the parent is gone, so that after a kill no folder is still in use."""
+        try:
+            while True:
+                if (message := self._connection.recv()) == _TERMINATE:
+                    signal.raise_signal(signal.SIGTERM)
+                else:
+                    self._inbox.put(message)
+        finally:
+            os._exit(1)
+
+
+class _Printed(io.RawIOBase):
+    """Hands whole lines to the parent, which can print them without tearing its progress bars."""
+
+    def __init__(self, parent: Parent) -> None:
+        self._parent, self._unfinished = parent, b""
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return 2
+
+    def write(self, data: Any) -> int:
+        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+        for line in lines:
+            self._parent.send("printed", line.decode(errors="replace").rstrip())
+        return len(data)
+
+
+def _serve(connection: Connection, import_path: list[str]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets Ctrl-C too, and passes it on
+    sys.path[:] = import_path
+    multiprocessing.set_start_method(None, force=True)  # a simulator's processes do not know loky's
+    parent = Parent(connection)
+    os.dup2(2, 1)  # standard output is kept for the parent's results
+    sys.stdout = sys.stderr = io.TextIOWrapper(
+        _Printed(parent), "utf-8", "backslashreplace", write_through=True
+    )
+    warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}")
+    while function := parent.receive():
+        function(parent)

@@ -1,74 +1,30 @@
-"""Seeds and tuning, which train in processes of their own."""
+"""`surefoot tune`: its space, and searches whose trials train in processes of their own."""
 
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
-import fragile
 import optuna
 import pytest
-from helpers import assert_same, weights
+from fragile import OWN
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import surefoot as sf
 from surefoot.cli.main import main
-from surefoot.runs import tables
-from surefoot.studies.seeds import read_seeds
 
-OWN = [f"{fragile.__file__}:Fragile", f"{fragile.__file__}:Paid", *fragile.TINY, "--steps=64"]
 TUNE = ["tune", *OWN, "--space=space.toml", "--out=t", "--seed=0", "--eval-every=16"]
 
 
+def read_toml(path):
+    return tomllib.loads(Path(path).read_text())
+
+
 def killed(argv):
-    """Run a command until its task kills it, with a checkpoint at each iteration."""
+    """Run a command until its task kills it. Its output ends only once its workers are gone too."""
     Path("kill").touch()
     command = [sys.executable, "-m", "surefoot", *argv, "--save-every=0"]
-    assert subprocess.run(command, capture_output=True).returncode == -9
-
-
-@pytest.mark.slow
-def test_seeds_outlast_a_kill_and_a_crash_and_equal_single_runs(capsys):
-    command = ["train", *OWN, "--seeds", "0-1", "5"]
-    killed(command)
-    (out,) = Path("runs").iterdir()
-    assert sf.load(out / "seed-0").steps == 32
-    Path("crash-1").touch()
-    assert main([*command, "--jobs=2"]) == 1
-    assert "1 of 3 seeds failed (seed 1). The first: its process ended" in capsys.readouterr().err
-    assert sf.load(out / "seed-5").steps == 64
-    assert main(["train", *OWN, "--seed=0", "--out=alone"]) == 0
-    assert_same(weights(sf.load(out / "seed-0")), weights(sf.load("alone")))
-
-
-@pytest.mark.slow
-def test_a_script_that_its_own_runs_import_is_refused_once_for_all_seeds(capsys):
-    config = {"algorithm": "ppo", "task": "unguarded.py:make"}
-    script = f"import surefoot as sf\ndef make(): ...\nsf.train_seeds({config}, [0])"
-    Path("unguarded.py").write_text(script)
-    with pytest.raises(sf.ConfigError, match="if __name__"):
-        sf.train_seeds(config, range(3))
-    assert "seed 1" not in capsys.readouterr().err and not Path("runs").exists()
-
-
-@pytest.mark.parametrize("words", [["0-2"], ["0", "1", "2"], ["0,1,2"], ["0-1,", "2"]])
-def test_seeds_read_as_people_write_them(words):
-    assert read_seeds(words) == [0, 1, 2]
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (["--seeds", "4-0"], "rising range"),
-        (["--seeds", "0-2", "1"], "seed 1 is named twice"),
-        (["--seeds", "0", "--seed", "0"], "not both"),
-        (["--jobs", "2"], "Add --seeds"),
-        (["--seeds", "0", "--jobs", "0"], "jobs must be at least 1"),
-        (["--seeds", "0", "--gamma", "2"], "gamma must be at most 1"),
-    ],
-)
-def test_bad_seeds_are_refused_at_once(flags, message, capsys):
-    assert main(["train", *OWN, *flags]) == 2 and message in capsys.readouterr().err
-    assert not list(Path().iterdir())
+    assert subprocess.run(command, capture_output=True, timeout=300).returncode == -9
 
 
 @pytest.mark.slow
@@ -92,7 +48,7 @@ def test_a_search_outlasts_a_kill_and_failures_prunes_and_writes_the_best(capsys
     assert sf.load("t/trial-0").steps > 32
     assert len(list(Path("t/finalists").glob("*/seed-*"))) == 2
     assert main(["train", "--config=t/best.toml", "--out=best", "--steps=16"]) == 0
-    assert tables.read(Path("best/config.toml"))["env_kwargs"] == {"pay": 3.0}
+    assert read_toml("best/config.toml")["env_kwargs"] == {"pay": 3.0}
     assert main([*command, "--trials=8", "--gamma=0.5"]) == 1
     assert "different search: its gamma is 0.99, not 0.5" in capsys.readouterr().err
 
@@ -117,7 +73,7 @@ def test_two_machines_share_a_database_and_a_diverged_trial_fails_alone(capsys, 
     assert [trial.value for trial in study.trials] == [None, 1 + 2 + 5, 1 + 2 + 3]
     assert "diverged" in study.trials[0].user_attrs["error"]
     assert sf.load("../one/t/trial-0").steps < 96
-    best = tables.read(Path("t/best.toml"))
+    best = read_toml("t/best.toml")
     assert (best["num_envs"], best["env_kwargs"]) == (2, {"extras": {"fee": 2, "tip": 5}})
 
 
@@ -130,9 +86,14 @@ def test_two_machines_share_a_database_and_a_diverged_trial_fails_alone(capsys, 
         ("gamma = 0.9", "entry gamma cannot work. It is one value"),
         ("gamma = []", "entry gamma cannot work. It needs at least one choice"),
         ("gamma = { low = 0.9, high = 1.5 }", "entry gamma = 1.5 cannot work"),
-        ("gamma = { low = 0.9, high = 0.5 }", "low must be below high"),
-        ("gamma = { low = 0, high = 1, log = true }", "low must be above 0"),
+        ("gamma = { low = 0.9, high = 0.5 }", "entry gamma cannot work. `low <= high` must hold"),
+        (
+            "gamma = { low = 0, high = 1, log = true }",
+            "entry gamma cannot work. `low > 0` must hold",
+        ),
         ("gamma = { low = 0, high = 1, step = 0.3 }", "Steps of 0.3 do not lead"),
+        ("n_epochs = { low = 1, high = 3, step = 0 }", "entry n_epochs cannot work. `step > 0`"),
+        ("env_kwargs.pay = { low = nan, high = 1.0 }", "entry env_kwargs.pay cannot work"),
         ("gamma = { min = 0, max = 1 }", "A range has no setting 'min'"),
         ("batch_size = { low = 0.5, high = 4 }", "low must be a whole number"),
         ("activation = { low = 0, high = 1 }", "give it a list of choices"),

@@ -1,6 +1,9 @@
 """Imports point down the layout of docs/architecture.md, and what we ship uses public names."""
 
 import ast
+import graphlib
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -50,7 +53,7 @@ def package_of(path):
 
 
 def imported(path):
-    """Every dotted name that a file imports, within functions too."""
+    """Every dotted name that a file imports, within functions and for type checkers too."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -62,7 +65,8 @@ def imported(path):
 def ours(path):
     """Those within Surefoot, as the parts after `surefoot`."""
     parts = (name.split(".") for name in imported(path))
-    return [name[1:] for name in parts if name[0] == "surefoot" and name[1:] != ["__version__"]]
+    inner = [name[1:] for name in parts if name[0] == "surefoot"]
+    return [name for name in inner if name not in ([], ["__version__"])]
 
 
 def test_imports_point_down():
@@ -76,11 +80,29 @@ def test_imports_point_down():
     assert upward == []
 
 
-@pytest.mark.parametrize("package", ["core", "tasks"])
-def test_the_lowest_layers_need_no_pytorch(package):
+def files_loaded_for(parts):
+    """The files that an import of this name runs: the one that defines it, and its packages."""
+    parts = [*HOMES[parts[0]].split("."), *parts[1:]] if parts[0] in HOMES else parts
+    for length in range(1, len(parts) + 1):
+        stem = SOURCE.joinpath(*parts[:length])
+        yield from (x for x in (stem / "__init__.py", stem.with_suffix(".py")) if x in MODULES)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = {path: set() for path in MODULES}
     for path in MODULES:
-        if package_of(path) == package and "TYPE_CHECKING" not in path.read_text():
-            assert not [name for name in imported(path) if name.split(".")[0] == "torch"], path
+        for parts in ours(path):
+            *packages, home = files_loaded_for(parts)
+            graph[path] |= {home, *(x for x in packages if x.parent not in path.parents)}
+    graphlib.TopologicalSorter(graph).prepare()  # which raises a CycleError that names the files
+
+
+@pytest.mark.slow
+def test_the_lowest_layers_load_no_pytorch():
+    low = [path for path in MODULES if package_of(path) in ("core", "tasks", "checks")]
+    names = [".".join(path.relative_to(SOURCE.parent).with_suffix("").parts) for path in low]
+    program = f"import sys, {', '.join(names)}; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.parametrize("path", AS_A_USER, ids=lambda path: path.name)

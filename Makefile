@@ -36,7 +36,7 @@ browser:
 		$(AS_ROOT) apt-get install -y -qq --no-install-recommends chromium; \
 	} || { echo "The tests need Chromium. Install it, and put chromium on the PATH."; exit 1; }
 
-# `make bench ONLY="p1 p2"` runs some workloads; `make bench DEVICE=cuda` picks the device.
+# `make bench ONLY="ppo-cheetah ppo-cartpole"` runs some workloads; `make bench DEVICE=cuda` picks the device.
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.speed --device $(or $(DEVICE),cpu) $(ONLY)
 

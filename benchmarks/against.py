@@ -81,7 +81,11 @@ def compare_weights(earlier: Path, compile: bool) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
-    parser.add_argument("only", nargs="*", default=["weights", "p1", "s1", "cheetah", "g1"])
+    parser.add_argument(
+        "only",
+        nargs="*",
+        default=["weights", "ppo-cheetah", "sac-cheetah", "step-cheetah", "gradients"],
+    )
     parser.add_argument("--compile", action="store_true", help="compare compiled runs' weights")
     parser.add_argument("--rounds", type=int, default=15)
     args, same = parser.parse_args(), True

@@ -34,7 +34,7 @@ if __name__ == "__main__":
     from benchmarks.training import surefoot_ppo
     from surefoot.agents import distributed
 
-    train = surefoot_ppo("p1", int(sys.argv[1]), "cpu")
+    train = surefoot_ppo("ppo-cheetah", int(sys.argv[1]), "cpu")
     train()
     while distributed.from_first(rank == 0 and bool(sys.stdin.readline())):
         taken = train()

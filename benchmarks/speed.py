@@ -66,14 +66,14 @@ def _ppo(device: str) -> dict[str, Workload]:
         )
 
     return {
-        "pair-cheetah": against_the_pair("HalfCheetah-v5", 10),
-        "pair-ant": against_the_pair("Ant-v5", 4),
-        "p1": against_sb3("p1", 8192),
-        "p2": against_sb3("p2", 5120),
+        "rsl-cheetah": against_the_pair("HalfCheetah-v5", 10),
+        "rsl-ant": against_the_pair("Ant-v5", 4),
+        "ppo-cheetah": against_sb3("ppo-cheetah", 8192),
+        "ppo-cartpole": against_sb3("ppo-cartpole", 5120),
         "recurrent": recurrent("CartPole-v1", 2560, 768),
         "recurrent-pendulum": recurrent("Pendulum-v1", 4096, 4096),
         "ranks": Workload(
-            "p1 on two ranks of one core",
+            "ppo-cheetah on two ranks of one core",
             partial(ranks.ranks, 2, 8192),
             {"One rank": as_it_is(ranks.ranks, 1, 8192)},
         ),
@@ -93,13 +93,13 @@ def _off_policy(device: str) -> dict[str, Workload]:
         for peer, library in training.PEERS.items()
     }
     return {
-        "s1": Workload(
+        "sac-cheetah": Workload(
             "SAC on HalfCheetah-v5",
             partial(training.surefoot_sac, 200, device),
             peers | {"Its products alone": as_it_is(training.sac_products, 200, device)},
         ),
         "kernel": Workload(
-            "s1 with our matrix product",
+            "sac-cheetah with our matrix product",
             partial(training.surefoot_sac, 200, device),
             {"With PyTorch's": as_it_is(training.sac_without_our_kernel, 200, device)},
         ),
@@ -108,7 +108,7 @@ def _off_policy(device: str) -> dict[str, Workload]:
             partial(training.updates, "Sunrise", 40, device),
             {"Our SAC": as_it_is(training.updates, "SAC", 200, device)},
         ),
-        "dqn": dqn("Acrobot-v1", 1000, 300),
+        "dqn-acrobot": dqn("Acrobot-v1", 1000, 300),
         "dqn-cartpole": dqn("CartPole-v1", 1536, 512),
         "replay": Workload(
             "Samples of 256 from 1M transitions",
@@ -133,10 +133,10 @@ def _stepping(device: str) -> dict[str, Workload]:
 
     cheetah, barkour = "HalfCheetah-v5", "surefoot/Barkour"
     return {
-        "cheetah": native(cheetah, 1000),
-        "hopper": native("Hopper-v5", 600),
-        "ant": native("Ant-v5", 250),
-        "cartpole": Workload(
+        "step-cheetah": native(cheetah, 1000),
+        "step-hopper": native("Hopper-v5", 600),
+        "step-ant": native("Ant-v5", 250),
+        "step-cartpole": Workload(
             "Step 16 CartPole-v1, serial",
             partial(stepping.surefoot, "CartPole-v1", 3000, device),
             {"SyncVectorEnv": as_it_is(stepping.gymnasium, "CartPole-v1", 3000, "sync")},
@@ -154,12 +154,12 @@ def _stepping(device: str) -> dict[str, Workload]:
             partial(stepping.through_us, cheetah, 250, device, 64),
             {"The pool itself": pinned_or_not(stepping.envpool, cheetah, 250, 64)},
         ),
-        "barkour": Workload(
+        "step-barkour": Workload(
             "Step 256 Barkours, native",
             partial(stepping.surefoot, barkour, 50, device, 256, engine="native", randomize=True),
             {"The physics alone": as_it_is(stepping.bare_barkour, 50, 256)},
         ),
-        "rough": Workload(
+        "step-rough": Workload(
             "Step 128 Go1s on the hardest rough ground",
             partial(stepping.go1s, device, terrain="rough", terrain_level=1),
             {"On the flat": as_it_is(stepping.go1s, device)},
@@ -177,12 +177,12 @@ def _jax(device: str) -> dict[str, Workload]:
             partial(go1s, engine="jax"),
             {"On native": as_it_is(partial(go1s, engine="native"))},
         ),
-        "brax": Workload(
+        "step-brax": Workload(
             "Step 256 Brax hoppers (spring), with restarts",
             partial(stepping.surefoot, "brax/hopper", 150, device, 256, env_kwargs=spring),
             {"A bare jitted step": as_it_is(jax_workloads.bare_hoppers, 150, 256)},
         ),
-        "g1": Workload(
+        "gradients": Workload(
             "Gradients through 10 Brax halfcheetahs",
             partial(jax_workloads.g1_surefoot, 3, device),
             {

@@ -8,8 +8,8 @@ from benchmarks.harness import Work
 
 PEERS = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx"}
 PPO_WORKLOADS = {
-    "p1": ("HalfCheetah-v5", 16, {"n_steps": 128, "batch_size": 256, "n_epochs": 10}),
-    "p2": ("CartPole-v1", 8, {"n_steps": 32, "batch_size": 256, "n_epochs": 20}),
+    "ppo-cheetah": ("HalfCheetah-v5", 16, {"n_steps": 128, "batch_size": 256, "n_epochs": 10}),
+    "ppo-cartpole": ("CartPole-v1", 8, {"n_steps": 32, "batch_size": 256, "n_epochs": 20}),
 }
 
 

@@ -4,7 +4,7 @@ site_dir: build/site
 strict: true
 exclude_docs: hooks/
 hooks: [docs/hooks/reference.py, docs/hooks/outside.py]
-watch: [README.md, src]
+watch: [README.md, CHANGELOG.md, src]
 
 validation:
   omitted_files: warn
@@ -57,24 +57,21 @@ nav:
       - terrain.md
       - viewer.md
       - deploying.md
-      - robots.md
+      - own-task.md
   - Learning:
       - agents.md
-      - off-policy.md
       - memory.md
-      - algorithms.md
+      - own-algorithm.md
       - compiling.md
   - Envs:
       - envs.md
       - simulators.md
       - gradients.md
-      - checks.md
       - devices.md
   - Runs:
       - runs.md
       - metrics.md
       - experiments.md
-      - distributed.md
   - Reference:
       - reference/commands.md
       - reference/settings.md
@@ -90,4 +87,6 @@ nav:
       - results.md
       - migrating.md
       - troubleshooting.md
+      - changelog.md
+      - checkpoints.md
       - architecture.md

@@ -59,7 +59,6 @@ def test_a_jax_envs_metrics_and_successes_reach_the_rows_and_the_evaluations():
     assert [column(name)[16] for name in names] == [2.5, 1, 2.5, 1]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("report", "expected"),
     [
@@ -70,8 +69,19 @@ def test_a_jax_envs_metrics_and_successes_reach_the_rows_and_the_evaluations():
         (lambda episode, t: {"success": t == 1} if t < 3 else {}, 0),
     ],
 )
-def test_success_is_the_last_that_an_episode_reported(report, expected, device):
-    env = reporters(report, device=device)
+def test_success_is_the_last_that_an_episode_reported(report, expected):
+    assert_success_rate(reporters(report), expected)
+
+
+@pytest.mark.slow
+def test_success_is_read_from_a_device(device):
+    def report(episode, t):
+        return {"success": True} if t == 1 and episode != 1 else {}
+
+    assert_success_rate(reporters(report, device=device), 0.75)
+
+
+def assert_success_rate(env, expected):
     train(small("PPO", env, n_steps=2, n_epochs=1), 16, log_every=16)
     assert column("success_rate") == {16: expected}
     assert sf.evaluate(torch.zeros_like, env, 4).success_rate == expected
@@ -137,7 +147,7 @@ def test_what_is_no_metric_is_refused_or_warned_of():
     ]:
         with pytest.raises(sf.ConfigError, match=message):
             learner.log(name, value)
-    with pytest.warns(sf.SurefootWarning, match="'phase' is 'warm', no number") as caught:
+    with pytest.warns(sf.SurefootWarning, match="'phase' is no number") as caught:
         train(learner, 64, callback=lambda metrics: metrics.update(phase="warm", steps=0))
     assert len(caught) == 1 and list(column("steps")) == [32, 64]
 

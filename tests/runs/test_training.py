@@ -120,12 +120,12 @@ def test_a_killed_run_resumes_to_the_same_weights_and_rows():
         "ppo",
         "Hopper-v5",
         "--seed=0",
-        "--steps=12k",
+        "--steps=20k",
         "--num-envs=4",
-        "--n-steps=32",
+        "--n-steps=256",
         "--n-epochs=1",
         "--net-arch=8",
-        "--batch-size=128",
+        "--batch-size=1024",
         "--no-compile",
         "--quiet",
     ]
@@ -137,17 +137,18 @@ def test_a_killed_run_resumes_to_the_same_weights_and_rows():
         "train",
         *settings,
         f"--out={RUN}",
-        "--save-every=0.05",
+        "--save-every=0",
     ]
     for moment in (".checkpoint*partial", ".curve*partial", "checkpoint.safetensors"):
         with subprocess.Popen(start) as process:
             marker = RUN / "metrics.csv"
             size = marker.stat().st_size if marker.exists() else 0
-            while not (
-                marker.exists() and marker.stat().st_size > size + 200 and any(RUN.glob(moment))
-            ):
+            while not (marker.exists() and marker.stat().st_size > size + 200):
                 assert process.poll() is None
-                time.sleep(0.0002)
+                time.sleep(0.05)
+            while not any(RUN.glob(moment)):
+                assert process.poll() is None
+                time.sleep(0.0005)
             with pytest.raises(sf.CheckpointError, match="Another process"), folder.locked(RUN):
                 pass
             process.kill()

@@ -9,7 +9,7 @@ from typing import Any
 from surefoot.algorithms import SHIPPED
 from surefoot.cli import policies
 from surefoot.cli.doctor import doctor
-from surefoot.core import ranks
+from surefoot.core import machine
 from surefoot.core.errors import ConfigError, notify
 from surefoot.core.files import as_path
 from surefoot.envs import catalog
@@ -67,7 +67,7 @@ def _over_file(given: Settings, file: str | None) -> Settings:
 def _train_one(given: Settings, out: str | None, save_every: Any, quiet: bool) -> None:
     settings = resolve_for(out, given)
     path, steps = train_from_settings(settings, out, save_every=save_every, progress=not quiet)
-    if not quiet and ranks.rank() == 0:
+    if not quiet and machine.rank() == 0:
         print(f"Saved {path} at {steps:,} steps. Its learning curve is {path / folder.CURVE}")
 
 

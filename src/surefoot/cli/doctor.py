@@ -14,7 +14,7 @@ import torch
 from surefoot import __version__, bridge
 from surefoot.bridge import host, jax_setup
 from surefoot.compiling import cuda_graphs, toolchain
-from surefoot.core import files, ranks
+from surefoot.core import files, machine
 from surefoot.core.errors import DependencyError, SurefootError, brief
 from surefoot.engines import rendering
 from surefoot.envs.make import make
@@ -34,8 +34,8 @@ _EXTRAS = {
     "torchrl": ("torchrl",),
 }
 _MODULES = {"mujoco-mjx": "mujoco.mjx", "playground": "mujoco_playground", "warp-lang": "warp"}
-"""Of the packages whose module has another name."""
-_OWN_DRIVER = "Reinstall PyTorch and JAX for this driver."
+"""The module of each package whose name it does not share."""
+_REINSTALL_FOR_DRIVER = "Reinstall PyTorch and JAX for this driver."
 
 Finding = tuple[str, str, str]
 """`ok`, `note` or `FAIL`; the subject; and what was found."""
@@ -50,13 +50,15 @@ def doctor() -> int:
 
 
 def _findings() -> Iterator[Finding]:
-    machine = f"Python {platform.python_version()}, {platform.platform()}, {ranks.cores()} cores"
-    yield "ok", f"surefoot {__version__}", machine
+    system = f"Python {platform.python_version()}, {platform.platform()}"
+    yield "ok", f"surefoot {__version__}", f"{system}, {machine.cores_for_rank()} cores"
     yield _attempt("core", partial(_imports, _CORE), "Reinstall Surefoot in a fresh environment.")
     yield _attempt("native", partial(_steps, "Hopper-v5", "native"), "Reinstall mujoco.")
     yield _attempt("parallel", partial(_steps, "CartPole-v1", "parallel"), "Use engine='serial'.")
-    status, *rest = _attempt("run folders", _locks_and_replaces, "Keep runs in another folder.")
-    yield "ok" if status == "ok" else "note", rest[0], rest[1]
+    status, subject, text = _attempt(
+        "run folders", _locks_and_replaces, "Keep runs in another folder."
+    )
+    yield "ok" if status == "ok" else "note", subject, text  # another folder may work
     for extra, packages in _EXTRAS.items():
         if all(map(jax_setup.installed, packages)):
             cure = f'Run: pip install --force-reinstall ".[{extra}]"'
@@ -66,7 +68,7 @@ def _findings() -> Iterator[Finding]:
     if conflict := jax_setup.version_conflict("generalized"):
         yield "FAIL", "versions", conflict
     for device in host.present_devices():
-        yield _attempt(f"device {device}", partial(_copy_to, device), _OWN_DRIVER)
+        yield _attempt(f"device {device}", partial(_copy_to, device), _REINSTALL_FOR_DRIVER)
         reason = toolchain.try_out(device)
         captures = device.type in cuda_graphs.RECORDERS
         without = "Kernels are not fused" if captures else "Updates run eagerly"
@@ -75,7 +77,7 @@ def _findings() -> Iterator[Finding]:
         if captures:
             yield _attempt(f"graphs {device}", partial(_replays, device), "Pass compile=False.")
         if jax_setup.installed("jax"):
-            yield _attempt(f"bridge {device}", partial(_round_trip, device), _OWN_DRIVER)
+            yield _attempt(f"bridge {device}", partial(_round_trip, device), _REINSTALL_FOR_DRIVER)
     if torch.version.cuda and not torch.cuda.is_available():
         yield "note", "device cuda", "PyTorch is built for CUDA but finds no GPU. Check nvidia-smi."
     try:

@@ -5,11 +5,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from surefoot.agents.agent import Agent, state_of
+from surefoot.agents.agent import Agent
 from surefoot.agents.evaluation import Evaluation, evaluate
 from surefoot.agents.loading import load
 from surefoot.checkpoints import file as checkpoint
-from surefoot.checkpoints.content import LATEST
+from surefoot.checkpoints.file import LATEST
 from surefoot.core import spaces
 from surefoot.core.errors import CheckpointError, SurefootError, notify, require, warn
 from surefoot.core.files import as_path
@@ -118,7 +118,7 @@ def _open(run: str, best: bool, device: str = "cpu") -> tuple[Agent, Settings]:
     path, file = as_path(run), _policy_file(run, best)
     if not path.is_dir():
         agent = load(file, device=device)
-        saved = state_of(agent).training_env.describe()
+        saved = agent._training_state.training_env.describe()
         names = {"algorithm": type(agent).__name__, "task": saved["name"]}
         in_python = not description.can_rebuild(saved)
         return agent, {**saved["arguments"], **names, "made_in_python": in_python}

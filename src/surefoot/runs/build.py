@@ -14,14 +14,14 @@ from typing import Any
 import torch
 
 from surefoot.agents import registry
-from surefoot.agents.agent import Agent, AnyAgent, state_of
+from surefoot.agents.agent import Agent, AnyAgent
 from surefoot.agents.config import AgentConfig
 from surefoot.algorithms import SHIPPED
-from surefoot.checkpoints.content import Owner
-from surefoot.core import ranks
+from surefoot.checkpoints.file import Owner
+from surefoot.core import machine
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.settings import check_names, coerce, field_types
-from surefoot.engines import table
+from surefoot.envs import table
 from surefoot.envs.env import Env
 from surefoot.envs.make import make
 from surefoot.robots import Joystick
@@ -89,7 +89,7 @@ def build_env(settings: Mapping[str, Any], **changes: Any) -> Env:
 def describe(agent: AnyAgent, steps: int) -> Settings:
     """The settings that would repeat an agent's run."""
     _check_setting_names(type(agent.config))
-    env, state = agent.env, state_of(agent)
+    env, state = agent.env, agent._training_state
     arguments = {name: env._spec.arguments[name] for name in RunConfig.env_names()}
     exact = config.writable(arguments)
     if not exact:  # their text is still enough to tell one run from another
@@ -113,7 +113,7 @@ def describe(agent: AnyAgent, steps: int) -> Settings:
 
 def _device_name(device: torch.device) -> str:
     """With the number of a GPU that was chosen. Under `torchrun` each rank finds its own."""
-    return str(device) if device.index and ranks.world_size() == 1 else device.type
+    return str(device) if device.index and machine.world_size() == 1 else device.type
 
 
 # Algorithms.

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from surefoot.agents.acting import Session
 from surefoot.agents.agent import AnyAgent
-from surefoot.agents.averages import Metrics
 from surefoot.agents.evaluation import evaluate
-from surefoot.agents.session import Session
+from surefoot.agents.metrics import Metrics
 from surefoot.core import seeding, spaces
 from surefoot.core.errors import ConfigError
+from surefoot.engines.gymnasium.slot import GymSlot
 from surefoot.envs import description
 from surefoot.envs.env import Env
 from surefoot.nn.streams import Stream
@@ -112,6 +113,6 @@ def separate_random_state(agent: AnyAgent) -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def _simulators(env: Env) -> set[int]:
-    """The Gymnasium envs within this process. A factory may hand out the same one twice."""
-    return set(map(id, env.call("unwrapped"))) if env.engine == "serial" else set()
+def _simulators(env: Env) -> set[object]:
+    """Tells its Gymnasium envs from others, since a factory may hand out the same one twice."""
+    return set(env._root._visit(GymSlot.identity))

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.checkpoints import file as checkpoint
-from surefoot.checkpoints.content import Checkpoint
+from surefoot.checkpoints.file import Checkpoint
 from surefoot.core import files
 from surefoot.core.errors import CheckpointError, ConfigError, notify
 from surefoot.core.settings import coerce
-from surefoot.engines import table
+from surefoot.envs import table
 from surefoot.runs import config, migrations
 from surefoot.runs.config import RunConfig, Settings
 
@@ -21,10 +21,6 @@ METRICS_LOG = ".metrics.jsonl"
 RECIPE = ".recipe.toml"
 """The recipe that the run began with, which a later release may have changed."""
 _LOCK = ".lock"
-
-SEEDS = tuple(RunConfig.names("seed"))  # MOVED
-INCIDENTAL = tuple(RunConfig.names("seed", "incidental"))  # MOVED
-watching = lambda run: RunConfig.names("watching")  # noqa: E731  # MOVED
 
 
 def is_run(path: Path) -> bool:
@@ -141,7 +137,7 @@ def check_same_run(path: Path, run: Mapping[str, Any], unspecified: Iterable[str
 
 def check_checkpoint(file: Path, content: Checkpoint, run: Mapping[str, Any]) -> None:
     """Refuse a checkpoint that was not trained under these settings."""
-    recorded = content.get("run")
+    recorded = content["run"]
     own = tomllib.loads(recorded) if recorded else migrations.settings_of(content, run)
     if listed := _differences(own, run, ignored=["compile"]):
         raise CheckpointError(
@@ -182,7 +178,7 @@ def _differences(one: Mapping[str, Any], other: Mapping[str, Any], ignored: Iter
 def _comparable(run: Mapping[str, Any]) -> Settings:
     """As they would be read back, with one name for engines that give the same results."""
     plain = tomllib.loads(config.dumps(run))
-    return plain | ({"engine": table.named(plain["engine"]).family} if "engine" in plain else {})
+    return plain | ({"engine": table.family(plain["engine"])} if "engine" in plain else {})
 
 
 def _same(one: object, other: object) -> bool:

@@ -5,16 +5,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from surefoot.checkpoints.content import Checkpoint
-from surefoot.checkpoints.migrations import FIRST_ALGORITHMS
+from surefoot.checkpoints.file import Checkpoint
 from surefoot.core.errors import CheckpointError
 from surefoot.runs import config
 from surefoot.runs.config import Settings
 
+_FIRST_ALGORITHMS = ("ppo", "sac", "sunrise", "shac")
+"""Those of the first release, which refused these names to users' classes."""
+
 
 def with_owner(settings: Settings) -> Settings:
     """The first release did not record whether a run's algorithm is Surefoot's or a user's."""
-    is_ours = str(settings["algorithm"]).lower() in map(str.lower, FIRST_ALGORITHMS)
+    is_ours = str(settings["algorithm"]).lower() in _FIRST_ALGORITHMS
     return {"algorithm_owner": "surefoot" if is_ours else "user"} | settings
 
 

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.agents import distributed
-from surefoot.agents.agent import Agent, AnyAgent, says_stop, state_of
-from surefoot.agents.averages import Metrics
+from surefoot.agents.agent import Agent, AnyAgent, join_ranks, says_stop
+from surefoot.agents.loading import restore
+from surefoot.agents.metrics import Metrics
 from surefoot.bridge.host import resolve_device
 from surefoot.checkpoints import file as checkpoint
-from surefoot.checkpoints.content import LATEST, Checkpoint
-from surefoot.core import ranks, signals
+from surefoot.checkpoints.file import LATEST, Checkpoint
+from surefoot.core import machine, signals
 from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, brief, notify
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.settings import coerce, whole_number
@@ -23,7 +24,7 @@ from surefoot.runs import build, config, folder
 from surefoot.runs.config import RunConfig, Settings
 from surefoot.runs.evaluation import Evaluator
 from surefoot.runs.loggers import Logger, LoggerGroup, WandbLogger, check_loggers
-from surefoot.runs.progress import Progress
+from surefoot.runs.progress import Bar, Display
 from surefoot.runs.writer import Writer
 
 Callback = Callable[[Metrics], object]
@@ -108,7 +109,7 @@ def resolve_for(out: PathLike | None, given: Mapping[str, Any]) -> Settings:
         return build.resolve(given)
     recipe = build.recipe_for(given)
     distributed.join(resolve_device(RunConfig.of(given).device))
-    if ranks.rank() == 0:  # the others need not even see the folder
+    if machine.rank() == 0:  # the others need not even see the folder
         recipe = folder.own_recipe(as_path(out), given, recipe)
     return build.resolve(given, recipe=distributed.from_first(recipe))
 
@@ -157,19 +158,19 @@ def _train(
     """Take the folder, resume from it, and learn. Only rank 0 needs to see the folder."""
     if options.eval_every:
         record = record | {"eval_every": options.eval_every, "eval_episodes": options.eval_episodes}
-    state_of(agent).join(agent)
+    join_ranks(agent)
     with contextlib.ExitStack() as stack:
         content, evaluator, writer = None, None, None
-        if ranks.rank() == 0:
+        if machine.rank() == 0:
             stack.enter_context(folder.locked(path))
             record, content = _find_resume(agent, record | {"seed": agent.seed}, path)
-            state_of(agent).run = config.dumps(record)
+            agent._training_state.run = config.dumps(record)
         path, content = distributed.from_first((path, content))
         resumed = content is not None
         if content is not None:
             _resume(agent, content, path)
             del content  # which may be as large as a replay buffer
-        if ranks.rank() == 0:
+        if machine.rank() == 0:
             if options.eval_every:
                 evaluator = Evaluator(agent, options.eval_episodes, options.eval_env)
                 stack.callback(evaluator.close)
@@ -178,10 +179,8 @@ def _train(
             writer = Writer(agent, record, path, evaluator, LoggerGroup(options.loggers))
             stack.callback(writer.close)
         title, start = f"{type(agent).__name__} on {agent.env.name}", agent.steps
-        with (
-            Progress(title, start, record["steps"], options.progress and bool(writer)) as bar,
-            signals.deferred() as received,
-        ):
+        with Display(options.progress and bool(writer)) as display, signals.deferred() as received:
+            bar = display.add(title, start, record["steps"])
             loop = _Loop(agent, record["steps"], path, options, evaluator, writer, bar, received)
             loop.run(resumed)
         if writer and agent.steps > start and not received:
@@ -202,7 +201,7 @@ class _Loop:
     options: _Options
     evaluator: Evaluator | None
     writer: Writer | None
-    bar: Progress
+    bar: Bar
     received_signals: list[int]
 
     def __post_init__(self) -> None:
@@ -238,10 +237,10 @@ class _Loop:
         return not (stopped or interrupted)
 
     def _log(self, metrics: Metrics, stopped: bool) -> None:
-        statistics = state_of(self.agent).statistics
-        statistics.keep(metrics)
+        statistics = self.agent._training_state.statistics
+        statistics.add_to_row(metrics)
         if stopped or self._due(self.options.log_every) or self._due(self.options.eval_every):
-            row = statistics.row()
+            row = statistics.end_row()
             if self.writer:
                 self.writer.log(row)
                 self.bar.show(row)
@@ -260,7 +259,7 @@ class _Loop:
 
     def _about_to_compile(self) -> bool:
         agent = self.agent
-        return state_of(agent).compiler.is_about_to_start(agent.config, agent.steps)
+        return agent._training_state.compiler.is_about_to_start(agent.config, agent.steps)
 
 
 def _find_resume(
@@ -272,7 +271,7 @@ def _find_resume(
     # An agent or env that was given no seed takes on the folder's. An agent with a history of its
     # own does not: its seed tells whether that history is this run's.
     given = {
-        "seed": state_of(agent).seed_given or agent.steps,
+        "seed": agent._training_state.seed_given or agent.steps,
         "env_seed": agent.env._root._seed_given,
     }
     unspecified = [key for key in given if not given[key]]
@@ -299,7 +298,7 @@ def _find_resume(
 
 def _resume(agent: AnyAgent, content: Checkpoint, path: Path) -> None:
     try:
-        state_of(agent).restore(agent, content)
+        restore(agent, content)
     except SurefootError:
         raise
     except (KeyError, ValueError, RuntimeError) as error:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from surefoot.agents.agent import AnyAgent, state_of
-from surefoot.agents.averages import Metrics
+from surefoot.agents.agent import AnyAgent, policy_checkpoint
+from surefoot.agents.metrics import Metrics
 from surefoot.checkpoints import file as checkpoint
-from surefoot.checkpoints.content import LATEST, Best, Checkpoint
+from surefoot.checkpoints.file import LATEST, Best, Checkpoint
 from surefoot.core import files, tree
 from surefoot.core.errors import CheckpointError, brief, notify, warn, warn_once
 from surefoot.core.tree import Tree
@@ -43,7 +43,7 @@ class Writer:
         stored = folder.read_settings(path) if (path / folder.CONFIG).exists() else {}
         steps = run["steps"] if stored.get("steps") == run["steps"] else agent.steps
         self._run = {**run, "steps": max(run["steps"], steps)}
-        episode_return = state_of(agent).statistics.episode_return
+        episode_return = agent._training_state.statistics.episode_return
         with self._explaining_a_full_disk():
             self._restore_config()
             self._log = MetricsLog(path, agent.steps, episode_return)  # which may refuse
@@ -117,9 +117,10 @@ class Writer:
         try:
             plots.overview(self._path, self._path / folder.CURVE)
         except Exception as error:
+            why = error.strerror if isinstance(error, OSError) else brief(error)  # no random names
             warn_once(
                 self,
-                f"{self._path / folder.CURVE} could not be drawn ({brief(error)}). Training "
+                f"{self._path / folder.CURVE} could not be drawn ({why}). Training "
                 "goes on, and each save tries again.",
             )
 
@@ -163,5 +164,5 @@ class _BestPolicy:
             self._unsaved = None
 
     def _snapshot(self) -> Checkpoint:
-        content = state_of(self._agent).policy_checkpoint(self._agent)
+        content = policy_checkpoint(self._agent)
         return tree.map(lambda x: x.clone() if torch.is_tensor(x) else x, content)

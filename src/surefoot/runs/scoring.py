@@ -1,1 +1,0 @@
-from surefoot.runs.evaluation import SCORE  # noqa: F401  # MOVED

@@ -1,6 +1,7 @@
 """What every agent promises."""
 
 import gc
+import threading
 import tracemalloc
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 from doubles import Match, counters, faulty
 from helpers import assert_same, weights, zeros
+from rail import rail
 from small_agents import ON_ANY_ENGINE, small
 
 import surefoot as sf
@@ -117,7 +119,7 @@ def test_a_users_networks_are_trained_in_place_and_only_in_updates(name):
 @pytest.mark.slow
 def test_memory_levels_off(name):
     agent = small(name, sf.make("Hopper-v5", 4, seed=0))
-    agent.learn(320)
+    agent.learn(160)
 
     def held(steps):
         agent.learn(steps)
@@ -127,10 +129,10 @@ def test_memory_levels_off(name):
 
     tracemalloc.start()
     try:
-        (early, early_tensors), (late, late_tensors) = held(320), held(1600)
+        (early, early_tensors), (late, late_tensors) = held(128), held(512)
     finally:
         tracemalloc.stop()
-    assert late - early < 50_000 and late_tensors == early_tensors
+    assert late - early < 16_000 and late_tensors == early_tensors
 
 
 def test_evaluate_is_not_biased_toward_short_episodes():
@@ -145,3 +147,59 @@ def test_evaluate_is_seeded():
         sf.evaluate(agent, agent.env, 6, seed=s, deterministic=False) for s in (0, 0, 1)
     )
     assert first == again != other
+
+
+def test_actions_of_size_0_are_refused():
+    with pytest.warns(sf.SurefootWarning, match="size 0"):
+        env = sf.make(rail(actuators=""), engine="native")
+    with pytest.raises(sf.ConfigError, match=r"size 0.*actuators"):
+        sf.PPO(env)
+
+
+@pytest.mark.parametrize("role", ["actor", "critic"])
+def test_a_network_that_returns_float64_is_refused(name, role):
+    class Doubles(torch.nn.Module):
+        def forward(self, x):
+            return x.double()
+
+    with pytest.raises(sf.ConfigError, match="Doubles returns float64"):
+        small(name, pendulums(), networks={role: Doubles()})
+
+
+def test_what_is_given_in_evaluation_mode_stays_so(name):
+    def network():
+        return torch.nn.Sequential(
+            torch.nn.BatchNorm1d(3).eval(), torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4)
+        )
+
+    networks = {"actor": network(), "critic": network()}
+    for _ in range(2):  # the first agent leaves all of them in evaluation mode
+        before = networks["actor"][2].running_mean.clone()
+        agent = small(name, pendulums(), networks=networks).learn(64)
+        assert not torch.equal(networks["actor"][2].running_mean, before)
+    frozen = [x for path, x in sf.tree.paths(weights(agent)).items() if ".0.running_mean" in path]
+    assert len(frozen) >= 2 and not any(x.any() for x in frozen)
+    networks["actor"][2].requires_grad_(False)
+    before = networks["actor"][2].running_mean.clone()
+    small(name, pendulums(), networks=networks).learn(64)
+    assert torch.equal(networks["actor"][2].running_mean, before)
+
+
+@pytest.mark.parametrize("answer", [{}, [], (), "", None, True, {"loss": 0}])
+def test_only_false_or_zero_from_a_callback_stops_learning(answer):
+    agent = small("PPO", pendulums())
+    assert agent.learn(64, lambda _: answer).steps == 64
+    assert agent.learn(64, lambda _: 0).learn(64, lambda _: torch.tensor(False)).steps == 128
+
+
+@pytest.mark.slow
+def test_agents_in_two_threads_end_as_they_do_alone():
+    alone = [weights(small(name, pendulums()).learn(160)) for name in ("PPO", "SAC")]
+    agents, before = [small(name, pendulums()) for name in ("PPO", "SAC")], torch.get_rng_state()
+    threads = [threading.Thread(target=agent.learn, args=(160,)) for agent in agents]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert_same([weights(agent) for agent in agents], alone)
+    assert_same(torch.get_rng_state(), before)

@@ -1,96 +1,124 @@
-"""Two real processes under torchrun, on loopback."""
+"""Two real processes under torchrun, on loopback.
 
+Starting them is slow, so one job does the work of every test. This file is also its script.
+"""
+
+import csv
 import os
+import runpy
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from helpers import SUPPORT, assert_same, weights
-from stored_agents import RELEASES
+from small_agents import small
 
 import surefoot as sf
-from surefoot.runs.metrics import read_rows
 
-KEEPS_ITS_RECIPE = """
-import os, pathlib
-from surefoot.runs.launch import resolve_for
+pytestmark = pytest.mark.slow
 
-rank = os.environ["RANK"]
-flags = dict(steps=32, n_steps=8, batch_size=16, net_arch=[4], compile=False)
-run = resolve_for(f"seen-by-{rank}", dict(algorithm="ppo", task="HalfCheetah-v5", **flags))
-pathlib.Path(f"gamma-{rank}").write_text(str(run["gamma"]))
-"""
+RANK = os.environ.get("RANK")
+OLD_RUN = SUPPORT.parent / "release/f70b393/files/recipe"
+ITS_COMMAND = (
+    "train ppo HalfCheetah-v5 --num-envs=2 --steps=32 --n-steps=8 --batch-size=16 --net-arch=4 "
+    "--no-compile --quiet --seed=0"
+)
 
-EVERY_AGENT = """
-import os, torch, surefoot as sf
-from small_agents import small
-from helpers import SUPPORT, weights
-from jax_doubles import Pendulum
-rank, results = os.environ["RANK"], {}
-for name in ["PPO", "SAC", "Sunrise", "SHAC"]:
-    source = Pendulum() if name == "SHAC" else "Pendulum-v1"
-    env = sf.make(source, 2, seed=0, requires_grad=name == "SHAC")
-    options = {"compile": True, "target_kl": 0.001, "lr_schedule": "adaptive"}
-    agent = small(name, env, seed=None, **(options if name == "PPO" else {}))
-    agent.learn(10**6, lambda metrics: rank == "0" or metrics["steps"] < 96)  # one rank stops all
-    results[name] = {"weights": weights(agent), "obs": env.observe(), "steps": agent.steps}
-agent = small("PPO", sf.make("Pendulum-v1", 2, seed=0), optimizer="soap", n_epochs=20).learn(96)
-results["SOAP"] = {"weights": weights(agent), "obs": agent.env.observe(), "steps": agent.steps}
-network = torch.nn.Sequential(torch.nn.Linear(3, 3))
-network.register_buffer("constant", torch.rand(3))
-sf.PPO(sf.make("Pendulum-v1"), networks={"actor": network}).learn(0)
-torch.save(network.constant, f"constant{rank}.pt")
-torch.save(results, f"rank{rank}.pt")
-"""
 
-KILLED = """
-import os, signal, sys, surefoot as sf
-from small_agents import small
-def maybe_die(metrics):
-    first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
-    if sys.argv[1] == "killed" and first and os.environ["RANK"] == "1" and metrics["steps"] == 160:
+def command_line(command):
+    """What `torchrun -m surefoot` does in each process."""
+    with mock.patch("sys.argv", ["surefoot", *command.split()]), pytest.raises(SystemExit) as end:
+        runpy.run_module("surefoot", run_name="__main__")
+    assert not end.value.code
+
+
+def repeat_the_old_runs_command():
+    with mock.patch.object(sf.PPO, "build", autospec=True, side_effect=sf.PPO.build) as build:
+        command_line(f"{ITS_COMMAND} --out=seen-by-{RANK}")
+    Path(f"gamma-{RANK}").write_text(str(build.call_args.args[0].config.gamma))
+
+
+def train_every_agent():
+    from jax_doubles import Pendulum
+
+    results = {}
+    for label, name, options in [
+        ("PPO", "PPO", {"compile": True, "target_kl": 0.001, "lr_schedule": "adaptive"}),
+        ("SOAP", "PPO", {"optimizer": "soap", "n_epochs": 20}),
+        *((name, name, {}) for name in ("SAC", "Sunrise", "SHAC")),
+    ]:
+        source = Pendulum() if name == "SHAC" else "Pendulum-v1"
+        env = sf.make(source, 2, seed=0, requires_grad=name == "SHAC")
+        agent = small(name, env, seed=None, **options)
+        agent.learn(10**6, lambda metrics: RANK == "0" or metrics["steps"] < 96)  # one stops all
+        results[label] = {"weights": weights(agent), "obs": env.observe(), "steps": agent.steps}
+    torch.save(results, f"rank{RANK}.pt")
+
+
+def begin_with_a_random_constant():
+    network = torch.nn.Sequential(torch.nn.Linear(3, 3))
+    network.register_buffer("constant", torch.rand(3))
+    sf.PPO(sf.make("Pendulum-v1"), networks={"actor": network}).learn(0)
+    torch.save(network.constant, f"constant{RANK}.pt")
+
+
+def train_hopper(out, callback=None, save_every=0):
+    agent = small("SAC", sf.make("Hopper-v5", 4, seed=0))
+    sf.train(agent, 96, out, callback=callback, save_every=save_every, log_every=1, progress=False)
+
+
+def kill_rank_1(metrics):
+    if RANK == "1" and metrics["steps"] == 64:
         os.kill(os.getpid(), signal.SIGKILL)
-    if not first:
-        open("resumed", "a").write(f"{metrics['steps']} ")
-agent = small("SAC", sf.make("Hopper-v5", 4, seed=0))
-sf.train(agent, 256, sys.argv[1], callback=maybe_die, save_every=0, log_every=1, progress=False)
-"""
 
 
-def torchrun(*arguments):
+def note_steps(metrics):
+    with open("resumed", "a") as file:
+        file.write(f"{metrics['steps']} ")
+
+
+def work():
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
+        train_hopper("killed", note_steps, save_every=60)
+        return
+    repeat_the_old_runs_command()  # first, since the command line must start the group itself
+    command_line("train ppo CartPole-v1 --steps=1024 --quiet")
+    train_every_agent()
+    begin_with_a_random_constant()
+    train_hopper("unbroken", save_every=60)
+    Path(f"reached-the-kill-{RANK}").touch()
+    train_hopper("killed", kill_rank_1)
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """The folder in which `work` has run."""
+    folder = tmp_path_factory.mktemp("torchrun")
+    shutil.copytree(OLD_RUN, folder / "seen-by-0")
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--max-restarts=1",
-    ]
-    launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={port}", __file__]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {
-        **os.environ,
-        "PYTHONPATH": str(SUPPORT),
-        "GLOO_SOCKET_IFNAME": loopback,
-    }
+    environment = {**os.environ, "PYTHONPATH": str(SUPPORT), "GLOO_SOCKET_IFNAME": loopback}
     result = subprocess.run(
-        [*launcher, *arguments], env=environment, capture_output=True, text=True, timeout=600
+        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900
     )
     assert result.returncode == 0, result.stderr
+    assert len(list(folder.glob("reached-the-kill-*"))) == 2, result.stderr  # no earlier restart
+    return folder
 
 
-@pytest.mark.slow
-def test_ranks_see_different_steps_and_keep_identical_weights():
-    Path("script.py").write_text(EVERY_AGENT)
-    torchrun("script.py")
-    first, second = torch.load("rank0.pt"), torch.load("rank1.pt")
-    assert_same(torch.load("constant0.pt"), torch.load("constant1.pt"))
+def test_ranks_see_different_steps_and_keep_identical_weights(job):
+    first, second = torch.load(job / "rank0.pt"), torch.load(job / "rank1.pt")
+    assert_same(torch.load(job / "constant0.pt"), torch.load(job / "constant1.pt"))
     for name, result in first.items():
         assert result["steps"] == second[name]["steps"] == 96
         assert not torch.equal(result["obs"], second[name]["obs"])
@@ -101,28 +129,21 @@ def test_ranks_see_different_steps_and_keep_identical_weights():
         assert result["weights"]["policy"]["normalizer.moments.0.count"] == 96
 
 
-@pytest.mark.slow
-def test_a_killed_rank_restarts_from_the_checkpoint_and_ends_the_same():
-    Path("script.py").write_text(KILLED)
-    torchrun("script.py", "unbroken")
-    torchrun("script.py", "killed")
-    assert min(map(int, Path("resumed").read_text().split())) == 160
-    assert_same(weights(sf.load("killed")), weights(sf.load("unbroken")))
-    assert [row["steps"] for row in read_rows(Path("killed/metrics.csv"))] == list(
-        range(32, 257, 32)
-    )
+def test_a_killed_rank_restarts_from_the_checkpoint_and_ends_the_same(job):
+    assert min(map(int, (job / "resumed").read_text().split())) == 64
+    assert_same(weights(sf.load(job / "killed")), weights(sf.load(job / "unbroken")))
+    rows = csv.DictReader((job / "killed/metrics.csv").read_text().splitlines())
+    assert [float(row["steps"]) for row in rows] == [32, 64, 96]
 
 
-@pytest.mark.slow
-def test_a_rank_that_cannot_see_the_folder_keeps_its_recipe_too():
-    shutil.copytree(RELEASES / "f70b393/files/recipe", "seen-by-0")
-    Path("script.py").write_text(KEEPS_ITS_RECIPE)
-    torchrun("script.py")
-    assert Path("gamma-0").read_text() == Path("gamma-1").read_text() == "0.98"
+def test_a_rank_that_cannot_see_the_folder_keeps_its_recipe_too(job):
+    assert (job / "gamma-0").read_text() == (job / "gamma-1").read_text() == "0.98"
 
 
-@pytest.mark.slow
-def test_the_command_line_runs_as_it_is():
-    torchrun("-m", "surefoot", "train", "ppo", "CartPole-v1", "--steps=1024", "--quiet")
-    (run,) = Path("runs").iterdir()
+def test_the_command_line_runs_as_it_is(job):
+    (run,) = (job / "runs").iterdir()
     assert sf.load(run).steps == 1024
+
+
+if __name__ == "__main__":
+    work()

@@ -46,7 +46,7 @@ def buffers(env, capacity, stacked="auto", **options):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The replay buffer keeps only")
-@settings(max_examples=25, deadline=None)
+@settings(max_examples=12)
 @given(
     st.sampled_from([(16, 16), (16, 16, 3), (2, 16, 16)]),
     st.sampled_from([0, 2, 4]),

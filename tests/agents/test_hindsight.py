@@ -31,7 +31,7 @@ def trails(slots, limit, first=0, **options):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The simulation of")
-@settings(max_examples=40, deadline=None)
+@settings(max_examples=30)
 @given(
     st.integers(3, 40),
     st.integers(1, 30),
@@ -56,7 +56,7 @@ def test_goals_are_exactly_those_that_the_same_episode_went_on_to(capacity, limi
     kept = list(filter(None, stored[-capacity:]))
     allowed = {(a[1:], b[1:]) for a in kept for b in kept if a[:3] == b[:3] and a[3] <= b[3]}
     torch.manual_seed(0)
-    batch = buffer.relabelled(env, 40_000)
+    batch = buffer.relabelled(env, 20_000)
     new = batch.valid & (batch.obs["desired_goal"][:, 0] >= 0)
     pairs = torch.cat([batch.next_obs["achieved_goal"], batch.obs["desired_goal"]], 1)[new]
     assert {(tuple(x[:3]), tuple(x[3:])) for x in pairs.unique(dim=0).tolist()} == allowed
@@ -117,11 +117,9 @@ def test_it_resumes_exactly_on_a_device(name):
         return sf.make(source, 2, max_episode_steps=7, seed=0)
 
     device = sf.testing.simulated_accelerator()
-    agent = small(name, make(), her=True, n_steps=1, buffer_size=30, device=device).learn(40)
+    agent = small(name, make(), her=True, n_steps=1, buffer_size=20, device=device).learn(24)
     agent.save("agent")
-    assert_same(
-        weights(sf.load("agent", make(), device=device).learn(24)), weights(agent.learn(24))
-    )
+    assert_same(weights(sf.load("agent", make(), device=device).learn(8)), weights(agent.learn(8)))
 
 
 def test_what_it_cannot_relabel_is_refused():

@@ -1,4 +1,4 @@
-"""Every agent on every engine goes on in another process exactly as it would have in this one."""
+"""Every agent and every engine goes on in another process exactly as it would have in this one."""
 
 import os
 import subprocess
@@ -10,15 +10,22 @@ import torch
 from gymnasium.spaces import Discrete
 from helpers import SUPPORT, assert_same, weights
 from jax_doubles import Pendulum
-from small_agents import ON_ANY_ENGINE, small
+from small_agents import small
 
 import surefoot as sf
 
+# An agent's state and its env's are saved apart, so each algorithm and each engine appears, but not
+# every pair.
 CASES = [
-    (name, engine) for name in ON_ANY_ENGINE for engine in ("serial", "parallel", "native", "jax")
+    ("PPO", "parallel"),
+    ("PPO", "native"),
+    ("SAC", "jax"),
+    ("Sunrise", "serial"),
+    ("XQC", "native"),
+    ("SHAC", "jax"),
+    ("Distill", "native"),
+    ("DQN", "native"),
 ]
-CASES += [("SHAC", "jax"), ("Distill", "native"), ("Distill", "jax")]
-CASES += [("DQN", "native"), ("DQN", "jax")]
 
 
 def make(name, engine):

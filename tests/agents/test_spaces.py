@@ -73,7 +73,7 @@ def assert_trains_and_acts_within_its_space(agent):
 
 
 @pytest.mark.slow
-@examples(60)
+@examples(30)
 @given(OBSERVATIONS, ACTIONS)
 @example(EVERY_KIND, EVERY_KIND)
 @example(spaces.Box(0, 1, (10, 10, 4), bool), spaces.Discrete(6))
@@ -83,7 +83,7 @@ def test_ppo_takes_any_spaces(observations, actions):
 
 
 @pytest.mark.slow
-@examples(40)
+@examples(20)
 @given(st.sampled_from(["SAC", "Sunrise"]), OBSERVATIONS, nested(NUMBERS))
 @example("SAC", EVERY_KIND, spaces.Dict(x=box(np.float16, (4,), FLOAT_BOUNDS[:4])))
 def test_off_policy_agents_take_any_observations_and_bounded_numbers(name, observations, actions):

@@ -1,6 +1,7 @@
 """A new run from another's networks and normalisers."""
 
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,6 @@ from stored_agents import RELEASES, users_algorithm
 
 import surefoot as sf
 from surefoot.cli.main import main
-from surefoot.runs import folder
 
 OBS = torch.linspace(-1, 1, 15).reshape(5, 3)
 
@@ -137,4 +137,4 @@ def test_a_fine_tuned_run_resumes_without_its_source_and_overwrites_no_other(cap
     shutil.rmtree("base")
     assert main(["resume", "tuned", "--steps=32", "--quiet"]) == 0
     assert sf.load("tuned").policy.normalizer.moments[0].count == 64 + 32
-    assert folder.read_settings(Path("tuned"))["init"] == "base"
+    assert tomllib.loads(Path("tuned/config.toml").read_text())["init"] == "base"

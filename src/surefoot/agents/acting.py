@@ -19,9 +19,8 @@ from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
 from surefoot.nn import RecurrentPolicy
 from surefoot.nn.actions import in_own_types
-from surefoot.nn.encoder import subspace
-from surefoot.nn.images import is_image
-from surefoot.nn.streams import TURN
+from surefoot.nn.encoder import is_image, subspace
+from surefoot.nn.streams import GENERATOR_LOCK
 
 
 class Predictor(Protocol):
@@ -103,7 +102,7 @@ def predict(agent: Predictor, act: Callable[[Tree], Tree], obs: Tree, determinis
     batch = _batch_shape(entries)
     rows = tree.unflatten(layout, [x.reshape(batch.numel(), *leaf.shape) for x, leaf in entries])
     # Random actions use the default generator, which another thread's agent may have.
-    with contextlib.nullcontext() if deterministic else TURN, agent.inference():
+    with contextlib.nullcontext() if deterministic else GENERATOR_LOCK, agent.inference():
         action = act(rows)
     if device == host.CPU:  # elsewhere, looking at values would make the device wait
         shows_nan = all(x.is_floating_point() for x in tree.leaves(action))

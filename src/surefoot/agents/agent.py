@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import numbers
 import os
-import time
 import typing
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +19,7 @@ from typing_extensions import TypeVar
 from surefoot.agents import acting, attributes, distributed, registry, resources
 from surefoot.agents.acting import Session
 from surefoot.agents.config import AgentConfig
-from surefoot.agents.metrics import AXES, Metrics, Number
+from surefoot.agents.metrics import Metrics, Number
 from surefoot.agents.state import TrainingState
 from surefoot.agents.unused_settings import SettingsWatch, warn_of_undeclared
 from surefoot.agents.warm_start import warm_start
@@ -34,8 +33,8 @@ from surefoot.core.records import Rollout
 from surefoot.core.tree import Tree
 from surefoot.envs.env import Env, PolicyFn
 from surefoot.envs.restarts import OnDevice, reset_of
-from surefoot.nn import Adam, Policy, across_ranks, symmetry
-from surefoot.nn.inspection import inspect
+from surefoot.nn import Policy, across_ranks
+from surefoot.nn.inspection import check_networks
 from surefoot.nn.streams import Stream
 
 Function = TypeVar("Function", bound=Callable[..., Tree])
@@ -112,8 +111,8 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         warn_of_undeclared(config)
         attributes.warn_of_no_effect(state.attributes(self), networks or {})
         state.take_inventory(self)
-        _take_mirror(state, env)
-        inspect(state.inventory.modules, networks or {}, env.action_space, env.num_envs)
+        state.take_mirror(env)
+        check_networks(state.inventory.modules, networks or {}, env.action_space, env.num_envs)
         state.training_env.attach(env)
 
     # What an algorithm defines.
@@ -229,7 +228,8 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
                 metrics = _run_iteration(self)
                 if callback is not None and distributed.anywhere(says_stop(callback(metrics)))[0]:
                     break
-        if self.steps > start and state.has_learnt:  # before that, an update's settings are unread
+        # Until the first update, the settings that only an update reads are rightly unread.
+        if self.steps > start and state.has_learnt:
             state.settings.warn_of_unread()
         return self
 
@@ -271,7 +271,8 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         Under `torchrun` every rank must call this, and rank 0 writes the file.
         """
         state = self._training_state
-        whole = training_state and not state.memory_refusals  # or else it would not load here
+        # Where there is no room to train, only a policy alone would load again.
+        whole = training_state and not state.memory_refusals
         if whole:
             join_ranks(self)
         content = policy_checkpoint(self)
@@ -367,51 +368,14 @@ def says_stop(answer: object) -> bool:
 
 
 def _run_iteration(agent: AnyAgent) -> Metrics:
-    """Call `iterate` with the agent's own random stream, threads and modes, and count it."""
     state, env, name = agent._training_state, agent.env, type(agent).__name__
-    if state.resume_warning:
-        warn_once(state, state.resume_warning)
-    if added := vars(agent).keys() - state.known_attributes:
-        state.settings.warn_of_misplaced(added)
-    state.iteration_start, start = agent.steps, time.perf_counter()
-    state.take_inventory(agent)
-    state.compiler.prepare(agent.config, agent.steps)
-    inventory, statistics = state.inventory, state.statistics
-    writes = None if state.has_learnt else inventory.parameter_writes()
-    work = inventory.multiplications * getattr(agent.config, "batch_size", agent.num_envs)
-    watching = state.settings.watching(agent.config)
-    inventory.set_training(True)
-    try:
-        with state.stream, torch.enable_grad(), resources.threads_for(work), watching:
-            diagnostics = agent.iterate()
-    finally:
-        inventory.set_training(False)
-        state.known_attributes = set(vars(agent))
+    with state.iteration(agent, agent.config, agent.steps):
+        diagnostics = agent.iterate()
     if agent.steps == state.iteration_start:
         raise ConfigError(f"{name}.iterate took no steps: call self.collect.")
     if not isinstance(diagnostics, Mapping):
         raise ConfigError(f"{name}.iterate must return a dict of metrics, not {diagnostics!r}.")
-    if not state.has_learnt:
-        state.has_learnt = bool(diagnostics) or writes != inventory.parameter_writes()
-
-    skips = sum(module.skipped for module in inventory.modules if isinstance(module, Adam))
-    logged = statistics.add_diagnostics({**diagnostics, "skipped_updates": skips})
-    if skipped := logged["skipped_updates"]:
-        warn_once(
-            state,
-            "An update was left out because its gradient was not finite (see the metric "
-            "skipped_updates). If that goes on, lower the learning rate or reward_scale.",
-        )
-    statistics.seconds += time.perf_counter() - start
-    counters = {"skipped_updates": skipped, **env.check()}
-    counters["compile_seconds"] = state.compiler.seconds
-    for metric in sorted(diagnostics.keys() & {*AXES, *counters}):
-        warn_once(
-            state,
-            f"{name}.iterate returns {metric!r}, which Surefoot counts itself, so that value is "
-            "lost. Give it another name.",
-        )
-    return statistics.end_iteration(agent.steps, counters)
+    return state.end_iteration(name, diagnostics, agent.steps, env)
 
 
 def _stagger(agent: AnyAgent, steps: int) -> None:
@@ -424,17 +388,6 @@ def _stagger(agent: AnyAgent, steps: int) -> None:
         due = (taken <= turns) & (turns < taken + steps)
         if due.any():
             agent.env.reset(mask=due)
-
-
-def _take_mirror(state: TrainingState, env: Env) -> None:
-    """Give the task's mirror to each `Symmetry` that the algorithm has built."""
-    mirror = env._spec.mirror
-    for module in state.inventory.modules:
-        if isinstance(module, symmetry.Symmetry):
-            if isinstance(mirror, str):
-                warn_once(state, f"{env.name} trains without symmetry: {mirror}.")
-            else:
-                symmetry.adopt(module, mirror)
 
 
 def state_of(agent: AnyAgent) -> TrainingState:  # MOVED

@@ -9,7 +9,7 @@ import torch
 from surefoot.core import settings
 from surefoot.core.errors import ConfigError
 from surefoot.core.settings import setting
-from surefoot.nn.images import ImageChannels
+from surefoot.nn.encoder import ImageChannels
 from surefoot.nn.layers import Activation
 
 _DEEPEST = 100

@@ -32,7 +32,7 @@ def misfits(agent: AnyAgent, env: Env) -> list[str]:
     then, now = (x.get("action_repeat") for x in (trained["arguments"], env._spec.arguments))
     if then != now:
         found.append(f"it was trained with action_repeat={then}, and the env has {now}")
-    then, now = json.loads(json.dumps([trained.get("deployment"), env._spec.deployment]))
+    then, now = json.loads(json.dumps([trained["deployment"], env._spec.deployment]))
     keys = [key for key in then or () if now and key not in _HARMLESS and then[key] != now.get(key)]
     if keys and not found:
         found.append(f"its task had another {', '.join(keys)}")

@@ -1,24 +1,27 @@
 """`TrainingState`: what `Agent` keeps between iterations, beside the algorithm's attributes."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import time
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
-from surefoot.agents import attributes
+from surefoot.agents import attributes, resources
 from surefoot.agents.attributes import Inventory
-from surefoot.agents.metrics import Statistics
+from surefoot.agents.config import AgentConfig
+from surefoot.agents.metrics import AXES, Metrics, Number, Statistics
 from surefoot.agents.unused_settings import SettingsWatch
 from surefoot.checkpoints.file import Checkpoint, RankState
 from surefoot.compiling.compiler import Compiler
 from surefoot.core import ranks, seeding, tree
-from surefoot.core.errors import ConfigError, DeviceError, warn
+from surefoot.core.errors import ConfigError, DeviceError, warn, warn_once
 from surefoot.core.tree import Tree
 from surefoot.envs import description
 from surefoot.envs.description import Description
 from surefoot.envs.env import Env
 from surefoot.envs.make import make
-from surefoot.nn import across_ranks
+from surefoot.nn import Adam, across_ranks, symmetry
 from surefoot.nn.streams import Stream
 
 
@@ -52,15 +55,16 @@ class TrainingState:
         """The steps that had been taken when the latest iteration began."""
         self.known_attributes: set[str] = set()
         """The names of the agent's attributes, as the algorithm last left them."""
-        self.resume_warning: str | None = None
-        """A warning about a checkpoint that matters only if the agent trains on."""
         self.memory_refusals: list[str] = []
         """Why a policy that was loaded alone cannot train on this machine."""
         self.started_from: str | None = None
         """The path of its warm start."""
         self.run: str | None = None
         """The settings of the run folder that it trains in, by which the folder knows its files."""
-        self._device, self._reserved = device, set(reserved)
+        self._device, self._num_envs, self._reserved = device, num_envs, set(reserved)
+        self._started_at = 0.0
+        self._resume_warning: str | None = None
+        """A warning about a checkpoint that matters only if the agent trains on."""
 
     def attributes(self, agent: object) -> dict[str, Tree]:
         """The attributes that the algorithm has set, from `build` onward."""
@@ -81,6 +85,64 @@ class TrainingState:
         self.inventory = inventory
         inventory.set_training(False)
 
+    def take_mirror(self, env: Env) -> None:
+        """Give the task's mirror to each `Symmetry` that the algorithm has built."""
+        mirror = env._spec.mirror
+        for module in self.inventory.modules:
+            if not isinstance(module, symmetry.Symmetry):
+                continue
+            if isinstance(mirror, str):
+                warn_once(self, f"{env.name} trains without symmetry: {mirror}.")
+            else:
+                symmetry.set_mirror(module, mirror)
+
+    @contextlib.contextmanager
+    def iteration(self, agent: object, config: AgentConfig, steps: int) -> Iterator[None]:
+        """For `iterate` to run in: the agent's random stream, its threads and training mode."""
+        if self._resume_warning:
+            warn_once(self, self._resume_warning)
+        if added := vars(agent).keys() - self.known_attributes:
+            self.settings.warn_of_misplaced(added)
+        self.iteration_start, self._started_at = steps, time.perf_counter()
+        self.take_inventory(agent)
+        self.compiler.prepare(config, steps)
+        inventory = self.inventory
+        writes = None if self.has_learnt else inventory.parameter_writes()
+        work = inventory.multiplications * getattr(config, "batch_size", self._num_envs)
+        watching = self.settings.watching(config)
+        inventory.set_training(True)
+        try:
+            with self.stream, torch.enable_grad(), resources.threads_for(work), watching:
+                yield
+        finally:
+            inventory.set_training(False)
+            self.known_attributes = set(vars(agent))
+        self.has_learnt = self.has_learnt or writes != inventory.parameter_writes()
+
+    def end_iteration(
+        self, algorithm: str, diagnostics: Mapping[str, Number], steps: int, env: Env
+    ) -> Metrics:
+        """The iteration's metrics: what `iterate` returned, and what Surefoot counts."""
+        self.has_learnt |= bool(diagnostics)
+        skips = sum(x.skipped for x in self.inventory.modules if isinstance(x, Adam))
+        logged = self.statistics.add_diagnostics({**diagnostics, "skipped_updates": skips})
+        if skipped := logged["skipped_updates"]:
+            warn_once(
+                self,
+                "An update was left out because its gradient was not finite (see the metric "
+                "skipped_updates). If that goes on, lower the learning rate or reward_scale.",
+            )
+        self.statistics.seconds += time.perf_counter() - self._started_at
+        counters = {"skipped_updates": skipped, **env.check()}
+        counters["compile_seconds"] = self.compiler.seconds
+        for name in sorted(diagnostics.keys() & {*AXES, *counters}):
+            warn_once(
+                self,
+                f"{algorithm}.iterate returns {name!r}, which Surefoot counts itself, so that "
+                "value is lost. Give it another name.",
+            )
+        return self.statistics.end_iteration(steps, counters)
+
     def capture(self, agent: object) -> RankState:
         """All that this process needs in order to train on."""
         own: RankState = {
@@ -100,7 +162,7 @@ class TrainingState:
         purpose = f"learning from step {content['steps']}"
         self.stream = Stream(seeding.derive(content["seed"], purpose, ranks.rank()), self._device)
         if content["training"] is None:
-            self.resume_warning = "This checkpoint held the policy alone. All else starts afresh."
+            self._resume_warning = "This checkpoint held the policy alone. All else starts afresh."
             self.training_env.restore(content["env"], None)
             return
         saved = self._own_share(content["training"])
@@ -115,7 +177,7 @@ class TrainingState:
     def _own_share(self, saved: list[RankState]) -> RankState:
         own = saved[ranks.rank() % len(saved)].copy()
         if len(saved) != ranks.world_size():
-            self.resume_warning = (
+            self._resume_warning = (
                 f"This agent was trained by {len(saved)} processes, and goes on with "
                 f"{ranks.world_size()}, so it will differ from an unbroken run."
             )

@@ -1,6 +1,5 @@
 """A new agent takes on another's networks and normalisers, layer by layer where they fit."""
 
-import collections
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -36,31 +35,72 @@ def warm_start(
     """Copy what fits from a checkpoint into an agent's policy and attributes, and say so."""
     content = file.read(file.locate(path))
     parts = {"policy": policy} | tree.paths(dict(attributes))
-    own, saved = _learnt_tensors(parts), _saved_tensors(content, policy)
-    fitting = {name for layer in _layers(own) if _fits(layer, own, saved) for name in layer}
-    if not fitting:
+    match = _Match(_learnt_tensors(parts), _saved_tensors(content, policy))
+    source = f"{content['agent']} on {content['env']['name']}"
+    if not match.fitting:
         raise CheckpointError(
-            f"Nothing in {path} ({content['agent']} on {content['env']['name']}) fits this agent: "
-            f"{_why_unfit(own, own, saved)}. Give it the same spaces and net_arch."
+            f"Nothing in {path} ({source}) fits this agent: {match.why_unfit(match.own)}. Give it "
+            "the same spaces and net_arch."
         )
     equal_pairs = _equal_pairs(parts)
-    for name in fitting:
-        own[name].copy_(saved[name])
-    taken = {own[name] for name in fitting}
+    taken = {match.own[name].copy_(match.saved[name]) for name in match.fitting}
     for original, copy in equal_pairs:
         if taken & set(parts[original].parameters()) and not taken & set(parts[copy].parameters()):
             parts[copy].load_state_dict(parts[original].state_dict())
-            fitting |= {name for name in own if _part_of(name) == copy}
+            match.fitting |= {name for name in match.own if _part_of(name) == copy}
     for part in parts.values():
         if isinstance(part, RewardNormalizer):
             part.moments.count.clamp_(max=_REWARD_MEMORY)
     if ranks.rank() == 0:
-        source = f"{content['agent']} on {content['env']['name']}, step {content['steps']:,}"
-        notify(f"warm start from {path} ({source}): {_summary(own, saved, fitting)}")
-        changes = _changed_layers(policy, own, saved, fitting)
-        changes += _changed_meanings(content, config, action_space)
+        notify(f"warm start from {path} ({source}, step {content['steps']:,}): {match.summary()}")
+        changes = match.policy_changes(policy) + _changed_meanings(content, config, action_space)
         if changes:
             warn(f"This agent will not act as the one in {path} did: {'; '.join(changes)}.")
+
+
+class _Match:
+    """An agent's `own` tensors, the `saved` ones, and the names of those that fit.
+
+    A layer fits whole or not at all, since a bias is nothing without its weights.
+    """
+
+    def __init__(self, own: Tensors, saved: Tensors) -> None:
+        self.own, self.saved = own, saved
+        layer = {name: (_layer_of(name), isinstance(x, nn.Parameter)) for name, x in own.items()}
+        unfit = {layer[k] for k in own if k not in saved or saved[k].shape != own[k].shape}
+        self.fitting = {name for name in own if layer[name] not in unfit}
+
+    def summary(self) -> str:
+        took, fresh = [], []
+        for part in dict.fromkeys(map(_part_of, self.own)):
+            left = self._left_in(part)
+            if any(_part_of(name) == part for name in self.fitting):
+                took.append(f"part of {part}" if left else part)
+                what = _list_layers(left)
+            else:
+                what = part
+            if left:
+                fresh.append(f"{what} ({self.why_unfit(left)})")
+        return f"took {', '.join(took)}." + (f" Did not fit: {'; '.join(fresh)}." if fresh else "")
+
+    def why_unfit(self, names: Iterable[str]) -> str:
+        for name in names:
+            if name in self.saved and self.saved[name].shape != self.own[name].shape:
+                here, there = list(self.own[name].shape), list(self.saved[name].shape)
+                return f"{name} is {here} here and {there} there"
+        return "not in the file"
+
+    def policy_changes(self, policy: nn.Module) -> list[str]:
+        changes = []
+        if left := self._left_in("policy"):
+            changes.append(f"{_list_layers(left)} did not fit")
+        known = {f"policy/{name}" for name in policy.state_dict()}
+        if unused := [x for x in self.saved if _part_of(x) == "policy" and x not in known]:
+            changes.append(f"it has no {_list_layers(unused)}")
+        return changes
+
+    def _left_in(self, part: str) -> list[str]:
+        return [name for name in self.own if _part_of(name) == part and name not in self.fitting]
 
 
 def _learnt_tensors(parts: Mapping[str, object]) -> Tensors:
@@ -97,18 +137,6 @@ def _saved_tensors(content: Checkpoint, policy: nn.Module) -> Tensors:
     return saved
 
 
-def _layers(own: Tensors) -> Iterable[list[str]]:
-    """The names that go together or not at all: a bias is nothing without its weights."""
-    layers = collections.defaultdict(list)
-    for name, tensor in own.items():
-        layers[_layer_of(name), isinstance(tensor, nn.Parameter)].append(name)
-    return layers.values()
-
-
-def _fits(names: Iterable[str], own: Tensors, saved: Tensors) -> bool:
-    return all(name in saved and saved[name].shape == own[name].shape for name in names)
-
-
 def _equal_pairs(parts: Mapping[str, object]) -> list[tuple[str, str]]:
     """Pairs of modules that start equal, such as a network and its target, and should stay so."""
     states = {
@@ -125,40 +153,6 @@ def _equal_pairs(parts: Mapping[str, object]) -> list[tuple[str, str]]:
     return [(a, b) for a in states for b in states if a != b and equal(states[a], states[b])]
 
 
-def _summary(own: Tensors, saved: Tensors, fitting: set[str]) -> str:
-    by_part = collections.defaultdict(list)
-    for name in own:
-        by_part[_part_of(name)].append(name)
-    took, fresh = [], []
-    for part, names in by_part.items():
-        left = [name for name in names if name not in fitting]
-        if len(left) < len(names):
-            took.append(f"part of {part}" if left else part)
-        if left:
-            what = part if left == names else _listed(map(_layer_of, left))
-            fresh.append(f"{what} ({_why_unfit(left, own, saved)})")
-    return f"took {', '.join(took)}." + (f" Did not fit: {'; '.join(fresh)}." if fresh else "")
-
-
-def _why_unfit(names: Iterable[str], own: Tensors, saved: Tensors) -> str:
-    for name in names:
-        if name in saved and saved[name].shape != own[name].shape:
-            return f"{name} is {list(own[name].shape)} here and {list(saved[name].shape)} there"
-    return "not in the file"
-
-
-def _changed_layers(
-    policy: nn.Module, own: Tensors, saved: Tensors, fitting: set[str]
-) -> list[str]:
-    changes = []
-    if left := [name for name in own if _part_of(name) == "policy" and name not in fitting]:
-        changes.append(f"{_listed(map(_layer_of, left))} did not fit")
-    known = {f"policy/{name}" for name in policy.state_dict()}
-    if unused := [name for name in saved if _part_of(name) == "policy" and name not in known]:
-        changes.append(f"it has no {_listed(map(_layer_of, unused))}")
-    return changes
-
-
 def _changed_meanings(content: Checkpoint, config: AgentConfig, action_space: Space) -> list[str]:
     changes = []
     old, new = content["config"], vars(config)
@@ -172,6 +166,7 @@ def _changed_meanings(content: Checkpoint, config: AgentConfig, action_space: Sp
 
 
 def _part_of(name: str) -> str:
+    """The agent's attribute that holds this tensor."""
     return name.rpartition("/")[0] or name
 
 
@@ -180,5 +175,5 @@ def _layer_of(name: str) -> str:
     return layer if "/" in layer else _part_of(name)
 
 
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(dict.fromkeys(names))
+def _list_layers(names: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(map(_layer_of, names)))

@@ -68,10 +68,10 @@ class Checkpoint(TypedDict):
     versions: dict[str, str]
     policy: dict[str, Tensor]
     training: list[RankState] | None
+    run: str | None
+    """The `config.toml` of the run that the agent last trained in."""
     best: NotRequired[Best]
     """Only in a run's best policy."""
-    run: NotRequired[str | None]
-    """The `config.toml` of the run that the agent last trained in."""
 
 
 @functools.cache

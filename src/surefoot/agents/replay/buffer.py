@@ -1,6 +1,7 @@
 """`ReplayBuffer`: past transitions, for off-policy learning."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,6 +84,7 @@ class ReplayBuffer(nn.Module):
         self.nbytes = 0
         self._columns: list[str] = []
         self._unallocated: dict[str, int] = {}
+        """The rows that each buffer will get."""
         for path, leaf in tree.paths(layout).items():
             dtype = getattr(torch, spaces.tensor_dtype(leaf.dtype).name)
             self._add_column(_buffer_name(path), dtype, leaf.shape or ())
@@ -94,6 +96,7 @@ class ReplayBuffer(nn.Module):
         self._require_memory()
         self._size, self._cursor, self._empty = 0, 0, True
         self._last: dict[str, Tree] | None = None
+        """The `open_ends` of the newest step, where samples need to know what follows a row."""
 
     def __len__(self) -> int:
         return self._size
@@ -107,8 +110,8 @@ class ReplayBuffer(nn.Module):
                 f"A capacity of {self.capacity} cannot hold one step of {slots} envs. Raise it."
             )
         if steps * slots > self.capacity or (self.n_steps > 1 and steps > 1):
-            for step in range(steps):
-                self.add(*tree.map(lambda x, t=step: x[t : t + 1], (rollout, action)))
+            for step, taken in single_steps(rollout, action):
+                self.add(step, taken)
             return
         self._allocate()
         action, device = rollout.action if action is None else action, self.filled.device
@@ -247,6 +250,12 @@ class ReplayBuffer(nn.Module):
             self.successor[last["rows"]] = torch.where(continues(last, step), rows, -1).int()
         self.successor[rows] = torch.full_like(rows, -1, dtype=torch.int32)
         self._last = open_ends(step, rows)
+
+
+def single_steps(rollout: Rollout, action: Tree) -> Iterator[tuple[Rollout, Tree]]:
+    """Each step as a rollout of length 1, with its part of `action`."""
+    for t in range(len(rollout.reward)):
+        yield tree.map(lambda x, t=t: x[t : t + 1], (rollout, action))
 
 
 def open_ends(step: Rollout, rows: Tensor) -> dict[str, Tree]:

@@ -10,15 +10,15 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from surefoot.agents.replay.buffer import ReplayBuffer, Transitions
+from surefoot.agents.replay.buffer import ReplayBuffer, Transitions, single_steps
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
 from surefoot.core.errors import warn_once
 from surefoot.core.records import Rollout
 from surefoot.core.tree import Tree
-from surefoot.nn.images import is_image
+from surefoot.nn.encoder import is_image
 
-_SPARE, _SPARE_FRAMES = 1 / 16, 256
+_SPARE_SHARE, _SPARE_FRAMES = 1 / 16, 256
 """Room for episodes' first frames, beyond one frame a step."""
 
 
@@ -55,12 +55,14 @@ class FrameBuffer(ReplayBuffer):
         super().__init__(capacity, space, action_space, **options)
         self._shapes, self._depths = shapes, depths
         self._rings = {path: f"frames{index}" for index, path in enumerate(sorted(shapes))}
-        self._written, self._latest = dict.fromkeys(shapes, 0), dict[str, Tensor]()
-        self._ring_size = round(self.capacity * (1 + _SPARE)) + _SPARE_FRAMES
+        self._ring_size = round(self.capacity * (1 + _SPARE_SHARE)) + _SPARE_FRAMES
+        self._written = dict.fromkeys(shapes, 0)
+        """For each image, how many frames have been stored, which is the next one's number."""
+        self._latest: dict[str, Tensor] = {}
+        """For each image, the numbers of the frames that each slot showed last."""
         for path, name in self._rings.items():
-            self._reserve(
-                name, self._ring_size, torch.uint8, (math.prod(shapes[path]) // depths[path],)
-            )
+            frame_size = math.prod(shapes[path]) // depths[path]
+            self._reserve(name, self._ring_size, torch.uint8, (frame_size,))
         self._require_memory()
         for name in ("newest", "live"):
             self.register_buffer(name, torch.zeros_like(self.filled), False)
@@ -71,14 +73,13 @@ class FrameBuffer(ReplayBuffer):
 
     @torch.no_grad()
     def add(self, rollout: Rollout, action: Tree = None) -> None:
-        steps, slots = rollout.reward.shape
+        slots = rollout.reward.shape[1]
         if not self._rings:
             super().add(rollout, action)
             self._update_live(self._size, slots)
             return
         self._allocate()
-        for t in range(steps):
-            step, taken = tree.map(lambda x, t=t: x[t : t + 1], (rollout, action))
+        for step, taken in single_steps(rollout, action):
             obs, final_obs = tree.paths(step.obs), tree.paths(step.final_obs)
             for path in self._rings:
                 obs[path] = self._store(path, obs[path][0], 0)[None]
@@ -93,11 +94,8 @@ class FrameBuffer(ReplayBuffer):
         def pictures(numbered: Tree) -> Tree:
             leaves = tree.paths(numbered)
             for path, name in self._rings.items():
-                frames = (
-                    self.get_buffer(name)[leaves[path] % self._ring_size]
-                    * batch.valid[:, None, None]
-                )
-                leaves[path] = frames.view(-1, *self._shapes[path])
+                frames = self.get_buffer(name)[leaves[path] % self._ring_size]
+                leaves[path] = (frames * batch.valid[:, None, None]).view(-1, *self._shapes[path])
             return tree.unflatten(numbered, leaves.values())
 
         return dataclasses.replace(

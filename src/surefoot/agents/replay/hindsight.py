@@ -9,7 +9,13 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 from torch import Tensor
 
-from surefoot.agents.replay.buffer import ReplayBuffer, Transitions, continues, open_ends
+from surefoot.agents.replay.buffer import (
+    ReplayBuffer,
+    Transitions,
+    continues,
+    open_ends,
+    single_steps,
+)
 from surefoot.bridge import host
 from surefoot.core import tree
 from surefoot.core.errors import ConfigError, warn_once
@@ -75,9 +81,8 @@ class HindsightBuffer(ReplayBuffer):
 
     @torch.no_grad()
     def add(self, rollout: Rollout, action: Tree = None) -> None:
-        steps, slots = rollout.reward.shape
-        for t in range(steps):
-            step, taken = tree.map(lambda x, t=t: x[t : t + 1], (rollout, action))
+        slots = rollout.reward.shape[1]
+        for step, taken in single_steps(rollout, action):
             step = host.move(step, self.filled.device)
             now, last = tree.map(lambda x: x[0], step), self._last
             length = torch.ones(slots, dtype=torch.int64, device=self.filled.device)

@@ -1,14 +1,11 @@
-"""What an agent accepts has an effect, or is warned of."""
+"""A setting, a network or a metric that an agent accepts has an effect, or is warned of."""
 
 import copy
 import dataclasses
-import threading
 
 import pytest
 import torch
-from helpers import assert_same, weights
-from rail import rail
-from small_agents import ON_ANY_ENGINE, small
+from small_agents import small
 from torch import nn
 
 import surefoot as sf
@@ -121,13 +118,6 @@ def test_a_default_that_dataclass_does_not_see_is_warned_of():
             sf.PPO(pendulums(), cls())
 
 
-def test_actions_of_size_0_are_refused():
-    with pytest.warns(sf.SurefootWarning, match="size 0"):
-        env = sf.make(rail(actuators=""), engine="native")
-    with pytest.raises(sf.ConfigError, match=r"size 0.*actuators"):
-        sf.PPO(env)
-
-
 def test_one_slot_cannot_be_staggered():
     with pytest.warns(sf.SurefootWarning, match="stagger_steps=9.*no effect"):
         small("PPO", sf.make("Pendulum-v1"), stagger_steps=9).learn(8)
@@ -177,55 +167,6 @@ def test_a_metric_that_would_be_lost_is_named(monkeypatch):
         monkeypatch.setattr(Quiet, "metrics", metrics)
         with pytest.raises(sf.ConfigError, match=message):
             Quiet(pendulums()).learn(4)
-
-
-@pytest.mark.parametrize("name", ON_ANY_ENGINE)
-@pytest.mark.parametrize("role", ["actor", "critic"])
-def test_a_network_that_returns_float64_is_refused(name, role):
-    class Doubles(nn.Module):
-        def forward(self, x):
-            return x.double()
-
-    with pytest.raises(sf.ConfigError, match="Doubles returns float64"):
-        small(name, pendulums(), networks={role: Doubles()})
-
-
-@pytest.mark.parametrize("name", ON_ANY_ENGINE)
-def test_what_is_given_in_evaluation_mode_stays_so(name):
-    def network():
-        return nn.Sequential(nn.BatchNorm1d(3).eval(), nn.Linear(3, 4), nn.BatchNorm1d(4))
-
-    networks = {"actor": network(), "critic": network()}
-    for _ in range(2):  # the first agent leaves all of them in evaluation mode
-        before = networks["actor"][2].running_mean.clone()
-        agent = small(name, pendulums(), networks=networks).learn(64)
-        assert not torch.equal(networks["actor"][2].running_mean, before)
-    frozen = [x for path, x in sf.tree.paths(weights(agent)).items() if ".0.running_mean" in path]
-    assert len(frozen) >= 2 and not any(x.any() for x in frozen)
-    networks["actor"][2].requires_grad_(False)
-    before = networks["actor"][2].running_mean.clone()
-    small(name, pendulums(), networks=networks).learn(64)
-    assert torch.equal(networks["actor"][2].running_mean, before)
-
-
-@pytest.mark.parametrize("answer", [{}, [], (), "", None, True, {"loss": 0}])
-def test_only_false_or_zero_from_a_callback_stops_learning(answer):
-    agent = small("PPO", pendulums())
-    assert agent.learn(64, lambda _: answer).steps == 64
-    assert agent.learn(64, lambda _: 0).learn(64, lambda _: torch.tensor(False)).steps == 128
-
-
-@pytest.mark.slow
-def test_agents_in_two_threads_end_as_they_do_alone():
-    alone = [weights(small(name, pendulums()).learn(320)) for name in ("PPO", "SAC")]
-    agents, before = [small(name, pendulums()) for name in ("PPO", "SAC")], torch.get_rng_state()
-    threads = [threading.Thread(target=agent.learn, args=(320,)) for agent in agents]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert_same([weights(agent) for agent in agents], alone)
-    assert_same(torch.get_rng_state(), before)
 
 
 @pytest.mark.slow

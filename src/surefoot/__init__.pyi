@@ -1,17 +1,16 @@
 # The public names. Editors and type checkers read this file, and `__init__.py` loads them from it.
 
 from . import adapters, bridge, nn, robots, testing, transforms, tree
+from .agents.acting import Session
 from .agents.agent import Agent
 from .agents.config import AgentConfig
-from .agents.estimators import gae
 from .agents.evaluation import Evaluation, evaluate
-from .agents.fit import misfits
-from .agents.frames import FrameBuffer
-from .agents.hindsight import HindsightBuffer
 from .agents.loading import load
+from .agents.mismatch import misfits
 from .agents.off_policy import OffPolicyConfig, replay_for
-from .agents.replay import ReplayBuffer, Transitions
-from .agents.session import Session
+from .agents.replay.buffer import ReplayBuffer, Transitions
+from .agents.replay.frames import FrameBuffer
+from .agents.replay.hindsight import HindsightBuffer
 from .algorithms.distill import Distill, DistillConfig
 from .algorithms.dqn import DQN, DQNConfig
 from .algorithms.ppo import PPO, PPOConfig
@@ -31,7 +30,6 @@ from .core.errors import (
     SurefootWarning,
     TooLargeError,
 )
-from .core.randomization import Offset, Scale, Uniform
 from .core.records import Act, Rollout, Step
 from .core.settings import read_setting, setting
 from .core.spaces import space_nbytes
@@ -42,13 +40,13 @@ from .deploy.viewer.play import play
 from .engines.simulator import Simulator
 from .envs.env import Env
 from .envs.make import make
-from .runs.loggers.logger import Logger
-from .runs.loggers.tensorboard import TensorBoardLogger
-from .runs.loggers.wandb import WandbLogger
+from .nn.returns import gae
+from .runs.loggers import Logger, TensorBoardLogger, WandbLogger
 from .runs.plots import plot
-from .runs.studies.comparison import Comparison, compare
-from .runs.studies.seeds import train_seeds
 from .runs.training import train
+from .studies.comparison import Comparison, compare
+from .studies.seeds import train_seeds
+from .tasks.draws import Offset, Scale, Uniform
 from .tasks.mirror import Mirror
 from .tasks.task import Array, Control, Memory, Outcome, Sim, Start, Task
 

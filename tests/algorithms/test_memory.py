@@ -169,6 +169,7 @@ def test_compiled_with_symmetry_and_soap_it_learns_what_it_does_eagerly_and_resu
         return sf.make(Twins(), 4, seed=0, max_episode_steps=3)
 
     settings = {"n_steps": 4, "n_epochs": 3, "symmetry": True, "optimizer": "soap"}
+    settings |= {"net_arch": (), "sequence_length": 2}  # less for the C++ compiler to build
     eager = recurrent(twins(), **settings).learn(16)
     compiled = recurrent(twins(), compile=True, **settings).learn(16)
     torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=1e-4)

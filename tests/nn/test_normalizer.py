@@ -1,4 +1,4 @@
-"""Running statistics, and discounted sums."""
+"""Running statistics of observations and returns."""
 
 import numpy as np
 import pytest
@@ -42,19 +42,6 @@ def test_the_running_return_clears_at_each_truncation():
     close(normalizer.moments.mean, returns.mean())
     close(normalizer.moments.var, returns.var(correction=0))
     assert normalizer.running_return.tolist() == [0]
-
-
-@given(st.integers(1, 20))
-def test_the_scan_has_the_values_and_gradients_of_its_recurrence(steps):
-    value, decay = (torch.randn(steps, 2, dtype=torch.float64, requires_grad=True) for _ in "vd")
-    expected = [torch.zeros(2)]
-    for t in reversed(range(steps)):
-        expected.insert(0, value[t] + decay[t] * expected[0])
-    results, weights = (sf.nn.linear_scan(value, decay), torch.stack(expected[:-1])), value.detach()
-    close(*results)
-    close(
-        *(torch.autograd.grad(x, (value, decay), weights, materialize_grads=True) for x in results)
-    )
 
 
 def test_a_rollout_becomes_one_normalised_batch_with_zeros_where_it_is_not_valid():

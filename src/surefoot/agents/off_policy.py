@@ -8,9 +8,9 @@ from gymnasium import Space
 from gymnasium.spaces import Box, MultiDiscrete
 
 from surefoot.agents.config import AgentConfig
-from surefoot.agents.frames import FrameBuffer
-from surefoot.agents.hindsight import HindsightBuffer
-from surefoot.agents.replay import ReplayBuffer
+from surefoot.agents.replay.buffer import ReplayBuffer
+from surefoot.agents.replay.frames import FrameBuffer
+from surefoot.agents.replay.hindsight import HindsightBuffer
 from surefoot.core.errors import ConfigError
 from surefoot.core.settings import setting
 from surefoot.nn import Policy

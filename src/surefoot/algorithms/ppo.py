@@ -175,9 +175,7 @@ class PPO(sf.Agent[PPOConfig, sf.nn.Policy[sf.nn.Actor]]):
         config, start, normalizer = self.config, self.steps, self.policy.normalizer
         if config.lr_schedule != "adaptive":
             self.optimizer.lr.fill_(self.scheduled_rate())
-        clip = config.clip_range
-        if config.clip_schedule == "linear" and config.schedule_steps:
-            clip *= max(0.0, 1 - start / config.schedule_steps)
+        clip = self.scheduled(config.clip_range, config.clip_schedule)
         rollout = self._collect()
         valid = ~rollout.info["diverged"]
         if start < config.normalizer_steps:  # these steps only fill the normalisers

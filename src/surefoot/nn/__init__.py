@@ -19,10 +19,11 @@ from surefoot.nn.distributions import (
 )
 from surefoot.nn.encoder import Encoder
 from surefoot.nn.layers import Activation, EnsembleLinear, init_orthogonal, mlp, soft_update
-from surefoot.nn.normalizer import Normalizer, RewardNormalizer, linear_scan
+from surefoot.nn.normalizer import Normalizer, RewardNormalizer
 from surefoot.nn.optimizer import Adam, Soap
 from surefoot.nn.policy import Policy, RecurrentPolicy
 from surefoot.nn.recurrent import Recurrence, Recurrent
+from surefoot.nn.returns import linear_scan
 from surefoot.nn.symmetry import Invariant, Symmetry
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Running statistics of observations and of discounted returns, and the sum that gives those."""
+"""Running statistics of observations and returns, kept in buffers so that they move and save."""
 
 import torch
 from gymnasium import Space
@@ -9,6 +9,7 @@ from surefoot.core.records import Rollout
 from surefoot.core.tree import Tree
 from surefoot.nn.across_ranks import sum_over_ranks
 from surefoot.nn.encoder import is_normalized
+from surefoot.nn.returns import linear_scan
 from surefoot.nn.symmetry import Symmetry
 
 CLIP = 10.0
@@ -95,20 +96,6 @@ class Normalizer(nn.Module):
         for path, moments in zip(self.index, self.moments, strict=True):
             assert isinstance(moments, Moments)
             moments.update(leaves[path], valid)
-
-
-def linear_scan(value: Tensor, decay: Tensor) -> Tensor:
-    """Solve `x[t] = value[t] + decay[t] * x[t + 1]` along the first axis, with 0 past the end.
-
-    Each pass doubles the span that is summed, so T steps take log2(T) passes, not T. Gradients
-    reach both arguments.
-    """
-    x, decay, span = value.clone(), decay[:-1], 1
-    while span < len(x):
-        x = torch.cat([x[:-span] + decay * x[span:], x[-span:]])
-        x = x.to(value.dtype) if value.is_floating_point() else x
-        decay, span = decay[:-span] * decay[span:], 2 * span
-    return x
 
 
 class RewardNormalizer(nn.Module):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from surefoot.core import ranks
+from surefoot.core import machine
 from surefoot.nn.across_ranks import mean_over_ranks, sum_over_ranks
 
 _SOAP_MAX_WIDTH = 512
@@ -204,4 +204,4 @@ def _eigenvectors(spread: Tensor) -> Tensor:
     rounding picks the vectors, so every rank takes those of rank 0."""
     scaled = spread.cpu().double() / spread.trace().cpu().clamp(min=1e-30)
     vectors = torch.linalg.eigh(scaled).eigenvectors.to(spread)
-    return sum_over_ranks(vectors * (ranks.rank() == 0))
+    return sum_over_ranks(vectors * (machine.rank() == 0))

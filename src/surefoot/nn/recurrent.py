@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.core.errors import ConfigError
-from surefoot.core.memory import require_memory
+from surefoot.core.machine import require_memory
 from surefoot.core.settings import coerce, whole_number
 from surefoot.core.tree import Tree
 from surefoot.nn.encoder import Encoder

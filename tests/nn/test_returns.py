@@ -1,4 +1,4 @@
-"""Generalised advantage estimation, as PPO and SHAC use it."""
+"""Discounted sums, and generalised advantage estimation."""
 
 import numpy as np
 import pytest
@@ -14,6 +14,19 @@ close = torch.testing.assert_close
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@given(st.integers(1, 20))
+def test_the_scan_has_the_values_and_gradients_of_its_recurrence(steps):
+    value, decay = (torch.randn(steps, 2, dtype=torch.float64, requires_grad=True) for _ in "vd")
+    expected = [torch.zeros(2)]
+    for t in reversed(range(steps)):
+        expected.insert(0, value[t] + decay[t] * expected[0])
+    results, weights = (sf.nn.linear_scan(value, decay), torch.stack(expected[:-1])), value.detach()
+    close(*results)
+    close(
+        *(torch.autograd.grad(x, (value, decay), weights, materialize_grads=True) for x in results)
+    )
 
 
 def gae(reward, value, final_value, terminated, done, **options):

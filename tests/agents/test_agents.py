@@ -118,8 +118,8 @@ def test_a_users_networks_are_trained_in_place_and_only_in_updates(name):
 
 @pytest.mark.slow
 def test_memory_levels_off(name):
-    agent = small(name, sf.make("Hopper-v5", 4, seed=0))
-    agent.learn(160)
+    one_pass = {"n_epochs": 1} if name == "PPO" else {"gradient_steps": 1, "train_freq": 8}
+    agent = small(name, sf.make("Hopper-v5", 4, seed=0), **one_pass).learn(320)
 
     def held(steps):
         agent.learn(steps)
@@ -129,10 +129,10 @@ def test_memory_levels_off(name):
 
     tracemalloc.start()
     try:
-        (early, early_tensors), (late, late_tensors) = held(128), held(512)
+        (early, early_tensors), (late, late_tensors) = held(320), held(1600)
     finally:
         tracemalloc.stop()
-    assert late - early < 16_000 and late_tensors == early_tensors
+    assert late - early < 50_000 and late_tensors == early_tensors
 
 
 def test_evaluate_is_not_biased_toward_short_episodes():

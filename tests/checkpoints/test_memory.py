@@ -14,7 +14,7 @@ from small_agents import small
 import surefoot as sf
 from surefoot.bridge import host
 from surefoot.checkpoints import file as checkpoint
-from surefoot.core import memory
+from surefoot.core import machine
 
 PEAKS = """
 import json, re, sys, zlib
@@ -92,7 +92,7 @@ def test_a_tensor_left_in_its_file_is_checked_and_reads_like_any_other(device):
 
 
 def shrink_the_machine(monkeypatch):
-    for module in (memory, host):
+    for module in (machine, host):
         monkeypatch.setattr(module, "host_memory", lambda: 2**27)
 
 

@@ -26,7 +26,7 @@ from surefoot.agents.warm_start import warm_start
 from surefoot.bridge import host
 from surefoot.checkpoints import file
 from surefoot.checkpoints.file import Checkpoint
-from surefoot.core import ranks, seeding, settings, spaces
+from surefoot.core import machine, seeding, settings, spaces
 from surefoot.core.errors import ConfigError, TooLargeError, warn_once
 from surefoot.core.files import PathLike
 from surefoot.core.records import Rollout
@@ -279,7 +279,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         if whole:
             content["training"] = distributed.to_first(state.capture(self))
         try:
-            if ranks.rank() == 0:
+            if machine.rank() == 0:
                 file.write(path, content)
         finally:
             if training_state:
@@ -392,7 +392,3 @@ def _stagger(agent: AnyAgent, steps: int) -> None:
 
 def state_of(agent: AnyAgent) -> TrainingState:  # MOVED
     return agent._training_state  # MOVED
-
-
-TrainingState.join = staticmethod(join_ranks)  # type: ignore[attr-defined]  # MOVED
-TrainingState.policy_checkpoint = staticmethod(policy_checkpoint)  # type: ignore[attr-defined]  # MOVED

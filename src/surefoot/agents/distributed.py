@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from surefoot.compiling import cuda_graphs
-from surefoot.core import ranks
+from surefoot.core import machine
 from surefoot.core.errors import DependencyError
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ _TIMEOUT = datetime.timedelta(minutes=10)
 
 def join(device: torch.device) -> None:
     """Start the process group, if this is a `torchrun` job and its script has not."""
-    if ranks.world_size() == 1 or _joined():
+    if machine.world_size() == 1 or _joined():
         return
     if not dist.is_available():
         raise DependencyError(
@@ -34,7 +34,7 @@ def join(device: torch.device) -> None:
             "Leave out torchrun, or install a build that has it."
         )
     store, rank, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))
-    if ranks.on_one_machine(size):
+    if machine.on_one_machine(size):
         # torchrun's store outlives a restart, with the dead processes' addresses in it.
         store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     if device.type == "cuda":
@@ -77,7 +77,7 @@ def to_first(value: T) -> list[T]:
     """Every rank's value, in order, on rank 0. The others get an empty list."""
     if not _joined():
         return [value]
-    values = [value] * ranks.world_size() * (ranks.rank() == 0)  # to be overwritten
+    values = [value] * machine.world_size() * (machine.rank() == 0)  # to be overwritten
     dist.gather_object(value, values or None)
     return values
 

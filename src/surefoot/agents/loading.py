@@ -9,11 +9,10 @@ from torch import nn
 
 from surefoot.agents import attributes, registry, resources
 from surefoot.agents.agent import Agent, AnyAgent, set_up
-from surefoot.agents.state import TrainingState  # MOVED
 from surefoot.bridge import host
 from surefoot.checkpoints import file
-from surefoot.checkpoints.file import LATEST, Checkpoint  # noqa: F401  # MOVED
-from surefoot.core import memory, spaces, tree
+from surefoot.checkpoints.file import Checkpoint
+from surefoot.core import machine, spaces, tree
 from surefoot.core.errors import CheckpointError, brief
 from surefoot.core.files import PathLike
 from surefoot.envs.env import Env
@@ -72,9 +71,6 @@ def restore(agent: AnyAgent, content: Checkpoint) -> None:
     resized = content["env"]["num_envs"] != agent.num_envs
     attributes.restore(agent.policy, content["policy"], agent.device, resized=resized)
     agent._training_state.load(agent, content, resized)
-
-
-TrainingState.restore = staticmethod(restore)  # type: ignore[attr-defined]  # MOVED
 
 
 def _find_class(path: PathLike, content: Checkpoint) -> type[Agent]:
@@ -156,4 +152,4 @@ def _check_sizes(dry_run: Agent, content: Checkpoint, device: torch.device) -> N
         raise ValueError(f"its settings ask for {wanted:,} numbers, and it holds {stored:,}")
     nbytes = sum(tensor.nbytes for tensor in inventory.tensors)
     cure = "Load it on a larger machine."
-    memory.require_memory(nbytes, "What it builds", cure, host.capacity(device))
+    machine.require_memory(nbytes, "What it builds", cure, host.capacity(device))

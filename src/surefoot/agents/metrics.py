@@ -279,7 +279,7 @@ class Statistics:
             whole.logged.merge(logged)
         return self._metrics(whole, any(reports_success for _, _, reports_success in shares))
 
-    report, keep, row = end_iteration, add_to_row, end_row  # MOVED
+    report = end_iteration  # MOVED
 
     def state_dict(self) -> dict[str, Tree]:
         return {

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from surefoot.bridge import host
-from surefoot.core import machine, memory
+from surefoot.core import machine
 from surefoot.core.errors import TooLargeError
 
 _WORTH_THREADS = 2**23
@@ -49,7 +49,7 @@ def threads_for(multiplications: int) -> Iterator[None]:
 def require_training_memory(nbytes: float, what: str, cure: str, device: torch.device) -> None:
     """Raise a `TooLargeError` unless `device` has room for what training will allocate later."""
     try:
-        memory.require_memory(nbytes, what, cure, host.capacity(device))
+        machine.require_memory(nbytes, what, cure, host.capacity(device))
     except TooLargeError as error:
         if (refusals := _postponed.get()) is None:
             raise

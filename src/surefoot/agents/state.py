@@ -14,7 +14,7 @@ from surefoot.agents.metrics import AXES, Metrics, Number, Statistics
 from surefoot.agents.unused_settings import SettingsWatch
 from surefoot.checkpoints.file import Checkpoint, RankState
 from surefoot.compiling.compiler import Compiler
-from surefoot.core import ranks, seeding, tree
+from surefoot.core import machine, seeding, tree
 from surefoot.core.errors import ConfigError, DeviceError, warn, warn_once
 from surefoot.core.tree import Tree
 from surefoot.envs import description
@@ -45,7 +45,7 @@ class TrainingState:
     ) -> None:
         self.seed_given, self.settings = seed_given, settings
         self.network_names = sorted(network_names)
-        self.stream = Stream(seeding.derive(seed, "learning", ranks.rank()), device)
+        self.stream = Stream(seeding.derive(seed, "learning", machine.rank()), device)
         self.compiler = Compiler(device)
         self.statistics = Statistics(num_envs)
         self.training_env = TrainingEnv(device)
@@ -160,7 +160,7 @@ class TrainingState:
     def load(self, agent: object, content: Checkpoint, resized: bool) -> None:
         """Take on this process's share of a checkpoint. If `resized`, `num_envs` has changed."""
         purpose = f"learning from step {content['steps']}"
-        self.stream = Stream(seeding.derive(content["seed"], purpose, ranks.rank()), self._device)
+        self.stream = Stream(seeding.derive(content["seed"], purpose, machine.rank()), self._device)
         if content["training"] is None:
             self._resume_warning = "This checkpoint held the policy alone. All else starts afresh."
             self.training_env.restore(content["env"], None)
@@ -170,18 +170,18 @@ class TrainingState:
         for kind in self.stream.states.keys() & saved["random"].keys():
             self.stream.states[kind] = saved["random"][kind]
         self.compiler.load_state_dict(saved["compiler"])
-        self.settings.count_as_read(saved["settings_read"] or content["config"])  # MOVED
+        self.settings.count_as_read(saved["settings_read"])
         self.statistics.load_state_dict(saved["statistics"])
         self.training_env.restore(content["env"], saved["env"])
 
     def _own_share(self, saved: list[RankState]) -> RankState:
-        own = saved[ranks.rank() % len(saved)].copy()
-        if len(saved) != ranks.world_size():
+        own = saved[machine.rank() % len(saved)].copy()
+        if len(saved) != machine.world_size():
             self._resume_warning = (
                 f"This agent was trained by {len(saved)} processes, and goes on with "
-                f"{ranks.world_size()}, so it will differ from an unbroken run."
+                f"{machine.world_size()}, so it will differ from an unbroken run."
             )
-        if ranks.rank() >= len(saved):  # a new rank must not repeat another's steps
+        if machine.rank() >= len(saved):  # a new rank must not repeat another's steps
             own["env"], own["random"] = None, {}
         return own
 

@@ -10,7 +10,7 @@ from surefoot.agents.config import AgentConfig
 from surefoot.agents.replay.buffer import ReplayBuffer
 from surefoot.checkpoints import file
 from surefoot.checkpoints.file import Checkpoint
-from surefoot.core import ranks, spaces, tree
+from surefoot.core import machine, spaces, tree
 from surefoot.core.errors import CheckpointError, notify, warn
 from surefoot.core.files import PathLike
 from surefoot.core.tree import Tree
@@ -51,7 +51,7 @@ def warm_start(
     for part in parts.values():
         if isinstance(part, RewardNormalizer):
             part.moments.count.clamp_(max=_REWARD_MEMORY)
-    if ranks.rank() == 0:
+    if machine.rank() == 0:
         notify(f"warm start from {path} ({source}, step {content['steps']:,}): {match.summary()}")
         changes = match.policy_changes(policy) + _changed_meanings(content, config, action_space)
         if changes:

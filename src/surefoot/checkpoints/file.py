@@ -43,7 +43,7 @@ class RankState(TypedDict):
     random: dict[str, Tensor]
     compiler: dict[str, Tree]
     statistics: dict[str, Tree]
-    settings_read: list[str] | None
+    settings_read: list[str]
 
 
 class Best(TypedDict):

@@ -23,7 +23,6 @@ from surefoot.core.records import Rollout
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
 from surefoot.engines import goals as goal_methods
-from surefoot.engines import tap
 from surefoot.envs.env import Env
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
@@ -190,7 +189,8 @@ def _ask_env(env: Env, achieved: Tensor, desired: Tensor) -> tuple[Tensor, Tenso
 
 
 def _has_method(env: Env, method: str) -> bool:
-    if found := env._root._visit(partial(tap.is_method, method), np.arange(env.num_envs) == 0):
+    first = np.arange(env.num_envs) == 0
+    if found := env._root._visit(lambda slot: slot.is_method(method), first):
         return found[0]
     try:
         env.call(method)

@@ -1,1 +1,0 @@
-from surefoot.agents.metrics import Metrics  # noqa: F401  # MOVED

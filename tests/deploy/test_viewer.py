@@ -67,7 +67,11 @@ def test_a_push_moves_a_jointed_robot_as_a_whole_and_only_as_it_can_move():
     before = player.data.qvel.copy()
     player.push(2, 1)
     assert player.env.mujoco()[1].qvel - before == pytest.approx([2] + 8 * [0], abs=1e-9)
-    assert player.last_push == pytest.approx(2) and player.can_travel() and player.command_range is None
+    assert (
+        player.last_push == pytest.approx(2)
+        and player.can_travel()
+        and player.command_range is None
+    )
     run(player, 2)
     assert player.rewards.names == ["total", "reward_forward", "reward_ctrl"]
     assert not player_of("InvertedPendulum-v5").can_travel()

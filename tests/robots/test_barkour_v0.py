@@ -76,7 +76,7 @@ def test_a_fall_ends_the_episode():
     class OneOnItsBack(barkour_v0.Barkour):
         def reset(self, sim):
             start = super().reset(sim)
-            start.qpos[1:2, 2:7] = 0.5, 0, 1, 0, 0 
+            start.qpos[1:2, 2:7] = 0.5, 0, 1, 0, 0
             return start
 
     env = sf.make(OneOnItsBack(), 4, seed=0)

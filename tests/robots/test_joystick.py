@@ -10,9 +10,8 @@ import surefoot as sf
 from surefoot.cli.main import main
 from surefoot.runs import experiment, tables
 
-pytestmark = pytest.mark.checks_mjx
-
 CALM = {"noise": 0, "push": 0, "latency": 0, "encoder_offset": 0}
+WEAK = CALM | {"max_torque": 8}
 ANGLES = slice(14, 26)
 
 
@@ -92,7 +91,11 @@ def test_the_state_is_noisy_and_holds_nothing_that_a_robot_cannot_sense():
     assert 0.005 < (still["state"] - noisy["state"])[..., ANGLES].abs().max() <= 0.01
 
 
-@pytest.mark.slow
+@pytest.fixture(scope="module")
+def all_drawn():
+    return play(Dog(**WEAK), randomize=True).obs
+
+
 @pytest.mark.parametrize(
     "fields",
     [
@@ -106,26 +109,29 @@ def test_the_state_is_noisy_and_holds_nothing_that_a_robot_cannot_sense():
     ],
     ids=lambda fields: fields[0],
 )
-def test_each_drawn_field_is_felt(fields):
+def test_each_drawn_field_is_felt(fields, all_drawn):
     class Without(Dog):
         def randomization(self, sim):
             drawn = super().randomization(sim)
             assert drawn.keys() >= set(fields)
             return drawn | {name: sim.parameter(name) for name in fields}
 
-    options = CALM | {"max_torque": 8}
-    drawn, nominal = (play(kind(**options), randomize=True).obs for kind in (Dog, Without))
+    drawn, nominal = all_drawn, play(Without(**WEAK), randomize=True).obs
     assert ((drawn["state"] - nominal["state"])[..., ANGLES].abs().amax((0, 2)) > 1e-4).sum() >= 3
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["push", "latency", "encoder_offset"])
-def test_what_varies_outside_the_model_is_felt_only_if_randomized(name):
-    varied = Dog(**{key: 0 for key in CALM if key != name}, command=(0, 0, 0))
-    usual = Dog(**CALM, command=(0, 0, 0))
-    assert_same(play(varied, 85).obs, play(usual, 85).obs)
-    found, calm = (play(x, 85, randomize=True).obs["privileged"] for x in (varied, usual))
-    assert (found - calm)[..., ANGLES].abs().amax((0, 2)).median() > 1e-3
+def test_what_varies_outside_the_model_is_felt_only_if_randomized():
+    def standing(*varied, **options):
+        calm = {name: 0 for name in CALM if name not in varied}
+        return play(Dog(**calm, command=(0, 0, 0)), 85, **options).obs
+
+    names = ["push", "latency", "encoder_offset"]
+    assert_same(standing(*names), standing())
+    calm = standing(randomize=True)["privileged"]
+    for name in names:
+        found = standing(name, randomize=True)["privileged"]
+        assert (found - calm)[..., ANGLES].abs().amax((0, 2)).median() > 1e-3, name
 
 
 def test_torque_limits_that_are_out_of_reach_are_not_drawn():

@@ -75,9 +75,7 @@ def test_the_scan_is_what_rays_find_about_the_trunk_and_the_feet():
     rings = np.concatenate([[0], 0.08 * ring, 0.18 * ring]).view(float).reshape(-1, 2)
     expected = [by_ray(model, data, [x, y] + grid @ turn) - (z - task.height)]
     for foot in map(data.geom, task.feet):
-        expected += [
-            by_ray(model, data, foot.xpos[:2] + rings @ turn) - foot.xpos[2] + 0.02
-        ]
+        expected += [by_ray(model, data, foot.xpos[:2] + rings @ turn) - foot.xpos[2] + 0.02]
     assert np.ptp(np.concatenate(expected)) > 0.05
     np.testing.assert_allclose(env.observe()["heights"][0], np.concatenate(expected), atol=1e-3)
 

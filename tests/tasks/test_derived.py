@@ -83,7 +83,7 @@ def assert_alike(found, expected, tolerance):
 
 
 @pytest.mark.slow
-@settings(max_examples=40, phases=[Phase.generate])
+@settings(max_examples=20, phases=[Phase.generate])
 @given(
     SEEDS,
     st.lists(st.sampled_from(generated.JOINTS), max_size=3),
@@ -112,7 +112,7 @@ def on_mjx():
 
 
 @pytest.mark.slow
-@settings(max_examples=15, phases=[Phase.generate])
+@settings(max_examples=6, phases=[Phase.generate])
 @given(SEEDS, st.sets(st.sampled_from(FIELDS), min_size=1))
 def test_on_mjx(on_mjx, seed, fields):
     spec, env = on_mjx

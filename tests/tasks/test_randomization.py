@@ -4,6 +4,7 @@ import jax
 import pytest
 import torch
 from helpers import assert_same
+from rail import rail
 from sled import Sled
 from small_agents import small
 
@@ -29,34 +30,50 @@ class DoublingOneField(Sled):
 
 
 @pytest.mark.slow
-def test_every_accepted_field_changes_the_motion_alike_on_both_engines():
-    nominal = motion(sf.make(Sled(), engine="native"))
-    mjx = sf.make(DoublingOneField(), engine="jax", randomize=True)
+def test_the_engines_agree_and_every_accepted_field_changes_the_motion_alike_on_both():
+    native = sf.make(Sled(), 2, engine="native", seed=0)
+    mjx = sf.make(DoublingOneField(), 2, engine="jax", randomize=True, seed=0)
+    expected = native.rollout(30)
+    assert expected.done.sum() == 2 and expected.obs["state"].std() > 0.1
+    close(vars(mjx.rollout(30)), vars(expected), atol=2e-3, rtol=1e-3)
+    nominal = motion(native)
     for index, field in enumerate(FIELDS):
-        changed = motion(sf.make(Sled(), engine="native", randomize={field: sf.Scale(2, 2)}))
+        changed = motion(sf.make(Sled(), 2, engine="native", randomize={field: sf.Scale(2, 2)}))
         assert (changed - nominal).abs().max() > 0.01, field
         mjx.set_attr("which", index)
         close(motion(mjx), changed, atol=3e-3, rtol=1e-3, msg=field)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("engine", ENGINES)
-def test_a_doubled_mass_moves_as_one_compiled_so_however_often_it_is_redrawn(engine):
+def test_a_task_with_every_field_drawn_keeps_the_contract_of_an_env():
+    everything = {field: sf.Scale(0.8, 1.2) for field in FIELDS}
+    sf.testing.check_env(sf.make(Sled(spread=0.1), 3, randomize=everything), 25)
+
+
+def test_a_doubled_mass_moves_as_one_compiled_so_however_often_it_is_redrawn():
     task = Sled()
-    env = sf.make(
-        task,
-        engine=engine,
-        randomize={"body_mass": sf.Scale(2, 2, names=["sled"])},
-        max_episode_steps=15,
-    )
+    how = {"body_mass": sf.Scale(2, 2, names=["sled"])}
+    env = sf.make(task, engine="native", randomize=how, max_episode_steps=15)
     for _ in range(100):
         env.reset()
-    tolerance = 0 if engine == "native" else 5e-4
-    close(motion(env), motion(sf.make(Sled(mass=2), engine="native")), atol=tolerance, rtol=0)
-    assert env.drawn()["body_mass"].tolist() == [[0, 2, 0.5]] and env.observe()[
-        "mass"
-    ].tolist() == [[2, 0.5]]
+    assert_same(motion(env), motion(sf.make(Sled(mass=2), engine="native")))
+    assert env.drawn()["body_mass"].tolist() == [[0, 2, 0.5]]
+    assert env.observe()["mass"].tolist() == [[2, 0.5]]
     assert task.model.body("sled").mass == 1
+
+
+def carts():
+    """Two bodies that touch nothing, which MJX compiles quickly. A wind adds to their motors."""
+    return rail(
+        '<motor joint="x" ctrlrange="-1 1"/> <motor joint="y" ctrlrange="-1 1"/>',
+        bodies="""<body><joint name="y" type="slide" axis="0 1 0"/>
+            <geom size="0.1" mass="0.5" contype="0" conaffinity="0"/></body>""",
+        wind=0.0,
+        control=lambda self, sim, memory, action: sf.Control(action + self.wind),
+        observe=lambda self, sim, memory: {
+            "state": sim.qvel,
+            "mass": sim.parameter("body_mass")[:, 1:],
+        },
+    )
 
 
 @pytest.mark.slow
@@ -65,27 +82,32 @@ def test_draws_are_fresh_for_each_slot_and_episode_and_resume_exactly(engine):
     def make(seed):
         how = {
             "body_mass": sf.Scale(0.5, 2, shared=True),
-            "geom_friction": sf.Uniform(0.2, 0.4, names="runner", column=0),
+            "actuator_gear": sf.Uniform(2, 4, names="second", column=0),
         }
-        return sf.make(
-            Sled(spread=0.1), 3, engine=engine, randomize=how, seed=seed, max_episode_steps=4
-        )
+        return sf.make(task, 3, engine=engine, randomize=how, seed=seed, max_episode_steps=4)
 
+    task = carts()
+    task.model.actuators[1].name = "second"
     env, other = make(0), make(1)
     with jax.checking_leaks():
         masses = env.rollout(14).obs["mass"]
     assert len(masses[..., 0].unique()) == 3 * 4 and (masses[0] == masses[3]).all()
     close(masses[..., 0], 2 * masses[..., 1])
-    friction = env.drawn()["geom_friction"]
-    assert (friction != friction[0]).any(0).nonzero().tolist() == [[1, 0]]
+    gear = env.drawn()["actuator_gear"]
+    assert (gear != gear[0]).any(0).nonzero().tolist() == [[1, 0]]
     other.load_state_dict(env.state_dict())
     assert_same(other.rollout(9), env.rollout(9))
+
+    masses = torch.stack([env.reset()["mass"][:, 0] for _ in range(100)])
+    assert 0.5 <= masses.min() < 0.6 and 1.9 < masses.max() <= 2  # each is drawn from the nominal
+    assert task.model.geoms[0].mass == 1
     for name in ("PPO", "SAC"):  # then train, evaluate and wrap the same object again
         agent = small(name, env).learn(48)
         assert len(sf.evaluate(agent, sf.transforms.TimeLimit(env, 2), 3).returns) == 3
     before = motion(env, 3)
-    env.set_attr("wind", 50.0)
-    assert (motion(env, 3)[-1, :, 3] > before[-1, :, 3] + 0.1).all()
+    close(before[-1, :, 0], 0.8 * 0.03 / env.drawn()["body_mass"][:, 1])
+    env.set_attr("wind", -0.4)
+    close(motion(env, 3), before / 2)
 
 
 @pytest.mark.slow

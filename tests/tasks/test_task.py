@@ -6,29 +6,16 @@ from rail import rail
 from sled import Sled
 
 import surefoot as sf
-from surefoot.tasks.randomization import FIELDS
 
 close = torch.testing.assert_close
 ENGINES = ["native", "jax"]
-EVERYTHING = {field: sf.Scale(0.8, 1.2) for field in FIELDS}
-
-
-@pytest.mark.slow
-def test_the_engines_agree_from_the_same_state():
-    native, mjx = (sf.make(Sled(), 2, engine=engine, seed=0).rollout(30) for engine in ENGINES)
-    assert native.done.sum() == 2 and native.obs["state"].std() > 0.1
-    close(vars(mjx), vars(native), atol=2e-3, rtol=1e-3)
-    sf.testing.check_env(sf.make(Sled(spread=0.1), 3, randomize=EVERYTHING), 25)
 
 
 @pytest.mark.slow
 def test_auto_chooses_jax_for_gradients_and_they_match_finite_differences_on_native():
     task = Sled(iterations=1)  # in the air and free of dry friction, where the motion is smooth
     task.model.body("sled").pos[2], task.model.joint("swing").frictionloss = 1, 0
-    env, native = (
-        sf.make(task, requires_grad=True),
-        sf.make(task, engine="native"),
-    )
+    env, native = sf.make(task, requires_grad=True), sf.make(task, engine="native")
     assert env.engine == "jax"
 
     def swing(env, action):
@@ -48,8 +35,10 @@ def test_auto_chooses_jax_for_gradients_and_they_match_finite_differences_on_nat
 
 @pytest.mark.slow
 def test_more_solver_iterations_than_mjx_can_differentiate_fail_in_make():
+    task = Sled(iterations=4)
+    task.model.geom("runner").contype = 0  # contacts take long to trace
     with pytest.raises(sf.ConfigError, match=r"opt\.iterations=4"):
-        sf.make(Sled(iterations=4), requires_grad=True)
+        sf.make(task, requires_grad=True)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -53,11 +53,7 @@ def step(
             return x + rounding * (1 + np.abs(x)) * trial.random.standard_normal(x.shape)
 
         trial.restore(state)
-        data.qpos, data.qvel, data.act = (
-            perturbed(data.qpos),
-            perturbed(data.qvel),
-            perturbed(data.act),
-        )
+        data.qpos, data.qvel, data.act = map(perturbed, (data.qpos, data.qvel, data.act))
         if borrowed is None and not plain:
             mujoco.mj_step(model, data)
         else:

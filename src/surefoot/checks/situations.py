@@ -134,17 +134,15 @@ def contact_poses(model: mujoco.MjModel, start: Pose) -> Iterator[Pose]:
     same = {f"geom_{name}" for name in (*_PLACEMENT, *_APPEARANCE)}
     fields = [getattr(model, x) for x in dir(model) if x.startswith("geom_") and x not in same]
     collides, moves = can_collide(model), model.body_treeid[model.geom_bodyid] >= 0
-    collides[model.pair_geom1, model.pair_geom2] = collides[model.pair_geom2, model.pair_geom1] = (
-        True
-    )
+    first, second = model.pair_geom1, model.pair_geom2
+    collides[first, second] = collides[second, first] = True
     fixed = np.flatnonzero(~moves & collides[:, moves].any(1))
     kinds = {b"".join(x[geom].tobytes() for x in fields): geom for geom in fixed.tolist()}
     for geom in [*kinds.values()][:_MAX_KINDS]:
         with contextlib.suppress(mujoco.FatalError):  # not all shapes have a distance
             movers = _nearest_geoms(model, start, geom, np.flatnonzero(collides[geom] & moves))
-            if pose := next(
-                filter(None, (_move_into_contact(model, start, x, geom) for x in movers)), None
-            ):
+            attempts = (_move_into_contact(model, start, mover, geom) for mover in movers)
+            if pose := next(filter(None, attempts), None):
                 yield pose
 
 

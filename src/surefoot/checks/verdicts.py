@@ -49,7 +49,8 @@ def _digest(check: EngineCheck) -> str:
     mujoco.mj_saveModel(check.model, None, model)
     digest = hashlib.sha256(model.data)
     # The check's own code counts as its version.
-    for part in (comparison, reference, situations, set_fields, derived, type(check.engine)):
+    engine_classes = type(check.engine).__mro__[:-1]
+    for part in (comparison, reference, situations, set_fields, derived, *engine_classes):
         digest.update(Path(inspect.getfile(part)).read_bytes())
     draws = check.draws if check.drawn_by is None else ()
     samples = [{name: x.tolist() for name, x in each.items()} for each in (*draws, *check.starts)]

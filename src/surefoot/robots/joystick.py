@@ -165,9 +165,8 @@ class Joystick(Task):
         self._qvel_ids = model.jnt_dofadr[driven[:count]]
         self._held_targets = self._standing[model.jnt_qposadr[driven[count:]]]
         self._sole_sites = np.array([model.site(sole_site(foot)).id for foot in self.feet])
-        _, across, self._sole_heights = np.transpose(
-            [*map(stance.sole_centre, range(len(self.feet)))]
-        )
+        centres = [stance.sole_centre(leg) for leg in range(len(self.feet))]
+        _, across, self._sole_heights = np.transpose(centres)
         self.foot_sides = across - across.mean()
         self._floor = int(np.argmax(model.geom_type == int(mujoco.mjtGeom.mjGEOM_PLANE)))
         noise = {name: part.noise for name, part in observations.STATE.items()}

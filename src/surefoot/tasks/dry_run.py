@@ -74,7 +74,7 @@ def dry_run(driver: Driver, data: mujoco.MjData, dt: float, action_space: Box) -
 
 
 def _never_written(model: mujoco.MjModel, fields: set[str]) -> list[str]:
-    """Those of the fields that are no inputs, and that a step writes nothing to."""
+    """The fields among these that a step should compute, and leaves as they were."""
     data, mark = mujoco.MjData(model), 1234.5
     arrays = {name: np.asarray(getattr(data, name)) for name in sorted(fields - _INPUTS)}
     arrays = {name: x for name, x in arrays.items() if x.size and x.dtype.kind == "f"}
@@ -105,9 +105,8 @@ def _run_batch(driver: Driver, data: mujoco.MjData, dt: float, space: Box, size:
             break
         memory = wider
     blank = tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), memory)
-    return Findings(
-        spaces.of_batch(obs), physics.fields, blank, tree.paths(task.returned), recalled
-    )
+    returned = tree.paths(task.returned)
+    return Findings(spaces.of_batch(obs), physics.fields, blank, returned, recalled)
 
 
 class _GuessedMemory(Mapping[str, Tree]):
@@ -142,10 +141,8 @@ def _first_memory(size: int, reset: Callable[[_GuessedMemory], Memory]) -> tuple
         except ConfigError as error:
             errors.append(error)
         if len(guess.shapes) > len(keys):
-            keys, guesses = (
-                list(guess.shapes),
-                itertools.product(_GUESSED_SHAPES, repeat=len(guess.shapes)),
-            )
+            keys = list(guess.shapes)
+            guesses = itertools.product(_GUESSED_SHAPES, repeat=len(keys))
     if not keys:
         raise errors[0]
     raise ConfigError(

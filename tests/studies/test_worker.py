@@ -34,7 +34,7 @@ def test_it_leaves_ctrl_c_to_its_parent_and_a_kill_is_reported():
 
 
 def test_a_simulator_may_start_processes_of_its_own():
-    assert messages_of(worker_calls.start_a_process)[0] == ("exit code", 0)
+    assert messages_of(worker_calls.start_processes)[0] == ("exit codes", [0, 0])
 
 
 def test_a_users_file_does_not_hide_a_module_of_pythons():

@@ -3,8 +3,10 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 
 def talk(parent):
@@ -20,8 +22,10 @@ def be_interrupted_and_then_killed(parent):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def start_a_process(parent):
+def start_processes(parent):
     child = multiprocessing.get_context("spawn").Process(target=int)
     child.start()
     child.join()
-    parent.send("exit code", child.exitcode)
+    Path("sibling.py").touch()
+    Path("script.py").write_text("import sibling")
+    parent.send("exit codes", [child.exitcode, subprocess.call([sys.executable, "script.py"])])

@@ -115,7 +115,9 @@ class _Printed(io.RawIOBase):
 def _serve(connection: Connection, import_path: list[str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets Ctrl-C too, and passes it on
     sys.path[:] = import_path
-    multiprocessing.set_start_method(None, force=True)  # a simulator's processes do not know loky's
+    # Any processes that a simulator starts must start as they would from the parent.
+    del os.environ["PYTHONSAFEPATH"]
+    multiprocessing.set_start_method(None, force=True)
     parent = Parent(connection)
     os.dup2(2, 1)  # standard output is kept for the parent's results
     sys.stdout = sys.stderr = io.TextIOWrapper(

@@ -6,7 +6,7 @@ import torch
 from doubles import Match, counters
 from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.wrappers import TransformAction
-from helpers import assert_same, weights
+from helpers import assert_same
 
 import surefoot as sf
 from surefoot.algorithms.ppo import Batch, ppo_loss
@@ -178,22 +178,6 @@ def test_each_network_sees_only_its_keys():
     assert agent.critic({"noise": obs["noise"], "extra": obs["extra"]}).shape == (2,)
     with pytest.raises(sf.ConfigError, match="Did you mean 'noise'"):
         sf.PPO(env, sf.PPOConfig(actor_keys=["noize"]))
-
-
-def test_gsde_noise_is_redrawn_as_often_as_asked():
-    env = sf.make(counters(1))  # observes step 0 every time
-    space_only = {"net_arch": (), "normalize_observations": False, "log_std_init": -3}
-    env.set_attr("slot", 1)
-    agent = sf.PPO(
-        env, sf.PPOConfig(n_steps=6, use_sde=True, sde_sample_freq=3, **space_only), seed=0
-    )
-    seen = []
-    act = agent._act
-    agent._act = lambda obs: (seen.append(agent.policy.actor.noise.sum().item()), act(obs))[1]
-    agent.learn(12)
-    assert [len(set(seen[i : i + 3])) for i in (0, 3, 6, 9)] == [1] * 4
-    assert len(set(seen)) == 4
-    assert "actor.noise" in weights(agent)["policy"]
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,7 @@ def test_gsde_noise_is_held_for_its_period(name, length, period, expected):
     options = {"n_steps": length} if name == "PPO" else {"train_freq": length, "learning_starts": 0}
     agent = small(name, pendulums(), use_sde=True, sde_sample_freq=period, **options)
     assert noise_draws(agent, 12) == expected
+    assert "actor.noise" in agent.policy.state_dict()
 
 
 @pytest.mark.parametrize(

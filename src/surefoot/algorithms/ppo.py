@@ -197,9 +197,9 @@ class PPO(sf.Agent[PPOConfig, sf.nn.Policy[sf.nn.Actor]]):
         return metrics
 
     def _collect(self) -> sf.Rollout:
-        config, actor, act = self.config, self.policy.actor, self._act
-        if actor.sde:
-            act = actor.resampling(act, config.sde_sample_freq, config.n_steps, self.steps)
+        config, actor = self.config, self.policy.actor
+        period = config.sde_sample_freq if actor.sde else -1
+        act = actor.resampling(self._act, period, config.n_steps, self.steps)
         return self.collect(config.n_steps, self._recurrence.forgetting(act))
 
     def _explore(self, obs: Tree) -> sf.Act:

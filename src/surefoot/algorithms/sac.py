@@ -162,11 +162,11 @@ class SAC(sf.Agent[SACConfig, sf.nn.Policy[sf.nn.Actor]]):
 
     def _collect(self) -> int:
         """Take and store an iteration's steps, and return how many they were."""
-        config, actor, act = self.config, self.policy.actor, self._act_or_warm_up
+        config, actor = self.config, self.policy.actor
         episodic = config.train_freq_unit == "episode"
-        if actor.sde:
-            start = 0 if episodic else self.steps
-            act = actor.resampling(act, config.sde_sample_freq, config.train_freq, start)
+        period = config.sde_sample_freq if actor.sde else -1
+        start = 0 if episodic else self.steps
+        act = actor.resampling(self._act_or_warm_up, period, config.train_freq, start)
         if not episodic:
             return self._play(config.train_freq, act).reward.numel()
         steps, ended = 0, 0.0  # if no episode ends, a whole buffer of steps is enough

@@ -124,11 +124,11 @@ class Actor(nn.Module):
     def resampling(
         self, policy: Callable[[Tree], Tree], period: int, length: int, env_steps: int
     ) -> Callable[[Tree], Tree]:
-        """`policy` for one iteration, which draws new gSDE matrices before it acts when it is time.
+        """Wrap `policy` for one iteration, so that it draws new gSDE matrices when they are due.
 
-        That is at the iteration's start and then every `period` steps, if that is above 0. A period
-        longer than the iteration's `length` runs on across iterations, so it is counted from
-        `env_steps`, the agent's `steps`.
+        They are due at the iteration's start, and then every `period` steps if that is above 0. A
+        period longer than the iteration's `length` runs on across iterations, so it is counted
+        from `env_steps`, the agent's `steps`. Without gSDE, `policy` is returned as it is.
         """
         if not self.sde:
             return policy

@@ -16,7 +16,7 @@ from surefoot.nn.recurrent import Cell, Recurrent
 from surefoot.nn.symmetry import Invariant, Symmetry
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NetworkSettings(Protocol):
     """The part of an `AgentConfig` that describes networks."""
 

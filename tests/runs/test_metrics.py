@@ -75,6 +75,7 @@ UNREADABLE = {
 SPOILT_NUMBERS = {
     "step 20 has '1,250' among the numbers of 'seconds'": TEXT.replace("1.25", '"1,250"'),
     "step 10 has '0,5' among the numbers": TEXT.replace(",", ";").replace("0.5", "0,5"),
+    "step 10 has '50%' among the numbers": TEXT.replace("0.5", "50%").replace("1.25", "125%"),
     "step 10 has no cell among the numbers of 'loss'": TEXT.replace("0.5,", ""),
     "step 20 has 'oops' among the numbers": TEXT.replace("1.25", "oops"),
 }

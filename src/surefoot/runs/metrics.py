@@ -291,7 +291,7 @@ def _is_cut_short(row: Mapping[str, str | None], saved: float | None) -> bool:
 
 
 def _in_order(table: Table) -> Table:
-    by_steps = {}
+    by_steps: dict[int, dict[str, str | None]] = {}
     for row in table:
         if not (whole := re.fullmatch(r"([0-9]+)(\.0+)?", row["steps"] or "")):
             raise csv.Error(f"a row has {row['steps']!r} for steps. Write them as plain digits")

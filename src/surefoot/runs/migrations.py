@@ -1,6 +1,6 @@
 """Reads the run folders of earlier releases. Each function stands in for something they lack."""
 
-import math
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from surefoot.runs.config import Settings
 
 _FIRST_ALGORITHMS = ("ppo", "sac", "sunrise", "shac")
 """Those of the first release, which refused these names to users' classes."""
+_LIKE_A_NUMBER = re.compile(r"[-+\u2212(]?[\d.,'\s]*\d([eE][-+]?\d+)?\s*[%)]?")
+"""In any of a spreadsheet's formats. A column with such a cell is no column of words."""
 
 
 def with_owner(settings: Settings) -> Settings:
@@ -48,7 +50,7 @@ def metric_rows(
         if None not in numbers:
             for row, cell in zip(logged, cells, strict=True):
                 row[name] = cell or "nan"
-        elif any(number is not None and not math.isnan(number) for number in numbers):
+        elif any(_LIKE_A_NUMBER.fullmatch(cell or "") for cell in cells):
             place = numbers.index(None)
             fault = "no cell" if cells[place] is None else repr(cells[place])
             raise CheckpointError(

@@ -1,6 +1,7 @@
 """examples/deploy.py runs an exported Joystick policy as Surefoot does, without Surefoot."""
 
 import dataclasses
+import functools
 import json
 import runpy
 import subprocess
@@ -31,9 +32,21 @@ def exported(task, path, recurrent=None, **options):
     return agent
 
 
+@pytest.fixture(scope="module")
+def go1(tmp_path_factory):
+    """Gives a Go1's agent and the path of its ONNX file, made once for each kind of memory."""
+
+    @functools.cache
+    def agent_and_path(recurrent):
+        path = str(tmp_path_factory.mktemp("export") / "go1.onnx")
+        return exported(sf.robots.Go1(), path, recurrent), path
+
+    return agent_and_path
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("recurrent", [None, "gru"])
-def test_the_example_gives_the_same_actions_and_the_same_motion(recurrent):
+def test_the_example_gives_the_same_actions_and_the_same_motion(recurrent, go1):
     class Settled(sf.robots.Go1):
         def reset(self, sim):
             start = super().reset(sim)
@@ -41,8 +54,8 @@ def test_the_example_gives_the_same_actions_and_the_same_motion(recurrent):
             start.memory["phase"] *= 0
             return start
 
-    agent, example = exported(sf.robots.Go1(), "go1.onnx", recurrent), runpy.run_path(str(EXAMPLE))
-    controller = example["Controller"]("go1.onnx")
+    (agent, path), example = go1(recurrent), runpy.run_path(str(EXAMPLE))
+    controller = example["Controller"](path)
     scene = str(sf.robots.menagerie("unitree_go1"))
     robot = example["Robot"](scene, controller.about)
     env = sf.make(Settled(physics="full", noise=0, command=COMMAND))
@@ -55,9 +68,13 @@ def test_the_example_gives_the_same_actions_and_the_same_motion(recurrent):
     assert np.abs(controller.action).max() > 0.05 and robot.data.qpos[0] > 0.05
     np.testing.assert_allclose(robot.data.qpos, env.mujoco()[1].qpos, atol=1e-3)
 
+
+@pytest.mark.slow
+def test_the_example_needs_neither_surefoot_nor_pytorch(go1):
+    (_, path), scene = go1(None), str(sf.robots.menagerie("unitree_go1"))
     alone = "import runpy, sys; sys.modules.update(surefoot=None, torch=None); "
     alone += "sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
-    command = [sys.executable, "-c", alone, EXAMPLE, "go1.onnx", scene, "--seconds=0.5"]
+    command = [sys.executable, "-c", alone, EXAMPLE, path, scene, "--seconds=0.5"]
     assert "After 0.5 s" in subprocess.check_output(command, text=True)
 
 

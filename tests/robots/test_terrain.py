@@ -9,7 +9,7 @@ from legged import PAWS, Dog, quadruped, walker
 
 import surefoot as sf
 from surefoot.robots import terrain
-from surefoot.runs import experiment
+from surefoot.runs import build
 
 pytestmark = pytest.mark.checks_mjx
 CALM = {"noise": 0, "push": 0, "latency": 0, "encoder_offset": 0}
@@ -286,5 +286,5 @@ def test_evaluating_in_the_training_env_warns_that_it_moves_the_curriculum():
 @pytest.mark.parametrize("algorithm", ["sac", "xqc", "distill"])
 @pytest.mark.parametrize("robot", ["Go1", "Go1Rough", "BarkourVB", "G1"])
 def test_a_robots_recipe_gives_the_policy_only_what_the_robot_senses(algorithm, robot):
-    run = experiment.resolve({"algorithm": algorithm, "task": f"surefoot/{robot}"})
+    run = build.resolve({"algorithm": algorithm, "task": f"surefoot/{robot}"})
     assert run["actor_keys"] == ["state"]

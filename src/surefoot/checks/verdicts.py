@@ -11,7 +11,7 @@ import numpy as np
 
 from surefoot.checks import comparison, reference, situations
 from surefoot.checks.engine import EngineCheck
-from surefoot.core import ranks
+from surefoot.core import machine
 from surefoot.core.errors import notify
 from surefoot.core.files import cache_folder, replacing
 from surefoot.tasks import derived
@@ -32,7 +32,7 @@ def difference(check: EngineCheck, name: str) -> str | None:
         match json.loads(path.read_bytes()):
             case {"digest": kept, "difference": str() | None as found} if kept == digest:
                 return found
-    if ranks.rank() == 0:
+    if machine.rank() == 0:
         notify(f"checking {check.engine.name} against C MuJoCo on {name} (once for each model)")
     try:
         found = comparison.difference(check)

@@ -9,7 +9,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from surefoot.agents.agent import AnyAgent, state_of
+from surefoot.agents.agent import AnyAgent
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError, hushed, require
@@ -44,7 +44,7 @@ def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
     obs = host.move(spaces.zeros(space, 2), host.CPU)
     states = [policy.initial_state(2)] if isinstance(policy, RecurrentPolicy) else []
     batch = torch.export.Dim("batch")
-    deployment = state_of(agent).training_env.describe().get("deployment")
+    deployment = agent._training_state.training_env.describe()["deployment"]
     metadata = {"surefoot": json.dumps(deployment)} if deployment else {}
     with replacing(path) as temporary, hushed("torch.onnx"):
         if path.suffix == ".pt2":

@@ -1,1 +1,0 @@
-from surefoot.checks import comparison, verdicts  # noqa: F401  # MOVED

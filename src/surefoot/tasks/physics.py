@@ -1,1 +1,0 @@
-from surefoot.tasks.driver import Fields, Substep  # noqa: F401  # MOVED

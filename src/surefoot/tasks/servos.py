@@ -1,1 +1,0 @@
-from surefoot.tasks.model import holding_control  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from surefoot.tasks.task import SlotRandom  # noqa: F401  # MOVED

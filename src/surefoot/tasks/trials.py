@@ -1,1 +1,0 @@
-from surefoot.tasks.model import set_fields as write  # noqa: F401  # MOVED

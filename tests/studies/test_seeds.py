@@ -38,6 +38,13 @@ def test_a_script_that_its_own_runs_import_is_refused_once_for_all_seeds(capsys)
     assert "seed 1" not in capsys.readouterr().err and not Path("runs").exists()
 
 
+def test_the_same_command_finds_the_folder_that_release_2774f38_named(capsys):
+    Path("runs").mkdir()
+    Path("runs/ppo-CartPole-v1-seeds-2f27d8bb").touch()  # a file, so that nothing trains
+    assert main(["train", "ppo", "CartPole-v1", "--seeds", "0-1"]) == 1
+    assert "seeds-2f27d8bb is a file" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("words", [["0-2"], ["0", "1", "2"], ["0,1,2"], ["0-1,", "2"]])
 def test_seeds_read_as_people_write_them(words):
     assert read_seeds(words) == [0, 1, 2]

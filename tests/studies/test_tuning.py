@@ -1,9 +1,12 @@
-"""`surefoot tune`: its space, and searches whose trials train in processes of their own."""
+"""`surefoot tune`: its space, and its searches."""
 
+import multiprocessing
 import subprocess
 import sys
+import threading
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import optuna
 import pytest
@@ -12,8 +15,38 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import surefoot as sf
 from surefoot.cli.main import main
+from surefoot.runs import plots, writer
+from surefoot.studies import pool
 
 TUNE = ["tune", *OWN, "--space=space.toml", "--out=t", "--seed=0", "--eval-every=16"]
+
+
+class ThreadWorker:
+    """Stands in for a worker process, which would spend most of its time importing PyTorch."""
+
+    def __init__(self, environment, import_path):
+        self.connection, theirs = multiprocessing.Pipe()
+        self.send, self.receive = self.connection.send, self.connection.recv
+        parent = SimpleNamespace(
+            send=lambda kind, value=None: theirs.send((kind, value)), receive=theirs.recv
+        )
+        self._thread = threading.Thread(
+            target=lambda: [function(parent) for function in iter(theirs.recv, None)], daemon=True
+        )
+        self._thread.start()
+
+    def dismiss(self):
+        self.send(None)
+
+    def close(self, seconds):
+        self._thread.join(seconds)
+
+
+@pytest.fixture(autouse=True)
+def _quick_trials(monkeypatch):
+    monkeypatch.setattr(pool, "Worker", ThreadWorker)
+    monkeypatch.setattr(plots, "overview", lambda run, out: None)
+    monkeypatch.setattr(writer, "gc", SimpleNamespace(collect=lambda: None))
 
 
 def read_toml(path):
@@ -54,6 +87,7 @@ def test_a_search_outlasts_a_kill_and_failures_prunes_and_writes_the_best(capsys
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("default::surefoot.SurefootWarning")  # of the diverged trial
 def test_two_machines_share_a_database_and_a_diverged_trial_fails_alone(capsys, monkeypatch):
     home = Path.cwd()
     url = f"sqlite:///{home / 'shared.db'}"

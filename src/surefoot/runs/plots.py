@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from surefoot.agents.readings import REWARD
+from surefoot.agents.metrics import REWARD
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.files import PathLike, as_path, replacing
 from surefoot.runs import results

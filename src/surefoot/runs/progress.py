@@ -1,26 +1,24 @@
 """Shows how training goes: live bars on a terminal, and a line now and then elsewhere."""
 
-import contextlib
 import datetime
 import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
-from rich.progress import Progress as RichProgress  # MOVED
-from rich.progress import Task
+from rich.progress import Progress, Task
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from surefoot.agents.readings import REWARD
+from surefoot.agents.metrics import REWARD
 
 _SECONDS_BETWEEN_LINES = 15
 _SHORTEST_BAR, _LONGEST_BAR = 8, 40
 _HEADLINE_ENDINGS = ("error", "distance", "cost", "fell", "score")
 
 
-class Display(RichProgress):
+class Display(Progress):
     """A bar for each run that is training, on standard error. It is live within a `with` block."""
 
     heading = ""
@@ -141,9 +139,3 @@ def _fit(task: Task, width: int) -> Table:
     line = Table.grid(padding=(0, 1))
     line.add_row(*cells, Text(status(), no_wrap=True, overflow="ellipsis"))
     return line
-
-
-@contextlib.contextmanager
-def Progress(title: str, start: int, total: int, visible: bool) -> Iterator[Bar]:  # MOVED
-    with Display(visible) as display:
-        yield display.add(title, start, total)

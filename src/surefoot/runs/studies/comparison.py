@@ -1,1 +1,0 @@
-from surefoot.studies.comparison import Comparison, compare  # noqa: F401  # MOVED

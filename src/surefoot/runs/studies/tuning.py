@@ -1,1 +1,0 @@
-from surefoot.studies.tuning import tune  # noqa: F401  # MOVED

@@ -8,6 +8,7 @@ import torch
 from doubles import Match, counters
 from gymnasium.wrappers import vector
 from helpers import assert_same
+from jax_doubles import Pendulum
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 from tensordict.nn import TensorDictModule
@@ -64,15 +65,25 @@ def test_sb3_gets_final_observations_truncations_and_statistics():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["InvertedPendulum-v5", "brax/inverted_pendulum"])
-def test_sb3s_ppo_learns(task):
-    options = {"env_kwargs": {"backend": "spring"}} if "/" in task else {}
-    env = VecNormalize(sf.adapters.to_sb3(sf.make(task, 32, max_episode_steps=200, **options)))
+def test_sb3s_ppo_learns():
+    env = VecNormalize(
+        sf.adapters.to_sb3(sf.make("InvertedPendulum-v5", 32, max_episode_steps=200))
+    )
     model = sb3.PPO(
         "MlpPolicy", env, n_steps=32, batch_size=256, learning_rate=2e-3, seed=0, device="cpu"
     )
     before = evaluate_policy(model, env, 32)[0]
     assert evaluate_policy(model.learn(24_000), env, 32)[0] > max(100, 2 * before)
+
+
+@pytest.mark.slow
+def test_sb3s_ppo_learns_on_the_jax_engine():
+    env = sf.adapters.to_sb3(sf.make(Pendulum(), 32, max_episode_steps=16))
+    model = sb3.PPO(
+        "MlpPolicy", env, n_steps=16, batch_size=256, learning_rate=3e-3, seed=0, device="cpu"
+    )
+    cost = -evaluate_policy(model, env, 32)[0]
+    assert -evaluate_policy(model.learn(4096), env, 32)[0] < cost / 2
 
 
 @pytest.mark.parametrize(
@@ -97,23 +108,14 @@ def test_a_torchrl_rollout_equals_ours_and_its_own_limits_reset_slots():
     assert_same(theirs["observation"].transpose(0, 1), ours.obs)
     assert_same(theirs["next", "observation"].transpose(0, 1), ours.final_obs)
     limited = TransformedEnv(sf.adapters.to_torchrl(sf.make(counters(2, 9))), StepCounter(3))
-    assert limited.rollout(7, break_when_any_done=False)["observation"][1, :, 2].tolist() == [
-        0,
-        1,
-        2,
-        0,
-        1,
-        2,
-        0,
-    ]
+    steps = limited.rollout(7, break_when_any_done=False)["observation"][1, :, 2]
+    assert steps.tolist() == [0, 1, 2, 0, 1, 2, 0]
 
 
 @pytest.mark.slow
-def test_a_torchrl_rollout_backpropagates_through_brax_at_batch_size_1():
-    env = sf.make(
-        "brax/inverted_pendulum", requires_grad=True, seed=0, env_kwargs={"backend": "spring"}
-    )
-    policy = torch.nn.Linear(4, 1)
+def test_a_torchrl_rollout_backpropagates_at_batch_size_1():
+    env = sf.make(Pendulum(), requires_grad=True, seed=0)
+    policy = torch.nn.Linear(2, 1)
     torch.nn.init.zeros_(policy.bias)
     (expected,) = torch.autograd.grad(env.rollout(3, policy).final_obs.sum(), policy.weight)
     adapted = sf.adapters.to_torchrl(env)

@@ -109,9 +109,8 @@ def test_options_are_attributes_as_in_gymnasium():
 def test_mujocos_own_reset_counts_as_divergence(engine):
     env = sf.make("HalfCheetah-v5", 2, engine=engine, seed=0)
     before = env.reset()
-    slots = env._runner.slots
-    qvel = slots._simulations.batch.qvel[1] if engine == "native" else env.call("data")[1].qvel
-    qvel[:] = 1e12  # MuJoCo resets itself, and the state then looks finite
+    # MuJoCo resets itself, and the state then looks finite.
+    env._root._on_mujoco(1, lambda slot: slot.kick(1e12))
     with pytest.warns(sf.SurefootWarning, match="diverged"):
         step = env.step(torch.zeros(2, 6))
     assert step.info["diverged"].tolist() == step.truncated.tolist() == [False, True]

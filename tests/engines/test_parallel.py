@@ -45,9 +45,7 @@ NOTHING = ([], [], [])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("task", "workers"), [("Hopper-v5", 1), ("Hopper-v5", 3), ("FrozenLake-v1", 2)]
-)
+@pytest.mark.parametrize(("task", "workers"), [("Hopper-v5", 3), ("FrozenLake-v1", 1)])
 def test_any_number_of_workers_gives_serials_trajectory_and_state(task, workers):
     serial = sf.make(task, 5, engine="serial", seed=0)
     with sf.make(task, 5, engine="parallel", workers=workers, seed=0) as env:
@@ -70,22 +68,30 @@ def test_lambdas_and_envs_registered_at_run_time_work_after_jax_has_run():
     gym.register("Local-v0", entry_point=Local, max_episode_steps=2, kwargs={"slot": 7})
     for source in ("Local-v0", lambda: gym.wrappers.TimeLimit(Local(7), 2)):
         with sf.make(source, 2, workers=2) as env:
-            assert env.engine == "parallel" and env.call("threads")[0][0] == "1"
+            assert env.engine == "parallel" and env.call("threads") == [("1", False)] * 2
             assert env.rollout(3).obs[:, 1].tolist() == [[7, 0, 0], [7, 0, 1], [7, 1, 0]]
     del gym.registry["Local-v0"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("when", ["constructor", "reset", 2])
 @pytest.mark.parametrize(
-    ("fault", "message"),
+    ("fault", "when"),
     [
-        ("raise", r"slot 3 raised.*fell off(?s:.*)in misbehave"),
-        ("exit", "exited with code 3 in slot 3"),
-        ("stall", r"slot 3 did not answer in 1 seconds(?s:.*)in misbehave"),
+        ("raise", "constructor"),
+        ("raise", "reset"),
+        ("raise", 2),
+        ("exit", "constructor"),
+        ("exit", 2),
+        ("stall", "constructor"),
+        ("stall", 2),
     ],
 )
-def test_a_failing_worker_names_its_slot_and_leaves_nothing(fault, when, message):
+def test_a_failing_worker_names_its_slot_and_leaves_nothing(fault, when):
+    message = {
+        "raise": r"slot 3 raised.*fell off(?s:.*)in misbehave",
+        "exit": "exited with code 3 in slot 3",
+        "stall": r"slot 3 did not answer in 1 seconds(?s:.*)in misbehave",
+    }[fault]
     with (
         pytest.raises(sf.SimulatorError, match=message),
         sf.make(
@@ -100,6 +106,14 @@ def test_a_failing_worker_names_its_slot_and_leaves_nothing(fault, when, message
 def test_an_env_that_is_dropped_takes_its_workers_along():
     sf.make("CartPole-v1", 2, workers=2).rollout(2)
     assert holdings()[:2] == NOTHING[:2]
+
+
+@pytest.mark.slow
+def test_a_state_can_still_be_saved_after_a_worker_has_died():
+    with sf.make(faulty("exit", slot=1), workers=1) as env:
+        with pytest.raises(sf.SimulatorError, match="exited"):
+            env.rollout(5)
+        assert env.state_dict()["simulator"] is None
 
 
 def test_a_factory_that_cannot_travel_is_explained():

@@ -14,7 +14,6 @@ from small_agents import small
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor
 
 import surefoot as sf
-from surefoot.core.errors import SurefootWarning
 
 
 def copying(env):
@@ -93,7 +92,7 @@ def test_a_missing_final_observation_is_said_once():
             return *results, [{} for _ in infos]
 
     env = sf.make(Forgetful(counters(2, 3)))
-    with pytest.warns(SurefootWarning, match="no final observation") as said:
+    with pytest.warns(sf.SurefootWarning, match="no final observation") as said:
         rollout = env.rollout(7)
     assert len(said) == 1
     assert_same(rollout.final_obs[rollout.done], rollout.obs[rollout.done])
@@ -101,7 +100,7 @@ def test_a_missing_final_observation_is_said_once():
 
 @pytest.mark.parametrize("build", [DummyVecEnv, SOURCES[1].values[0]])
 def test_a_final_observation_that_the_envs_reset_overwrote_is_warned_of(build):
-    with pytest.warns(SurefootWarning, match="reuse one array"):
+    with pytest.warns(sf.SurefootWarning, match="reuse one array"):
         sf.make(build(counters(2, 3))).rollout(60)
 
 
@@ -132,7 +131,7 @@ def test_gymnasiums_own_batch_that_ignores_masks_never_steps_a_dummy():
 
 def test_a_batch_that_cannot_reset_one_slot_truncates_the_others_and_says_so():
     source = gym.vector.VectorWrapper(gym.make_vec("CartPole-v1", 3))
-    with pytest.warns(SurefootWarning, match="all the others are truncated") as said:
+    with pytest.warns(sf.SurefootWarning, match="all the others are truncated") as said:
         rollout = sf.make(source, seed=0).rollout(100)
     assert_real(rollout)
     assert len(said) == 1 and rollout.done.all(1).equal(rollout.done.any(1))
@@ -175,5 +174,23 @@ def test_a_resume_restarts_the_episodes_and_says_so(capsys):
     agent = small("PPO", sf.make(SyncVectorEnv(carts()), seed=0)).learn(24)
     assert "cannot save its state" in capsys.readouterr().err
     agent.save("agent")
-    with pytest.warns(SurefootWarning, match="cannot save its state"):
+    with pytest.warns(sf.SurefootWarning, match="cannot save its state"):
         assert sf.load("agent", sf.make(SyncVectorEnv(carts()))).learn(24).steps == 48
+
+
+def test_the_episodes_that_replace_lost_ones_follow_from_the_saved_state():
+    env = sf.make(SyncVectorEnv(carts()), seed=0)
+    first = env.rollout(3).obs[0]
+    starts = []
+    for seed in (1, 2):
+        other = sf.make(SyncVectorEnv(carts()), seed=seed)
+        with pytest.warns(sf.SurefootWarning, match="cannot save its state"):
+            other.load_state_dict(env.state_dict())
+        starts.append(other.observe())
+    assert torch.equal(*starts) and not torch.equal(starts[0], first)
+
+
+def test_a_reward_of_the_wrong_shape_is_refused():
+    source = gym.wrappers.vector.TransformReward(SyncVectorEnv(carts()), lambda r: r[:, None])
+    with pytest.raises(sf.SimulatorError, match=r"shape \(3, 1\) as reward"):
+        sf.make(source).rollout(1)

@@ -12,12 +12,21 @@ from helpers import assert_same, zeros
 import surefoot as sf
 
 
-@pytest.fixture(params=["serial", "parallel"])
-def make(request):
+@pytest.fixture
+def engine():
+    return "serial"
+
+
+IN_WORKERS_TOO = pytest.mark.parametrize("engine", ["serial", "parallel"])
+"""For the rules that depend on what crosses between processes. Workers run `serial`'s own code."""
+
+
+@pytest.fixture
+def make(engine):
     envs = []
 
     def make(source, *args, **options):
-        envs.append(sf.make(source, *args, engine=request.param, **options))
+        envs.append(sf.make(source, *args, engine=engine, **options))
         return envs[-1]
 
     yield make
@@ -25,7 +34,9 @@ def make(request):
         env.close()
 
 
-@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(
+    ("engine", "nested"), [("serial", False), ("serial", True), ("parallel", True)]
+)
 def test_the_last_step_gives_both_the_final_and_the_fresh_observation(make, nested):
     env = make(counters(None, None, nested=nested), max_episode_steps=4)
     env.reset()
@@ -50,6 +61,7 @@ def test_each_slot_equals_that_env_run_alone(make):
         assert_same(sf.tree.map(lambda x, i=slot: x[:, i : i + 1], together), alone)
 
 
+@IN_WORKERS_TOO
 def test_a_limit_cuts_an_action_repeat_short_and_so_does_a_termination(make):
     rollout = make(counters(None, 5), max_episode_steps=10, action_repeat=3).rollout(4)
     assert rollout.reward.T.tolist() == [[3, 3, 3, 1], [3, 2, 3, 2]]
@@ -60,7 +72,6 @@ def test_a_limit_cuts_an_action_repeat_short_and_so_does_a_termination(make):
     assert rollout.info["episode_return"][-1].tolist() == [10, 5]
 
 
-@pytest.mark.slow
 def test_limits_replace_the_default_and_never_clear_a_factorys(make):
     def first_end(env):
         return env.rollout(260).done[:, 0].nonzero().ravel()[:1].add(1).tolist()
@@ -71,6 +82,7 @@ def test_limits_replace_the_default_and_never_clear_a_factorys(make):
     assert first_end(make(lambda: gym.make("Pendulum-v1"), max_episode_steps=250)) == [200]
 
 
+@IN_WORKERS_TOO
 def test_a_masked_reset_restarts_only_the_chosen_slots(make):
     env = make(counters(3, 3))
     env.rollout(2)
@@ -82,8 +94,9 @@ def test_a_masked_reset_restarts_only_the_chosen_slots(make):
         env.reset(mask=[0, 1])
 
 
+@IN_WORKERS_TOO
 def test_returned_and_passed_tensors_belong_to_the_caller(make):
-    env, twin = (make(counters(3, 4), seed=0) for _ in range(2))
+    env, twin = make(counters(3, 4), seed=0), sf.make(counters(3, 4), seed=0)
     env.reset().zero_()
     twin.reset()
     kept = []
@@ -168,7 +181,10 @@ def test_one_seed_gives_one_result_and_no_two_slots_or_runs_share_a_stream(make)
     assert len(starts.unique(dim=0)) == len(starts) == 20
 
 
-@pytest.mark.parametrize("fault", ["nan", "huge", "reward"])
+@pytest.mark.parametrize(
+    ("engine", "fault"),
+    [("serial", "nan"), ("serial", "huge"), ("serial", "reward"), ("parallel", "nan")],
+)
 def test_a_diverged_slot_is_truncated_counted_and_warned_of_once(make, fault):
     env = make(faulty(fault))
     with pytest.warns(sf.SurefootWarning, match="diverged") as caught:
@@ -183,6 +199,7 @@ def test_a_diverged_slot_is_truncated_counted_and_warned_of_once(make, fault):
     assert env.check() == {"diverged": 2, "bad_gradients": 0}
 
 
+@IN_WORKERS_TOO
 def test_a_non_finite_reset_and_a_misshapen_observation_are_errors(make):
     with pytest.raises(sf.SimulatorError, match="reset of slot 2"):
         make(faulty("nan", "reset")).reset()
@@ -190,7 +207,7 @@ def test_a_non_finite_reset_and_a_misshapen_observation_are_errors(make):
         make(faulty("shape")).rollout(3)
 
 
-@pytest.mark.parametrize("repeat", [1, 2])
+@pytest.mark.parametrize(("engine", "repeat"), [("serial", 1), ("serial", 2), ("parallel", 1)])
 def test_an_info_entry_that_comes_and_goes_is_masked(make, repeat):
     env = make([lambda: Chatty(0, 2), lambda: Chatty(1, 5)], action_repeat=repeat)
     rollout = env.rollout(7)
@@ -200,6 +217,7 @@ def test_an_info_entry_that_comes_and_goes_is_masked(make, repeat):
     assert rollout.info["step_count"].min() == 1
 
 
+@IN_WORKERS_TOO
 def test_an_action_repeat_keeps_the_last_report_of_each_info_entry(make):
     info = make([lambda: Early(0), lambda: Early(1, 3)], action_repeat=4).rollout(3).info
     assert info["always"].T.tolist() == [[4, 8, 12], [3, 3, 3]]
@@ -207,13 +225,23 @@ def test_an_action_repeat_keeps_the_last_report_of_each_info_entry(make):
     assert info["_early"].T.tolist() == [[True, False, True], [True] * 3]
 
 
+@IN_WORKERS_TOO
 def test_dict_actions_reach_their_slots(make):
     rollout = make(Nested, 3, seed=0).rollout(5)
     assert_same(rollout.action, {key: rollout.info[key] for key in ("gear", "push")})
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["FrozenLake-v1", "Blackjack-v1", "Pendulum-v1", "Hopper-v5"])
+@pytest.mark.parametrize(
+    ("engine", "task"),
+    [
+        ("serial", "FrozenLake-v1"),
+        ("serial", "Blackjack-v1"),
+        ("serial", "Pendulum-v1"),
+        ("serial", "Hopper-v5"),
+        ("parallel", "Blackjack-v1"),
+    ],
+)
 def test_a_loaded_state_goes_on_exactly(make, task):
     env, other = (
         make(task, 3, seed=0, max_episode_steps=9),
@@ -226,6 +254,7 @@ def test_a_loaded_state_goes_on_exactly(make, task):
 
 
 @pytest.mark.slow
+@IN_WORKERS_TOO
 def test_an_episode_that_cannot_be_replayed_restarts_with_a_warning(make):
     env, other = make(counters(3, 50)), make(counters(3, 50))
     env.rollout(4)  # slot 0 is in its second episode, and counts its episodes in secret
@@ -234,6 +263,7 @@ def test_an_episode_that_cannot_be_replayed_restarts_with_a_warning(make):
     assert other.step(zeros(other)).info["step_count"].tolist() == [1, 5]
 
 
+@IN_WORKERS_TOO
 def test_call_and_set_attr_reach_every_slot(make):
     env = make(counters(2, 3, 4))
     env.set_attr("pay", torch.tensor(2.5))

@@ -1,5 +1,6 @@
 """The same checks on the simulated accelerator and, marked `gpu`, on each real one."""
 
+import itertools
 import pickle
 
 import gymnasium as gym
@@ -109,17 +110,19 @@ def test_a_moved_gsde_policy_predicts_at_once_at_any_batch_size(name, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["serial", "parallel", "native", "jax"])
-@pytest.mark.parametrize("name", [*ON_ANY_ENGINE, "SHAC"])
-def test_every_agent_trains_saves_and_resumes_on_every_engine(name, engine, device):
+@pytest.mark.parametrize(
+    ("name", "engine"),
+    [
+        *zip(ON_ANY_ENGINE, itertools.cycle(["serial", "parallel", "native", "jax"])),
+        ("SHAC", "jax"),
+    ],
+)
+def test_every_agent_trains_saves_and_resumes_on_a_device(name, engine, device):
+    """An agent sees only tensors, so each one takes its turn on another engine."""
     source = {"native": "Hopper-v5", "jax": Pendulum()}.get(engine, lambda: Match("box", "dict"))
-    gradients = name == "SHAC" and engine == "jax"
+    gradients = name == "SHAC"
     place = "cpu" if engine == "parallel" else device  # an env and its agent may differ in device
     with sf.make(source, 4, engine=engine, device=place, seed=0, requires_grad=gradients) as env:
-        if name == "SHAC" and not gradients:
-            with pytest.raises(sf.ConfigError, match="requires_grad"):
-                small(name, env)
-            return
         agent = small(
             name, env, device=device, **({"use_sde": True} if name in ("PPO", "SAC") else {})
         )
@@ -133,6 +136,11 @@ def test_every_agent_trains_saves_and_resumes_on_every_engine(name, engine, devi
         assert (
             sf.load("agent", env, device="cpu").learn(1).predict(env.observe()).device == env.device
         )
+
+
+def test_shac_refuses_an_env_without_gradients():
+    with pytest.raises(sf.ConfigError, match="requires_grad"):
+        small("SHAC", sf.make(lambda: Match("box", "dict"), 4))
 
 
 @pytest.mark.slow

@@ -285,22 +285,28 @@ class SimulatorSlots(Slots[SimulatorState]):
                 f"{self.name}.step gave {_described(info)} as info. It must be one dict of "
                 "[num_envs, ...] arrays, which may be empty."
             )
-        entries = {key: self._numbers(value) for key, value in infos.flatten(info).items()}
-        return {
-            key: self._rows(self._array("step", f"info[{key!r}]", value, value.shape[1:]), ids)
-            for key, value in entries.items()
-            if value is not None
-        }
+        entries = {}
+        for key, value in infos.flatten(info).items():
+            if (array := self._numbers(value)) is not None:
+                if array.shape[:1] != (self.size,):
+                    raise self._misshapen("step", f"info[{key!r}]", array, array.shape[1:])
+                entries[key] = self._rows(array, ids)
+        return entries
 
     def _array(self, method: str, what: str, value: Array, shape: tuple[int, ...]) -> Array:
         array = self._numbers(value)
         if array is None or array.shape != (self.size, *shape):
-            raise SimulatorError(
-                f"{self.name}.{method} gave {_described(value)} as {what}. It must be an array or "
-                f"a tensor of real numbers, of shape {(self.size, *shape)}: a row for every slot, "
-                "whatever the mask."
-            )
+            raise self._misshapen(method, what, value, shape)
         return array
+
+    def _misshapen(
+        self, method: str, what: str, value: object, shape: tuple[int, ...]
+    ) -> SimulatorError:
+        return SimulatorError(
+            f"{self.name}.{method} gave {_described(value)} as {what}. It must be an array or a "
+            f"tensor of real numbers, of shape {(self.size, *shape)}: a row for every slot, "
+            "whatever the mask."
+        )
 
 
 def _check_members(simulator: Simulator) -> None:

@@ -140,7 +140,7 @@ def _record(env: Env, source: object, request: Request) -> None:
 def _clone(source: object, options: dict[str, Any], num_envs: int) -> Env:
     num_envs = len(source) if isinstance(source, (list, tuple)) else num_envs
     workers = options["workers"] and min(options["workers"], num_envs)
-    changes = {"num_envs": num_envs, "workers": workers, "requires_grad": False}
+    changes: dict[str, Any] = {"num_envs": num_envs, "workers": workers, "requires_grad": False}
     return make(source, **options | changes)
 
 

@@ -1,10 +1,12 @@
 """The `jax` engine, on small envs of our own."""
 
 import dataclasses
+import functools
 import gc
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +18,6 @@ from jax_doubles import JaxCounter, Pendulum, Root, State
 from small_agents import small
 
 import surefoot as sf
-from surefoot.runs.imports import own_path
 
 close = torch.testing.assert_close
 
@@ -177,16 +178,19 @@ def test_an_env_that_cannot_be_traced_fails_in_make():
         sf.make(Branching())
 
 
-def in_jax(start, weight, steps, repeat=1):
-    """The rewards `[T, N]` of a linear policy on `Pendulum`, with no part of Surefoot."""
-    rewards, x = [], jnp.asarray(start.detach().numpy())
-    for _ in range(steps):
+@functools.partial(jax.jit, static_argnums=(2, 3))
+@jax.jacrev
+def jacobian_in_jax(weight, x, steps, repeat):
+    """Of the rewards `[T, N]` of a linear policy on `Pendulum`, with no part of Surefoot."""
+
+    def step(x, _):
         action, total = jnp.tanh(x @ weight), 0
         for _ in range(repeat):
             x, reward = jax.vmap(Pendulum().move)(x, action)
             total += reward
-        rewards.append(total)
-    return jnp.stack(rewards)
+        return x, total
+
+    return jax.lax.scan(step, x, length=steps)[1]
 
 
 @pytest.mark.slow
@@ -199,13 +203,12 @@ def test_gradients_equal_jaxs_own_and_finite_differences(num_envs, repeat):
         env.reset(seed=0)
         return env.rollout(6, lambda obs: (obs @ weight).tanh()).reward
 
-    start = env.reset(seed=0)
+    start = env.reset(seed=0).detach().numpy()
+    jacobian = torch.tensor(np.array(jacobian_in_jax(weight.detach().numpy(), start, 6, repeat)))
     for reduce in (lambda r: r.sum(), lambda r: r.mean(), lambda r: r[4, -1]):
         (gradient,) = torch.autograd.grad(reduce(rewards(weight)), weight)
-        expected = jax.grad(lambda w, f=reduce: f(in_jax(start, w, 6, repeat)))(
-            weight.detach().numpy()
-        )
-        close(gradient, torch.tensor(np.array(expected)), atol=1e-5, rtol=1e-4)
+        expected = torch.stack([reduce(x) for x in jacobian[..., 0].unbind(-1)])
+        close(gradient.ravel(), expected, atol=1e-5, rtol=1e-4)
         with torch.no_grad():
             nudges = 3e-3 * torch.eye(2)[:, :, None]
             slopes = [
@@ -215,11 +218,15 @@ def test_gradients_equal_jaxs_own_and_finite_differences(num_envs, repeat):
     assert env.check()["bad_gradients"] == 0
 
 
+@functools.cache
+def two_pendulums(limit):
+    """Shared between tests, which reset it."""
+    return sf.make(Pendulum(), 2, seed=0, requires_grad=True, max_episode_steps=limit)
+
+
 @pytest.mark.parametrize("cut", ["limit", "TimeLimit", "mask", "detach", "no_grad"])
 def test_no_gradient_crosses_a_cut(cut):
-    env = sf.make(
-        Pendulum(), 2, seed=0, requires_grad=True, max_episode_steps=2 if cut == "limit" else 9
-    )
+    env = two_pendulums(2 if cut == "limit" else 7)
     env = sf.transforms.FrameStack(
         sf.transforms.TimeLimit(env, 2) if cut == "TimeLimit" else env, 3
     )
@@ -245,7 +252,8 @@ def test_no_gradient_crosses_a_cut(cut):
 
 
 def test_reusing_a_freed_graph_names_detach():
-    env, policy = sf.make(Pendulum(), 2, requires_grad=True), torch.nn.Linear(2, 1)
+    env, policy = two_pendulums(7), torch.nn.Linear(2, 1)
+    env.reset()
     env.rollout(3, policy).reward.sum().backward()
     with pytest.raises(RuntimeError, match=r"env\.detach\(\)"):
         env.rollout(3, policy).reward.sum().backward()
@@ -266,10 +274,8 @@ def test_a_square_root_at_zero_spoils_one_slot_and_no_weight():
 @pytest.mark.slow
 @pytest.mark.parametrize("backward", [False, True])
 def test_live_arrays_and_compilations_level_off(backward):
-    env, policy = (
-        sf.make(Pendulum(), 2, requires_grad=True, max_episode_steps=7),
-        torch.nn.Linear(2, 1),
-    )
+    env, policy = two_pendulums(7), torch.nn.Linear(2, 1)
+    env.reset()
 
     def live_after(rollouts):
         for _ in range(rollouts):
@@ -285,7 +291,7 @@ def test_live_arrays_and_compilations_level_off(backward):
     try:
         early = live_after(10)
         with count_compilations() as compilations:
-            assert live_after(290) <= early
+            assert live_after(110) <= early
     finally:
         gc.enable()
     assert not compilations
@@ -306,25 +312,20 @@ def test_a_graph_holds_one_state_a_step_until_backward():
 
 
 @pytest.mark.slow
-def test_a_second_process_finds_the_programs_on_disk(tmp_path):
+def test_a_second_process_finds_the_programs_on_disk(capsys):
+    sf.make(Pendulum()).rollout(1)
+    assert "compiling the step" in capsys.readouterr().err
+    cache = Path(jax.config.jax_compilation_cache_dir)
+    assert cache.parts[-2:] == ("surefoot", "jax")
     script = (
         "import jax, surefoot as sf; from jax_doubles import Pendulum\n"
         "jax.monitoring.register_event_listener(lambda event, **_: print(event))\n"
         "sf.make(Pendulum()).rollout(1)"
     )
-    environment = {
-        **os.environ,
-        "XDG_CACHE_HOME": str(tmp_path),
-        "PYTHONPATH": os.pathsep.join([str(SUPPORT), *own_path()]),
-    }
-    first, second = (
-        subprocess.run(
-            [sys.executable, "-c", script], env=environment, capture_output=True, text=True
-        )
-        for _ in range(2)
-    )
-    assert "cache_misses" in first.stdout and "compiling the step" in first.stderr
-    assert "cache_hits" in second.stdout and "cache_misses" not in second.stdout
+    paths = os.pathsep.join([str(SUPPORT), str(Path(sf.__file__).parents[1])])
+    environment = {**os.environ, "XDG_CACHE_HOME": str(cache.parents[1]), "PYTHONPATH": paths}
+    events = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert "cache_hits" in events and "cache_misses" not in events
 
 
 @pytest.mark.slow

@@ -42,6 +42,8 @@ from surefoot.envs.env import WARNINGS, RootEnv
 from surefoot.envs.jax_gradients import Backward, StepGraph
 from surefoot.tasks.task import Array
 
+Program = Callable[..., Tree]
+
 
 class JaxState(TypedDict):
     """A `Carry` without what can be drawn again, and what is fixed for each slot."""
@@ -336,19 +338,20 @@ class JaxEnv(RootEnv):
             ) from error
         self._require_memory(traced)
         programs = Programs(traced, self._limit, self._repeat, self._on_cpu)
+        reset, step, backward = map(jax.jit, (programs.reset, programs.step, programs.backward))
         if self.requires_grad:
-            self._require_gradient(programs, context)
+            self._require_gradient(backward, programs, context)
         self._programs, self._overrides = programs, overrides
-        self._run_reset = _jit(programs.reset, f"the reset of {self.name}")
-        self._run_step = _jit(programs.step, f"the step of {self.name}")
-        self._run_backward = _jit(programs.backward, f"the gradient of {self.name}")
+        self._run_reset = _announced(reset, f"the reset of {self.name}")
+        self._run_step = _announced(step, f"the step of {self.name}")
+        self._run_backward = _announced(backward, f"the gradient of {self.name}")
         if self._graph.shape != (shape := (self.num_envs, programs.gradient_width)):
             self._graph = StepGraph(shape, self._torch_device)
 
-    def _require_gradient(self, programs: Programs, context: Context) -> None:
+    def _require_gradient(self, backward: Program, programs: Programs, context: Context) -> None:
         action = jax.ShapeDtypeStruct((self.num_envs, *self._source.action_space.shape), np.float32)
         try:
-            programs.trace_backward(context, action)
+            jax.eval_shape(backward, *programs.backward_arguments(context, action))
         except (ValueError, NotImplementedError, TypeError) as error:
             advice = f"JAX cannot differentiate its step ({brief(error)}). Use another backend"
             raise self._no_gradient(self._source.why_no_gradient() or advice) from error
@@ -382,15 +385,15 @@ def _copy_to(target: "jax.Device", via: torch.device, tensor: torch.Tensor) -> j
     return jax.device_put(dlpack.to_jax(host.to_tensor(tensor, via)), target)
 
 
-def _jit(program: Callable[..., Tree], what: str) -> Callable[..., Tree]:
-    """`jax.jit`, with a line before the first call to say why it is slow."""
-    jitted, silent = jax.jit(program), ranks.rank() > 0
+def _announced(program: Program, what: str) -> Program:
+    """A jitted program, with a line before its first call to say why that is slow."""
+    silent = ranks.rank() > 0
 
     def call(*args: Tree) -> Tree:
         nonlocal silent
         if not silent:
             silent = True
             notify(f"compiling {what} (up to a minute the first time, then cached)")
-        return jitted(*args)
+        return program(*args)
 
     return call

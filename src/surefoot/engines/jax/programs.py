@@ -145,13 +145,14 @@ class Programs:
         )
         return of_state, of_action, count + (bad & ~result.diverged)
 
-    def trace_backward(self, context: Context, action: jax.ShapeDtypeStruct) -> None:
-        """Raises what JAX would raise for a step that it cannot differentiate. Nothing is run."""
+    def backward_arguments(
+        self, context: Context, action: jax.ShapeDtypeStruct
+    ) -> tuple[Tree, ...]:
+        """Shapes and types to trace `backward` with."""
         carry = jax.eval_shape(lambda: self.blank(len(action)))
         of_state = jax.ShapeDtypeStruct((len(action), self.gradient_width), jnp.float32)
         cotangents = (of_state, _floats(carry.counters.obs), carry.counters.episode_return)
-        inputs = context, carry.state, carry.counters, action
-        jax.eval_shape(jax.jit(self.backward), *inputs, cotangents, carry.started)
+        return context, carry.state, carry.counters, action, cotangents, carry.started
 
     def _advance(
         self, context: Context, state: State, counters: EpisodeCounters, action: jax.Array

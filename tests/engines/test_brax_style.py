@@ -1,5 +1,6 @@
-"""Each real JAX backend, once."""
+"""Brax's and Playground's own envs: each backend once, on its smallest model."""
 
+import copy
 import subprocess
 
 import jax
@@ -8,30 +9,25 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_same
+from jax_doubles import Pendulum
+from sled import MJCF
 from small_agents import small
 
 import surefoot as sf
 from surefoot.bridge import jax_setup
-from surefoot.engines.jax.brax_style import BraxStyleSource
 from surefoot.envs import jax_names
 from surefoot.tasks.randomization import Randomizer
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("task", "options"),
-    [
-        ("brax/inverted_pendulum", {"backend": "spring"}),
-        ("brax/inverted_pendulum", {"backend": "positional"}),
-        ("playground/CartpoleSwingup", {}),
-    ],
-)
-def test_gradients_match_finite_differences(task, options):
-    env = sf.make(task, requires_grad=True, env_kwargs=options)
+@pytest.fixture(scope="module")
+def brax():
+    return jax_setup.import_simulator("brax.envs")
 
+
+def assert_gradients_match_finite_differences(env):
     def total(actions):
         env.reset(seed=0)
-        return sum(env.step(action).final_obs.sum() for action in actions)
+        return sum(env.step(x.expand(env.num_envs, 1)).final_obs[0].sum() for x in actions)
 
     actions = torch.tensor([[-0.1], [0.1]], requires_grad=True)
     (found,) = torch.autograd.grad(total(actions), actions)
@@ -43,46 +39,74 @@ def test_gradients_match_finite_differences(task, options):
 
 
 @pytest.mark.slow
-def test_gradients_equal_those_of_the_same_rollout_in_jax():
-    source = jax_names.build("brax/inverted_pendulum", {"backend": "generalized"})
+@pytest.mark.parametrize("backend", ["spring", "positional"])
+def test_gradients_match_finite_differences(backend):
+    env = sf.make("brax/inverted_pendulum", requires_grad=True, env_kwargs={"backend": backend})
+    assert_gradients_match_finite_differences(env)
+
+
+@pytest.mark.slow
+def test_gradients_equal_those_of_the_same_rollout_in_jax(brax):
+    with jax_setup.quietly():
+        source = brax.get_environment("inverted_pendulum", backend="generalized")
     env = sf.make(source, requires_grad=True, seed=0)
     actions = torch.linspace(-0.1, 0.1, 2 * source.action_size).view(2, 1, -1).requires_grad_()
-    env.reset()
+    q, qd = env.reset().detach().numpy().reshape(2, -1)
     steps = [env.step(action) for action in actions]
     assert not any(step.done for step in steps)
     total = sum(step.reward.sum() + step.final_obs.sum() for step in steps)
     total.backward()
 
-    def rollout(actions, key):
+    def rollout(actions, q, qd):
         def step(state, action):
             state = source.step(state, action[0])
             return state, state.reward + state.obs.sum()
 
-        return jax.lax.scan(
-            step, source.reset(jax.random.split(jax.random.fold_in(key, 0))[1]), actions
-        )[1].sum()
+        start = source.reset(jax.random.key(0)).replace(pipeline_state=source.pipeline_init(q, qd))
+        return jax.lax.scan(step, start, actions)[1].sum()
 
-    value, expected = jax.jit(jax.value_and_grad(rollout))(
-        actions.detach().numpy(), env._carry.key[0]
-    )
+    with jax_setup.quietly():
+        value, expected = jax.jit(jax.value_and_grad(rollout))(actions.detach().numpy(), q, qd)
     assert total.item() == pytest.approx(float(value), abs=2e-3)
     assert np.abs(expected).max() > 1e-3 and env.check()["bad_gradients"] == 0
     np.testing.assert_allclose(actions.grad, expected, rtol=2e-2, atol=2e-3)
 
 
+@pytest.fixture(scope="module")
+def reacher(brax):
+    """In the wrappers that a user of Brax would have, and with its gears doubled."""
+    with jax_setup.quietly():
+        source = brax.create("reacher", episode_length=3, batch_size=8, backend="spring")
+    return source, sf.make(source, 2, seed=0, randomize={"actuator_gear": sf.Scale(2, 2)})
+
+
 @pytest.mark.slow
-def test_reacher_starts_ten_episodes_from_ten_places_and_a_users_wrappers_come_off():
-    brax = jax_setup.import_simulator("brax.envs")
-    env = sf.make(
-        brax.create("reacher", episode_length=3, batch_size=8, backend="spring"), 2, seed=0
-    )
+def test_reacher_starts_ten_episodes_from_ten_places_and_a_users_wrappers_come_off(brax, reacher):
+    source, env = reacher
+    env.reset(seed=0)
     starts = env.rollout(15).obs[::3].flatten(0, 1)
     assert len(starts.unique(dim=0)) == 10
     env.reset(seed=0)
     assert_same(env.rollout(15).obs[::3].flatten(0, 1), starts)
     assert env.render(1).std() > 5
     with pytest.raises(sf.ConfigError, match="EpisodeWrapper"):
-        sf.make(brax.create("reacher", action_repeat=2))
+        sf.make(brax.training.EpisodeWrapper(source.unwrapped, 10, action_repeat=2))
+
+
+@pytest.mark.slow
+def test_draws_start_from_the_values_that_the_env_steps_with_and_not_from_its_file(reacher):
+    source, env = reacher
+    assert source.sys.mj_model.actuator_gear[0, 0] == 200  # which the spring backend lowers to 25
+    assert env.drawn()["actuator_gear"][0, :, 0].tolist() == [50, 50]
+
+
+@pytest.mark.slow
+def test_draws_that_a_closure_hides_from_the_step_are_refused(reacher):
+    source = copy.copy(reacher[0].unwrapped)
+    step = source.step
+    source.step = lambda state, action: step(state, action)
+    with pytest.raises(sf.ConfigError, match="reads none of the randomized fields"):
+        sf.make(source, randomize={"actuator_gear": sf.Scale(2, 2)})
 
 
 @pytest.mark.slow
@@ -94,10 +118,7 @@ def test_ppo_runs_on_braxs_mjx_backend_where_a_fall_is_no_time_out():
     assert falls.terminated.any() and not falls.truncated.any()
 
 
-def test_a_users_registered_env_has_a_name():
-    from jax_doubles import Pendulum
-
-    brax = jax_setup.import_simulator("brax.envs")
+def test_a_users_registered_env_has_a_name(brax):
     brax.register_environment("mine", Pendulum)
     small("PPO", sf.make("brax/mine", 4)).learn(1).save("agent")
     assert sf.load("agent").learn(1).steps == 64
@@ -107,11 +128,9 @@ def test_a_users_registered_env_has_a_name():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Randomizing .* has no effect")  # few draws double each field
 @pytest.mark.parametrize("backend", ["generalized", "spring", "positional"])
-def test_every_field_that_a_brax_backend_accepts_changes_the_motion(backend, monkeypatch):
-    jax_setup.import_simulator("brax.envs")
+def test_every_field_that_a_brax_backend_accepts_changes_the_motion(brax, backend, monkeypatch):
     from brax.envs.base import PipelineEnv, State
     from brax.io import mjcf
-    from sled import MJCF
 
     class Sled(PipelineEnv):
         def reset(self, key):
@@ -124,7 +143,9 @@ def test_every_field_that_a_brax_backend_accepts_changes_the_motion(backend, mon
     with jax_setup.quietly():
         source = Sled(mjcf.loads(MJCF.format(mass=1, iterations=8)), backend, n_frames=2)
 
-    fields = BraxStyleSource(source, None)._drawable()
+    with pytest.raises(sf.ConfigError, match=f"{backend} would ignore it") as refusal:
+        sf.make(source, randomize={"actuator_gainprm": sf.Scale(1, 2)})
+    fields = str(refusal.value).partition("Choose from: ")[2].removesuffix(".").split(", ")
 
     def double_one_field_or_none(self, sim):
         which = (sim.random.uniform()[0] * (len(fields) + 1)).astype(int)
@@ -140,25 +161,11 @@ def test_every_field_that_a_brax_backend_accepts_changes_the_motion(backend, mon
         field for field, slots in zip(fields, doubled, strict=True) if effect[slots].min() < 1e-3
     ]
     assert not ignored and {"body_mass", "geom_friction"} <= set(fields)
-    with pytest.raises(sf.ConfigError, match=f"{backend} would ignore it"):
-        sf.make(source, randomize={"actuator_gainprm": sf.Scale(1, 2)})
 
 
 @pytest.mark.slow
-def test_draws_start_from_the_values_that_the_env_steps_with_and_not_from_its_file():
-    source = jax_names.build("brax/reacher", {"backend": "spring"})  # which lowers its gears
-    assert source.sys.mj_model.actuator_gear[0, 0] == 200
-    env = sf.make(source, randomize={"actuator_gear": sf.Scale(2, 2)})
-    assert env.drawn()["actuator_gear"][0, :, 0].tolist() == [50, 50]
-    step = source.step
-    source.step = lambda state, action: step(state, action)
-    with pytest.raises(sf.ConfigError, match="reads none of the randomized fields"):
-        sf.make(source, randomize={"actuator_gear": sf.Scale(2, 2)})
-
-
-@pytest.mark.slow
-def test_playground_takes_both_kinds_of_randomization_and_its_object_stays_as_it_was():
-    source = jax_names.build("playground/CartpoleBalance", {})
+def test_playground_has_gradients_takes_both_kinds_of_randomization_and_is_left_as_it_was():
+    source = jax_names.build("playground/CartpoleSwingup", {})
     nominal, before = np.array(source.mjx_model.body_mass), dict(vars(source))
 
     def heavier(model, keys):
@@ -171,10 +178,11 @@ def test_playground_takes_both_kinds_of_randomization_and_its_object_stays_as_it
         return env.rollout(4, lambda obs: torch.ones(2, 1)).final_obs[1::2, :, 3]
 
     with jax.checking_leaks():
-        fixed = sf.make(source, 2, randomize=heavier, max_episode_steps=2)
-        once = speeds(fixed)
+        sf.make(source, 2, randomize=heavier)
         env = sf.make(source, 2, randomize={"body_mass": sf.Scale(2, 2)}, max_episode_steps=2)
-        each = speeds(env)
+    fixed = sf.make(source, 2, randomize=heavier, max_episode_steps=2, requires_grad=True)
+    assert_gradients_match_finite_differences(fixed)
+    once, each = speeds(fixed), speeds(env)
     assert (once[:, 0] > 1.5 * once[:, 1]).all()
     torch.testing.assert_close(once[:, 1], each[:, 1], atol=1e-4, rtol=0)
     assert env.render().std() > 5
@@ -201,13 +209,24 @@ def test_playground_takes_both_kinds_of_randomization_and_its_object_stays_as_it
             {"env_kwargs": {"impl": "warp"}, "requires_grad": True},
             'Warp.*"impl": "jax"',
         ),
-        ("brax/hopper", {"env_kwargs": {"backend": "mjx"}, "requires_grad": True}, "iterations=4"),
-        ("playground/CheetahRun", {"requires_grad": True}, r"opt\.iterations=4"),
+        (
+            "brax/inverted_pendulum",
+            {"env_kwargs": {"backend": "mjx"}, "requires_grad": True},
+            r"opt\.iterations=100",
+        ),
     ],
 )
 def test_make_explains_bad_input(task, options, message):
     with pytest.raises(sf.ConfigError, match=message):
         sf.make(task, **options)
+
+
+@pytest.mark.slow
+def test_playground_has_no_gradient_with_more_than_one_solver_iteration():
+    source = jax_names.build("playground/CartpoleSwingup", {})
+    source._mjx_model = source.mjx_model.tree_replace({"opt.iterations": 4})
+    with pytest.raises(sf.ConfigError, match=r"opt\.iterations=4"):
+        sf.make(source, requires_grad=True)
 
 
 def test_assets_that_cannot_be_fetched_fail_in_make(monkeypatch, tmp_path):

@@ -14,7 +14,7 @@ from surefoot.bridge.jax_setup import import_simulator
 from surefoot.checks import comparison, verdicts
 from surefoot.checks.engine import EngineCheck
 from surefoot.engines.jax.check import Mjx
-from surefoot.envs import request
+from surefoot.envs import table
 
 pytestmark = pytest.mark.checks_mjx
 
@@ -70,7 +70,7 @@ def kept(tmp_path_factory):
 
 @pytest.fixture
 def with_a_gpu(monkeypatch):
-    monkeypatch.setattr(request, "jax_has_gpu", lambda: True)
+    monkeypatch.setattr(table, "jax_has_gpu", lambda: True)
 
 
 @pytest.mark.slow

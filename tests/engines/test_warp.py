@@ -18,7 +18,7 @@ from small_agents import small
 import surefoot as sf
 from surefoot.checks import comparison
 from surefoot.engines.jax.warp import WarpTaskSource
-from surefoot.envs import request
+from surefoot.envs import table
 from surefoot.tasks.prepared import PreparedTask
 from surefoot.tasks.randomization import FIELDS, Randomizer
 
@@ -99,7 +99,7 @@ def test_what_overflows_is_warned_of_once_and_never_learnt_from(size, said):
 
 
 def test_auto_never_takes_it_and_it_has_no_gradients(monkeypatch):
-    monkeypatch.setattr(request, "jax_has_gpu", lambda: True)
+    monkeypatch.setattr(table, "jax_has_gpu", lambda: True)
     assert sf.make(rail()).engine == "jax"
     with pytest.raises(sf.ConfigError, match="needs the 'jax' engine"):
         sf.make(Sled, engine="warp", requires_grad=True)

@@ -11,7 +11,7 @@ from types import ModuleType
 
 from packaging.version import Version
 
-from surefoot.core import machine, ranks
+from surefoot.core import machine
 from surefoot.core.errors import DependencyError, require
 from surefoot.core.files import cache_folder
 
@@ -31,8 +31,9 @@ def _keep_to_our_share(jax: ModuleType) -> None:
 
     if machine.cores() < machine.visible_cores():
         os.environ.setdefault("PJRT_NPROC", str(machine.cores()))
-    own, chosen = os.environ.get("LOCAL_RANK"), jax.config.values["jax_cuda_visible_devices"]
-    if own and chosen == "all" and ranks.world_size() > 1 and int(own) < torch.cuda.device_count():
+    own = os.environ.get("LOCAL_RANK")
+    has_own_gpu = own and machine.world_size() > 1 and int(own) < torch.cuda.device_count()
+    if has_own_gpu and jax.config.values["jax_cuda_visible_devices"] == "all":
         jax.config.update("jax_cuda_visible_devices", own)
 
 

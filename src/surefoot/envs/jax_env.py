@@ -5,7 +5,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypedDict
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 from surefoot.bridge import dlpack, host
 from surefoot.bridge.jax_setup import quietly
 from surefoot.checks.engine import EngineCheck
-from surefoot.core import ranks, seeding, spaces, tree
+from surefoot.core import machine, seeding, spaces, tree
 from surefoot.core.errors import (
     ActionError,
     CheckpointError,
@@ -26,7 +26,6 @@ from surefoot.core.errors import (
     warn,
     warn_once,
 )
-from surefoot.core.memory import require_memory
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import rendering
@@ -43,16 +42,6 @@ from surefoot.envs.jax_gradients import Backward, StepGraph
 from surefoot.tasks.task import Array
 
 Program = Callable[..., Tree]
-
-
-class JaxState(TypedDict):
-    """A `Carry` without what can be drawn again, and what is fixed for each slot."""
-
-    state: dict[str, np.ndarray]
-    ledger: dict[str, Tree]
-    key: np.ndarray
-    started: np.ndarray
-    fixed: list[np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +104,7 @@ class JaxEnv(RootEnv):
         if not self._on_cpu:
             self._to_jax = functools.partial(_copy_to, self._jax_device, self._torch_device)
 
-        random = np.random.default_rng(seeding.derive(self._seed, "fixed", ranks.rank()))
+        random = np.random.default_rng(seeding.derive(self._seed, "fixed", machine.rank()))
         keys: Array = random.integers(2**32, size=(num_envs, 2), dtype=np.uint32)
         self._fixed = self._put(source.draw_fixed(keys))
         self._camera, self._graph = rendering.Camera(), StepGraph((0, 0), self._torch_device)
@@ -280,10 +269,10 @@ class JaxEnv(RootEnv):
             warn(f"With {name} changed, {self.name} reads state that was not kept, so it restarts.")
             self.reset()
 
-    def _save(self) -> JaxState:
+    def _save(self) -> Tree:
         return tree.map(np.array, self._arrays_to_save())
 
-    def _load(self, state: JaxState) -> None:
+    def _load(self, state: Tree) -> None:
         try:
             saved = {**state, "state": self._fill_missing(state["state"])}
             now = self._arrays_to_save()
@@ -299,6 +288,7 @@ class JaxEnv(RootEnv):
         self._graph.cut()
 
     def _arrays_to_save(self) -> Tree:
+        """The carry without what can be drawn again, and what is fixed for each slot."""
         carry = self._carry
         arrays = {"state": carry.state, "ledger": carry.counters._asdict(), "key": carry.key}
         return arrays | {"started": carry.started, "fixed": self._fixed}
@@ -363,7 +353,7 @@ class JaxEnv(RootEnv):
         arrays = jax.tree.leaves((traced.types, traced.observation))
         size = 6 * self.num_envs * sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
         what = f"{self.num_envs:,} envs of {self.name}"
-        require_memory(size, what, "Lower num_envs.", host.capacity(self._torch_device))
+        machine.require_memory(size, what, "Lower num_envs.", host.capacity(self._torch_device))
 
     @property
     def _context(self) -> Context:
@@ -387,7 +377,7 @@ def _copy_to(target: "jax.Device", via: torch.device, tensor: torch.Tensor) -> j
 
 def _announced(program: Program, what: str) -> Program:
     """A jitted program, with a line before its first call to say why that is slow."""
-    silent = ranks.rank() > 0
+    silent = machine.rank() > 0
 
     def call(*args: Tree) -> Tree:
         nonlocal silent

@@ -47,19 +47,17 @@ class StepGraph:
         if not torch.is_grad_enabled() or (self._state is None and not wanted):
             self.cut()
             return step
-        inputs: list[Tensor] = [
-            x for x in (self._state, action if wanted else None) if x is not None
-        ]
-        kinds = [(x.dtype, x.device) for x in inputs]
-        first, device = int(self._state is None), self._device
+        inputs = [x for x in (self._state, action if wanted else None) if x is not None]
+        has_state, kinds = self._state is not None, [(x.dtype, x.device) for x in inputs]
 
         def pullback(gradients: Sequence[Tensor]) -> list[Tensor]:
-            state, *obs, reward = gradients
-            results = zip(backward((state, obs, reward))[first:], kinds, strict=False)
+            of_next_state, *of_obs, of_reward = gradients
+            of_state, of_action = backward((of_next_state, of_obs, of_reward))
+            results = zip([of_state] * has_state + [of_action] * wanted, kinds, strict=True)
             return [dlpack.to_torch(x, where).to(dtype) for x, (dtype, where) in results]
 
         leaves, structure = jax.tree.flatten(step.final_obs)
-        state = torch.empty_strided(self.shape, (0, 0), device=device).zero_()
+        state = torch.empty_strided(self.shape, (0, 0), device=self._device).zero_()
         outputs = [state, *(x for x in leaves if x.is_floating_point()), step.reward]
         self._state, *floats, step.reward = autograd.attach(outputs, inputs, pullback, _FREED)
         step.final_obs = jax.tree.unflatten(

@@ -84,8 +84,6 @@ class Source(ABC):
     def engine_check(self, fixed: Sequence[jax.Array]) -> EngineCheck | None:
         """What to hold to C MuJoCo, if anything. `fixed` is what `draw_fixed` gave."""
 
-    subject = property(lambda self: self.engine_check)  # MOVED
-
     def call(
         self,
         attributes: Attributes,

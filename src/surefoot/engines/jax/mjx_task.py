@@ -1,1 +1,0 @@
-from surefoot.engines.jax.task import TaskSource  # noqa: F401  # MOVED

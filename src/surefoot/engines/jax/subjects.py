@@ -1,1 +1,0 @@
-from surefoot.engines.jax.task import task_check as of_task  # noqa: F401  # MOVED

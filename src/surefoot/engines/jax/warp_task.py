@@ -1,1 +1,0 @@
-from surefoot.engines.jax.warp import WarpTaskSource  # noqa: F401  # MOVED

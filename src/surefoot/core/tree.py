@@ -7,13 +7,10 @@ from typing import Any
 
 Tree = Any
 
-_LEAF_TYPES: set[type] = set()
-"""Types already known to be leaves. Trees are walked on every env step, so this is worth it."""
-
 
 def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     """Apply `fn` to each leaf of `tree` and the matching leaves of `rest`, matched by key."""
-    if type(tree) in _LEAF_TYPES:
+    if _is_leaf(type(tree)):
         return fn(tree, *rest)
     if isinstance(tree, dict):
         if not rest:
@@ -22,17 +19,14 @@ def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     if isinstance(tree, (tuple, list)):
         parts = [map(fn, *children) for children in zip(tree, *rest, strict=True)]
         return tree._make(parts) if hasattr(tree, "_make") else type(tree)(parts)
-    if hasattr(type(tree), "__dataclass_fields__"):
-        return type(tree)(**map(fn, _fields(tree), *[_fields(r) for r in rest]))
     if tree is None:
         return None
-    _LEAF_TYPES.add(type(tree))
-    return fn(tree, *rest)
+    return type(tree)(**map(fn, _fields(tree), *[_fields(r) for r in rest]))
 
 
 def leaves(tree: Tree) -> list[Any]:
     """The leaves, in the order that `map` visits them."""
-    if type(tree) in _LEAF_TYPES:
+    if _is_leaf(type(tree)):
         return [tree]
     found: list[Any] = []
     map(found.append, tree)
@@ -58,6 +52,12 @@ def _walk(tree: Tree, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], 
             yield from _walk(child, (*path, str(key)))
     elif tree is not None:
         yield path, tree
+
+
+@functools.cache  # trees are walked on every env step
+def _is_leaf(kind: Any) -> bool:
+    is_record = hasattr(kind, "__dataclass_fields__")
+    return not (is_record or kind is type(None) or issubclass(kind, (dict, tuple, list)))
 
 
 def _fields(record: Any) -> Mapping[str, Any]:

@@ -167,7 +167,7 @@ class PPO(sf.Agent[PPOConfig, sf.nn.Policy[sf.nn.Actor]]):
             eps=1e-5,
             max_grad_norm=config.max_grad_norm,
         )
-        self._within_kl = torch.ones((), dtype=torch.bool)
+        self._within_kl = torch.ones((), dtype=torch.bool)  # false once target_kl is passed
         self._act, self._update = self.compiled(self._explore), self.compiled(self._minimize)
         self._estimate = self.compiled(self._log_prob_and_values)
 

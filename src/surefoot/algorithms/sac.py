@@ -176,6 +176,7 @@ class SAC(sf.Agent[SACConfig, sf.nn.Policy[sf.nn.Actor]]):
         return steps
 
     def _play(self, steps: int, act: Callable[[Tree], sf.Act]) -> sf.Rollout:
+        """Take so many steps in each slot, and store them."""
         rollout = self.collect(steps, act)
         self.replay.add(rollout, rollout.extras["action"])
         for obs in self.replay.to_normalize(rollout):

@@ -50,8 +50,11 @@ def project(chances: Tensor, returns: Tensor, atoms: Tensor) -> Tensor:
 
 
 class BatchNorm(nn.Module):
-    """For `[members, B, features]`. Given `weight`, `[B, 1]` with a sum of 1, it uses the batch's
-    statistics, to which a row of weight 0 adds nothing. Without, it uses their running averages."""
+    """Batch normalisation of `[members, B, features]`, in which rows have weights.
+
+    Given `weight`, which is `[B, 1]` and sums to 1, it uses the batch's statistics, to which a row
+    of weight 0 adds nothing. Without it, it uses their running averages.
+    """
 
     mean: Tensor
     var: Tensor
@@ -84,7 +87,7 @@ class Network(nn.Module):
         """`more` inputs follow the encoder's features, and the last of `sizes` is the output's."""
         super().__init__()
         widths, self.keys = [encoder.features + more, *sizes], encoder.keys
-        self.encoder = nn.Sequential(encoder)
+        self.encoder = nn.Sequential(encoder)  # checkpoints name it "encoder.0"
         self.norms = nn.ModuleList(BatchNorm(members, size, momentum) for size in widths[:-1])
         self.weights = nn.ParameterList(
             torch.randn(members, fan_out, fan_in) for fan_in, fan_out in itertools.pairwise(widths)
@@ -101,7 +104,7 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def renormalize(self) -> None:
-        """Give each unit's weights a norm of 1. Else they grow, and the true step size falls."""
+        """Give each unit's weights a norm of 1. If they grew, the true step size would fall."""
         for matrix in self.weights:
             matrix.mul_(matrix.square().sum(2, keepdim=True).clamp(min=1e-24).rsqrt())
 

@@ -191,7 +191,7 @@ class Critics(nn.Module):
     """`members` action-value functions on one encoder, computed together. Returns `[members, B]`.
 
     Actions are `[B, A]` for all, or `[G, B, A]` for G equal groups of consecutive members. With a
-    `symmetry`, the mirror images of an observation and an action have their value.
+    `symmetry`, an observation and an action have the same value as their mirror images.
     """
 
     def __init__(

@@ -114,20 +114,26 @@ class Encoder(nn.Module):
         name, self._takes_floats = type(module).__name__, False
         try:
             try:
-                shape, self._writes_to_input = _try_out(module, self._example_batch())
+                output, self._writes_to_input = _try_out(module, self._example_batch())
             except (RuntimeError, TypeError):
                 self._takes_floats = True
-                shape, self._writes_to_input = _try_out(module, self._example_batch())
+                output, self._writes_to_input = _try_out(module, self._example_batch())
         except Exception as error:
             raise ConfigError(
                 f"The network {name} fails on a batch from {self._seen_space}: {brief(error)}. "
                 "It must take any number of rows, with floats as float32, and keep no recurrent "
                 "state."
             ) from error
+        shape = tuple(output.shape)
         if len(shape) != 2 or shape[0] != 2:
             raise ConfigError(
                 f"The network {name} gave the shape {shape} for 2 observations. It must return "
                 "[batch, features]."
+            )
+        if output.dtype == torch.float64:
+            raise ConfigError(
+                f"The network {name} returns float64, but the layers after it take float32. End "
+                "its forward with .float()."
             )
         return shape[1]
 
@@ -220,13 +226,13 @@ def _nearest_to_zero(leaf: spaces.Leaf) -> np.ndarray:
 
 
 @torch.no_grad()
-def _try_out(module: nn.Module, batch: Tree) -> tuple[tuple[int, ...], bool]:
-    """The shape of a module's output, and whether it writes to its input, as `x /= 255` does."""
+def _try_out(module: nn.Module, batch: Tree) -> tuple[Tensor, bool]:
+    """A module's output, and whether it writes to its input, as `x /= 255` does."""
     versions = [x._version for x in tree.leaves(batch)]
     modes = [(part, part.training) for part in module.modules()]
     try:
-        shape = tuple(module.eval()(tree.map(lambda x: x, batch)).shape)
-        return shape, versions != [x._version for x in tree.leaves(batch)]
+        output = module.eval()(tree.map(lambda x: x, batch))  # new containers, the same tensors
+        return output.detach(), versions != [x._version for x in tree.leaves(batch)]
     finally:
         for part, training in modes:
             part.training = training

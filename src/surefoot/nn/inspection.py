@@ -35,7 +35,6 @@ def check_networks(
         # Only what the user gave is tried: an algorithm knows what its own modules do.
         if encoder.module is not None and encoder.module in networks.values():
             _require_no_memory(encoder, encoder.module, num_envs)
-            _require_no_float64(encoder, encoder.module)
     for message in dict.fromkeys([*_image_warnings(encoders), *_bound_warnings(action_space)]):
         warn(message)
 
@@ -78,19 +77,6 @@ def _bound_warnings(action_space: Space) -> list[str]:
             or (np.isneginf(leaf.low) & (leaf.high <= -_OUT_OF_REACH)).any()
         )
     ]
-
-
-def _require_no_float64(encoder: Encoder, module: nn.Module) -> None:
-    batch = _random_batch(encoder, 2, 0)
-    try:
-        dtype = _features_of_copy(module, batch, batch).dtype
-    except Exception:  # it cannot be copied, or takes only real observations
-        return
-    if dtype == torch.float64:
-        raise ConfigError(
-            f"The network {type(module).__name__} returns float64, but the layers after it take "
-            "float32. End its forward with .float()."
-        )
 
 
 def _require_no_memory(encoder: Encoder, module: nn.Module, num_envs: int) -> None:

@@ -39,9 +39,6 @@ def check_networks(
         warn(message)
 
 
-inspect = check_networks  # MOVED
-
-
 def _image_warnings(encoders: list[Encoder]) -> list[str]:
     images = [
         (encoder._image_channels, leaf.shape)

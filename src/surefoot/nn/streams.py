@@ -7,7 +7,6 @@ import torch
 
 GENERATOR_LOCK = threading.RLock()
 """PyTorch has one set of default generators for all threads, so streams take turns with them."""
-TURN = GENERATOR_LOCK  # MOVED
 
 
 class Stream:

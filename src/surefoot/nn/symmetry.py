@@ -91,9 +91,6 @@ def set_mirror(symmetry: Symmetry, mirror: Reflections) -> None:
     symmetry._action.load(mirror.action)
 
 
-adopt = set_mirror  # MOVED
-
-
 def halves(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """Split the results for a doubled batch into those for the batch and for its image."""
     own, image = x.unflatten(axis, (2, -1)).unbind(axis - 1 if axis < 0 else axis)

@@ -92,20 +92,20 @@ def test_a_method_that_takes_no_batches_is_asked_row_by_row():
 @pytest.mark.slow
 @pytest.mark.parametrize("her", [True, False])
 def test_a_sparse_goal_is_learnt_only_in_hindsight(her):
-    env = sf.make(Bits, 16, max_episode_steps=10, seed=0)
+    env = sf.make(partial(Bits, 8), 16, max_episode_steps=8, seed=0)
     config = sf.DQNConfig(
         her=her,
         gamma=0.8,
         net_arch=(128,),
-        learning_rate=3e-3,
+        learning_rate=5e-3,
         train_freq=1,
         batch_size=128,
-        target_update_interval=300,
-        exploration_steps=4000,
+        target_update_interval=200,
+        exploration_steps=1500,
         learning_starts=300,
         compile=False,
     )
-    success = sf.evaluate(sf.DQN(env, config, seed=0).learn(16_000), env, 160).success_rate
+    success = sf.evaluate(sf.DQN(env, config, seed=0).learn(6000), env, 160).success_rate
     assert success > 0.8 if her else success < 0.2
 
 

@@ -1,1 +1,0 @@
-from surefoot.agents.mismatch import misfits  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from surefoot.agents.replay.frames import FrameBuffer  # noqa: F401  # MOVED

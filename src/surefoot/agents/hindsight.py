@@ -1,1 +1,0 @@
-from surefoot.agents.replay.hindsight import HindsightBuffer  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from surefoot.agents.acting import Session  # noqa: F401  # MOVED

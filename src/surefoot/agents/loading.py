@@ -1,6 +1,5 @@
 """`load`: from a checkpoint to an agent."""
 
-import contextlib
 import importlib
 from collections.abc import Mapping
 
@@ -97,7 +96,7 @@ def _check_arguments(
     if env is None:
         return
     for kind in ("observation_space", "action_space"):
-        saved, given = spaces.from_json(content[kind]), getattr(env, kind)  # type: ignore[literal-required]
+        saved, given = spaces.from_json(content[kind]), getattr(env, kind)
         if not spaces.same(saved, given):
             raise CheckpointError(
                 f"{path} was trained with the {kind} {saved}, but {env.name} has {given}. Pass an "
@@ -121,8 +120,7 @@ def _build(
     def build(num_envs: int, device: torch.device) -> Agent:
         agent = cls.__new__(cls)
         agent.config = config
-        checks = resources.postponed_refusals() if policy_alone else contextlib.nullcontext([])
-        with checks as refusals:
+        with resources.postponed_refusals(policy_alone) as refusals:
             set_up(agent, observation_space, action_space, num_envs, networks, device, seed)
         agent._training_state.memory_refusals = refusals
         agent._training_state.take_inventory(agent)

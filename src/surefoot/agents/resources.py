@@ -57,12 +57,13 @@ def require_training_memory(nbytes: float, what: str, cure: str, device: torch.d
 
 
 @contextlib.contextmanager
-def postponed_refusals() -> Iterator[list[str]]:
-    """Within this, `require_training_memory` lists its refusals and raises none.
+def postponed_refusals(enabled: bool) -> Iterator[list[str]]:
+    """If `enabled`, `require_training_memory` lists its refusals and raises none.
 
     So a policy loads on a robot's computer, which has no room for what training needs.
     """
-    outer = _postponed.set(refusals := list[str]())
+    refusals: list[str] = []
+    outer = _postponed.set(refusals if enabled else None)
     try:
         yield refusals
     finally:

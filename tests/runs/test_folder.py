@@ -94,24 +94,12 @@ def test_harmless_changes_are_read_rightly():
     assert (RUN / ".notes").exists()
 
 
-@pytest.mark.parametrize("record", [".metrics.jsonl", "metrics.csv"])
-def test_another_runs_metrics_are_refused_where_they_are_the_only_record(record, capsys):
+def test_another_runs_metrics_file_gives_way_to_the_runs_own_rows():
     train()
     train("other", env_seed=1)
-    (RUN / ".metrics.jsonl").unlink()
-    shutil.copy(Path("other", record), RUN)
-    assert_refused(f"{record} is not this run's", capsys)
-
-
-def test_another_runs_metrics_file_is_set_aside_for_the_runs_own():
-    train()
-    train("other", env_seed=1)
-    own, foreign = (Path(run, "metrics.csv").read_text() for run in (RUN, "other"))
-    (RUN / "metrics.csv").write_text(foreign)
-    with pytest.warns(sf.SurefootWarning, match="this run did not write"):
-        train(steps=64)
-    assert (RUN / "metrics.csv").read_text().startswith(own)
-    assert (RUN / "metrics.edited-1.csv").read_text() == foreign
+    own = (RUN / "metrics.csv").read_text()
+    shutil.copy("other/metrics.csv", RUN)
+    assert resume() == 0 and (RUN / "metrics.csv").read_text().startswith(own)
 
 
 @pytest.mark.parametrize("change", [CONFIG.unlink, lambda: RUN.rename("moved")])

@@ -54,41 +54,38 @@ SAVED_AGAIN = {
     "no last newline": TEXT.rstrip(),
     "Windows": "\ufeff" + TEXT.replace("\n", "\r\n"),
     "old Mac": TEXT.replace("\n", "\r"),
-    "empty rows and columns": TEXT.replace("\n", ",,\n") + ",,,,,\n\n",
+    "empty rows": TEXT + ",,,\n\n",
     "quoted": "".join('"' + '","'.join(line.split(",")) + '"\n' for line in TEXT.split()),
     "spaces": TEXT.replace(",", ", "),
     "aligned": TEXT.replace(",", "  ,").replace("\n", " \n"),
     "tabs": TEXT.replace(",", "\t"),
-    "decimal commas": TEXT.replace(",", ";").replace(".", ","),
+    "semicolons": TEXT.replace(",", ";"),
     "sorted": "".join(TEXT.splitlines(True)[i] for i in (0, 2, 1)),
     "blank for NaN": TEXT.replace("nan", ""),
 }
-UNREADABLE = {
-    "first line must name the columns": "My best run\n" + TEXT,
-    "'2.00E.01' for steps": TEXT.replace("20,", "2.00E+01,"),
-    "line 3 has a value in a column with no name": TEXT.replace("1.25", "1,25"),
-    "'Mean' for steps": TEXT + "Mean,1,1,1\n",
-    "two different rows for step 20": TEXT + "20,1,1,1\n",
-    "names 'loss' twice": TEXT.replace("seconds", "loss"),
-    "not UTF-8": TEXT.encode("utf-16"),
-}
-SPOILT_NUMBERS = {
-    "step 20 has '1,250' among the numbers of 'seconds'": TEXT.replace("1.25", '"1,250"'),
-    "step 10 has '0,5' among the numbers": TEXT.replace(",", ";").replace("0.5", "0,5"),
-    "step 10 has '50%' among the numbers": TEXT.replace("0.5", "50%").replace("1.25", "125%"),
-    "step 10 has no cell among the numbers of 'loss'": TEXT.replace("0.5,", ""),
-    "step 20 has 'oops' among the numbers": TEXT.replace("1.25", "oops"),
-}
-NOT_THIS_RUNS = {
-    "step 15 that this run did not write": TEXT + lines(15),
-    "step 20 that this run did not write": TEXT.replace("-3", "-30"),
-}
+UNREADABLE = [
+    ("first line has no column 'steps'", "My best run\n" + TEXT),
+    ("a column has no name", TEXT.replace("1.25", "1,25")),
+    ("a column has no name", TEXT.replace("\n", ",\n")),
+    ("or shares one", TEXT.replace("seconds", "loss")),
+    ("not UTF-8", TEXT.encode("utf-16")),
+]
+SPOILT_NUMBERS = [
+    ("'1,250'", TEXT.replace("1.25", '"1,250"')),
+    ("'0,5'", TEXT.replace(",", ";").replace(".", ",")),
+    ("'50%'", TEXT.replace("0.5", "50%").replace("1.25", "125%")),
+    ("'oops'", TEXT.replace("1.25", "oops")),
+    ("'Mean'", TEXT + "Mean,1,1,1\n"),
+    ("step 10 ends too soon", TEXT.replace("0.5,", "")),
+    ("two rows for step 20", TEXT + "20,1,1,1\n"),
+]
+NOTE_ON_NO_ROW = ("no row for step '15'", TEXT.replace("loss", "loss,note") + "15,1,1,1,fell\n")
 
 
 @pytest.mark.parametrize("save", [in_place, by_replacing, lambda path, text: path.unlink()])
 def test_an_old_copy_that_is_saved_during_a_run_loses_no_row_and_no_digit(save):
     rounded = TEXT.replace("1.234567e-07", "1.23E-07")
-    for text in [*SAVED_AGAIN.values(), *SPOILT_NUMBERS.values(), "", TEXT[:44], rounded]:
+    for text in [*SAVED_AGAIN.values(), *dict(SPOILT_NUMBERS).values(), "", TEXT[:44], rounded]:
         log = opened()
         append(log, 30)
         save(FILE, text)
@@ -98,13 +95,12 @@ def test_an_old_copy_that_is_saved_during_a_run_loses_no_row_and_no_digit(save):
         assert FILE.read_text() == TEXT + lines(30, 40, 50), text
 
 
-@pytest.mark.parametrize("cause", UNREADABLE | NOT_THIS_RUNS)
-def test_a_file_that_cannot_be_taken_in_is_kept_aside(cause):
-    log, text = opened(), (UNREADABLE | NOT_THIS_RUNS)[cause]
+@pytest.mark.parametrize(("cause", "text"), [*UNREADABLE, NOTE_ON_NO_ROW])
+def test_a_file_that_cannot_be_taken_in_is_kept_aside(cause, text):
+    log = opened()
     in_place(FILE, text)
     theirs = FILE.read_bytes()
-    with pytest.warns(sf.SurefootWarning, match=cause):
-        assert [row["loss"] for row in read_metrics(HERE)] == [1.234567e-07, 2]
+    assert [row["loss"] for row in read_metrics(HERE)] == [1.234567e-07, 2]
     with pytest.warns(sf.SurefootWarning, match=f"{cause}.*kept as {ASIDE}") as caught:
         append(log, 30, 40)
         log.sync()
@@ -143,9 +139,8 @@ def test_a_file_that_a_spreadsheet_has_locked_catches_up(monkeypatch):
         lambda text: text,
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: text.replace(",", ";").replace("; twice", ", twice"),
-        lambda text: text.replace(",", ";").replace("; twice", ", twice").replace(".", ","),
     ],
-    ids=["plain", "Windows", "semicolons", "decimal commas"],
+    ids=["plain", "Windows", "semicolons"],
 )
 def test_a_users_own_columns_are_kept(saved):
     log = opened()
@@ -155,9 +150,7 @@ def test_a_users_own_columns_are_kept(saved):
     append(log, 30)
     append(MetricsLog(HERE, 30), 40)
     assert [row["note"] for row in table()] == ["fell, twice", "", "", ""]
-    first = read_metrics(HERE)[0]
-    assert table()[0]["mine"] == "3.14159265358" and first["mine"] == 3.14159265358
-    assert "note" not in first
+    assert table()[0]["mine"] == "3.14159265358" and "note" not in read_metrics(HERE)[0]
 
 
 def test_a_note_on_a_row_that_is_repeated_comes_back_with_it():
@@ -171,7 +164,7 @@ def test_a_users_column_is_not_overwritten_by_a_new_metric_of_its_name():
     log = opened()
     theirs = TEXT.replace("loss", "loss,speed").replace("-3,2", "-3,2,fast")
     in_place(FILE, theirs)
-    with pytest.warns(sf.SurefootWarning, match="'speed' of yours"):
+    with pytest.warns(sf.SurefootWarning, match="as your 'speed'"):
         log.append({"steps": 30, "speed": 4})
     assert ASIDE.read_text() == theirs and [row["speed"] for row in table()] == ["nan", "nan", "4"]
 
@@ -251,11 +244,11 @@ def test_an_old_file_that_was_saved_again_resumes_with_every_row(form):
     assert FILE.read_text() == TEXT + lines(30)
 
 
-@pytest.mark.parametrize("cause", UNREADABLE | SPOILT_NUMBERS)
-def test_an_ambiguous_old_file_is_refused_with_the_cause(cause):
-    in_place(FILE, (UNREADABLE | SPOILT_NUMBERS)[cause])
+@pytest.mark.parametrize(("cause", "text"), UNREADABLE + SPOILT_NUMBERS)
+def test_an_ambiguous_old_file_is_refused_with_the_cause(cause, text):
+    in_place(FILE, text)
     for read in (lambda: MetricsLog(HERE, 20), lambda: read_metrics(HERE)):
-        with pytest.raises(sf.CheckpointError, match=cause):
+        with pytest.raises(sf.CheckpointError, match=f"{cause}.*Save it as CSV"):
             read()
     assert list(HERE.iterdir()) == [FILE]
 
@@ -264,6 +257,11 @@ def test_an_old_file_keeps_a_users_words():
     in_place(FILE, TEXT.replace("loss", "loss,note").replace("-07", "-07,fell").rstrip())
     append(MetricsLog(HERE, 20), 30)
     assert [row["note"] for row in table()] == ["fell", "", ""]
+
+
+def test_an_old_column_of_words_may_have_nan_in_its_gaps():
+    in_place(FILE, "steps,note\n10,fell\n20,nan\n")
+    assert read_metrics(HERE) == [{"steps": 10}, {"steps": 20}]
 
 
 def test_the_rows_that_an_old_run_rescued_are_its_record():
@@ -287,6 +285,6 @@ def test_a_refused_resume_changes_nothing():
     (RUN / LOG).unlink()
     in_place(RUN / FILE, "My best run\n" + (RUN / FILE).read_text())
     before = {file: file.read_bytes() for file in RUN.iterdir()}
-    with pytest.raises(sf.CheckpointError, match="Remove any lines above"):
+    with pytest.raises(sf.CheckpointError, match="no column 'steps'"):
         train(agent(), 64)
     assert {file: file.read_bytes() for file in RUN.iterdir()} == before

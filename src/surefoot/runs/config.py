@@ -118,10 +118,6 @@ class RunConfig:
     def env_names(cls) -> list[str]:
         return [field.name for field in dataclasses.fields(cls) if field.metadata.get("env")]
 
-    @property
-    def names_user_code(self) -> bool:
-        return ":" in self.algorithm or ":" in self.task
-
 
 def merge(*layers: Mapping[str, Any]) -> Settings:
     """Each layer overrides those before it. In `env_kwargs` it does so option by option."""

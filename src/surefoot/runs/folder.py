@@ -1,7 +1,6 @@
 """A run folder: its files, who may write to it, and whether a run is the one that it holds."""
 
 import contextlib
-import os
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -80,10 +79,10 @@ def stem(algorithm: str, task: str) -> str:
     return "-".join(name.rpartition(":")[2].replace("/", "-") for name in (algorithm.lower(), task))
 
 
-def file_version(file: Path | int) -> tuple[int, int, int] | None:
+def file_version(file: Path) -> tuple[int, int, int] | None:
     """Changes whenever the file is written or replaced. It is None while there is no such file."""
     try:
-        status = os.stat(file)
+        status = file.stat()
     except OSError:
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns

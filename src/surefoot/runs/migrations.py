@@ -1,5 +1,6 @@
 """Reads the run folders of earlier releases. Each function stands in for something they lack."""
 
+import csv
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -10,10 +11,12 @@ from surefoot.core.errors import CheckpointError
 from surefoot.runs import config
 from surefoot.runs.config import Settings
 
+Row = dict[str, str]
+
 _FIRST_ALGORITHMS = ("ppo", "sac", "sunrise", "shac")
 """Those of the first release, which refused these names to users' classes."""
 _LIKE_A_NUMBER = re.compile(r"[-+\u2212(]?[\d.,'\s]*\d([eE][-+]?\d+)?\s*[%)]?")
-"""In any of a spreadsheet's formats. A column with such a cell is no column of words."""
+"""In any of a spreadsheet's formats, so that a reformatted metric is refused and not left out."""
 
 
 def with_owner(settings: Settings) -> Settings:
@@ -36,32 +39,42 @@ def recipe_of(stored: Settings, shipped: Settings) -> Settings:
     return {key: stored[key] for key in shipped if key in stored}
 
 
-def metric_rows(
-    path: Path, read_csv: Callable[[Path], list[dict[str, str | None]]]
-) -> list[dict[str, str]]:
+def metric_rows(path: Path, read_csv: Callable[[Path], list[Row]]) -> list[Row]:
     """For a folder with no log: the rows of its `metrics.csv`, less a user's columns of words."""
     rescued = path.with_name("metrics.rescued.csv")  # it had all the rows while `path` was unusable
     path = rescued if rescued.exists() else path
-    rows = read_csv(path) if path.exists() else []
-    logged: list[dict[str, str]] = [{} for _ in rows]
-    for name in rows[0] if rows else ():
-        cells = [row[name] for row in rows]
-        numbers = [_number(cell) for cell in cells]
-        if None not in numbers:
-            for row, cell in zip(logged, cells, strict=True):
-                row[name] = cell or "nan"
-        elif any(_LIKE_A_NUMBER.fullmatch(cell or "") for cell in cells):
-            place = numbers.index(None)
-            fault = "no cell" if cells[place] is None else repr(cells[place])
-            raise CheckpointError(
-                f"{path} cannot be read: step {rows[place]['steps']} has {fault} among the numbers "
-                f"of {name!r}. Write a plain number there, like 1234.5, or nan."
-            )
-    return logged
-
-
-def _number(cell: str | None) -> float | None:
     try:
-        return None if cell is None else float(cell or "nan")
-    except ValueError:
-        return None
+        table = read_csv(path)
+        try:
+            return _numbers_in(table)
+        except ValueError:
+            if path.read_bytes().endswith((b"\n", b"\r")):
+                raise
+            return _numbers_in(table[:-1])  # a kill has cut the last line short
+    except (csv.Error, ValueError) as error:
+        raise CheckpointError(
+            f"{path} cannot be read: {error}. Save it as CSV in UTF-8, with a line of names, and "
+            "then a row of plain numbers such as 1234.5 for each step."
+        ) from error
+
+
+def _numbers_in(table: list[Row]) -> list[Row]:
+    metrics = [name for row in table[:1] for name in row if _is_metric(name, table)]
+    by_steps: dict[int, Row] = {}
+    for row in table:
+        own = {name: row[name] for name in metrics}
+        if None in own.values():
+            raise ValueError(f"the row of step {row['steps']} ends too soon")
+        own = {name: cell.strip() or "nan" for name, cell in own.items()}
+        numbers = {name: float(cell) for name, cell in own.items()}  # which refuses what is none
+        steps = int(numbers["steps"])
+        if steps in by_steps:
+            raise ValueError(f"it has two rows for step {steps}")
+        by_steps[steps] = own | {"steps": str(steps)}
+    return [by_steps[steps] for steps in sorted(by_steps)]
+
+
+def _is_metric(name: str, table: list[Row]) -> bool:
+    cells = {(row[name] or "").strip() for row in table}
+    has_number = any(map(_LIKE_A_NUMBER.fullmatch, cells))
+    return name == "steps" or has_number or cells <= {"nan", "inf", "-inf"}

@@ -120,7 +120,7 @@ def _record(agent: AnyAgent, run: RunConfig, path: Path) -> Settings:
     record.pop("made_in_python", None)
     if ":" in run.algorithm:
         record["algorithm"] = run.algorithm
-    if run.names_user_code:
+    if ":" in run.algorithm + run.task:
         record["started_in"] = config.seen_from(path, Path(run.started_in or "."))
     optional = {"wandb": run.wandb, "init": run.init}
     return record | {key: value for key, value in optional.items() if value is not None}

@@ -43,10 +43,9 @@ class Writer:
         stored = folder.read_settings(path) if (path / folder.CONFIG).exists() else {}
         steps = run["steps"] if stored.get("steps") == run["steps"] else agent.steps
         self._run = {**run, "steps": max(run["steps"], steps)}
-        episode_return = agent._training_state.statistics.episode_return
         with self._explaining_a_full_disk():
             self._restore_config()
-            self._log = MetricsLog(path, agent.steps, episode_return)  # which may refuse
+            self._log = MetricsLog(path, agent.steps)  # which may refuse
             config.write(path / folder.CONFIG, self._run)
         logger.start(path, self._run, agent.steps)
 

@@ -1,1 +1,0 @@
-from surefoot.runs.loggers import Logger  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from surefoot.runs.loggers import TensorBoardLogger  # noqa: F401  # MOVED

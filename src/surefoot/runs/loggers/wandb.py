@@ -1,1 +1,0 @@
-from surefoot.runs.loggers import WandbLogger  # noqa: F401  # MOVED

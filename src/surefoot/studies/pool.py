@@ -87,19 +87,23 @@ class Pool:
                 if len(self._busy) < self._size and (job := next(waiting, None)):
                     self._start(job)
                     started.append(job)
-                    continue
-                if not self._busy:
-                    return
-                ended = f"{done + len(started) - len(self._busy)}{f' of {total}' if total else ''}"
-                failed = sum(bool(job.error) for job in started)
-                self._display.heading = f"{title}: {ended} ended, {failed} failed"
-                self._handle_messages(received)
+                elif self._busy:
+                    ended = done + len(started) - len(self._busy)
+                    count = f"{ended} of {total}" if total else ended
+                    failed = sum(bool(job.error) for job in started)
+                    self._display.heading = f"{title}: {count} ended, {failed} failed"
+                    self._handle_messages(received)
+                else:
+                    break
             for worker in self._busy:
                 worker.terminate()
             while self._busy:
                 self._handle_messages(received)
-        notify("stopped and saved. The same command goes on from here.")
-        raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
+        if received:
+            notify("stopped and saved. The same command goes on from here.")
+            if received[0] == signal.SIGINT:
+                raise KeyboardInterrupt
+            raise SystemExit(128 + received[0])
 
     def _start(self, job: Job) -> None:
         worker = self._idle.pop() if self._idle else self._new_worker()
@@ -120,8 +124,9 @@ class Pool:
         for worker, job in [pair for pair in self._busy.items() if pair[0].connection in ready]:
             match worker.receive():
                 case "printed", line:
-                    if not received_signals:  # else it is each run's own advice on how to resume
-                        self.say(f"{job.name}: {line.removeprefix('surefoot: ')}", True)
+                    if not received_signals:  # after one, each run only says how to resume it
+                        line = line.removeprefix("surefoot: ")
+                        self.say(f"{job.name}: {line}", even_if_quiet=True)
                 case "row" | "evaluation" as kind, row:
                     job.last_row = row
                     if row["steps"] < job.settings["steps"]:  # its end gets a line of its own

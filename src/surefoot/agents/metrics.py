@@ -209,10 +209,6 @@ class Statistics:
         self._counters: Metrics = {}
         self._reported: Metrics = {}
 
-    @property
-    def episode_return(self) -> float:
-        return float(np.mean(self._recent, 0)[0]) if self._recent else math.nan
-
     # Within an iteration.
 
     def count(self, rollout: Rollout) -> None:

@@ -1,1 +1,0 @@
-from surefoot.agents.metrics import REWARD  # noqa: F401  # MOVED

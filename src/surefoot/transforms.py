@@ -126,7 +126,7 @@ class Transform(Env):
         continuous = isinstance(space, Box) and space.dtype.kind == "f"
         if not (continuous and isinstance(action, Tensor)):
             return host.to_tensor(actions.checked(space, action), self.device)
-        action = self._keep(action).float()
+        action = self._copy_in(action).float()
         if action.is_cpu or not self._root._defers:
             actions.checked(space, action)
             return action
@@ -167,7 +167,7 @@ class MapObservation(Transform):
 
     def observation(self, obs: Tree) -> Tree:
         # Copies, since `fn` may return a constant, or one tensor twice.
-        mapped = tree.map(self._keep, self._fn(obs))
+        mapped = tree.map(self._copy_in, self._fn(obs))
         found = {
             path: (tuple(x.shape), str(x.dtype).removeprefix("torch."))
             for path, x in tree.paths(mapped).items()
@@ -203,7 +203,7 @@ class MapReward(Transform):
         self._fn = fn
 
     def reward(self, reward: Tensor) -> Tensor:
-        mapped = self._keep(self._fn(reward)).float()
+        mapped = self._copy_in(self._fn(reward)).float()
         if mapped.shape != reward.shape:
             raise ConfigError(
                 f"MapReward's function gave the shape {tuple(mapped.shape)}. It must give one "
@@ -254,7 +254,7 @@ class FrameStack(Transform):
         old = None if mask is None else self._current()
         fresh = self._filled(self.env.reset(seed, mask))
         if old is not None and not host.to_host(mask).all():
-            fresh = select(torch, self._keep(mask), fresh, old)
+            fresh = select(torch, self._copy_in(mask), fresh, old)
         return self._hold(fresh)
 
     def step(self, action: Tree) -> Step:
@@ -282,8 +282,11 @@ class FrameStack(Transform):
             raise CheckpointError("This state has no FrameStack. Wrap the env as it was wrapped.")
         self.env.load_state_dict(state["env"])
         if state["frames"] is not None:
-            saved, fresh = tree.map(self._keep, state["frames"]), self._filled(self.env.observe())
-            lost = self._keep(self._root._lost)  # episodes that could not be brought back
+            saved, fresh = (
+                tree.map(self._copy_in, state["frames"]),
+                self._filled(self.env.observe()),
+            )
+            lost = self._copy_in(self._root._lost)  # episodes that could not be brought back
             self._hold(select(torch, lost, fresh, tree.map(lambda _, x: x, fresh, saved)))
 
     def _restart(self, mask: Tensor, obs: Tree) -> Tree:

@@ -19,7 +19,6 @@ from talkative import Arcade, Awkward, talkative
 from torchrl.envs import GymWrapper, SerialEnv, check_env_specs, default_info_dict_reader
 
 import surefoot as sf
-from surefoot.agents.agent import state_of
 from surefoot.transforms import FrameStack, MapObservation
 
 LENGTHS = (2, 3, 9)
@@ -268,7 +267,7 @@ def test_a_games_score_is_at_hand_under_wrappers_that_hide_it():
     env = sf.make(arcade, 2)
     with warnings.catch_warnings(action="ignore"):  # a life cannot be replayed by itself
         loaded = sf.load("agent", env)
-    assert state_of(loaded).statistics.report(0, {})["monitor_return"] == 120
+    assert loaded._training_state.statistics.end_iteration(0, {})["monitor_return"] == 120
 
 
 def test_sb3_gets_an_episode_that_our_limit_hides_from_a_monitor():

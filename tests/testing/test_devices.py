@@ -78,10 +78,11 @@ def test_step_counts_and_truncations_are_exact(engine, device):
     expected = (torch.arange(130) % 10 + 1)[:, None].expand(130, 4)
     assert_same(torch.cat([rollout.info["step_count"] for rollout in rollouts]), expected)
     assert_same(torch.cat([rollout.truncated for rollout in rollouts]), expected == 10)
-    with sf.transforms.TimeLimit(
-        sf.make("MountainCar-v0", 4, engine=engine, device=device), 210
-    ) as env:
-        assert env.rollout(211).truncated.cpu().nonzero()[:, 0].tolist() == [199] * 4
+
+
+def test_a_longer_time_limit_leaves_the_envs_own(device):
+    env = sf.transforms.TimeLimit(sf.make("MountainCar-v0", 4, device=device), 210)
+    assert env.rollout(211).truncated.cpu().nonzero()[:, 0].tolist() == [199] * 4
 
 
 @pytest.mark.parametrize("engine", ["serial", "parallel", "native", "jax"])

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, Protocol, TypedDict, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from gymnasium import Space
@@ -17,15 +17,14 @@ from surefoot.engines.episodes import NUMPY, EpisodeCounters, SimStep
 from surefoot.engines.mujoco_slot import MujocoSlot, not_on_mujoco
 from surefoot.tasks.task import Array
 
-Saved = TypeVar("Saved")
 Result = TypeVar("Result")
 
 
-class Slots(ABC, Generic[Saved]):
+class Slots(ABC):
     """What a host engine provides: `size` simulations, with no rules of its own about episodes.
 
     Seeds and actions come for every slot. Given `ids`, a method works on those slots alone and
-    returns their rows. `Saved` is a tree of arrays and JSON values.
+    returns their rows.
     """
 
     name: str
@@ -59,10 +58,11 @@ class Slots(ABC, Generic[Saved]):
     def set_attr(self, name: str, value: object) -> None: ...
 
     @abstractmethod
-    def save(self) -> Saved: ...
+    def save(self) -> Tree:
+        """A tree of arrays and JSON values."""
 
     @abstractmethod
-    def load(self, state: Saved, obs: Tree) -> np.ndarray:
+    def load(self, state: Tree, obs: Tree) -> np.ndarray:
         """Go back to a state with the observations `obs`. Returns a mask of where that failed."""
 
     @abstractmethod
@@ -84,50 +84,13 @@ class Slots(ABC, Generic[Saved]):
         return []
 
 
-class RunnerState(TypedDict, Generic[Saved]):
-    ledger: dict[str, Tree]
-    """The fields of `EpisodeCounters`."""
-    slots: Saved
+class LocalRunner:
+    """`Slots` with limits, restarts and statistics. It never writes to what it has returned.
 
-
-class Runner(Protocol[Saved]):
-    """`Slots` with limits, restarts and statistics, in this process or in several others.
-
-    It never writes to what it has returned.
+    A `WorkerPool` has one in each worker, and has the same methods but for `pause`.
     """
 
-    name: str
-    size: int
-    observation_space: Space
-    action_space: Space
-    dt: float | None
-    why_lost: str
-
-    def reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None: ...
-    def step(self, action: Tree) -> Step: ...
-    def observe(self) -> Tree: ...
-    def save(self) -> RunnerState[Saved]: ...
-    def close(self) -> None: ...
-
-    def load(self, state: RunnerState[Saved]) -> np.ndarray:
-        """Go back to a saved state. Restarts the slots where that fails, and returns their mask."""
-
-    def apply(
-        self,
-        fn: Callable[["LocalRunner[Saved]", np.ndarray], Result],
-        mask: np.ndarray,
-        grace: float = 0,
-    ) -> list[Result]:
-        """Run `fn` in each process that holds slots, on its runner and its part of `mask`.
-
-        Returns a result for each process. A worker gets `grace` seconds more than its timeout.
-        """
-
-
-class LocalRunner(Generic[Saved]):
-    """A `Runner` of slots in this process."""
-
-    def __init__(self, slots: Slots[Saved], limit: int | None, repeat: int) -> None:
+    def __init__(self, slots: Slots, limit: int | None, repeat: int) -> None:
         self.slots, self.limit, self.repeat = slots, limit, repeat
         self.name, self.size, self.why_lost = slots.name, slots.size, slots.why_lost
         self.observation_space, self.action_space = slots.observation_space, slots.action_space
@@ -178,10 +141,11 @@ class LocalRunner(Generic[Saved]):
     def observe(self) -> Tree:
         return self.counters.obs
 
-    def save(self) -> RunnerState[Saved]:
+    def save(self) -> Tree:
         return {"ledger": self.counters._asdict(), "slots": self.slots.save()}
 
-    def load(self, state: RunnerState[Saved]) -> np.ndarray:
+    def load(self, state: Tree) -> np.ndarray:
+        """Go back to a saved state. Restarts the slots where that fails, and returns their mask."""
         require_fit(self.name, self.counters._asdict(), state["ledger"])
         self.counters = self._restored(EpisodeCounters(**state["ledger"]))
         lost = self.slots.load(state["slots"], self.counters.obs)
@@ -190,11 +154,12 @@ class LocalRunner(Generic[Saved]):
         return lost
 
     def apply(
-        self,
-        fn: Callable[["LocalRunner[Saved]", np.ndarray], Result],
-        mask: np.ndarray,
-        grace: float = 0,
+        self, fn: Callable[[Self, np.ndarray], Result], mask: np.ndarray, grace: float = 0
     ) -> list[Result]:
+        """Run `fn` in each process that holds slots, on its runner and its part of `mask`.
+
+        Returns a result for each process. A worker gets `grace` seconds more than its timeout.
+        """
         return [fn(self, mask)]
 
     def close(self) -> None:

@@ -4,7 +4,6 @@ import copy
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TypedDict
 
 import numpy as np
 import torch
@@ -86,16 +85,7 @@ class Simulator(ABC):
         """Free what the simulator holds. The env calls this once."""
 
 
-class SimulatorState(TypedDict):
-    own: Tree | None
-    """What `Simulator.state_dict` gave, packed."""
-    changed: dict[str, Tree]
-    seed: int
-    steps: int
-    """With `seed`, this decides the seeds of the episodes that replace lost ones."""
-
-
-class SimulatorSlots(Slots[SimulatorState]):
+class SimulatorSlots(Slots):
     """The `batched` engine."""
 
     why_lost = (
@@ -129,7 +119,9 @@ class SimulatorSlots(Slots[SimulatorState]):
         self._leaf_spaces = tree.paths(self._observation_spaces)
         self._changes = attributes.Changes(source)
         self.changes = [self._changes]
-        self._seed, self._steps, self._started = 0, 0, False
+        self._seed = self._steps = 0
+        """These decide the seeds of the episodes that replace those that a load has lost."""
+        self._started = False
         _IN_USE[id(source)] = self
 
     def reset(self, ids: np.ndarray | None, seeds: np.ndarray | None) -> Tree:
@@ -188,7 +180,7 @@ class SimulatorSlots(Slots[SimulatorState]):
         setattr(self._source, name, value)
         self._changes.forget(name)
 
-    def save(self) -> SimulatorState:
+    def save(self) -> Tree:
         try:
             own = plain.pack(self._simulator.state_dict())
         except plain.NotPlainError as error:
@@ -201,7 +193,7 @@ class SimulatorSlots(Slots[SimulatorState]):
         changed = self._changes.packed
         return {"own": own, "changed": changed, "seed": self._seed, "steps": self._steps}
 
-    def load(self, state: SimulatorState, obs: Tree) -> np.ndarray:
+    def load(self, state: Tree, obs: Tree) -> np.ndarray:
         self._seed, self._steps = state["seed"], state["steps"]
         lost = state["own"] is None
         if not (lost or self._started):

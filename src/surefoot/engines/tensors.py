@@ -15,7 +15,7 @@ from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import episodes
 from surefoot.engines.episodes import SimStep
-from surefoot.engines.runner import LocalRunner, RunnerState, Saved, Slots
+from surefoot.engines.runner import LocalRunner, Slots
 from surefoot.engines.simulator import SimulatorSlots
 from surefoot.tasks.task import Array
 
@@ -81,12 +81,10 @@ class TensorSlots(SimulatorSlots):
         return flags != 0
 
 
-class TensorRunner(LocalRunner[Saved]):
+class TensorRunner(LocalRunner):
     """For slots that take masks and give tensors on `device`."""
 
-    def __init__(
-        self, slots: Slots[Saved], device: torch.device, limit: int | None, repeat: int
-    ) -> None:
+    def __init__(self, slots: Slots, device: torch.device, limit: int | None, repeat: int) -> None:
         super().__init__(slots, limit, repeat)
         self.device, self.counters = device, host.move(self.counters, device)
         self.bad_resets = torch.zeros(slots.size, dtype=torch.bool, device=device)
@@ -108,7 +106,7 @@ class TensorRunner(LocalRunner[Saved]):
         self.reset(None, done)
         return episodes.report(result, done, ended, self.counters.obs)
 
-    def save(self) -> RunnerState[Saved]:
+    def save(self) -> Tree:
         return {
             "ledger": tree.map(host.to_host, self.counters._asdict()),
             "slots": self.slots.save(),

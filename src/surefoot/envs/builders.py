@@ -15,12 +15,12 @@ from surefoot.bridge.jax_setup import cache_compilations, import_jax, import_sim
 from surefoot.core.errors import ConfigError, notify, warn
 from surefoot.engines.gymnasium.pool import WorkerPool
 from surefoot.engines.gymnasium.serial import Factory, GymSlots
-from surefoot.engines.runner import LocalRunner, Runner, Saved, Slots
+from surefoot.engines.runner import LocalRunner, Slots
 from surefoot.engines.simulator import Simulator, SimulatorSlots, saves_state
 from surefoot.engines.tensors import TensorRunner, TensorSlots
 from surefoot.engines.vector import Vector, VectorSlots
 from surefoot.envs.env import Env, EnvSpec
-from surefoot.envs.host import HostEnv
+from surefoot.envs.host import HostEnv, Runner
 from surefoot.envs.tensor_env import TensorEnv
 
 if TYPE_CHECKING:
@@ -141,11 +141,11 @@ def warp(source: TaskSource, request: Request) -> Env:
     return _checked(_on_jax(WarpTaskSource(*source, request.num_envs), request), request)
 
 
-def _in_this_process(slots: Slots[Saved], limit: int | None, request: Request) -> Env:
+def _in_this_process(slots: Slots, limit: int | None, request: Request) -> Env:
     return _on_host(LocalRunner(slots, request.limit(limit), request.action_repeat), request)
 
 
-def _on_host(runner: Runner[Saved], request: Request) -> Env:
+def _on_host(runner: Runner, request: Request) -> Env:
     name = request.name if request.named else runner.name
     return HostEnv(runner, name, request.engine, request.device, request.seed)
 

@@ -164,16 +164,18 @@ class Env(ABC):
         first, acts, results = self.observe(), [], []
         obs = tree.map(torch.clone, first)  # the policy may write to its input
         if forget := restarts.reset_of(policy):
-            restarts.tell(forget, self._root._restarted(self.device))
+            restarts.tell(forget, self._root._take_restarts(self.device))
         for _ in range(steps):
             act = self._random_action() if policy is None else policy(obs)
             action, extras = (act.action, act.extras) if isinstance(act, Act) else (act, {})
             action = actions.batched(action, self._action_spaces, self.num_envs)
             result, obs = self._advance(action)
-            acts.append((tree.map(self._keep, action), tree.map(self._keep, extras)))
+            acts.append((tree.map(self._copy_in, action), tree.map(self._copy_in, extras)))
             results.append(result)
             if forget:  # a transform may end an episode that goes on beneath it
-                restarts.tell(forget, self._root._restarted(self.device) | self._keep(result.done))
+                restarts.tell(
+                    forget, self._root._take_restarts(self.device) | self._copy_in(result.done)
+                )
         self.check()
         action, extras = tree.map(lambda *leaves: torch.stack(leaves), *acts)
         stacked = self._stack(results)
@@ -223,8 +225,8 @@ class Env(ABC):
     def _stack(self, steps: list[Step]) -> Step:
         return stack_steps(torch, steps)
 
-    def _keep(self, value: object) -> torch.Tensor:
-        """A copy, since a policy may reuse the memory of its outputs."""
+    def _copy_in(self, value: object) -> torch.Tensor:
+        """A copy on our device, since a policy may reuse the memory of its outputs."""
         kept = host.to_tensor(value, self.device)
         return kept.clone() if kept is value else kept
 
@@ -237,7 +239,10 @@ class Env(ABC):
 
 
 class RootEnv(Env):
-    """An env that owns its simulator. Engines fill in the private methods."""
+    """An env that owns its simulator. It checks arguments, seeds, counts faults and saves.
+
+    Each engine's env fills in the private methods.
+    """
 
     def __init__(
         self, name: str, engine: str, num_envs: int, device: torch.device, seed: int | None
@@ -316,7 +321,7 @@ class RootEnv(Env):
         return self._observe()
 
     def step(self, action: Tree) -> Step:
-        return self._move(actions.batched(action, self._action_spaces, self.num_envs))
+        return self._take_step(actions.batched(action, self._action_spaces, self.num_envs))
 
     def observe(self) -> Tree:
         return self._observe() if self._running else self.reset()
@@ -379,7 +384,7 @@ class RootEnv(Env):
             self._closed, self._running = True, False
             self._close()
 
-    def _move(self, action: Tree) -> Step:
+    def _take_step(self, action: Tree) -> Step:
         if not self._running:
             self._require_open()
             raise SimulatorError(
@@ -393,7 +398,7 @@ class RootEnv(Env):
             self.check()
         return step
 
-    def _restarted(self, device: torch.device) -> torch.Tensor:
+    def _take_restarts(self, device: torch.device) -> torch.Tensor:
         """A mask of the slots that have restarted since this was last asked."""
         ended, were_reset = self._ended, self._were_reset
         self._ended, self._were_reset = False, np.zeros_like(were_reset)

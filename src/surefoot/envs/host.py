@@ -1,7 +1,7 @@
 """The `Env` of the host engines: the single hand-over between NumPy and tensors."""
 
 from collections.abc import Callable
-from typing import Any, Generic
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,22 +12,25 @@ from surefoot.core.errors import warn
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines.episodes import NUMPY
+from surefoot.engines.gymnasium.pool import WorkerPool
 from surefoot.engines.gymnasium.slot import GymSlot
 from surefoot.engines.mujoco_slot import MujocoSlot, Result
-from surefoot.engines.runner import LocalRunner, Runner, RunnerState, Saved, Slots
+from surefoot.engines.runner import LocalRunner, Slots
 from surefoot.envs import actions
 from surefoot.envs.env import NOT_REVERTED, RootEnv, stack_steps
 from surefoot.tasks.task import Array
+
+Runner = LocalRunner | WorkerPool
 
 _FIRST_PICTURE_SECONDS = 60.0
 """What a worker may take to start OpenGL, on top of its timeout."""
 
 
-class HostEnv(RootEnv, Generic[Saved]):
-    """The functions that it gives to `Runner.apply` may be pickled, so none refers to `self`."""
+class HostEnv(RootEnv):
+    """The functions that it gives to its runner's `apply` may be pickled, so none refers to `self`."""
 
     def __init__(
-        self, runner: Runner[Saved], name: str, engine: str, device: torch.device, seed: int | None
+        self, runner: Runner, name: str, engine: str, device: torch.device, seed: int | None
     ) -> None:
         super().__init__(name, engine, runner.size, device, seed)
         self._runner, self._all = runner, np.ones(runner.size, bool)
@@ -40,7 +43,7 @@ class HostEnv(RootEnv, Generic[Saved]):
 
     def step(self, action: Tree) -> Step:
         action = actions.batched(action, self._action_spaces, self.num_envs)
-        return self._hand_over(self._move(action))
+        return self._hand_over(self._take_step(action))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         parts = self._on_all(lambda slots: slots.call(name, args, kwargs))
@@ -83,7 +86,7 @@ class HostEnv(RootEnv, Generic[Saved]):
 
     def _advance(self, action: Tree) -> tuple[Step, Tree]:
         # A rollout stays in NumPy, and crosses to the device whole. Only observations cross now.
-        step = self._move(action)
+        step = self._take_step(action)
         return step, tree.map(self._deliver, step.obs)
 
     def _stack(self, steps: list[Step]) -> Step:
@@ -128,10 +131,10 @@ class HostEnv(RootEnv, Generic[Saved]):
         self._require_open()
         return all(self._runner.apply(LocalRunner.pause, mask))
 
-    def _save(self) -> RunnerState[Saved]:
+    def _save(self) -> Tree:
         return self._runner.save()
 
-    def _load(self, state: RunnerState[Saved]) -> None:
+    def _load(self, state: Tree) -> None:
         self._lost = lost = self._runner.load(state)
         before = self._changed
         self._read_changes()
@@ -146,14 +149,12 @@ class HostEnv(RootEnv, Generic[Saved]):
     def _close(self) -> None:
         self._runner.close()
 
-    def _on_all(self, fn: Callable[[Slots[Saved]], Result]) -> list[Result]:
+    def _on_all(self, fn: Callable[[Slots], Result]) -> list[Result]:
         """What `fn` gives for the `Slots` of each process."""
         self._require_open()
         return self._runner.apply(lambda runner, _: fn(runner.slots), self._all)
 
-    def _on_one(
-        self, slot: int, fn: Callable[[Slots[Saved], int], Result], grace: float = 0
-    ) -> Result:
+    def _on_one(self, slot: int, fn: Callable[[Slots, int], Result], grace: float = 0) -> Result:
         """What `fn` gives for the `Slots` that hold one slot, and for its index among those."""
         parts = self._runner.apply(
             lambda runner, own: [fn(runner.slots, i) for i in own.nonzero()[0].tolist()],

@@ -11,21 +11,20 @@ from surefoot.core.errors import ActionError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines.episodes import bad_reset
-from surefoot.engines.runner import Saved
 from surefoot.engines.tensors import TensorRunner
 from surefoot.envs import actions
 from surefoot.envs.env import stack_steps
 from surefoot.envs.host import HostEnv
 
 
-class TensorEnv(HostEnv[Saved]):
+class TensorEnv(HostEnv):
     """Faults are counted on the simulator's device, and `check` reads them."""
 
-    _runner: TensorRunner[Saved]
+    _runner: TensorRunner
 
     def __init__(
         self,
-        runner: TensorRunner[Saved],
+        runner: TensorRunner,
         name: str,
         engine: str,
         device: torch.device,

@@ -34,8 +34,7 @@ from surefoot.core.tree import Tree
 from surefoot.engines import infos
 from surefoot.engines.gymnasium import worker as program
 from surefoot.engines.gymnasium.serial import Factory, GymSlots, check_alike
-from surefoot.engines.gymnasium.slot import SavedEpisode
-from surefoot.engines.runner import LocalRunner, Result, RunnerState
+from surefoot.engines.runner import LocalRunner, Result
 
 _START_SECONDS = 60.0
 """What starting an interpreter and its imports may take, on top of the timeout."""
@@ -140,7 +139,7 @@ class Worker:
 
 
 class WorkerPool:
-    """A `Runner` of Gymnasium envs in workers. If one dies or stalls, all are stopped."""
+    """The `LocalRunner`s of several workers, as one. If one dies or stalls, all are stopped."""
 
     name: str
     observation_space: Space
@@ -226,14 +225,14 @@ class WorkerPool:
     def observe(self) -> Tree:
         return tree.map(_joined, *self._run(LocalRunner.observe for _ in self._workers))
 
-    def save(self) -> RunnerState[list[SavedEpisode]]:
+    def save(self) -> Tree:
         """The state that `serial` would save, so it loads with any number of workers."""
         parts = self._run(LocalRunner.save for _ in self._workers)
         counters = tree.map(_joined, *[part["ledger"] for part in parts])
         return {"ledger": counters, "slots": [slot for part in parts for slot in part["slots"]]}
 
-    def load(self, state: RunnerState[list[SavedEpisode]]) -> np.ndarray:
-        def part(rows: slice) -> RunnerState[list[SavedEpisode]]:
+    def load(self, state: Tree) -> np.ndarray:
+        def part(rows: slice) -> Tree:
             counters = tree.map(lambda x: x[rows], state["ledger"])
             return {"ledger": counters, "slots": state["slots"][rows]}
 

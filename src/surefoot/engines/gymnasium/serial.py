@@ -21,7 +21,7 @@ from surefoot.engines.runner import Result, Slots, in_space_dtype
 Factory = Callable[[], gym.Env]
 
 
-class GymSlots(Slots[list[SavedEpisode]]):
+class GymSlots(Slots):
     """One env from each factory. A saved episode is brought back by replaying its actions."""
 
     can_pause = True

@@ -30,13 +30,9 @@ HAS_OTHER_INFO = "_other_info"
 _GENERATOR = ("_np_random", "_np_random_seed")
 
 
-class EpisodeStart(TypedDict):
-    seed: int | None
-    random: RandomState
-
-
 class SavedEpisode(TypedDict):
-    start: EpisodeStart
+    start: Mapping[str, Any]
+    """The `seed` of the episode's reset, or else the `random` state before it."""
     changed: dict[str, Tree]
     """The attributes that `call` has changed on the env."""
     wrappers: list[dict[str, Tree]]
@@ -60,7 +56,7 @@ class GymSlot:
         """A view of MuJoCo's counters of bad values in this episode."""
         self.other_info: Info | None = None
         """The entries of step infos that arrays cannot hold. None until an adapter wants them."""
-        self._start: EpisodeStart = {"seed": None, "random": None}
+        self._start: Mapping[str, Any] = {"seed": None, "random": None}
         self._reset_info: Info = {}
         self._options: Info | None = None
 

@@ -3,13 +3,13 @@
 import copy
 import ctypes
 from collections.abc import Iterable, Mapping
-from typing import TypedDict
 
 import mujoco
 import numpy as np
 from mujoco.batch import Batch, SimulationError
 
 from surefoot.core.errors import SimulatorError, warn_once
+from surefoot.core.tree import Tree
 from surefoot.engines.mujoco_slot import MUJOCO_ALARMS
 from surefoot.engines.mujoco_timers import Untimed
 from surefoot.engines.runner import require_fit
@@ -23,14 +23,6 @@ _OUT_OF_MEMORY = slice(1, 3)
 """MuJoCo's counters of contacts and constraints that it had no room for."""
 _UNSAVED_FLAGS = {"sleep": mujoco.mjtEnableBit.mjENBL_SLEEP, "ipc": mujoco.mjtEnableBit.mjENBL_IPC}
 """With these, later steps depend on data that is outside MuJoCo's state."""
-
-
-class PhysicsState(TypedDict):
-    state: np.ndarray
-    """`[size, n]`: MuJoCo's integration state."""
-    fields: dict[str, np.ndarray]
-    """What the task reads. These lag the state, so they cannot be computed from it."""
-    drawn: dict[str, np.ndarray]
 
 
 class Simulations:
@@ -110,10 +102,11 @@ class Simulations:
         mujoco.mj_forward(self.prepared.model, data)
         return data
 
-    def save(self) -> PhysicsState:
+    def save(self) -> Tree:
+        """The fields that the task reads lag the state, so they cannot be computed from it."""
         return {"state": self.batch.state, "fields": self.fields, "drawn": self.drawn}
 
-    def load(self, saved: PhysicsState) -> None:
+    def load(self, saved: Tree) -> None:
         fields = {name: x for name, x in saved["fields"].items() if name in self.fields}
         given = {"state": saved["state"], "fields": fields, "drawn": saved["drawn"]}
         require_fit(self.prepared.name, self.save(), given)

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from gymnasium import Space
@@ -13,20 +12,16 @@ from surefoot.core.memory import require_memory
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos, rendering
 from surefoot.engines.episodes import SimStep
-from surefoot.engines.native.physics import NativePhysics, NativeSlot, PhysicsState, Simulations
+from surefoot.engines.native.physics import NativePhysics, NativeSlot, Simulations
 from surefoot.engines.runner import Slots, require_fit
 from surefoot.tasks.prepared import PreparedTask
 from surefoot.tasks.randomization import Randomizer
 from surefoot.tasks.task import Memory, SlotRandom
 
 
-class TaskState(PhysicsState):
-    memory: Memory
-    changed: dict[str, Tree]
-    random: list[Mapping[str, Any]]
+class TaskSlots(Slots):
+    """The `native` engine."""
 
-
-class TaskSlots(Slots[TaskState]):
     can_pause = True
 
     def __init__(
@@ -64,7 +59,7 @@ class TaskSlots(Slots[TaskState]):
         with np.errstate(all="ignore"):
             physics = NativePhysics(self._simulations, ids, random)
             memory, obs = self._driver.reset(physics, previous)
-            return self._keep(ids, memory, obs)
+            return self._store(ids, memory, obs)
 
     def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
         if ids is None:
@@ -80,7 +75,7 @@ class TaskSlots(Slots[TaskState]):
             info = {key: value.copy() for key, value in infos.flatten(outcome.info).items()}
             never = np.zeros(len(reward), bool)
             terminated = never if outcome.terminated is None else outcome.terminated.astype(bool)
-            return SimStep(self._keep(ids, memory, obs), reward, terminated, never, failed, info)
+            return SimStep(self._store(ids, memory, obs), reward, terminated, never, failed, info)
 
     def render(self, slot: int) -> np.ndarray:
         return self._camera.shoot(self._prepared.model, self._simulations.posed(slot))
@@ -110,7 +105,7 @@ class TaskSlots(Slots[TaskState]):
     def drawn(self) -> dict[str, np.ndarray]:
         return self._simulations.drawn
 
-    def save(self) -> TaskState:
+    def save(self) -> Tree:
         return {
             **self._simulations.save(),
             "memory": self._memory,
@@ -118,7 +113,7 @@ class TaskSlots(Slots[TaskState]):
             "random": [generator.bit_generator.state for generator in self._generators],
         }
 
-    def load(self, state: TaskState, obs: Tree) -> np.ndarray:
+    def load(self, state: Tree, obs: Tree) -> np.ndarray:
         require_fit(self.name, {"memory": self._memory}, {"memory": state["memory"]})
         if self._randomizer is not None:
             drawn = self._randomizer.fill_missing(state["drawn"], self._simulations.drawn)
@@ -137,7 +132,7 @@ class TaskSlots(Slots[TaskState]):
     def _random(self, ids: np.ndarray) -> SlotRandom:
         return SlotRandom([self._generators[index] for index in ids])
 
-    def _keep(self, ids: np.ndarray | None, memory: Memory, obs: Tree) -> Tree:
+    def _store(self, ids: np.ndarray | None, memory: Memory, obs: Tree) -> Tree:
         """Store the memory, and return a copy of the observation."""
         obs = tree.map(_convert, self._observation_spaces, obs)
         if ids is None:

@@ -27,7 +27,7 @@ _FIRST_PICTURE_SECONDS = 60.0
 
 
 class HostEnv(RootEnv):
-    """The functions that it gives to its runner's `apply` may be pickled, so none refers to `self`."""
+    """The functions that it gives to `apply` may be pickled, so none of them refers to `self`."""
 
     def __init__(
         self, runner: Runner, name: str, engine: str, device: torch.device, seed: int | None

@@ -72,7 +72,7 @@ def test_it_learns_in_every_kind_of_space(actions, observations, options):
 @pytest.mark.slow
 @pytest.mark.parametrize(("task", "goal"), [("CartPole-v1", 475), ("Pendulum-v1", -200)])
 def test_the_shipped_recipe_learns(task, goal):
-    assert main(["train", "ppo", task, "--seed=0", "--out=run", "--quiet"]) == 0
+    assert main(f"train ppo {task} --seed=0 --compile=false --out=run --quiet".split()) == 0
     assert sf.evaluate(sf.load("run"), sf.make(task, 50), 50).mean >= goal
 
 

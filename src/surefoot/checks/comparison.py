@@ -24,12 +24,13 @@ _INTENSITIES = (1.0, 0.3, 0.05, 0.3, 1.0, 0.05)
 _CONTACT_STEPS, _CONTACT_INTENSITY = 12, 0.3
 """The single steps that are taken against each kind of fixed geom."""
 _STEPS, _MAX_STEPS = 2, 200
+"""The steps that are taken in each situation, and the most that a model's delays raise that to."""
 _STATE = ("qvel", "qpos", "act")
 _FORCES = ("actuator_force", "qfrc_actuator", "qfrc_passive", "qfrc_bias", "qfrc_constraint")
 """The forces behind a step. If the motion differs, the first of these that does is named."""
 
 _SPREADS = 10
-"""The multiple of C MuJoCo's own spread that is allowed."""
+"""The multiple of `reference.Result.spread` by which an element may differ."""
 _ELEMENT_SHARE, _QUANTITY_SHARE, _FLOOR = 1e-2, 1e-3, 1e-6
 """The shares of an element's own size, and of its quantity's, that are allowed as well."""
 _IMPLICIT_STEP_SHARE = 0.25

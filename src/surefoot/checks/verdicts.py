@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import json
 from pathlib import Path
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -49,8 +50,8 @@ def _digest(check: EngineCheck) -> str:
     mujoco.mj_saveModel(check.model, None, model)
     digest = hashlib.sha256(model.data)
     # The check's own code counts as its version.
-    engine_classes = type(check.engine).__mro__[:-1]
-    for part in (comparison, reference, situations, set_fields, derived, *engine_classes):
+    code: list[Any] = [comparison, reference, situations, set_fields, derived]
+    for part in (*code, *type(check.engine).__mro__[:-1]):
         digest.update(Path(inspect.getfile(part)).read_bytes())
     draws = check.draws if check.drawn_by is None else ()
     samples = [{name: x.tolist() for name, x in each.items()} for each in (*draws, *check.starts)]

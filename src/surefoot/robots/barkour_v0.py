@@ -24,6 +24,7 @@ from surefoot import (
     Task,
     read_setting,
 )
+from surefoot.robots.rewards import squares
 
 COMMAND_LOW, COMMAND_HIGH = np.array([-0.6, -0.8, -0.7]), np.array([1.5, 0.8, 0.7])
 """Forward and sideways speed in m/s, and the rate of turn in rad/s."""
@@ -130,8 +131,8 @@ class Barkour(Task):
     def reward(self, sim: Sim, memory: Memory, action: Array) -> Outcome:
         xp, command, air_time = sim.xp, memory["command"], memory["air_time"]
         velocity, spin, down = self._chassis_motion(sim)
-        miss = _squares(command[:, :2] - velocity[:, :2])
-        moving = _squares(command) > 0.05**2
+        miss = squares(command[:, :2] - velocity[:, :2])
+        moving = squares(command) > 0.05**2
         contact, torque = self._contact(sim), sim.actuator_force
         slide = (sim.geom_xpos[:, self._feet, :2] - memory["feet"]) / sim.dt
         fell = (down[:, 2] > -0.5) | (sim.qpos[:, 2] < 0.12)
@@ -139,19 +140,19 @@ class Barkour(Task):
             "linear_tracking": xp.exp(-miss / 0.25),
             "yaw_tracking": xp.exp(-((command[:, 2] - spin[:, 2]) ** 2) / 0.25),
             "vertical_speed": sim.qvel[:, 2] ** 2,
-            "roll_pitch_rate": _squares(spin[:, :2]),
-            "tilt": _squares(down[:, :2]),
-            "torque": xp.sqrt(_squares(torque) + 1e-9) + xp.abs(torque).sum(1),
-            "action_rate": _squares(action - memory["action"]),
+            "roll_pitch_rate": squares(spin[:, :2]),
+            "tilt": squares(down[:, :2]),
+            "torque": xp.sqrt(squares(torque) + 1e-9) + xp.abs(torque).sum(1),
+            "action_rate": squares(action - memory["action"]),
             "air_time": ((air_time - 0.1) * (contact & (air_time > 0))).sum(1) * moving,
-            "foot_slip": (_squares(slide) * (contact & (air_time == 0))).sum(1),
+            "foot_slip": (squares(slide) * (contact & (air_time == 0))).sum(1),
             "motion_at_rest": xp.abs(sim.qpos[:, self._qpos_ids] - self._pose).sum(1) * ~moving,
         }
         # Never below 0 but for a fall, so that falling is no way to escape the costs.
         total = xp.maximum(sum(WEIGHTS[name] * term for name, term in terms.items()), 0)
         info = {"velocity_error": xp.sqrt(miss + 1e-12), "fell": fell}
         if self.mode == "goal":
-            info["goal_distance"] = xp.sqrt(_squares(sim.qpos[:, :2]) + 1e-12)
+            info["goal_distance"] = xp.sqrt(squares(sim.qpos[:, :2]) + 1e-12)
         memory = {
             **memory,
             "step": memory["step"] + 1,
@@ -232,12 +233,8 @@ class Barkour(Task):
         xp = sim.xp
         ahead, left, _ = self._to_chassis(sim, -sim.qpos[:, :3] * np.array([1, 1, 0])).T
         command = xp.stack([1.5 * ahead, left, xp.arctan2(left, ahead)], 1)
-        away = _squares(sim.qpos[:, :2]) > _GOAL_RADIUS**2
+        away = squares(sim.qpos[:, :2]) > _GOAL_RADIUS**2
         return xp.clip(command, 0.7 * COMMAND_LOW, 0.7 * COMMAND_HIGH) * away[:, None]
-
-
-def _squares(x: Array) -> Array:
-    return (x * x).sum(-1)
 
 
 def _packaged_model() -> Path:

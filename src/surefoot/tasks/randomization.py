@@ -159,11 +159,8 @@ class Randomizer:
                     f"of {SAMPLES}. It must have shape {(SAMPLES, *nominal.shape)}."
                 )
             self._check_range(field, value)
-            if (
-                field == "dof_frictionloss"
-                and self._fixed_constraints
-                and value[:, nominal == 0].any()
-            ):
+            fixed = field == "dof_frictionloss" and self._fixed_constraints
+            if fixed and value[:, nominal == 0].any():
                 raise ConfigError(
                     "On MJX, only joints with some frictionloss in the model can have it "
                     "randomized. Give each a little, or draw for those alone."
@@ -191,18 +188,14 @@ class Randomizer:
                 replaced |= chosen & isinstance(draw, draws.Uniform)
 
     def _check_supported(self, field: str) -> None:
-        if field not in self._supported:
-            real = field in FIELDS or hasattr(self.model, field)
-            cause = (
-                f"{self._backend} would ignore it or get it wrong"
-                if real
-                else "there is no such field"
-            )
-            choices = f"Choose from: {', '.join(self._supported)}."
-            raise ConfigError(
-                f"{field!r} cannot be randomized: {cause}. "
-                + (choices if real else suggest(field, self._supported, choices))
-            )
+        if field in self._supported:
+            return
+        choices = f"Choose from: {', '.join(self._supported)}."
+        if field in FIELDS or hasattr(self.model, field):
+            reason = f"{self._backend} would ignore it or get it wrong. {choices}"
+        else:
+            reason = f"there is no such field. {suggest(field, self._supported, choices)}"
+        raise ConfigError(f"{field!r} cannot be randomized: {reason}")
 
     def _check_range(self, field: str, values: np.ndarray) -> None:
         if not np.isfinite(values).all():
@@ -217,10 +210,8 @@ class Randomizer:
                     f"MuJoCo cannot move the centre of mass of {name!r}, "
                     'as it takes a shortcut for that body. Give it simple="false".'
                 )
-        massless = (
-            field.startswith("body_")
-            and ((values <= 0) & (model_field(self.model, field) > 0)).any()
-        )
+        nominal = model_field(self.model, field)
+        massless = field.startswith("body_") and ((values <= 0) & (nominal > 0)).any()
         if field not in _SIGNED and (massless or (values < 0).any()):
             raise ConfigError(
                 f"{field} could be drawn as {values.min():.3g} or less. Keep its range above 0."
@@ -252,11 +243,9 @@ def named_elements(model: mujoco.MjModel, field: str, names: Iterable[str]) -> n
 def _chosen_elements(model: mujoco.MjModel, field: str, draw: draws.Draw) -> np.ndarray:
     """A mask of the elements that a draw names and that the physics reads. It is never empty."""
     nominal = model_field(model, field)
-    mask = (
-        np.ones(nominal.shape, bool)
-        if draw.names is None
-        else named_elements(model, field, draw.names)
-    )
+    mask = np.ones(nominal.shape, bool)
+    if draw.names is not None:
+        mask = named_elements(model, field, draw.names)
     if draw.column is not None:
         columns = nominal.shape[-1] if nominal.ndim == 2 or field == "opt.gravity" else 0
         if not 0 <= draw.column < columns:

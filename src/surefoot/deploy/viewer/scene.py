@@ -129,9 +129,8 @@ class Scene:
     def _place(self, index: int, geom: mujoco.MjvGeom) -> None:
         shape, scale = _shape_of(self._model, geom)
         floor = shape.kind == Kind.mjGEOM_PLANE and geom.mat[2, 2] > 0.9999
-        appearance = _Appearance(
-            None if floor else shape, tuple(geom.rgba.tolist()), geom.matid, self._assets
-        )
+        rgba = tuple(geom.rgba.tolist())
+        appearance = _Appearance(None if floor else shape, rgba, geom.matid, self._assets)
         if index not in self._nodes or self._nodes[index].appearance != appearance:
             if index in self._nodes:
                 self._nodes[index].frame.remove()

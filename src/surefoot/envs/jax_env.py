@@ -77,6 +77,8 @@ class Overrides:
 class JaxEnv(RootEnv):
     """Physics state stays in JAX. Only actions, observations, rewards and flags cross."""
 
+    _overrides: Overrides
+
     def __init__(
         self,
         source: Source,
@@ -328,12 +330,12 @@ class JaxEnv(RootEnv):
             ) from error
         self._require_memory(traced)
         programs = Programs(traced, self._limit, self._repeat, self._on_cpu)
-        reset, step, backward = map(jax.jit, (programs.reset, programs.step, programs.backward))
+        backward = jax.jit(programs.backward)
         if self.requires_grad:
             self._require_gradient(backward, programs, context)
         self._programs, self._overrides = programs, overrides
-        self._run_reset = _announced(reset, f"the reset of {self.name}")
-        self._run_step = _announced(step, f"the step of {self.name}")
+        self._run_reset = _announced(jax.jit(programs.reset), f"the reset of {self.name}")
+        self._run_step = _announced(jax.jit(programs.step), f"the step of {self.name}")
         self._run_backward = _announced(backward, f"the gradient of {self.name}")
         if self._graph.shape != (shape := (self.num_envs, programs.gradient_width)):
             self._graph = StepGraph(shape, self._torch_device)

@@ -54,7 +54,7 @@ SAVED_AGAIN = {
     "no last newline": TEXT.rstrip(),
     "Windows": "\ufeff" + TEXT.replace("\n", "\r\n"),
     "old Mac": TEXT.replace("\n", "\r"),
-    "empty rows": TEXT + ",,,\n\n",
+    "empty rows and columns": TEXT.replace("\n", ",,\n") + ",,,,,\n\n  \n",
     "quoted": "".join('"' + '","'.join(line.split(",")) + '"\n' for line in TEXT.split()),
     "spaces": TEXT.replace(",", ", "),
     "aligned": TEXT.replace(",", "  ,").replace("\n", " \n"),
@@ -66,7 +66,7 @@ SAVED_AGAIN = {
 UNREADABLE = [
     ("first line has no column 'steps'", "My best run\n" + TEXT),
     ("a column has no name", TEXT.replace("1.25", "1,25")),
-    ("a column has no name", TEXT.replace("\n", ",\n")),
+    ("a column has no name", TEXT.replace("seconds", "")),
     ("or shares one", TEXT.replace("seconds", "loss")),
     ("not UTF-8", TEXT.encode("utf-16")),
 ]

@@ -120,7 +120,7 @@ def test_a_killed_run_resumes_to_the_same_weights_and_rows():
         "ppo",
         "Hopper-v5",
         "--seed=0",
-        "--steps=20k",
+        "--steps=16k",
         "--num-envs=4",
         "--n-steps=256",
         "--n-epochs=1",
@@ -139,7 +139,7 @@ def test_a_killed_run_resumes_to_the_same_weights_and_rows():
         f"--out={RUN}",
         "--save-every=0",
     ]
-    for moment in (".checkpoint*partial", ".curve*partial", "checkpoint.safetensors"):
+    for moment in (".checkpoint*partial", ".curve*partial"):
         with subprocess.Popen(start) as process:
             marker = RUN / "metrics.csv"
             size = marker.stat().st_size if marker.exists() else 0

@@ -158,10 +158,13 @@ def _read_csv(path: Path) -> list[Row]:
             break
     else:
         raise csv.Error("its first line has no column 'steps'")
-    table = [row for row in reader if any(row.values())]
-    if "" in names or len(set(names)) < len(names) or any(None in row for row in table):
+    while not names[-1]:  # a spreadsheet may save empty columns on the right
+        names.pop()
+    table = list(reader)
+    beyond_the_names = [cell for row in table for cell in row.pop(None, ())]
+    if "" in names or len(set(names)) < len(names) or any(beyond_the_names):
         raise csv.Error("a column has no name, or shares one")
-    return table
+    return [row for row in table if any(cell and cell.strip() for cell in row.values())]
 
 
 def _columns_of(rows: Iterable[Row]) -> list[str]:

@@ -23,19 +23,19 @@ def train_and_score(
     start = time.perf_counter()
 
     import surefoot as sf
-    from surefoot.runs import experiment
+    from surefoot.runs import build
 
     algorithm, task, *overrides = job.split(":")
     settings: dict[str, Any] = dict(word.split("=") for word in overrides)
-    run = experiment.resolve({"algorithm": algorithm, "task": task, "seed": seed, **settings})
-    agent = experiment.build_agent(run)
+    run = build.resolve({"algorithm": algorithm, "task": task, "seed": seed, **settings})
+    agent = build.build_agent(run)
     folder = out / f"{job.replace(':', '-').replace('/', '-')}-{seed}"
     with agent.env:
         sf.train(agent, run["steps"], folder, progress=False)
     seconds = time.perf_counter() - start
     engine = agent.env.engine if "/" in task else "serial"
     changes = {"engine": engine, "workers": None, "requires_grad": False}
-    with experiment.build_env(run, num_envs=min(episodes, 50), **changes) as env:
+    with build.build_env(run, num_envs=min(episodes, 50), **changes) as env:
         result = sf.evaluate(agent, env, episodes, seed=evaluation_seed)
     score = result.mean if result.success_rate is None else 100 * result.success_rate
     return {"score": score, "steps": agent.steps, "seconds": seconds}
@@ -52,7 +52,7 @@ def _run(free: Any, cores: int, *job: Any) -> dict[str, float]:
 
 
 def main() -> None:
-    from surefoot.core.ranks import cores
+    from surefoot.core.machine import cores
 
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter

@@ -25,11 +25,11 @@ _SAVE_SECONDS = 60
 def training(out: Path | None) -> Work:
     """One long run that pauses between rounds. Without a folder, its metrics are off."""
     import surefoot as sf
-    from surefoot.agents.statistics import Statistics
-    from surefoot.runs import experiment
+    from surefoot.agents.metrics import Statistics
+    from surefoot.runs import build
 
     run = {"algorithm": "ppo", "task": "HalfCheetah-v5", "steps": 10**7, "seed": 0}
-    agent = experiment.build_agent(experiment.resolve(run | {"compile_after": 0}))
+    agent = build.build_agent(build.resolve(run | {"compile_after": 0}))
     go, done = queue.SimpleQueue[int](), queue.SimpleQueue[None]()
     until = 0
 

@@ -26,10 +26,10 @@ SPLIT = ("HalfCheetah-v5", "Ant-v5", "surefoot/Go1")
 
 
 def agent_for(settings: dict[str, Any]) -> Any:
-    from surefoot.runs import experiment
+    from surefoot.runs import build
 
-    run = experiment.resolve({"seed": 0, "compile_after": 0} | settings)
-    return experiment.build_agent(run).learn(8192)
+    run = build.resolve({"seed": 0, "compile_after": 0} | settings)
+    return build.build_agent(run).learn(8192)
 
 
 def compile_beforehand(settings: dict[str, Any]) -> None:

@@ -61,7 +61,7 @@ def bare_barkour(steps: int, num_envs: int) -> Work:
     from mujoco.batch import Batch
 
     from surefoot.engines.mujoco_timers import Untimed
-    from surefoot.robots.barkour import Barkour
+    from surefoot.robots.barkour_v0 import Barkour
 
     model = Barkour().model
     batch = Batch(model, num_envs)
@@ -87,7 +87,7 @@ def go1s(device: str, **ground: Any) -> Work:
 def pool_of(task: str, num_envs: int, pinned: bool) -> Any:
     import envpool
 
-    from surefoot.core.ranks import cores
+    from surefoot.core.machine import cores
 
     threads = {"num_threads": min(cores(), num_envs), "thread_affinity_offset": 0 if pinned else -1}
     return envpool.make_gymnasium(task, num_envs=num_envs, seed=0, **threads)

@@ -18,7 +18,7 @@ import numpy as np
 
 import surefoot as sf
 from benchmarks.harness import caches_in
-from surefoot.runs import experiment
+from surefoot.runs import build
 
 SHIPPED = ("Go1", "BarkourVB", "G1")
 UNTUNED = {
@@ -38,8 +38,8 @@ def __getattr__(name: str) -> sf.robots.Joystick:
 
 def barkour_seconds() -> float:
     """The recipe's steps at its steady, compiled rate. Starting and compiling are left out."""
-    run = experiment.resolve({"algorithm": "ppo", "task": "surefoot/Barkour", "randomize": True})
-    agent = experiment.build_agent(run).learn(50_000)
+    run = build.resolve({"algorithm": "ppo", "task": "surefoot/Barkour", "randomize": True})
+    agent = build.build_agent(run).learn(50_000)
     before, start = agent.steps, time.perf_counter()
     with agent.learn(300_000).env:
         return run["steps"] * (time.perf_counter() - start) / (agent.steps - before)

@@ -221,6 +221,19 @@ def test_flags_may_come_before_the_algorithm_and_the_task(line):
     assert agent.config.log_std_init == -0.1 and agent.env.call("g")[0] == 0.5
 
 
+def test_off_is_false_unless_the_option_takes_text():
+    Path("switches.py").write_text(
+        "import gymnasium\nseen = []\ndef build(mode='on', loud=True):\n"
+        "    seen.append((mode, loud))\n    return gymnasium.make('CartPole-v1')"
+    )
+    small = ["--steps=8", "--num-envs=2", "--n-steps=4", "--out=run", "--quiet"]
+    words = ["--env-kwargs", "mode=off", "loud=off"]
+    assert main(["train", "ppo", "switches.py:build", *small, *words]) == 0
+    assert folder.read_settings(Path("run"))["env_kwargs"] == {"mode": "off", "loud": False}
+    assert main(["eval", "run", "--episodes=1", "--env-kwargs", "mode=yes", "loud=yes"]) == 0
+    assert sys.modules["switches"].seen[-1] == ("yes", True)
+
+
 def test_simulator_options_read_as_numbers_truths_lists_tables_or_text():
     Path("modes.py").write_text(
         "import gymnasium\ndef build(**options): return gymnasium.make('CartPole-v1')"

@@ -13,12 +13,12 @@ from helpers import assert_same, weights
 from small_agents import small
 
 import surefoot as sf
-from surefoot.agents import threads
+from surefoot.agents import resources
 from surefoot.bridge import host, jax_setup
 from surefoot.compiling import toolchain
 from surefoot.core import machine
 from surefoot.engines import rendering
-from surefoot.runs import experiment
+from surefoot.runs import build
 
 GIB = 2**30
 CONTAINERS = {
@@ -59,7 +59,7 @@ def test_threads_and_workers_keep_to_a_containers_cores(container, monkeypatch):
         assert len(env._root._runner._workers) == 2
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.setattr(torch, "set_num_threads", (counts := []).append)
-    with threads.suited_to(10**12), mock.patch.dict(os.environ):
+    with resources.threads_for(10**12), mock.patch.dict(os.environ):
         jax_setup._keep_to_our_share.__wrapped__(mock.MagicMock())
         assert os.environ["PJRT_NPROC"] == "2"
     assert counts == [2, 64]
@@ -101,7 +101,7 @@ def test_auto_passes_over_a_gpu_whose_driver_is_too_old(monkeypatch, capsys):
 def test_a_run_records_the_gpu_that_it_was_given(device, stored, monkeypatch):
     agent = small("PPO", sf.make("CartPole-v1", 2))
     monkeypatch.setattr(agent, "device", torch.device(device))
-    assert experiment.describe(agent, 1)["device"] == stored
+    assert build.describe(agent, 1)["device"] == stored
 
 
 def test_replay_is_uniform_where_a_draw_has_few_bits(monkeypatch):
@@ -113,7 +113,7 @@ def test_replay_is_uniform_where_a_draw_has_few_bits(monkeypatch):
     buffer._empty = False
     torch.manual_seed(0)
     monkeypatch.setattr(torch, "randint", through_a_float32)
-    counts = buffer._below(torch.tensor(64).to(device), 64_000).cpu().bincount(minlength=64)
+    counts = buffer._random_below(torch.tensor(64).to(device), 64_000).cpu().bincount(minlength=64)
     assert counts.min() > 850 and counts.max() < 1150
 
 

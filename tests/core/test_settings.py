@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import surefoot as sf
 from surefoot.core import values
-from surefoot.runs import experiment, tables
+from surefoot.runs import build, config
 
 
 @pytest.mark.parametrize(
@@ -78,13 +78,13 @@ def test_a_setting_reads_as_its_type(text, kind, value):
 def test_dotted_thousands_are_refused_in_a_flag_and_in_a_file():
     named = {"algorithm": "ppo", "task": "Ant-v5"}
     Path("c.toml").write_text("steps = 100.000\n[env_kwargs]\nmass = 2.000")
-    assert tables.read(Path("c.toml"))["env_kwargs"] == {"mass": 2.0}
-    for layer in ({"steps": "100.000"}, tables.read(Path("c.toml"))):
+    assert config.read(Path("c.toml"))["env_kwargs"] == {"mass": 2.0}
+    for layer in ({"steps": "100.000"}, config.read(Path("c.toml"))):
         with pytest.raises(sf.ConfigError, match="ambiguous: write 100 or 100_000"):
-            experiment.resolve(named, layer)
+            build.resolve(named, layer)
 
 
 def test_a_setting_spelt_two_ways_in_a_file_is_refused():
     Path("c.toml").write_text("n-steps = 4\nn_steps = 8")
     with pytest.raises(sf.ConfigError, match="both n-steps and n_steps"):
-        tables.read(Path("c.toml"))
+        config.read(Path("c.toml"))

@@ -72,7 +72,7 @@ UNREADABLE = [
 ]
 SPOILT_NUMBERS = [
     ("'1,250'", TEXT.replace("1.25", '"1,250"')),
-    ("'0,5'", TEXT.replace(",", ";").replace(".", ",")),
+    ("'1,250'", TEXT.replace(",", ";").replace("1.25", "1,250")),
     ("'50%'", TEXT.replace("0.5", "50%").replace("1.25", "125%")),
     ("'oops'", TEXT.replace("1.25", "oops")),
     ("'Mean'", TEXT + "Mean,1,1,1\n"),
@@ -251,6 +251,12 @@ def test_an_ambiguous_old_file_is_refused_with_the_cause(cause, text):
         with pytest.raises(sf.CheckpointError, match=f"{cause}.*Save it as CSV"):
             read()
     assert list(HERE.iterdir()) == [FILE]
+
+
+def test_an_old_file_with_decimal_commas_gives_the_same_rows():
+    in_place(FILE, TEXT.replace(",", ";").replace(".", ","))
+    append(MetricsLog(HERE, 20), 30)
+    assert FILE.read_text() == TEXT + lines(30)
 
 
 def test_an_old_file_keeps_a_users_words():

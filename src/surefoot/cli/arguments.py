@@ -193,6 +193,10 @@ def _add_env_kwargs(parser: Parser, dest: str, doc: str) -> None:
     parser.ends_at[flag] = lambda word: "=" not in word and not word.lstrip().startswith("{")
 
 
+class YesOrNo(str):
+    """A word such as `no` or `off`. It is a truth value, unless the task's option takes text."""
+
+
 class _EnvKwargs(argparse.Action):
     """Gathers `key=value` words and JSON objects into one dict."""
 
@@ -214,4 +218,6 @@ def _read_options(word: str) -> dict[str, object]:
             f"{word} is ambiguous. Write a number without commas, like 9.81, a list like [9, 81], "
             "or text in quotes."
         )
-    return {key: values.parse(text)}
+    value = values.parse(text)
+    is_word = isinstance(value, bool) and text.lower() != str(value).lower()
+    return {key: YesOrNo(text) if is_word else value}

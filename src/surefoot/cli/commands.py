@@ -9,6 +9,7 @@ from typing import Any
 from surefoot.algorithms import SHIPPED
 from surefoot.cli import policies
 from surefoot.cli.doctor import doctor
+from surefoot.cli.flags import read_yes_or_no
 from surefoot.core import machine
 from surefoot.core.errors import ConfigError, notify
 from surefoot.core.files import as_path
@@ -61,7 +62,8 @@ def tune(
 
 
 def _over_file(given: Settings, file: str | None) -> Settings:
-    return config.merge({} if file is None else config.read_layer(Path(file)), given)
+    beneath = {} if file is None else config.read_layer(Path(file))
+    return read_yes_or_no(config.merge(beneath, given))
 
 
 def _train_one(given: Settings, out: str | None, save_every: Any, quiet: bool) -> None:

@@ -1,14 +1,20 @@
-"""The flags of an algorithm's settings, which are made from its config class."""
+"""The flags that depend on a command's algorithm and task: their settings and their options."""
 
 import argparse
+import contextlib
 import dataclasses
+import inspect
 import re
 import typing
 from pathlib import Path
 from typing import Any
 
+import gymnasium
+
 from surefoot.algorithms import SHIPPED
+from surefoot.cli.arguments import YesOrNo
 from surefoot.cli.parser import SETTING, Parser
+from surefoot.core import values
 from surefoot.core.errors import ConfigError
 from surefoot.core.settings import field_types
 from surefoot.runs import build, config, user_code
@@ -41,6 +47,31 @@ def add_algorithm_flags(parser: Parser, words: list[str]) -> None:
         doc = f"{field.metadata.get('doc', '')} ({field.default})".replace("%", "%%")
         action = group.add_argument(f"--{flag}", dest=dest, help=doc, **options)
         parser.ends_at[action] = _is_algorithm_or_task
+
+
+def read_yes_or_no(settings: Settings) -> Settings:
+    """The settings, with each `YesOrNo` among their `env_kwargs` as the task declares it."""
+    if not isinstance(options := settings.get("env_kwargs"), dict):
+        return settings
+    read = {
+        name: str(word) if _takes_text(settings, name) else values.parse(word)
+        for name, word in options.items()
+        if isinstance(word, YesOrNo)
+    }
+    return settings | {"env_kwargs": options | read}
+
+
+def _takes_text(settings: Settings, option: str) -> bool:
+    task = str(settings.get("task"))
+    maker: Any = gymnasium.registry[task].entry_point if task in gymnasium.registry else task
+    with contextlib.suppress(ConfigError, KeyError, TypeError, ValueError):  # it declares nothing
+        if isinstance(maker, str):
+            maker = user_code.import_object(maker, settings.get("started_in"))
+        declared = inspect.signature(maker).parameters[option]
+        kind = inspect.formatannotation(declared.annotation)
+        is_text = isinstance(declared.default, str) or "str" in kind or "Literal" in kind
+        return is_text and "bool" not in kind
+    return False
 
 
 def _algorithm_in(parser: Parser, words: list[str]) -> Settings:

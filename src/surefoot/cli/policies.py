@@ -10,6 +10,7 @@ from surefoot.agents.evaluation import Evaluation, evaluate
 from surefoot.agents.loading import load
 from surefoot.checkpoints import file as checkpoint
 from surefoot.checkpoints.file import LATEST
+from surefoot.cli.flags import read_yes_or_no
 from surefoot.core import spaces
 from surefoot.core.errors import CheckpointError, SurefootError, notify, require, warn
 from surefoot.core.files import as_path
@@ -140,7 +141,9 @@ def _env_to_play(
     randomize: bool | None = None,
 ) -> Env:
     """The run's env on the CPU, as the flags change it. `--randomize` keeps a run's own draws."""
-    changes = {"env_kwargs": settings.get("env_kwargs", {}) | (env_kwargs or {})}
+    options = settings.get("env_kwargs", {}) | (env_kwargs or {})
+    settings = read_yes_or_no(settings | {"env_kwargs": options})
+    changes: dict[str, Any] = {}
     if engine:
         changes["engine"] = engine
     if randomize is False or (randomize and not settings.get("randomize")):

@@ -7,21 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.checkpoints.file import Checkpoint
+from surefoot.checkpoints.migrations import FIRST_ALGORITHMS
 from surefoot.core.errors import CheckpointError
 from surefoot.runs import config
 from surefoot.runs.config import Settings
 
 Row = dict[str, str]
 
-_FIRST_ALGORITHMS = ("ppo", "sac", "sunrise", "shac")
-"""Those of the first release, which refused these names to users' classes."""
 _LIKE_A_NUMBER = re.compile(r"[-+\u2212(]?[\d.,'\s]*\d([eE][-+]?\d+)?\s*[%)]?")
 """In any of a spreadsheet's formats, so that a reformatted metric is refused and not left out."""
 
 
 def with_owner(settings: Settings) -> Settings:
     """The first release did not record whether a run's algorithm is Surefoot's or a user's."""
-    is_ours = str(settings["algorithm"]).lower() in _FIRST_ALGORITHMS
+    is_ours = str(settings["algorithm"]).lower() in map(str.lower, FIRST_ALGORITHMS)
     return {"algorithm_owner": "surefoot" if is_ours else "user"} | settings
 
 
@@ -44,7 +43,7 @@ def metric_rows(path: Path, read_csv: Callable[[Path], list[Row]]) -> list[Row]:
     rescued = path.with_name("metrics.rescued.csv")  # it had all the rows while `path` was unusable
     path = rescued if rescued.exists() else path
     try:
-        table = read_csv(path)
+        table = _with_decimal_points(read_csv(path), path)
         try:
             return _numbers_in(table)
         except ValueError:
@@ -56,6 +55,14 @@ def metric_rows(path: Path, read_csv: Callable[[Path], list[Row]]) -> list[Row]:
             f"{path} cannot be read: {error}. Save it as CSV in UTF-8, with a line of names, and "
             "then a row of plain numbers such as 1234.5 for each step."
         ) from error
+
+
+def _with_decimal_points(table: list[Row], path: Path) -> list[Row]:
+    """A comma is surely a decimal one only between semicolons, and where no cell has a point."""
+    header, _, rows = (path.read_bytes() if table else b"").partition(b"\n")
+    if b";" not in header or re.search(rb"\d\.\d", rows):
+        return table
+    return [{name: cell and cell.replace(",", ".") for name, cell in row.items()} for row in table]
 
 
 def _numbers_in(table: list[Row]) -> list[Row]:

@@ -9,21 +9,23 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
-from surefoot.agents.agent import AnyAgent, state_of
-from surefoot.compiling import audit, function
+from surefoot.agents.agent import AnyAgent
+from surefoot.compiling import audit, graphs
+from surefoot.compiling.dynamo import Call, Captures
 from surefoot.core.errors import SurefootError
-from surefoot.runs import experiment, tables
+from surefoot.runs import build
 
 
 def recipes() -> Iterator[str]:
-    for algorithm, tasks in tables.recipes().items():
+    for algorithm, tasks in build.recipes().items():
         yield from (f"{algorithm}:{task}" for task in tasks if task != "default")
 
 
 def settings_of(recipe: str, **changes: object) -> dict[str, object]:
     algorithm, task = recipe.split(":")
-    return experiment.resolve({"algorithm": algorithm, "task": task, "seed": 0, **changes})
+    return build.resolve({"algorithm": algorithm, "task": task, "seed": 0, **changes})
 
 
 def agent_of(recipe: str, **changes: object) -> AnyAgent:
@@ -35,23 +37,23 @@ def agent_of(recipe: str, **changes: object) -> AnyAgent:
             teacher = agent_of(f"ppo:{task}")
             with teacher.env:
                 teacher.save(path, training_state=False)
-        return experiment.build_agent(settings_of(recipe, **changes))
+        return build.build_agent(settings_of(recipe, **changes))
 
 
 def survey(recipe: str, audits: int) -> str:
     """Trains until one function that writes has been audited so often."""
     counts, real = {True: 0, False: 0}, audit.audit
 
-    def counted(call: audit.Call, graph: audit.Graph, names: dict[int, str]) -> object:
-        counts[bool(graph.written)] += 1
-        return real(call, graph, names)
+    def counted(call: Call, captures: Captures, graph: graphs.Graph, inputs: Any) -> object:
+        counts[bool(graph.written(inputs))] += 1
+        return real(call, captures, graph, inputs)
 
-    audit.audit, function._LONGEST_AUDIT_GAP = counted, 7
+    audit.audit, graphs._LONGEST_AUDIT_GAP = counted, 7
     with warnings.catch_warnings(record=True) as caught:
         agent = agent_of(recipe, compile=True)
         try:
             agent.learn(10**9, lambda _: counts[True] < audits)
-            alarms = [x.unfit for x in state_of(agent).compiler.histories.values() if x.unfit]
+            alarms = [x.unfit for x in agent._training_state.compiler.histories.values() if x.unfit]
         except SurefootError as error:
             alarms = [str(error)]
         finally:
@@ -68,7 +70,8 @@ def cost(recipe: str) -> str:
     agent = agent_of(recipe)
     with agent.env:
         agent.learn(run["steps"])
-    seconds, audits = time.perf_counter() - start, state_of(agent).compiler.audit_seconds
+    seconds = time.perf_counter() - start
+    audits = agent._training_state.compiler.seconds_spent["auditing"]
     return f"audits took {audits:.2f} s of {seconds:.0f} s, {audits / seconds:.2%}"
 
 

@@ -1,8 +1,15 @@
+import logging
+
 import pytest
 import torch
 
-from surefoot.compiling import toolchain
-from surefoot.compiling.cpu import matmul
+from surefoot.compiling import matmul, toolchain
+
+
+@pytest.fixture(autouse=True)
+def _no_trace_log(monkeypatch):
+    """PyTorch writes out every graph and guard for any handler of this log, and pytest adds one."""
+    monkeypatch.setattr(torch._logging._internal, "trace_log", logging.Logger("unheard"))
 
 
 @pytest.fixture

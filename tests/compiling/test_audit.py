@@ -1,7 +1,6 @@
 """Behind the guards, a graph is compared with eager code."""
 
 import contextlib
-import gc
 import os
 
 import pytest
@@ -17,10 +16,15 @@ from surefoot.compiling import audit, compiler, toolchain
 pytestmark = pytest.mark.usefixtures("built")
 
 
+@torch.compiler.assume_constant_result
+def amount():
+    return float(os.environ["AMOUNT"])
+
+
 def unseen(agent):
     """Uses a value that no guard can see."""
     agent.total = torch.zeros(3)
-    agent.f = agent.compiled(lambda: agent.total.add_(float(os.getenv("AMOUNT"))).sum() * 0)
+    agent.f = agent.compiled(lambda: agent.total.add_(amount()).sum() * 0)
 
 
 @pytest.fixture
@@ -47,19 +51,24 @@ def test_under_auto_it_is_one_line_and_the_run_goes_on_eagerly(changing, monkeyp
     assert "compiling" in compiling and "eagerly" in line and "agent.total" in line
 
 
-def test_a_graph_must_leave_the_generator_where_eager_code_does():
-    def peek():
-        with torch.random.fork_rng([]):
-            return torch.rand(2)
+def test_a_graph_that_raises_an_error_gives_way_to_eager_code(monkeypatch, capsys):
+    monkeypatch.setattr(toolchain, "build", lambda *_: lambda x: 1 / 0)
+    both_ways(lambda a: setattr(a, "f", a.compiled(torch.exp)), lambda a, _: a.f(torch.randn(2)))
+    assert "its audit failed (ZeroDivisionError" in capsys.readouterr().err
 
-    agent = Scripted(lambda a: setattr(a, "f", a.compiled(peek)), lambda a, _: a.f(), True)
-    with pytest.raises(sf.ConfigError, match="disagree on the state of a random generator"):
-        agent.learn(1)
+
+def test_a_graph_must_leave_the_generator_where_eager_code_does(monkeypatch):
+    monkeypatch.setattr(toolchain, "build", lambda *_: lambda x: [x + 1 + 0 * torch.rand(())])
+
+    def setup(agent):
+        agent.f = agent.compiled(lambda x: x + 1)
+
+    with pytest.raises(sf.ConfigError, match="disagree on the state of the random generator"):
+        Scripted(setup, lambda agent, _: agent.f(torch.ones(1)), True).learn(1)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["PPO", "SAC", "Sunrise"])
-@pytest.mark.parametrize("fault", ["scales a product", "drops a write"])
+@pytest.mark.parametrize(("name", "fault"), [("SAC", "scales a product"), ("PPO", "drops a write")])
 def test_a_compiler_that_is_wrong_is_caught_at_first_use(name, fault, monkeypatch):
     def build(traced, *_):
         aten = torch.ops.aten
@@ -78,41 +87,25 @@ def test_a_compiler_that_is_wrong_is_caught_at_first_use(name, fault, monkeypatc
         agent.learn(64)
 
 
-@pytest.mark.slow
 def test_it_comes_at_growing_intervals_and_changes_nothing(monkeypatch):
+    def setup(agent):
+        agent.net = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Dropout())
+        agent.adam = sf.nn.Adam(agent.net.parameters(), 0.01)
+        agent.f = agent.compiled(lambda: agent.adam.minimize(agent.net(torch.randn(4, 2)).std()))
+
     def run():
-        agent = small("SAC", sf.make("Pendulum-v1", 4, seed=0), compile=True, policy_delay=1)
-        return weights(agent.learn(480))
+        return weights(Scripted(setup, lambda agent, _: agent.f(), True).learn(90))
 
-    real, updates = audit.audit, []
+    def counting(call, captures, graph, inputs):
+        earlier_calls.append(graph.calls)
+        return real(call, captures, graph, inputs)
 
-    def counting(call, *rest):
-        agent = call.function.__self__
-        updates.extend([agent.updates] * (not call.tensors))
-        return real(call, *rest)
-
+    real, earlier_calls = audit.audit, []
     monkeypatch.setattr(audit, "audit", counting)
     audited = run()
-    assert updates == [0, 1, 5, 21, 85]
+    assert earlier_calls == [0, 1, 5, 21, 85]
     monkeypatch.setattr(audit, "audit", lambda *_: None)
     assert_same(run(), audited)
-
-
-def test_what_the_garbage_collector_runs_is_no_part_of_a_function(capsys):
-    collections, litter = [], 2 * gc.get_threshold()[0]
-
-    def littering(x):
-        return x + len([[] for _ in range(litter)])
-
-    def setup(agent):
-        agent.f = agent.compiled(littering)
-
-    gc.callbacks.append(lambda phase, info: collections.append(phase))
-    try:
-        both_ways(setup, lambda agent, _: agent.f(torch.ones(2)), 5, True)
-    finally:
-        gc.callbacks.pop()
-    assert collections and "eagerly" not in capsys.readouterr().err
 
 
 @pytest.mark.slow

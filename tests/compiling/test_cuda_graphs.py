@@ -10,12 +10,13 @@ from doubles import Match
 from goals import Trail
 from helpers import assert_same, weights
 from jax_doubles import Pendulum
+from legged import PAWS, quadruped
+from scripted import both_ways
 from small_agents import SMALL, small
 
 import surefoot as sf
 from surefoot.agents import distributed
-from surefoot.compiling import cuda_graphs, toolchain
-from surefoot.compiling.cpu import matmul
+from surefoot.compiling import cuda_graphs, matmul, toolchain
 
 CPU = torch.device("cpu")
 
@@ -77,6 +78,8 @@ def test_a_replay_gets_values_that_were_written_unseen_and_outlives_a_release(ca
 def env_for(name, settings):
     if name == "SHAC":
         return sf.make(Pendulum(), 4, seed=0, requires_grad=True)
+    if settings.get("symmetry"):
+        return sf.make(sf.robots.Joystick(quadruped(), PAWS), 4, seed=0, workers=1)
     if settings.get("her"):
         return sf.make(Trail, 4, seed=0)
     return sf.make(lambda: Match("discrete" if name == "DQN" else "box", "dict"), 4, seed=0)
@@ -86,9 +89,10 @@ def env_for(name, settings):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        *[(name, {}) for name in SMALL],
-        ("PPO", {"recurrent": "lstm", "recurrent_size": 8}),
+        *[(name, {}) for name in SMALL if name not in ("PPO", "SAC")],
+        ("PPO", {"recurrent": "lstm", "recurrent_size": 8, "sequence_length": 2}),
         ("PPO", {"use_sde": True, "lr_schedule": "adaptive", "target_kl": 0.02}),
+        ("PPO", {"symmetry": True, "optimizer": "soap"}),
         ("SAC", {"her": True, "n_steps": 1}),
     ],
 )
@@ -110,9 +114,24 @@ def test_a_function_that_cannot_be_recorded_still_runs_and_says_so(captured, mon
         raise RuntimeError("operation not permitted when stream is capturing")
 
     monkeypatch.setitem(cuda_graphs.RECORDERS, "cpu", failing)
-    agents = [small("PPO", env_for("PPO", {}), compile=x).learn(64) for x in (True, False)]
-    torch.testing.assert_close(*map(weights, agents))
+    both_ways(lambda a: setattr(a, "f", a.compiled(torch.exp)), lambda a, _: a.f(torch.randn(2)))
     assert "with no CUDA graph, because recording it failed" in capsys.readouterr().err
+
+
+def test_a_tensor_that_moves_is_followed_and_replays_go_on(captured):
+    def setup(agent):
+        agent.total = torch.zeros(2)
+        agent.f = agent.compiled(lambda x, y: agent.total.add_(x + y) * 2)
+
+    def script(agent, index):
+        if index == 3:
+            agent.total, agent.old = agent.total + 10, [agent.total]
+        replays.append(StrictCapture.replays)
+        return agent.f(torch.randn(4)[::2], wide.expand(2)), agent.total
+
+    replays, wide = [], torch.ones(1)
+    both_ways(setup, script, 6)
+    assert replays[-2] + 1 == replays[-1] and replays[-3] == replays[-2]
 
 
 class FakeCuda:

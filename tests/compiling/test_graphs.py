@@ -1,4 +1,9 @@
+"""Graphs that Inductor and the C++ compiler really build."""
+
 import copy
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,20 +14,37 @@ from scripted import both_ways
 from small_agents import small
 
 import surefoot as sf
-from surefoot.compiling import compiler
-from surefoot.compiling.cpu import matmul
+from surefoot.compiling import inductor, matmul
 
-
-def pendulums():
-    return sf.make("Pendulum-v1", 4, seed=0)
+RESUME = """
+import sys, torch, surefoot as sf
+torch.set_num_threads(1)
+sf.load("at-96").learn(32).save("resumed")
+print("torch._inductor.compile_fx" in sys.modules)
+"""
 
 
 @pytest.mark.slow
-def test_compiled_training_draws_eagers_numbers_and_agrees_with_it(capsys):
-    eager, compiled = (small("PPO", pendulums(), compile=mode).learn(96) for mode in (False, True))
-    torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=1e-4)
+def test_ppo_is_built_ahead_agrees_with_eager_code_and_resumes_from_the_cache(monkeypatch, capsys):
+    def ppo(**settings):
+        return small("PPO", sf.make("Pendulum-v1", 4, seed=0), **settings)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").resolve()))
+    monkeypatch.setattr(inductor, "compile_graph", lambda *_: pytest.fail("it was built again"))
+    unbroken = ppo(compile=True, compile_after=64)
+    unbroken.learn(64).save("at-64")
+    unbroken.learn(32).save("at-96")
+    unbroken.learn(32)
     (line,) = capsys.readouterr().err.splitlines()
-    assert "compiling" in line
+    assert "compiling" in line and len(list(Path("cache").rglob("*.so"))) >= 3
+    torch.testing.assert_close(weights(unbroken), weights(ppo().learn(128)), atol=1e-4, rtol=1e-4)
+    assert_same(weights(sf.load("at-64").learn(64)), weights(unbroken))
+
+    assert subprocess.check_output([sys.executable, "-c", RESUME], text=True).strip() == "False"
+    resumed = sf.load("resumed")
+    assert_same(weights(resumed), weights(unbroken))
+    histories = [x._training_state.compiler.histories for x in (resumed, unbroken)]
+    assert histories[0] == histories[1]
 
 
 @pytest.mark.slow
@@ -59,19 +81,6 @@ def test_weights_can_be_written_to_again_after_adam(capsys):
 
     both_ways(setup, lambda a, _: (a.f(torch.randn(16, 3)), list(a.target.parameters())))
     assert "eagerly" not in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_auto_switches_by_call_count_so_a_resumed_run_is_exact(monkeypatch):
-    monkeypatch.setattr(compiler, "AUTO_CALLS", 20)
-    unbroken, rows = small("PPO", pendulums(), compile="auto"), []
-    for stop in ("before", "after"):
-        unbroken.learn(32 if stop == "before" else 64, rows.append).save(stop)
-    unbroken.learn(64)
-    assert [row["compile_seconds"] > 0 for row in rows] == [False, True, True]
-    for stop in ("before", "after"):
-        resumed = sf.load(stop)
-        assert_same(weights(resumed.learn(160 - resumed.steps)), weights(unbroken))
 
 
 def laid_out(layout, *shape):

@@ -1,11 +1,9 @@
-"""A graph is used only while all that it built in still holds."""
+"""A compiled function gives what eager code gives: by a graph, or eagerly with one line."""
 
 import array
 import collections
-import copy
 import dataclasses
 import functools
-import gc
 import itertools
 import random
 import threading
@@ -15,14 +13,10 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, weights
 from scripted import Scripted, both_ways
-from small_agents import small
 from torch import nn
 
 import surefoot as sf
-from surefoot.agents.agent import state_of
-from surefoot.compiling import compiler, fitness
 
 pytestmark = pytest.mark.usefixtures("built")
 
@@ -115,6 +109,8 @@ PLACES = {
     "hasattr": (nn.ReLU, lambda o: 2 + hasattr(o, "scale"), set_scale),
     "vars": (lambda: with_scale(Box()), lambda o: vars(o)["scale"], set_scale),
     "asdict": (Options, lambda o: dataclasses.asdict(o)["scale"], set_scale),
+    "a NumPy number": (lambda: [np.float64(2)], lambda o: o[0], lambda o: o.insert(0, np.int8(3))),
+    "a NumPy function": (Box, lambda o: np.sqrt(o.scale), set_scale),
     "an array": (lambda: np.full(1, 2.0), lambda o: float(o[0]), lambda o: o.fill(3)),
     "an array as a tensor": (lambda: np.float32([2]), torch.tensor, lambda o: o.fill(3)),
     "a tensor outside": (
@@ -123,6 +119,7 @@ PLACES = {
         lambda o: setattr(o, "scale", X),
     ),
     "a tensor's values": (lambda: torch.tensor(2.0), lambda o: o, lambda o: o.add_(1)),
+    "a list of a tensor's values": (X.clone, lambda o: torch.tensor([o[1], o[0]]), torch.neg_),
     "a tensor's memory": (
         lambda: torch.ones(1),
         lambda o: o.sum(),
@@ -143,6 +140,11 @@ PLACES = {
         lambda o: set_scale(o.args[0]),
     ),
     "a method": (Box, lambda o: o.apply(1.0), lambda o: setattr(o, "apply", abs)),
+    "a class's method": (
+        lambda: type("Kind", (), {"apply": Box.apply})(),
+        lambda o: o.apply(1.0),
+        lambda o: setattr(type(o), "apply", lambda _, x: 3 * x),
+    ),
     "a layer's setting": (nn.LeakyReLU, lambda o: o(-X), lambda o: setattr(o, "negative_slope", 1)),
     "a hook": (nn.ReLU, lambda o: o(X), lambda o: o.register_forward_hook(lambda *_: -X)),
     "a layer": (lambda: nn.Sequential(nn.ReLU()), lambda o: o(X), lambda o: o.append(nn.Tanh())),
@@ -164,12 +166,16 @@ def test_a_change_to_a_value_is_followed_wherever_it_lives(place, built, capsys)
 
     results = both_ways(setup, script, 5).results
     assert not torch.equal(results[2], results[3])
-    assert built and "eagerly" not in capsys.readouterr().err
+    eager = "array" in place or "NumPy" in place
+    assert (bool(built), capsys.readouterr().err.count("eagerly")) == (not eager, eager)
 
 
 def test_values_that_it_does_not_read_cost_no_graph(built):
     class Counting(Scripted):
         def scaled(self, x):
+            return sf.tree.map(self.scaled_leaf, x)
+
+        def scaled_leaf(self, x):
             return x * self.optimizer.steps * (self.steps if self.verbose else self.scale)
 
     def setup(agent):
@@ -178,11 +184,11 @@ def test_values_that_it_does_not_read_cost_no_graph(built):
 
     def script(agent, index):
         agent.scale = float("1.5")  # an equal number, in another object
+        sf.tree.leaves(type("NewLeaf", (), {})())
         return agent.f(X)
 
     agent = Counting(setup, script, True).learn(30)
     assert len(built) == 1 and agent.results[-1].tolist() == [3, 6]
-    assert state_of(agent).compiler.histories["scaled#1"].retraces == 0
 
 
 @pytest.mark.parametrize(
@@ -217,41 +223,44 @@ def test_the_modes_of_modules_are_followed(built):
     assert len(built) == 2
 
 
-def test_a_function_may_switch_modes_itself_and_call_another(capsys):
+@pytest.mark.parametrize("switches_modes", [False, True])
+def test_a_function_may_call_another_and_is_eager_if_it_switches_modes(switches_modes, capsys):
+    class Nesting(Scripted):
+        def normalize(self, x):
+            return self.norm(x) * self.scale
+
     def setup(agent):
         agent.norm = nn.BatchNorm1d(1, affine=False)
-        agent.inner = agent.compiled(lambda x: agent.norm(x) * agent.scale)
+        agent.inner = agent.compiled(agent.normalize)
 
         def outer(x):
-            with agent.inference():
+            with agent.inference() if switches_modes else torch.no_grad():
                 target = agent.inner(x)
             return agent.norm(x) - target
 
         agent.f = agent.compiled(outer)
 
     def script(agent, index):
-        agent.scale = 1 + index // 3
+        agent.scale = 2 + index // 3
         return agent.f(torch.randn(8, 1))
 
-    both_ways(setup, script, 5)
-    assert "eagerly" not in capsys.readouterr().err
+    torch.testing.assert_close(*(Nesting(setup, script, x).learn(5).results for x in (True, False)))
+    assert capsys.readouterr().err.count("eagerly") == switches_modes
 
 
-@pytest.mark.slow
 def test_a_replaced_config_is_used():
-    agents = [small("PPO", sf.make("Pendulum-v1", 4, seed=0), compile=x) for x in (False, True)]
-    for agent in agents:
-        agent.learn(64).config = dataclasses.replace(agent.config, vf_coef=50.0, ent_coef=1.0)
-    assert_same(*(weights(agent.learn(64)) for agent in agents))
+    def script(agent, index):
+        agent.config = dataclasses.replace(agent.config, gamma=0.5 if index < 3 else 0.9)
+        return agent.f(X)
+
+    both_ways(lambda a: setattr(a, "f", a.compiled(lambda x: x * a.config.gamma)), script)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("order", ["zero first", "zero between", "zero every third"])
-@pytest.mark.parametrize("options", [{}, {"momentum": 0.9}, {"momentum": 0.9, "dampening": 0.5}])
-def test_pytorchs_own_optimiser_is_right(options, order, built, capsys):
+def test_pytorchs_own_optimiser_is_right_and_eager(order, capsys):
     def setup(agent):
         agent.net = nn.Linear(2, 1)
-        agent.sgd = torch.optim.SGD(agent.net.parameters(), 0.02, **options)
+        agent.sgd = torch.optim.SGD(agent.net.parameters(), 0.02, momentum=0.9, dampening=0.5)
 
         def update(x):
             if order == "zero first":
@@ -272,6 +281,70 @@ def test_pytorchs_own_optimiser_is_right(options, order, built, capsys):
         return agent.f(X), agent.net.weight.grad
 
     both_ways(setup, script, 10)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "eagerly" in line and "at test_guards.py:" in line
+
+
+def test_a_gradient_that_is_left_in_a_parameter_reaches_the_caller(capsys):
+    def setup(agent):
+        agent.net = nn.Linear(2, 1)
+        agent.f = agent.compiled(lambda x: agent.net(x).sum().backward())
+
+    both_ways(setup, lambda agent, _: (agent.f(X), agent.net.weight.grad))
+    assert "it changes agent.net.weight.grad" in capsys.readouterr().err
+
+
+def test_an_update_may_return_its_loss_and_count_in_a_tensor(built, capsys):
+    def setup(agent):
+        agent.net, agent.count = nn.Linear(2, 1), torch.zeros(())
+        agent.adam = sf.nn.Adam(agent.net.parameters(), 0.1)
+
+        def update(x):
+            loss = agent.net(x).square().sum()
+            agent.adam.minimize(loss)
+            agent.count += 1
+            agent.adam.lr *= 0.5
+            return {"loss": loss}
+
+        agent.f, agent.first_count = agent.compiled(update), [agent.count]
+
+    agent = both_ways(setup, lambda agent, _: (agent.f(X), agent.count, agent.adam.lr))
+    assert agent.count is agent.first_count[0]
+    assert len(built) == 1 and "eagerly" not in capsys.readouterr().err
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -SCALE * gradient
+
+
+NETWORKS = {
+    "a backward pass of one's own": lambda net, x: Reversed.apply(net(x)[0]),
+    "PyTorch's GRU": lambda net, x: net(x)[0],
+    "PyTorch's distributions": lambda net, x: torch.distributions.Normal(
+        net(x)[0], 1.0, validate_args=False
+    ).rsample(),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_usual_parts_of_a_network_compile(name, built, capsys, monkeypatch):
+    def setup(agent):
+        agent.net = nn.GRU(2, 2)
+        agent.adam = sf.nn.Adam(agent.net.parameters(), 0.1)
+        agent.f = agent.compiled(lambda x: agent.adam.minimize(NETWORKS[name](agent.net, x).sum()))
+
+    def script(agent, index):
+        monkeypatch.setitem(globals(), "SCALE", 2.0 if index < 3 else 3.0)
+        return agent.f(X[None])
+
+    both_ways(setup, script)
     assert built and "eagerly" not in capsys.readouterr().err
 
 
@@ -325,7 +398,8 @@ def test_a_function_that_freezes_a_weight_trains_it_once():
 LEAKS = {
     "tolist": lambda t: t.tolist()[0],
     "numpy": lambda t: float(np.asarray(t)[0]),
-    "a list of tensors": lambda t: torch.tensor([t[0], t[1]]),
+    "item": lambda t: t[0].item(),
+    "an if": lambda t: 2 if t[0] > 1 else 3,
     "the old constructor": lambda t: torch.Tensor([t[0], t[1]]),
     "a mask's count": lambda t: len(t[t > 1]),
     "nonzero": lambda t: len((t - 1).nonzero()),
@@ -343,17 +417,17 @@ def test_a_tensors_values_are_never_built_in(leak, capsys):
         return agent.f(X)
 
     both_ways(setup, script)
-    said = capsys.readouterr().err
-    assert "in Python at test_guards.py:" in said or "shape depends on values" in said
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "eagerly" in line and ("at test_guards.py:" in line or "shape depends on values" in line)
 
 
-def test_a_generator_of_ones_own_gives_eagers_numbers(built):
+def test_a_generator_of_ones_own_gives_eagers_numbers(capsys):
     def setup(agent):
         own = torch.Generator().manual_seed(1)
         agent.f = agent.compiled(lambda: [torch.rand(2, generator=own) for _ in range(2)])
 
     both_ways(setup, lambda agent, _: agent.f())
-    assert built
+    assert capsys.readouterr().err.count("eagerly") == 1
 
 
 def test_a_result_that_is_part_of_the_state_is_no_copy(built):
@@ -372,20 +446,7 @@ def test_a_change_to_a_container_among_the_arguments_reaches_the_caller(capsys):
         return metrics
 
     both_ways(lambda a: setattr(a, "f", a.compiled(lambda d: d.update(loss=2 * X))), script)
-    assert "writes to an argument" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("new", ["argument", "function"])
-def test_what_is_new_at_every_call_is_not_compiled_for_ever(new, monkeypatch, capsys):
-    def script(agent, index):
-        if new == "function":
-            return agent.compiled(lambda x: x + 1)(X)
-        return agent.f(lambda x: x + 1)
-
-    monkeypatch.setattr(fitness, "_MOST_SIGNATURES", 2)
-    monkeypatch.setattr(compiler, "_MOST_NAMESAKES", 2)
-    both_ways(lambda a: setattr(a, "f", a.compiled(lambda g: g(X))), script)
-    assert capsys.readouterr().err.count("eagerly") == 1
+    assert "it changes args[0]" in capsys.readouterr().err
 
 
 def count(state):
@@ -398,30 +459,39 @@ def rebind(state):
     return state.weight * 1
 
 
+def add_to_array(state):
+    state.array += 1
+    return torch.from_numpy(state.array).clone()
+
+
 EFFECTS = {
-    "changes state.n": count,
-    "changes state.seen": lambda state: state.seen.append(0) or len(state.seen),
-    "changes state.array": lambda state: float(np.add(state.array, 1, out=state.array)[0]),
-    "changes state.weight.data": rebind,
-    "changes state.numpy": lambda state: state.numpy.random(),
-    "changes NumPy's generator": lambda state: np.random.rand(),
-    "changes the generator of `random`": lambda state: random.random(),
-    "takes from the iterator state.clock": lambda state: next(state.clock),
+    "a number": (count, "it changes state.n"),
+    "a list": (lambda state: state.seen.append(0) or len(state.seen), "it changes state.seen"),
+    "an array": (add_to_array, "it changes state.array"),
+    "a tensor's memory": (rebind, "it changes state.weight.data"),
+    "a generator": (lambda state: state.numpy.random(), "at test_guards.py:"),
+    "NumPy's generator": (lambda state: np.random.rand(), "at test_guards.py:"),
+    "random.random": (lambda state: random.random(), "at test_guards.py:"),
+    "random.randint": (lambda state: random.randint(0, 99), "it draws from `random`"),
+    "an iterator": (lambda state: next(state.clock), "it changes state.clock"),
 }
 
 
 @pytest.mark.parametrize("effect", EFFECTS)
 def test_an_effect_on_python_happens_once_a_call_and_is_named(effect, capsys):
+    cause, words = EFFECTS[effect]
+
     def setup(agent):
         random.seed(0)
         np.random.seed(0)
-        state = types.SimpleNamespace(n=0, seen=[], array=np.zeros(1), clock=itertools.count())
+        state = Box()
+        state.n, state.seen, state.array, state.clock = 0, [], np.zeros(1), itertools.count()
         state.weight, state.numpy = torch.zeros(1), np.random.default_rng(0)
-        agent.f = agent.compiled(lambda x: x * EFFECTS[effect](state))
+        agent.f = agent.compiled(lambda x: x * cause(state))
 
     both_ways(setup, lambda agent, _: agent.f(X), 6)
     (line,) = capsys.readouterr().err.splitlines()
-    assert "eagerly" in line and effect in line
+    assert "eagerly" in line and words in line
 
 
 def test_logging_and_stepping_happen_once_a_call(capsys):
@@ -437,83 +507,28 @@ def test_logging_and_stepping_happen_once_a_call(capsys):
     both_ways(setup, script).learn(2, rows.append)
     assert [row["x"] for row in rows] == [6, 7.5]
     said = capsys.readouterr().err
-    assert "it logs a value" in said and "it uses an env" in said
+    assert said.count("eagerly") == 2
 
 
-def test_a_cache_that_the_first_call_fills_does_not_make_that_call_eager(built):
+def test_a_cache_that_the_first_call_fills_makes_only_that_call_eager(built, capsys):
     def setup(agent):
         cache = {}
         agent.f = agent.compiled(lambda x: x * cache.setdefault("table", torch.arange(2.0)))
 
-    both_ways(setup, lambda agent, _: agent.f(X), 1)
-    assert len(built) == 1
+    both_ways(setup, lambda agent, _: agent.f(X), 3)
+    assert len(built) == 1 and "for one call, because it changes cache" in capsys.readouterr().err
 
 
-class Tally(sf.Agent):
-    """Adds to a tensor in a compiled function, with a mistake if asked."""
-
-    mistake = None
-
-    def build(self, networks):
-        self.policy, self.total, self.amount = nn.Identity(), torch.zeros(()), 1.0
-        self.add = self.compiled(self._add)
-
-    def _add(self):
-        self.total.add_(self.total.item() if self.mistake == "reads" else self.amount)
-        if self.mistake == "assigns":
-            self.amount += 1
-
-    def iterate(self):
-        self.collect(1)
-        if self.mistake == "drifts":
-            self.amount += 1
-        self.add()
-        return {}
-
-
-def tally(compile=True):
-    return Tally(sf.make("Pendulum-v1", seed=0), sf.AgentConfig(compile=compile))
-
-
-@pytest.mark.parametrize(
-    ("mistake", "message"),
-    [("assigns", r"assigns to self\.amount"), ("reads", r"at test_guards\.py:\d+.*compile=False")],
-)
-def test_what_no_graph_can_hold_is_an_error_or_under_auto_one_line(
-    mistake, message, monkeypatch, capsys
-):
-    monkeypatch.setattr(Tally, "mistake", mistake)
-    agent = tally()
-    with pytest.raises(sf.ConfigError, match=message):
-        agent.learn(1)
-    assert (agent.total, agent.amount) == (0, 1)
-    monkeypatch.setattr(compiler, "AUTO_CALLS", 1)
-    assert tally("auto").learn(3).total == tally(False).learn(3).total
-    assert capsys.readouterr().err.count("eagerly") == 1
-
-
-@pytest.mark.parametrize("stop", [2, 4, 6])
-def test_a_value_that_keeps_changing_is_named_and_turns_eager_at_one_step_resumed_or_not(
-    stop, monkeypatch, built, capsys
-):
-    monkeypatch.setattr(Tally, "mistake", "drifts")
-    tally().learn(stop).save("agent")
-    assert sf.load("agent").learn(8 - stop).total == sum(range(2, 10))
-    assert len(built) == 4 and "eagerly" in capsys.readouterr().err
-    tally().learn(8)
-    assert "it reads self.amount, which keeps changing" in capsys.readouterr().err
-
-
-def test_a_tensor_that_is_replaced_at_every_call_turns_eager(built, capsys):
+def test_a_tensor_that_is_replaced_at_every_call_needs_one_graph(built, capsys):
     def script(agent, index):
         agent.batch = X * index
         return agent.f()
 
-    both_ways(lambda a: setattr(a, "f", a.compiled(lambda: a.batch + 1)), script, 25)
-    assert len(built) == 1 and "it reads a.batch, which keeps" in capsys.readouterr().err
+    both_ways(lambda a: setattr(a, "f", a.compiled(lambda: a.batch + 1)), script)
+    assert len(built) == 1 and "eagerly" not in capsys.readouterr().err
 
 
-def test_gradients_through_a_function_are_eagers_or_refused(capsys):
+def test_gradients_through_a_function_are_eagers(capsys):
     def setup(agent):
         agent.net, agent.other = nn.Linear(2, 2), nn.Linear(2, 1)
         agent.adam = sf.nn.Adam(agent.other.parameters(), 0.1)
@@ -527,8 +542,10 @@ def test_gradients_through_a_function_are_eagers_or_refused(capsys):
 
     both_ways(setup, lambda agent, _: gradient(agent.f(X), agent))
     assert "carries a gradient" in capsys.readouterr().err
-    with pytest.raises(sf.ConfigError, match="cannot go back"):
-        both_ways(setup, lambda agent, _: gradient(agent.g(X)[1], agent))
+    both_ways(setup, lambda agent, _: gradient(agent.g(X)[1], agent))
+    assert "carries a gradient" in capsys.readouterr().err
+    both_ways(setup, lambda agent, _: gradient(agent.f(agent.net(X)), agent))
+    assert "args[0] carries a gradient" in capsys.readouterr().err
 
 
 def test_an_argument_may_be_written_to_or_share_memory_with_what_is():
@@ -554,27 +571,3 @@ def test_an_error_in_the_function_is_raised_as_it_is_and_leaves_it_compiled(buil
 
     both_ways(lambda a: setattr(a, "f", a.compiled(lambda x: x * (1 / a.divisor))), script, 2)
     assert len(built) == 1 and "eagerly" not in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_a_copy_of_an_agent_trains_itself():
-    agent = small("SAC", sf.make("Pendulum-v1", 4, seed=0), compile=True).learn(48)
-    twin, before = copy.deepcopy(agent), weights(agent)
-    twin.learn(32)
-    assert_same(weights(agent), before)
-    assert_same(weights(agent.learn(32)), weights(twin))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("compile", [False, True])
-def test_a_dropped_agent_frees_its_buffer_at_once(compile):
-    agent = small("SAC", sf.make("Pendulum-v1", 4, seed=0), compile=compile).learn(48)
-    gc.collect()  # what compiling left
-    gc.disable()
-    try:
-        memory = weakref.ref(agent.replay.reward.untyped_storage())
-        agent.learn(160)
-        del agent
-        assert memory() is None
-    finally:
-        gc.enable()

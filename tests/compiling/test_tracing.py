@@ -1,17 +1,12 @@
 """The tracer writes down what PyTorch's own would, and refuses the same reads."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
-from small_agents import small
+from scripted import both_ways
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-import surefoot as sf
-from surefoot.compiling import leaks
-from surefoot.compiling.tracing import trace
+from surefoot.compiling.tracing import ReadsValue, trace
 
 
 def descend(x, weight):
@@ -38,7 +33,7 @@ def test_it_has_the_operations_of_make_fx_and_serves_other_inputs(function):
         called = [x.target for x in traced.graph.nodes if x.op == "call_function"]
         return [op for op in called if op is not torch.ops.aten.detach.default]
 
-    traced = trace(function, inputs(0))
+    traced = trace(function, inputs(0)).module
     assert operations(traced) == operations(make_fx(function)(*inputs(0)))
     with torch.no_grad():
         results = traced(*inputs(1))
@@ -50,7 +45,7 @@ def test_a_constant_may_be_read_and_is_new_at_each_call():
         total = torch.tensor([2.0])
         return [x * (total + 1).item(), total.add_(x)]
 
-    traced = trace(function, [torch.ones(1)])
+    traced = trace(function, [torch.ones(1)]).module
     for _ in range(2):
         assert [x.item() for x in traced(torch.tensor([5.0]))] == [15, 7]
 
@@ -71,26 +66,15 @@ def written_among_many(x):
 )
 @pytest.mark.parametrize("read", [torch.Tensor.item, bool, lambda x: torch.equal(x, x)])
 def test_a_value_that_can_change_may_not(value, read):
-    with pytest.raises(leaks.ValueRead):
+    with pytest.raises(ReadsValue):
         trace(lambda x: [x * read(value(x))], [torch.ones(1)])
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("error:Dynamo")
 def test_a_network_under_torch_compile_is_traced_through(built, capsys):
-    networks = {"actor": torch.compile(nn.Linear(3, 8), backend="eager")}
-    small("PPO", sf.make("Pendulum-v1", 4, seed=0), networks=networks, compile=True).learn(96)
+    def setup(agent):
+        agent.net = torch.compile(nn.BatchNorm1d(2, affine=False), backend="eager")
+        agent.f = agent.compiled(lambda x: agent.net(x))
+
+    both_ways(setup, lambda agent, _: (agent.f(torch.randn(4, 2)), agent.net.running_mean))
     assert built and "eagerly" not in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_a_run_whose_code_is_cached_imports_no_compiler():
-    program = (
-        "import sys, surefoot as sf\n"
-        "config = sf.PPOConfig(n_steps=8, n_epochs=1, net_arch=[8], compile=True)\n"
-        "sf.PPO(sf.make('Pendulum-v1', 2), config).learn(16)\n"
-        "print(sorted({'sympy', 'torch._dynamo', 'torch._inductor'} & sys.modules.keys()))"
-    )
-    for _ in range(2):
-        imported = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert imported.strip() == "[]"

@@ -1,8 +1,8 @@
-"""Turning an agent's functions into graphs, and holding those to what eager code would do.
+"""Compiling an agent's functions, and holding the result to what eager code would do.
 
-A function is first tried (`trial`), which shows the Python values that it reads (`watching`) and
-the tensors that it writes (`journal`). Its graph (`tracing`, `graphs`) holds no tensor's values
-(`leaks`), is used while a guard finds those Python values unchanged (`guards`), and is compared
-with the function now and then (`audit`). On a CPU, its code is kept for later processes
-(`cpu.libraries`), and can be built beside eager calls (`cpu.background`).
+`compiler` chooses between a graph and eager code at each call. `dynamo` has PyTorch capture a
+function and guard the Python values that it reads. `graphs` makes a capture ready to run: it is
+traced to ATen operations (`tracing`), built or found in the cache (`toolchain`, `inductor`,
+`matmul`), and on a GPU recorded (`cuda_graphs`). Now and then `audit` compares a graph with its
+function, and `journal` undoes what the two runs wrote.
 """

@@ -5,31 +5,35 @@ nothing but rounding, and a ReLU or an argmax can tip either way. So a differenc
 is well beyond what the graph itself does when its roundings are disturbed.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from surefoot.compiling.dynamo import Call, Captures
 from surefoot.compiling.graphs import Graph
-from surefoot.compiling.journal import PlainMode, Region, memory_of
-from surefoot.compiling.trial import Call
+from surefoot.compiling.inductor import Kernel
+from surefoot.compiling.journal import Region, memory_of, rehearsal
 from surefoot.core import tree
 from surefoot.core.tree import Tree
 from surefoot.nn import across_ranks
 
 _TOLERANCE = 1e-3
-"""Of a result's size, or of the change to a tensor that is written."""
+"""The share of a result's size, or of the change to a written tensor, by which it may differ."""
 _FLOOR = 1e-6
 _DISTURBANCE = 8
-"""In units of a float's last place."""
+"""How far a rounding is moved, in units of a float's last place."""
 _MARGIN = 10
+"""A difference counts if it is so many times what a disturbance causes."""
 _SEEDS = 32
-"""Of disturbances, tried until one explains a difference. Where one optimiser's step feeds
+"""So many disturbances are tried, until one explains a difference. Where one optimiser's step feeds
 another's, only some of them tip the same weight."""
 _SUMS = ("mm", "matmul", "convolution", "sum", "mean", "norm", "softmax")
 
@@ -40,50 +44,50 @@ class Mismatch(NamedTuple):
     """The norm of the difference."""
 
 
-def audit(call: Call, graph: Graph, names: Mapping[int, str]) -> Mismatch | None:
-    """The first result or written tensor that differs. `names` are tensors', by their memory."""
-    with graph.undone(call.device) as journal:
+def audit(
+    call: Call, captures: Captures, graph: Graph, inputs: Sequence[Tensor]
+) -> Mismatch | None:
+    """The first result or written tensor that differs. Training goes on as if nothing had run."""
+    names = dict(zip(map(memory_of, inputs), graph.names, strict=True))
+    # The stance lets the journal see into a network that the user has given to torch.compile.
+    with rehearsal(graph.device) as journal, torch.compiler.set_stance("force_eager"):
+        journal.save_small(graph.written(inputs))
         with journal:
-            result = call.on(call.copies())
+            result = call.eagerly()
         regions = journal.regions
-        eager = _values(result, graph, regions, names)
+        eager = _outcome(result, regions, names)
 
-    def outcome(run: Callable[..., Tree]) -> dict[str, Tensor]:
-        with graph.undone(call.device) as again:
-            again.regions += regions
-            return _values(run(call.copies()), graph, regions, names)
+    def outcome_by(kernel: Kernel) -> dict[str, Tensor]:
+        with rehearsal(graph.device, regions):
+            result = captures.run(call, lambda _, inputs: graph.run(inputs, kernel))
+            return _outcome(result, regions, names)
 
-    if across_ranks.processes() > 1:  # a CUDA graph would wait for the other ranks
-        compiled = outcome(lambda inputs: graph.deliver(graph.unrecorded(*inputs)))
-    else:
-        compiled = outcome(graph)
+    # A CUDA graph would wait for the other ranks.
+    compiled = outcome_by(graph.unrecorded if across_ranks.processes() > 1 else graph.fastest)
     if compiled.keys() != eager.keys():
         return Mismatch(min(compiled.keys() ^ eager.keys()), math.inf)
     befores = [None] * (len(eager) - len(regions)) + [region.before for region in regions]
     suspects = {}
     for (name, value), before in zip(eager.items(), befores, strict=True):
-        if (error := distance(compiled[name], value)) > _allowance(value, before):
+        if (error := _distance(compiled[name], value)) > _allowance(value, before):
             suspects[name] = error
-    if suspects:
-        plain = outcome(lambda inputs: graph.deliver(graph.uncompiled(*inputs)))
+    if not suspects:
+        return None
+    plain = outcome_by(graph.uncompiled)
     for seed, sign in itertools.product(range(_SEEDS), (1, -1)):
-        if not suspects:
-            break
-
-        def disturbed(inputs: list[Tensor], seed: int = seed, sign: int = sign) -> Tree:
-            with _Disturbed(seed, sign):
-                return graph.deliver(graph.uncompiled(*inputs))
-
-        other = outcome(disturbed)
+        disturbed = outcome_by(functools.partial(_Disturbed(seed, sign).run, graph.uncompiled))
         suspects = {
             name: error
             for name, error in suspects.items()
-            if error > _MARGIN * distance(other[name], plain[name])
+            if error > _MARGIN * _distance(disturbed[name], plain[name])
         }
-    return next((Mismatch(name.partition("#")[0], by) for name, by in suspects.items()), None)
+        if not suspects:
+            return None
+    name, error = next(iter(suspects.items()))
+    return Mismatch(name.partition("#")[0], error)
 
 
-def distance(a: Tensor, b: Tensor) -> float:
+def _distance(a: Tensor, b: Tensor) -> float:
     """The norm of the difference. What is not finite must be so in both."""
     if a.shape != b.shape or a.dtype != b.dtype:
         return math.inf
@@ -107,33 +111,31 @@ def _allowance(value: Tensor, before: Tensor | None) -> float:
     return _TOLERANCE * _norm(value - before) + rounding
 
 
-def _values(
-    result: Tree, graph: Graph, regions: Sequence[Region], names: Mapping[int, str]
+def _outcome(
+    result: Tree, regions: Sequence[Region], names: Mapping[int, str]
 ) -> dict[str, Tensor]:
-    """A call's results and gradients, and then what it wrote. `#` and a number keep names apart."""
-    found = {
-        f"its result {path!r}" if path else "its result": x
+    """A call's results, and then what it wrote. `#` and a number keep equal names apart."""
+    values = {
+        f"its result {path!r}" if path else "its result": torch.as_tensor(x).detach().clone()
         for path, x in tree.paths(result).items()
         if isinstance(x, int | float | Tensor)
     }
-    for index, parameter in enumerate(graph.parameters):
-        if parameter.grad is not None:
-            found[f"{names.get(memory_of(parameter))}.grad#{index}"] = parameter.grad
-    for index, generator in enumerate([torch.default_generator, *graph.generators]):
-        if generator.device.type == "cpu":
-            found[f"the state of a random generator#{index}"] = generator.get_state()
-    values = {name: torch.as_tensor(x).detach().clone() for name, x in found.items()}
+    values["the state of the random generator"] = torch.get_rng_state()
     for index, region in enumerate(regions):
         values[f"{names.get(memory_of(region.tensor), 'a tensor')}#{index}"] = region.read()
     return values
 
 
-class _Disturbed(PlainMode):
+class _Disturbed(TorchDispatchMode):
     """Moves the result of each operation that rounds by a few units in the last place."""
 
     def __init__(self, seed: int, sign: int) -> None:
         super().__init__()
         self._generator, self._sign = torch.Generator().manual_seed(seed), sign
+
+    def run(self, kernel: Kernel, *inputs: Tensor) -> Sequence[Tensor]:
+        with self:
+            return kernel(*inputs)
 
     def __torch_dispatch__(
         self, op: OpOverload, types: object, args: Tree = (), kwargs: Tree = None

@@ -2,13 +2,13 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from surefoot.compiling.toolchain import Kernel
+from surefoot.compiling.inductor import Kernel
 
 
 class Recording(Protocol):
@@ -61,23 +61,46 @@ _replays = weakref.WeakSet["Replay"]()
 
 
 class Replay:
-    """`run(*inputs)`, which reaches its other tensors at fixed addresses and has run before."""
+    """Calls of `run`, which has run before, as replays of one recording.
 
-    def __init__(self, run: Kernel, inputs: list[Tensor], device: torch.device) -> None:
-        self._inputs = inputs
-        self._record = lambda: RECORDERS[device.type](lambda: run(*inputs), device)
-        self._recording: Recording | None = self._record()
+    A recording knows its tensors by their addresses. So each call's inputs are copied to a fixed
+    place, except those at the indices `in_place`, such as weights, which seldom move.
+    """
+
+    def __init__(
+        self,
+        run: Kernel,
+        examples: Sequence[Tensor],
+        device: torch.device,
+        in_place: Collection[int] = (),
+    ) -> None:
+        self._run, self._device, self._in_place = run, device, in_place
+        self._copies = {
+            index: x.new_empty_strided(x.shape, x.stride()).copy_(x.detach())
+            for index, x in enumerate(examples)
+            if index not in in_place
+        }
+        self._addresses = [examples[index].data_ptr() for index in in_place]
+        self._recording: Recording | None = self._record(examples)
         _replays.add(self)
 
-    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        addresses = [inputs[index].data_ptr() for index in self._in_place]
+        if addresses != self._addresses:  # if they stay there, the next call records anew
+            self._addresses, self._recording = addresses, None
+            return self._run(*inputs)
         if self._recording is None:
-            self._recording = self._record()
+            self._recording = self._record(inputs)
         # Always copied: a replay moves no version counter, so none can tell what has changed.
-        if tensors:
+        if self._copies:
             with torch.no_grad():
-                torch._foreach_copy_(self._inputs, list(tensors))
+                torch._foreach_copy_([*self._copies.values()], [inputs[i] for i in self._copies])
         self._recording.replay()
         return [output.clone() for output in self._recording.outputs]
+
+    def _record(self, inputs: Sequence[Tensor]) -> Recording:
+        fixed = [self._copies.get(index, x) for index, x in enumerate(inputs)]
+        return RECORDERS[self._device.type](lambda: self._run(*fixed), self._device)
 
 
 def release() -> None:

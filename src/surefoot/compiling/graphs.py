@@ -1,170 +1,171 @@
-"""Turns a function of tensors, with its gradients and in-place updates, into one compiled graph.
+"""Makes what Dynamo has captured into code that runs: traced, compiled and, on a GPU, recorded."""
 
-The function is traced to ATen operations, backward pass included, and handed to Inductor.
-`torch.compile` would cut it at the backward pass, and its guards cost as much a call as a small
-network's arithmetic.
-"""
-
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from surefoot.compiling import cuda_graphs, draws, leaks, toolchain, tracing
-from surefoot.compiling.cpu import matmul
-from surefoot.compiling.journal import SMALL, Journal
-from surefoot.compiling.signatures import key_of
-from surefoot.compiling.toolchain import Kernel
-from surefoot.compiling.trial import Call, Trial, rehearsal
-from surefoot.core import tree
-from surefoot.core.errors import ConfigError, brief
-from surefoot.core.tree import Tree
+from surefoot.compiling import cuda_graphs, matmul, toolchain, tracing
+from surefoot.compiling.dynamo import Capture, is_argument
+from surefoot.compiling.inductor import Kernel
+from surefoot.compiling.journal import memory_of, rehearsal
+from surefoot.compiling.tracing import ReadsValue, Refusal
+from surefoot.core.errors import brief
 
-_TENSOR = object()
+_AUDIT_GROWTH, _LONGEST_AUDIT_GAP = 4, 20_000
 
 
 class Graph:
-    """A call as it was in a trial. Tracing it leaves no trace, and `build` makes it ready."""
+    """A capture as ATen operations, backward pass included. `build` makes it ready to run."""
 
-    _kernel: Kernel
-    _replay: cuda_graphs.Replay | None = None
+    def __init__(self, capture: Capture, inputs: Sequence[Tensor], device: torch.device) -> None:
+        """Traces one call and undoes it, or raises a `Refusal`."""
+        self.names, self.device = capture.names, device
+        self.calls = self.audit_at = 0
+        self._trained = [index for index, x in enumerate(inputs) if x.requires_grad]
+        passed_in = [i for i in self._trained if is_argument(self.names[i]) or inputs[i].grad_fn]
+        if passed_in and torch.is_grad_enabled():
+            raise Refusal(f"{self.names[passed_in[0]]} carries a gradient", "Detach it")
+        self._views: dict[int, Callable[[Sequence[Tensor]], Tensor]] = {}
+        """For each output that is a part of an input and no copy, how to get it from the inputs."""
+        self._written: list[int] = []
+        self.check(inputs)
+        with rehearsal(device) as journal, journal:
+            self._trace = self._traced(capture, inputs)
+        self._regions = journal.regions
+        written = {memory_of(region.tensor) for region in journal.regions}
+        self._written = [index for index, x in enumerate(inputs) if memory_of(x) in written]
+        self.check(inputs)
+        self._kernel: Kernel = torch.no_grad()(self._trace.module)
+        self._replay: cuda_graphs.Replay | None = None
 
-    def __init__(self, call: Call, trial: Trial) -> None:
-        self.written, self.parameters = trial.written, trial.with_new_gradients
-        """The tensors that it writes to, and the parameters whose `grad` it sets."""
-        self._result = tree.map(lambda x: _TENSOR if torch.is_tensor(x) else x, trial.result)
-        self._cut, self._sources = trial.differentiable, [x for x in trial.state if x.requires_grad]
-        self._has_gradient: list[bool] = []
-        self._views, self.generators = trial.views, trial.generators
+    def build(self, inputs: Sequence[Tensor]) -> None:
+        self._kernel = toolchain.build(self._trace.module, self._examples(inputs), self.device)
 
-        def flat(*tensors: Tensor) -> list[Tensor]:
-            # The function reaches its state by itself. The tracer knows those very tensors.
-            with leaks.NoLeaks():
-                found = tree.leaves(call.on(tensors[len(trial.state) :]))
-            found += [parameter.grad for parameter in self.parameters]
-            self._has_gradient = [parameter.grad is not None for parameter in self.parameters]
-            return [x.detach().clone() for x in found if torch.is_tensor(x)]
+    def build_ahead(self, inputs: Sequence[Tensor]) -> None:
+        toolchain.build_ahead(self._trace.module, self._examples(inputs))
 
-        replacements = matmul.replacements() if call.device.type == "cpu" else {}
-        with self.undone(call.device) as journal:
-            journal.regions += trial.regions
-            self._traced = tracing.trace(flat, [*trial.state, *call.copies()], replacements)
-        self._state = _drop_unused(self._traced, trial.state)
-        self._devices = {x.meta["device"] for x in self._traced.graph.nodes if "device" in x.meta}
-        self._draws, self._keeps_draws = draws.hoist(self._traced.graph)
-        for node in self._traced.graph.nodes:
-            node.meta.clear()  # Inductor works out its own
-        self._traced.recompile()
-
-    def build(self, call: Call, kernels: dict[str, Kernel] | None) -> None:
-        """Compile it, unless `kernels` holds the same code already. None leaves it as traced."""
-        if kernels is None:
-            self._kernel = torch.no_grad()(self._traced)
-            return
-        with rehearsal(call.device):
-            examples = self._examples(call)
-            key = key_of(self._traced, examples)
-            if key not in kernels:
-                kernels[key] = toolchain.build(
-                    self._traced, examples, call.device, self._keeps_draws
-                )
-        self._kernel = kernels[key]
-
-    def build_ahead(self, call: Call) -> None:
-        with rehearsal(call.device):
-            toolchain.build_ahead(self._traced, self._examples(call), self._keeps_draws)
-
-    def _examples(self, call: Call) -> list[Tensor]:
-        return [*self._state, *call.copies(), *(draw() for draw in self._draws)]
-
-    def record(self, call: Call, trial: Trial) -> str | None:
+    def record(self, inputs: Sequence[Tensor]) -> str | None:
         """Make its calls replay a CUDA graph, where the device has those. Returns why not."""
-        if call.device.type not in cuda_graphs.RECORDERS:
+        regions, self._regions = self._regions, []
+        if self.device.type not in cuda_graphs.RECORDERS:
             return None
-        if strays := self._devices - {call.device}:  # a replay would leave that work out
+        if strays := self._trace.devices - {self.device}:  # a replay would leave that work out
             return f"it uses a tensor on {strays.pop()}"
-        if self.generators:
-            return "it draws from a generator of its own"
-        inputs = call.copies()
-        with self.undone(call.device) as journal:
-            journal.regions += trial.regions
-            self.unrecorded(*inputs)  # tunes the kernels and sets up cuBLAS
+        in_place = [
+            index
+            for index, x in enumerate(inputs)
+            # A tensor from `expand` has a stride of 0, and nothing can be copied into its like.
+            if not is_argument(self.names[index]) or index in self._written or 0 in x.stride()
+        ]
         try:
-            self._replay = cuda_graphs.Replay(self.unrecorded, inputs, call.device)
+            with rehearsal(self.device, regions):
+                self.unrecorded(*inputs)  # tunes the kernels and sets up cuBLAS
+            self._replay = cuda_graphs.Replay(self.unrecorded, inputs, self.device, in_place)
         except RuntimeError as error:
             return f"recording it failed ({brief(error)[:200]})"
         return None
 
-    def __call__(self, tensors: Sequence[Tensor]) -> Tree:
-        if self._replay is not None:
-            return self.deliver(self._replay(*tensors))
-        return self.deliver(self.unrecorded(*[x.contiguous() for x in tensors]))
+    def check(self, inputs: Sequence[Tensor]) -> None:
+        """Refuse a call for which it would be wrong in a way that Dynamo's guards do not see."""
+        if torch.nn.modules.module._has_any_global_hook():
+            raise Refusal("there is a hook on all modules", "Put it on the modules that need it")
+        for index in self._trained:
+            if inputs[index]._backward_hooks:
+                raise Refusal(f"{self.names[index]} has a hook", "Do its work in the function")
+        if self._written and len(set(memories := [*map(memory_of, inputs)])) < len(inputs):
+            for index in self._written:
+                if memories.count(memories[index]) > 1:
+                    shared = f"{self.names[index]} shares with another tensor"
+                    raise Refusal(f"it writes to memory that {shared}", "Clone one of them")
 
-    def unrecorded(self, *tensors: Tensor) -> Sequence[Tensor]:
-        """The outputs, from the compiled code but from no CUDA graph."""
-        torch.autograd.graph.increment_version(self.written)  # so that autograd sees the writes
-        return self._kernel(*self._state, *tensors, *[draw() for draw in self._draws])
+    def schedule_audit(self) -> None:
+        gap = min((_AUDIT_GROWTH - 1) * self.calls + 1, _LONGEST_AUDIT_GAP)
+        self.audit_at = self.calls + gap
+
+    def written(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [inputs[index] for index in self._written]
+
+    def run(self, inputs: Sequence[Tensor], kernel: Kernel) -> list[Tensor]:
+        """The capture's outputs. `kernel` is `fastest`, `unrecorded` or `uncompiled`."""
+        if self._written:
+            torch.autograd.graph.increment_version(self.written(inputs))  # for autograd to see
+        outputs = list(kernel(*inputs))
+        for index, view in self._views.items():
+            outputs.insert(index, view(inputs))
+        return outputs
+
+    @property
+    def fastest(self) -> Kernel:
+        return self._replay or self.unrecorded
+
+    def unrecorded(self, *inputs: Tensor) -> Sequence[Tensor]:
+        """By the compiled code, but by no CUDA graph."""
+        return self._kernel(*inputs, *[draw() for draw in self._trace.draws])
 
     @torch.no_grad()
-    def uncompiled(self, *tensors: Tensor) -> Sequence[Tensor]:
-        """The outputs, one operation at a time."""
-        return self._traced(*self._state, *tensors, *[draw() for draw in self._draws])
+    def uncompiled(self, *inputs: Tensor) -> Sequence[Tensor]:
+        """One operation at a time."""
+        return self._trace.module(*inputs, *[draw() for draw in self._trace.draws])
 
-    def deliver(self, outputs: Sequence[Tensor]) -> Tree:
-        """The function's result. Gradients that it would have left in parameters are put there."""
-        if self._cut:
-            outputs = [
-                _CutGradient.apply(x, *self._sources) if index in self._cut else x
-                for index, x in enumerate(outputs)
-            ]
-        if self._views:
-            outputs = [self._views.get(index, x) for index, x in enumerate(outputs)]
-        given = iter(outputs)
-        result = tree.map(lambda x: next(given) if x is _TENSOR else x, self._result)
-        for parameter, has_gradient in zip(self.parameters, self._has_gradient, strict=True):
-            parameter.grad = next(given) if has_gradient else None
-        return result
+    def _examples(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        with rehearsal(self.device):
+            return [*inputs, *(draw() for draw in self._trace.draws)]
 
-    @contextlib.contextmanager
-    def undone(self, device: torch.device) -> Iterator[Journal]:
-        """A rehearsal, after which all that the journal holds is put back."""
-        journal, gradients = Journal(), [parameter.grad for parameter in self.parameters]
-        journal.generators += [(x, x.get_state()) for x in self.generators]
-        for tensor in self.written:
-            if tensor.numel() <= SMALL:
-                journal.keep(tensor)
+    def _traced(self, capture: Capture, inputs: Sequence[Tensor]) -> tracing.Trace:
+        outputs: list[Tensor] = []
+
+        def copied_outputs(*inputs: Tensor) -> list[Tensor]:
+            outputs.extend(capture.module(*inputs))
+            views = {index: _view_of_input(x, inputs) for index, x in enumerate(outputs)}
+            self._views = {index: view for index, view in views.items() if view}
+            return [x.detach().clone() for index, x in enumerate(outputs) if not views[index]]
+
+        layouts = [x.detach() for x in inputs]
+        replacements = matmul.replacements() if self.device.type == "cpu" else {}
         try:
-            with rehearsal(device):
-                yield journal
+            with torch.set_grad_enabled(torch.is_grad_enabled()):
+                trace = tracing.trace(copied_outputs, inputs, replacements)
+        except ReadsValue:
+            raise ReadsValue(capture.place_of_read()) from None
+        except Refusal:
+            raise
+        except Exception as error:
+            raise Refusal(f"tracing it failed ({brief(error)})", "Set compile=False") from None
         finally:
-            journal.undo()
-            for parameter, gradient in zip(self.parameters, gradients, strict=True):
-                parameter.grad = gradient
+            moved = [i for i, x in enumerate(inputs) if not x.is_set_to(layouts[i])]
+            for index in moved:
+                inputs[index].data = layouts[index]
+        if moved:
+            raise Refusal(f"it changes {self.names[moved[0]]}.data", "Write to it by copy_")
+        if any(_has_gradient(x, [inputs[i] for i in self._trained]) for x in outputs):
+            raise Refusal("its result carries a gradient, which a graph would cut", "Detach it")
+        return trace
 
 
-class _CutGradient(torch.autograd.Function):
-    """Marks a result that eager code could differentiate: to pass back nothing would be wrong."""
+def _view_of_input(
+    output: Tensor, inputs: Sequence[Tensor]
+) -> Callable[[Sequence[Tensor]], Tensor] | None:
+    """How to get an output from any call's inputs, if it is one of them or a view of one."""
+    owners = [index for index, x in enumerate(inputs) if memory_of(x) == memory_of(output)]
+    if len(owners) != 1 or inputs[owners[0]].dtype != output.dtype:
+        return None
+    (index,) = owners
+    if output is inputs[index]:
+        return lambda inputs: inputs[index]
+    shape, strides = output.shape, output.stride()
+    offset = output.storage_offset() - inputs[index].storage_offset()
+    return lambda inputs: (
+        inputs[index].detach().as_strided(shape, strides, inputs[index].storage_offset() + offset)
+    )
 
-    @staticmethod
-    def forward(ctx: object, result: Tensor, *sources: Tensor) -> Tensor:
-        return result.clone()
 
-    @staticmethod
-    def backward(ctx: object, *gradients: Tensor) -> NoReturn:
-        raise ConfigError(
-            "A gradient cannot go back into a compiled function that takes gradients itself. Move "
-            "this loss into that function, or set compile=False."
-        )
-
-
-def _drop_unused(traced: fx.GraphModule, state: Sequence[Tensor]) -> list[Tensor]:
-    """Remove the state that a graph never touches from its inputs, and return the rest."""
-    used = []
-    for node, tensor in zip(traced.graph.find_nodes(op="placeholder"), state, strict=False):
-        if node.users:
-            used.append(tensor)
-        else:
-            traced.graph.erase_node(node)
-    return used
+def _has_gradient(output: Tensor, trained: Sequence[Tensor]) -> bool:
+    """Whether the caller of the eager function could differentiate this result."""
+    if not (output.requires_grad and trained):
+        return False
+    try:
+        torch.autograd.grad(output.sum(), trained, allow_unused=True)
+    except RuntimeError:  # it is a loss, whose graph the function's own backward pass has freed
+        return False
+    return True

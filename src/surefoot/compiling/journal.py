@@ -1,5 +1,7 @@
-"""Records which older tensors a call uses and writes, so that it can be undone."""
+"""Records what a call writes to tensors, so that it can be undone."""
 
+import contextlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import EllipsisType
 
@@ -8,12 +10,21 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.weak import WeakIdKeyDictionary
 
 from surefoot.core.tree import Tree
+from surefoot.nn import across_ranks
+from surefoot.nn.streams import Stream
 
-SMALL = 2**16
+_LARGE = 2**16
 """Of a tensor with more numbers than this, only the rows that are written are copied."""
+
+memory_of = torch._C._storage_address
+"""A number that is equal for tensors that share their memory."""
+
+
+def tensors_among(values: Tree) -> list[Tensor]:
+    """The tensors in an operation's arguments or results."""
+    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
 
 
 @dataclass(eq=False)
@@ -33,94 +44,71 @@ class Region:
         self.tensor.data[self.index] = self.before  # `data`: a graph that saved it stays usable
 
 
-def memory_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+class Journal(TorchDispatchMode):
+    """Within `with journal:`, each part of an older tensor is saved before it is written."""
 
-
-def tensors_among(values: Tree) -> list[Tensor]:
-    """Of an operation's arguments or results."""
-    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
-
-
-class PlainMode(TorchDispatchMode):
-    """A mode that does not import Dynamo in order to hide from it, which would take seconds."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-
-class Journal(PlainMode):
-    def __init__(self) -> None:
+    def __init__(self, regions: Iterable[Region] = ()) -> None:
         super().__init__()
-        self.older: dict[Tensor, Tensor] = {}
-        """Each older tensor that was used, with a view of the memory that it had."""
-        self.regions: list[Region] = []
-        self.ran_backward = False
-        self.generators: list[tuple[torch.Generator, Tensor]] = []
-        """Each that was drawn from by name, with its state before."""
+        self.regions = list(regions)
         self._new_memory: set[int] = set()
-        self._views = WeakIdKeyDictionary()
-        self._whole: set[tuple[object, ...]] = set()
+        self._saved_whole: set[tuple[object, ...]] = set()
 
     def __torch_dispatch__(
         self, op: OpOverload, types: object, args: Tree = (), kwargs: Tree = None
     ) -> Tree:
         kwargs = kwargs or {}
-        given = tree_leaves((args, kwargs))
-        tensors = tensors_among(given)
         if op is torch.ops.aten.lift_fresh.default:  # from torch.tensor(...)
             self._new_memory.add(memory_of(args[0]))
-        old = [x for x in tensors if memory_of(x) not in self._new_memory]
-        for tensor in old:
-            if tensor not in self._views and tensor not in self.older:
-                self.older[tensor] = tensor.detach()
-        self.generators += [(x, x.get_state()) for x in given if isinstance(x, torch.Generator)]
-        if old:
+        old_memory = set(map(memory_of, tensors_among((args, kwargs)))) - self._new_memory
+        if old_memory:
             names = (argument.name for argument in op._schema.arguments)
-            self._before_writes(op, dict(zip(names, args, strict=False)) | kwargs)
-        self.ran_backward |= torch._C._current_graph_task_id() != -1
+            self._save_targets(op, dict(zip(names, args, strict=False)) | kwargs)
         result = op(*args, **kwargs)
-        old_memory = set(map(memory_of, old))
-        for tensor in tensors_among(result):
-            if memory_of(tensor) in old_memory:
-                self._views[tensor] = None
-            else:
-                self._new_memory.add(memory_of(tensor))
+        self._new_memory |= set(map(memory_of, tensors_among(result))) - old_memory
         return result
 
-    def keep(self, tensor: Tensor) -> None:
-        """Save a whole tensor, to be restored with the rest."""
-        layout = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-        if layout not in self._whole:
-            self._whole.add(layout)
-            self.regions.append(Region(tensor.detach()))
-
-    def rebound(self) -> list[Tensor]:
-        """The tensors whose `data` was assigned to, or whose shape was changed in place."""
-        return [x for x, view in self.older.items() if not x.is_set_to(view)]
+    def save_small(self, tensors: Iterable[Tensor]) -> None:
+        """Save the small ones among some tensors, since compiled code writes to them unseen."""
+        for tensor in tensors:
+            if tensor.numel() <= _LARGE:
+                self._save_whole(tensor)
 
     def undo(self) -> None:
-        for tensor in self.rebound():
-            tensor.data = self.older[tensor]
         for region in reversed(self.regions):
             region.restore()
-        for generator, state in reversed(self.generators):
-            generator.set_state(state)
 
-    def _before_writes(self, op: OpOverload, given: dict[str, Tree]) -> None:
+    def _save_targets(self, op: OpOverload, given: dict[str, Tree]) -> None:
         for argument in op._schema.arguments:
             # Batch normalisation updates its statistics without declaring it.
-            hidden = argument.name in ("running_mean", "running_var")
-            for tensor in (
-                tree_leaves(given.get(argument.name)) if argument.is_write or hidden else ()
-            ):
-                if tensor is None or memory_of(tensor) in self._new_memory:
+            if not (argument.is_write or argument.name in ("running_mean", "running_var")):
+                continue
+            for tensor in tensors_among(given.get(argument.name)):
+                if memory_of(tensor) in self._new_memory:
                     continue
-                if argument.name == "self" and tensor.numel() > SMALL and (rows := _rows(given)):
+                if argument.name == "self" and tensor.numel() > _LARGE and (rows := _rows(given)):
                     self.regions.append(Region(tensor.detach(), rows))
                 else:
-                    self.keep(tensor)
+                    self._save_whole(tensor)
+
+    def _save_whole(self, tensor: Tensor) -> None:
+        layout = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        if layout not in self._saved_whole:
+            self._saved_whole.add(layout)
+            self.regions.append(Region(tensor.detach()))
+
+
+@contextlib.contextmanager
+def rehearsal(device: torch.device, regions: Iterable[Region] = ()) -> Iterator[Journal]:
+    """A run that does not count: it uses up no random numbers and waits for no other rank.
+
+    Afterwards `regions` are put back, with all that the journal has gained.
+    """
+    journal = Journal(regions)
+    try:
+        with Stream.ahead(device), across_ranks.alone():
+            yield journal
+    finally:
+        journal.undo()
 
 
 def _rows(given: dict[str, Tree]) -> tuple[Tensor | slice, ...]:

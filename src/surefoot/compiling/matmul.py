@@ -5,20 +5,15 @@ network's first and last layers. oneDNN's cost a call is as large as a small pro
 else PyTorch's own product is used.
 """
 
-import ctypes
 import functools
-import importlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from surefoot.compiling import toolchain
-from surefoot.compiling.cpu import background, libraries
-from surefoot.core.errors import hushed
+from surefoot.compiling.tracing import Replacements
 
 aten = torch.ops.aten
 
@@ -28,7 +23,7 @@ torch.library.define(
 torch.library.register_fake("surefoot::matmul", lambda a, b: a.new_empty(*a.shape[:2], b.shape[2]))
 
 
-def replacements() -> dict[OpOverload, Callable[..., Tensor]]:
+def replacements() -> Replacements:
     """What to trace in place of PyTorch's products. Empty where those are as fast."""
     if not _applies() or failure():
         return {}
@@ -40,21 +35,8 @@ def failure() -> str | None:
     """Builds the kernel where it applies, and returns why that failed, if it did."""
     if not _applies():
         return None
-    source = Path(__file__).with_suffix(".cpp").read_text()
-    kept = libraries.load(source, lambda path: ctypes.CDLL(str(path)))
-    if kept is not None:
-        return None
-    from torch._inductor import config
-    from torch._inductor.codecache import CppCodeCache
-
-    def build() -> ctypes.CDLL:
-        library = CppCodeCache.load_async(source, submit_fn=background.submit)
-        importlib.import_module("torch._inductor.compile_fx")  # as slow, and needed next
-        return library()
-
     try:
-        with config.patch(toolchain.UNPROBED), hushed("torch.utils.cpp_extension"):
-            libraries.keep(source, toolchain.twice(build)._name)
+        toolchain.load_library(Path(__file__).with_suffix(".cpp").read_text())
     except toolchain.ToolchainError as error:
         return str(error)
     return None

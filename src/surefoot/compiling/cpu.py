@@ -1,0 +1,1 @@
+from surefoot.compiling import matmul  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-"""Kernels for compiled graphs on CPUs."""

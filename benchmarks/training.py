@@ -45,7 +45,7 @@ def surefoot_sac(steps: int, device: str) -> Work:
 
 
 def sac_without_our_kernel(steps: int, device: str) -> Work:
-    from surefoot.compiling.cpu import matmul
+    from surefoot.compiling import matmul
 
     mock.patch.object(matmul, "_applies", lambda: False).start()
     return surefoot_sac(steps, device)
@@ -92,7 +92,7 @@ def sac_products(steps: int, device: str) -> Work:
     import torch
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    from surefoot.compiling.cpu import matmul
+    from surefoot.compiling import matmul
 
     agent = _filled("SAC", device, compile=False)
     products = (torch.ops.aten.bmm.default, torch.ops.aten.mm.default)

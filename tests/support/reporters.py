@@ -55,8 +55,7 @@ def column(name, run=RUN):
 def rows(run=RUN):
     """The metrics, less the timings. As text, so that NaN equals NaN."""
     return [
-        str({k: v for k, v in row.items() if "seconds" not in k})
-        for row in read_metrics(Path(run))
+        str({k: v for k, v in row.items() if "seconds" not in k}) for row in read_metrics(Path(run))
     ]
 
 

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 
 from surefoot.adapters.slots import SlotView
 from surefoot.bridge.host import to_host
-from surefoot.core import ranks, seeding, tree
+from surefoot.core import machine, seeding, tree
 from surefoot.core.errors import warn
 from surefoot.core.records import Step
 from surefoot.envs.env import Env
@@ -29,7 +29,7 @@ class SB3Env(VecEnv):
     def seed(self, seed: int | None = None) -> Sequence[int]:
         """Takes effect at the next reset. Returns the seed that each slot will get."""
         self._seed = seeding.resolve(seed)
-        return seeding.slot_seeds(self._seed, self.num_envs, ranks.rank()).tolist()
+        return seeding.slot_seeds(self._seed, self.num_envs, machine.rank()).tolist()
 
     def reset(self) -> VecEnvObs:
         options = self._options

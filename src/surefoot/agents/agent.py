@@ -388,7 +388,3 @@ def _stagger(agent: AnyAgent, steps: int) -> None:
         due = (taken <= turns) & (turns < taken + steps)
         if due.any():
             agent.env.reset(mask=due)
-
-
-def state_of(agent: AnyAgent) -> TrainingState:  # MOVED
-    return agent._training_state  # MOVED

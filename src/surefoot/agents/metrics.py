@@ -275,8 +275,6 @@ class Statistics:
             whole.logged.merge(logged)
         return self._metrics(whole, any(reports_success for _, _, reports_success in shares))
 
-    report = end_iteration  # MOVED
-
     def state_dict(self) -> dict[str, Tree]:
         return {
             "seconds": self.seconds,

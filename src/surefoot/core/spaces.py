@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from surefoot.core import tree
 from surefoot.core.errors import ConfigError
-from surefoot.core.memory import require_memory
+from surefoot.core.machine import require_memory
 from surefoot.core.tree import Tree
 
 Leaf = Box | Discrete | MultiDiscrete | MultiBinary

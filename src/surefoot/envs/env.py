@@ -15,9 +15,9 @@ from gymnasium import Space
 from gymnasium.vector.utils import batch_space
 
 from surefoot.bridge import host
-from surefoot.core import ranks, seeding, spaces, tree
+from surefoot.core import machine, seeding, spaces, tree
 from surefoot.core.errors import CheckpointError, ConfigError, SimulatorError, warn
-from surefoot.core.memory import require_memory
+from surefoot.core.machine import require_memory
 from surefoot.core.records import Act, Rollout, Step
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
@@ -310,9 +310,11 @@ class RootEnv(Env):
                 self._seed, self._seed_given = seed, self._seed_given or given
             seeds, self._next_seeds = self._next_seeds, None
             if seeds is None:
-                seeds = seeding.slot_seeds(seed, self.num_envs, ranks.rank())
+                seeds = seeding.slot_seeds(seed, self.num_envs, machine.rank())
             if everything:
-                self._random = np.random.default_rng(seeding.derive(seed, "actions", ranks.rank()))
+                self._random = np.random.default_rng(
+                    seeding.derive(seed, "actions", machine.rank())
+                )
         self._running = False
         self._reset(seeds, chosen)
         self._seeded = self._running = True

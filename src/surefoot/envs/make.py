@@ -11,7 +11,7 @@ import gymnasium as gym
 from surefoot.bridge.host import Device, resolve_device
 from surefoot.core import spaces
 from surefoot.core.errors import ConfigError, notify, suggest, warn
-from surefoot.core.memory import require_memory
+from surefoot.core.machine import require_memory
 from surefoot.core.settings import coerce, whole_number
 from surefoot.engines import vector
 from surefoot.engines.gymnasium.serial import Factory

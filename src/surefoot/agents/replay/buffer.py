@@ -227,8 +227,6 @@ class ReplayBuffer(nn.Module):
         high, low = torch.randint(2**24, (2, count), device=bound.device)
         return (high * 2**24 + low) % bound
 
-    _below = _random_below  # MOVED
-
     def _next_rows(self, slots: int) -> Tensor:
         return (self._cursor + torch.arange(slots, device=self.filled.device)) % self.capacity
 

@@ -26,9 +26,9 @@ import numpy as np
 import psutil
 from gymnasium import Space
 
-from surefoot.core import ranks, spaces, tree
+from surefoot.core import machine, spaces, tree
 from surefoot.core.errors import ConfigError, SimulatorError, brief
-from surefoot.core.memory import require_memory
+from surefoot.core.machine import require_memory
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
@@ -155,7 +155,7 @@ class WorkerPool:
         repeat: int,
         timeout: float,
     ) -> None:
-        size, count = len(factories), min(workers or ranks.cores(), len(factories))
+        size, count = len(factories), min(workers or machine.cores_for_rank(), len(factories))
         require_memory(
             count * 2**26 + size * 4096, f"{size:,} envs in {count:,} workers", "Use fewer."
         )
@@ -163,7 +163,7 @@ class WorkerPool:
         self._next_step, self._same_layout = program.FIRST_STEP, False
         self._finalizer = weakref.finalize(self, _stop, self._workers, os.getpid(), timeout)
         shares = [range(i * size // count, (i + 1) * size // count) for i in range(count)]
-        spin = _SPIN_SECONDS if count <= ranks.cores() else 0.0
+        spin = _SPIN_SECONDS if count <= machine.cores_for_rank() else 0.0
         requests = [
             pickle.dumps(
                 program.Share(

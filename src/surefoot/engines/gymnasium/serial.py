@@ -10,7 +10,7 @@ import numpy as np
 
 from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError, SimulatorError
-from surefoot.core.memory import require_memory
+from surefoot.core.machine import require_memory
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos, rendering
 from surefoot.engines.episodes import SimStep

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from gymnasium import Space
 
-from surefoot.core import ranks, spaces, tree
+from surefoot.core import machine, spaces, tree
 from surefoot.core.errors import warn
-from surefoot.core.memory import require_memory
+from surefoot.core.machine import require_memory
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos, rendering
 from surefoot.engines.episodes import SimStep
@@ -35,7 +35,7 @@ class TaskSlots(Slots):
 
         self._prepared, self._task, self._driver = prepared, prepared.task, prepared.driver
         self._randomizer, self._recalled = randomizer, prepared.recalled
-        threads = min(threads or ranks.cores(), size)
+        threads = min(threads or machine.cores_for_rank(), size)
         randomized = randomizer.fields if randomizer else ()
         self._simulations = Simulations(prepared, size, threads, randomized)
         self._changes = attributes.Changes(self._task)

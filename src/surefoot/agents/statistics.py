@@ -1,1 +1,0 @@
-from surefoot.agents.metrics import Statistics  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from surefoot.compiling import matmul  # noqa: F401  # MOVED

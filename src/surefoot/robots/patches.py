@@ -1,1 +1,0 @@
-from surefoot.robots.terrain import KINDS  # noqa: F401  # MOVED

@@ -15,6 +15,8 @@ import pytest
 import torch
 from helpers import SUPPORT, assert_same, weights, zeros
 from jax_doubles import JaxCounter, Pendulum, Root, State
+from ml_collections import ConfigDict
+from rail import held, rail
 from small_agents import small
 
 import surefoot as sf
@@ -348,9 +350,9 @@ def test_every_agent_resumes_exactly_and_survives_nan(name):
 class Wage(JaxCounter):
     """Reaches its pay through a stored method, and its bonus through a container."""
 
-    def __init__(self):
+    def __init__(self, container):
         super().__init__()
-        self.config, self.spare, self._reward = {"bonus": 0.0}, 0.0, self.wage
+        self.config, self.spare, self._reward = container({"bonus": 0.0}), 0.0, self.wage
 
     def wage(self):
         return self.pay + self.config["bonus"]
@@ -374,7 +376,7 @@ class Wrapper:
 
 @pytest.mark.slow
 def test_changes_reach_stored_methods_containers_and_wrapped_envs_but_not_the_users_object():
-    source = Wage()
+    source = Wage(dict)
     source.step = jax.jit(source.step)
     env = sf.make(Wrapper(source))
     env.set_attr("pay", 2.0)
@@ -385,6 +387,32 @@ def test_changes_reach_stored_methods_containers_and_wrapped_envs_but_not_the_us
         env.set_attr("spare", 1.0)
     with pytest.warns(sf.SurefootWarning, match="pay.*does not hold"):
         env.load_state_dict(sf.make(Wrapper(source)).state_dict())
+
+
+def test_a_methods_change_to_a_config_like_playgrounds_takes_effect():
+    source = Wage(ConfigDict)
+    env = sf.make(source)
+    env.call("raise_both", 1.0, 0.5)
+    assert env.rollout(1).reward.item() == 1.5 and source.wage() == 1
+
+
+@pytest.mark.slow
+def test_a_state_without_derived_fields_or_unread_motion_loads_with_the_models_own():
+    task = rail()
+    task.model.joint("x").frictionloss = 0.1  # a constraint, whose stiffness follows the mass
+    env = sf.make(task, 2, engine="jax", seed=0, randomize={"body_mass": sf.Scale(2, 3)})
+    held(env, 1, 2)
+    state = env.state_dict()
+    arrays = state["simulator"]["state"]
+    for path in [x for x in arrays if x.startswith("derived/") or x.endswith("/ctrl")]:
+        del arrays[path]
+    env.load_state_dict(state)
+    loaded = env.state_dict()["simulator"]["state"]
+    assert loaded["derived/dof_invweight0"].tolist() == [[1], [1]]
+    assert not loaded["inner/data/ctrl"].any() and (loaded["drawn/body_mass"][:, 1] >= 2).all()
+    del arrays["inner/data/qpos"]
+    with pytest.raises(sf.CheckpointError, match="does not fit"):
+        env.load_state_dict(state)
 
 
 def test_a_float_survives_any_chain_of_entries_that_start_as_integers():

@@ -17,7 +17,7 @@ from small_agents import small
 
 import surefoot as sf
 from surefoot.checks import comparison
-from surefoot.engines.jax.warp import WarpTaskSource
+from surefoot.engines.jax.warp import Overflow, WarpTaskSource, overflow_warnings
 from surefoot.envs import table
 from surefoot.tasks.prepared import PreparedTask
 from surefoot.tasks.randomization import FIELDS, Randomizer
@@ -96,6 +96,11 @@ def test_what_overflows_is_warned_of_once_and_never_learnt_from(size, said):
         steps = env.rollout(2)
     assert sum(bool(re.search(said, str(x.message))) for x in caught) == 1
     assert steps.info["diverged"].all() and steps.truncated.all() and not steps.reward.any()
+
+
+def test_any_other_overflow_is_named():
+    contacts, other = overflow_warnings("Sled", Overflow.CCD.value | Overflow.HFIELD.value)
+    assert "nconmax" in contacts and "HFIELD buffer" in other
 
 
 def test_auto_never_takes_it_and_it_has_no_gradients(monkeypatch):

@@ -10,11 +10,14 @@ demo: .venv/.demo
 	$(BIN)/surefoot train ppo surefoot/Go1 --randomize --seed 0 --out $(DEMO)
 	@echo "Watch it walk, and steer it: $(BIN)/surefoot play $(DEMO)"
 
-test: setup docs
+test: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	for platform in linux win32 darwin; do $(BIN)/mypy --platform $$platform || exit; done
+	$(MAKE) --jobs 3 mypy-linux mypy-win32 mypy-darwin
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+mypy-%: .venv/.dev
+	$(BIN)/mypy --platform $* --cache-dir .mypy_cache/$*
 
 # All but mypy and the tests marked slow.
 quick: .venv/.dev

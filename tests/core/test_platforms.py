@@ -13,7 +13,7 @@ from helpers import assert_same, weights
 from small_agents import small
 
 import surefoot as sf
-from surefoot.agents import resources
+from surefoot.agents.state import threads_for
 from surefoot.bridge import host, jax_setup
 from surefoot.compiling import toolchain
 from surefoot.core import machine
@@ -59,7 +59,7 @@ def test_threads_and_workers_keep_to_a_containers_cores(container, monkeypatch):
         assert len(env._root._runner._workers) == 2
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.setattr(torch, "set_num_threads", (counts := []).append)
-    with resources.threads_for(10**12), mock.patch.dict(os.environ):
+    with threads_for(10**12), mock.patch.dict(os.environ):
         jax_setup._keep_to_our_share.__wrapped__(mock.MagicMock())
         assert os.environ["PJRT_NPROC"] == "2"
     assert counts == [2, 64]

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import numbers
 import os
+import time
 import typing
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -16,26 +17,27 @@ from gymnasium import Space
 from torch import Tensor, nn
 from typing_extensions import TypeVar
 
-from surefoot.agents import acting, attributes, distributed, registry, resources
+from surefoot.agents import acting, attributes, distributed, registry
 from surefoot.agents.acting import Session
-from surefoot.agents.config import AgentConfig
-from surefoot.agents.metrics import Metrics, Number
-from surefoot.agents.state import TrainingState
-from surefoot.agents.unused_settings import SettingsWatch, warn_of_undeclared
+from surefoot.agents.config import AgentConfig, SettingsWatch, warn_of_undeclared
+from surefoot.agents.metrics import AXES, Metrics, Number, Statistics
+from surefoot.agents.state import TrainingState, threads_for
 from surefoot.agents.warm_start import warm_start
 from surefoot.bridge import host
 from surefoot.checkpoints import file
-from surefoot.checkpoints.file import Checkpoint
-from surefoot.core import machine, seeding, settings, spaces
+from surefoot.checkpoints.file import Checkpoint, RankState
+from surefoot.compiling.compiler import Compiler
+from surefoot.core import machine, seeding, settings, spaces, tree
 from surefoot.core.errors import ConfigError, TooLargeError, warn_once
 from surefoot.core.files import PathLike
 from surefoot.core.records import Rollout
 from surefoot.core.tree import Tree
 from surefoot.envs.env import Env, PolicyFn
 from surefoot.envs.restarts import OnDevice, reset_of
-from surefoot.nn import Policy, across_ranks
+from surefoot.nn import Adam, Policy, across_ranks
 from surefoot.nn.inspection import check_networks
 from surefoot.nn.streams import Stream
+from surefoot.nn.symmetry import Symmetry, set_mirror
 
 Function = TypeVar("Function", bound=Callable[..., Tree])
 ConfigT = TypeVar("ConfigT", bound=AgentConfig, default=AgentConfig, covariant=True)
@@ -110,10 +112,13 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         state = self._training_state
         warn_of_undeclared(config)
         attributes.warn_of_no_effect(state.attributes(self), networks or {})
-        state.take_inventory(self)
-        state.take_mirror(env)
+        for module in [x for x in state.take_inventory(self).modules if isinstance(x, Symmetry)]:
+            if isinstance(env._spec.mirror, str):
+                warn_once(state, f"{env.name} trains without symmetry: {env._spec.mirror}.")
+            else:
+                set_mirror(module, env._spec.mirror)
         check_networks(state.inventory.modules, networks or {}, env.action_space, env.num_envs)
-        state.training_env.attach(env)
+        state.attach(env)
 
     # What an algorithm defines.
 
@@ -150,7 +155,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
             policy = OnDevice(policy, reset_of(policy), self.device)
         _stagger(self, steps)
         mode = contextlib.nullcontext() if grad else self.inference()
-        with mode, resources.threads_for(state.inventory.multiplications * env.num_envs // 2):
+        with mode, threads_for(state.inventory.multiplications * env.num_envs // 2):
             rollout = env.rollout(steps, policy)
         self.steps += steps * env.num_envs * across_ranks.processes()
         state.statistics.count(rollout)
@@ -196,19 +201,18 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
 
     def require_memory(self, nbytes: float, what: str, cure: str) -> None:
         """Raise a `TooLargeError` that names `what` and its `cure`, unless the device has room."""
-        resources.require_training_memory(nbytes, what, cure, self.device)
+        machine.require_memory(nbytes, what, cure, host.capacity(self.device), to_train=True)
 
     # What users call.
 
     @property
     def env(self) -> Env:
         """The training env. A loaded agent rebuilds it when it is first needed."""
-        training_env = self._training_state.training_env
-        env = training_env.env
-        if env is None:
-            env = training_env.rebuild()
+        state = self._training_state
+        if (env := state.env) is None:
+            env = state.rebuild_env()
             self.accept(env)
-            training_env.attach(env)
+            state.attach(env)
         return env
 
     def learn(self, steps: int, callback: Callable[[Metrics], object] | None = None) -> Self:
@@ -230,7 +234,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
                     break
         # Until the first update, the settings that only an update reads are rightly unread.
         if self.steps > start and state.has_learnt:
-            state.settings.warn_of_unread()
+            state.settings.warn_of_unread(self.config)
         return self
 
     def warm_start(self, path: PathLike) -> Self:
@@ -277,7 +281,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
             join_ranks(self)
         content = policy_checkpoint(self)
         if whole:
-            content["training"] = distributed.to_first(state.capture(self))
+            content["training"] = distributed.to_first(_rank_state(self))
         try:
             if machine.rank() == 0:
                 file.write(path, content)
@@ -310,12 +314,13 @@ def set_up(
     agent.seed, agent.steps = seeding.resolve(seed), 0
     state = agent._training_state = TrainingState(
         device,
-        num_envs,
-        agent.seed,
+        Stream(seeding.derive(agent.seed, "learning", machine.rank()), device),
+        Compiler(device),
+        Statistics(num_envs),
+        SettingsWatch(type(agent), agent.config),
         seed_given=seed is not None,
-        settings=SettingsWatch(type(agent), agent.config),
-        network_names=networks,
-        reserved=[*vars(agent), "_training_state"],
+        network_names=sorted(networks),
+        reserved={*vars(agent), "_training_state"},
     )
     for network in networks.values():
         attributes.mark_users_network(network)
@@ -350,7 +355,7 @@ def policy_checkpoint(agent: AnyAgent) -> Checkpoint:
         "config": dataclasses.asdict(agent.config),
         "observation_space": spaces.to_json(agent.observation_space),
         "action_space": spaces.to_json(agent.action_space),
-        "env": state.training_env.describe(),
+        "env": state.describe_env(),
         "networks": state.network_names,
         "seed": agent.seed,
         "steps": agent.steps,
@@ -367,15 +372,63 @@ def says_stop(answer: object) -> bool:
     return isinstance(answer, numbers.Number | np.generic | np.ndarray | Tensor) and not answer
 
 
+def _rank_state(agent: AnyAgent) -> RankState:
+    """All that this process needs in order to train on."""
+    state = agent._training_state
+    own: RankState = {
+        "attributes": attributes.capture(state.attributes(agent)),
+        "env": state.saved_env_state if state.env is None else state.env.state_dict(),
+        "random": state.stream.states,
+        "compiler": state.compiler.state_dict(),
+        "settings_read": state.settings.read(agent.config),
+        "statistics": state.statistics.state_dict(),
+    }
+    if across_ranks.processes() > 1:  # a pickle takes a view's whole storage, on its device
+        own = tree.map(lambda x: x.cpu().clone() if isinstance(x, Tensor) else x, own)
+    return own
+
+
 def _run_iteration(agent: AnyAgent) -> Metrics:
-    state, env, name = agent._training_state, agent.env, type(agent).__name__
-    with state.iteration(agent, agent.config, agent.steps):
-        diagnostics = agent.iterate()
+    """Call `iterate` with the agent's random stream, its threads and training mode."""
+    state, env, config = agent._training_state, agent.env, agent.config
+    if state.resume_warning:
+        warn_once(state, state.resume_warning)
+    if added := vars(agent).keys() - state.known_attributes:
+        state.settings.warn_of_misplaced(config, added)
+    state.iteration_start, started_at = agent.steps, time.perf_counter()
+    inventory = state.take_inventory(agent)
+    state.compiler.prepare(config, agent.steps)
+    writes = None if state.has_learnt else inventory.parameter_writes()
+    work = inventory.multiplications * getattr(config, "batch_size", agent.num_envs)
+    inventory.set_training(True)
+    try:
+        with state.stream, torch.enable_grad(), threads_for(work), state.settings.watching(config):
+            diagnostics = agent.iterate()
+    finally:
+        inventory.set_training(False)
+        state.known_attributes = set(vars(agent))
+
+    method = f"{type(agent).__name__}.iterate"
     if agent.steps == state.iteration_start:
-        raise ConfigError(f"{name}.iterate took no steps: call self.collect.")
+        raise ConfigError(f"{method} took no steps: call self.collect.")
     if not isinstance(diagnostics, Mapping):
-        raise ConfigError(f"{name}.iterate must return a dict of metrics, not {diagnostics!r}.")
-    return state.end_iteration(name, diagnostics, agent.steps, env)
+        raise ConfigError(f"{method} must return a dict of metrics, not {diagnostics!r}.")
+    if not state.has_learnt:
+        state.has_learnt = bool(diagnostics) or writes != inventory.parameter_writes()
+    skips = sum(x.skipped for x in inventory.modules if isinstance(x, Adam))
+    logged = state.statistics.add_diagnostics({**diagnostics, "skipped_updates": skips})
+    if skipped := logged["skipped_updates"]:
+        warn_once(
+            state,
+            "An update was left out because its gradient was not finite (see the metric "
+            "skipped_updates). If that goes on, lower the learning rate or reward_scale.",
+        )
+    state.statistics.seconds += time.perf_counter() - started_at
+    counters = {"skipped_updates": skipped, **env.check()}
+    counters["compile_seconds"] = state.compiler.seconds
+    for name in sorted(diagnostics.keys() & {*AXES, *counters}):
+        warn_once(state, f"{method} returns {name!r}, which Surefoot counts itself. Rename yours.")
+    return state.statistics.end_iteration(agent.steps, counters)
 
 
 def _stagger(agent: AnyAgent, steps: int) -> None:

@@ -7,7 +7,6 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from surefoot.agents import resources
 from surefoot.bridge import host
 from surefoot.core import tree
 from surefoot.core.errors import warn
@@ -29,14 +28,17 @@ class Inventory:
         self.modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
         tensors = [part for part in parts if isinstance(part, Tensor)]
         tables: list[Mapping[str, object]] = []
+        self.multiplications = 0
+        """Roughly those that one row takes through all the modules."""
         for module in self.modules:
+            reuse = 400 if isinstance(module, (nn.Conv1d, nn.Conv2d, nn.Conv3d)) else 1
+            self.multiplications += reuse * sum(x.numel() for x in module.parameters(recurse=False))
             tensors += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
             tables += [module._modules, module._parameters, module._buffers]
         self._trainable = [
             vars(module) for module in self.modules if vars(module).get(_TRAINS, True)
         ]
         self.tensors = list(dict.fromkeys(tensors))
-        self.multiplications = resources.multiplications(self.modules)
         self._size = len(attributes)
         self._parts = {k: v for k, v in attributes.items() if isinstance(v, (nn.Module, Tensor))}
         self._requires_grad = [tensor.requires_grad for tensor in self.tensors]

@@ -1,6 +1,7 @@
-"""`evaluate`: how well a policy does."""
+"""`evaluate` and `misfits`: how well a policy does in an env, and whether it can act there."""
 
 import itertools
+import json
 import math
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from torch import nn
 from surefoot.agents.acting import Session, device_of
 from surefoot.agents.agent import Agent, AnyAgent
 from surefoot.agents.metrics import REWARD, Averages, Episode, EpisodeTracker
-from surefoot.core import seeding
+from surefoot.core import seeding, spaces
 from surefoot.core.errors import ConfigError, warn
 from surefoot.core.records import Act
 from surefoot.core.settings import whole_number
@@ -19,14 +20,17 @@ from surefoot.core.tree import Tree
 from surefoot.envs import restarts
 from surefoot.envs.env import Env, PolicyFn
 from surefoot.nn import Policy
+from surefoot.nn.encoder import subspace
 from surefoot.nn.streams import Stream
 
 _SUSPICIOUSLY_LONG = 100_000
+_HARMLESS = {"command_range"}
+"""Entries of a task's `deployment` that change the meaning of no observation or action."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The return and the length of each episode, and what else they shremaining."""
+    """The return and the length of each episode, and what else they showed."""
 
     returns: list[float]
     lengths: list[int]
@@ -64,7 +68,8 @@ def evaluate(
     """
     episodes = whole_number("episodes", episodes, 1)
     policy, device = as_policy(agent_or_policy, env, deterministic)
-    if env._spec.carries_over and _trains_in(agent_or_policy, env):
+    own = agent_or_policy._training_state.env if isinstance(agent_or_policy, Agent) else None
+    if env._spec.carries_over and own is not None and own._root is env._root:
         warn(
             f"Evaluating in the env that the agent trains in changes what {env.name} carries "
             "between episodes, such as its curriculum's levels. Evaluate in another env."
@@ -85,7 +90,7 @@ def evaluate(
                 )
             step = env.step(policy(obs))
             restarts.tell(forget, step.done)
-            obs, (sums, ended, _) = step.obs, tracker.summarize(step, remaining > 0)
+            obs, (sums, ended) = step.obs, tracker.summarize(step, remaining > 0)
             averages.merge(sums)
             for episode in ended:
                 played[episode.slot].append(episode)
@@ -103,9 +108,32 @@ def evaluate(
     )
 
 
-def _trains_in(agent: object, env: Env) -> bool:
-    own = agent._training_state.training_env.env if isinstance(agent, Agent) else None
-    return own is not None and own._root is env._root
+def misfits(agent: AnyAgent, env: Env) -> list[str]:
+    """A phrase for each way in which `env` differs from what the agent's policy was trained for.
+
+    It compares the observations that the actor sees, the actions, the action repeat and, where both
+    tasks have one, their `deployment`: a robot's joints, gains and gait.
+    """
+    seen = spaces.by_path(subspace(agent.observation_space, agent.config.actor_keys))
+    given, found = spaces.by_path(env.observation_space), []
+    for path, leaf in seen.items():
+        what = f"the observation {path!r}" if path else "the observation"
+        if path not in given:
+            entries = ", ".join(map(repr, given)) if "" not in given else "a single array"
+            found.append(f"it sees {what}, and the env gives {entries}")
+        elif not spaces.same(leaf, given[path]):
+            found.append(f"it sees {what} in {leaf}, and the env's is in {given[path]}")
+    if not spaces.same(agent.action_space, env.action_space):
+        found.append(f"it acts in {agent.action_space}, and the env takes {env.action_space}")
+    trained = agent._training_state.describe_env()
+    then, now = (x.get("action_repeat") for x in (trained["arguments"], env._spec.arguments))
+    if then != now:
+        found.append(f"it was trained with action_repeat={then}, and the env has {now}")
+    then, now = json.loads(json.dumps([trained["deployment"], env._spec.deployment]))
+    keys = [key for key in then or () if now and key not in _HARMLESS and then[key] != now.get(key)]
+    if keys and not found:
+        found.append(f"its task had another {', '.join(keys)}")
+    return found
 
 
 def as_policy(

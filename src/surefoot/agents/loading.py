@@ -6,15 +6,16 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from surefoot.agents import attributes, registry, resources
+from surefoot.agents import attributes, registry
 from surefoot.agents.agent import Agent, AnyAgent, set_up
 from surefoot.bridge import host
 from surefoot.checkpoints import file
-from surefoot.checkpoints.file import Checkpoint
-from surefoot.core import machine, spaces, tree
+from surefoot.checkpoints.file import Checkpoint, RankState
+from surefoot.core import machine, seeding, spaces, tree
 from surefoot.core.errors import CheckpointError, brief
 from surefoot.core.files import PathLike
 from surefoot.envs.env import Env
+from surefoot.nn.streams import Stream
 
 
 def load(
@@ -56,7 +57,7 @@ def load(
         raise file.damaged(path, error) from error
     if env is not None:
         agent.accept(env)
-        agent._training_state.training_env.attach(env)
+        agent._training_state.attach(env)
     return agent
 
 
@@ -69,7 +70,40 @@ def restore(agent: AnyAgent, content: Checkpoint) -> None:
     agent.seed, agent.steps = content["seed"], content["steps"]
     resized = content["env"]["num_envs"] != agent.num_envs
     attributes.restore(agent.policy, content["policy"], agent.device, resized=resized)
-    agent._training_state.load(agent, content, resized)
+    state = agent._training_state
+    purpose = f"learning from step {agent.steps}"
+    state.stream = Stream(seeding.derive(agent.seed, purpose, machine.rank()), agent.device)
+    state.saved_env, state.saved_env_state = content["env"], None
+    if content["training"] is None:
+        state.resume_warning = "This checkpoint held the policy alone. All else starts afresh."
+    else:
+        _restore_training(agent, content["training"], resized)
+    if state.env is not None:
+        state.attach(state.env)
+
+
+def _restore_training(agent: AnyAgent, ranks: list[RankState], resized: bool) -> None:
+    """Take on this process's share of a checkpoint. If `resized`, `num_envs` has changed."""
+    state, saved = agent._training_state, ranks[machine.rank() % len(ranks)]
+    if len(ranks) != machine.world_size():
+        state.resume_warning = (
+            f"This agent was trained by {len(ranks)} processes, and goes on with "
+            f"{machine.world_size()}, so it will differ from an unbroken run."
+        )
+    for name, value in saved["attributes"].items():
+        if name in state.reserved or name.startswith("__"):
+            raise ValueError(f"it sets the reserved attribute {name!r}")
+        current = getattr(agent, name, None)
+        setattr(agent, name, attributes.restore(current, value, agent.device, resized=resized))
+    state.known_attributes = set(vars(agent))
+    state.take_inventory(agent)
+    state.compiler.load_state_dict(saved["compiler"])
+    state.settings.count_as_read(agent.config, saved["settings_read"])
+    state.statistics.load_state_dict(saved["statistics"])
+    if machine.rank() < len(ranks):  # a new rank must not repeat another's steps
+        state.saved_env_state = saved["env"]
+        for kind in state.stream.states.keys() & saved["random"].keys():
+            state.stream.states[kind] = saved["random"][kind]
 
 
 def _find_class(path: PathLike, content: Checkpoint) -> type[Agent]:
@@ -120,7 +154,8 @@ def _build(
     def build(num_envs: int, device: torch.device) -> Agent:
         agent = cls.__new__(cls)
         agent.config = config
-        with resources.postponed_refusals(policy_alone) as refusals:
+        refusals: list[str] = []
+        with machine.postponed_refusals(refusals if policy_alone else None):
             set_up(agent, observation_space, action_space, num_envs, networks, device, seed)
         agent._training_state.memory_refusals = refusals
         agent._training_state.take_inventory(agent)

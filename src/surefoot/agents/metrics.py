@@ -36,6 +36,7 @@ _COUNTED_BY_SUREFOOT = (
     *("skipped_updates", "diverged", "bad_gradients", "compile_seconds"),
 )
 _SUCCESS_KEYS = ("success", "is_success")
+_SEQUENCES = (np.ndarray, list, tuple)
 
 
 class Averages:
@@ -49,14 +50,16 @@ class Averages:
         self._on_device: list[tuple[str, Tensor]] = []
 
     def add(self, name: str, value: Number) -> None:
-        """Raises a `TypeError` or a `ValueError` if `value` is no number."""
         if isinstance(value, Tensor):
             if not value.is_cpu:
                 self._sums.setdefault(name, (0.0, 0.0))
                 self._on_device.append((name, value.detach().float().mean()))
                 return
             value = (value.detach().float().mean() if value.ndim else value).item()
-        number = float(np.mean(value) if isinstance(value, (np.ndarray, list, tuple)) else value)
+        try:
+            number = float(np.mean(value) if isinstance(value, _SEQUENCES) else value)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"The metric {name!r} must be a number, not {value!r}.") from error
         self.merge({name: (0.0, 0) if math.isnan(number) else (number, 1)})
 
     def merge(self, sums: Sums) -> None:
@@ -87,25 +90,23 @@ class Episode(NamedTuple):
     success: bool
 
 
-class StepSummary(NamedTuple):
-    sums: Sums
-    """Those of the reward and of each `info/NAME`, without the steps that diverged."""
-    episodes: list[Episode]
-    """Those that ended, in order."""
-    monitor_returns: list[float]
-    """What a Monitor or RecordEpisodeStatistics within the env has reported."""
-
-
 class EpisodeTracker:
     """Summarises the consecutive steps of one env, with one transfer from a device a batch."""
 
-    def __init__(self) -> None:
+    def __init__(self, remembered: int = 0) -> None:
+        self.monitor_returns = collections.deque[float](maxlen=remembered)
+        """The latest that a Monitor or RecordEpisodeStatistics within the env has reported."""
         self.reports_success = False
         self.succeeding = np.zeros(0, int)
         """The slots whose episodes have last reported a success."""
 
-    def summarize(self, steps: Step | Rollout, slots: np.ndarray | None = None) -> StepSummary:
-        """Only the `slots` of this mask count, if it is given."""
+    def summarize(
+        self, steps: Step | Rollout, slots: np.ndarray | None = None
+    ) -> tuple[Sums, list[Episode]]:
+        """The sums of the reward and of each `info/NAME`, and the episodes that ended, in order.
+
+        The sums leave out steps that diverged. Only the `slots` of this mask count, if it is given.
+        """
         size, device = steps.done.numel(), steps.done.device
         xp = np if device.type == "cpu" else torch  # NumPy is far quicker on a few numbers
 
@@ -138,8 +139,9 @@ class EpisodeTracker:
             sums = packed[: sums.numel()].reshape(sums.shape)
             ends = list(packed[sums.size :].reshape(-1, *done.shape))
         named = dict(zip(values, zip(*sums.tolist(), strict=True), strict=True))
-        returns = [x for x in ends.pop().ravel().tolist() if not math.isnan(x)] if monitored else []
-        return StepSummary(named, self._ended_episodes(*ends), returns)
+        if monitored:
+            self.monitor_returns.extend(x for x in ends.pop().ravel().tolist() if not math.isnan(x))
+        return named, self._ended_episodes(*ends)
 
     def _ended_episodes(
         self,
@@ -202,8 +204,7 @@ class Statistics:
     def __init__(self, num_envs: int) -> None:
         self.seconds, self._episodes = 0.0, 0
         self._recent = collections.deque[tuple[float, int]](maxlen=max(10, num_envs))
-        self._monitor_returns = collections.deque[float](maxlen=max(10, num_envs))
-        self._tracker = EpisodeTracker()
+        self._tracker = EpisodeTracker(max(10, num_envs))
         self._iteration, self._last_iteration, self._row = _Period(), _Period(), _Period()
         self._levels: Metrics = {}
         self._counters: Metrics = {}
@@ -212,8 +213,7 @@ class Statistics:
     # Within an iteration.
 
     def count(self, rollout: Rollout) -> None:
-        sums, episodes, monitor_returns = self._tracker.summarize(rollout)
-        self._monitor_returns.extend(monitor_returns)
+        sums, episodes = self._tracker.summarize(rollout)
         episodes = [episode for episode in episodes if not episode.diverged]
         self._recent.extend((episode.total_reward, episode.length) for episode in episodes)
         self._episodes += len(episodes)
@@ -225,12 +225,12 @@ class Statistics:
             raise ConfigError(f"log takes a metric's name and then its value, but got {name!r}.")
         if name in _COUNTED_BY_SUREFOOT:
             raise ConfigError(f"{name!r} is a metric that Surefoot counts. Log under another name.")
-        self._add(name, value)
+        self._iteration.logged.add(name, value)
 
     def add_diagnostics(self, diagnostics: Mapping[str, Number]) -> Metrics:
         """Returns the means of these and of what has been logged, read in one transfer."""
         for name, value in diagnostics.items():
-            self._add(name, value)
+            self._iteration.logged.add(name, value)
         return self._iteration.logged.means()
 
     def end_iteration(self, steps: int, counters: Metrics) -> Metrics:
@@ -243,8 +243,8 @@ class Statistics:
             "episode_length": float(length),
             "episodes": self._episodes,
         }
-        if self._monitor_returns:
-            self._levels["monitor_return"] = float(np.mean(self._monitor_returns))
+        if self._tracker.monitor_returns:
+            self._levels["monitor_return"] = float(np.mean(self._tracker.monitor_returns))
         self._counters, self._last_iteration, self._iteration = counters, self._iteration, _Period()
         self._reported = self._metrics(self._last_iteration, self._tracker.reports_success)
         return dict(self._reported)
@@ -257,7 +257,11 @@ class Statistics:
         self._row.measured.merge(measured)
         for name, value in metrics.items():
             if name not in self._reported or value is not self._reported[name]:
-                self._add_from_callback(str(name), value)
+                try:
+                    self._row.logged.add(str(name), value)
+                except ConfigError:
+                    message = f"The callback's metric {name!r} is no number, and is not logged."
+                    warn_once(self, message)
             elif name in logged:
                 self._row.logged.merge({name: logged[name]})
 
@@ -280,7 +284,7 @@ class Statistics:
             "seconds": self.seconds,
             "episodes": self._episodes,
             "recent": list(self._recent),
-            "scores": list(self._monitor_returns),
+            "scores": list(self._tracker.monitor_returns),
             "iteration": self._iteration.sums(),
             "row": self._row.sums(),
             "succeeding": self._tracker.succeeding.tolist(),
@@ -290,7 +294,7 @@ class Statistics:
     def load_state_dict(self, state: Mapping[str, Tree]) -> None:
         self.seconds, self._episodes = state["seconds"], state["episodes"]
         self._recent = collections.deque(state["recent"], self._recent.maxlen)
-        self._monitor_returns = collections.deque(state["scores"], self._monitor_returns.maxlen)
+        self._tracker.monitor_returns = collections.deque(state["scores"], self._recent.maxlen)
         self._iteration, self._row = _Period(*state["iteration"]), _Period(*state["row"])
         self._tracker.succeeding = np.array(state["succeeding"], int)
         self._tracker.reports_success = state["reports_success"]
@@ -302,15 +306,3 @@ class Statistics:
         ours = {name: value for name, value in measured.items() if name not in logged}
         axes = {name: self._levels[name] for name in AXES}
         return {**self._levels, **logged, **self._counters, **ours, **axes}
-
-    def _add(self, name: str, value: Number) -> None:
-        try:
-            self._iteration.logged.add(name, value)
-        except (TypeError, ValueError) as error:
-            raise ConfigError(f"The metric {name!r} must be a number, not {value!r}.") from error
-
-    def _add_from_callback(self, name: str, value: Number) -> None:
-        try:
-            self._row.logged.add(name, value)
-        except (TypeError, ValueError):
-            warn_once(self, f"The callback's metric {name!r} is no number, and is not logged.")

@@ -35,72 +35,59 @@ def warm_start(
     """Copy what fits from a checkpoint into an agent's policy and attributes, and say so."""
     content = file.read(file.locate(path))
     parts = {"policy": policy} | tree.paths(dict(attributes))
-    match = _Match(_learnt_tensors(parts), _saved_tensors(content, policy))
-    source = f"{content['agent']} on {content['env']['name']}"
-    if not match.fitting:
+    own, saved = _learnt_tensors(parts), _saved_tensors(content, policy)
+    unfit, source = _unfit(own, saved), f"{content['agent']} on {content['env']['name']}"
+    if len(unfit) == len(own):
         raise CheckpointError(
-            f"Nothing in {path} ({source}) fits this agent: {match.why_unfit(match.own)}. Give it "
-            "the same spaces and net_arch."
+            f"Nothing in {path} ({source}) fits this agent. Give it the same spaces and net_arch."
+            + _summary(own, unfit)
         )
     equal_pairs = _equal_pairs(parts)
-    taken = {match.own[name].copy_(match.saved[name]) for name in match.fitting}
+    taken = {own[name].copy_(saved[name]) for name in own if name not in unfit}
     for original, copy in equal_pairs:
         if taken & set(parts[original].parameters()) and not taken & set(parts[copy].parameters()):
             parts[copy].load_state_dict(parts[original].state_dict())
-            match.fitting |= {name for name in match.own if _part_of(name) == copy}
+            unfit = {name: reason for name, reason in unfit.items() if _part_of(name) != copy}
     for part in parts.values():
         if isinstance(part, RewardNormalizer):
             part.moments.count.clamp_(max=_REWARD_MEMORY)
-    if machine.rank() == 0:
-        notify(f"warm start from {path} ({source}, step {content['steps']:,}): {match.summary()}")
-        changes = match.policy_changes(policy) + _changed_meanings(content, config, action_space)
-        if changes:
-            warn(f"This agent will not act as the one in {path} did: {'; '.join(changes)}.")
+    if machine.rank() != 0:
+        return
+
+    notify(f"warm start from {path} ({source}, step {content['steps']:,}): {_summary(own, unfit)}")
+    changes = _changed_meanings(content, config, action_space)
+    if layers := _policy_layers(unfit):
+        changes.append(f"{layers} did not fit")
+    known = {f"policy/{name}" for name in policy.state_dict()}
+    if layers := _policy_layers(name for name in saved if name not in known):
+        changes.append(f"it has no {layers}")
+    if changes:
+        warn(f"This agent will not act as the one in {path} did: {'; '.join(changes)}.")
 
 
-class _Match:
-    """An agent's `own` tensors, the `saved` ones, and the names of those that fit.
+def _unfit(own: Tensors, saved: Tensors) -> dict[str, str]:
+    """The agent's tensors that cannot be taken, each with the reason.
 
     A layer fits whole or not at all, since a bias is nothing without its weights.
     """
+    layers = {name: (_layer_of(name), isinstance(x, nn.Parameter)) for name, x in own.items()}
+    reasons: dict[tuple[str, bool], str] = {}
+    for name, layer in layers.items():
+        if name not in saved:
+            reasons.setdefault(layer, "not in the file")
+        elif (here := list(own[name].shape)) != (there := list(saved[name].shape)):
+            reasons.setdefault(layer, f"{name} is {here} here and {there} there")
+    return {name: reasons[layer] for name, layer in layers.items() if layer in reasons}
 
-    def __init__(self, own: Tensors, saved: Tensors) -> None:
-        self.own, self.saved = own, saved
-        layer = {name: (_layer_of(name), isinstance(x, nn.Parameter)) for name, x in own.items()}
-        unfit = {layer[k] for k in own if k not in saved or saved[k].shape != own[k].shape}
-        self.fitting = {name for name in own if layer[name] not in unfit}
 
-    def summary(self) -> str:
-        took, fresh = [], []
-        for part in dict.fromkeys(map(_part_of, self.own)):
-            left = self._left_in(part)
-            if any(_part_of(name) == part for name in self.fitting):
-                took.append(f"part of {part}" if left else part)
-                what = _list_layers(left)
-            else:
-                what = part
-            if left:
-                fresh.append(f"{what} ({self.why_unfit(left)})")
-        return f"took {', '.join(took)}." + (f" Did not fit: {'; '.join(fresh)}." if fresh else "")
-
-    def why_unfit(self, names: Iterable[str]) -> str:
-        for name in names:
-            if name in self.saved and self.saved[name].shape != self.own[name].shape:
-                here, there = list(self.own[name].shape), list(self.saved[name].shape)
-                return f"{name} is {here} here and {there} there"
-        return "not in the file"
-
-    def policy_changes(self, policy: nn.Module) -> list[str]:
-        changes = []
-        if left := self._left_in("policy"):
-            changes.append(f"{_list_layers(left)} did not fit")
-        known = {f"policy/{name}" for name in policy.state_dict()}
-        if unused := [x for x in self.saved if _part_of(x) == "policy" and x not in known]:
-            changes.append(f"it has no {_list_layers(unused)}")
-        return changes
-
-    def _left_in(self, part: str) -> list[str]:
-        return [name for name in self.own if _part_of(name) == part and name not in self.fitting]
+def _summary(own: Tensors, unfit: Mapping[str, str]) -> str:
+    """The parts that gave something, and then those parts or layers of them that did not."""
+    took = dict.fromkeys(_part_of(name) for name in own if name not in unfit)
+    fresh: dict[str, str] = {}
+    for name, reason in unfit.items():
+        fresh.setdefault(_layer_of(name) if _part_of(name) in took else _part_of(name), reason)
+    left = "; ".join(f"{name} ({reason})" for name, reason in fresh.items())
+    return (f"took {', '.join(took)}." if took else "") + (f" Did not fit: {left}." if left else "")
 
 
 def _learnt_tensors(parts: Mapping[str, object]) -> Tensors:
@@ -175,5 +162,5 @@ def _layer_of(name: str) -> str:
     return layer if "/" in layer else _part_of(name)
 
 
-def _list_layers(names: Iterable[str]) -> str:
-    return ", ".join(dict.fromkeys(map(_layer_of, names)))
+def _policy_layers(names: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(_layer_of(x) for x in names if _part_of(x) == "policy"))

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path, PurePosixPath
 
 import loky
@@ -15,6 +16,8 @@ import psutil
 from surefoot.core.errors import TooLargeError
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+_postponed: ContextVar[list[str] | None] = ContextVar("postponed", default=None)
 
 
 def rank() -> int:
@@ -53,19 +56,35 @@ _process = functools.cache(psutil.Process)
 _cores_among = functools.cache(lambda visible: loky.cpu_count())
 
 
-def require_memory(nbytes: float, what: str, cure: str, capacity: float | None = None) -> None:
+def require_memory(
+    nbytes: float, what: str, cure: str, capacity: float | None = None, *, to_train: bool = False
+) -> None:
     """Refuse a size that cannot fit, before the operating system kills the process for it.
 
-    `capacity` defaults to the host's memory.
+    `capacity` defaults to the host's memory. With `to_train`, only training will allocate it.
     """
-    if nbytes < 2**26:
+    if nbytes < 2**26 or nbytes <= (capacity := host_memory() if capacity is None else capacity):
         return
-    capacity = host_memory() if capacity is None else capacity
-    if nbytes > capacity:
-        raise TooLargeError(
-            f"{what} would need about {nbytes / 2**30:,.1f} GiB of memory, and there is "
-            f"{capacity / 2**30:,.1f} GiB. {cure}"
-        )
+    refusal = (
+        f"{what} would need about {nbytes / 2**30:,.1f} GiB of memory, and there is "
+        f"{capacity / 2**30:,.1f} GiB. {cure}"
+    )
+    if not to_train or (refusals := _postponed.get()) is None:
+        raise TooLargeError(refusal)
+    refusals.append(refusal)
+
+
+@contextlib.contextmanager
+def postponed_refusals(refusals: list[str] | None) -> Iterator[None]:
+    """Within, memory `to_train` is refused by adding to this list, if there is one.
+
+    So a policy loads on a robot's computer, which has no room for what training needs.
+    """
+    outer = _postponed.set(refusals)
+    try:
+        yield
+    finally:
+        _postponed.reset(outer)
 
 
 @functools.cache

@@ -9,9 +9,8 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from surefoot.agents.resources import require_training_memory
 from surefoot.bridge import host
-from surefoot.core import spaces, tree
+from surefoot.core import machine, spaces, tree
 from surefoot.core.errors import ConfigError
 from surefoot.core.records import Rollout
 from surefoot.core.settings import coerce, whole_number
@@ -117,17 +116,11 @@ class ReplayBuffer(nn.Module):
         action, device = rollout.action if action is None else action, self.filled.device
         if not rollout.reward.device == tree.leaves(action)[0].device == device:
             rollout, action = host.move((rollout, action), device)
-        names, valid = self._names, ~rollout.info["diverged"]
-        for name, value in [
-            *_pairs(names["obs"], rollout.obs),
-            *_pairs(names["next_obs"], rollout.final_obs),
-            *((name, rollout.extras[key]) for key, name in names["extras"].items()),
-            *_pairs(names["action"], action),
-            ("reward", rollout.reward),
-            ("terminated", rollout.terminated),
-            ("valid", valid),
-        ]:
-            self._write(name, value.flatten(0, 1))
+        values = {**vars(rollout), "next_obs": rollout.final_obs, "action": action}
+        tree.map(self._write, self._names, values)
+        self._write("reward", rollout.reward)
+        self._write("terminated", rollout.terminated)
+        self._write("valid", ~rollout.info["diverged"])
         if self.n_steps > 1:
             self._link(tree.map(lambda x: x[0], rollout))
         self._cursor = (self._cursor + steps * slots) % self.capacity
@@ -195,7 +188,8 @@ class ReplayBuffer(nn.Module):
 
     def _require_memory(self) -> None:
         what = f"A replay buffer of {self.capacity:,} transitions"
-        require_training_memory(self.nbytes, what, "Lower buffer_size.", self.filled.device)
+        room = host.capacity(self.filled.device)
+        machine.require_memory(self.nbytes, what, "Lower buffer_size.", room, to_train=True)
 
     def _allocate(self) -> None:
         if not self._unallocated:
@@ -231,7 +225,7 @@ class ReplayBuffer(nn.Module):
         return (self._cursor + torch.arange(slots, device=self.filled.device)) % self.capacity
 
     def _write(self, name: str, values: Tensor) -> None:
-        column, start = getattr(self, name), self._cursor
+        column, start, values = getattr(self, name), self._cursor, values.flatten(0, 1)
         if values.shape[1:] != column.shape[1:]:
             raise ConfigError(
                 f"The replay buffer stores {name} of shape {tuple(column.shape[1:])}, not "
@@ -271,13 +265,6 @@ def continues(last: dict[str, Tree], step: Rollout) -> Tensor:
     for same in tree.leaves(tree.map(torch.eq, last["obs"], step.obs)):
         joined &= same.reshape(slots, -1).all(1)
     return joined
-
-
-def _pairs(names: Tree, values: Tree) -> list[tuple[str, Tensor]]:
-    """Each column's name with its values, matched by key."""
-    pairs: list[tuple[str, Tensor]] = []
-    tree.map(lambda name, value: pairs.append((name, value)), names, values)
-    return pairs
 
 
 def _buffer_name(path: str) -> str:

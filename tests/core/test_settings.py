@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import surefoot as sf
-from surefoot.core import values
+from surefoot.core import settings
 from surefoot.runs import build, config
 
 
@@ -36,7 +36,7 @@ from surefoot.runs import build, config
     ],
 )
 def test_a_value_reads_as_it_was_meant(text, value):
-    parsed = values.parse(text)
+    parsed = settings.parse(text)
     assert parsed == value and type(parsed) is type(value)
 
 
@@ -49,7 +49,7 @@ def test_a_value_reads_as_it_was_meant(text, value):
     )
 )
 def test_any_json_reads_as_json(value):
-    assert values.parse(json.dumps(value)) == value
+    assert settings.parse(json.dumps(value)) == value
 
 
 @pytest.mark.parametrize(

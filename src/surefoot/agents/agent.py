@@ -35,7 +35,8 @@ from surefoot.core.tree import Tree
 from surefoot.envs.env import Env, PolicyFn
 from surefoot.envs.restarts import OnDevice, reset_of
 from surefoot.nn import Adam, Policy, across_ranks
-from surefoot.nn.inspection import check_networks
+from surefoot.nn.actions import warn_of_unreachable
+from surefoot.nn.encoder import check_encoders
 from surefoot.nn.streams import Stream
 from surefoot.nn.symmetry import Symmetry, set_mirror
 
@@ -109,15 +110,17 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         self.accept(env)
         device = host.resolve_device(device or env.device)
         set_up(self, env.observation_space, env.action_space, env.num_envs, networks, device, seed)
-        state = self._training_state
+        # Only a new agent is checked: a stored one loads as it was saved.
+        state, networks = self._training_state, networks or {}
         warn_of_undeclared(config)
-        attributes.warn_of_no_effect(state.attributes(self), networks or {})
+        attributes.warn_of_no_effect(state.attributes(self), networks)
         for module in [x for x in state.take_inventory(self).modules if isinstance(x, Symmetry)]:
             if isinstance(env._spec.mirror, str):
                 warn_once(state, f"{env.name} trains without symmetry: {env._spec.mirror}.")
             else:
                 set_mirror(module, env._spec.mirror)
-        check_networks(state.inventory.modules, networks or {}, env.action_space, env.num_envs)
+        check_encoders(state.inventory.modules, networks.values(), env.num_envs)
+        warn_of_unreachable(env.action_space)
         state.attach(env)
 
     # What an algorithm defines.

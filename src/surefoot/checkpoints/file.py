@@ -1,13 +1,15 @@
 """The checkpoint file: one safetensors file with a JSON tree that refers to its tensors.
 
-The format is described in docs/runs.md. Reading one runs and imports nothing that it names.
+The format is described in docs/checkpoints.md. Reading one runs and imports nothing that it names.
 """
 
 import functools
+import io
 import json
+import math
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Literal, NotRequired, TypedDict
@@ -19,8 +21,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from surefoot import __version__
-from surefoot.checkpoints.large_tensors import OpenFile, StoredTensor
 from surefoot.checkpoints.migrations import FORMAT_VERSION, migrate
+from surefoot.core import tree
 from surefoot.core.errors import CheckpointError, brief
 from surefoot.core.files import HeldOpenError, PathLike, as_path, replacing, rescue_path
 from surefoot.core.tree import Tree
@@ -31,6 +33,15 @@ LATEST = "checkpoint.safetensors"
 
 _REPLAY = "_extra_state/columns/"
 """In the names of a replay buffer's tensors, which it only ever copies into its own."""
+_PIECE = 2**21
+"""The bytes of a `StoredTensor` that are read at a time."""
+_TYPES = {
+    **{f"F{kind.itemsize * 8}": kind for kind in (torch.float16, torch.float32, torch.float64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "BF16": torch.bfloat16,
+    "BOOL": torch.bool,
+}
 
 Owner = Literal["surefoot", "user"]
 
@@ -72,6 +83,66 @@ class Checkpoint(TypedDict):
     """The `config.toml` of the run that the agent last trained in."""
     best: NotRequired[Best]
     """Only in a run's best policy."""
+
+
+class _OpenFile(io.FileIO):
+    """A file that stays open for as long as a `StoredTensor` needs it."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class StoredTensor:
+    """Stands for a tensor in `target.copy_(stored)`. Any other use reads all of it.
+
+    The copy goes a piece at a time. safetensors itself reads only whole tensors, or maps the file,
+    and either way holds as much memory again as the tensor takes.
+    """
+
+    def __init__(self, file: _OpenFile, start: int, shape: list[int], dtype: torch.dtype) -> None:
+        self._file, self._start = file, start
+        self.shape, self.dtype = torch.Size(shape), dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def pieces(self) -> Iterator[Tensor]:
+        """Its rows in order, some at a time. Each piece overwrites the one before."""
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        rows = max(1, _PIECE // row_bytes)
+        space, file = torch.empty(rows * row_bytes, dtype=torch.uint8), self._file
+        for first in range(0, len(self), rows):
+            piece = space[: (len(self) - first) * row_bytes]
+            file.seek(self._start + first * row_bytes)
+            if file.readinto(piece.numpy().data) != len(piece):
+                raise ValueError("the file was cut short while it was being read")
+            yield piece.view(self.dtype).view(-1, *self.shape[1:])
+
+    def read(self) -> Tensor:
+        return self._fill(torch.empty(self.shape, dtype=self.dtype))
+
+    def _fill(self, target: Tensor) -> Tensor:
+        first = 0
+        for piece in self.pieces():
+            target[first : first + len(piece)] = piece
+            first += len(piece)
+        return target
+
+    def __reduce__(self) -> tuple[Callable[[Tensor], Tensor], tuple[Tensor]]:
+        return Tensor.detach, (self.read(),)
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Tree],
+        types: object,
+        args: tuple[Tree, ...] = (),
+        kwargs: Mapping[str, Tree] | None = None,
+    ) -> Tree:
+        if function is Tensor.copy_ and args[0].shape == args[1].shape:
+            return args[1]._fill(args[0])
+        whole = tree.map(lambda x: x.read() if isinstance(x, cls) else x, (args, kwargs or {}))
+        return function(*whole[0], **whole[1])
 
 
 @functools.cache
@@ -143,15 +214,27 @@ def damaged(path: PathLike, error: Exception) -> CheckpointError:
 
 def _open(path: Path) -> tuple[dict[str, str], dict[str, Tensor | StoredTensor]]:
     while True:
-        source = OpenFile(path)
+        source = _OpenFile(path)
         with safe_open(path, "pt", backend="pread") as file:
-            if not os.path.samestat(os.fstat(source.file.fileno()), path.stat()):
+            if not os.path.samestat(os.fstat(source.fileno()), path.stat()):
                 continue  # a run saved in between, and these are two files
             metadata = file.metadata() or {}
             _check_format(path, metadata)
-            large = source.large_tensors(_REPLAY)
+            large = _large_tensors(source)
             others = {name: file.get_tensor(name) for name in set(file.keys()) - set(large)}
             return metadata, {**others, **large}
+
+
+def _large_tensors(file: _OpenFile) -> dict[str, StoredTensor]:
+    """Those of replay buffers. The library must have checked the header."""
+    size = int.from_bytes(file.read(8), "little")
+    found = {}
+    for name, entry in json.loads(file.read(size)).items():
+        if _REPLAY in name and entry["dtype"] in _TYPES:
+            start, end = (8 + size + offset for offset in entry["data_offsets"])
+            if end - start > _PIECE and entry["shape"]:
+                found[name] = StoredTensor(file, start, entry["shape"], _TYPES[entry["dtype"]])
+    return found
 
 
 def _check_format(path: PathLike, metadata: dict[str, str]) -> None:
@@ -195,13 +278,7 @@ def _encode(value: Tree, path: str, tensors: dict[str, Tensor], seen: dict[objec
         value = value.read()
     if isinstance(value, Tensor):
         # A module that is reachable by two names is stored once.
-        identity = (
-            value.device,
-            value.data_ptr() or path,
-            value.shape,
-            value.stride(),
-            value.dtype,
-        )
+        identity = value.device, value.data_ptr() or path, value.shape, value.stride(), value.dtype
         if identity not in seen:
             seen[identity] = path if path not in tensors else f"{path}#{len(tensors)}"
             tensors[seen[identity]] = value.detach().cpu().resolve_conj().resolve_neg().contiguous()

@@ -3,17 +3,20 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import math
 import numbers
 import operator
 import re
+import tomllib
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from decimal import Decimal, InvalidOperation
 from typing import Any, Literal, TypeVar
 
-from surefoot.core import values
+import yaml
+
 from surefoot.core.errors import ConfigError, suggest
 
 T = TypeVar("T")
@@ -36,6 +39,11 @@ _ELSEWHERE = {
 }
 """What other libraries call our settings, where the spelling would not lead to them."""
 
+_WORDS = {
+    **dict.fromkeys(("true", "yes", "on"), True),
+    **dict.fromkeys(("false", "no", "off"), False),
+    **dict.fromkeys(("none", "null")),
+}
 _SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
 _MISFITS = (ValueError, TypeError, OverflowError, InvalidOperation)
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
@@ -68,8 +76,11 @@ def read_setting(
     A wrong value raises a `ConfigError` that says what `name` must be.
     """
     converted = coerce(name, value, kind)
-    for item in converted if isinstance(converted, tuple) else [converted]:
-        _check_bounds(name, item, {"at_least": at_least, "above": above, "at_most": at_most})
+    items = converted if isinstance(converted, tuple) else [converted]
+    for (relation, holds), bound in zip(_BOUNDS.items(), (at_least, above, at_most), strict=True):
+        for x in items:
+            if bound is not None and isinstance(x, (int, float)) and not holds(x, bound):
+                raise ConfigError(f"{name} must be {relation.replace('_', ' ')} {bound}, not {x}.")
     return converted
 
 
@@ -155,21 +166,49 @@ def _convert(value: Any, kind: Any) -> Any:
         return None
     elif kind is str and isinstance(value, str):
         return value
-    elif kind is bool and isinstance(truth := values.parse(word) if word else value, bool):
+    elif kind is bool and isinstance(truth := parse(word) if word else value, bool):
         return truth
     elif kind in (int, float) and isinstance(value, (str, numbers.Real)):
         if word and kind is int and DOTTED_THOUSANDS.fullmatch(word):
             raise ValueError(value)
         scale = _SUFFIXES.get(word[-1:], 1) if word and kind is int else 1
-        given = values.parse(word[:-1] if scale > 1 else word) if word else value
+        given = parse(word[:-1] if scale > 1 else word) if word else value
         number = Decimal(str(given)) * scale
         if math.isfinite(number) and (kind is float or number == int(number)):
             return kind(number)
     raise ValueError(value)
 
 
-def _check_bounds(name: str, value: Any, bounds: Mapping[str, Any]) -> None:
-    for relation, holds in _BOUNDS.items():
-        bound = bounds.get(relation)
-        if bound is not None and isinstance(value, (int, float)) and not holds(value, bound):
-            raise ConfigError(f"{name} must be {relation.replace('_', ' ')} {bound}, not {value}.")
+def parse(text: str) -> object:
+    """Text whose type nothing says: a number, a truth value, None, a `[list]`, a `{table}` or
+    `'quoted text'`, or else the text itself."""
+    text = text.strip()
+    ends = text[:1] + text[-1:]
+    if ends not in ("[]", "()", "{}", "''", '""'):
+        return _word(text)
+    document = f"[{text[1:-1]}]" if ends == "()" else text
+    with contextlib.suppress(ValueError):
+        return json.loads(document)
+    with contextlib.suppress(ValueError):
+        return tomllib.loads(f"value = {document}")["value"]
+    with contextlib.suppress(yaml.YAMLError, TypeError, RecursionError):
+        return _from_yaml(yaml.compose(document, yaml.BaseLoader))
+    return text
+
+
+def _word(text: str) -> object:
+    if not re.match(r"[-+]?0\d", text):  # `010` is a name, or else eight to some and ten to others
+        with contextlib.suppress(ValueError):
+            return int(text, 0)
+        with contextlib.suppress(ValueError):
+            return float(text)
+    return _WORDS.get(text.lower(), text)
+
+
+def _from_yaml(node: yaml.Node) -> object:
+    """YAML gives only the nesting. Its own rules take `1e-3` for text, and `1:30` for ninety."""
+    if isinstance(node, yaml.MappingNode):
+        return {_from_yaml(key): _from_yaml(value) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return [_from_yaml(item) for item in node.value]
+    return node.value if node.style else _word(node.value)

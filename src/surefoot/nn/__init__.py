@@ -2,7 +2,7 @@
 
 from surefoot.nn.across_ranks import mean_over_ranks, sum_over_ranks
 from surefoot.nn.actions import ActionMap
-from surefoot.nn.actor_critic import Actor, Critics
+from surefoot.nn.actor_critic import Actor, Critics, Policy, RecurrentPolicy
 from surefoot.nn.builders import (
     encoder_for,
     init_actor_critic,
@@ -21,7 +21,6 @@ from surefoot.nn.encoder import Encoder
 from surefoot.nn.layers import Activation, EnsembleLinear, init_orthogonal, mlp, soft_update
 from surefoot.nn.normalizer import Normalizer, RewardNormalizer
 from surefoot.nn.optimizer import Adam, Soap
-from surefoot.nn.policy import Policy, RecurrentPolicy
 from surefoot.nn.recurrent import Recurrence, Recurrent
 from surefoot.nn.returns import linear_scan
 from surefoot.nn.symmetry import Invariant, Symmetry

@@ -11,11 +11,12 @@ from gymnasium.spaces import Box, Dict, MultiBinary, Tuple
 from torch import Tensor, nn
 
 from surefoot.core import spaces, tree
-from surefoot.core.errors import ConfigError
+from surefoot.core.errors import ConfigError, warn
 from surefoot.core.tree import Tree
 
 _UNBOUNDED_FLOAT = 1e30  # some envs write float32's largest value for infinity
 _UNBOUNDED_SPAN = 2**31 - 1  # Gymnasium writes an integer type's limits for infinity
+_OUT_OF_REACH = 3.0  # standard deviations of a new policy's actions
 
 
 class ActionMap(nn.Module):
@@ -159,6 +160,20 @@ def in_own_types(policy: nn.Module, action: Tree) -> Tree:
     """A policy's action in the types that its space's `contains` asks for, such as float16."""
     to_env = getattr(policy, "to_env", None)
     return to_env._in_own_types(action) if isinstance(to_env, ActionMap) else action
+
+
+def warn_of_unreachable(space: Space) -> None:
+    """A dimension with one bound is not scaled, so a new policy's actions lie around 0."""
+    for leaf in spaces.by_path(space).values():
+        low, high = spaces.integer_range(leaf)
+        far_above = np.isposinf(high) & (low >= _OUT_OF_REACH)
+        far_below = np.isneginf(low) & (high <= -_OUT_OF_REACH)
+        if (far_above | far_below).any():
+            warn(
+                f"Actions of {leaf} have one bound, far from 0, where a new policy starts. Every "
+                "action would be clipped to it, and nothing learnt. Give the Box both bounds, or "
+                "shift it with transforms.MapAction."
+            )
 
 
 def _index_range(low: np.ndarray, high: np.ndarray) -> dict[str, np.ndarray]:

@@ -8,10 +8,9 @@ from typing import Any, Literal, Protocol
 from gymnasium import Space
 from torch import nn
 
-from surefoot.nn.actor_critic import Actor, Critics
+from surefoot.nn.actor_critic import Actor, Critics, Policy, RecurrentPolicy
 from surefoot.nn.encoder import Encoder, ImageChannels
 from surefoot.nn.layers import Activation, init_orthogonal, mlp
-from surefoot.nn.policy import Policy, RecurrentPolicy
 from surefoot.nn.recurrent import Cell, Recurrent
 from surefoot.nn.symmetry import Invariant, Symmetry
 

@@ -1,7 +1,9 @@
-"""From a tree of observations to one feature vector."""
+"""From a tree of observations to one feature vector, and the checks on a user's own network."""
 
+import copy
 import math
-from collections.abc import Sequence
+import random
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 import numpy as np
@@ -15,10 +17,13 @@ from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError, brief, suggest, warn
 from surefoot.core.settings import coerce
 from surefoot.core.tree import Tree
+from surefoot.nn.streams import Stream
 
 ImageChannels = Literal["auto", "first", "last"]
 
 _SHORTEST_SIDE = 8
+_LATER_CALLS = 3
+_ROUNDING = 1e-4
 
 
 def subspace(space: Space, keys: Sequence[str] | None) -> Space:
@@ -40,13 +45,6 @@ def is_image(leaf: Space) -> bool:
     """A uint8 Box with at least two long axes."""
     long_axes = sum(size >= _SHORTEST_SIDE for size in leaf.shape or ())
     return isinstance(leaf, Box) and leaf.dtype == np.uint8 and long_axes >= 2
-
-
-def channels_in_doubt(shape: tuple[int, ...]) -> bool:
-    """Whether `"auto"` takes an image's channels to be first, though they may well be last."""
-    first, middle, last = shape[-3:]
-    plainly_first = first < max(_SHORTEST_SIDE, min(middle, last)) or middle == last != first
-    return last >= _SHORTEST_SIDE and not plainly_first
 
 
 def is_normalized(leaf: Space) -> bool:
@@ -178,8 +176,7 @@ class _OneHot(nn.Module):
 class _ConvNet(nn.Module):
     """The network of Mnih et al. (2015), with smaller kernels for images under 36 pixels a side.
 
-    With `"auto"`, channels are last if the last axis is shorter than 8, else first. Other axes,
-    such as a stack of frames, join the channels.
+    Any axes but height and width, such as a stack of frames, join the channels.
     """
 
     features = 256
@@ -187,6 +184,7 @@ class _ConvNet(nn.Module):
     def __init__(self, leaf: Box, where: ImageChannels) -> None:
         super().__init__()
         last = leaf.shape[-1] < _SHORTEST_SIDE if where == "auto" else where == "last"
+        self.shape, self.where = leaf.shape, where
         self.channels_last = last and len(leaf.shape) > 2
         self.size = tuple(leaf.shape[-3:-1] if self.channels_last else leaf.shape[-2:])
         self.channels = math.prod(leaf.shape) // math.prod(self.size)
@@ -204,6 +202,38 @@ class _ConvNet(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x.movedim(-1, -3) if self.channels_last else x
         return self.layers(x.reshape(x.shape[0], self.channels, *self.size).float() * self.scale)
+
+
+def check_encoders(
+    modules: Sequence[nn.Module], networks: Collection[nn.Module], num_envs: int
+) -> None:
+    """Refuse, or warn of, the encoders among a new agent's modules that cannot learn."""
+    encoders = [module for module in modules if isinstance(module, Encoder)]
+    batch_sizes = {3, max(2, num_envs)}
+    for encoder in encoders:
+        # Only what the user gave is tried: an algorithm knows what its own modules do.
+        if encoder.module in networks and any(_remembers(encoder, x) for x in batch_sizes):
+            raise ConfigError(
+                f"The network {type(encoder.module).__name__} is recurrent: its features for an "
+                "observation depend on those that came before, in earlier calls or earlier rows. "
+                "Agents learn from shuffled steps, which would scramble that hidden state. Give "
+                "networks no state, and use PPO's recurrent='gru' or transforms.FrameStack."
+            )
+    images = [x for x in modules if isinstance(x, _ConvNet) and len(x.shape) > 2]
+    if not images and any(encoder._image_channels != "auto" for encoder in encoders):
+        warn(
+            "image_channels has no effect: no image with channels goes through the built-in "
+            "encoder. An image is a uint8 Box with two axes of 8 or more."
+        )
+    for shape in {x.shape for x in images if x.where == "auto" and not x.channels_last}:
+        first, middle, last = shape[-3:]
+        plainly_first = first < max(_SHORTEST_SIDE, min(middle, last)) or middle == last != first
+        if not plainly_first:
+            warn(
+                f"An image of shape {shape} is read as {first} channels of {middle} x {last} "
+                f"pixels. If it has {last} channels, set image_channels='last' in the config, or "
+                "on your own Encoder. If it is read rightly, set image_channels='first'."
+            )
 
 
 def _leaf_encoder(leaf: spaces.Leaf, channels: ImageChannels) -> _Flat | _OneHot | _ConvNet:
@@ -236,3 +266,55 @@ def _try_out(module: nn.Module, batch: Tree) -> tuple[Tensor, bool]:
     finally:
         for part, training in modes:
             part.training = training
+
+
+def _remembers(encoder: Encoder, rows: int) -> bool:
+    """Whether reordering some rows of one batch changes the features of others, then or later.
+
+    A hidden state follows its row, so it does. Batch and running statistics ignore the order of
+    rows, and dropout, counters and caches come out the same in both trials.
+    """
+    first, later = (_random_batch(encoder, rows, seed) for seed in (0, 1))
+    moved = max(2, rows - 1)
+    reordered = tree.map(lambda x: torch.cat([x[:moved].flip(0), x[moved:]]), first)
+    try:
+        plain, again, other = (
+            _features_of_copy(encoder, x, later)[moved:] for x in (first, first, reordered)
+        )
+    except Exception:  # it cannot be copied, or takes only real observations: there is no telling
+        return False
+    noise = 100 * (plain - again).abs().mean() + _ROUNDING * plain.abs().mean()
+    return bool((plain - other).abs().mean() > noise)
+
+
+@torch.no_grad()
+def _features_of_copy(encoder: Encoder, first: Tree, later: Tree) -> Tensor:
+    """What a copy of the encoder's module gives for `first`, and then several times for `later`."""
+    assert encoder.module is not None
+    module = copy.deepcopy(encoder.module).eval()
+    batches = tree.map(torch.clone, [first, *[later] * _LATER_CALLS])
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with Stream(0, tree.leaves(first)[0].device):
+            for parameter in module.parameters():
+                if parameter.is_floating_point() and not parameter.any():
+                    parameter.normal_(std=0.1)  # zeros would hide a state
+            return torch.cat([module(batch).clone() for batch in batches]).float()
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _random_batch(encoder: Encoder, rows: int, seed: int) -> Tree:
+    """Observations as the encoder's module takes them. Boxes of floats come normalised."""
+    generator = np.random.default_rng(seed)
+
+    def draw(leaf: spaces.Leaf, example: Tensor) -> Tensor:
+        shape = (rows, *example.shape[1:])
+        if example.is_floating_point():
+            return host.to_tensor(generator.normal(size=shape), example.device)
+        low, high = (spaces.as_tensor_type(x).astype(np.int64) for x in spaces.integer_range(leaf))
+        values = generator.integers(low, high, shape, endpoint=True)
+        return host.to_tensor(values, example.device).to(example.dtype)
+
+    return tree.map(draw, spaces.as_tree(encoder._seen_space), encoder._example_batch())

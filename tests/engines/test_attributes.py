@@ -10,7 +10,7 @@ from rail import rail
 
 import surefoot as sf
 from surefoot.checkpoints import file
-from surefoot.engines import plain
+from surefoot.engines import attributes
 
 ENGINES = ["native", "serial", pytest.param("parallel", marks=pytest.mark.slow)]
 
@@ -103,5 +103,5 @@ def test_a_call_that_edits_a_tasks_model_is_warned_of():
     ids=lambda value: type(value).__name__,
 )
 def test_plain_data_comes_back_with_its_types(value):
-    back = plain.unpack(through_a_file(plain.pack(value)))
+    back = attributes.unpack(through_a_file(attributes.pack(value)))
     assert back == value if isinstance(value, set) else repr(back) == repr(value)

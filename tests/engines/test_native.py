@@ -11,7 +11,7 @@ from helpers import assert_same
 from rail import held, rail
 
 import surefoot as sf
-from surefoot.engines import mujoco_timers
+from surefoot.engines.mujoco import Untimed, clock_pointer
 
 MOVING = {
     "forward_reward_weight": 2.0,
@@ -119,10 +119,10 @@ def test_mujocos_own_reset_counts_as_divergence(engine):
 
 
 def test_mujocos_profiling_clock_is_put_back():
-    clock = mujoco_timers._CLOCK
+    clock = clock_pointer()
     sf.make("Hopper-v5").rollout(2)
     assert ctypes.cast(clock, ctypes.c_void_p).value
-    with mujoco_timers.Untimed():
+    with Untimed():
         assert clock.value is None
 
 

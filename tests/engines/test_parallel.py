@@ -36,7 +36,7 @@ def _temporary_files_go_to_a_folder_with_a_long_name(tmp_path, monkeypatch):
 def holdings():
     """This process's workers, their folders, and its open files in those."""
     us = psutil.Process()
-    workers = [x for x in us.children() if alive(x.pid) and "gymnasium.worker" in str(x.cmdline())]
+    workers = [x for x in us.children() if alive(x.pid) and "engines.parallel" in str(x.cmdline())]
     folders = list(Path(tempfile.gettempdir()).glob("surefoot-worker-*"))
     return workers, folders, [x for x in us.open_files() if "surefoot-worker-" in x.path]
 

@@ -8,7 +8,7 @@ import pytest
 
 import surefoot as sf
 from surefoot.cli.main import main
-from surefoot.envs import jax_names
+from surefoot.envs import catalog
 
 
 def listed(pattern=""):
@@ -43,7 +43,7 @@ def test_tasks_that_their_own_library_fails_on_are_traced(name, size):
 def test_a_task_is_not_listed_while_it_lacks_a_package_or_models(monkeypatch, tmp_path, capsys):
     spec = gym.envs.registration.EnvSpec("Go1Absent-v0", "an_absent_package:Env")
     monkeypatch.setitem(gym.registry, spec.id, spec)
-    monkeypatch.setattr(jax_names, "_menagerie", lambda: tmp_path / "models")
+    monkeypatch.setattr(catalog, "_menagerie", lambda: tmp_path / "models")
     assert not any("Absent" in name or "playground" in name for name in listed("Go1"))
     notes = capsys.readouterr().err
     assert "an_absent_package" in notes and "Menagerie" in notes
@@ -58,7 +58,7 @@ def test_each_playground_task_is_given_only_settings_that_it_has(monkeypatch):
 
     monkeypatch.setattr(registry, "load", lambda name, config, overrides: {**config, **overrides})
     for name in registry.ALL_ENVS:  # AeroCubeRotateZAxis has no impl
-        given = jax_names.build(f"playground/{name}", {})
+        given = catalog.build_jax_env(f"playground/{name}", {})
         assert given.keys() == set(registry.get_default_config(name))
         assert given.get("impl", "jax") == "jax"
 

@@ -14,8 +14,8 @@ from surefoot.core import settings, tree
 from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
 from surefoot.engines.episodes import per_row, select
-from surefoot.engines.gymnasium.slot import Info
 from surefoot.engines.infos import RESERVED
+from surefoot.engines.serial import Info
 from surefoot.envs.env import Env
 from surefoot.envs.restarts import read_mask
 

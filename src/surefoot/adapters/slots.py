@@ -10,7 +10,7 @@ import numpy as np
 from surefoot.core import settings
 from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
-from surefoot.engines.gymnasium.slot import HAS_OTHER_INFO, GymSlot, Info
+from surefoot.engines.serial import HAS_OTHER_INFO, GymSlot, Info
 from surefoot.envs.env import Env
 from surefoot.transforms import TimeLimit, Transform
 

@@ -20,7 +20,7 @@ from surefoot.core.errors import ConfigError, SurefootError, suggest, warn
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
 from surefoot.engines.episodes import select
-from surefoot.engines.gymnasium.slot import Info
+from surefoot.engines.serial import Info
 from surefoot.envs.env import Env
 
 _OUTCOMES = ("reward", "done", "terminated", "truncated")

@@ -1,43 +1,35 @@
-"""What `call` and `set_attr` do to a user's object, and the record that a saved state keeps."""
+"""What `call` and `set_attr` do to a user's object, and the plain data that a saved state keeps."""
 
+import collections
 import contextlib
 import copy
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-import gymnasium as gym
+import numpy as np
 
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.fingerprints import CONTAINERS, Snapshot, stored
 from surefoot.core.tree import Tree
-from surefoot.engines import plain
 
 if TYPE_CHECKING:
     import torch
+
+_KIND = "$kind"
 
 
 def attribute(owner: object, name: str) -> object:
     """An attribute that must exist."""
     if not hasattr(owner, name):
-        raise _missing(owner, name)
+        hint = suggest(name, dir(owner), "Check its spelling.")
+        raise ConfigError(f"{type(owner).__name__} has no attribute {name!r}. {hint}")
     return getattr(owner, name)
-
-
-def through_wrappers(env: gym.Env, name: str) -> object:
-    """An attribute that an env or one of its wrappers must have."""
-    if not env.has_wrapper_attr(name):
-        raise _missing(env.unwrapped, name)
-    return env.get_wrapper_attr(name)
-
-
-def _missing(owner: object, name: str) -> ConfigError:
-    hint = suggest(name, dir(owner), "Check its spelling.")
-    return ConfigError(f"{type(owner).__name__} has no attribute {name!r}. {hint}")
 
 
 def handed_out(value: object) -> object:
     """A copy of what `call` found, so that writing to it changes nothing in the env."""
-    return plain.unpack(plain.pack(value)) if plain.is_plain(value) else copy.copy(value)
+    return unpack(pack(value)) if is_plain(value) else copy.copy(value)
 
 
 class Changes:
@@ -58,8 +50,13 @@ class Changes:
             yield
         finally:
             for name, value in snapshot.changed().items():
-                if name not in self._ignored:
-                    self._note(name, value)
+                if name in self._ignored:
+                    continue
+                self.forget(name)
+                try:
+                    self.packed[name] = pack(value)
+                except NotPlainError:
+                    self.unsavable.add(name)
 
     def forget(self, name: str) -> None:
         self.packed.pop(name, None)
@@ -67,14 +64,7 @@ class Changes:
 
     def restore(self, packed: Mapping[str, Tree], device: "torch.device | None" = None) -> None:
         self.packed = dict(packed)
-        vars(self.owner).update({name: plain.unpack(x, device) for name, x in packed.items()})
-
-    def _note(self, name: str, value: object) -> None:
-        self.forget(name)
-        try:
-            self.packed[name] = plain.pack(value)
-        except plain.NotPlainError:
-            self.unsavable.add(name)
+        vars(self.owner).update({name: unpack(x, device) for name, x in packed.items()})
 
 
 def changed_by(
@@ -90,7 +80,7 @@ def unshared(duplicate: object) -> Iterator[None]:
     """Within this, what a shallow copy's methods change in place leaves the original alone."""
     own, shared = vars(duplicate), stored(duplicate)
     containers = {
-        name: x for name, x in shared.items() if isinstance(x, CONTAINERS) and plain.is_plain(x)
+        name: x for name, x in shared.items() if isinstance(x, CONTAINERS) and is_plain(x)
     }
     inherited = containers.keys() - own.keys()
     own.update(copy.deepcopy(containers))
@@ -102,3 +92,75 @@ def unshared(duplicate: object) -> Iterator[None]:
             own[name] = containers[name]
             if name in inherited:
                 del own[name]
+
+
+class NotPlainError(TypeError):
+    """A value is an object, which could not be loaded without running its code."""
+
+
+def pack(value: object) -> Tree:
+    """A copy made of arrays, JSON values, dicts, lists and tuples."""
+    try:
+        return _pack(value)
+    except RecursionError:
+        raise NotPlainError("a container that holds itself is not plain data") from None
+
+
+def _pack(value: object) -> Tree:
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf":
+        array = np.array(value, order="C")
+        return array if isinstance(value, np.ndarray) else {_KIND: "scalar", "value": array}
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    if type(value) is collections.OrderedDict:
+        return {_KIND: "ordered", "value": _pack(dict(value))}
+    if type(value) is dict:
+        keys = [key.item() if isinstance(key, np.generic) else key for key in value]
+        _pack(keys)
+        return dict(zip(keys, map(_pack, value.values()), strict=True))
+    if isinstance(value, (list, tuple)) and type(value) in (list, tuple):
+        return type(value)(map(_pack, value))
+    if isinstance(value, set):
+        return {_KIND: "set", "value": _pack(list(value))}
+    if isinstance(value, collections.deque):
+        return {_KIND: "deque", "value": _pack(list(value)), "maxlen": value.maxlen}
+    # Workers of `parallel` import no PyTorch of their own.
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        from surefoot.bridge.host import to_host
+
+        dtype, place = str(value.dtype).removeprefix("torch."), str(value.device)
+        return {_KIND: "tensor", "value": _pack(to_host(value)), "dtype": dtype, "device": place}
+    raise NotPlainError(f"a {type(value).__name__} is not plain data")
+
+
+def is_plain(value: object) -> bool:
+    try:
+        pack(value)
+    except NotPlainError:
+        return False
+    return True
+
+
+def unpack(packed: Tree, device: "torch.device | None" = None) -> object:
+    """The inverse of `pack`. A tensor that was not on the CPU goes to `device`, if one is given."""
+    match packed:
+        case {"$kind": "scalar", "value": array}:
+            return array[()]
+        case {"$kind": "ordered", "value": items}:
+            return collections.OrderedDict({key: unpack(x, device) for key, x in items.items()})
+        case {"$kind": "set", "value": items}:
+            return {unpack(item, device) for item in items}
+        case {"$kind": "deque", "value": items, "maxlen": maxlen}:
+            return collections.deque([unpack(item, device) for item in items], maxlen)
+        case {"$kind": "tensor", "value": array, "dtype": dtype, "device": place}:
+            import torch
+
+            place = place if place == "cpu" else device or place
+            return torch.tensor(array).to(getattr(torch, dtype)).to(place)
+        case dict():
+            return {key: unpack(item, device) for key, item in packed.items()}
+        case list() | tuple():
+            return type(packed)(unpack(item, device) for item in packed)
+        case np.ndarray():
+            return packed.copy()
+    return packed

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from surefoot.core.errors import ConfigError, brief
-from surefoot.engines.gymnasium.slot import GymSlot
+from surefoot.engines.serial import GymSlot
 
 METHODS = ("compute_reward", "compute_terminated")
 

@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 from gymnasium import Space
+from numpy.typing import DTypeLike
 
 from surefoot.core import spaces, tree
 from surefoot.core.errors import CheckpointError
@@ -14,7 +15,7 @@ from surefoot.core.tree import Tree
 from surefoot.engines import episodes
 from surefoot.engines.attributes import Changes
 from surefoot.engines.episodes import NUMPY, EpisodeCounters, SimStep
-from surefoot.engines.mujoco_slot import MujocoSlot, not_on_mujoco
+from surefoot.engines.mujoco import MujocoSlot, not_on_mujoco
 from surefoot.tasks.task import Array
 
 Result = TypeVar("Result")
@@ -154,13 +155,11 @@ class LocalRunner:
         return lost
 
     def apply(
-        self, fn: Callable[[Self, np.ndarray], Result], mask: np.ndarray, grace: float = 0
+        self, fn: Callable[[Self, np.ndarray], list[Result]], mask: np.ndarray, grace: float = 0
     ) -> list[Result]:
-        """Run `fn` in each process that holds slots, on its runner and its part of `mask`.
-
-        Returns a result for each process. A worker gets `grace` seconds more than its timeout.
-        """
-        return [fn(self, mask)]
+        """Run `fn` in each process that holds slots, on its runner and its part of `mask`, and
+        join the lists. A worker gets `grace` seconds more than its timeout."""
+        return fn(self, mask)
 
     def close(self) -> None:
         self.slots.close()
@@ -214,10 +213,12 @@ def require_fit(name: str, own: Tree, saved: Tree) -> None:
             )
 
 
-def in_space_dtype(space: Space, batch: np.ndarray) -> np.ndarray:
-    """A batch in the type of its space. Raises a `ValueError` if that changes an integer."""
+def as_dtype(batch: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """Raises a `ValueError` if the conversion changes an integer."""
+    if batch.dtype == dtype:
+        return batch
     with np.errstate(all="ignore"):  # too large for float32 becomes infinite, and so diverged
-        converted = batch.astype(space.dtype, copy=False)
+        converted = batch.astype(dtype)
     if converted.dtype.kind != "f" and (converted != batch).any():
-        raise ValueError(f"its values do not fit in {space.dtype}")
+        raise ValueError(f"its values do not fit in {dtype}")
     return converted

@@ -14,9 +14,9 @@ from surefoot.core import seeding, spaces, tree
 from surefoot.core.errors import ConfigError, SimulatorError, warn
 from surefoot.core.settings import read_setting, whole_number
 from surefoot.core.tree import Tree
-from surefoot.engines import attributes, infos, plain
+from surefoot.engines import attributes, infos
 from surefoot.engines.episodes import SimStep
-from surefoot.engines.runner import Slots, in_space_dtype
+from surefoot.engines.runner import Slots, as_dtype
 from surefoot.tasks.task import Array
 
 _FIXED = ("num_envs", "observation_space", "action_space", "device", "max_episode_steps", "dt")
@@ -134,7 +134,7 @@ class SimulatorSlots(Slots):
         return self._observation("reset", obs, ids)
 
     def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
-        result = self._simulator.step(tree.map(self._copy, action), self._mask(ids))
+        result = self._simulator.step(tree.map(self._rows, action), self._mask(ids))
         self._steps += 1
         if not isinstance(result, tuple) or len(result) != 5:
             raise SimulatorError(
@@ -144,7 +144,7 @@ class SimulatorSlots(Slots):
         obs, reward, terminated, truncated, info = result
         return SimStep(
             self._observation("step", obs, ids),
-            self._as_reward(self._rows(self._array("step", "reward", reward, ()), ids)),
+            self._as_dtype(self._checked("step", "reward", reward, (), ids), np.float32),
             self._flags("terminated", terminated, ids),
             self._flags("truncated", truncated, ids),
             self._flags("diverged", None, ids),
@@ -182,8 +182,8 @@ class SimulatorSlots(Slots):
 
     def save(self) -> Tree:
         try:
-            own = plain.pack(self._simulator.state_dict())
-        except plain.NotPlainError as error:
+            own = attributes.pack(self._simulator.state_dict())
+        except attributes.NotPlainError as error:
             own = None
             warn(
                 f"{self.name}'s state is not saved, since {error}. A resume will restart its "
@@ -200,7 +200,7 @@ class SimulatorSlots(Slots):
             self.reset(None, None)
         self._changes.restore(state["changed"], self.device)
         if not lost:
-            self._simulator.load_state_dict(plain.unpack(state["own"], self.device))
+            self._simulator.load_state_dict(attributes.unpack(state["own"], self.device))
         self._started = not lost
         return np.full(self.size, lost)
 
@@ -210,17 +210,16 @@ class SimulatorSlots(Slots):
 
     # The methods below depend on the kind of array, so `TensorSlots` replaces most of them.
 
+    _as_dtype = staticmethod(as_dtype)
+
     def _mask(self, ids: Array | None) -> Array:
         mask = np.zeros(self.size, bool)
         mask[slice(None) if ids is None else ids] = True
         return mask
 
-    def _rows(self, array: Array, ids: Array | None) -> Array:
+    def _rows(self, array: Array, ids: Array | None = None) -> Array:
         """A copy of the rows `ids`, or of all."""
         return array.copy() if ids is None else array[ids]
-
-    def _copy(self, action: Array) -> Array:
-        return action.copy()
 
     def _numbers(self, value: object) -> Array | None:
         """An array of real numbers, which may be no copy, or None if `value` is something else."""
@@ -229,15 +228,6 @@ class SimulatorSlots(Slots):
         except (ValueError, TypeError, RuntimeError):
             return None
         return array if array.dtype.kind in "biuf" else None
-
-    def _as_reward(self, rows: Array) -> Array:
-        if rows.dtype == np.float32:
-            return rows
-        with np.errstate(over="ignore"):  # too large for float32 becomes infinite, and so diverged
-            return rows.astype(np.float32)
-
-    def _in_space(self, space: Space, rows: Array) -> Array:
-        return rows if rows.dtype == space.dtype else in_space_dtype(space, rows)
 
     def _observation(self, method: str, obs: Tree, ids: Array | None) -> Tree:
         found = tree.paths(obs)
@@ -250,9 +240,9 @@ class SimulatorSlots(Slots):
         leaves = []
         for path, space in self._leaf_spaces.items():
             what = f"obs[{path!r}]" if path else "obs"
-            rows = self._rows(self._array(method, what, found[path], space.shape), ids)
+            rows = self._checked(method, what, found[path], space.shape, ids)
             try:
-                leaves.append(self._in_space(space, rows))
+                leaves.append(self._as_dtype(rows, space.dtype))
             except ValueError as error:
                 raise SimulatorError(
                     f"{self.name}.{method} gave {what} outside its space {space}: {error}."
@@ -262,7 +252,7 @@ class SimulatorSlots(Slots):
     def _flags(self, what: str, value: Array | None, ids: Array | None) -> Array:
         if value is None:
             return np.zeros(self.size if ids is None else len(ids), bool)
-        rows = self._rows(self._array("step", what, value, ()), ids)
+        rows = self._checked("step", what, value, (), ids)
         if rows.dtype != bool and not np.isin(rows, (0, 1)).all():
             raise SimulatorError(
                 f"{self.name}.step gave {what} with values other than 0 and 1. Return (obs, "
@@ -285,11 +275,14 @@ class SimulatorSlots(Slots):
                 entries[key] = self._rows(array, ids)
         return entries
 
-    def _array(self, method: str, what: str, value: Array, shape: tuple[int, ...]) -> Array:
+    def _checked(
+        self, method: str, what: str, value: Array, shape: tuple[int, ...], ids: Array | None
+    ) -> Array:
+        """`_rows` of an array that must have that shape for each slot."""
         array = self._numbers(value)
         if array is None or array.shape != (self.size, *shape):
             raise self._misshapen(method, what, value, shape)
-        return array
+        return self._rows(array, ids)
 
     def _misshapen(
         self, method: str, what: str, value: object, shape: tuple[int, ...]

@@ -13,7 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
-from surefoot.core.errors import ConfigError, SimulatorError, warn_once
+from surefoot.core.errors import ConfigError, warn_once
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes, episodes, infos
 from surefoot.engines.episodes import NUMPY
@@ -209,7 +209,7 @@ class AutoresetVector(Vector):
 
     def _with_rows(self, mask: np.ndarray, rows: Tree) -> Tree:
         obs = tree.map(np.copy, self._obs)
-        tree.map(lambda x, new: x.__setitem__(mask, new), obs, self._copied(rows, mask.sum()))
+        tree.map(lambda x, new: x.__setitem__(mask, new), obs, self._copied(rows))
         return obs
 
     def _stacked(self, observations: list[Tree]) -> Tree:
@@ -218,17 +218,11 @@ class AutoresetVector(Vector):
 
         return tree.map(stack, self._spaces, *observations)
 
-    def _copied(self, obs: Tree, rows: int | None = None) -> Tree:
+    def _copied(self, obs: Tree) -> Tree:
         """Observations that stay as they are, though the source reuses its buffers."""
 
-        def convert(space: Any, value: Any) -> np.ndarray:
-            array = value if type(value) is np.ndarray else host.to_host(value)
-            if array.shape != (expected := (rows or self.num_envs, *space.shape)):
-                raise SimulatorError(
-                    f"{self.name} gave an observation of shape {array.shape}, where its space "
-                    f"calls for {expected}. Mend the one or the other."
-                )
-            return array.astype(space.dtype)
+        def convert(space: spaces.Leaf, value: Array) -> np.ndarray:
+            return (value if type(value) is np.ndarray else host.to_host(value)).astype(space.dtype)
 
         with np.errstate(over="ignore"):
             return tree.map(convert, self._spaces, obs)

@@ -1,5 +1,5 @@
 """Batched environments in tensors.
 
-`make` works out what kind of source it was given, `table` says which engines can run that kind, and
-`builders` builds the env on the chosen one. `env` has what the envs of all engines share.
+`make` works out what kind of source it was given, and `table` chooses an engine for it and builds
+the env. `env` has what the envs of all engines share. `catalog` and `upstream` know tasks by name.
 """

@@ -1,15 +1,20 @@
-"""The tasks that have names here."""
+"""The tasks that have names: the list of all, and those of Surefoot, Brax and Playground."""
 
 import contextlib
 import importlib
+import io
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from surefoot.bridge.jax_setup import installed
-from surefoot.core.errors import ConfigError, DependencyError, suggest
-from surefoot.envs import gymnasium_ids, jax_names
+from surefoot.bridge.jax_setup import import_simulator, installed, quietly, version_conflict
+from surefoot.core.errors import ConfigError, DependencyError, brief, suggest
+from surefoot.envs import upstream
 from surefoot.envs.table import Kind, running
 from surefoot.tasks import gymnasium_v5
 from surefoot.tasks.task import Task
@@ -22,6 +27,7 @@ _SHIPPED = {
     "surefoot/Go1": ("shipped", "unitree_go1"),
     "surefoot/Go1Rough": ("shipped", "unitree_go1"),
 }
+BRAX_BACKENDS = ("generalized", "spring", "positional", "mjx")
 
 
 class Entry(NamedTuple):
@@ -37,17 +43,18 @@ def tasks() -> dict[str, tuple[str, ...]]:
 
 def entries() -> dict[str, Entry]:
     """Each name that the installed packages know, in its newest version."""
-    found = {name: Entry(_engines(Kind.TASK), _lacks(x)) for name, (_, x) in _SHIPPED.items()}
-    gymnasium_ids.register_robotics()
-    newest = {(spec.namespace, spec.name): spec for spec in sorted(gym.registry.values(), key=_age)}
+    found = {name: Entry(_engines(Kind.TASK), _robot_lacks(x)) for name, (_, x) in _SHIPPED.items()}
+    upstream.register_robotics()
+    by_age = sorted(gym.registry.values(), key=lambda spec: spec.version or 0)
+    newest = {(spec.namespace, spec.name): spec for spec in by_age}
     for spec in sorted(newest.values(), key=lambda spec: spec.id):
         if spec.namespace not in ("phys2d", "tabular") and not spec.id.startswith("GymV2"):
             kind = Kind.GYMNASIUM if gymnasium_v5.obstacle(spec, {}) else Kind.V5
-            found[spec.id] = Entry(_engines(kind), gymnasium_ids.lacks(spec))
+            found[spec.id] = Entry(_engines(kind), _gymnasium_lacks(spec))
     for family in ("brax", "playground"):
         with contextlib.suppress(DependencyError):
-            for name in jax_names.names(family):
-                lacks = jax_names.lacks(family, name)
+            for name in jax_names(family):
+                lacks = _jax_lacks(family, name)
                 found[f"{family}/{name}"] = Entry(_engines(Kind.JAX_ENV), lacks)
     return found
 
@@ -58,21 +65,100 @@ def shipped_task(name: str) -> type[Task]:
     return getattr(_robots(_SHIPPED[name][0]), name.removeprefix("surefoot/"))
 
 
+def jax_names(family: str) -> list[str]:
+    if family == "brax":
+        return sorted(import_simulator("brax.envs")._envs)
+    return sorted(import_simulator("mujoco_playground", "playground").registry.ALL_ENVS)
+
+
+def build_jax_env(source: str, env_kwargs: Mapping[str, Any]) -> Any:
+    family, _, name = source.partition("/")
+    if name not in jax_names(family):
+        known = [f"{family}/{other}" for other in jax_names(family)]
+        hint = suggest(source, known, "See `surefoot list`.")
+        raise ConfigError(f"There is no task {source!r}. {hint}")
+    try:
+        with quietly():
+            return _brax(name, env_kwargs) if family == "brax" else _playground(name, env_kwargs)
+    except (TypeError, KeyError, ValueError, AttributeError) as error:
+        if not env_kwargs or isinstance(error, ConfigError):
+            raise
+        raise ConfigError(
+            f"{source} cannot be built with the env_kwargs {dict(env_kwargs)}: {brief(error)}"
+        ) from error
+
+
+def default_randomization(source: str) -> Any:
+    """The function that Playground randomizes a task with, or True if there is none."""
+    family, _, name = source.partition("/")
+    if family != "playground":
+        return True
+    with quietly():
+        return import_simulator("mujoco_playground").registry.get_domain_randomizer(name) or True
+
+
+def _menagerie() -> Path:
+    return Path(import_simulator("mujoco_playground._src.mjx_env").MENAGERIE_PATH)
+
+
+def _brax(name: str, env_kwargs: Mapping[str, Any]) -> Any:
+    backend = env_kwargs.get("backend", BRAX_BACKENDS[0])
+    if backend not in BRAX_BACKENDS:
+        raise ConfigError(f"Brax has no backend {backend!r}. {suggest(backend, BRAX_BACKENDS)}")
+    upstream.mend_brax()
+    return import_simulator("brax.envs").get_environment(name, **env_kwargs)
+
+
+def _playground(name: str, env_kwargs: Mapping[str, Any]) -> Any:
+    registry = import_simulator("mujoco_playground", "playground").registry
+    upstream.mend_playground()
+    config = registry.get_default_config(name)
+    if "impl" in config:
+        config.impl = "jax"  # Warp, the default, has no gradients and needs a GPU
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            return registry.load(name, config, dict(env_kwargs))
+    except (subprocess.CalledProcessError, OSError) as error:
+        raise DependencyError(
+            f"playground/{name} needs the MuJoCo Menagerie's models, and they could not be fetched "
+            f"({brief(error)}). Run once with git and a network, or copy that repository to "
+            f"{_menagerie()}. The DM Control tasks need no download."
+        ) from error
+
+
 def _robots(module: str) -> ModuleType:
     """They are built on this layer, so they are imported only when one is asked for."""
     return importlib.import_module(f"surefoot.robots.{module}")
 
 
-def _lacks(robot: str | None) -> str | None:
+def _robot_lacks(robot: str | None) -> str | None:
     if robot is None:  # Barkour v0 comes with MJX
         return None if installed("mujoco-mjx") else 'MJX is not installed: pip install ".[jax]"'
     held = _robots("shipped").is_available(robot)
     return None if held else 'MuJoCo Menagerie is not installed: pip install ".[robots]"'
 
 
+def _gymnasium_lacks(spec: EnvSpec) -> str | None:
+    """Why the code of an env cannot be imported here, if it cannot."""
+    try:
+        if isinstance(spec.entry_point, str):
+            with contextlib.redirect_stdout(io.StringIO()):  # pygame says hello
+                load_env_creator(spec.entry_point)
+    except (gym.error.DependencyNotInstalled, ImportError) as error:
+        return " ".join(str(error).split())
+    return None
+
+
+def _jax_lacks(family: str, name: str) -> str | None:
+    """What a task of an installed family needs before it can start here, if anything."""
+    if family == "brax":
+        return version_conflict(BRAX_BACKENDS[0])
+    if name in import_simulator("mujoco_playground").dm_control_suite.ALL_ENVS:
+        return None
+    if not _menagerie().exists():
+        return "Playground has yet to download the MuJoCo Menagerie, which it does on first use"
+    return None
+
+
 def _engines(kind: Kind) -> tuple[str, ...]:
     return tuple(engine.name for engine in running(kind))
-
-
-def _age(spec: gym.envs.registration.EnvSpec) -> int:
-    return spec.version or 0

@@ -22,8 +22,9 @@ from surefoot.core.records import Act, Rollout, Step
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
-from surefoot.engines.gymnasium.slot import GymSlot
-from surefoot.engines.mujoco_slot import MujocoSlot, Result, data_at, not_on_mujoco
+from surefoot.engines.mujoco import MujocoSlot, data_at, not_on_mujoco
+from surefoot.engines.runner import Result
+from surefoot.engines.serial import GymSlot
 from surefoot.envs import actions, restarts
 from surefoot.tasks.mirror import Reflections
 

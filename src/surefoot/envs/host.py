@@ -12,10 +12,10 @@ from surefoot.core.errors import warn
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines.episodes import NUMPY
-from surefoot.engines.gymnasium.pool import WorkerPool
-from surefoot.engines.gymnasium.slot import GymSlot
-from surefoot.engines.mujoco_slot import MujocoSlot, Result
-from surefoot.engines.runner import LocalRunner, Slots
+from surefoot.engines.mujoco import MujocoSlot
+from surefoot.engines.parallel import WorkerPool
+from surefoot.engines.runner import LocalRunner, Result, Slots
+from surefoot.engines.serial import GymSlot
 from surefoot.envs import actions
 from surefoot.envs.env import NOT_REVERTED, RootEnv, stack_steps
 from surefoot.tasks.task import Array
@@ -46,9 +46,9 @@ class HostEnv(RootEnv):
         return self._hand_over(self._take_step(action))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        parts = self._on_all(lambda slots: slots.call(name, args, kwargs))
+        results = self._on_all(lambda slots: slots.call(name, args, kwargs))
         self._read_changes()
-        return [result for part in parts for result in part]
+        return results
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
@@ -68,7 +68,7 @@ class HostEnv(RootEnv):
         if not self._spec.arguments["randomize"]:
             return {}
         self.observe()
-        parts = self._on_all(lambda slots: slots.drawn())
+        parts = self._on_all(lambda slots: [slots.drawn()])
         return tree.map(lambda *rows: self._deliver(np.concatenate(rows)), *parts)
 
     def _reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
@@ -114,7 +114,11 @@ class HostEnv(RootEnv):
         return self._on_one(slot, lambda slots, i: fn(slots.mujoco(i)))
 
     def _set_attr(self, name: str, value: object) -> None:
-        self._on_all(lambda slots: slots.set_attr(name, value))
+        def assign(slots: Slots) -> list[None]:
+            slots.set_attr(name, value)
+            return []
+
+        self._on_all(assign)
         self._changed.pop(name, None)
 
     def _visit(
@@ -122,14 +126,14 @@ class HostEnv(RootEnv):
     ) -> list[Result]:
         self._require_open()
         mask = self._all if mask is None else mask
-        parts = self._runner.apply(lambda runner, own: runner.slots.visit(fn, own), mask)
+        results = self._runner.apply(lambda runner, own: runner.slots.visit(fn, own), mask)
         if changes:
             self._read_changes()
-        return [result for part in parts for result in part]
+        return results
 
     def _pause(self, mask: np.ndarray) -> bool:
         self._require_open()
-        return all(self._runner.apply(LocalRunner.pause, mask))
+        return all(self._runner.apply(lambda runner, own: [runner.pause(own)], mask))
 
     def _save(self) -> Tree:
         return self._runner.save()
@@ -149,23 +153,22 @@ class HostEnv(RootEnv):
     def _close(self) -> None:
         self._runner.close()
 
-    def _on_all(self, fn: Callable[[Slots], Result]) -> list[Result]:
-        """What `fn` gives for the `Slots` of each process."""
+    def _on_all(self, fn: Callable[[Slots], list[Result]]) -> list[Result]:
+        """The lists that `fn` gives for the `Slots` of each process, joined."""
         self._require_open()
         return self._runner.apply(lambda runner, _: fn(runner.slots), self._all)
 
     def _on_one(self, slot: int, fn: Callable[[Slots, int], Result], grace: float = 0) -> Result:
         """What `fn` gives for the `Slots` that hold one slot, and for its index among those."""
-        parts = self._runner.apply(
+        (result,) = self._runner.apply(
             lambda runner, own: [fn(runner.slots, i) for i in own.nonzero()[0].tolist()],
             np.arange(self.num_envs) == slot,
             grace,
         )
-        return next(result for part in parts for result in part)
+        return result
 
     def _read_changes(self) -> None:
         """Kept here, so that a last save after the workers have failed need not ask them."""
-        parts = self._on_all(lambda slots: [(list(x.packed), x.unsavable) for x in slots.changes])
-        found = [each for part in parts for each in part]
+        found = self._on_all(lambda slots: [(list(x.packed), x.unsavable) for x in slots.changes])
         self._changed = {name: True for saved, _ in found for name in saved}
         self._changed |= {name: False for _, unsavable in found for name in unsavable}

@@ -10,23 +10,15 @@ import gymnasium as gym
 
 from surefoot.bridge.host import Device, resolve_device
 from surefoot.core import spaces
-from surefoot.core.errors import ConfigError, notify, suggest, warn
+from surefoot.core.errors import ConfigError, suggest, warn
 from surefoot.core.machine import require_memory
 from surefoot.core.settings import coerce, whole_number
 from surefoot.engines import vector
-from surefoot.engines.gymnasium.serial import Factory
+from surefoot.engines.serial import Factory
 from surefoot.engines.simulator import Simulator
-from surefoot.envs import catalog, description, gymnasium_ids, jax_names, table, upstream
-from surefoot.envs.builders import (
-    GymnasiumSource,
-    InexactError,
-    JaxEnvSource,
-    Randomize,
-    Request,
-    TaskSource,
-)
+from surefoot.envs import catalog, description, table, upstream
 from surefoot.envs.env import Env
-from surefoot.envs.table import Engine, Kind
+from surefoot.envs.table import Engine, Kind, Randomize, Request
 from surefoot.tasks import gymnasium_v5
 from surefoot.tasks.task import Task
 
@@ -74,7 +66,7 @@ def make(
         env_kwargs: Options for the simulator.
         timeout: The seconds that a worker of `parallel` may take to answer.
     """
-    if engine not in (engines := ["auto", *(known.name for known in table.ENGINES)]):
+    if engine not in (engines := ["auto", *table.ENGINES]):
         raise ConfigError(f"There is no engine {engine!r}. {suggest(engine, engines)}")
     if (timeout := coerce("timeout", timeout, float)) <= 0:
         raise ConfigError(f"timeout must be above 0 seconds, not {timeout}.")
@@ -125,7 +117,7 @@ def is_built_batch(source: object) -> bool:
 def _record(env: Env, source: object, request: Request) -> None:
     """Note in the env's spec how it was made."""
     options = {**vars(request), "engine": env.engine, "num_envs": env.num_envs}
-    del options["name"], options["named"], options["has_fallback"], options["device"]
+    del options["name"], options["named"], options["device"]
     arguments, exact = description.as_plain_data({**options, "source": request.name})
     clone = functools.partial(_clone, source, options | {"device": request.device})
     env._spec = dataclasses.replace(
@@ -144,11 +136,6 @@ def _clone(source: object, options: dict[str, Any], num_envs: int) -> Env:
     return make(source, **options | changes)
 
 
-def _build(engine: Engine, source: object, request: Request, has_fallback: bool = False) -> Env:
-    request = dataclasses.replace(request, engine=engine.name, has_fallback=has_fallback)
-    return engine.build(source, request)
-
-
 def _from_any(source: object, request: Request) -> Env:
     if isinstance(source, str):
         if source.startswith(("brax/", "playground/")):
@@ -157,20 +144,19 @@ def _from_any(source: object, request: Request) -> Env:
             return _from_gymnasium_id(source, request)
         source = catalog.shipped_task(source)
     source = _with_env_kwargs(source, request)
-    if is_built_batch(source):
-        engine, wrap = table.choose(Kind.SIMULATOR, request)[0], vector.kind_of(source)
-        return _build(engine, wrap(source) if wrap else source, request)  # type: ignore[arg-type]
+    if wrap := vector.kind_of(source):
+        return table.build(Kind.VECTOR, request, wrap(source))  # type: ignore[arg-type]
+    if isinstance(source, Simulator):
+        return table.build(Kind.SIMULATOR, request, source)
     if isinstance(source, Task):
         return _from_task(source, request, table.choose(Kind.TASK, request))
     if _is_jax_env(source):
-        engine = table.choose(Kind.JAX_ENV, request)[0]
-        return _build(engine, JaxEnvSource(source, request.randomize), request)
+        return table.build(Kind.JAX_ENV, request, source, request.randomize)
     if isinstance(source, (list, tuple)):
         factories = [_as_factory(each, request) for each in source]
     else:
         factories = [_as_factory(source, request)] * request.num_envs
-    engine = table.choose(Kind.GYMNASIUM, request)[0]
-    return _build(engine, GymnasiumSource(factories, None), request)
+    return table.build(Kind.GYMNASIUM, request, factories, None)
 
 
 def _with_env_kwargs(source: object, request: Request) -> object:
@@ -188,42 +174,34 @@ def _with_env_kwargs(source: object, request: Request) -> object:
 
 
 def _from_jax_name(name: str, request: Request) -> Env:
-    engine = table.choose(Kind.JAX_ENV, request)[0]
-    env, own = jax_names.build(name, request.env_kwargs), request.randomize is True
-    randomize = jax_names.default_randomization(name) if own else request.randomize
-    return _build(engine, JaxEnvSource(env, randomize), request)
+    table.choose(Kind.JAX_ENV, request)  # which may refuse, before the slow part
+    env, own = catalog.build_jax_env(name, request.env_kwargs), request.randomize is True
+    randomize = catalog.default_randomization(name) if own else request.randomize
+    return table.build(Kind.JAX_ENV, request, env, randomize)
 
 
 def _from_gymnasium_id(name: str, request: Request) -> Env:
     """A v5 task runs as a `Task` where it can, and otherwise as Gymnasium's own env."""
-    spec = gymnasium_ids.find(name)
-    factory = functools.partial(gymnasium_ids.build, spec, request.env_kwargs)
+    spec = upstream.gymnasium_spec(name)
+    factory = functools.partial(upstream.build_gymnasium, spec, request.env_kwargs)
     obstacle = gymnasium_v5.obstacle(spec, request.env_kwargs)
-    if not obstacle and Kind.TASK in (engine := table.choose(Kind.V5, request)[0]).runs:
+    if not obstacle and Kind.TASK in (engine := table.choose(Kind.V5, request)).builders:
         with factory() as template:
             task = gymnasium_v5.from_env(spec, template.unwrapped, request.env_kwargs)
         task.max_episode_steps = spec.max_episode_steps
         if not (obstacle := engine.obstacle(task.model)):
-            return _from_task(task, request, [engine])
-    source = GymnasiumSource([factory] * request.num_envs, spec.max_episode_steps)
-    return _build(table.choose(Kind.GYMNASIUM, request, obstacle)[0], source, request)
+            return _from_task(task, request, engine)
+    build = table.choose(Kind.GYMNASIUM, request, obstacle).builders[Kind.GYMNASIUM]
+    return build(request, [factory] * request.num_envs, spec.max_episode_steps)
 
 
-def _from_task(task: Task, request: Request, engines: list[Engine]) -> Env:
+def _from_task(task: Task, request: Request, engine: Engine) -> Env:
     from surefoot.tasks.prepared import PreparedTask
 
-    engine, *others = engines
     _require_no_obstacle(engine, None, request)  # MuJoCo may not even compile the model
     prepared = PreparedTask(task)
     _require_no_obstacle(engine, prepared.model, request)
-    source = TaskSource(prepared, _randomizer(prepared, request, engine))
-    fallback = next((other for other in others if not other.obstacle(prepared.model)), None)
-    try:
-        env = _build(engine, source, request, has_fallback=fallback is not None)
-    except InexactError as complaint:
-        assert fallback is not None
-        notify(f"{complaint}. So it runs on the {fallback.name!r} engine.")
-        env = _build(fallback, source, request)
+    env = engine.builders[Kind.TASK](request, prepared, _randomizer(prepared, request, engine))
     deployment = prepared.deployment()
     env._spec = dataclasses.replace(
         env._spec,

@@ -1,20 +1,62 @@
-"""What each engine can do, and which to take. Code asks this table, and compares no names."""
+"""The engines: what each can do, which to take, and how it builds its `Env`.
+
+Other code asks this table, and compares no names. MuJoCo and JAX take long to import, so a builder
+imports its engine only when it is called.
+"""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
+
+from surefoot.bridge import jax_setup
 from surefoot.bridge.jax_setup import jax_has_gpu
-from surefoot.core.errors import ConfigError
-from surefoot.envs import builders
-from surefoot.envs.builders import Request
-from surefoot.envs.env import Env
+from surefoot.core.errors import ConfigError, notify, warn
+from surefoot.engines.parallel import WorkerPool
+from surefoot.engines.runner import LocalRunner, Slots
+from surefoot.engines.serial import Factory, GymSlots
+from surefoot.engines.simulator import Simulator, SimulatorSlots, saves_state
+from surefoot.engines.vector import Vector, VectorSlots
+from surefoot.envs.env import Env, EnvSpec
+from surefoot.envs.host import HostEnv, Runner
+from surefoot.envs.tensor_env import TensorEnv, TensorRunner, TensorSlots
 
 if TYPE_CHECKING:
     from mujoco import MjModel
+
+    from surefoot.engines.jax.source import Source
+    from surefoot.tasks.prepared import PreparedTask
+    from surefoot.tasks.randomization import Randomizer
+
+Randomize = Mapping[str, Any] | Callable[..., Any] | bool | None
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `make`, checked."""
+
+    name: str
+    named: bool
+    """Whether the source was given by its name."""
+    num_envs: int
+    engine: str
+    device: torch.device
+    seed: int | None
+    max_episode_steps: int | None
+    action_repeat: int
+    randomize: Randomize
+    requires_grad: bool
+    workers: int | None
+    env_kwargs: dict[str, Any]
+    timeout: float
+
+    def limit(self, default: int | None) -> int | None:
+        limit = default if self.max_episode_steps is None else self.max_episode_steps
+        return None if limit == -1 else limit
 
 
 class Kind(enum.Enum):
@@ -26,14 +68,14 @@ class Kind(enum.Enum):
     TASK = enum.auto()
     JAX_ENV = enum.auto()
     SIMULATOR = enum.auto()
+    VECTOR = enum.auto()
 
 
 @dataclass(frozen=True)
 class Engine:
     name: str
-    runs: tuple[Kind, ...]
-    build: Callable[[Any, Request], Env]
-    """It takes one of the source records of `builders`, or a `Simulator`."""
+    builders: Mapping[Kind, Callable[..., Env]]
+    """For each kind that it runs, a function of the request and of what `make` has prepared."""
     obstacle: Callable[[MjModel | None], str | None] = lambda model: None
     """Why it cannot run this model, or with None any model, and the cure. None if it can."""
     gradients: bool = False
@@ -46,84 +88,184 @@ class Engine:
     """It runs on a GPU where JAX has one."""
     automatic: bool = True
     """Whether `engine="auto"` may choose it."""
-    same_as: Engine | None = None
+    same_as: str | None = None
     """An engine that gives the same results, and whose saved states fit this one."""
 
-    @property
-    def family(self) -> str:
-        """The name that it saves its states under."""
-        return (self.same_as or self).name
+
+def _serial(request: Request, factories: list[Factory], limit: int | None) -> Env:
+    return _in_this_process(request, "serial", GymSlots(factories), limit)
 
 
-SERIAL = Engine("serial", (Kind.GYMNASIUM, Kind.V5), builders.serial)
-PARALLEL = Engine("parallel", SERIAL.runs, builders.parallel, workers=True, same_as=SERIAL)
-NATIVE = Engine(
-    "native",
-    (Kind.TASK, Kind.V5),
-    builders.native,
-    builders.native_obstacle,
-    randomizes=True,
-    workers=True,
-)
-JAX = Engine(
-    "jax",
-    (Kind.TASK, Kind.JAX_ENV),
-    builders.jax,
-    gradients=True,
-    randomizes=True,
-    fixed_constraints=True,
-    on_device=True,
-)
-WARP = Engine(
-    "warp",
-    (Kind.TASK,),
-    builders.warp,
-    randomizes=True,
-    fixed_constraints=True,
-    on_device=True,
-    automatic=False,  # until it has run on a GPU
-)
-BATCHED = Engine("batched", (Kind.SIMULATOR,), builders.batched)
+def _parallel(request: Request, factories: list[Factory], limit: int | None) -> Env:
+    limit, repeat = request.limit(limit), request.action_repeat
+    pool = WorkerPool(factories, request.workers, limit, repeat, request.timeout)
+    return _on_host(request, "parallel", pool)
 
-ENGINES = (NATIVE, SERIAL, PARALLEL, JAX, WARP, BATCHED)
+
+def _native(request: Request, task: PreparedTask, randomizer: Randomizer | None) -> Env:
+    from surefoot.engines.native import TaskSlots
+
+    slots = TaskSlots(task, request.num_envs, request.workers, randomizer)
+    return _in_this_process(request, "native", slots, task.task.max_episode_steps)
+
+
+def _native_obstacle(model: MjModel | None) -> str | None:
+    from surefoot.engines import native
+
+    return native.obstacle(model)
+
+
+def _simulator(request: Request, simulator: Simulator) -> Env:
+    if simulator.device is None:
+        slots = SimulatorSlots(simulator, request.num_envs, simulator)
+        env = _in_this_process(request, "batched", slots, slots.limit)
+    else:
+        slots = TensorSlots(simulator, request.num_envs, simulator)
+        name, place = slots.name, slots.device
+        if place != request.device and place.type != "cpu":
+            notify(f"{name} is on {place}. To keep its data there, pass make device='{place}'.")
+        runner = TensorRunner(slots, place, request.limit(slots.limit), request.action_repeat)
+        env = TensorEnv(runner, name, "batched", request.device, request.seed)
+    env._spec = EnvSpec(saves_episodes=saves_state(simulator))
+    return env
+
+
+def _vector(request: Request, vector: Vector) -> Env:
+    name, limit = vector.name, request.max_episode_steps
+    if request.action_repeat > 1 and not vector.can_pause:
+        raise ConfigError(
+            f"This {name} cannot hold back a slot that has ended, as action_repeat needs. Repeat "
+            "in its envs."
+        )
+    if limit == -1 or (limit and vector.own_limit and limit > vector.own_limit):
+        raise ConfigError(
+            f"This {name} keeps its own limit, which max_episode_steps can only shorten. Change "
+            "that one."
+        )
+    env = _in_this_process(request, "batched", VectorSlots(vector, request.num_envs), None)
+    env._spec = EnvSpec(saves_episodes=False, takes_seeds=vector.takes_seeds)
+    notify(
+        f"{name} cannot save its state, so a resume restarts its episodes."
+        + ("" if vector.takes_seeds else " It draws from the seed that it was built with.")
+    )
+    return env
+
+
+def _brax_style(request: Request, env: object, randomize: Randomize) -> Env:
+    jax_setup.import_jax()
+    jax_setup.cache_compilations()
+    from surefoot.engines.jax.brax_style import BraxStyleSource
+
+    return _on_jax(request, BraxStyleSource(env, randomize))
+
+
+def _mjx(request: Request, task: PreparedTask, randomizer: Randomizer | None) -> Env:
+    """If MJX does not simulate the model as C MuJoCo does, `auto` takes the next engine."""
+    jax_setup.import_simulator("mujoco.mjx")
+    from surefoot.checks import verdicts
+    from surefoot.engines.jax.task import TaskSource, task_check
+
+    others = _able(Kind.TASK, request)[1:] if request.engine == "auto" else []
+    fallback = next((other for other in others if not other.obstacle(task.model)), None)
+    if fallback and (complaint := verdicts.complaint(task_check(task, randomizer), request.name)):
+        notify(f"{complaint}. So it runs on the {fallback.name!r} engine.")
+        return fallback.builders[Kind.TASK](request, task, randomizer)
+    return _on_jax(request, TaskSource(task, randomizer), checked=fallback is not None)
+
+
+def _warp(request: Request, task: PreparedTask, randomizer: Randomizer | None) -> Env:
+    jax_setup.import_warp()
+    from surefoot.engines.jax.warp import WarpTaskSource
+
+    return _on_jax(request, WarpTaskSource(task, randomizer, request.num_envs))
+
+
+def _in_this_process(request: Request, engine: str, slots: Slots, limit: int | None) -> Env:
+    runner = LocalRunner(slots, request.limit(limit), request.action_repeat)
+    return _on_host(request, engine, runner)
+
+
+def _on_host(request: Request, engine: str, runner: Runner) -> Env:
+    name = request.name if request.named else runner.name
+    return HostEnv(runner, name, engine, request.device, request.seed)
+
+
+def _on_jax(request: Request, source: Source, checked: bool = False) -> Env:
+    """The env, with a warning if it runs on MJX or Warp, and that gets its model wrong."""
+    from surefoot.checks import verdicts
+    from surefoot.envs.jax_env import JaxEnv
+
+    env = JaxEnv(
+        source,
+        request.name,
+        request.num_envs,
+        request.device,
+        request.seed,
+        request.limit(source.limit),
+        request.action_repeat,
+        request.requires_grad,
+    )
+    check = None if checked else env._engine_check()
+    if check and (complaint := verdicts.complaint(check, request.name)):
+        warn(f"{complaint}. Change that in the model, or run it as a Task on engine='native'.")
+    return env
+
+
+_IN_JAX: dict[str, Any] = {"randomizes": True, "fixed_constraints": True, "on_device": True}
+_ROWS = (
+    Engine(
+        "native",
+        {Kind.TASK: _native, Kind.V5: _native},
+        _native_obstacle,
+        randomizes=True,
+        workers=True,
+    ),
+    Engine("serial", {Kind.GYMNASIUM: _serial, Kind.V5: _serial}),
+    Engine(
+        "parallel", {Kind.GYMNASIUM: _parallel, Kind.V5: _parallel}, workers=True, same_as="serial"
+    ),
+    Engine("jax", {Kind.TASK: _mjx, Kind.JAX_ENV: _brax_style}, gradients=True, **_IN_JAX),
+    Engine("warp", {Kind.TASK: _warp}, automatic=False, **_IN_JAX),  # until it has run on a GPU
+    Engine("batched", {Kind.SIMULATOR: _simulator, Kind.VECTOR: _vector}),
+)
+ENGINES = {engine.name: engine for engine in _ROWS}
 """In order of preference: `engine="auto"` takes the first that can do what is asked."""
-_BY_NAME = {engine.name: engine for engine in ENGINES}
 
 
 def running(kind: Kind) -> list[Engine]:
-    return [engine for engine in ENGINES if kind in engine.runs]
+    return [engine for engine in _ROWS if kind in engine.builders]
 
 
 def family(name: str) -> str:
     """The name that an engine saves its states under. A user's own `Env` may give any name."""
-    return _BY_NAME[name].family if name in _BY_NAME else name
+    return (ENGINES[name].same_as or name) if name in ENGINES else name
 
 
 def with_workers(name: str) -> str:
     """The engine that takes `workers` and gives the results of this one, if there is one."""
-    return next((x.name for x in ENGINES if x.workers and x.family == family(name)), name)
+    return next((x.name for x in _ROWS if x.workers and family(x.name) == family(name)), name)
 
 
-def choose(kind: Kind, request: Request, why: str | None = None) -> list[Engine]:
-    """The engine for a kind of source, and after it any that `auto` may fall back on.
+def build(kind: Kind, request: Request, *source: object) -> Env:
+    return choose(kind, request).builders[kind](request, *source)
 
-    `why` says why the source is of no better kind.
-    """
-    possible = running(kind)
-    chosen = _by_rule(possible, request) if request.engine == "auto" else [_BY_NAME[request.engine]]
-    if chosen[0] not in possible:
+
+def choose(kind: Kind, request: Request, why: str | None = None) -> Engine:
+    """The engine for a kind of source. `why` says why the source is of no better kind."""
+    engine = _able(kind, request)[0] if request.engine == "auto" else ENGINES[request.engine]
+    if kind not in engine.builders:
         raise ConfigError(
             f"{request.name} cannot run on the {request.engine!r} engine"
-            f"{f': {why}' if why else ''}. Use engine={_listed(possible.__contains__)}."
+            f"{f': {why}' if why else ''}. Use engine={_listed(lambda x: kind in x.builders)}."
         )
-    if refusals := _refusals(chosen[0], request):
+    if refusals := _refusals(engine, request):
         raise ConfigError(refusals[0])
-    return chosen
+    return engine
 
 
-def _by_rule(possible: list[Engine], request: Request) -> list[Engine]:
+def _able(kind: Kind, request: Request) -> list[Engine]:
     """Those that can do what is asked, or else the nearest. One that can use a GPU leads."""
-    possible = [engine for engine in possible if engine.automatic]
+    possible = [engine for engine in running(kind) if engine.automatic]
     able = [engine for engine in possible if not _refusals(engine, request)]
     if len(able) > 1 and any(engine.on_device for engine in able) and jax_has_gpu():
         able.sort(key=lambda engine: not engine.on_device)
@@ -151,4 +293,4 @@ def _refusals(engine: Engine, request: Request) -> list[str]:
 
 def _listed(holds: Callable[[Engine], bool]) -> str:
     """The engines of which something holds, for a message."""
-    return " or ".join(repr(engine.name) for engine in ENGINES if holds(engine))
+    return " or ".join(repr(engine.name) for engine in _ROWS if holds(engine))

@@ -1,20 +1,120 @@
-"""The `Env` of a simulator that works in tensors. On an accelerator a step reads nothing back."""
+"""A `Simulator` in tensors, run by the rules of `episodes` on its device, with no value read.
+
+So no work is skipped: `reset` is called after every step, with a mask that may be empty.
+"""
+
+import functools
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
-from surefoot.core.errors import ActionError
+from surefoot.core.errors import ActionError, SimulatorError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
-from surefoot.engines.episodes import bad_reset
-from surefoot.engines.tensors import TensorRunner
+from surefoot.engines import episodes
+from surefoot.engines.episodes import SimStep
+from surefoot.engines.runner import LocalRunner, Slots
+from surefoot.engines.simulator import SimulatorSlots
 from surefoot.envs import actions
 from surefoot.envs.env import stack_steps
 from surefoot.envs.host import HostEnv
+from surefoot.tasks.task import Array
+
+
+class TorchOps(episodes.Ops):
+    xp = torch
+
+    def maybe(self, mask: Tensor) -> bool:
+        return True
+
+    def surely(self, mask: Tensor) -> bool:
+        return False
+
+    def cleared(self, column: Tensor, mask: Tensor) -> Tensor:
+        return column.masked_fill(mask, 0)
+
+    def is_float(self, values: Tensor) -> bool:
+        return values.is_floating_point()
+
+
+TORCH = TorchOps()
+
+
+class TensorSlots(SimulatorSlots):
+    """In place of `ids` it takes a mask, and it returns a row for every slot."""
+
+    device: torch.device
+
+    def _mask(self, ids: Array | None) -> Tensor:
+        if ids is None:
+            return torch.ones(self.size, dtype=torch.bool, device=self.device)
+        return ids.clone()
+
+    def _rows(self, array: Array, ids: Array | None = None) -> Tensor:
+        return array.clone()
+
+    def _numbers(self, value: object) -> Tensor | None:
+        if not torch.is_tensor(value) and (value := super()._numbers(value)) is None:
+            return None
+        tensor = host.to_tensor(value, self.device).detach()
+        return None if tensor.is_complex() else tensor
+
+    @staticmethod
+    def _as_dtype(batch: Array, dtype: DTypeLike) -> Array:
+        kind = _torch_dtype(dtype)
+        if batch.is_floating_point() and not kind.is_floating_point:
+            raise ValueError(f"its values are floats, which may not fit in {dtype}")
+        return batch.to(kind)
+
+    def _flags(self, what: str, value: Array | None, ids: Array | None) -> Tensor:
+        if value is None:
+            return torch.zeros(self.size, dtype=torch.bool, device=self.device)
+        if (flags := self._checked("step", what, value, (), ids)).is_floating_point():
+            raise SimulatorError(
+                f"{self.name}.step gave floats as {what}. Return (obs, reward, terminated, "
+                "truncated, info), with bools for the flags."
+            )
+        return flags.bool()
+
+
+class TensorRunner(LocalRunner):
+    """For slots that take masks and give tensors on `device`."""
+
+    def __init__(self, slots: Slots, device: torch.device, limit: int | None, repeat: int) -> None:
+        super().__init__(slots, limit, repeat)
+        self.device, self.counters = device, host.move(self.counters, device)
+        self.bad_resets = torch.zeros(slots.size, dtype=torch.bool, device=device)
+        """The slots that have started on NaN or infinity, for the env's `check` to read."""
+
+    def reset(self, seeds: np.ndarray | None, mask: Array) -> None:
+        mask = host.to_tensor(mask, self.device)
+        obs = self.slots.reset(mask, seeds)
+        bad = mask & episodes.non_finite(TORCH, obs, False)
+        self.bad_resets = self.bad_resets | bad
+        obs = episodes.select(torch, mask & ~bad, obs, self.counters.obs)
+        self.counters = episodes.restart(TORCH, self.counters, mask, obs)
+
+    def step(self, action: Tree) -> Step:
+        _, ended, result = episodes.advance(
+            TORCH, self._simulate, action, self.counters, self.limit, self.repeat
+        )
+        self.counters, done = ended, result.terminated | result.truncated
+        self.reset(None, done)
+        return episodes.report(result, done, ended, self.counters.obs)
+
+    def save(self) -> Tree:
+        return super().save() | {"ledger": tree.map(host.to_host, self.counters._asdict())}
+
+    def _simulate(self, action: Tree, live: Array | None) -> tuple[Tree, SimStep]:
+        return action, self.slots.step(live, action)
+
+    def _restored(self, saved: episodes.EpisodeCounters) -> episodes.EpisodeCounters:
+        return host.move(super()._restored(saved), self.device)
 
 
 class TensorEnv(HostEnv):
@@ -23,12 +123,7 @@ class TensorEnv(HostEnv):
     _runner: TensorRunner
 
     def __init__(
-        self,
-        runner: TensorRunner,
-        name: str,
-        engine: str,
-        device: torch.device,
-        seed: int | None,
+        self, runner: TensorRunner, name: str, engine: str, device: torch.device, seed: int | None
     ) -> None:
         super().__init__(runner, name, engine, device, seed)
         self._place = place = runner.device
@@ -51,7 +146,7 @@ class TensorEnv(HostEnv):
         self._count("diverged", diverged)
         if bad_resets.any():
             self._running = False
-            raise bad_reset(bad_resets.argmax())
+            raise episodes.bad_reset(bad_resets.argmax())
         if bad_actions.any():
             raise ActionError(
                 f"An action for slot {bad_actions.argmax()} since the last check held NaN, "
@@ -94,3 +189,8 @@ class TensorEnv(HostEnv):
 
     def _stack(self, steps: list[Step]) -> Step:
         return self._hand_over(stack_steps(torch, steps))
+
+
+@functools.cache
+def _torch_dtype(dtype: DTypeLike) -> torch.dtype:
+    return getattr(torch, spaces.tensor_dtype(dtype).name)

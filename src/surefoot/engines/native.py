@@ -1,28 +1,163 @@
-"""C MuJoCo as a task's `Physics`, and what `mujoco.batch` cannot simulate rightly."""
+"""The `native` engine: a `Task` in batched NumPy, on `mujoco.batch` and its threads."""
 
 import copy
 import ctypes
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import mujoco
 import numpy as np
+from gymnasium import Space
 from mujoco.batch import Batch, SimulationError
 
-from surefoot.core.errors import SimulatorError, warn_once
+from surefoot.core import machine, spaces, tree
+from surefoot.core.errors import SimulatorError, warn, warn_once
+from surefoot.core.machine import require_memory
 from surefoot.core.tree import Tree
-from surefoot.engines.mujoco_slot import MUJOCO_ALARMS
-from surefoot.engines.mujoco_timers import Untimed
-from surefoot.engines.runner import require_fit
+from surefoot.engines import attributes, infos
+from surefoot.engines.episodes import SimStep
+from surefoot.engines.mujoco import MUJOCO_ALARMS, Camera, Untimed
+from surefoot.engines.runner import Slots, require_fit
 from surefoot.tasks.driver import CONTROL_FIELDS, START_FIELDS, Fields, Substep
 from surefoot.tasks.model import holding_control
 from surefoot.tasks.prepared import FORCES, PreparedTask
-from surefoot.tasks.task import Random, Sim
+from surefoot.tasks.randomization import Randomizer
+from surefoot.tasks.task import Memory, Random, Sim, SlotRandom
 
 _NO_STAGE = mujoco.mjtStage.mjSTAGE_NONE.value
 _OUT_OF_MEMORY = slice(1, 3)
 """MuJoCo's counters of contacts and constraints that it had no room for."""
 _UNSAVED_FLAGS = {"sleep": mujoco.mjtEnableBit.mjENBL_SLEEP, "ipc": mujoco.mjtEnableBit.mjENBL_IPC}
 """With these, later steps depend on data that is outside MuJoCo's state."""
+
+
+class TaskSlots(Slots):
+    """Copies of a task: each slot's random stream, memory and randomized model."""
+
+    can_pause = True
+
+    def __init__(
+        self, prepared: PreparedTask, size: int, threads: int | None, randomizer: Randomizer | None
+    ) -> None:
+        self.name, self.size, self.dt = prepared.name, size, prepared.dt
+        self.observation_space = prepared.observation_space
+        self.action_space = prepared.action_space
+        each = Simulations.nbytes(prepared) + 10 * spaces.space_nbytes(self.observation_space)
+        require_memory(each * size, f"{size:,} envs of {prepared.name}", "Lower num_envs.")
+
+        self._prepared, self._task, self._driver = prepared, prepared.task, prepared.driver
+        self._randomizer, self._recalled = randomizer, prepared.recalled
+        threads = min(threads or machine.cores_for_rank(), size)
+        randomized = randomizer.fields if randomizer else ()
+        self._simulations = Simulations(prepared, size, threads, randomized)
+        self._changes = attributes.Changes(self._task)
+        self.changes = [self._changes]
+        self._generators = [np.random.default_rng(0) for _ in range(size)]
+        self._memory = tree.map(lambda x: np.zeros((size, *x.shape), x.dtype), prepared.memory)
+        self._observation_spaces = spaces.as_tree(self.observation_space)
+        self._all_physics = NativePhysics(self._simulations, None, SlotRandom(self._generators))
+        self._camera = Camera()
+
+    def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
+        if seeds is not None:
+            for index in ids:
+                self._generators[index] = np.random.default_rng(seeds[index])
+        random = self._random(ids)
+        previous = {key: tree.map(lambda x: x[ids], self._memory[key]) for key in self._recalled}
+        if seeds is not None:
+            previous = tree.map(np.zeros_like, previous)
+        if self._randomizer is not None:
+            self._simulations.redraw(ids, self._randomizer.draw(np, len(ids), random))
+        with np.errstate(all="ignore"):
+            physics = NativePhysics(self._simulations, ids, random)
+            memory, obs = self._driver.reset(physics, previous)
+            return self._store(ids, memory, obs)
+
+    def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
+        if ids is None:
+            # The task may write to its action, which an action repeat gives it again.
+            physics, memory, action = self._all_physics, dict(self._memory), action.copy()
+        else:
+            physics = NativePhysics(self._simulations, ids, self._random(ids))
+            memory, action = tree.map(lambda x: x[ids], (self._memory, action))
+        with np.errstate(all="ignore"):
+            memory, obs, outcome, failed = self._driver.step(physics, memory, action)
+            # Copies, since these may be views of arrays that are about to change.
+            reward = outcome.reward.astype(np.float32)
+            info = {key: value.copy() for key, value in infos.flatten(outcome.info).items()}
+            never = np.zeros(len(reward), bool)
+            terminated = never if outcome.terminated is None else outcome.terminated.astype(bool)
+            return SimStep(self._store(ids, memory, obs), reward, terminated, never, failed, info)
+
+    def render(self, slot: int) -> np.ndarray:
+        return self._camera.shoot(self._prepared.model, self._simulations.posed(slot))
+
+    def mujoco(self, slot: int) -> "NativeSlot":
+        return NativeSlot(self._simulations.batch, slot)
+
+    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+        value = attributes.attribute(self._task, name)
+        if callable(value):
+            fixed = self._prepared.fixed()
+            with attributes.unshared(self._task), self._changes.watch():
+                value = value(*args, **kwargs)
+            for changed in [key for key, x in self._prepared.fixed().items() if x != fixed[key]]:
+                warn(
+                    f"{self.name}.{name} changed the task's {changed}, which is fixed once its env "
+                    "is made, so that has no effect. Make a new env, or use randomize."
+                )
+        return [attributes.handed_out(value)] * self.size
+
+    def set_attr(self, name: str, value: object) -> None:
+        attributes.attribute(self._task, name)
+        self._prepared.check_settable(name)
+        setattr(self._task, name, copy.copy(value))
+        self._changes.forget(name)
+
+    def drawn(self) -> dict[str, np.ndarray]:
+        return self._simulations.drawn
+
+    def save(self) -> Tree:
+        return {
+            **self._simulations.save(),
+            "memory": self._memory,
+            "changed": self._changes.packed,
+            "random": [generator.bit_generator.state for generator in self._generators],
+        }
+
+    def load(self, state: Tree, obs: Tree) -> np.ndarray:
+        own = {**self._simulations.save(), "memory": self._memory}
+        given = {key: state[key] for key in own}
+        given["fields"] = {name: x for name, x in state["fields"].items() if name in own["fields"]}
+        if self._randomizer is not None:
+            given["drawn"] = self._randomizer.fill_missing(state["drawn"], own["drawn"])
+        require_fit(self.name, own, given)
+        self._simulations.load(given)
+        self._changes.restore(state["changed"])
+        self._memory = tree.map(lambda _, saved: saved, self._memory, state["memory"])
+        for generator, saved in zip(self._generators, state["random"], strict=True):
+            generator.bit_generator.state = saved
+        return np.zeros(self.size, bool)
+
+    def close(self) -> None:
+        self._camera.close()
+        del self._simulations, self._all_physics  # which ends the threads
+
+    def _random(self, ids: np.ndarray) -> SlotRandom:
+        return SlotRandom([self._generators[index] for index in ids])
+
+    def _store(self, ids: np.ndarray | None, memory: Memory, obs: Tree) -> Tree:
+        """Store the memory, and return a copy of the observation."""
+        obs = tree.map(_convert, self._observation_spaces, obs)
+        if ids is None:
+            self._memory = tree.map(_convert, self._memory, memory)
+        else:
+            tree.map(lambda stored, new: stored.__setitem__(ids, new), self._memory, memory)
+        return obs
+
+
+def _convert(like: np.ndarray | Space, value: np.ndarray) -> np.ndarray:
+    """A copy in the type of an array or a space."""
+    return value.astype(like.dtype)
 
 
 class Simulations:
@@ -42,7 +177,7 @@ class Simulations:
         self._drawn_model = copy.copy(model) if forces and self.drawn else None
         written = {*START_FIELDS.values(), *CONTROL_FIELDS.values()}
         self.inputs: dict[str, np.ndarray] = {name: batch.bind(name) for name in written}
-        self._warnings = batch.warning[..., 1]
+        self._warnings, self._untimed = batch.warning[..., 1], Untimed()
 
     @staticmethod
     def nbytes(prepared: PreparedTask) -> int:
@@ -66,7 +201,7 @@ class Simulations:
                     self._delays.fill(index, with_ctrl="ctrl" in state)
             self.batch.forward(ids)
         except (SimulationError, mujoco.FatalError, ValueError) as error:
-            cause = python_callback() or error
+            cause = obstacle(None) or error
             raise SimulatorError(f"A reset of {self.prepared.name} failed: {cause}.") from error
         for array in self._forces.values():
             array[ids] = 0
@@ -77,12 +212,12 @@ class Simulations:
         """Returns a mask, over all slots, of where the physics failed."""
         failed = np.zeros(self.size, bool)
         try:
-            with Untimed():
+            with self._untimed:
                 self.batch.step(ids, substeps)
         except SimulationError as error:
             failed[error.ids] = True
         except ValueError as error:
-            cause = python_callback() or error
+            cause = obstacle(None) or error
             raise SimulatorError(f"A step of {self.prepared.name} failed: {cause}.") from error
         if np.count_nonzero(self._warnings):
             failed |= self._warnings[:, MUJOCO_ALARMS].any(axis=1)
@@ -107,9 +242,6 @@ class Simulations:
         return {"state": self.batch.state, "fields": self.fields, "drawn": self.drawn}
 
     def load(self, saved: Tree) -> None:
-        fields = {name: x for name, x in saved["fields"].items() if name in self.fields}
-        given = {"state": saved["state"], "fields": fields, "drawn": saved["drawn"]}
-        require_fit(self.prepared.name, self.save(), given)
         for name, array in self.drawn.items():
             array[:] = saved["drawn"][name]
         if self.drawn:
@@ -221,19 +353,14 @@ class NativePhysics:
         return simulations.step(self._ids, substeps)[rows]
 
 
-def obstacle(model: mujoco.MjModel) -> str | None:
-    """Why `native` cannot run a model now, with the cure, or None if it can."""
+def obstacle(model: mujoco.MjModel | None) -> str | None:
+    """Why `native` cannot run this model now, or with None any model, and the cure."""
     for name, bit in _UNSAVED_FLAGS.items():
-        if model.opt.enableflags & int(bit):
+        if model is not None and model.opt.enableflags & int(bit):
             return (
                 f"its model enables {name}, whose state MuJoCo can neither share among threads "
                 f'nor restore. Take {name}="enable" out of its <flag>'
             )
-    return python_callback()
-
-
-def python_callback() -> str | None:
-    """Why no model can run on MuJoCo's threads, if one of its callbacks is in Python."""
     for getter in dir(mujoco):
         if getter.startswith("get_mjcb_") and getter != "get_mjcb_time":
             callback = getattr(mujoco, getter)()

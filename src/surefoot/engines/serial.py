@@ -1,24 +1,179 @@
-"""Gymnasium envs, stepped one after another. Each worker of `parallel` runs one of these too."""
+"""The `serial` engine: Gymnasium envs, stepped in turn. Each worker of `parallel` runs it too."""
 
 import collections
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 
 from surefoot.core import spaces, tree
-from surefoot.core.errors import ConfigError, SimulatorError
+from surefoot.core.errors import ConfigError, DependencyError, SimulatorError
 from surefoot.core.machine import require_memory
 from surefoot.core.tree import Tree
-from surefoot.engines import attributes, infos, rendering
+from surefoot.engines import attributes, infos
 from surefoot.engines.episodes import SimStep
-from surefoot.engines.gymnasium.slot import HAS_OTHER_INFO, GymSlot, Info, SavedEpisode
-from surefoot.engines.mujoco_slot import DataSlot, MujocoSlot
-from surefoot.engines.runner import Result, Slots, in_space_dtype
+from surefoot.engines.mujoco import MUJOCO_ALARMS, Camera, DataSlot, MujocoSlot, Untimed
+from surefoot.engines.runner import Result, Slots, as_dtype
+
+if TYPE_CHECKING:
+    from mujoco import MjData
 
 Factory = Callable[[], gym.Env]
+Info = dict[str, object]
+RandomState = Mapping[str, Any] | None
+
+LONGEST_REPLAY = 100_000
+"""An episode this long cannot resume: its first actions are dropped, so that memory stays flat."""
+HAS_OTHER_INFO = "_other_info"
+"""A flag in a step's info that says that `take_other_info` has something to give."""
+_GENERATOR = ("_np_random", "_np_random_seed")
+
+
+class GymSlot:
+    """One env, and what it takes to replay its current episode."""
+
+    def __init__(self, env: gym.Env, number: int) -> None:
+        self.env, self.number = env, number
+        self.layers = [attributes.Changes(layer, _GENERATOR) for layer in _layers(env)]
+        self.actions = collections.deque[tuple[Tree, int]](maxlen=LONGEST_REPLAY)
+        """Each step's batch of actions, and this slot's row in it."""
+        self.on_mujoco = self.mujoco_data() is not None
+        self.alarms = np.zeros(0, int)
+        """A view of MuJoCo's counters of bad values in this episode."""
+        self.other_info: Info | None = None
+        """The entries of step infos that arrays cannot hold. None until an adapter wants them."""
+        self._start: Mapping[str, Any] = {"seed": None, "random": None}
+        """The seed of this episode's reset, or else the random state before it."""
+        self._reset_info: Info = {}
+        self._options: Info | None = None
+
+    def reset(self, seed: int | None) -> Tree:
+        self._start = {"seed": seed, "random": self._random_state() if seed is None else None}
+        self.actions.clear()
+        options: dict[str, Info] = {"options": self._options} if self._options else {}
+        self._options = None
+        obs, self._reset_info = self.env.reset(seed=seed, **options)
+        # Looked up each time, since some envs rebuild their data at a reset.
+        if self.on_mujoco and (data := self.mujoco_data()) is not None:
+            self.alarms = data.warning.number[MUJOCO_ALARMS]
+            self.alarms[:] = 0
+        return obs
+
+    def mujoco_data(self) -> "MjData | None":
+        mujoco, data = sys.modules.get("mujoco"), getattr(self.env.unwrapped, "data", None)
+        return data if mujoco and isinstance(data, mujoco.MjData) else None
+
+    @contextlib.contextmanager
+    def watch(self) -> Iterator[None]:
+        """Note what changes on the env and on its wrappers."""
+        owners = [layer.owner for layer in self.layers]
+        with contextlib.ExitStack() as stack:
+            for layer in self.layers:
+                stack.enter_context(layer.watch(owners))
+            yield
+
+    def save(self) -> Tree:
+        return {
+            "start": self._start,
+            "changed": self.layers[0].packed,
+            "wrappers": [layer.packed for layer in self.layers[1:]],
+            "random": self._random_state(),
+            "steps": len(self.actions) if len(self.actions) < LONGEST_REPLAY else None,
+            "actions": self._stacked_actions() if self.actions else None,
+        }
+
+    def attribute(self, name: str) -> object:
+        """One that the env or one of its wrappers must have."""
+        if self.env.has_wrapper_attr(name):
+            return self.env.get_wrapper_attr(name)
+        return attributes.attribute(self.env.unwrapped, name)
+
+    def set_random_state(self, state: RandomState) -> None:
+        if state is not None:
+            self.env.unwrapped.np_random.bit_generator.state = state
+
+    def _random_state(self) -> RandomState:
+        source = getattr(self.env.unwrapped.np_random, "bit_generator", None)
+        return None if source is None else source.state
+
+    def _stacked_actions(self) -> Tree:
+        """The episode's actions, time first."""
+        batches, rows = zip(*self.actions, strict=True)
+        return tree.map(
+            lambda *xs: np.stack([x[i] for x, i in zip(xs, rows, strict=True)]), *batches
+        )
+
+    # An `Env` has only numeric step infos, and treats all slots alike. Other libraries' vector envs
+    # give every info and reach each env by itself, so their adapters use the methods below.
+
+    def identity(self) -> tuple[int, int]:
+        """Equal for two slots only if they step the very same env."""
+        return os.getpid(), id(self.env.unwrapped)
+
+    def keep_other_info(self) -> None:
+        self.other_info = {}
+
+    def take_other_info(self, reader: int) -> Info:
+        """`reader` is the id of the process that asks."""
+        info, self.other_info = self.other_info or {}, {}
+        return _sendable(info, reader)
+
+    def reset_info(self, reader: int) -> Info:
+        given = self._reset_info if isinstance(self._reset_info, Mapping) else {}
+        info = {key: _copied(x) for key, x in given.items() if key not in infos.RESERVED}
+        return _sendable(info, reader)
+
+    def set_options(self, options: Sequence[Info | None]) -> None:
+        """Give the next reset its options. `options` has an entry for every slot of the batch."""
+        self._options = copy.deepcopy(options[self.number])
+
+    def is_wrapped(self, kinds: Collection[str]) -> bool:
+        """The classes are given by name, so that a worker need not import their libraries."""
+        bases = (base for layer in self.layers[1:] for base in type(layer.owner).__mro__)
+        return any(f"{base.__module__}.{base.__qualname__}" in kinds for base in bases)
+
+    def is_method(self, name: str) -> bool:
+        return self.env.has_wrapper_attr(name) and callable(self.env.get_wrapper_attr(name))
+
+    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        found = self.attribute(name)
+        with self.watch():
+            return _copied(found(*args, **kwargs) if callable(found) else found)
+
+    def set_attr(self, name: str, value: object) -> None:
+        self.attribute(name)
+        with self.watch():
+            self.env.set_wrapper_attr(name, copy.copy(value))
+
+
+def _layers(env: gym.Env) -> list[gym.Env]:
+    """An env and then its wrappers, innermost first."""
+    return [*_layers(env.env), env] if isinstance(env, gym.Wrapper) else [env]
+
+
+def _copied(value: object) -> object:
+    """A copy of arrays and containers, since an env may reuse them. Other objects are shared."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    return copy.copy(value) if isinstance(value, (np.ndarray, list, set)) else value
+
+
+def _sendable(info: Info, reader: int) -> Info:
+    """The info without what cannot leave this process, if the reader is another process."""
+    if reader == os.getpid():
+        return info
+    kept = {}
+    for key, value in info.items():
+        with contextlib.suppress(Exception):
+            cloudpickle.dumps(value)
+            kept[key] = value
+    return kept
 
 
 class GymSlots(Slots):
@@ -39,7 +194,7 @@ class GymSlots(Slots):
         self._slots: list[GymSlot] = []
         self._watching: contextlib.ExitStack | None = None
         """Watches for writes to the containers that `call` has returned, until the envs move."""
-        self._camera = rendering.Camera()
+        self._camera = Camera()
         try:
             for index, factory in enumerate(factories):
                 with self._running_slot(index):
@@ -62,11 +217,7 @@ class GymSlots(Slots):
         self.dt = 1 / fps if fps else None
         self._observation_spaces = spaces.as_tree(self.observation_space)
         self._on_mujoco = any(slot.on_mujoco for slot in self._slots)
-        self._untimed: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if self._on_mujoco:
-            from surefoot.engines.mujoco_timers import Untimed
-
-            self._untimed = Untimed()
+        self._untimed = Untimed() if self._on_mujoco else contextlib.nullcontext()
 
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
         self._stop_watching()
@@ -91,8 +242,7 @@ class GymSlots(Slots):
         return self._step_each(chosen, tree.map(lambda leaf: leaf[ids], action))
 
     def _step_each(self, slots: Sequence[GymSlot], action: Tree) -> SimStep:
-        given, results = self._rows(action), []  # copies, since an env may write to its action
-        position = self._position
+        given, results, position = _copied_rows(action), [], self._position
         try:
             with self._untimed:
                 for slot, own in zip(slots, given, strict=True):
@@ -123,7 +273,7 @@ class GymSlots(Slots):
     def render(self, slot: int) -> np.ndarray:
         if (data := self._slots[slot].mujoco_data()) is not None:
             return self._camera.shoot(data.model, data)
-        return rendering.gymnasium_frame(self._slots[slot].env)
+        return _picture(self._slots[slot].env)
 
     def mujoco(self, slot: int) -> MujocoSlot:
         data = self._slots[slot].mujoco_data()
@@ -133,7 +283,7 @@ class GymSlots(Slots):
         self._stop_watching()
         results = []
         for index, slot in enumerate(self._slots):
-            value = attributes.through_wrappers(slot.env, name)
+            value = slot.attribute(name)
             if callable(value):
                 with self._running_slot(index), slot.watch():
                     value = value(*args, **kwargs)
@@ -146,7 +296,7 @@ class GymSlots(Slots):
     def set_attr(self, name: str, value: object) -> None:
         self._stop_watching()
         for slot in self._slots:
-            attributes.through_wrappers(slot.env, name)
+            slot.attribute(name)
         for slot in self._slots:
             slot.env.set_wrapper_attr(name, copy.copy(value))
             for layer in slot.layers:
@@ -159,20 +309,20 @@ class GymSlots(Slots):
             results.append(fn(self._slots[index]))
         return results
 
-    def save(self) -> list[SavedEpisode]:
+    def save(self) -> Tree:
         self._stop_watching()
         return [slot.save() for slot in self._slots]
 
-    def load(self, state: list[SavedEpisode], obs: Tree) -> np.ndarray:
+    def load(self, state: Tree, obs: Tree) -> np.ndarray:
         self._stop_watching()
         lost = np.ones(self.size, bool)
         for index, (slot, saved) in enumerate(zip(self._slots, state, strict=True)):
-            slot.restore_attributes(saved)
+            changed = [saved["changed"], *saved["wrappers"]]
+            for layer, packed in zip(slot.layers, changed, strict=False):
+                layer.restore(packed)
             if saved["steps"] is not None:
                 with self._running_slot(index):
-                    replayed = self._replay(index, saved)
-                pairs = tree.map(lambda a, b, i=index: np.array_equal(a[0], b[i]), replayed, obs)
-                lost[index] = replayed is None or not all(tree.leaves(pairs))
+                    lost[index] = not self._replays(index, saved, obs)
             slot.set_random_state(saved["random"])
         return lost
 
@@ -186,18 +336,19 @@ class GymSlots(Slots):
             self._watching.close()
             self._watching = None
 
-    def _replay(self, index: int, saved: SavedEpisode) -> Tree:
-        """The observation that the saved episode's actions lead to, or None if it ends early."""
-        ids, seed = np.array([index]), saved["start"]["seed"]
-        self._slots[index].set_random_state(saved["start"]["random"])
-        obs = self.reset(ids, None if seed is None else np.full(self.size, seed))
-        for step in range(saved["steps"] or 0):
+    def _replays(self, index: int, saved: Tree, expected: Tree) -> bool:
+        """Take a saved episode's actions again. Returns whether they led to the same place."""
+        slot, seed = self._slots[index], saved["start"]["seed"]
+        slot.set_random_state(saved["start"]["random"])
+        obs = self.reset(np.array([index]), None if seed is None else np.full(self.size, seed))
+        for step in range(saved["steps"]):
             action = tree.map(lambda x, t=step: x[t : t + 1], saved["actions"])
-            result = self._step_each([self._slots[index]], action)
-            if result.terminated[0] or result.truncated[0]:
-                return None
-            obs = result.obs
-        return obs
+            obs, _, terminated, truncated, *_ = self._step_each([slot], action)
+            if terminated[0] or truncated[0]:
+                return False
+        return all(
+            tree.leaves(tree.map(lambda a, b: np.array_equal(a[0], b[index]), obs, expected))
+        )
 
     def _check_newest(self) -> None:
         """The first env tells how much memory all will take, and the others must be like it."""
@@ -211,13 +362,6 @@ class GymSlots(Slots):
             raise ConfigError("The factory returned the same env twice. It must build a new one.")
         else:
             check_alike(first.env, newest.env, first.number, newest.number)
-
-    def _rows(self, action: Tree) -> list[Tree]:
-        """A copy of each slot's action."""
-        if isinstance(action, np.ndarray):
-            return list(action.copy())
-        columns = zip(*[leaf.copy() for leaf in tree.leaves(action)], strict=True)
-        return [tree.unflatten(action, row) for row in columns]
 
     def _stack(self, observations: Sequence[Tree]) -> Tree:
         try:
@@ -258,16 +402,25 @@ def _note_other_info(
     """Keep what `gathered` lacks, and flag it there, so that no other step needs a visit."""
     in_arrays = {*gathered, *infos.RESERVED}
     for slot, info in zip(slots, given, strict=True):
-        slot.note_other_info(info, in_arrays)
+        if slot.other_info is not None and not info.keys() <= in_arrays:
+            slot.other_info |= {key: _copied(info[key]) for key in info if key not in in_arrays}
     if any(slot.other_info for slot in slots):
         gathered[HAS_OTHER_INFO] = np.ones(len(slots), bool)
+
+
+def _copied_rows(action: Tree) -> list[Tree]:
+    """A copy of each slot's action, since an env may write to it."""
+    if isinstance(action, np.ndarray):
+        return list(action.copy())
+    columns = zip(*[leaf.copy() for leaf in tree.leaves(action)], strict=True)
+    return [tree.unflatten(action, row) for row in columns]
 
 
 def _stack_leaf(space: gym.Space, *rows: object) -> np.ndarray:
     batch = np.array(rows)
     if batch.shape[1:] != space.shape:
         raise ValueError(f"it has shape {batch.shape[1:]}, not {space.shape}")
-    return batch if batch.dtype == space.dtype else in_space_dtype(space, batch)
+    return batch if batch.dtype == space.dtype else as_dtype(batch, space.dtype)
 
 
 def _column(values: Sequence[object], dtype: type) -> np.ndarray:
@@ -278,3 +431,19 @@ def _column(values: Sequence[object], dtype: type) -> np.ndarray:
 
 def _flags(values: Sequence[object]) -> np.ndarray:
     return _column(values, bool) if any(values) else np.zeros(len(values), bool)
+
+
+def _picture(env: gym.Env) -> np.ndarray:
+    """A picture from an env's own `render`, whatever mode it was built with."""
+    inner = env.unwrapped
+    if "rgb_array" not in inner.metadata.get("render_modes", ()):
+        raise ConfigError(f"{type(inner).__name__} cannot be drawn: it has no 'rgb_array' mode.")
+    mode, inner.render_mode = inner.render_mode, "rgb_array"
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    try:
+        return np.array(inner.render(), np.uint8)
+    except gym.error.DependencyNotInstalled as error:
+        raise DependencyError(f"{type(inner).__name__} cannot be drawn: {error}") from error
+    finally:
+        inner.render_mode = mode

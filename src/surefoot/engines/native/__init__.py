@@ -1,1 +1,0 @@
-"""The `native` engine: a `Task` in batched NumPy, on `mujoco.batch` and its threads."""

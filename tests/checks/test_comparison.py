@@ -13,7 +13,7 @@ import torch
 from rail import rail
 
 from surefoot.checks import comparison, verdicts
-from surefoot.checks.engine import Contacts, EngineCheck
+from surefoot.checks.comparison import Contacts, EngineCheck
 from surefoot.tasks.model import set_fields
 
 

@@ -138,19 +138,16 @@ def contact_poses(model: mujoco.MjModel, start: Pose) -> Iterator[Pose]:
     collides[first, second] = collides[second, first] = True
     fixed = np.flatnonzero(~moves & collides[:, moves].any(1))
     kinds = {b"".join(x[geom].tobytes() for x in fields): geom for geom in fixed.tolist()}
-    for geom in [*kinds.values()][:_MAX_KINDS]:
-        with contextlib.suppress(mujoco.FatalError):  # not all shapes have a distance
-            movers = _nearest_geoms(model, start, geom, np.flatnonzero(collides[geom] & moves))
-            attempts = (_move_into_contact(model, start, mover, geom) for mover in movers)
-            if pose := next(filter(None, attempts), None):
-                yield pose
-
-
-def _nearest_geoms(model: mujoco.MjModel, start: Pose, goal: int, movers: np.ndarray) -> np.ndarray:
     data, far = Trial(model, start, 0.0, 0).data, _FAR * model.stat.extent
     mujoco.mj_kinematics(model, data)
-    gaps = [mujoco.mj_geomDistance(model, data, mover, goal, far, None) for mover in movers]
-    return movers[np.argsort(gaps)[:_MAX_MOVERS]]
+    for geom in [*kinds.values()][:_MAX_KINDS]:
+        with contextlib.suppress(mujoco.FatalError):  # not all shapes have a distance
+            movers = np.flatnonzero(collides[geom] & moves)
+            gaps = [mujoco.mj_geomDistance(model, data, x, geom, far, None) for x in movers]
+            nearest = movers[np.argsort(gaps)[:_MAX_MOVERS]]
+            attempts = (_move_into_contact(model, start, mover, geom) for mover in nearest)
+            if pose := next(filter(None, attempts), None):
+                yield pose
 
 
 def _move_into_contact(model: mujoco.MjModel, start: Pose, mover: int, goal: int) -> Pose | None:

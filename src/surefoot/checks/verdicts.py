@@ -10,8 +10,8 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from surefoot.checks import comparison, reference, situations
-from surefoot.checks.engine import EngineCheck
+from surefoot.checks import comparison, situations
+from surefoot.checks.comparison import EngineCheck
 from surefoot.core import machine
 from surefoot.core.errors import notify
 from surefoot.core.files import cache_folder, replacing
@@ -50,7 +50,7 @@ def _digest(check: EngineCheck) -> str:
     mujoco.mj_saveModel(check.model, None, model)
     digest = hashlib.sha256(model.data)
     # The check's own code counts as its version.
-    code: list[Any] = [comparison, reference, situations, set_fields, derived]
+    code: list[Any] = [comparison, situations, set_fields, derived]
     for part in (*code, *type(check.engine).__mro__[:-1]):
         digest.update(Path(inspect.getfile(part)).read_bytes())
     draws = check.draws if check.drawn_by is None else ()

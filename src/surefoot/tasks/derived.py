@@ -1,15 +1,16 @@
-"""What `mj_setConst` derives from the fields that can be drawn, for batches in any array library.
+"""What MuJoCo derives from the fields that can be drawn, for batches in any array library.
 
-MJX has no such function, and a task that reads a derived field needs it on every engine. At
+MJX has no `mj_setConst`, and a task that reads a derived field needs it on every engine. At
 `qpos0` no Jacobian depends on an inertia and every transmission is linear in its gear, so MuJoCo
 works those out once and the rest is algebra.
 """
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import Iterator, Mapping
 from types import ModuleType
-from typing import NamedTuple
+from xml.sax.saxutils import quoteattr
 
 import mujoco
 import numpy as np
@@ -25,33 +26,60 @@ LENGTHS = ("bvh_aabb", "dof_length", "stat.center", "stat.extent", "stat.meansiz
 _SLIDER = 2
 """The `body_simple` of a lone body on slides, which MuJoCo weighs by its mass alone."""
 _PLANE, _MIN_SIZE = mujoco.mjtGeom.mjGEOM_PLANE.value, 1e-5
+_KP, _KV = 1, 2
+"""The columns of a servo's `actuator_biasprm`."""
 
 
-class _Geometry(NamedTuple):
+class _Geometry:
     """A model at `qpos0`."""
 
-    linear: np.ndarray
-    """`[nbody, 3, nv]`: the Jacobian of each centre of mass."""
-    angular: np.ndarray
-    """`[nbody, 3, nv]`: that of each body's rotation, about its principal axes."""
-    tendon: np.ndarray
-    """`[ntendon, nv]`"""
-    moment: np.ndarray
-    """`[nout, 7, nv]`: each transmission's moment for each unit of gear, and then for none."""
-    length: np.ndarray
-    """`[nout, 7]`: its length, likewise."""
-    centres: np.ndarray
-    """`[nbody, 3]`"""
-    axes: np.ndarray
-    """`[nbody, 3, 3]`: each body's, in which its centre of mass can be moved."""
-    principal: np.ndarray
-    """`[nbody, 3, 3]`: its principal axes, in those."""
-    levers: np.ndarray
-    """`[nbody, 3, 3, nv]`: what a unit of that move along each axis adds to `linear`."""
-    in_subtree: np.ndarray
-    """`[nbody, nbody]`: whether the second body is in the subtree of the first."""
-    mean: np.ndarray
-    """`[nv, nv]`: averages over the three dofs of a ball, and over each three of a free joint."""
+    def __init__(self, nominal: mujoco.MjModel) -> None:
+        model, data = copy.copy(nominal), mujoco.MjData(nominal)
+        mujoco.mj_fwdPosition(model, data)
+        self.centres, self.axes = data.xipos.copy(), data.xmat.reshape(-1, 3, 3).copy()
+        """Each body's centre of mass, and the axes in which that can be moved."""
+        self.principal = self.axes.mT @ data.ximat.reshape(-1, 3, 3)
+        """`[nbody, 3, 3]`: its principal axes, in those."""
+        self.linear, angular = np.zeros((2, model.nbody, 3, model.nv))
+        """`[nbody, 3, nv]`: the Jacobian of each centre of mass."""
+        for body in range(model.nbody):
+            mujoco.mj_jacBodyCom(model, data, self.linear[body], angular[body], body)
+        self.angular = np.einsum("bji,bjv->biv", data.ximat.reshape(-1, 3, 3), angular)
+        """`[nbody, 3, nv]`: that of each body's rotation, about its principal axes."""
+        self.levers = np.cross(angular[:, None], self.axes.mT[..., None], axis=2)
+        """`[nbody, 3, 3, nv]`: what moving a centre by a unit along each axis adds to `linear`."""
+        self.in_subtree = np.eye(model.nbody)
+        """`[nbody, nbody]`: whether the second body is in the subtree of the first."""
+        for body in range(model.nbody - 1, 0, -1):
+            self.in_subtree[model.body_parentid[body]] += self.in_subtree[body]
+
+        self.tendon = np.zeros((model.ntendon, model.nv))
+        sparse = (model.ten_J_rownnz, model.ten_J_rowadr, model.ten_J_colind)
+        mujoco.mju_sparse2dense(self.tendon, data.ten_J, *sparse)
+        moment, length = np.zeros((7, model.nout, model.nv)), np.zeros((7, model.nout))
+        for unit, gear in enumerate(np.eye(7, 6)):
+            model.actuator_gear[:] = gear
+            mujoco.mj_transmission(model, data)
+            sparse = (data.moment_rownnz, data.moment_rowadr, data.moment_colind)
+            mujoco.mju_sparse2dense(moment[unit], data.actuator_moment, *sparse)
+            length[unit] = data.actuator_length
+        moment[:6] -= moment[6]
+        length[:6] -= length[6]
+        self.moment, self.length = moment.swapaxes(0, 1), length.T
+        """`[nout, 7, ...]`: each transmission's for each unit of gear, and then for none."""
+
+        solid = model.geom_rbound > 0
+        joints, parents = model.jnt_bodyid, model.body_parentid[model.jnt_bodyid]
+        self.points = np.concatenate([data.xanchor, data.xanchor, data.geom_xpos[solid]])
+        self.radii = np.concatenate([np.zeros(2 * model.njnt), model.geom_rbound[solid]])
+        self.owners = np.concatenate([joints, parents, model.geom_bodyid[solid]])
+        """The joints and geoms from which a body's size is measured, and the body of each."""
+        planes = np.where(model.geom_size[:, :2].any(1), model.geom_size[:, :2].max(1), 1) / 10
+        reach = np.where(model.geom_type == _PLANE, planes, model.geom_rbound)
+        places = [data.xpos[1:], data.xanchor, data.site_xpos]
+        places += [data.geom_xpos + side * reach[:, None] for side in (-1, 1)]
+        self.box = np.concatenate(places).min(0), np.concatenate(places).max(0)
+        """The corners of all but the centres of mass."""
 
 
 class Derivation:
@@ -80,10 +108,6 @@ class Derivation:
         }
 
     @functools.cached_property
-    def sizes(self) -> "_Sizes":
-        return _Sizes(self.model)
-
-    @functools.cached_property
     def nominal(self) -> "Parameters":
         return self.of(np, {})
 
@@ -95,46 +119,7 @@ class Derivation:
 
     @functools.cached_property
     def geometry(self) -> _Geometry:
-        model, data = copy.copy(self.model), mujoco.MjData(self.model)
-        mujoco.mj_fwdPosition(model, data)
-        linear, angular = np.zeros((2, model.nbody, 3, model.nv))
-        for body in range(model.nbody):
-            mujoco.mj_jacBodyCom(model, data, linear[body], angular[body], body)
-        axes = data.xmat.reshape(-1, 3, 3).copy()
-        levers = np.cross(angular[:, None], axes.mT[..., None], axis=2)
-        angular = np.einsum("bji,bjv->biv", data.ximat.reshape(-1, 3, 3), angular)
-        tendon = np.zeros((model.ntendon, model.nv))
-        sparse = (model.ten_J_rownnz, model.ten_J_rowadr, model.ten_J_colind)
-        mujoco.mju_sparse2dense(tendon, data.ten_J, *sparse)
-        moment, length = np.zeros((7, model.nout, model.nv)), np.zeros((7, model.nout))
-        for unit, gear in enumerate(np.eye(7, 6)):
-            model.actuator_gear[:] = gear
-            mujoco.mj_transmission(model, data)
-            sparse = (data.moment_rownnz, data.moment_rowadr, data.moment_colind)
-            mujoco.mju_sparse2dense(moment[unit], data.actuator_moment, *sparse)
-            length[unit] = data.actuator_length
-        moment[:6] -= moment[6]
-        length[:6] -= length[6]
-        in_subtree = np.eye(model.nbody)
-        for body in range(model.nbody - 1, 0, -1):
-            in_subtree[model.body_parentid[body]] += in_subtree[body]
-        group = model.dof_jntid * 2 + (np.arange(model.nv) - model.jnt_dofadr[model.dof_jntid]) // 3
-        together = group[:, None] == group
-        mean = together / together.sum(1, keepdims=True)
-        centres = data.xipos.copy()
-        return _Geometry(
-            linear,
-            angular,
-            tendon,
-            moment.swapaxes(0, 1),
-            length.T,
-            centres,
-            axes,
-            axes.mT @ data.ximat.reshape(-1, 3, 3),
-            levers,
-            in_subtree,
-            mean,
-        )
+        return _Geometry(self.model)
 
 
 class Parameters(Mapping[str, Array]):
@@ -177,7 +162,12 @@ class Parameters(Mapping[str, Array]):
     def formula(self, name: str) -> Array:
         """A derived field, from the method below that bears its name."""
         own = model_field(self._model, name)
-        return getattr(self, f"_{name.removeprefix('stat.')}")() if np.size(own) else own
+        if not np.size(own):
+            return own
+        method = getattr(Parameters, f"_{name.removeprefix('stat.')}")
+        if name.startswith("stat.") and not np.allclose(method(self._derivation.nominal), own):
+            return own  # which the model's file sets
+        return method(self)
 
     def moved_inertia(self) -> Array:
         """`[..., nout]`: the inertia that each actuator feels."""
@@ -185,20 +175,22 @@ class Parameters(Mapping[str, Array]):
         mobility = self._einsum("...av,...vw,...aw->...a", moment, self._inverse_inertia(), moment)
         return 1 / self._xp.maximum(mobility, mujoco.mjMINVAL)
 
+    @property
+    def _geometry(self) -> _Geometry:
+        return self._derivation.geometry
+
     def _ipos_shift(self) -> Array:
         """`[..., nbody, 3]`: how far each centre of mass has moved, in its body's axes."""
         return self.value("body_ipos") - self._model.body_ipos
 
     def _com_jacobian(self) -> Array:
         """`[..., nbody, 3, nv]`: the Jacobian of each centre of mass."""
-        geometry = self._derivation.geometry
-        return geometry.linear + self._einsum(
-            "...bk,bkiv->...biv", self._ipos_shift(), geometry.levers
-        )
+        added = self._einsum("...bk,bkiv->...biv", self._ipos_shift(), self._geometry.levers)
+        return self._geometry.linear + added
 
     def _moment(self) -> Array:
         """`[..., nout, nv]`: the force on each dof for a unit of each actuator's."""
-        return self._geared(self._derivation.geometry.moment)
+        return self._geared(self._geometry.moment)
 
     def _geared(self, basis: np.ndarray) -> Array:
         gear = self.value("actuator_gear")
@@ -223,7 +215,7 @@ class Parameters(Mapping[str, Array]):
 
     def _inertia(self) -> Array:
         """`[..., nv, nv]`"""
-        geometry, einsum, model = self._derivation.geometry, self._einsum, self._model
+        geometry, einsum, model = self._geometry, self._einsum, self._model
         linear, angular, tendon = self._com_jacobian(), geometry.angular, geometry.tendon
         inertia = einsum("...b,...biv,...biw->...vw", self.value("body_mass"), linear, linear)
         inertia = inertia + self.value("dof_armature")[..., None] * np.eye(model.nv)
@@ -238,19 +230,16 @@ class Parameters(Mapping[str, Array]):
         return inertia
 
     def _body_subtreemass(self) -> Array:
-        in_subtree = self._derivation.geometry.in_subtree
-        return self._einsum("ab,...b->...a", in_subtree, self.value("body_mass"))
+        return self._einsum("ab,...b->...a", self._geometry.in_subtree, self.value("body_mass"))
 
     def _dof_M0(self) -> Array:
-        geometry, einsum = self._derivation.geometry, self._einsum
-        inertia = einsum("...b,...biv->...v", self.value("body_mass"), self._com_jacobian() ** 2)
-        inertia = inertia + einsum(
-            "...bi,biv->...v", self.value("body_inertia"), geometry.angular**2
-        )
-        return inertia + self.value("dof_armature") + self._motor_inertia()
+        mass, inertia = self.value("body_mass"), self.value("body_inertia")
+        moving = self._einsum("...b,...biv->...v", mass, self._com_jacobian() ** 2)
+        turning = self._einsum("...bi,biv->...v", inertia, self._geometry.angular**2)
+        return moving + turning + self.value("dof_armature") + self._motor_inertia()
 
     def _body_invweight0(self) -> Array:
-        geometry, inverse = self._derivation.geometry, self._inverse_inertia()
+        geometry, inverse = self._geometry, self._inverse_inertia()
         weights = [
             self._einsum("...biv,...vw,...biw->...b", jacobian, inverse, jacobian) / 3
             for jacobian in (self._com_jacobian(), geometry.angular)
@@ -260,11 +249,14 @@ class Parameters(Mapping[str, Array]):
         return self._xp.stack(weights, axis=-1)
 
     def _dof_invweight0(self) -> Array:
-        diagonal = self._diagonal(self._inverse_inertia())
-        weights = self._einsum("vw,...w->...v", self._derivation.geometry.mean, diagonal)
-        body = self._model.dof_bodyid
-        slider = self._model.body_simple[body] == _SLIDER
-        return self._xp.where(slider, self._inverse_mass()[..., body], weights)
+        """The three dofs of a ball share their mean, as do each three of a free joint."""
+        model = self._model
+        group = model.dof_jntid * 2 + (np.arange(model.nv) - model.jnt_dofadr[model.dof_jntid]) // 3
+        together = group[:, None] == group
+        mean = together / together.sum(1, keepdims=True)
+        weights = self._einsum("vw,...w->...v", mean, self._diagonal(self._inverse_inertia()))
+        slider = model.body_simple[model.dof_bodyid] == _SLIDER
+        return self._xp.where(slider, self._inverse_mass()[..., model.dof_bodyid], weights)
 
     def _diagonal(self, matrices: Array) -> Array:
         return self._xp.diagonal(matrices, axis1=-2, axis2=-1)
@@ -273,7 +265,7 @@ class Parameters(Mapping[str, Array]):
         return 1 / self._xp.maximum(self.value("body_mass"), mujoco.mjMINVAL)
 
     def _tendon_invweight0(self) -> Array:
-        tendon = self._derivation.geometry.tendon
+        tendon = self._geometry.tendon
         return self._einsum("tv,...vw,tw->...t", tendon, self._inverse_inertia(), tendon)
 
     def _actuator_acc0(self) -> Array:
@@ -281,7 +273,7 @@ class Parameters(Mapping[str, Array]):
         return self._xp.linalg.norm(acceleration, axis=-1)
 
     def _actuator_length0(self) -> Array:
-        return self._geared(self._derivation.geometry.length[..., None])[..., 0]
+        return self._geared(self._geometry.length[..., None])[..., 0]
 
     def _cam_poscom0(self) -> Array:
         return self._from_centre("cam")
@@ -297,91 +289,125 @@ class Parameters(Mapping[str, Array]):
         return getattr(self._model, f"{kind}_poscom0") - moved
 
     def _subtree_centres(self, bodies: np.ndarray) -> Array:
-        geometry = self._derivation.geometry
-        masses = geometry.in_subtree[bodies] * self.value("body_mass")[..., None, :]
+        masses = self._geometry.in_subtree[bodies] * self.value("body_mass")[..., None, :]
         total = self._xp.maximum(masses.sum(-1, keepdims=True), mujoco.mjMINVAL)
         return self._einsum("...ab,...bi->...ai", masses / total, self._body_centres())
 
     def _body_centres(self) -> Array:
-        geometry = self._derivation.geometry
-        return geometry.centres + self._einsum(
-            "bik,...bk->...bi", geometry.axes, self._ipos_shift()
-        )
+        moved = self._einsum("bik,...bk->...bi", self._geometry.axes, self._ipos_shift())
+        return self._geometry.centres + moved
 
     def _bvh_aabb(self) -> Array:
         """A body's bounding boxes stay where they are, and are given from its centre of mass."""
         model = self._model
         node = np.arange(model.nbvh)[:, None] - model.body_bvhadr
         owned = 1.0 * ((node >= 0) & (node < model.body_bvhnum))
-        principal = self._derivation.geometry.principal
+        principal = self._geometry.principal
         moved = self._einsum("nb,bki,...bk->...ni", owned, principal, self._ipos_shift())
         return model.bvh_aabb - moved @ np.eye(3, 6)
 
-    def _dof_length(self) -> Array:
-        return self._derivation.sizes.of_dofs(self._xp, self._body_centres())
-
-    def _center(self) -> Array:
-        return self._length("center", self._derivation.sizes.middle)
-
-    def _extent(self) -> Array:
-        return self._length("extent", self._derivation.sizes.extent)
-
-    def _meansize(self) -> Array:
-        return self._length("meansize", self._derivation.sizes.mean)
-
-    def _length(self, name: str, measure: Callable[[ModuleType, Array], Array]) -> Array:
-        return self._statistic(name, lambda x: measure(x._xp, x._body_centres()))
-
-    def _meaninertia(self) -> Array:
-        return self._statistic("meaninertia", lambda x: x._diagonal(x._inertia()).mean(-1))
-
-    def _meanmass(self) -> Array:
-        return self._statistic("meanmass", lambda x: x.value("body_mass")[..., 1:].mean(-1))
-
-    def _statistic(self, name: str, formula: Callable[["Parameters"], Array]) -> Array:
-        """A statistic follows its formula, unless the model's file sets it."""
-        own = getattr(self._model.stat, name)
-        return formula(self) if np.allclose(formula(self._derivation.nominal), own) else own
-
-
-class _Sizes:
-    """The lengths that MuJoCo measures from the centres of mass at `qpos0`, `[..., nbody, 3]`."""
-
-    def __init__(self, model: mujoco.MjModel) -> None:
-        self._model, data = model, mujoco.MjData(model)
-        mujoco.mj_kinematics(model, data)
-        solid = model.geom_rbound > 0
-        joints, parents = model.jnt_bodyid, model.body_parentid[model.jnt_bodyid]
-        self._owners = np.concatenate([joints, parents, model.geom_bodyid[solid]])
-        self._points = np.concatenate([data.xanchor, data.xanchor, data.geom_xpos[solid]])
-        self._radii = np.concatenate([np.zeros(2 * model.njnt), model.geom_rbound[solid]])
-
-        planes = np.where(model.geom_size[:, :2].any(1), model.geom_size[:, :2].max(1), 1) / 10
-        reach = np.where(model.geom_type == _PLANE, planes, model.geom_rbound)
-        places = [data.xpos[1:], data.xanchor, data.site_xpos]
-        places += [data.geom_xpos + side * reach[:, None] for side in (-1, 1)]
-        self._box = np.concatenate(places).min(0), np.concatenate(places).max(0)
-
-    def of_bodies(self, xp: ModuleType, centres: Array) -> Array:
-        """`[..., nbody]`: how far each body's joints and geoms reach from its centre."""
-        reach = xp.linalg.norm(centres[..., self._owners, :] - self._points, axis=-1) + self._radii
-        owned = self._owners == np.arange(self._model.nbody)[:, None]
+    def _body_sizes(self) -> Array:
+        """`[..., nbody]`: how far each body's joints and geoms reach from its centre of mass."""
+        geometry = self._geometry
+        arms = self._body_centres()[..., geometry.owners, :] - geometry.points
+        reach = self._xp.linalg.norm(arms, axis=-1) + geometry.radii
+        owned = geometry.owners == np.arange(self._model.nbody)[:, None]
         return (reach[..., None, :] * owned).max(-1, initial=_MIN_SIZE)
 
-    def of_dofs(self, xp: ModuleType, centres: Array) -> Array:
-        bodies = self.of_bodies(xp, centres)[..., self._model.dof_bodyid]
-        return xp.where(is_sliding(self._model), 1.0, bodies)
+    def _corners(self) -> tuple[Array, Array]:
+        (low, high), centres = self._geometry.box, self._body_centres()[..., 1:, :]
+        return self._xp.minimum(low, centres.min(-2)), self._xp.maximum(high, centres.max(-2))
 
-    def mean(self, xp: ModuleType, centres: Array) -> Array:
-        return self.of_bodies(xp, centres)[..., 1:].mean(-1)
+    def _dof_length(self) -> Array:
+        sizes = self._body_sizes()[..., self._model.dof_bodyid]
+        return self._xp.where(is_sliding(self._model), 1.0, sizes)
 
-    def extent(self, xp: ModuleType, centres: Array) -> Array:
-        low, high = self._corners(xp, centres)
-        return xp.maximum((high - low).max(-1), 2 * self.mean(xp, centres))
+    def _center(self) -> Array:
+        return sum(self._corners()) / 2
 
-    def middle(self, xp: ModuleType, centres: Array) -> Array:
-        return sum(self._corners(xp, centres)) / 2
+    def _extent(self) -> Array:
+        low, high = self._corners()
+        return self._xp.maximum((high - low).max(-1), 2 * self._meansize())
 
-    def _corners(self, xp: ModuleType, centres: Array) -> tuple[Array, Array]:
-        (low, high), centres = self._box, centres[..., 1:, :]
-        return xp.minimum(low, centres.min(-2)), xp.maximum(high, centres.max(-2))
+    def _meansize(self) -> Array:
+        return self._body_sizes()[..., 1:].mean(-1)
+
+    def _meaninertia(self) -> Array:
+        return self._diagonal(self._inertia()).mean(-1)
+
+    def _meanmass(self) -> Array:
+        return self.value("body_mass")[..., 1:].mean(-1)
+
+
+class Links:
+    """The fields that MuJoCo's compiler works out from drawn ones, and `mj_setConst` does not.
+
+    A servo's `dampratio` and a joint's `springdamper` follow the inertia that they move, and a
+    muscle's length range follows its gear. Only the `source` that a model was compiled from shows
+    which values came about so.
+    """
+
+    def __init__(self, derivation: Derivation, source: object) -> None:
+        self._derivation, self._model = derivation, (model := derivation.model)
+        self._servos, self._muscles = np.zeros((2, model.nactuator), bool)
+        self._springs = np.zeros(model.njnt, bool)
+        if isinstance(source, (str, os.PathLike)):
+            source = _parsed(os.path.abspath(os.path.expanduser(source)))
+        if not isinstance(source, mujoco.MjSpec):
+            return
+        # With `uselimit`, a length range is a copy of a limit, whatever the gear.
+        limits = {*map(tuple, model.jnt_range), *map(tuple, model.tendon_range)}
+        for index, actuator in enumerate(source.actuators):
+            self._servos[index] = actuator.biasprm[_KV] > 0 > model.actuator_biasprm[index, _KV]
+            given = actuator.lengthrange[0] < actuator.lengthrange[1]
+            found = tuple(model.actuator_lengthrange[model.actuator_outadr[index]])
+            self._muscles[index] = not given and found not in limits
+        self._muscles &= model.actuator_gaintype == mujoco.mjtGain.mjGAIN_MUSCLE
+        self._springs[:] = [joint.springdamper.min() > 0 for joint in source.joints]
+
+    def follow(self, xp: ModuleType, drawn: Mapping[str, Array]) -> dict[str, Array]:
+        """The draw and the fields linked to it. An element that was drawn itself stays as drawn."""
+        fields, result = self._derivation.of(xp, drawn), dict(drawn)
+        model = self._model
+
+        def scale(name: str, linked: np.ndarray, factor: Array) -> None:
+            own, now = xp.asarray(getattr(model, name)), fields.value(name)
+            result[name] = xp.where(linked & (now == own), own * factor, now)
+
+        if self._servos.any() and ("actuator_acc0" in fields or "actuator_biasprm" in fields):
+            factor = xp.sqrt(self._impedance(xp, fields) / self._nominal_impedance)
+            linked = self._servos[:, None] & (np.arange(mujoco.mjNBIAS) == _KV)
+            scale("actuator_biasprm", linked, factor[..., None])
+        if self._springs.any() and "dof_invweight0" in fields:
+            joint = model.dof_jntid == np.arange(model.njnt)[:, None]
+            factor = (joint @ model.dof_invweight0) / (fields["dof_invweight0"] @ joint.T)
+            scale("jnt_stiffness", self._springs, factor)
+            scale("dof_damping", self._springs[model.dof_jntid], factor[..., model.dof_jntid])
+        if self._muscles.any() and "actuator_gear" in fields:
+            gear = model.actuator_gear[:, :1]
+            factor = fields["actuator_gear"][..., :1] / np.where(gear == 0, 1, gear)
+            linked = by_output(model, self._muscles)[:, None]
+            scale("actuator_lengthrange", linked, factor)
+            ends = result["actuator_lengthrange"]  # which a gear of the other sign swaps
+            result["actuator_lengthrange"] = xp.where(linked, xp.sort(ends, axis=-1), ends)
+        return result
+
+    @functools.cached_property
+    def _nominal_impedance(self) -> np.ndarray:
+        return self._impedance(np, self._derivation.nominal)
+
+    def _impedance(self, xp: ModuleType, fields: Parameters) -> Array:
+        """`[..., nactuator]`: each servo's stiffness times the inertia that it moves, else 1."""
+        inertia = fields.moved_inertia()[..., self._model.actuator_outadr]
+        stiffness = xp.abs(fields.value("actuator_biasprm")[..., _KP])
+        return xp.where(self._servos, stiffness * inertia, 1)
+
+
+def _parsed(path: str) -> mujoco.MjSpec | None:
+    """A model compiles from a file of any name, but `MjSpec` goes by the ending."""
+    if path.endswith(".xml"):
+        return mujoco.MjSpec.from_file(path)
+    try:
+        return mujoco.MjSpec.from_string(f"<mujoco><include file={quoteattr(path)}/></mujoco>")
+    except ValueError:  # a URDF, which has no links
+        return None

@@ -8,8 +8,7 @@ import numpy as np
 
 from surefoot.core.errors import ConfigError, SurefootError, brief, suggest, warn
 from surefoot.tasks import draws
-from surefoot.tasks.derived import Derivation
-from surefoot.tasks.links import Links
+from surefoot.tasks.derived import Derivation, Links
 from surefoot.tasks.model import by_output, can_collide
 from surefoot.tasks.prepared import PreparedTask
 from surefoot.tasks.task import Array, Random, Sim, SlotRandom, Task, model_field
@@ -29,22 +28,13 @@ FIELDS = (
     "jnt_stiffness",
     "opt.gravity",
 )
-_SIGNED = (
-    *(field for field in FIELDS if field.startswith("actuator_")),
-    "body_ipos",
-    "opt.gravity",
-)
+_SIGNED = ("actuator_", "body_ipos", "opt.gravity")
+"""How the names of the fields that may be negative begin."""
 SAMPLES = 17
 _MIN_FRICTIONLOSS = 1e-12
 """MJX takes a frictionloss of 0, on a joint that was compiled with some, as a lock."""
-_OWNERS = {
-    "body": ("body", "nbody"),
-    "geom": ("geom", "ngeom"),
-    "jnt": ("joint", "njnt"),
-    "dof": ("joint", "njnt"),
-    "actuator": ("actuator", "nactuator"),
-}
-"""By a field's prefix, what its rows belong to, and the count of those."""
+_OWNERS = {"body": "body", "geom": "geom", "jnt": "joint", "dof": "joint", "actuator": "actuator"}
+"""By a field's prefix, what its rows belong to."""
 
 Method = Callable[[Sim], Mapping[str, Array]]
 Plan = Mapping[str, list[tuple[draws.Draw, np.ndarray]]]
@@ -212,7 +202,7 @@ class Randomizer:
                 )
         nominal = model_field(self.model, field)
         massless = field.startswith("body_") and ((values <= 0) & (nominal > 0)).any()
-        if field not in _SIGNED and (massless or (values < 0).any()):
+        if not field.startswith(_SIGNED) and (massless or (values < 0).any()):
             raise ConfigError(
                 f"{field} could be drawn as {values.min():.3g} or less. Keep its range above 0."
             )
@@ -223,8 +213,9 @@ def named_elements(model: mujoco.MjModel, field: str, names: Iterable[str]) -> n
     prefix = field.partition("_")[0]
     if prefix not in _OWNERS:
         raise ConfigError(f"{field} has no named rows. Leave names out.")
-    kind, count = _OWNERS[prefix]
-    known = [getattr(model, kind)(index).name for index in range(getattr(model, count))]
+    kind = _OWNERS[prefix]
+    count = model.njnt if kind == "joint" else getattr(model, f"n{kind}")
+    known = [getattr(model, kind)(index).name for index in range(count)]
     for name in names:
         if not name or name not in known:
             raise ConfigError(

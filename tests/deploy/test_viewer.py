@@ -13,9 +13,8 @@ from puck import ODD_TERM, Puck
 from rail import rail
 
 import surefoot as sf
+from surefoot.deploy.viewer.page import Pacer, Scene, running_server
 from surefoot.deploy.viewer.player import Player
-from surefoot.deploy.viewer.scene import Scene
-from surefoot.deploy.viewer.server import Pacer, running_server
 
 SHAPES = """
 <asset>

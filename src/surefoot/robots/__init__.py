@@ -1,9 +1,9 @@
 """Legged robots. They are written with Surefoot's public names alone.
 
 `Joystick.__init__` works a robot out in stages, one file each. `anatomy` finds the legs and the
-motors, `stance` stands it up, and `scales` suits the figures to its size. `servos` and `gait` tune
-and plan, `symmetry` finds the mirror, and `physics` builds the model on its `terrain`. A step then
-reads the `trunk`, pays the `rewards` and gives the `observations`.
+motors, `stance` stands it up, and `tuning` suits the commands, the servos and the gait to its size.
+`symmetry` finds the mirror, and `physics` builds the model on its `terrain`. A step then pays the
+`rewards` and gives the `observations`.
 """
 
 from surefoot.robots.joystick import Joystick

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import mujoco
@@ -27,75 +26,50 @@ class Leg(NamedTuple):
     """The joints that have motors, from the hip down."""
 
 
-@dataclass(frozen=True)
 class Anatomy:
     """A robot's parts, as ids in `model`, which was compiled from `spec`."""
 
-    spec: mujoco.MjSpec
-    model: mujoco.MjModel
-    floor: int
-    trunk: int
-    legs: list[Leg]
-    learnt: list[int]
-    """The joints that actions move, in the actions' order."""
-    held: list[int]
-    """The other joints that have motors."""
-    max_torque: dict[int, float]
-    """The limit of each learnt or held joint. It is infinite where nothing limits it."""
-
-    @property
-    def name(self) -> str:
-        return str(self.spec.modelname)
-
-    @property
-    def mass(self) -> float:
-        return float(self.model.body_subtreemass[self.trunk])
-
-    @property
-    def root(self) -> int:
+    def __init__(
+        self,
+        source: Source,
+        feet: Sequence[str],
+        trunk: str | None,
+        motors: Sequence[str] | None,
+        max_torque: PerJoint | None,
+    ) -> None:
+        self.spec, self.model = spec, model = _load(source, trunk)
+        if len(feet) not in (2, 4):
+            raise ConfigError(
+                f"feet must name two or four feet, not {len(feet)}. {_possible_feet(model)}"
+            )
+        bodies = [_foot_body(model, foot) for foot in feet]
+        self.floor = next(geom.id for geom in spec.geoms if _is_floor(geom))
+        self.trunk = _trunk(model, feet, bodies, trunk)
+        self.root = int(model.body_jntadr[self.trunk])
         """The trunk's free joint."""
-        return int(self.model.body_jntadr[self.trunk])
+        self.name, self.mass = str(spec.modelname), float(model.body_subtreemass[self.trunk])
+
+        on_robot = model.body_rootid[model.jnt_bodyid] == self.trunk
+        own = np.flatnonzero(on_robot & np.isin(model.jnt_type, (_HINGE, _SLIDE))).tolist()
+        self.max_torque = limits = {k: x for k, x in _torque_limits(model).items() if k in own}
+        """The limit of each joint that has a motor. It is infinite where nothing limits it."""
+        for joint, torque in per_joint("max_torque", max_torque, model, own).items():
+            limits[joint] = min(torque, _joint_limit(model, joint))
+        paths = [ancestors(model, body) for body in bodies]
+        self.legs: list[Leg] = []
+        for foot, body, path in zip(feet, bodies, paths, strict=True):
+            alone = [part for part in path if sum(part in other for other in paths) == 1]
+            joints = [joint for joint in own if model.jnt_bodyid[joint] in alone]
+            self.legs.append(Leg(foot, body, [joint for joint in joints if joint in limits]))
+            _require_motors(model, self.legs[-1], joints)
+        self.learnt = [joint for joint in limits if any(joint in leg.joints for leg in self.legs)]
+        """The joints that actions move, in the actions' order."""
+        if motors is not None:
+            self.learnt = _named_motors(model, motors, list(limits))
+        self.held = [joint for joint in limits if joint not in self.learnt]
 
     def names(self, joints: Sequence[int]) -> list[str]:
         return [self.model.joint(joint).name for joint in joints]
-
-
-def find_anatomy(
-    source: Source,
-    feet: Sequence[str],
-    trunk: str | None,
-    motors: Sequence[str] | None,
-    max_torque: PerJoint | None,
-) -> Anatomy:
-    spec, model = _load(source, trunk)
-    if len(feet) not in (2, 4):
-        raise ConfigError(
-            f"feet must name two or four feet, not {len(feet)}. {_possible_feet(model)}"
-        )
-    bodies = [_foot_body(model, foot) for foot in feet]
-    base = _trunk(model, feet, bodies, trunk)
-    own = [
-        joint
-        for joint in range(model.njnt)
-        if model.body_rootid[model.jnt_bodyid[joint]] == base
-        and model.jnt_type[joint] in (_HINGE, _SLIDE)
-    ]
-    limits = {joint: x for joint, x in _torque_limits(model).items() if joint in own}
-    for joint, torque in per_joint("max_torque", max_torque, model, own).items():
-        limits[joint] = min(torque, _joint_limit(model, joint))
-    paths = [ancestors(model, body) for body in bodies]
-    legs = []
-    for foot, body, path in zip(feet, bodies, paths, strict=True):
-        alone = [part for part in path if sum(part in other for other in paths) == 1]
-        joints = [joint for joint in own if model.jnt_bodyid[joint] in alone]
-        legs.append(Leg(foot, body, [joint for joint in joints if joint in limits]))
-        _require_motors(model, legs[-1], joints)
-    learnt = [joint for joint in limits if any(joint in leg.joints for leg in legs)]
-    if motors is not None:
-        learnt = _named_motors(model, motors, list(limits))
-    held = [joint for joint in limits if joint not in learnt]
-    floor = next(geom.id for geom in spec.geoms if _is_floor(geom))
-    return Anatomy(spec, model, floor, base, legs, learnt, held, limits)
 
 
 def ancestors(model: mujoco.MjModel, body: int) -> list[int]:
@@ -114,15 +88,12 @@ def per_joint(
     for name, value in values.items():
         if name not in ids:
             raise ConfigError(f"{what} names {name!r}. Choose from the joints {', '.join(ids)}.")
-        if isinstance(value, bool) or not np.isrealobj(value) or not _is_finite(value):
+        number = isinstance(value, int | float | np.integer | np.floating)
+        if isinstance(value, bool) or not number or not np.isfinite(value):
             raise ConfigError(f"{what} must be a number, or numbers by joint name, not {value!r}.")
         if value < 0 and what != "pose":
             raise ConfigError(f"{what} must not be negative, and is {value} for {name!r}.")
     return {ids[name]: float(value) for name, value in values.items()}
-
-
-def _is_finite(value: object) -> bool:
-    return isinstance(value, (int, float, np.number)) and bool(np.isfinite(value))
 
 
 def _load(source: Source, trunk: str | None) -> tuple[mujoco.MjSpec, mujoco.MjModel]:

@@ -21,14 +21,13 @@ from surefoot import (
     Tree,
     read_setting,
 )
-from surefoot.robots import deployment, gait, observations, randomization, servos, symmetry
-from surefoot.robots.anatomy import PerJoint, Source, find_anatomy
-from surefoot.robots.physics import STANDING, build_model, count_substeps, sole_site
+from surefoot.robots import observations, symmetry
+from surefoot.robots.anatomy import Anatomy, PerJoint, Source
+from surefoot.robots.physics import STANDING, build_model, count_substeps, draw_fields, sole_site
 from surefoot.robots.rewards import FALL, Reading, Rewards, select_terms, squares, weighted_terms
-from surefoot.robots.scales import Scales
 from surefoot.robots.stance import Forward, Pose, Stance
 from surefoot.robots.terrain import HeightField, Terrain, make_ground
-from surefoot.robots.trunk import Trunk
+from surefoot.robots.tuning import DEAD_BAND, Gait, Scales, Servos, tune_servos
 
 Motor = Callable[[Sim, Array, Array], Array]
 
@@ -37,6 +36,7 @@ _EPISODE, _COMMAND, _PUSH = 20.0, 3.0, 0.1
 _STANDING_SHARE = 0.1
 """The share of the random commands that are to stand still."""
 _COMMAND_UNITS = {"forward": "m/s", "sideways": "m/s", "yaw": "rad/s"}
+_GAIT_ENTRIES = ("easing", "settling", "tilt", "clock", "standing", "targets")
 
 
 class Joystick(Task):
@@ -121,19 +121,20 @@ class Joystick(Task):
         self.physics = read_setting("physics", physics, Literal["fast", "full"])
         self.feet = read_setting("feet", feet, tuple[str, ...])
         motors = read_setting("motors", motors, tuple[str, ...] | None)
-        anatomy = find_anatomy(model, self.feet, trunk, motors, max_torque)
+        anatomy = Anatomy(model, self.feet, trunk, motors, max_torque)
         stance = Stance(anatomy, pose, read_setting("forward", forward, Forward | None))
         scales = Scales(stance, number("height", stance.height))
         self.robot, self.mass = anatomy.name, anatomy.mass
         self.height, self.pace = scales.height, scales.pace
-        self.servos, self.held = servos.tune(stance, scales, kp, kd)
+        self.servos, self.held = tune_servos(stance, scales, kp, kd)
         self.sideways = np.abs(stance.data.xaxis[anatomy.learnt, 1]) < 0.6
+        """A mask of the joints that do not swing a leg forward."""
 
         self.control_period = dt = number("control_period", 0.02, above=0, at_most=_PUSH)
-        self.action_scale = number("action_scale", scales.reference.action_scale)
+        self.action_scale = number("action_scale", scales.action_scale)
         self.step_height = number("step_height", scales.step_height)
         steps = 2 * max(2, round(number("stride", scales.stride) / dt / 2))
-        self.gait = gait.plan(stance, scales, self.servos, steps, self.step_height, dt)
+        self.gait = Gait(stance, scales, self.servos, steps, self.step_height, dt)
         self.command = command
         self.command_range = scales.commands(command_range)
         self.noise = number("noise", 1.0, at_least=0)
@@ -158,16 +159,16 @@ class Joystick(Task):
     def _index_model(self, stance: Stance) -> None:
         """Find each part's indices in the compiled model."""
         model, count = self.model, len(self.servos.joints)
-        self.trunk = Trunk(model, stance)
+        self.trunk = observations.Trunk(model, stance)
         driven = model.actuator_trnid[:, 0]
         self._standing = model.key(STANDING).qpos.copy()
         self._qpos_ids = model.jnt_qposadr[driven[:count]]
         self._qvel_ids = model.jnt_dofadr[driven[:count]]
         self._held_targets = self._standing[model.jnt_qposadr[driven[count:]]]
         self._sole_sites = np.array([model.site(sole_site(foot)).id for foot in self.feet])
-        centres = [stance.sole_centre(leg) for leg in range(len(self.feet))]
-        _, across, self._sole_heights = np.transpose(centres)
+        _, across, self._sole_heights = stance.centres.T
         self.foot_sides = across - across.mean()
+        """How far to the left of their middle the feet stand."""
         self._floor = int(np.argmax(model.geom_type == int(mujoco.mjtGeom.mjGEOM_PLANE)))
         noise = {name: part.noise for name, part in observations.STATE.items()}
         self._noise_scales = observations.per_entry(count, **noise)
@@ -191,13 +192,24 @@ class Joystick(Task):
 
     @property
     def deployment(self) -> dict[str, Any]:  # type: ignore[override]
+        """docs/deploying.md describes each entry."""
+        sizes = observations.sizes(len(self.servos.joints))
         return {
             "robot": self.robot,
             "control_period": self.control_period,
             "height": self.height,
             "action_scale": self.action_scale,
             "command_range": self.command_range.tolist(),
-            **deployment.describe(self.trunk, self.servos, self.held, self.gait),
+            "trunk": self.trunk.name,
+            "trunk_frame": self.trunk.frame.tolist(),
+            **self.servos.as_json(),
+            "held": self.held.as_json(),
+            "dead_band": DEAD_BAND,
+            "gait": {name: np.asarray(getattr(self.gait, name)).tolist() for name in _GAIT_ENTRIES},
+            "observation": [
+                {"name": name, "size": sizes[name], "meaning": part.meaning}
+                for name, part in observations.STATE.items()
+            ],
         }
 
     @property
@@ -226,11 +238,16 @@ class Joystick(Task):
             "Rewards": ", ".join(f"{name} {x:g}" for name, (x, _) in self.rewards.items()),
             "Held": ", ".join(self.held.joints) or "nothing",
         }
-        return deployment.summary(facts, self.servos)
+        lines = [f"{name + ':':10}{fact}" for name, fact in facts.items()]
+        width = max(map(len, ["Learnt", *self.servos.joints]))
+        lines.append("Learnt".ljust(width) + "".join(f"{x:>11}" for x in Servos._fields[1:]))
+        for joint, *values in zip(*self.servos, strict=True):
+            lines.append(joint.ljust(width) + "".join(f"{x:11.2f}" for x in values))
+        return "\n".join(lines)
 
     def randomization(self, sim: Sim) -> dict[str, Array]:
         """Draws the friction, the masses and the servos' gains. Override it for other ranges."""
-        return randomization.draw(sim, self.trunk.body, self.height)
+        return draw_fields(sim, self.trunk.body, self.height)
 
     def reset(self, sim: Sim) -> Start:
         xp, size, count = sim.xp, sim.size, len(self._qpos_ids)
@@ -309,9 +326,7 @@ class Joystick(Task):
 
     def remember(self, sim: Sim, memory: Memory) -> Memory:
         xp, (low, high) = sim.xp, self.command_range
-        draws = sim.random.uniform(
-            0, 1, (6 + len(self._noise_scales),)
-        )  # all at once, which is quicker
+        draws = sim.random.uniform(0, 1, (6 + len(self._noise_scales),))  # one draw is quicker
         joystick, (rest, bearing, force), noise = draws[:, :3], draws[:, 3:6].T, draws[:, 6:]
         due = (memory["step"] % round(_COMMAND / sim.dt) == 0)[:, None]
         fresh = (low + joystick * (high - low)) * (rest > _STANDING_SHARE)[:, None]
@@ -320,9 +335,8 @@ class Joystick(Task):
             command = 0 * command + xp.asarray(self.command)
         bearing, force = 2 * np.pi * bearing, (1 + 2 * force) / 3 * self.push * sim.randomized
         push = xp.stack([force * xp.cos(bearing), force * xp.sin(bearing), 0 * force], 1)
-        noise = (2 * noise - 1) * self.noise * self._noise_scales + memory[
-            "offsets"
-        ] @ self._offsets_to_state
+        noise = (2 * noise - 1) * self.noise * self._noise_scales
+        noise = noise + memory["offsets"] @ self._offsets_to_state
         lean = self.trunk.down(sim)[:, :2] + noise[:, self._down_ids][:, :2]
         return memory | {
             **self.gait.update(xp, memory, command, lean),
@@ -359,9 +373,8 @@ class Joystick(Task):
         if isinstance(self.ground, HeightField):
             up = np.array([0, 0, 1.0])  # from the trunk and the soles to the ground that they need
             trunk = position - (self.trunk.ground + self.height) * up
-            obs["heights"] = self.ground.scan(
-                xp, trunk, axes, soles - np.outer(self._sole_heights, up)
-            )
+            feet = soles - np.outer(self._sole_heights, up)
+            obs["heights"] = self.ground.scan(xp, trunk, axes, feet)
         return obs
 
     def _target(self, sim: Sim, memory: Memory, action: Array) -> Array:
@@ -387,7 +400,7 @@ class Joystick(Task):
 
 
 def _choose_mirror(
-    given: Mirror | bool, stance: Stance, learnt: servos.Servos, flat: bool
+    given: Mirror | bool, stance: Stance, learnt: Servos, flat: bool
 ) -> Mirror | str:
     if isinstance(given, Mirror):
         return given

@@ -1,10 +1,14 @@
-"""What a `Joystick` observes: the parts of each vector, their noise, and their mirror."""
+"""What a robot observes: how its trunk moves, and each part of an observation with its mirror."""
 
+import itertools
+from types import ModuleType
 from typing import NamedTuple
 
+import mujoco
 import numpy as np
 
-from surefoot import Mirror
+from surefoot import Array, Mirror, Sim
+from surefoot.robots.stance import Stance
 from surefoot.robots.symmetry import Permutation, Symmetry
 from surefoot.robots.terrain import scan_mirror
 
@@ -67,3 +71,63 @@ def mirror(sides: Symmetry, scans: bool) -> Mirror:
     )
     heights = {"heights": scan_mirror(sides.feet)} if scans else {}
     return Mirror({"state": state, "privileged": privileged, **heights}, sides.joints)
+
+
+class Trunk:
+    """How the trunk moves, in axes that point forward, left and up when the robot stands.
+
+    It reads the free joint itself, since derived fields lag that by a substep of either physics.
+    """
+
+    def __init__(self, model: mujoco.MjModel, stance: Stance) -> None:
+        joint = model.joint(stance.model.joint(stance.anatomy.root).name)
+        self.body, self.ground = int(joint.bodyid[0]), stance.ground
+        self.name = model.body(self.body).name
+        self._qpos, self._qvel = int(joint.qposadr[0]), int(joint.dofadr[0])
+        self.frame = stance.data.xmat[stance.anatomy.trunk].reshape(3, 3).copy()
+        """Takes a vector from the trunk body's own axes to ours."""
+        self._to_axes = (_rotation_terms() @ self.frame.T).reshape(16, 9)
+        self._on_trunk = np.eye(model.nbody * 6)[self.body * 6 :][:3]
+
+    def motion(self, sim: Sim) -> tuple[Array, Array, Array, Array]:
+        """Its velocity, its angular velocity, the way down, and its axes as columns `[3, 3]`."""
+        axes, rates = self._axes(sim), sim.qvel[:, self._qvel :]
+        return (rates[:, None, :3] @ axes)[:, 0], rates[:, 3:6] @ self.frame.T, -axes[:, 2], axes
+
+    def down(self, sim: Sim) -> Array:
+        return -self._axes(sim)[:, 2]
+
+    def position(self, sim: Sim) -> Array:
+        return sim.qpos[:, self._qpos : self._qpos + 3]
+
+    def height(self, sim: Sim) -> Array:
+        """Above the file's floor."""
+        return self.position(sim)[:, 2] - self.ground
+
+    def wrench(self, sim: Sim, force: Array) -> Array:
+        """A `Control.push` with a force on the trunk alone."""
+        return (force @ self._on_trunk).reshape(sim.size, -1, 6)
+
+    def placed(self, xp: ModuleType, qpos: Array, shift: Array, angle: Array) -> Array:
+        """`qpos` with the robot moved, and turned about the vertical."""
+        before, after = self._qpos + 3, self._qpos + 7
+        quat, half = qpos[:, before:after], angle[:, None] / 2
+        quat = xp.cos(half) * quat + xp.sin(half) * quat[:, ::-1] * np.array([-1, -1, 1, 1])
+        place = qpos[:, self._qpos : before] + shift
+        return xp.concatenate([qpos[:, : self._qpos], place, quat, qpos[:, after:]], 1)
+
+    def _axes(self, sim: Sim) -> Array:
+        quat = sim.qpos[:, self._qpos + 3 : self._qpos + 7]
+        products = (quat[:, :, None] * quat[:, None]).reshape(-1, 16)
+        return (products @ self._to_axes).reshape(-1, 3, 3)
+
+
+def _rotation_terms() -> np.ndarray:
+    """`[4, 4, 3, 3]`: a rotation matrix is quadratic in its quaternion, with these coefficients."""
+
+    def matrix(quat: np.ndarray) -> np.ndarray:
+        mujoco.mju_quat2Mat(result := np.zeros(9), quat)
+        return result.reshape(3, 3)
+
+    pairs = itertools.product(np.eye(4), repeat=2)
+    return np.reshape([(matrix(a + b) - matrix(a) - matrix(b)) / 2 for a, b in pairs], (4, 4, 3, 3))

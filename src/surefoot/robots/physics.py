@@ -1,15 +1,16 @@
-"""The model that is simulated: the file's own physics, or a simpler and faster one."""
+"""The model that is simulated: the file's own physics or a faster one, and what is drawn in it."""
 
 import itertools
+from typing import Any
 
 import mujoco
 import numpy as np
 
-from surefoot import ConfigError
+from surefoot import Array, ConfigError, Sim
 from surefoot.robots.anatomy import Anatomy, ancestors
-from surefoot.robots.servos import Servos
 from surefoot.robots.stance import Stance, foot_geoms
 from surefoot.robots.terrain import Ground, HeightField
+from surefoot.robots.tuning import Servos
 
 STANDING = "standing"
 """The name of the model's one keyframe."""
@@ -28,6 +29,16 @@ _UNHELPFUL_STAGES = (
 """With one robot on one height field, these cost a fifth of a step and save nothing."""
 _OBJECT = mujoco.mjtObj
 
+FRICTION = (0.5, 1.4)
+MASS = (0.9, 1.1)
+"""A factor for each body, on its inertia too."""
+PAYLOAD = (-0.08, 0.16)
+"""Added to the trunk, as a share of the whole robot's mass."""
+CENTRE_OF_MASS = 0.05
+"""How far the trunk's may move along each axis, as a share of its height above the ground."""
+GAIN, DAMPING, STRENGTH = (0.85, 1.15), (0.8, 1.2), (0.9, 1.0)
+"""Factors for each motor. Strength scales all of its torque, and so its limit."""
+
 
 def sole_site(foot: str) -> str:
     return f"sole of {foot}"
@@ -41,7 +52,7 @@ def build_model(
     spec = anatomy.spec
     spec.visual.global_.bvactive = 0  # else each step clears a flag for every face of each mesh
     for index, leg in enumerate(anatomy.legs):
-        place = _in_body(stance, leg.body, stance.sole_centre(index))
+        place = stance.in_body(leg.body, stance.centres[index])
         spec.bodies[leg.body].add_site(name=sole_site(leg.foot), pos=place, group=5)
     welded = _welded_joints(anatomy) if fast else []
     _replace_actuators(anatomy, [learnt, held], anatomy.names(welded))
@@ -84,6 +95,38 @@ def count_substeps(model: mujoco.MjModel, control_period: float) -> int:
     return count
 
 
+def draw_fields(sim: Sim, trunk: int, height: float) -> dict[str, Array]:
+    """What `randomize=True` changes in the model at each reset."""
+    xp, model, uniform = sim.xp, sim.model, sim.random.uniform
+    on_trunk = np.arange(model.nbody) == trunk
+    mass = uniform(*MASS, (model.nbody,))
+    # A light trunk cannot lose more than it has.
+    least = max(PAYLOAD[0] * model.body_subtreemass[trunk], -0.4 * model.body_mass[trunk])
+    payload = uniform(least, PAYLOAD[1] * model.body_subtreemass[trunk], (1,))
+    shift = uniform(-1, 1, (1, 3)) * CENTRE_OF_MASS * height
+    low, high = np.array([GAIN, DAMPING, STRENGTH]).T[..., None, None]
+    gain, damping, strength = xp.moveaxis(uniform(low, high, (3, model.nu, 1)), 1, 0)
+    is_kp = np.arange(mujoco.mjNBIAS) == 1
+    drawn = {
+        "geom_friction": xp.where(
+            np.arange(3) == 0, uniform(*FRICTION, (1, 1)), model.geom_friction
+        ),
+        "body_mass": model.body_mass * mass + payload * on_trunk,
+        "body_inertia": model.body_inertia * mass[..., None],
+        "body_ipos": model.body_ipos + shift * on_trunk[:, None],
+        "actuator_gainprm": model.actuator_gainprm * gain * strength,
+        "actuator_biasprm": model.actuator_biasprm * xp.where(is_kp, gain, damping) * strength,
+        "actuator_forcerange": model.actuator_forcerange * strength,
+        "dof_damping": model.dof_damping * uniform(*DAMPING, (model.nv,)),
+    }
+    if not model.dof_damping.any():
+        del drawn["dof_damping"]
+    # Some files give limits that a servo would reach only half a turn away from its target.
+    if (model.actuator_forcerange[:, 1] > np.pi * model.actuator_gainprm[:, 0]).all():
+        del drawn["actuator_forcerange"]
+    return drawn
+
+
 def _replace_actuators(anatomy: Anatomy, groups: list[Servos], welded: list[str]) -> None:
     spec, model, names = anatomy.spec, anatomy.model, {}
     for index, actuator in enumerate(list(spec.actuators)):
@@ -116,19 +159,22 @@ def _collide_soles_alone(stance: Stance) -> None:
     floor.conaffinity, floor.margin = 1, 0
     for leg, sole, contact in zip(anatomy.legs, stance.soles, contacts, strict=True):
         for centre, radius in zip(*sole, strict=True):
-            spec.bodies[leg.body].add_geom(
-                type=mujoco.mjtGeom.mjGEOM_SPHERE,
-                size=[radius, 0, 0],
-                pos=_in_body(stance, leg.body, centre),
-                mass=0,
-                group=3,
-                contype=1,
-                conaffinity=0,
+            _add_collider(
+                spec.bodies[leg.body],
+                mujoco.mjtGeom.mjGEOM_SPHERE,
+                radius,
+                pos=stance.in_body(leg.body, centre),
                 condim=3,
-                margin=0,
                 priority=floor.priority + 1,
                 **contact,
             )
+
+
+def _add_collider(body: mujoco.MjsBody, kind: mujoco.mjtGeom, radius: float, **more: Any) -> None:
+    """Add an unseen geom with no mass, which touches the ground alone."""
+    body.add_geom(
+        type=kind, size=[radius, 0, 0], mass=0, group=3, contype=1, conaffinity=0, margin=0, **more
+    )
 
 
 def _collide_limbs(stance: Stance) -> None:
@@ -139,19 +185,13 @@ def _collide_limbs(stance: Stance) -> None:
     anatomy, radius = stance.anatomy, _LIMB_RADIUS * stance.leg_length
 
     def capsule(body: int, ends: np.ndarray, radius: float) -> None:
-        anatomy.spec.bodies[body].add_geom(
-            type=mujoco.mjtGeom.mjGEOM_CAPSULE,
-            size=[radius, 0, 0],
-            fromto=np.concatenate([_in_body(stance, body, end) for end in ends]),
-            mass=0,
-            group=3,
-            contype=1,
-            conaffinity=0,
-            margin=0,
+        fromto = np.concatenate([stance.in_body(body, end) for end in ends])
+        _add_collider(
+            anatomy.spec.bodies[body], mujoco.mjtGeom.mjGEOM_CAPSULE, radius, fromto=fromto
         )
 
     for index, (leg, sole) in enumerate(zip(anatomy.legs, stance.soles, strict=True)):
-        points = [*stance.data.xanchor[leg.joints], stance.sole_centre(index)]
+        points = [*stance.data.xanchor[leg.joints], stance.centres[index]]
         for joint, (top, bottom) in zip(leg.joints, itertools.pairwise(points), strict=True):
             if np.linalg.norm(top - bottom) > 0.25 * stance.leg_length:
                 too_low = max(0, stance.ground + 3 * radius - bottom[2])
@@ -199,7 +239,7 @@ def _weld(stance: Stance, joints: list[int]) -> None:
     for index in set(model.jnt_bodyid[joints].tolist()):
         body, parent, inverse = spec.bodies[index], model.body_parentid[index], np.zeros(4)
         body.set_frame(body.parent.add_frame())
-        body.pos = _in_body(stance, parent, data.xpos[index])
+        body.pos = stance.in_body(parent, data.xpos[index])
         body.alt.type = mujoco.mjtOrientation.mjORIENTATION_QUAT
         mujoco.mju_negQuat(inverse, data.xquat[parent])
         mujoco.mju_mulQuat(body.quat, inverse, data.xquat[index])
@@ -220,7 +260,3 @@ def _drop_sensors(spec: mujoco.MjSpec, kind: mujoco.mjtObj, remaining: set[str])
     for sensor in list(spec.sensors):
         if sensor.objtype == kind and sensor.objname not in remaining:
             spec.delete(sensor)
-
-
-def _in_body(stance: Stance, body: int, point: np.ndarray) -> np.ndarray:
-    return stance.data.xmat[body].reshape(3, 3).T @ (point - stance.data.xpos[body])

@@ -3,29 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Protocol
-
-import numpy as np
+from typing import Any
 
 from surefoot import Array, ConfigError, Sim, read_setting
-from surefoot.robots.servos import Servos
-from surefoot.robots.trunk import Trunk
-
-
-class Walker(Protocol):
-    """What the reward terms read of a `Joystick`."""
-
-    feet: tuple[str, ...]
-    trunk: Trunk
-    servos: Servos
-    height: float
-    step_height: float
-    pace: float
-    """Its times and speeds, as a multiple of those of the robot that the weights were tuned on."""
-    sideways: np.ndarray
-    """A mask of the joints that do not swing a leg forward."""
-    foot_sides: np.ndarray
-    """How far to the left of their middle the feet stand."""
 
 
 @dataclass
@@ -36,7 +16,7 @@ class Reading:
     order of the actions, and feet in the order that they were named in.
     """
 
-    task: Walker
+    task: Any
     """The `Joystick` itself."""
     sim: Sim
     xp: ModuleType

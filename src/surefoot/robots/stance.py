@@ -47,6 +47,7 @@ class Stance:
     Attributes:
         data: That state, with its positions computed.
         soles: The sole of each leg's foot.
+        centres: The middle of each sole, `[legs, 3]`.
         leg_length: The mean length of a thigh and a shin together.
         ground: The height of the file's floor.
         height: The height of the trunk above that floor.
@@ -71,37 +72,33 @@ class Stance:
         self.height = float(self._trunk_qpos[2] - self.ground)
         self._require_standing()
 
-    def sole_centre(self, index: int) -> np.ndarray:
-        """The middle of a leg's sole."""
-        return self.soles[index].centres.mean(0)
-
-    def jacobian(self, index: int) -> np.ndarray:
-        """`[6, nv]`: how a sole's centre moves, and how it turns."""
-        return self._jacobian(self.anatomy.legs[index], self.sole_centre(index))
+    def in_body(self, body: int, point: np.ndarray) -> np.ndarray:
+        """A point of the world, in a body's frame."""
+        return self.data.xmat[body].reshape(3, 3).T @ (point - self.data.xpos[body])
 
     def joint_speeds(self, index: int, motion: np.ndarray) -> np.ndarray:
         """`[nv]`: the joint speeds that give a sole a velocity and an angular velocity, `[6]`."""
-        return self._least_squares(index, self.jacobian(index), motion)
+        return self._least_squares(index, self.centres[index], motion)
 
     def can_sidestep(self) -> bool:
         """Whether the legs can move the feet sideways, which those that only pitch cannot."""
         dofs = self.model.jnt_dofadr[self.anatomy.learnt]
-        reaches = [np.abs(self.jacobian(leg)[1, dofs]).max() for leg in range(len(self.soles))]
+        reaches = [np.abs(self._jacobian(*leg)[1, dofs]).max() for leg in enumerate(self.centres)]
         return bool(min(reaches) > 0.1 * self.leg_length)
 
     def support_torques(self) -> np.ndarray:
         """`[legs, nv]`: the joint torques with which each leg bears its share of the weight."""
         model, trunk, legs = self.model, self.anatomy.trunk, range(len(self.soles))
-        arms = np.array([self.sole_centre(leg) for leg in legs]) - self.data.subtree_com[trunk]
+        arms = self.centres - self.data.subtree_com[trunk]
         balance = np.vstack([np.ones(len(legs)), arms[:, :2].T if len(legs) == 4 else arms[:, 1]])
         shares = np.linalg.lstsq(balance, np.eye(len(balance))[0])[0]
         force = model.body_subtreemass[trunk] * model.opt.gravity
-        return np.array([shares[leg] * force @ self.jacobian(leg)[:3] for leg in legs])
+        return np.array([shares[i] * force @ self._jacobian(i, self.centres[i])[:3] for i in legs])
 
     def lifting_offsets(self, index: int, height: float) -> np.ndarray:
         """`[nq]`: the change of pose that raises one sole straight up."""
         before = self.data.qpos.copy()
-        self._move_sole(index, self.sole_centre(index) + np.array([0, 0, height]))
+        self._move_sole(index, self.centres[index] + np.array([0, 0, height]))
         change, self.data.qpos = self.data.qpos - before, before
         self._forward_kinematics()
         return change
@@ -146,7 +143,7 @@ class Stance:
     def _crouch(self) -> None:
         """Bend the knees, with the feet under the hips and, on average, under the weight."""
         data, legs = self.data, self.anatomy.legs
-        goals = np.array([self.sole_centre(index) for index in range(len(legs))])
+        goals = self.centres.copy()
         for leg, goal in zip(legs, goals, strict=True):
             if len(legs) == 4:
                 hip = data.xanchor[leg.joints[: leg.joints.index(self._knee(leg))]].mean(0)
@@ -174,42 +171,41 @@ class Stance:
         model, data, leg = self.model, self.data, self.anatomy.legs[index]
         foot = data.body(leg.body)
         level = foot.xmat.reshape(3, 3).copy()
-        offset = level.T @ (self.sole_centre(index) - foot.xpos)
+        offset = self.in_body(leg.body, self.centres[index])
         data.joint(self._knee(leg)).qpos += nudge
         for _ in range(40):
             self._forward_kinematics()
             turned = foot.xmat.reshape(3, 3)
             point = foot.xpos + turned @ offset
             miss = np.concatenate([goal - point, np.cross(turned.T, level.T).sum(0) / 2])
-            change = self._least_squares(index, self._jacobian(leg, point), miss).clip(-0.2, 0.2)
+            change = self._least_squares(index, point, miss).clip(-0.2, 0.2)
             for joint in leg.joints:
                 angle = data.joint(joint).qpos
                 angle[0] = self._clip_to_range(joint, angle[0] + change[model.jnt_dofadr[joint]])
         self._forward_kinematics()
 
-    def _least_squares(self, index: int, jacobian: np.ndarray, motion: np.ndarray) -> np.ndarray:
+    def _least_squares(self, index: int, point: np.ndarray, motion: np.ndarray) -> np.ndarray:
         """Damped least squares over one leg. A round foot may turn as it likes."""
         dofs = self.model.jnt_dofadr[self.anatomy.legs[index].joints]
         turning = 0.3 * (len(self.soles[index].radii) > 1)
         weights = np.repeat([1 / self.leg_length, turning], 3)
-        a, b = weights[:, None] * jacobian[:, dofs], weights * motion
+        a, b = weights[:, None] * self._jacobian(index, point)[:, dofs], weights * motion
         change = np.zeros(self.model.nv)
         change[dofs] = np.linalg.solve(a.T @ a + 1e-4 * np.eye(len(dofs)), a.T @ b)
         return change
 
-    def _jacobian(self, leg: Leg, point: np.ndarray) -> np.ndarray:
-        jacobian = np.zeros((6, self.model.nv))
-        mujoco.mj_jac(self.model, self.data, jacobian[:3], jacobian[3:], point, leg.body)
+    def _jacobian(self, index: int, point: np.ndarray) -> np.ndarray:
+        """`[6, nv]`: how a point of a foot moves, and how the foot turns."""
+        jacobian, foot = np.zeros((6, self.model.nv)), self.anatomy.legs[index].body
+        mujoco.mj_jac(self.model, self.data, jacobian[:3], jacobian[3:], point, foot)
         return jacobian
 
-    def _tip(self, leg: Leg) -> np.ndarray:
-        """The point of a foot that is lowest, or the middle of those that are."""
+    def _chain(self, leg: Leg) -> np.ndarray:
+        """Where a leg's joints are, and then the middle of its foot's lowest points."""
         foot = _hull(self.model, self.data, foot_geoms(self.anatomy, leg))
         low = foot.bottoms < foot.bottoms.min() + 1e-3
-        return np.append(foot.centres[low, :2].mean(0), foot.bottoms.min())
-
-    def _chain(self, leg: Leg) -> np.ndarray:
-        return np.vstack([self.data.xanchor[leg.joints], self._tip(leg)])
+        tip = np.append(foot.centres[low, :2].mean(0), foot.bottoms.min())
+        return np.vstack([self.data.xanchor[leg.joints], tip])
 
     def _knee(self, leg: Leg) -> int:
         """The joint that is farthest from both ends of its leg."""
@@ -246,6 +242,7 @@ class Stance:
         self._forward_kinematics()
         legs = self.anatomy.legs
         self.soles = [_fit_sole(self.anatomy, self.data, leg, self.leg_length) for leg in legs]
+        self.centres = np.array([sole.centres.mean(0) for sole in self.soles])
 
     def _require_standing(self) -> None:
         anatomy, model, size = self.anatomy, self.model, self.leg_length

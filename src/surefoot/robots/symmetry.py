@@ -7,8 +7,8 @@ import mujoco
 import numpy as np
 
 from surefoot.robots.anatomy import ancestors
-from surefoot.robots.servos import Servos
 from surefoot.robots.stance import Stance
+from surefoot.robots.tuning import Servos
 
 _FLIP = np.array([1.0, -1.0, 1.0])
 _TOLERANCE = 0.1
@@ -45,8 +45,7 @@ class Symmetry(NamedTuple):
 
 def find(stance: Stance, servos: Servos) -> Symmetry | str:
     """The robot's mirror, or how it is not symmetric."""
-    centres = np.array([stance.sole_centre(leg) for leg in range(len(stance.soles))])
-    nearest = np.linalg.norm(centres[:, None] * _FLIP - centres, axis=-1).argmin(1)
+    nearest = np.linalg.norm(stance.centres[:, None] * _FLIP - stance.centres, axis=-1).argmin(1)
     sides = Symmetry(_pair_joints(stance), Permutation(nearest, np.ones(len(nearest))))
     feet = [leg.foot for leg in stance.anatomy.legs]
     for swap, names in ((sides.joints, servos.joints), (sides.feet, feet)):
@@ -97,10 +96,8 @@ def _physics_asymmetry(stance: Stance, sides: Symmetry) -> str | None:
     spread = np.array([[0.3], [1.0], [10.0]])  # of angles, speeds and accelerations
     feet, forces = [], []
     for motion in spread * random.standard_normal((12, 3, 6 + count)):
-        (here, force), (there, image) = (
-            _inverse_dynamics(stance, motion),
-            _inverse_dynamics(stance, swap(motion)),
-        )
+        here, force = _inverse_dynamics(stance, motion)
+        there, image = _inverse_dynamics(stance, swap(motion))
         feet.append(np.linalg.norm(here[sides.feet.source] * _FLIP - there, axis=1))
         forces.append([swap(force), image])
     if (miss := np.max(feet, 0)).max() > 0.3 * _TOLERANCE * stance.leg_length:
@@ -136,9 +133,8 @@ def _inverse_dynamics(stance: Stance, motion: np.ndarray) -> tuple[np.ndarray, n
     force = np.zeros(model.nv)
     mujoco.mj_rne(model, data, 1, force)
     force += model.dof_armature * data.qacc - data.qfrc_passive
-    places = []
-    for index, leg in enumerate(anatomy.legs):
-        then, now = stance.data.body(leg.body), data.body(leg.body)
-        offset = then.xmat.reshape(3, 3).T @ (stance.sole_centre(index) - then.xpos)
-        places.append(now.xpos + now.xmat.reshape(3, 3) @ offset)
+    places = [
+        data.xpos[foot] + data.xmat[foot].reshape(3, 3) @ stance.in_body(foot, centre)
+        for (_, foot, _), centre in zip(anatomy.legs, stance.centres, strict=True)
+    ]
     return np.array(places), own @ force[dofs]

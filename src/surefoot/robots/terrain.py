@@ -101,27 +101,22 @@ class HeightField(Ground):
     """
 
     def __init__(self, heights: np.ndarray, cell: float, stance: Stance, scale: float) -> None:
-        self.heights, self.cell = np.float32(heights - heights.min()), cell
-        self._shape: tuple[int, ...] = heights.shape
+        self.heights, self.cell = (heights - heights.min()).astype(np.float32), cell
+        self._max_height = max(float(self.heights.max()), 1e-3)
         self.half = (np.array(heights.shape[::-1]) - 1) * cell / 2
         self.summary = "your own, {:.3g} by {:.3g} m, and {:.3g} m high".format(
             *2 * self.half, self.heights.max()
         )
-        self._trunk_scan, self._foot_scan, self._plane_points = (
-            _TRUNK_SCAN * scale,
-            _FOOT_SCAN * scale,
-            _PLANE_POINTS * scale,
-        )
-        self._plane_fit = np.linalg.pinv(
-            np.column_stack([np.ones(len(_PLANE_POINTS)), self._plane_points])
-        ).T
+        self._trunk_scan, self._foot_scan = _TRUNK_SCAN * scale, _FOOT_SCAN * scale
+        self._plane_points = points = _PLANE_POINTS * scale
+        self._plane_fit = np.linalg.pinv(np.column_stack([np.ones(len(points)), points])).T
         self._outside = -_FLOOR_DROP * scale
         corners = np.concatenate([sole.centres[:, :2] for sole in stance.soles])
         reach = np.linalg.norm(corners, axis=1).max() + 0.1 * scale
         self._footprint = np.mgrid[-reach:reach:15j, -reach:reach:15j].reshape(2, -1).T
 
     def add_to_spec(self, stance: Stance) -> None:
-        spec, (rows, columns) = stance.anatomy.spec, self._shape
+        spec, (rows, columns) = stance.anatomy.spec, self.heights.shape
         floor, size = spec.geoms[stance.anatomy.floor], [*self.half, self._max_height, 1.0]
         blank = np.zeros(rows * columns)
         spec.add_hfield(name=_NAME, size=size, nrow=rows, ncol=columns, userdata=blank)
@@ -150,7 +145,7 @@ class HeightField(Ground):
 
     def height_at(self, xp: ModuleType, points: Array) -> Array:
         """The height at points `[..., 2]`, on the very triangles that MuJoCo makes."""
-        rows, columns = self._shape
+        rows, columns = self.heights.shape
         x, y = ((points[..., axis] + self.half[axis]) / self.cell for axis in (0, 1))
         inside = (x >= 0) & (x <= columns - 1) & (y >= 0) & (y <= rows - 1)
         column, row = xp.clip(x.astype(int), 0, columns - 2), xp.clip(y.astype(int), 0, rows - 2)
@@ -163,10 +158,8 @@ class HeightField(Ground):
 
     def beneath(self, xp: ModuleType, trunk: Array, axes: Array, soles: Array) -> GroundBeneath:
         heading, count = _heading(xp, axes), len(self._plane_points)
-        points = xp.concatenate(
-            [trunk[:, None, :2] + self._plane_points @ heading, soles[..., :2]], 1
-        )
-        heights = self.height_at(xp, points)
+        around = trunk[:, None, :2] + self._plane_points @ heading
+        heights = self.height_at(xp, xp.concatenate([around, soles[..., :2]], 1))
         plane = heights[:, :count] @ self._plane_fit
         normal = xp.concatenate([-plane[:, None, 1:] @ heading, xp.ones((len(plane), 1, 1))], 2)
         normal = normal / xp.linalg.norm(normal, axis=2, keepdims=True)
@@ -179,10 +172,6 @@ class HeightField(Ground):
         rings = self.height_at(xp, soles[:, :, None, :2] + (self._foot_scan @ heading)[:, None])
         return xp.concatenate([grid, (rings - soles[..., 2:]).reshape(len(grid), -1)], 1)
 
-    @property
-    def _max_height(self) -> float:
-        return max(float(self.heights.max()), 1e-3)
-
 
 class Rough(HeightField):
     """Patches in rows of rising difficulty, or else all at one `level`.
@@ -194,11 +183,10 @@ class Rough(HeightField):
         self, kinds: Sequence[str], level: float | None, seed: int, stance: Stance, scale: float
     ) -> None:
         columns = [kinds[column % len(kinds)] for column in range(-1, _COLUMNS + 1)]
-        rows = [
-            min(row / _HARDEST_ROW, 1) if level is None else level
-            for row in range(_HARDEST_ROW + 2)
-        ]
-        heights = scale * patch_grid(columns, rows, seed)
+        rising = [min(row / _HARDEST_ROW, 1) for row in range(_HARDEST_ROW + 2)]
+        heights = scale * patch_grid(
+            columns, rising if level is None else [level] * len(rising), seed
+        )
         super().__init__(heights, scale * _CELL, stance, scale)
         self.level, self.patch, self._scatter = level, scale * _PATCH, scale * _START_SCATTER
         hardest = 1 if level is None else level
@@ -217,12 +205,8 @@ class Rough(HeightField):
         middle = (xp.stack([column, row], 1) + 0.5) * self.patch - self.half
         place = self._standing_at(xp, middle + (2 * draws[:, 2:] - 1) * self._scatter)
         progress = dict.fromkeys(("reached", "asked", "covered"), zeros)
-        return place, progress | {
-            "placed": zeros + 1,
-            "row": row,
-            "next_row": row,
-            "middle": middle,
-        }
+        progress |= {"placed": zeros + 1, "row": row, "next_row": row, "middle": middle}
+        return place, progress
 
     def track_progress(
         self, memory: Memory, robot: Reading, fell: Array
@@ -242,10 +226,9 @@ class Rough(HeightField):
         asked, covered = memory["asked"] + speed, memory["covered"] + along
         left, slow = reached > self.patch / 2, covered < asked / 2 - 1e-2
         move = xp.where(slow | (fell & ~left), -1, left & ~fell)
-        progress = {"reached": reached, "asked": asked, "covered": covered}
-        return progress | {"next_row": xp.clip(row + move, 0, _HARDEST_ROW)}, {
-            "terrain_level": row / _HARDEST_ROW
-        }
+        next_row = xp.clip(row + move, 0, _HARDEST_ROW)
+        progress = {"reached": reached, "asked": asked, "covered": covered, "next_row": next_row}
+        return progress, {"terrain_level": row / _HARDEST_ROW}
 
 
 def make_ground(

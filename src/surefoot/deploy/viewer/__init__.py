@@ -1,5 +1,1 @@
-"""A policy live in a browser.
-
-`play` hands a `player` to the `server`, which draws the `scene` and the `panel` of controls. Only
-those last three need the `play` extra.
-"""
+"""The viewer. `play` steps a `player` and shows it on a `page`, which needs the `play` extra."""

@@ -32,16 +32,11 @@ def play(
         newer: Called several times a second. It returns None, or a policy to go on with.
     """
     require("viser", "play")
+    from surefoot.deploy.viewer.page import serve
     from surefoot.deploy.viewer.player import Player
-    from surefoot.deploy.viewer.server import serve
 
     if (port := whole_number("port", port, 0)) > 65535:
         raise ConfigError(f"port must be at most 65535, not {port}.")
     player = Player(agent_or_policy, env, seed)
-
-    def update() -> None:
-        if newer is not None and (found := newer()) is not None:
-            player.set_policy(found)
-
     with contextlib.suppress(KeyboardInterrupt):
-        serve(player, host, port, env.name if title is None else title, update)
+        serve(player, host, port, env.name if title is None else title, newer)

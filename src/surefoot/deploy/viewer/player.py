@@ -16,6 +16,7 @@ from surefoot.core.records import Step
 from surefoot.envs import restarts
 from surefoot.envs.env import Env, PolicyFn
 
+Policy = AnyAgent | PolicyFn
 Command = tuple[float, ...] | None
 """(forward, sideways, yaw), or None for the task's own random commands."""
 
@@ -60,9 +61,9 @@ class RewardHistory:
 class Player:
     """Steps a policy. `model` and `data` are copies of the first slot's, kept up to date."""
 
-    def __init__(self, agent_or_policy: AnyAgent | PolicyFn, env: Env, seed: int | None) -> None:
+    def __init__(self, agent_or_policy: Policy, env: Env, seed: int | None) -> None:
         self.env = env
-        self._use(agent_or_policy)
+        self.set_policy(agent_or_policy)
         self.dt = env.dt or 0.02
         """The simulated seconds that the last step took."""
         self.rewards = RewardHistory()
@@ -80,9 +81,11 @@ class Player:
         self._clear_memory()
         self._start_episode()
 
-    def set_policy(self, agent_or_policy: AnyAgent | PolicyFn) -> None:
+    def set_policy(self, agent_or_policy: Policy) -> None:
         """Go on with the episode under another policy."""
-        self._use(agent_or_policy)
+        self._policy = as_policy(agent_or_policy, self.env, deterministic=True)[0]
+        self._forget = restarts.reset_of(self._policy)
+        self.trained_steps = agent_or_policy.steps if isinstance(agent_or_policy, Agent) else None
         self._clear_memory()
 
     def step(self) -> None:
@@ -133,11 +136,6 @@ class Player:
         model = self.model
         kinds, own = model.jnt_type, model.body_rootid[model.jnt_bodyid] == self.trunk
         return bool((own & ((kinds == _FREE) | (kinds == _SLIDE) & (model.jnt_limited == 0))).any())
-
-    def _use(self, agent_or_policy: AnyAgent | PolicyFn) -> None:
-        self._policy = as_policy(agent_or_policy, self.env, deterministic=True)[0]
-        self._forget = restarts.reset_of(self._policy)
-        self.trained_steps = agent_or_policy.steps if isinstance(agent_or_policy, Agent) else None
 
     def _clear_memory(self) -> None:
         every_slot = torch.ones(self.env.num_envs, dtype=torch.bool, device=self.env.device)

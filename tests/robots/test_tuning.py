@@ -1,4 +1,4 @@
-"""When a robot's legs step, and when they stand."""
+"""The gait: when a robot's legs step, and when they stand."""
 
 import numpy as np
 import pytest

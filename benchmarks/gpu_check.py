@@ -63,7 +63,8 @@ def checks(device: str) -> dict[str, list[str]]:
 def benchmarks(device: str) -> dict[str, list[str]]:
     """Each runs alone, with no peer, since none need be installed."""
     command = ["-m", "benchmarks.speed", f"--device={device}", "--rounds=3", "--alone"]
-    return {f"Benchmark {name}": [*command, name] for name in ("p1", "s1", "brax")}
+    names = ("ppo-cheetah", "sac-cheetah", "step-brax")
+    return {f"Benchmark {name}": [*command, name] for name in names}
 
 
 def run(name: str, arguments: list[str], device: str, deadline: float) -> Result:

@@ -313,6 +313,16 @@ def test_an_update_may_return_its_loss_and_count_in_a_tensor(built, capsys):
     assert len(built) == 1 and "eagerly" not in capsys.readouterr().err
 
 
+def test_a_network_may_be_an_argument(built, capsys):
+    def setup(agent):
+        agent.nets = nn.ModuleList([nn.Linear(2, 1), nn.Linear(2, 1)])
+        agent.adam = sf.nn.Adam(agent.nets.parameters(), 0.1)
+        agent.f = agent.compiled(lambda net: agent.adam.minimize(net(X).square().sum()))
+
+    both_ways(setup, lambda agent, index: agent.f(agent.nets[index % 2]), 6)
+    assert built and "eagerly" not in capsys.readouterr().err
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

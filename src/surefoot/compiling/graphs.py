@@ -23,19 +23,17 @@ class Graph:
         self.names, self.device = capture.names, device
         self.calls = self.audit_at = 0
         self._trained = [index for index, x in enumerate(inputs) if x.requires_grad]
-        passed_in = [i for i in self._trained if is_argument(self.names[i]) or inputs[i].grad_fn]
-        if passed_in and torch.is_grad_enabled():
-            raise Refusal(f"{self.names[passed_in[0]]} carries a gradient", "Detach it")
         self._views: dict[int, Callable[[Sequence[Tensor]], Tensor]] = {}
         """For each output that is a part of an input and no copy, how to get it from the inputs."""
         self._written: list[int] = []
-        self.check(inputs)
+        self.check(inputs)  # before any hook can run
         with rehearsal(device) as journal, journal:
             self._trace = self._traced(capture, inputs)
         self._regions = journal.regions
+        """What that call overwrote, kept until `record` has undone its own trial with it."""
         written = {memory_of(region.tensor) for region in journal.regions}
         self._written = [index for index, x in enumerate(inputs) if memory_of(x) in written]
-        self.check(inputs)
+        self.check(inputs)  # again, since what it writes is known
         self._kernel: Kernel = torch.no_grad()(self._trace.module)
         self._replay: cuda_graphs.Replay | None = None
 
@@ -71,6 +69,8 @@ class Graph:
         if torch.nn.modules.module._has_any_global_hook():
             raise Refusal("there is a hook on all modules", "Put it on the modules that need it")
         for index in self._trained:
+            if inputs[index].grad_fn and torch.is_grad_enabled():
+                raise Refusal(f"{self.names[index]} carries a gradient", "Detach it")
             if inputs[index]._backward_hooks:
                 raise Refusal(f"{self.names[index]} has a hook", "Do its work in the function")
         if self._written and len(set(memories := [*map(memory_of, inputs)])) < len(inputs):
@@ -165,7 +165,7 @@ def _has_gradient(output: Tensor, trained: Sequence[Tensor]) -> bool:
     if not (output.requires_grad and trained):
         return False
     try:
-        torch.autograd.grad(output.sum(), trained, allow_unused=True)
+        torch.autograd.grad(output, trained, torch.ones_like(output), allow_unused=True)
     except RuntimeError:  # it is a loss, whose graph the function's own backward pass has freed
         return False
     return True

@@ -156,7 +156,7 @@ class Captures:
             guards.extend(x for x in offered if x.has_value)
             return [True] * len(offered)
 
-        options = {"guard_filter_fn": keep_all}
+        options: dict[str, Any] = {"guard_filter_fn": keep_all}
         _this_thread.runner, _this_thread.function = _stop, call.function
         try:
             with _capturing():

@@ -18,7 +18,7 @@ from surefoot.nn.streams import Stream
 _LARGE = 2**16
 """Of a tensor with more numbers than this, only the rows that are written are copied."""
 
-memory_of = torch._C._storage_address
+memory_of = torch._C._storage_address  # type: ignore[attr-defined]
 """A number that is equal for tensors that share their memory."""
 
 

@@ -78,7 +78,8 @@ def build(module: fx.GraphModule, examples: Sequence[Tensor], device: torch.devi
     source = source_of(module, examples, options) if device.type == "cpu" else None
     if source in _building:
         futures.wait([_building.pop(source)])  # if that fails, it leaves nothing in the cache
-    if source and (kept := load(source, inductor.open_extension)):
+    kept = load(source, inductor.open_extension) if source else None
+    if kept is not None:
         return kept
     try:
         kernel, path = _twice(lambda: inductor.compile_graph(module, examples, options))
@@ -97,7 +98,7 @@ def build_ahead(module: fx.GraphModule, examples: Sequence[Tensor]) -> None:
     """Start the C++ compiler on a CPU graph, and return. `build` will find the library."""
     options = inductor.options_for(module, torch.device("cpu"))
     source = source_of(module, examples, options)
-    if source is None or source in _building or load(source, inductor.open_extension):
+    if source is None or source in _building or load(source, inductor.open_extension) is not None:
         return
     if finished := inductor.start_compiling(module, examples, options, _pool):
         _building[source] = _pool.submit(lambda: keep(source, finished()))

@@ -124,9 +124,9 @@ class _Tracer(TorchDispatchMode):
         if isinstance(result, Tensor):
             self._nodes[result] = node
             self.devices.add(result.device)
-            like = {"dtype": result.dtype, "device": result.device}
+            layout = result.shape, result.stride()
             self.blanks[node] = functools.partial(
-                torch.empty_strided, result.shape, result.stride(), **like
+                torch.empty_strided, *layout, dtype=result.dtype, device=result.device
             )
         elif isinstance(result, tuple | list):
             for index, part in enumerate(result):

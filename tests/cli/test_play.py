@@ -18,7 +18,7 @@ from puck import ODD_TERM
 from small_agents import small
 
 import surefoot as sf
-from surefoot.cli import policies
+from surefoot.cli import commands
 from surefoot.cli.main import main
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -128,7 +128,7 @@ def test_it_plays_in_the_world_that_its_flags_ask_for(monkeypatch):
         seen.append((env.mujoco()[0].body_mass[1], env.call("command")[0], options["host"]))
 
     seen = []
-    monkeypatch.setattr(policies, "play", note)
+    monkeypatch.setattr(commands, "play", note)
     train(16)
     assert main(["play", RUN, "--best"]) == 0
     assert main(["play", RUN, "--randomize", "--env-kwargs", "command=[1,0,0]", "--host=::1"]) == 0
@@ -140,9 +140,9 @@ def test_it_waits_for_a_first_save_and_keeps_its_weights_if_a_later_one_is_unfit
     train(16)
     file = Path(RUN, "checkpoint.safetensors")
     kept = file.rename("kept")
-    monkeypatch.setattr(policies.time, "sleep", lambda _: shutil.copy(kept, file))
-    assert policies.Follower(RUN, False).agent.steps == 16
-    follower = policies.Follower(str(file), False)
+    monkeypatch.setattr(commands.time, "sleep", lambda _: shutil.copy(kept, file))
+    assert commands.Follower(RUN, False).agent.steps == 16
+    follower = commands.Follower(str(file), False)
     assert follower.newer() is None
     file.unlink()
     assert follower.newer() is None

@@ -15,8 +15,8 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import surefoot as sf
 from surefoot.cli.main import main
-from surefoot.runs import plots, writer
-from surefoot.studies import pool
+from surefoot.runs import plots
+from surefoot.studies import seeds
 
 TUNE = ["tune", *OWN, "--space=space.toml", "--out=t", "--seed=0", "--eval-every=16"]
 
@@ -44,9 +44,8 @@ class ThreadWorker:
 
 @pytest.fixture(autouse=True)
 def _quick_trials(monkeypatch):
-    monkeypatch.setattr(pool, "Worker", ThreadWorker)
+    monkeypatch.setattr(seeds, "Worker", ThreadWorker)
     monkeypatch.setattr(plots, "overview", lambda run, out: None)
-    monkeypatch.setattr(writer, "gc", SimpleNamespace(collect=lambda: None))
 
 
 def read_toml(path):

@@ -1,5 +1,6 @@
 """A worker process by itself."""
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -40,3 +41,16 @@ def test_a_simulator_may_start_processes_of_its_own():
 def test_a_users_file_does_not_hide_a_module_of_pythons():
     Path("argparse.py").write_text("raise SystemExit(7)")
     assert messages_of(id) == [("died", "its process ended with code 0.")]
+
+
+def test_nor_does_it_hide_one_from_the_helper_processes_that_the_first_worker_starts():
+    Path("random.py").write_text("raise SystemExit('hidden')")
+    script = (
+        "import os; from surefoot.studies.worker import Worker\n"
+        "worker = Worker({}, []); worker.dismiss(); worker.close(60)\n"
+        "assert 'PYTHONSAFEPATH' not in os.environ"
+    )
+    Path("bin").mkdir()
+    Path("bin/start.py").write_text(script)
+    done = subprocess.run([sys.executable, "bin/start.py"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -6,20 +6,19 @@ import signal
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 
 import surefoot as sf
-from surefoot.runs import plots, writer
+from surefoot.runs import plots
 
 OWN = [f"{__file__}:Fragile", f"{__file__}:Paid", "--steps=64", "--no-compile"]
 OWN += ["--n-steps=8", "--num-envs=2", "--n-epochs=1", "--net-arch=4"]
 """The words of a command that trains these two for four iterations."""
 
 if multiprocessing.parent_process():  # drawing and TensorBoard would be most of a worker's time
-    plots.overview, writer.gc = lambda *_: None, SimpleNamespace(collect=lambda: None)
+    plots.overview = lambda *_: None
     sys.modules["tensorboard"] = None
 
 

@@ -1,1 +1,1 @@
-"""The command line."""
+"""The command line: `main` reads the arguments, and `commands` and `doctor` act on them."""

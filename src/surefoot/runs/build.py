@@ -6,9 +6,14 @@ its env. A recipe is the tuned settings for one algorithm on one task, shipped i
 
 import dataclasses
 import functools
+import importlib
+import os
+import sys
 import tomllib
 from collections.abc import Mapping
+from importlib.machinery import PathFinder
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -20,17 +25,22 @@ from surefoot.algorithms import SHIPPED
 from surefoot.checkpoints.file import Owner
 from surefoot.core import machine
 from surefoot.core.errors import ConfigError, suggest
+from surefoot.core.files import as_path
 from surefoot.core.settings import check_names, coerce, field_types
 from surefoot.envs import table
 from surefoot.envs.env import Env
 from surefoot.envs.make import make
 from surefoot.robots import Joystick
-from surefoot.runs import config, user_code
+from surefoot.runs import config
 from surefoot.runs.config import RunConfig, Settings
 
 _ALWAYS_RESOLVED = ("steps", "device", "seed", "env_seed", "max_episode_steps", "workers")
 """Resolved settings have these keys even if nobody gave them. A study's default folder is named
 by a digest of such settings, so a change here would start stored studies afresh."""
+_file_modules: set[str] = set()
+"""The modules that were named by their files."""
+_added_folders: set[str] = set()
+"""The folders that were put on `sys.path` for them and for other modules."""
 
 
 def resolve(*layers: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) -> Settings:
@@ -77,10 +87,10 @@ def build_env(settings: Mapping[str, Any], **changes: Any) -> Env:
             "rebuild them. Use the script that made the run: surefoot.train resumes it."
         )
     source: object = run.task
-    if user_code.is_reference(run.task):
-        source = user_code.import_object(run.task, run.started_in)
+    if is_reference(run.task):
+        source = import_object(run.task, run.started_in)
     elif ":" in run.task:  # Gymnasium's module:id
-        user_code.import_module(run.task.rpartition(":")[0], run.started_in)
+        import_module(run.task.rpartition(":")[0], run.started_in)
     arguments = {name: getattr(run, name) for name in RunConfig.env_names()}
     arguments |= {"seed": run.seed if run.env_seed is None else run.env_seed, "device": run.device}
     return make(source, **arguments | changes)
@@ -120,21 +130,16 @@ def _device_name(device: torch.device) -> str:
 
 
 def algorithm_of(settings: Mapping[str, Any]) -> type[AnyAgent]:
-    name = coerce("algorithm", settings["algorithm"], str)
-    owner = coerce("algorithm_owner", settings.get("algorithm_owner"), Owner | None)
-    return find_algorithm(name, owner, settings.get("started_in"))
-
-
-def find_algorithm(
-    name: str, owner: Owner | None = None, started_in: str | None = None
-) -> type[AnyAgent]:
     """The class that `module:Class` or a bare name stands for.
 
-    A bare name that both Surefoot and a user define is Surefoot's, unless `owner` says otherwise.
+    A bare name that both Surefoot and a user define is Surefoot's, unless its owner is recorded.
     """
+    name = coerce("algorithm", settings["algorithm"], str)
+    owner = coerce("algorithm_owner", settings.get("algorithm_owner"), Owner | None)
+    started_in = settings.get("started_in")
     theirs = {_name_of(cls): cls for cls in registry.defined("user")}
     known = {"surefoot": SHIPPED, "user": theirs, None: theirs | SHIPPED}[owner]
-    found = user_code.import_object(name, started_in) if ":" in name else known.get(name.lower())
+    found = import_object(name, started_in) if ":" in name else known.get(name.lower())
     if found is None and owner == "user":
         raise ConfigError(
             f"This run's algorithm {name!r} is your own, and is not defined here. Name its module "
@@ -190,9 +195,9 @@ def recipe_for(settings: Mapping[str, Any]) -> Settings:
 
 def _recipe_name(run: RunConfig) -> str:
     """The task's name or, for a user's `Joystick`, that of the shipped one most like it."""
-    if not user_code.is_reference(run.task):
+    if not is_reference(run.task):
         return run.task
-    source = user_code.import_object(run.task, run.started_in)
+    source = import_object(run.task, run.started_in)
     if isinstance(source, type) and issubclass(source, Joystick):
         try:
             source = source(**run.env_kwargs)
@@ -204,3 +209,71 @@ def _recipe_name(run: RunConfig) -> str:
         return "surefoot/G1"
     terrain = run.env_kwargs.get("terrain", source.terrain)
     return "surefoot/Go1" if isinstance(terrain, str) and terrain == "flat" else "surefoot/Go1Rough"
+
+
+# A user's own code, which settings name as `module:name` or `path/to/file.py:name`.
+
+
+def own_path() -> list[str]:
+    """`sys.path` for a new process, in which a user's `json.py` must not hide Python's."""
+    return [os.path.abspath(entry) for entry in sys.path if entry not in _added_folders]
+
+
+def is_reference(name: str) -> bool:
+    """Whether it names a Python object, as Gymnasium's `module:Task-v0` does not."""
+    return ":" in name and name.rpartition(":")[2].isidentifier()
+
+
+def import_object(reference: str, started_in: str | None = None) -> object:
+    where, _, name = reference.rpartition(":")
+    module = import_module(where, started_in)
+    if not hasattr(module, name):
+        public = [known for known in vars(module) if not known.startswith("_")]
+        raise ConfigError(f"{where} defines no {name!r}. {suggest(name, public)}")
+    return getattr(module, name)
+
+
+def import_module(where: str, started_in: str | None = None) -> ModuleType:
+    """Look in the folder that a run was started in, then in the current one."""
+    folders = [Path(folder).absolute() for folder in (started_in, ".") if folder]
+    if where.endswith(".py"):
+        return _import_file(where, [folder / as_path(where) for folder in folders])
+    if not where or where.startswith(".") or "/" in where:
+        raise ConfigError(f"{where!r} is no module. Write module:name, or path/to/file.py:name.")
+    holding = (x for x in folders if PathFinder.find_spec(where.partition(".")[0], [str(x)]))
+    return _import(where, next(holding, folders[-1]), where)
+
+
+def _import_file(where: str, candidates: list[Path]) -> ModuleType:
+    path = next(filter(Path.is_file, candidates), None)
+    if path is None:
+        places = " or at ".join(dict.fromkeys(map(os.path.realpath, candidates)))
+        raise ConfigError(
+            f"{where} cannot be imported: there is no file at {places}. Check its name, and run "
+            "from the folder that the path starts in."
+        )
+    name = path.stem
+    if name in _file_modules and name in sys.modules and not _is_at(sys.modules[name], path):
+        del sys.modules[name]  # another run's file of the same name
+    module = _import(name, path.parent, where)
+    if not _is_at(module, path):
+        raise ConfigError(f"{where} has the name of another module, {module!r}. Rename the file.")
+    _file_modules.add(name)
+    return module
+
+
+def _import(name: str, folder: Path, where: str) -> ModuleType:
+    entry = os.path.realpath(folder)
+    if name not in sys.modules:
+        _added_folders.update({entry}.difference(sys.path))
+        sys.path[:] = [entry, *(other for other in sys.path if other != entry)]
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"{where} cannot be imported: {error}. Check its name, and run from its folder."
+        ) from error
+
+
+def _is_at(module: ModuleType, path: Path) -> bool:
+    return os.path.realpath(getattr(module, "__file__", None) or "") == os.path.realpath(path)

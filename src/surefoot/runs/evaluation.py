@@ -1,18 +1,24 @@
-"""Evaluation while training, in an env of its own and with random numbers of its own."""
+"""Scores and films a policy as it trains, apart from its training, and keeps the best one."""
 
 import contextlib
 import json
+import math
 import random
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
+import torch
 
 from surefoot.agents.acting import Session
-from surefoot.agents.agent import AnyAgent
+from surefoot.agents.agent import AnyAgent, policy_checkpoint
 from surefoot.agents.evaluation import evaluate
 from surefoot.agents.metrics import Metrics
-from surefoot.core import seeding, spaces
-from surefoot.core.errors import ConfigError
+from surefoot.checkpoints import file as checkpoint
+from surefoot.checkpoints.file import Best, Checkpoint
+from surefoot.core import seeding, spaces, tree
+from surefoot.core.errors import ConfigError, notify, warn
+from surefoot.deploy.video import record_video
 from surefoot.engines.gymnasium.slot import GymSlot
 from surefoot.envs import description
 from surefoot.envs.env import Env
@@ -20,6 +26,7 @@ from surefoot.nn.streams import Stream
 
 SCORE = "eval_return"
 MOST_SLOTS = 64
+_FILMED_STEPS = 500
 
 
 class Evaluator:
@@ -29,8 +36,8 @@ class Evaluator:
         self._agent, self._episodes = agent, episodes
         self._seed = seeding.derive(agent.seed, "evaluation while training")
         self._owns_env = env is None
-        with separate_random_state(agent):
-            self.env = clone_env(agent.env, min(episodes, MOST_SLOTS)) if env is None else env
+        with _separate_random_state(agent):
+            self.env = _clone_env(agent.env, min(episodes, MOST_SLOTS)) if env is None else env
             self._check()
         world = description.identity(description.describe(self.env, agent.device))
         del world["num_envs"]
@@ -38,9 +45,9 @@ class Evaluator:
         """Scores can be compared only if they have the same label."""
 
     def score(self) -> Metrics:
-        with separate_random_state(self._agent):
+        with _separate_random_state(self._agent):
             if self._owns_env:
-                follow_attributes(self.env, self._agent.env)
+                _follow_attributes(self.env, self._agent.env)
             result = evaluate(self._agent, self.env, self._episodes, seed=self._seed)
         return {
             SCORE: result.mean,
@@ -79,7 +86,51 @@ class Evaluator:
             ) from error
 
 
-def clone_env(env: Env, num_envs: int) -> Env:
+class BestPolicy:
+    """The policy at the row with the highest score. Until a row has one, the latest policy."""
+
+    def __init__(self, agent: AnyAgent, path: Path, evaluator: Evaluator | None) -> None:
+        self._agent = agent
+        self._metric = SCORE if evaluator else "episode_return"
+        self._by = evaluator.label if evaluator else self._metric
+        self._unsaved: Checkpoint | None = None
+        stored = checkpoint.read(path).get("best") if path.exists() else None
+        self._best: Best = stored or {"score": -math.inf, "by": self._by}
+        self._frozen = not evaluator and self._best["by"] != self._by
+        self._frozen &= self._best["score"] > -math.inf
+        if self._frozen:
+            warn(f"{path} was chosen by evaluation, so without eval_every it stays as it is.")
+
+    def consider(self, row: Metrics) -> None:
+        score = row.get(self._metric, math.nan)
+        to_beat = self._best["score"] if self._best["by"] == self._by else -math.inf
+        if score > to_beat and not self._frozen:
+            self._best, self._unsaved = {"score": score, "by": self._by}, self._snapshot()
+
+    def save(self, path: Path) -> None:
+        if self._unsaved is not None or self._best["score"] == -math.inf:
+            content = self._unsaved or self._snapshot()
+            content["best"] = self._best
+            checkpoint.write(path, content)
+            self._unsaved = None
+
+    def _snapshot(self) -> Checkpoint:
+        content = policy_checkpoint(self._agent)
+        return tree.map(lambda x: x.clone() if torch.is_tensor(x) else x, content)
+
+
+def film(agent: AnyAgent, evaluator: Evaluator | None, out: Path) -> None:
+    notify("filming the final policy")
+    with _separate_random_state(agent), contextlib.ExitStack() as stack:
+        if evaluator:
+            env = evaluator.env
+        else:
+            env = stack.enter_context(_clone_env(agent.env, 1))
+            _follow_attributes(env, agent.env)
+        record_video(agent, env, out, max_steps=_FILMED_STEPS)
+
+
+def _clone_env(env: Env, num_envs: int) -> Env:
     """A new env, made as `env` was."""
     if env._spec.clone is None:
         raise ConfigError(
@@ -89,7 +140,7 @@ def clone_env(env: Env, num_envs: int) -> Env:
     return env._spec.clone(num_envs)
 
 
-def follow_attributes(clone: Env, env: Env) -> None:
+def _follow_attributes(clone: Env, env: Env) -> None:
     """Set in `clone` what `set_attr` has set in `env`."""
     own = clone._root._attributes
     for name, value in env._root._attributes.items():
@@ -99,7 +150,7 @@ def follow_attributes(clone: Env, env: Env) -> None:
 
 
 @contextlib.contextmanager
-def separate_random_state(agent: AnyAgent) -> Iterator[None]:
+def _separate_random_state(agent: AnyAgent) -> Iterator[None]:
     """An env may draw from the process's own generators. Those draws must not move training's."""
     seed = seeding.derive(agent.seed, "apart from training")
     python, numpy = random.getstate(), np.random.get_state()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.checkpoints import file as checkpoint
-from surefoot.checkpoints.file import Checkpoint
+from surefoot.checkpoints.file import LATEST, Checkpoint
 from surefoot.core import files
 from surefoot.core.errors import CheckpointError, ConfigError, notify
 from surefoot.core.settings import coerce
@@ -61,7 +61,7 @@ def own_recipe(path: Path, given: Mapping[str, Any], shipped: Settings) -> Setti
         return shipped
     if (path / RECIPE).exists():
         return config.read(path / RECIPE)
-    if listed := _differences(stored, shipped, ignored=given):
+    if listed := _contrast(stored, shipped, ignored=given):
         notify(f"{path} keeps its own settings where the recipe differs: {listed}.")
         return migrations.recipe_of(stored, shipped)
     return shipped
@@ -125,20 +125,45 @@ def _check_empty_or_run(path: Path) -> None:
     )
 
 
-def check_same_run(path: Path, run: Mapping[str, Any], unspecified: Iterable[str]) -> None:
-    """Refuse to go on in a folder whose run has other settings, apart from those `unspecified`."""
-    if listed := _differences(read_settings(path), run, ignored=unspecified):
+def find_resume(
+    path: Path, run: Settings, unspecified: list[str]
+) -> tuple[Settings, Checkpoint | None]:
+    """The settings to record, and the folder's checkpoint if it has one. Another run is refused.
+
+    The settings that are `unspecified` are taken from the folder.
+    """
+    if not (path / CONFIG).exists():
+        return run, None
+    stored = read_settings(path)
+    if listed := _contrast(stored, run, ignored=unspecified):
         raise CheckpointError(
             f"{path} holds a different run: its {listed}. Choose another folder, or go on with "
             f"that run by: surefoot resume {path}"
         )
+    if not (path / LATEST).exists():
+        if (path / BEST).exists():
+            raise CheckpointError(
+                f"{path} has lost its {LATEST}, and starting again would overwrite its results. "
+                "Put the file back, or choose another folder."
+            )
+        return run, None
+    if "init" in run and "init" not in stored:
+        raise CheckpointError(
+            f"{path} holds a different run, which did not start from {run['init']}. Choose a "
+            "new folder for the fine-tuned run."
+        )
+    run = run | {key: stored[key] for key in [*unspecified, "init"] if key in stored}
+    content = checkpoint.read(path / LATEST)
+    check_checkpoint(path / LATEST, content, run)
+    _check_best(path, run)
+    return run, content
 
 
 def check_checkpoint(file: Path, content: Checkpoint, run: Mapping[str, Any]) -> None:
     """Refuse a checkpoint that was not trained under these settings."""
     recorded = content["run"]
     own = tomllib.loads(recorded) if recorded else migrations.settings_of(content, run)
-    if listed := _differences(own, run, ignored=["compile"]):
+    if listed := _contrast(own, run, ignored=["compile"]):
         raise CheckpointError(
             f"{file} is not of the run that {CONFIG} describes: its {listed}. If it was copied "
             f"in, put the run's own back. If {CONFIG} was edited, undo that: to go on under other "
@@ -146,7 +171,7 @@ def check_checkpoint(file: Path, content: Checkpoint, run: Mapping[str, Any]) ->
         )
 
 
-def check_best(path: Path, run: Mapping[str, Any]) -> None:
+def _check_best(path: Path, run: Mapping[str, Any]) -> None:
     """Refuse a best policy that is not this run's, whose score the run would go on to trust."""
     if not (path / BEST).exists():
         return
@@ -163,25 +188,24 @@ def check_best(path: Path, run: Mapping[str, Any]) -> None:
         )
 
 
-def _differences(one: Mapping[str, Any], other: Mapping[str, Any], ignored: Iterable[str]) -> str:
-    """In words, the first few settings that make two runs of these. Empty if there are none."""
-    one, other = _comparable(one), _comparable(other)
+def differences(one: Settings, other: Settings, ignored: Iterable[str]) -> list[str]:
+    """The keys that make two runs of these settings, which are as TOML gives them back."""
     # A setting that one lacks was added after its release, with a default that changes nothing.
-    keys = (one.keys() & other.keys()).difference(
-        RunConfig.names("incidental", "watching"), ignored
-    )
-    differing = [key for key in other if key in keys and not _same(one[key], other[key])]
-    return ", ".join(f"{key} is {one[key]!r}, not {other[key]!r}" for key in differing[:3])
+    keys = one.keys() & other.keys() - {*RunConfig.names("incidental", "watching"), *ignored}
+    return [key for key in other if key in keys and not _same(key, one[key], other[key])]
 
 
-def _comparable(run: Mapping[str, Any]) -> Settings:
-    """As they would be read back, with one name for engines that give the same results."""
-    plain = tomllib.loads(config.dumps(run))
-    return plain | ({"engine": table.family(plain["engine"])} if "engine" in plain else {})
+def _contrast(one: Mapping[str, Any], other: Mapping[str, Any], ignored: Iterable[str]) -> str:
+    """The first few differences, in words. It is empty if there are none."""
+    one, other = tomllib.loads(config.dumps(one)), tomllib.loads(config.dumps(other))
+    keys = differences(one, other, ignored)[:3]
+    return ", ".join(f"{key} is {one[key]!r}, not {other[key]!r}" for key in keys)
 
 
-def _same(one: object, other: object) -> bool:
+def _same(key: str, one: Any, other: Any) -> bool:
     """Either may be spelt as a person would, such as `"1k"`."""
+    if key == "engine":  # those of a family give the same results
+        return table.family(one) == table.family(other)
     for text, number in ((one, other), (other, one)):
         if isinstance(text, str) and isinstance(number, (int, float)):
             with contextlib.suppress(ConfigError):

@@ -1,7 +1,7 @@
 """Where a run's rows go beside `metrics.csv`: TensorBoard, W&B and a user's own loggers."""
 
+import copy
 import importlib.util
-import math
 import secrets
 import tempfile
 import textwrap
@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from surefoot.core import tree
 from surefoot.core.errors import ConfigError, brief, require, warn_once
 from surefoot.core.files import replacing
 from surefoot.core.tree import Tree
@@ -129,68 +128,43 @@ class WandbLogger(Logger):
         self._run.finish()
 
 
-def check_loggers(loggers: Iterable[Logger]) -> list[Logger]:
-    if isinstance(loggers, str) or not isinstance(loggers, Iterable):
-        raise ConfigError(f"loggers takes a list, as in loggers=[MyLogger()], not {loggers!r}.")
-    loggers = list(loggers)
-    for logger in loggers:
-        if isinstance(logger, type) or not callable(getattr(logger, "log", None)):
-            raise ConfigError(
-                f"{logger!r} is no logger. Pass an object with a method log(row), such as an "
-                "instance of a subclass of surefoot.Logger."
-            )
-    return loggers
-
-
-class LoggerGroup(Logger):
+class LoggerGroup:
     """A run's loggers as one. Each gets its own copy of what it is told, and none can end the run.
 
     TensorBoard is among them whenever it is installed.
     """
 
     def __init__(self, loggers: Iterable[Logger]) -> None:
+        if isinstance(loggers, str) or not isinstance(loggers, Iterable):
+            raise ConfigError(f"loggers takes a list, as in loggers=[MyLogger()], not {loggers!r}.")
         self._loggers = list(loggers)
+        for logger in self._loggers:
+            if isinstance(logger, type) or not callable(getattr(logger, "log", None)):
+                raise ConfigError(
+                    f"{logger!r} is no logger. Pass an object with a method log(row), such as an "
+                    "instance of a subclass of surefoot.Logger."
+                )
         has_tensorboard = any(isinstance(logger, TensorBoardLogger) for logger in self._loggers)
         if importlib.util.find_spec("tensorboard") and not has_tensorboard:
             self._loggers.insert(0, TensorBoardLogger())
         self._first_errors: dict[tuple[int, str], str] = {}
 
-    def start(self, folder: Path, settings: Mapping[str, Tree], steps: int) -> None:
-        self._loggers = [
-            logger
-            for logger in self._loggers
-            if self._call(logger, "start", folder, tree.map(lambda x: x, dict(settings)), steps)
-        ]
-        self.wants_video = any(getattr(logger, "wants_video", False) for logger in self._loggers)
+    def wants_video(self) -> bool:
+        return any(getattr(logger, "wants_video", False) for logger in self._loggers)
 
-    def log(self, row: Mapping[str, float]) -> None:
-        for logger in self._loggers:
-            self._call(logger, "log", {k: v for k, v in row.items() if not math.isnan(v)})
-
-    def video(self, path: Path, steps: int) -> None:
-        for logger in self._loggers:
-            self._call(logger, "video", path, steps)
-
-    def flush(self) -> None:
-        for logger in self._loggers:
-            self._call(logger, "flush")
-
-    def close(self) -> None:
-        for logger in self._loggers:
-            self._call(logger, "close")
-
-    def _call(self, logger: Logger, method: str, *arguments: object) -> bool:
-        try:
-            if hasattr(logger, method):
-                getattr(logger, method)(*arguments)
-        except Exception as error:
-            # A later error's text may differ, as by a time or an address, and is no news.
-            cause = self._first_errors.setdefault((id(logger), method), brief(error))
-            outcome = " without it" if method == "start" else ""
-            warn_once(
-                self,
-                f"{type(logger).__name__}.{method} failed ({cause}). The run goes on{outcome}, "
-                "and its folder has all the metrics.",
-            )
-            return False
-        return True
+    def call(self, method: str, *arguments: object) -> None:
+        for logger in [logger for logger in self._loggers if hasattr(logger, method)]:
+            own = [copy.deepcopy(argument) for argument in arguments]
+            try:
+                getattr(logger, method)(*own)
+            except Exception as error:
+                if method == "start":
+                    self._loggers = [other for other in self._loggers if other is not logger]
+                # A later error's text may differ, as by a time or an address, and is no news.
+                cause = self._first_errors.setdefault((id(logger), method), brief(error))
+                outcome = " without it" if method == "start" else ""
+                warn_once(
+                    self,
+                    f"{type(logger).__name__}.{method} failed ({cause}). The run goes on{outcome}, "
+                    "and its folder has all the metrics.",
+                )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import gc
 import itertools
 import math
 import os
@@ -19,9 +20,8 @@ import numpy as np
 from surefoot.agents.metrics import REWARD
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.files import PathLike, as_path, replacing
-from surefoot.runs import results
+from surefoot.runs.metrics import Run, align, find_metric, group_seeds, metric_names, read_runs
 from surefoot.runs.progress import headline_info, printable
-from surefoot.runs.results import Run
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -79,10 +79,10 @@ def plot(
     if x not in _X_LABELS:
         raise ConfigError(f"x must be 'steps' or 'seconds', not {x!r}.")
     paths = [runs] if isinstance(runs, (str, os.PathLike)) else runs
-    found = [run for path in paths for run in results.read_runs(as_path(path))]
+    found = [run for path in paths for run in read_runs(as_path(path))]
     if not found:
         raise ConfigError("There is nothing to plot. Name at least one run folder.")
-    known = results.metric_names(found)
+    known = metric_names(found)
     patterns = [metric] if isinstance(metric, str) else metric
     metrics = list(dict.fromkeys(name for each in patterns for name in _matching(each, known)))
     if not metrics:
@@ -98,6 +98,7 @@ def overview(path: Path, out: Path) -> None:
     run = Run(path)
     metrics = [name for name in _OVERVIEW if name in run.columns] + headline_info(run.columns)
     _draw_panels([run], metrics or ["episode_return"], "steps", out)
+    gc.collect()  # a figure leaves a megabyte of reference cycles, which may linger for hours
 
 
 def draw_comparison(
@@ -138,7 +139,7 @@ def title_of(metric: str) -> str:
 
 def _matching(pattern: str, known: list[str]) -> list[str]:
     """The metrics that a name or a pattern stands for. Before the first row, any name will do."""
-    if exact := results.find_metric(pattern, known):
+    if exact := find_metric(pattern, known):
         return [exact]
     found = [name for name in known if fnmatch.fnmatchcase(name, pattern)]
     if known and not found:
@@ -151,7 +152,7 @@ def _matching(pattern: str, known: list[str]) -> list[str]:
 def _draw_panels(runs: list[Run], metrics: list[str], x: str, out: PathLike | None) -> Figure:
     from matplotlib.ticker import EngFormatter
 
-    groups, single = results.group_seeds(runs), len(metrics) == 1
+    groups, single = group_seeds(runs), len(metrics) == 1
     labels = [_label(group, runs) for group in groups]
     across = len(metrics) if len(metrics) < 4 else min(4, math.ceil(math.sqrt(len(metrics))))
     down = math.ceil(len(metrics) / across)
@@ -199,7 +200,7 @@ def _median_line(label: str, curves: list[np.ndarray]) -> Line:
     curves = [curve for curve in curves if curve.size] or curves[:1]
     if len(curves) == 1:
         return Line(label, *curves[0])
-    grid, values = results.align(curves, 400)
+    grid, values = align(curves, 400)
     return Line(label, grid, np.median(values, 1), np.array([values.min(1), values.max(1)]))
 
 

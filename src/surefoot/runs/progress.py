@@ -4,17 +4,14 @@ import datetime
 import math
 from collections.abc import Iterable, Iterator, Mapping
 
-from rich.cells import cell_len
 from rich.console import Console, RenderableType
-from rich.progress import Progress, Task
-from rich.progress_bar import ProgressBar
-from rich.table import Table
+from rich.progress import BarColumn, Progress, Task, TaskProgressColumn, TextColumn
+from rich.table import Column
 from rich.text import Text
 
 from surefoot.agents.metrics import REWARD
 
 _SECONDS_BETWEEN_LINES = 15
-_SHORTEST_BAR, _LONGEST_BAR = 8, 40
 _HEADLINE_ENDINGS = ("error", "distance", "cost", "fell", "score")
 
 
@@ -27,6 +24,10 @@ class Display(Progress):
     def __init__(self, visible: bool, transient: bool = False) -> None:
         console = Console(stderr=True, highlight=False)
         super().__init__(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=12),
+            TaskProgressColumn(),
+            TextColumn("{task.fields[status]}", markup=False, table_column=Column()),  # it wraps
             console=console,
             refresh_per_second=2,
             speed_estimate_period=math.inf,  # rows may come minutes apart; Rich keeps 1,000 of them
@@ -41,8 +42,7 @@ class Display(Progress):
     def get_renderables(self) -> Iterator[RenderableType]:
         if self.heading:
             yield Text(printable(self.heading), "bold")
-        for task in self.tasks:
-            yield _fit(task, self.console.width)
+        yield from super().get_renderables()
 
 
 class Bar:
@@ -52,21 +52,21 @@ class Bar:
         self._display, self._total = display, total
         self._latest: dict[str, float] = {}
         self._last_line = display.get_time()
-        self._id = display.add_task(
-            printable(title), total=total, completed=start, results=[], began=self._last_line
-        )
+        self._id = display.add_task(printable(title), total=total, completed=start, status="")
 
     def show(self, row: Mapping[str, float]) -> None:
         display, steps = self._display, int(row["steps"])
         if row.get("compile_seconds", 0) > self._latest.get("compile_seconds", 0):
             display.reset(self._id)  # that wait will not recur, so the rate is measured anew
         self._latest |= {name: value for name, value in row.items() if not math.isnan(value)}
-        display.update(self._id, completed=steps, results=_results(self._latest))
+        display.update(self._id, completed=steps)
+        task = next(task for task in display.tasks if task.id == self._id)
+        status = [*_results(self._latest), *_pace(task)]
+        display.update(self._id, status="  ".join(status))
         line_is_due = display.get_time() - self._last_line >= _SECONDS_BETWEEN_LINES
         if display.prints_lines and (line_is_due or steps >= self._total):
             self._last_line = display.get_time()
-            task = next(task for task in display.tasks if task.id == self._id)
-            status = [f"{steps:,} of {self._total:,} steps", *task.fields["results"], *_pace(task)]
+            status.insert(0, f"{steps:,} of {self._total:,} steps")
             display.console.out(f"{task.description}: {', '.join(status)}")
 
     def remove(self) -> None:
@@ -105,37 +105,8 @@ def _results(latest: Mapping[str, float]) -> list[str]:
 
 
 def _pace(task: Task) -> list[str]:
-    """The rate, and the time that is left or that it took, as far as those are known."""
+    """The rate and the time that is left, as far as those are known."""
     pace = [f"{task.speed:,.0f} steps/s"] if task.speed else []
-    if task.finished:
-        pace.append(f"took {_clock(task.get_time() - task.fields['began'])}")
-    elif task.time_remaining:
-        pace.append(f"{_clock(task.time_remaining)} left")
+    if task.time_remaining:
+        pace.append(f"{datetime.timedelta(seconds=round(task.time_remaining))} left")
     return pace
-
-
-def _clock(seconds: float) -> str:
-    return str(datetime.timedelta(seconds=round(seconds)))
-
-
-def _fit(task: Task, width: int) -> Table:
-    """A run in one line. A narrow one loses the title, then the bar, then the lesser results."""
-    results, pace = list(task.fields["results"]), _pace(task)
-
-    def status() -> str:
-        return "  ".join([f"{int(task.percentage)}%", *results, *pace])
-
-    while cell_len(status()) > width and len(results) > 1:
-        results.pop()
-    if cell_len(status()) > width:
-        pace = pace[-1:]
-    room = width - cell_len(status()) - 1
-    cells: list[RenderableType] = []
-    if room - cell_len(task.description) - 1 >= _SHORTEST_BAR:
-        cells.append(Text(task.description))
-        room -= cell_len(task.description) + 1
-    if room >= _SHORTEST_BAR:
-        cells.append(ProgressBar(task.total, task.completed, min(room, _LONGEST_BAR)))
-    line = Table.grid(padding=(0, 1))
-    line.add_row(*cells, Text(status(), no_wrap=True, overflow="ellipsis"))
-    return line

@@ -1,9 +1,10 @@
 """`train`: learning with a run folder, which a kill at any moment leaves ready to resume."""
 
 import contextlib
+import math
 import signal
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,19 +14,26 @@ from surefoot.agents.agent import Agent, AnyAgent, join_ranks, says_stop
 from surefoot.agents.loading import restore
 from surefoot.agents.metrics import Metrics
 from surefoot.bridge.host import resolve_device
-from surefoot.checkpoints import file as checkpoint
-from surefoot.checkpoints.file import LATEST, Checkpoint
-from surefoot.core import machine, signals
-from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, brief, notify
+from surefoot.checkpoints.file import LATEST
+from surefoot.core import files, machine, signals
+from surefoot.core.errors import (
+    CheckpointError,
+    ConfigError,
+    SurefootError,
+    brief,
+    notify,
+    warn,
+    warn_once,
+)
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.settings import coerce, whole_number
 from surefoot.envs.env import Env
-from surefoot.runs import build, config, folder
+from surefoot.runs import build, config, folder, plots
 from surefoot.runs.config import RunConfig, Settings
-from surefoot.runs.evaluation import Evaluator
-from surefoot.runs.loggers import Logger, LoggerGroup, WandbLogger, check_loggers
-from surefoot.runs.progress import Bar, Display
-from surefoot.runs.writer import Writer
+from surefoot.runs.evaluation import BestPolicy, Evaluator, film
+from surefoot.runs.loggers import Logger, LoggerGroup, WandbLogger
+from surefoot.runs.metrics import MetricsLog
+from surefoot.runs.progress import Display
 
 Callback = Callable[[Metrics], object]
 
@@ -67,11 +75,18 @@ def train(
     if not isinstance(agent, Agent):
         raise ConfigError(f"train takes an agent, such as surefoot.PPO(env), not {agent!r}.")
     record = build.describe(agent, whole_number("steps", steps, 0))
-    options = _Options(
-        callback, save_every, progress, loggers, eval_every, eval_episodes, eval_env, log_every
-    )
-    path = folder.fresh_path(record["algorithm"], record["task"]) if out is None else as_path(out)
-    return _train(agent, record, path, options)
+    return _Training(
+        agent,
+        record,
+        folder.fresh_path(record["algorithm"], record["task"]) if out is None else as_path(out),
+        LoggerGroup(loggers),
+        callback,
+        save_every,
+        log_every,
+        eval_every,
+        eval_episodes,
+        eval_env,
+    ).run(progress)
 
 
 def train_from_settings(
@@ -89,18 +104,18 @@ def train_from_settings(
         raise ConfigError("TOML has no null, so env_kwargs cannot hold one. Leave it out.")
     if run.eval_every is None and "eval_every" in settings:  # switched off, as on resuming
         run.eval_episodes = RunConfig.eval_episodes
-    if run.wandb is not None:
-        loggers = [WandbLogger(run.wandb), *loggers]
-    options = _Options(callback, save_every, progress, loggers, run.eval_every, run.eval_episodes)
+    group = LoggerGroup(loggers if run.wandb is None else [WandbLogger(run.wandb), *loggers])
     agent = build.build_agent(settings)
     with agent.env:
         path = folder.fresh_path(run.algorithm, run.task) if out is None else as_path(out)
+        evaluation: Settings = {"eval_every": run.eval_every, "eval_episodes": run.eval_episodes}
         record = _record(agent, run, path)
-        is_new = not (path / LATEST).exists()
-        if is_new and run.init is not None:
-            agent.warm_start(run.init)
-        path = _train(agent, record, path, options, build.recipe_for(settings) if is_new else None)
-    return path, agent.steps
+        training = _Training(agent, record, path, group, callback, save_every, **evaluation)
+        if not (path / LATEST).exists():
+            training.recipe = build.recipe_for(settings)
+            if run.init is not None:
+                agent.warm_start(run.init)
+        return training.run(progress), agent.steps
 
 
 def resolve_for(out: PathLike | None, given: Mapping[str, Any]) -> Settings:
@@ -112,6 +127,11 @@ def resolve_for(out: PathLike | None, given: Mapping[str, Any]) -> Settings:
     if machine.rank() == 0:  # the others need not even see the folder
         recipe = folder.own_recipe(as_path(out), given, recipe)
     return build.resolve(given, recipe=distributed.from_first(recipe))
+
+
+def ending_for(number: int) -> BaseException:
+    """What to raise for a signal that was deferred, once all is saved."""
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
 def _record(agent: AnyAgent, run: RunConfig, path: Path) -> Settings:
@@ -126,183 +146,220 @@ def _record(agent: AnyAgent, run: RunConfig, path: Path) -> Settings:
     return record | {key: value for key, value in optional.items() if value is not None}
 
 
-@dataclass
-class _Options:
-    """The arguments of `train` that say how a run is watched and saved, checked."""
+@dataclass(eq=False)
+class _Training:
+    """One call of `train`. All ranks learn, and only rank 0 evaluates, logs and sees the folder."""
 
+    agent: AnyAgent
+    record: Settings
+    """What `config.toml` is to hold."""
+    path: Path
+    loggers: LoggerGroup
     callback: Callback | None
     save_every: float
-    progress: bool
-    loggers: Iterable[Logger]
-    eval_every: int | None
-    eval_episodes: int
-    eval_env: Env | None = None
     log_every: int = 1000
+    eval_every: int | None = None
+    eval_episodes: int = RunConfig.eval_episodes
+    eval_env: Env | None = None
+    recipe: Settings | None = None
 
     def __post_init__(self) -> None:
         self.save_every = coerce("save_every", self.save_every, float)
         self.log_every = whole_number("log_every", self.log_every, 1)
-        self.loggers = check_loggers(self.loggers)
         self.eval_episodes = whole_number("eval_episodes", self.eval_episodes, 1)
         if self.eval_every is not None:
             self.eval_every = whole_number("eval_every", self.eval_every, 1)
+            self.record |= {"eval_every": self.eval_every, "eval_episodes": self.eval_episodes}
         elif self.eval_env is not None or self.eval_episodes != RunConfig.eval_episodes:
             raise ConfigError(
                 "Nothing is evaluated without eval_every (--eval-every). Set that too."
             )
+        self._total: int = self.record["steps"]
+        self._evaluator: Evaluator | None = None
+        self._rescued: set[Path] = set()
 
+    def run(self, progress: bool) -> Path:
+        """Take the folder, resume from it, and learn until the total, a stop or a signal."""
+        agent = self.agent
+        join_ranks(agent)
+        self._is_first = machine.rank() == 0
+        with contextlib.ExitStack() as stack:
+            if self._is_first:
+                stack.enter_context(folder.locked(self.path))
+            resumed = self._resume()
+            if self._is_first:
+                self._start_writing(stack)
+            start = self._previous_step = self._saved_step = agent.steps
+            self._saved_at = time.monotonic()
+            title = f"{type(agent).__name__} on {agent.env.name}"
+            with Display(progress and self._is_first) as display, signals.deferred() as received:
+                self._bar, self._signals = display.add(title, start, self._total), received
+                # A signal does not wait for the compiler, so there must be a checkpoint first.
+                if distributed.anywhere(self._about_to_compile() and not resumed)[0]:
+                    self._save()
+                with contextlib.suppress(signals.Abandoned):
+                    agent.learn(max(0, self._total - start), self._after_iteration)
+                    self._save()
+            if self._is_first and agent.steps > start and not received:
+                self._send_video()
+        if received:
+            saved = f"step {self._saved_step:,} saved"
+            notify(f"stopped, with {saved}. To go on: surefoot resume {self.path}")
+            raise ending_for(received[0])
+        return self.path
 
-def _train(
-    agent: AnyAgent, record: Settings, path: Path, options: _Options, recipe: Settings | None = None
-) -> Path:
-    """Take the folder, resume from it, and learn. Only rank 0 needs to see the folder."""
-    if options.eval_every:
-        record = record | {"eval_every": options.eval_every, "eval_episodes": options.eval_episodes}
-    join_ranks(agent)
-    with contextlib.ExitStack() as stack:
-        content, evaluator, writer = None, None, None
-        if machine.rank() == 0:
-            stack.enter_context(folder.locked(path))
-            record, content = _find_resume(agent, record | {"seed": agent.seed}, path)
-            agent._training_state.run = config.dumps(record)
-        path, content = distributed.from_first((path, content))
-        resumed = content is not None
-        if content is not None:
-            _resume(agent, content, path)
-            del content  # which may be as large as a replay buffer
-        if machine.rank() == 0:
-            if options.eval_every:
-                evaluator = Evaluator(agent, options.eval_episodes, options.eval_env)
-                stack.callback(evaluator.close)
-            if recipe is not None and not (path / folder.CONFIG).exists():
-                config.write(path / folder.RECIPE, recipe)
-            writer = Writer(agent, record, path, evaluator, LoggerGroup(options.loggers))
-            stack.callback(writer.close)
-        title, start = f"{type(agent).__name__} on {agent.env.name}", agent.steps
-        with Display(options.progress and bool(writer)) as display, signals.deferred() as received:
-            bar = display.add(title, start, record["steps"])
-            loop = _Loop(agent, record["steps"], path, options, evaluator, writer, bar, received)
-            loop.run(resumed)
-        if writer and agent.steps > start and not received:
-            writer.send_video()
-    if received:
-        notify(f"stopped, with step {loop.saved_step:,} saved. To go on: surefoot resume {path}")
-        raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
-    return path
+    def _resume(self) -> bool:
+        """Have the agent take on the folder's checkpoint, unless it has come as far itself."""
+        agent, state, content = self.agent, self.agent._training_state, None
+        if self._is_first:
+            # An agent or env that was given no seed takes on the folder's. An agent with a history
+            # of its own does not: its seed tells whether that history is this run's.
+            given = {
+                "seed": state.seed_given or agent.steps,
+                "env_seed": agent.env._root._seed_given,
+            }
+            self.record, content = folder.find_resume(
+                self.path, self.record | {"seed": agent.seed}, [x for x in given if not given[x]]
+            )
+            state.run = config.dumps(self.record)
+            if content and agent.steps and agent.steps >= content["steps"]:
+                content = None
+        self.path, content = distributed.from_first((self.path, content))
+        if content is None:
+            return False
+        try:
+            restore(agent, content)
+        except SurefootError:
+            raise
+        except (KeyError, ValueError, RuntimeError) as error:
+            raise CheckpointError(
+                f"{self.path} holds a different run: its checkpoint does not fit this agent "
+                f"({brief(error)}). Choose another folder."
+            ) from error
+        return True
 
-
-@dataclass
-class _Loop:
-    """Evaluates, logs and saves between iterations. Only rank 0 has an evaluator and a writer."""
-
-    agent: AnyAgent
-    total: int
-    path: Path
-    options: _Options
-    evaluator: Evaluator | None
-    writer: Writer | None
-    bar: Bar
-    received_signals: list[int]
-
-    def __post_init__(self) -> None:
-        self.saved_step = self._previous_step = self.agent.steps
-        self._saved_at = time.monotonic()
-
-    def run(self, resumed: bool) -> None:
-        """Learn until the total, a callback's stop or a signal."""
-        # A signal does not wait for the compiler to finish, so there must be a checkpoint first.
-        if distributed.anywhere(self._about_to_compile() and not resumed)[0]:
-            self._save()
-        with contextlib.suppress(signals.Abandoned):
-            self.agent.learn(max(0, self.total - self.agent.steps), self._after_iteration)
-            self._save()
+    def _start_writing(self, stack: contextlib.ExitStack) -> None:
+        agent, path = self.agent, self.path
+        if self.eval_every:
+            self._evaluator = Evaluator(agent, self.eval_episodes, self.eval_env)
+            stack.callback(self._evaluator.close)
+        self._best = BestPolicy(agent, path / folder.BEST, self._evaluator)
+        stored = folder.read_settings(path) if (path / folder.CONFIG).exists() else {}
+        # A finished run has gone past its steps to the end of an iteration, and keeps its plan.
+        if stored.get("steps") != self._total:
+            self.record["steps"] = max(self._total, agent.steps)
+        with self._explaining_a_full_disk():
+            if self.recipe is not None and not stored:
+                config.write(path / folder.RECIPE, self.recipe)
+            self._restore_config()
+            self._metrics = MetricsLog(path, agent.steps)  # which may refuse
+            config.write(path / folder.CONFIG, self.record)
+        self.loggers.call("start", path, self.record, agent.steps)
+        stack.callback(self.loggers.call, "close")
 
     def _after_iteration(self, metrics: Metrics) -> bool:
-        options = self.options
-        scores = self.evaluator.score() if self.evaluator and self._due(options.eval_every) else {}
+        evaluator, statistics = self._evaluator, self.agent._training_state.statistics
+        scores = evaluator.score() if evaluator and self._due(self.eval_every) else {}
         metrics.update(scores)
         stopped, interrupted, save_due = distributed.anywhere(
-            options.callback is not None and says_stop(options.callback(metrics)),
-            bool(self.received_signals),
-            time.monotonic() - self._saved_at >= options.save_every or self._about_to_compile(),
+            self.callback is not None and says_stop(self.callback(metrics)),
+            bool(self._signals),
+            time.monotonic() - self._saved_at >= self.save_every or self._about_to_compile(),
         )
-        if stopped and self.evaluator and not scores:
-            metrics = {**metrics, **self.evaluator.score()}
-        self._log(metrics, stopped)
-        if interrupted and not self.received_signals:
-            self.received_signals.append(signal.SIGTERM)  # another rank's
+        if stopped and evaluator and not scores:
+            metrics = {**metrics, **evaluator.score()}
+        statistics.add_to_row(metrics)
+        if stopped or self._due(self.log_every) or self._due(self.eval_every):
+            self._log(statistics.end_row())
+        if interrupted and not self._signals:
+            self._signals.append(signal.SIGTERM)  # another rank's
         if save_due:
             self._save()
         self._previous_step = self.agent.steps
         return not (stopped or interrupted)
 
-    def _log(self, metrics: Metrics, stopped: bool) -> None:
-        statistics = self.agent._training_state.statistics
-        statistics.add_to_row(metrics)
-        if stopped or self._due(self.options.log_every) or self._due(self.options.eval_every):
-            row = statistics.end_row()
-            if self.writer:
-                self.writer.log(row)
-                self.bar.show(row)
-
-    def _save(self) -> None:
-        if self.writer:
-            self.writer.save()
-        else:
-            self.agent.save(self.path / LATEST)  # which hands this rank's part to rank 0
-        self._saved_at, self.saved_step = time.monotonic(), self.agent.steps
-
     def _due(self, every: int | None) -> bool:
         """Whether this iteration has passed a multiple of `every`, or is the last."""
         steps, before = self.agent.steps, self._previous_step
-        return bool(every and (steps >= self.total or steps // every > before // every))
+        return bool(every and (steps >= self._total or steps // every > before // every))
 
     def _about_to_compile(self) -> bool:
         agent = self.agent
         return agent._training_state.compiler.is_about_to_start(agent.config, agent.steps)
 
+    def _log(self, row: Metrics) -> None:
+        if self._is_first:
+            with self._explaining_a_full_disk():
+                self._metrics.append(row)
+            self._best.consider(row)
+            self.loggers.call("log", {k: v for k, v in row.items() if not math.isnan(v)})
+            self._bar.show(row)
 
-def _find_resume(
-    agent: AnyAgent, record: Settings, path: Path
-) -> tuple[Settings, Checkpoint | None]:
-    """The settings to record, and the checkpoint that the agent should take on, if there is one."""
-    if not (path / folder.CONFIG).exists():
-        return record, None
-    # An agent or env that was given no seed takes on the folder's. An agent with a history of its
-    # own does not: its seed tells whether that history is this run's.
-    given = {
-        "seed": agent._training_state.seed_given or agent.steps,
-        "env_seed": agent.env._root._seed_given,
-    }
-    unspecified = [key for key in given if not given[key]]
-    folder.check_same_run(path, record, unspecified)
-    if not (path / LATEST).exists():
-        if (path / folder.BEST).exists():
-            raise CheckpointError(
-                f"{path} has lost its {LATEST}, and starting again would overwrite its results. "
-                "Put the file back, or choose another folder."
+    def _save(self) -> None:
+        """Write the files in an order that a kill cannot make inconsistent."""
+        if self._is_first:
+            self.loggers.call("flush")
+            with self._explaining_a_full_disk():
+                self._restore_config()
+                self._metrics.sync()
+                # The best policy goes first, since the rows that led to it are not repeated once
+                # a checkpoint covers them. But it never stands without a checkpoint.
+                writes = [(self._best.save, folder.BEST), (self.agent.save, LATEST)]
+                for write, name in writes if (self.path / LATEST).exists() else reversed(writes):
+                    self._write_or_rescue(write, self.path / name)
+            self._draw()
+        else:
+            self.agent.save(self.path / LATEST)  # which hands this rank's part to rank 0
+        self._saved_at, self._saved_step = time.monotonic(), self.agent.steps
+
+    def _write_or_rescue(self, write: Callable[[Path], None], path: Path) -> None:
+        """On Windows, a file that another program has open cannot be replaced."""
+        try:
+            write(path)
+        except CheckpointError as error:
+            if not isinstance(error.__cause__, files.HeldOpenError):
+                raise
+            warn_once(self, f"{error} Training goes on, and each save tries again.")
+            self._rescued.add(path)
+        else:
+            if path in self._rescued:
+                self._rescued.remove(path)
+                files.rescue_path(path).unlink(missing_ok=True)
+
+    def _restore_config(self) -> None:
+        """It makes the folder a run's, and someone may have removed it, or moved the folder."""
+        if not (self.path / folder.CONFIG).exists():
+            config.write(self.path / folder.CONFIG, self.record)
+
+    def _draw(self) -> None:
+        try:
+            plots.overview(self.path, self.path / folder.CURVE)
+        except Exception as error:
+            why = error.strerror if isinstance(error, OSError) else brief(error)  # no random names
+            warn_once(
+                self,
+                f"{self.path / folder.CURVE} could not be drawn ({why}). Training "
+                "goes on, and each save tries again.",
             )
-        return record, None
-    stored, content = folder.read_settings(path), checkpoint.read(path / LATEST)
-    if "init" in record and "init" not in stored:
-        raise CheckpointError(
-            f"{path} holds a different run, which did not start from {record['init']}. Choose a "
-            "new folder for the fine-tuned run."
-        )
-    record = record | {key: stored[key] for key in [*unspecified, "init"] if key in stored}
-    folder.check_checkpoint(path / LATEST, content, record)
-    folder.check_best(path, record)
-    is_behind = agent.steps < content["steps"] or not agent.steps
-    return record, content if is_behind else None
 
+    def _send_video(self) -> None:
+        """Film the policy if a logger wants that, and give the loggers the newest video."""
+        if self.loggers.wants_video():
+            try:
+                film(self.agent, self._evaluator, self.path / "final.mp4")
+            except Exception as error:
+                warn(f"The run is saved, but its policy could not be filmed ({brief(error)}).")
+        videos = [x for x in self.path.iterdir() if x.suffix.lower() in (".mp4", ".gif")]
+        if videos:
+            newest = max(videos, key=lambda x: x.stat().st_mtime)
+            self.loggers.call("video", newest, self.agent.steps)
 
-def _resume(agent: AnyAgent, content: Checkpoint, path: Path) -> None:
-    try:
-        restore(agent, content)
-    except SurefootError:
-        raise
-    except (KeyError, ValueError, RuntimeError) as error:
-        raise CheckpointError(
-            f"{path} holds a different run: its checkpoint does not fit this agent "
-            f"({brief(error)}). Choose another folder."
-        ) from error
+    @contextlib.contextmanager
+    def _explaining_a_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(
+                f"{self.path} could not be written ({error.strerror}). Its last checkpoint is "
+                f"intact. Free some disk space, then run: surefoot resume {self.path}"
+            ) from error

@@ -1,1 +1,1 @@
-"""Many runs at once: seeds, their comparison, and tuning."""
+"""Many runs at once: `seeds`, their `comparison`, and `tuning` over a `space`."""

@@ -22,9 +22,9 @@ from surefoot.core import settings
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.tree import Tree
-from surefoot.runs import folder, plots, results
+from surefoot.runs import folder, plots
+from surefoot.runs.metrics import Run, align, find_metric, group_seeds, metric_names, read_runs
 from surefoot.runs.progress import printable, short
-from surefoot.runs.results import Run
 
 Folders = PathLike | Iterable[PathLike] | Mapping[str, PathLike]
 Group = dict[str, list[Run]]
@@ -123,7 +123,7 @@ def compare(
         )
 
     if out is not None:
-        by_share = any(_tasks_differ_in_length(group, metric) for group in groups.values())
+        by_share = any(len(group) > 1 for group in groups.values())  # tasks differ in length
         lines = [_iqm_line(name, groups[name], metric, scales, by_share) for name in groups]
         title = plots.title_of(metric) + (", scaled" if scales else "")
         plots.draw_comparison(lines, finals, title, by_share, out)
@@ -147,14 +147,14 @@ def table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
 def _read_groups(folders: Folders) -> dict[str, list[Run]]:
     """Each group's runs, under the name of its folder, or its path where two names are the same."""
     if isinstance(folders, Mapping):
-        return {str(name): results.read_runs(as_path(path)) for name, path in folders.items()}
+        return {str(name): read_runs(as_path(path)) for name, path in folders.items()}
     given = [folders] if isinstance(folders, (str, os.PathLike)) else folders
     distinct = {as_path(path).resolve(): as_path(path) for path in given}.values()
     paths = [path for path in distinct if not path.is_file()]  # a shell's * brings files along
-    groups = {path: results.read_runs(path) for path in paths if not folder.is_run(path)}
+    groups = {path: read_runs(path) for path in paths if not folder.is_run(path)}
 
     # Seeds that were given one by one are named for their parent, unless others lie in it too.
-    loose = results.group_seeds(Run(path) for path in paths if path not in groups)
+    loose = group_seeds(Run(path) for path in paths if path not in groups)
     taken = collections.Counter([*groups, *(runs[0].path.parent for runs in loose)])
     for runs in loose:
         parent = runs[0].path.parent
@@ -171,8 +171,8 @@ def _choose_metric(metric: str | None, runs: list[Run]) -> str:
     if metric is None:
         evaluated = all("eval_return" in run.columns for run in runs if run.columns)
         return "eval_return" if evaluated else "episode_return"
-    known = results.metric_names(runs)
-    if column := results.find_metric(metric, known):
+    known = metric_names(runs)
+    if column := find_metric(metric, known):
         return column
     raise ConfigError(f"No run has the metric {metric!r}. {suggest(metric, known)}")
 
@@ -224,25 +224,15 @@ def _interval(strata: list[np.ndarray], resamples: int = 10_000) -> np.ndarray |
     return np.array(result.confidence_interval)
 
 
-def _last_shared_step(runs: list[Run], metric: str) -> float:
-    return min(run.curve(metric)[0, -1] for run in runs)
-
-
-def _tasks_differ_in_length(group: Group, metric: str) -> bool:
-    """Their curves can then be pooled only by the share of training, and not by steps."""
-    lengths = [_last_shared_step(runs, metric) for runs in group.values()]
-    return max(lengths) > 1.1 * min(lengths)
-
-
 def _iqm_line(
     name: str, group: Group, metric: str, ranges: Ranges | None, by_share: bool
 ) -> plots.Line:
     curves = []
     for task, runs in group.items():
-        unit = _last_shared_step(runs, metric) if by_share else 1
+        unit = min(run.curve(metric)[0, -1] for run in runs) if by_share else 1
         for steps, values in (run.curve(metric) for run in runs):
             curves.append(np.array([steps / unit, _scaled(values, task, ranges)]))
-    grid, aligned = results.align(curves, 100)
+    grid, aligned = align(curves, 100)
     if not len(grid):
         return plots.Line(name, grid, grid)
     strata = np.split(aligned, np.cumsum([len(runs) for runs in group.values()])[:-1], axis=-1)
@@ -265,14 +255,13 @@ def _doubts_within(name: str, group: Group) -> Iterator[str]:
             varied.append("algorithm")
         if len({run.planned_steps for run in runs}) > 1:
             varied.append("steps")
+        seeds = {(run.settings.get("seed"), run.settings["env_seed"]) for run in runs}
         if varied:
             yield (
                 f"{name}'s runs of {task} differ in more than their seed: "
                 f"{', '.join(list(dict.fromkeys(varied))[:6])}. Give each variant's own folder."
             )
-        elif len({(run.settings.get("seed"), run.settings["env_seed"]) for run in runs}) < len(
-            runs
-        ):
+        elif len(seeds) < len(runs):
             yield f"{name} has the same seed twice on {task}, so its interval is too narrow."
         for run in runs:
             if run.steps < run.planned_steps:

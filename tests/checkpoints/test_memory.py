@@ -100,6 +100,7 @@ def shrink_the_machine(monkeypatch):
     "make",
     [
         lambda env: small("PPO", env, n_steps=100_000),
+        lambda env: small("PPO", env, net_arch=(2500, 2500), critic_net_arch=(8,)),
         lambda env: small("Sunrise", env, batch_size=100_000),
         lambda env: small("SAC", env, buffer_size=10**7).learn(32),
     ],

@@ -25,8 +25,11 @@ _WORTH_THREADS = 2**23
 
 @dataclass(eq=False, repr=False)
 class TrainingState:
-    """It never holds its agent. That cycle would keep a dropped agent's replay buffer in memory
-    until the next garbage collection."""
+    """One agent's random stream, compiler, statistics and env.
+
+    It is handed the agent where it needs its attributes. To hold it would make a cycle, and keep a
+    dropped agent's replay buffer until the next garbage collection.
+    """
 
     device: torch.device
     stream: Stream
@@ -49,9 +52,9 @@ class TrainingState:
     run: str | None = None
     """The settings of the run folder that it trains in, by which the folder knows its files."""
     env: Env | None = None
+    """A loaded agent may have none yet. Then the checkpoint's description and state stand in."""
     saved_env: Description = field(init=False)
     saved_env_state: dict[str, Tree] | None = None
-    """A loaded agent may have no env yet. These two wait for one."""
     memory_refusals: list[str] = field(default_factory=list)
     """Why a policy that was loaded alone cannot train on this machine."""
     resume_warning: str | None = None

@@ -1,1 +1,1 @@
-"""Trees, records, spaces, settings and errors. Nothing here imports PyTorch."""
+"""Trees, records, spaces, settings, errors, files and the machine. None imports PyTorch."""

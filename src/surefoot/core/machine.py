@@ -63,7 +63,8 @@ def require_memory(
 
     `capacity` defaults to the host's memory. With `to_train`, only training will allocate it.
     """
-    if nbytes < 2**26 or nbytes <= (capacity := host_memory() if capacity is None else capacity):
+    capacity = host_memory() if capacity is None else capacity
+    if nbytes <= capacity:
         return
     refusal = (
         f"{what} would need about {nbytes / 2**30:,.1f} GiB of memory, and there is "

@@ -70,7 +70,8 @@ def mlp(
         a * b for a, b in itertools.pairwise([*sizes, out_features or 0])
     )
     # Weights, gradients, Adam's two moments and two temporaries, of four bytes each.
-    require_memory(24 * weights, f"A network of {weights:,} weights", "Use a smaller net_arch.")
+    what = f"A network of {weights:,} weights"
+    require_memory(24 * weights, what, "Use a smaller net_arch.", to_train=True)
     layers = nn.Sequential()
     for fan_in, fan_out in itertools.pairwise(sizes):
         layers.append(linear(fan_in, fan_out, members))

@@ -41,7 +41,8 @@ class Recurrent(nn.Module):
         self.state_size = self._sides * size * (2 if cell == "lstm" else 1)
         gates = size * (4 if cell == "lstm" else 3)
         weights = gates * self.features
-        require_memory(24 * weights, f"A cell of {weights:,} weights", "Lower recurrent_size.")
+        what = f"A cell of {weights:,} weights"
+        require_memory(24 * weights, what, "Lower recurrent_size.", to_train=True)
         self.from_input = nn.Linear(encoder.features, gates)
         self.from_state = nn.Linear(size, gates)
         with torch.no_grad():  # in either cell, this gate keeps the old state

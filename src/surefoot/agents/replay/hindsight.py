@@ -52,7 +52,12 @@ class HindsightBuffer(ReplayBuffer):
         **options: Any,
     ) -> None:
         super().__init__(capacity, observation_space, action_space, **options)
-        _require_goals(observation_space)
+        shapes = [x.shape for x in _goal_spaces(observation_space).values()]
+        if len(shapes) < 2 or shapes[0] is None or shapes[0] != shapes[1]:
+            raise ConfigError(
+                f"Hindsight replay puts an {ACHIEVED} in the place of a {DESIRED}, so each must be "
+                f"one array, of the same shape. The observations are in {observation_space}."
+            )
         if self.n_steps > 1:
             raise ConfigError(
                 "her=True needs n_steps=1: the steps that follow one were taken for another goal, "
@@ -66,7 +71,8 @@ class HindsightBuffer(ReplayBuffer):
     @staticmethod
     def accept(env: Env) -> None:
         """Refuse an env that lacks the goal interface. For an agent's own `accept`."""
-        lacking = [f"the observation {key!r}" for key in _missing_goals(env.observation_space)]
+        found = _goal_spaces(env.observation_space)
+        lacking = [f"the observation {key!r}" for key in (ACHIEVED, DESIRED) if key not in found]
         lacking += [f"the method {x}" for x in goal_methods.METHODS if not _has_method(env, x)]
         if lacking:
             raise ConfigError(
@@ -199,18 +205,6 @@ def _has_method(env: Env, method: str) -> bool:
     return False
 
 
-def _require_goals(space: Space) -> None:
-    if lacking := _missing_goals(space):
-        raise ConfigError(f"Hindsight replay needs observations with {' and '.join(lacking)}.")
-    assert isinstance(space, Dict)
-    achieved, desired = space[ACHIEVED], space[DESIRED]
-    if achieved.shape is None or achieved.shape != desired.shape:
-        raise ConfigError(
-            f"Hindsight replay puts an {ACHIEVED} in the place of a {DESIRED}, so each must be one "
-            f"array, of the same shape. They are in {achieved} and {desired}."
-        )
-
-
-def _missing_goals(space: Space) -> list[str]:
+def _goal_spaces(space: Space) -> dict[str, Space]:
     entries = space.spaces if isinstance(space, Dict) else {}
-    return [key for key in (ACHIEVED, DESIRED) if key not in entries]
+    return {key: entries[key] for key in (ACHIEVED, DESIRED) if key in entries}

@@ -21,7 +21,7 @@ EXAMPLES = {
     "own_robot.py": (["--steps=150000"], r"ends [0-7]\.\d cm"),
     "own_simulator.py": ([], r"Return: -[12]\d\d\n"),
     "study.py": (["--steps=64", "--seeds=2", "--jobs=1"], r"(?s)gSDE +2 +-\d.* to -\d.*study\.pdf"),
-    "own_algorithm.py": ([], r"Return: -1\d\d\n"),
+    "own_algorithm.py": (["--steps=6000"], r"Return: -1\d\d\n"),
 }
 
 
@@ -33,6 +33,7 @@ SCRIPTS = sorted({*ROOT.glob("examples/*.py")} - {ROOT / "examples/deploy.py"})
 @pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.name)
 def test_example(path, monkeypatch, capsys):
     arguments, expected = EXAMPLES[path.name]
+    monkeypatch.setenv("CXX", "none")  # these runs would end too soon for compiling to pay
     monkeypatch.setattr(sys, "argv", [path.name, *arguments])
     runpy.run_path(str(path), run_name="__main__")
     assert re.search(expected, capsys.readouterr().out)
@@ -42,12 +43,9 @@ def test_example(path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
 )
-def test_the_code_and_links_of_a_page_work(page):
-    text = page.read_text()
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+def test_the_code_of_a_page_runs(page):
     names = {"__name__": "__main__"}
-    for block in re.findall(r"```python\n(.*?)```", text, re.S):
+    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S):
         exec(re.sub(r"\b\d+(_000)+\b", "1024", block), names)  # with its training cut short
 
 

@@ -61,7 +61,8 @@ def settings() -> Iterator[str]:
         "`surefoot train` and `surefoot tune`: `n_steps` is `--n-steps`. A task's "
         "[recipe](../runs.md#settings-and-recipes) overrides these defaults on the command line."
     )
-    for config in [sf.AgentConfig, *(algorithm.Config for algorithm in SHIPPED.values())]:
+    shared = [sf.AgentConfig, sf.OffPolicyConfig]
+    for config in [*shared, *(algorithm.Config for algorithm in SHIPPED.values())]:
         yield f"## {config.__name__}"
         yield inspect.getdoc(config) or ""
         rows = [

@@ -163,7 +163,10 @@ class MapObservation(Transform):
         self.observation_space = spaces.as_delivered(
             env.observation_space if space is None else space
         )
-        self._expected = tree.paths(spaces.as_tree(self.observation_space))
+        self._expected = {
+            path: ((self.num_envs, *leaf.shape), spaces.tensor_dtype(leaf.dtype).name)
+            for path, leaf in tree.paths(spaces.as_tree(self.observation_space)).items()
+        }
 
     def observation(self, obs: Tree) -> Tree:
         # Copies, since `fn` may return a constant, or one tensor twice.
@@ -172,14 +175,10 @@ class MapObservation(Transform):
             path: (tuple(x.shape), str(x.dtype).removeprefix("torch."))
             for path, x in tree.paths(mapped).items()
         }
-        expected = {
-            path: ((self.num_envs, *s.shape), spaces.tensor_dtype(s.dtype).name)
-            for path, s in self._expected.items()
-        }
-        if found != expected:
+        if found != self._expected:
             raise ConfigError(
-                f"MapObservation's function gave {found}, but its space needs {expected}. Pass "
-                "space= with the space of what the function returns for one slot."
+                f"MapObservation's function gave {found}, but its space needs {self._expected}. "
+                "Pass space= with the space of what the function returns for one slot."
             )
         return mapped
 
@@ -219,8 +218,7 @@ class FlattenObservation(Transform):
         super().__init__(env)
         flat: Any = gym.spaces.flatten_space(env.observation_space)
         self.observation_space = Box(flat.low.astype(np.float32), flat.high.astype(np.float32))
-        self._spaces = spaces.as_tree(env.observation_space)
-        self._codes = tree.map(self._code, self._spaces)
+        self._codes = tree.map(self._code, spaces.as_tree(env.observation_space))
 
     def observation(self, obs: Tree) -> Tensor:
         return torch.cat(tree.leaves(tree.map(lambda code, x: code(x), self._codes, obs)), dim=1)
@@ -282,10 +280,8 @@ class FrameStack(Transform):
             raise CheckpointError("This state has no FrameStack. Wrap the env as it was wrapped.")
         self.env.load_state_dict(state["env"])
         if state["frames"] is not None:
-            saved, fresh = (
-                tree.map(self._copy_in, state["frames"]),
-                self._filled(self.env.observe()),
-            )
+            saved = tree.map(self._copy_in, state["frames"])
+            fresh = self._filled(self.env.observe())
             lost = self._copy_in(self._root._lost)  # episodes that could not be brought back
             self._hold(select(torch, lost, fresh, tree.map(lambda _, x: x, fresh, saved)))
 

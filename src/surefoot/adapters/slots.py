@@ -3,18 +3,18 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from surefoot.core import settings
 from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
+from surefoot.engines.runner import Result
 from surefoot.engines.serial import HAS_OTHER_INFO, GymSlot, Info
 from surefoot.envs.env import Env
 from surefoot.transforms import TimeLimit, Transform
 
-Result = TypeVar("Result")
 Seeds = int | Sequence[int | None] | None
 Columns = dict[str, tuple[np.ndarray, np.ndarray | None]]
 """A step's numeric info: each entry's values, and its mask unless every slot reports it."""

@@ -86,25 +86,18 @@ class TorchRLEnv(EnvBase):
         if mask is None:
             mask, seed = torch.ones_like(self._restarted), self._seed if seed is None else seed
             self._seed = None
+        overstepped = self._overstepped
+        fresh = self._restarted if overstepped is None else self._restarted & ~overstepped
         # A new graph starts only where every slot does.
         if seed is not None or options or (everyone and env.requires_grad):
             obs = self._slots.reset(seed, host.to_host(mask), [options] * env.num_envs)
+        elif everyone and not fresh.any():
+            obs = env.reset()
         else:
-            fresh = (
-                self._restarted
-                if self._overstepped is None
-                else self._restarted & ~self._overstepped
-            )
-            obs = (
-                env.reset()
-                if everyone and not fresh.any()
-                else env._restart(mask & ~fresh, env.observe())
-            )
+            obs = env._restart(mask & ~fresh, env.observe())
         self._restarted = self._restarted & ~mask
-        if self._overstepped is not None:
-            self._overstepped = (
-                self._overstepped & ~mask if (self._overstepped & ~mask).any() else None
-            )
+        if overstepped is not None:
+            self._overstepped = left if (left := overstepped & ~mask).any() else None
         return self._tensordict(obs, _reset_info(self._slots) if self._info_spaces else {})
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
@@ -169,19 +162,14 @@ class TorchRLEnv(EnvBase):
     def _spec(self, space: Tree) -> data.TensorSpec:
         size, device = self._env.num_envs, self._env.device
         if isinstance(space, dict):
-            return data.Composite(
-                {k: self._spec(v) for k, v in space.items()}, shape=(size,), device=device
-            )
+            parts = {key: self._spec(part) for key, part in space.items()}
+            return data.Composite(parts, shape=(size,), device=device)
         shape = (size, *space.shape)
         low, high = (host.to_tensor(bound, device) for bound in spaces.integer_range(space))
         dtype = getattr(torch, spaces.tensor_dtype(space.dtype).name)
         if isinstance(space, MultiBinary):
             return data.Binary(shape=shape, device=device, dtype=dtype)
-        if (
-            isinstance(space, Box)
-            and not space.bounded_below.any()
-            and not space.bounded_above.any()
-        ):
+        if isinstance(space, Box) and not (space.bounded_below | space.bounded_above).any():
             return data.Unbounded(shape, device=device, dtype=dtype)
         if isinstance(space, Box):
             return data.Bounded(low.expand(shape), high.expand(shape), shape, device, dtype)
@@ -223,18 +211,14 @@ def _named(values: Tree) -> Tree:
     """Tuples as dicts with the keys "0", "1", ..., since a TensorDict holds no tuples."""
     if isinstance(values, tuple):
         values = {str(index): value for index, value in enumerate(values)}
-    return (
-        {key: _named(value) for key, value in values.items()}
-        if isinstance(values, dict)
-        else values
-    )
+    if isinstance(values, dict):
+        return {key: _named(value) for key, value in values.items()}
+    return values
 
 
 def _unnamed(like: Tree, values: Tree) -> Tree:
     if isinstance(like, tuple):
         return tuple(_unnamed(child, values[str(index)]) for index, child in enumerate(like))
-    return (
-        {key: _unnamed(child, values[key]) for key, child in like.items()}
-        if isinstance(like, dict)
-        else values
-    )
+    if isinstance(like, dict):
+        return {key: _unnamed(child, values[key]) for key, child in like.items()}
+    return values

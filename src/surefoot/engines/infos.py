@@ -35,11 +35,11 @@ def gather(infos: Sequence[Mapping[Any, Any]]) -> dict[str, np.ndarray]:
         return {}
     keys = infos[0].keys()
     if all(info.keys() == keys for info in infos):
-        columns = {key: _numeric([info[key] for info in infos]) for key in keys}
+        columns = {key: numeric([info[key] for info in infos]) for key in keys}
         if all(column is not None for column in columns.values()):
             return flatten(columns)
     rows = [
-        {key: x for key, value in flatten(info).items() if (x := _numeric([value])) is not None}
+        {key: x for key, value in flatten(info).items() if (x := numeric([value])) is not None}
         for info in infos
     ]
     return concatenate(rows, [1] * len(rows))
@@ -96,9 +96,10 @@ def reported(info: Mapping[str, Array], key: str) -> Array | None:
     return mask if is_bool and mask.ndim == 1 else None  # type: ignore[union-attr]
 
 
-def _numeric(values: list[object]) -> np.ndarray | None:
+def numeric(values: object) -> np.ndarray | None:
+    """An array of real numbers, which may be no copy, or None if the values are anything else."""
     try:
-        array = np.array(values)
+        array = np.asarray(values)
     except (ValueError, TypeError, RuntimeError):
         return None
     return array if array.dtype.kind in "biuf" else None

@@ -33,11 +33,10 @@ from gymnasium import Space
 
 from surefoot.core import machine, spaces, tree
 from surefoot.core.errors import ConfigError, SimulatorError, SurefootError, brief
-from surefoot.core.machine import require_memory
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
-from surefoot.engines.runner import LocalRunner, Result
+from surefoot.engines.runner import LocalRunner, OnRunner, Result
 from surefoot.engines.serial import Factory, GymSlots, check_alike
 
 if TYPE_CHECKING:
@@ -156,10 +155,8 @@ class Worker:
         raise self.died()
 
     def where(self) -> str:
-        slot = int(self.position[0])
-        return (
-            f"slot {slot}" if slot in self.slots else f"slots {self.slots[0]} to {self.slots[-1]}"
-        )
+        slot, slots = int(self.position[0]), self.slots
+        return f"slot {slot}" if slot in slots else f"slots {slots[0]} to {slots[-1]}"
 
     def stalled(self, seconds: float) -> SimulatorError:
         return SimulatorError(
@@ -226,9 +223,8 @@ class WorkerPool:
         timeout: float,
     ) -> None:
         size, count = len(factories), min(workers or machine.cores_for_rank(), len(factories))
-        require_memory(
-            count * 2**26 + size * 4096, f"{size:,} envs in {count:,} workers", "Use fewer."
-        )
+        nbytes = count * 2**26 + size * 4096
+        machine.require_memory(nbytes, f"{size:,} envs in {count:,} workers", "Use fewer.")
         self.size, self._timeout, self._workers = size, timeout, list[Worker]()
         self._next_step, self._same_layout = FIRST_STEP, False
         self._finalizer = weakref.finalize(self, _stop, self._workers, os.getpid(), timeout)
@@ -242,10 +238,8 @@ class WorkerPool:
             for worker in self._workers:
                 worker.connect(timeout + _START_SECONDS)
             self._exchange(deliveries, grace=_START_SECONDS)
-            builds = (
-                partial(Server.build, first=x.start, limit=limit, repeat=repeat) for x in shares
-            )
-            built = self._exchange([pickle.dumps(build) for build in builds])
+            build = partial(Server.build, limit=limit, repeat=repeat)
+            built = self._exchange([_pickled(partial(build, first=x.start)) for x in shares])
             self.observation_space, self.action_space, self.dt, self.name = built[0]
             for worker, (observations, actions, *_) in zip(self._workers, built, strict=True):
                 theirs = types.SimpleNamespace(observation_space=observations, action_space=actions)
@@ -306,14 +300,9 @@ class WorkerPool:
         parts = ([part(worker.rows)] for worker in self._workers)
         return _joined(*self._run(LocalRunner.load, parts, steps_to_replay * self._timeout))
 
-    def apply(
-        self,
-        fn: Callable[[LocalRunner, np.ndarray], list[Result]],
-        mask: np.ndarray,
-        grace: float = 0,
-    ) -> list[Result]:
+    def apply(self, fn: OnRunner[Result], mask: np.ndarray, grace: float = 0) -> list[Result]:
         parts = self._run(fn, ([mask[worker.rows]] for worker in self._workers), grace)
-        return [result for part in parts for result in part]
+        return [result for part in parts for result in part or ()]
 
     def close(self) -> None:
         self._finalizer()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium import Space
@@ -19,6 +19,8 @@ from surefoot.engines.mujoco import MujocoSlot, not_on_mujoco
 from surefoot.tasks.task import Array
 
 Result = TypeVar("Result")
+OnRunner = Callable[["LocalRunner", np.ndarray], list[Result] | None]
+"""A function of the runner in one process, and of that runner's part of a mask."""
 
 
 class Slots(ABC):
@@ -91,6 +93,8 @@ class LocalRunner:
     A `WorkerPool` has one in each worker, and has the same methods but for `pause`.
     """
 
+    ops = NUMPY
+
     def __init__(self, slots: Slots, limit: int | None, repeat: int) -> None:
         self.slots, self.limit, self.repeat = slots, limit, repeat
         self.name, self.size, self.why_lost = slots.name, slots.size, slots.why_lost
@@ -121,13 +125,13 @@ class LocalRunner:
     def step(self, action: Tree) -> Step:
         if self._paused is None:
             _, ended, result = episodes.advance(
-                NUMPY, self._simulate, action, self.counters, self.limit, self.repeat
+                self.ops, self._simulate, action, self.counters, self.limit, self.repeat
             )
         else:
             ended, result = self._advance_some(action, ~self._paused)
         self.counters = ended
         done = result.terminated | result.truncated
-        if NUMPY.maybe(done):
+        if self.ops.maybe(done):
             if (others := self.slots.ends_with(done)) is not None:
                 result, done = result._replace(truncated=result.truncated | others), done | others
             self.reset(None, done)
@@ -154,12 +158,10 @@ class LocalRunner:
             self.reset(None, lost)
         return lost
 
-    def apply(
-        self, fn: Callable[[Self, np.ndarray], list[Result]], mask: np.ndarray, grace: float = 0
-    ) -> list[Result]:
-        """Run `fn` in each process that holds slots, on its runner and its part of `mask`, and
-        join the lists. A worker gets `grace` seconds more than its timeout."""
-        return fn(self, mask)
+    def apply(self, fn: OnRunner[Result], mask: np.ndarray, grace: float = 0) -> list[Result]:
+        """Run `fn` in each process that holds slots, and join the lists that it gives. A worker
+        gets `grace` seconds more than its timeout."""
+        return fn(self, mask) or []
 
     def close(self) -> None:
         self.slots.close()
@@ -213,7 +215,7 @@ def require_fit(name: str, own: Tree, saved: Tree) -> None:
             )
 
 
-def as_dtype(batch: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+def as_dtype(batch: np.ndarray, dtype: DTypeLike | None) -> np.ndarray:
     """Raises a `ValueError` if the conversion changes an integer."""
     if batch.dtype == dtype:
         return batch

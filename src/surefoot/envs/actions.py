@@ -10,6 +10,7 @@ from surefoot.bridge.host import to_host
 from surefoot.core import spaces
 from surefoot.core.errors import ActionError
 from surefoot.core.tree import Tree
+from surefoot.engines import infos
 from surefoot.engines.episodes import NUMPY
 
 NON_FINITE = (
@@ -28,8 +29,12 @@ def batched(action: Tree, space: Tree, num_envs: int) -> Tree:
         if not isinstance(action, (tuple, list)) or len(action) != len(space):
             raise ActionError(f"The action must be a tuple of {len(space)} batches.")
         return tuple(batched(a, s, num_envs) for a, s in zip(action, space, strict=True))
-    if not isinstance(action, torch.Tensor):
-        action = _as_array(action)
+    given = action
+    if not isinstance(given, torch.Tensor) and (action := infos.numeric(given)) is None:
+        raise ActionError(
+            "The action must be one tensor or array of real numbers, not this "
+            f"{type(given).__name__}."
+        )
     shape, expected = action.shape, (num_envs, *space.shape)
     if shape == expected:
         return action
@@ -41,18 +46,6 @@ def batched(action: Tree, space: Tree, num_envs: int) -> Tree:
     raise ActionError(
         f"The action has shape {tuple(shape)}, but {num_envs} envs of {space} need {expected}. "
         + cure
-    )
-
-
-def _as_array(action: Any) -> np.ndarray:
-    try:
-        array = np.asarray(action)
-        if array.dtype.kind in "biuf":
-            return array
-    except (ValueError, TypeError, RuntimeError):
-        pass
-    raise ActionError(
-        f"The action must be one tensor or array of real numbers, not this {type(action).__name__}."
     )
 
 

@@ -14,7 +14,7 @@ from surefoot.core.tree import Tree
 from surefoot.engines.episodes import NUMPY
 from surefoot.engines.mujoco import MujocoSlot
 from surefoot.engines.parallel import WorkerPool
-from surefoot.engines.runner import LocalRunner, Result, Slots
+from surefoot.engines.runner import LocalRunner, OnRunner, Result, Slots
 from surefoot.engines.serial import GymSlot
 from surefoot.envs import actions
 from surefoot.envs.env import NOT_REVERTED, RootEnv, stack_steps
@@ -27,7 +27,7 @@ _FIRST_PICTURE_SECONDS = 60.0
 
 
 class HostEnv(RootEnv):
-    """The functions that it gives to `apply` may be pickled, so none of them refers to `self`."""
+    """The functions that it gives to `_apply` may be pickled, so none of them refers to `self`."""
 
     def __init__(
         self, runner: Runner, name: str, engine: str, device: torch.device, seed: int | None
@@ -46,7 +46,7 @@ class HostEnv(RootEnv):
         return self._hand_over(self._take_step(action))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        results = self._on_all(lambda slots: slots.call(name, args, kwargs))
+        results = self._apply(lambda runner, _: runner.slots.call(name, args, kwargs))
         self._read_changes()
         return results
 
@@ -68,7 +68,7 @@ class HostEnv(RootEnv):
         if not self._spec.arguments["randomize"]:
             return {}
         self.observe()
-        parts = self._on_all(lambda slots: [slots.drawn()])
+        parts = self._apply(lambda runner, _: [runner.slots.drawn()])
         return tree.map(lambda *rows: self._deliver(np.concatenate(rows)), *parts)
 
     def _reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
@@ -114,26 +114,19 @@ class HostEnv(RootEnv):
         return self._on_one(slot, lambda slots, i: fn(slots.mujoco(i)))
 
     def _set_attr(self, name: str, value: object) -> None:
-        def assign(slots: Slots) -> list[None]:
-            slots.set_attr(name, value)
-            return []
-
-        self._on_all(assign)
+        self._apply(lambda runner, _: runner.slots.set_attr(name, value))
         self._changed.pop(name, None)
 
     def _visit(
         self, fn: Callable[[GymSlot], Result], mask: np.ndarray | None = None, changes: bool = False
     ) -> list[Result]:
-        self._require_open()
-        mask = self._all if mask is None else mask
-        results = self._runner.apply(lambda runner, own: runner.slots.visit(fn, own), mask)
+        results = self._apply(lambda runner, own: runner.slots.visit(fn, own), mask)
         if changes:
             self._read_changes()
         return results
 
     def _pause(self, mask: np.ndarray) -> bool:
-        self._require_open()
-        return all(self._runner.apply(lambda runner, own: [runner.pause(own)], mask))
+        return all(self._apply(lambda runner, own: [runner.pause(own)], mask))
 
     def _save(self) -> Tree:
         return self._runner.save()
@@ -153,22 +146,24 @@ class HostEnv(RootEnv):
     def _close(self) -> None:
         self._runner.close()
 
-    def _on_all(self, fn: Callable[[Slots], list[Result]]) -> list[Result]:
-        """The lists that `fn` gives for the `Slots` of each process, joined."""
+    def _apply(
+        self, fn: OnRunner[Result], mask: np.ndarray | None = None, grace: float = 0
+    ) -> list[Result]:
         self._require_open()
-        return self._runner.apply(lambda runner, _: fn(runner.slots), self._all)
+        return self._runner.apply(fn, self._all if mask is None else mask, grace)
 
     def _on_one(self, slot: int, fn: Callable[[Slots, int], Result], grace: float = 0) -> Result:
         """What `fn` gives for the `Slots` that hold one slot, and for its index among those."""
-        (result,) = self._runner.apply(
+        return self._apply(
             lambda runner, own: [fn(runner.slots, i) for i in own.nonzero()[0].tolist()],
             np.arange(self.num_envs) == slot,
             grace,
-        )
-        return result
+        )[0]
 
     def _read_changes(self) -> None:
         """Kept here, so that a last save after the workers have failed need not ask them."""
-        found = self._on_all(lambda slots: [(list(x.packed), x.unsavable) for x in slots.changes])
+        found = self._apply(
+            lambda runner, _: [(list(x.packed), x.unsavable) for x in runner.slots.changes]
+        )
         self._changed = {name: True for saved, _ in found for name in saved}
         self._changed |= {name: False for _, unsavable in found for name in unsavable}

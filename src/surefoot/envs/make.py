@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 
     from surefoot.tasks.prepared import PreparedTask
     from surefoot.tasks.randomization import Randomizer
-
-Built = TypeVar("Built")
 
 
 def make(
@@ -265,7 +263,7 @@ def _as_factory(source: object, request: Request) -> Factory:
     return functools.partial(upstream.build_mended, functools.partial(source, **request.env_kwargs))
 
 
-def _construct(cls: Callable[..., Built], request: Request, **ours: int) -> Built:
+def _construct(cls: Callable[..., object], request: Request, **ours: int) -> object:
     try:
         return cls(**ours, **request.env_kwargs)
     except TypeError as error:

@@ -4,11 +4,11 @@ So no work is skipped: `reset` is called after every step, with a mask that may 
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box
-from numpy.typing import DTypeLike
 from torch import Tensor
 
 from surefoot.bridge import host
@@ -42,9 +42,6 @@ class TorchOps(episodes.Ops):
         return values.is_floating_point()
 
 
-TORCH = TorchOps()
-
-
 class TensorSlots(SimulatorSlots):
     """In place of `ids` it takes a mask, and it returns a row for every slot."""
 
@@ -65,7 +62,7 @@ class TensorSlots(SimulatorSlots):
         return None if tensor.is_complex() else tensor
 
     @staticmethod
-    def _as_dtype(batch: Array, dtype: DTypeLike) -> Array:
+    def _as_dtype(batch: Array, dtype: Any) -> Array:
         kind = _torch_dtype(dtype)
         if batch.is_floating_point() and not kind.is_floating_point:
             raise ValueError(f"its values are floats, which may not fit in {dtype}")
@@ -85,6 +82,8 @@ class TensorSlots(SimulatorSlots):
 class TensorRunner(LocalRunner):
     """For slots that take masks and give tensors on `device`."""
 
+    ops = TorchOps()
+
     def __init__(self, slots: Slots, device: torch.device, limit: int | None, repeat: int) -> None:
         super().__init__(slots, limit, repeat)
         self.device, self.counters = device, host.move(self.counters, device)
@@ -94,18 +93,10 @@ class TensorRunner(LocalRunner):
     def reset(self, seeds: np.ndarray | None, mask: Array) -> None:
         mask = host.to_tensor(mask, self.device)
         obs = self.slots.reset(mask, seeds)
-        bad = mask & episodes.non_finite(TORCH, obs, False)
+        bad = mask & episodes.non_finite(self.ops, obs, False)
         self.bad_resets = self.bad_resets | bad
         obs = episodes.select(torch, mask & ~bad, obs, self.counters.obs)
-        self.counters = episodes.restart(TORCH, self.counters, mask, obs)
-
-    def step(self, action: Tree) -> Step:
-        _, ended, result = episodes.advance(
-            TORCH, self._simulate, action, self.counters, self.limit, self.repeat
-        )
-        self.counters, done = ended, result.terminated | result.truncated
-        self.reset(None, done)
-        return episodes.report(result, done, ended, self.counters.obs)
+        self.counters = episodes.restart(self.ops, self.counters, mask, obs)
 
     def save(self) -> Tree:
         return super().save() | {"ledger": tree.map(host.to_host, self.counters._asdict())}
@@ -192,5 +183,5 @@ class TensorEnv(HostEnv):
 
 
 @functools.cache
-def _torch_dtype(dtype: DTypeLike) -> torch.dtype:
+def _torch_dtype(dtype: np.dtype) -> torch.dtype:
     return getattr(torch, spaces.tensor_dtype(dtype).name)

@@ -38,11 +38,21 @@ def simulated_accelerator() -> torch.device:
     """
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-    _setup_privateuseone_for_python_backend(NAME, _backend_module())
-    library = torch.library.Library("aten", "IMPL")
-    for name in ("empty.memory_format", "empty_strided", "arange.start_out"):
-        packet, _, overload = name.partition(".")
-        op = getattr(getattr(aten, packet), overload or "default")
+    backend = types.SimpleNamespace(  # what PyTorch expects to find at `torch.simulated`
+        synchronize=synchronize,
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        current_device=lambda: 0,
+        device_count=lambda: 1,
+        _is_in_bad_fork=lambda: False,
+        manual_seed_all=lambda seed: None,  # it draws from the CPU's generator
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        set_rng_state=lambda state, device=None: None,
+        get_amp_supported_dtype=lambda: [],
+    )
+    _setup_privateuseone_for_python_backend(NAME, backend)
+    library = backend.library = torch.library.Library("aten", "IMPL")  # which must stay alive
+    for op in (aten.empty.memory_format, aten.empty_strided.default, aten.arange.start_out):
         library.impl(op, functools.partial(_dispatch, op), "PrivateUse1")
     # Some of PyTorch's own code copies with Python subclasses switched off.
     library.impl(
@@ -50,11 +60,7 @@ def simulated_accelerator() -> torch.device:
         lambda source, to, non_blocking=False: _copy(to, source, non_blocking),
         "PrivateUse1",
     )
-    _keep_alive.append(library)
     return torch.device(NAME, 0)
-
-
-_keep_alive: list[Any] = []
 
 
 class DeviceTensor(Tensor):
@@ -128,23 +134,18 @@ def _dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
     target = kwargs.get("device")
     to_host = target is not None and torch.device(target).type == "cpu"
     if op is aten._to_copy.default and (to_host or not isinstance(args[0], DeviceTensor)):
-        source, dtype = args[0], kwargs.get("dtype") or args[0].dtype
-        blank = torch.empty(source.shape, dtype=dtype)
-        return _copy(
-            blank if to_host else DeviceTensor(blank), source, kwargs.get("non_blocking", False)
-        )
+        blank = torch.empty(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+        to = blank if to_host else DeviceTensor(blank)
+        return _copy(to, args[0], kwargs.get("non_blocking", False))
     if op is aten._local_scalar_dense.default:
         synchronize()
 
     def unwrap(value: Any) -> Any:
         if isinstance(value, DeviceTensor):
             return value.memory
-        index = op in _TAKES_HOST_INDICES and isinstance(args[0], DeviceTensor)
-        if (
-            isinstance(value, Tensor)
-            and value.ndim
-            and not (index and value.dtype in (torch.int64, torch.bool))
-        ):
+        indexes = op in _TAKES_HOST_INDICES and isinstance(args[0], DeviceTensor)
+        on_host = isinstance(value, Tensor) and value.ndim > 0
+        if on_host and not (indexes and value.dtype in (torch.int64, torch.bool)):
             raise RuntimeError(
                 f"Expected all tensors to be on the same device, but {op} found {NAME}:0 and cpu."
             )
@@ -185,19 +186,3 @@ def _copy(to: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         synchronize()
     destination.copy_(origin)
     return to
-
-
-def _backend_module() -> Any:
-    """What PyTorch expects to find at `torch.simulated`."""
-    return types.SimpleNamespace(
-        synchronize=synchronize,
-        is_available=lambda: True,
-        is_initialized=lambda: True,
-        current_device=lambda: 0,
-        device_count=lambda: 1,
-        _is_in_bad_fork=lambda: False,
-        manual_seed_all=lambda seed: None,  # it draws from the CPU's generator
-        get_rng_state=lambda device=None: torch.get_rng_state(),
-        set_rng_state=lambda state, device=None: None,
-        get_amp_supported_dtype=lambda: [],
-    )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from surefoot.core.errors import ConfigError, suggest
-from surefoot.core.fingerprints import CONTAINERS, Snapshot, stored
+from surefoot.core.objects import CONTAINERS, Snapshot, stored
 from surefoot.core.tree import Tree
 
 if TYPE_CHECKING:

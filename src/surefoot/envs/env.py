@@ -26,7 +26,7 @@ from surefoot.engines.mujoco import MujocoSlot, data_at, not_on_mujoco
 from surefoot.engines.runner import Result
 from surefoot.engines.serial import GymSlot
 from surefoot.envs import actions, restarts
-from surefoot.tasks.mirror import Reflections
+from surefoot.tasks.task import Reflections
 
 if TYPE_CHECKING:
     from mujoco import MjData, MjModel

@@ -10,7 +10,7 @@ Tree = Any
 
 def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     """Apply `fn` to each leaf of `tree` and the matching leaves of `rest`, matched by key."""
-    if _is_leaf(type(tree)):
+    if _is_leaf(type(tree)):  # type: ignore[arg-type]
         return fn(tree, *rest)
     if isinstance(tree, dict):
         if not rest:
@@ -26,7 +26,7 @@ def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
 
 def leaves(tree: Tree) -> list[Any]:
     """The leaves, in the order that `map` visits them."""
-    if _is_leaf(type(tree)):
+    if _is_leaf(type(tree)):  # type: ignore[arg-type]
         return [tree]
     found: list[Any] = []
     map(found.append, tree)

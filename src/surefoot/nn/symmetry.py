@@ -12,7 +12,7 @@ from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
 from surefoot.nn.actions import ActionMap
-from surefoot.tasks.mirror import Reflection, Reflections
+from surefoot.tasks.task import Reflection, Reflections
 
 
 class Recalled(NamedTuple):

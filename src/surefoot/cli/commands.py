@@ -22,10 +22,10 @@ from surefoot.algorithms import SHIPPED
 from surefoot.checkpoints import file as checkpoint
 from surefoot.checkpoints.file import LATEST
 from surefoot.cli.doctor import doctor
-from surefoot.core import machine, spaces, values
+from surefoot.core import machine, spaces
 from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, notify, require, warn
 from surefoot.core.files import as_path
-from surefoot.core.settings import whole_number
+from surefoot.core.settings import parse, whole_number
 from surefoot.deploy.export import export
 from surefoot.deploy.video import record_video
 from surefoot.deploy.viewer.play import play
@@ -260,7 +260,7 @@ def _with_options(settings: Settings, words: Sequence[str] | None) -> Settings:
     options: dict[str, object] = {}
     for word in words or ():
         key, equals, text = (part.strip() for part in word.partition("="))
-        if key.startswith("{") and isinstance(table := values.parse(word), dict):
+        if key.startswith("{") and isinstance(table := parse(word), dict):
             options |= table
         elif key.startswith("{") or not equals:
             raise ConfigError(f"--env-kwargs takes key=value words or a JSON object, not {word!r}.")
@@ -269,7 +269,7 @@ def _with_options(settings: Settings, words: Sequence[str] | None) -> Settings:
                 f"{word} is ambiguous. Write a number without commas, like 9.81, a list like "
                 "[9, 81], or text in quotes."
             )
-        elif isinstance(value := values.parse(text), bool) and text.lower() != str(value).lower():
+        elif isinstance(value := parse(text), bool) and text.lower() != str(value).lower():
             options[key] = read_yes_or_no(text, key, settings)
         else:
             options[key] = value
@@ -288,7 +288,7 @@ def read_yes_or_no(word: str, option: str, settings: Settings) -> object:
         is_text = isinstance(declared.default, str) or "str" in kind or "Literal" in kind
         if is_text and "bool" not in kind:
             return word
-    return values.parse(word)
+    return parse(word)
 
 
 COMMANDS: dict[str, Callable[..., int | None]] = {

@@ -16,7 +16,7 @@ from surefoot.bridge import host, jax_setup
 from surefoot.compiling import cuda_graphs, toolchain
 from surefoot.core import files, machine
 from surefoot.core.errors import DependencyError, SurefootError, brief
-from surefoot.engines import rendering
+from surefoot.engines.mujoco import gl_backend
 from surefoot.envs.make import make
 
 _CORE = ("torch", "numpy", "gymnasium", "mujoco", "safetensors")
@@ -81,7 +81,7 @@ def _findings() -> Iterator[Finding]:
     if torch.version.cuda and not torch.cuda.is_available():
         yield "note", "device cuda", "PyTorch is built for CUDA but finds no GPU. Check nvidia-smi."
     try:
-        yield "ok", "rendering", f"OpenGL through {rendering.gl_backend()}."
+        yield "ok", "rendering", f"OpenGL through {gl_backend()}."
     except DependencyError as error:
         yield "note", "rendering", str(error)
 

@@ -26,6 +26,10 @@ from surefoot.runs.config import RunConfig
 SETTING = "settings."
 """Starts the `dest` of each argument that is a run's setting, and not a command's own option."""
 
+Add = Callable[..., None]
+"""A command's `Parser.add`."""
+
+_TRAINING = ("train", "resume", "tune")
 _NEGATIVE = re.compile(r"-\.?\d")
 _TASK = re.compile(r".+-v\d+|(brax|playground|surefoot)/[^:]+")
 
@@ -65,7 +69,7 @@ def _run(argv: list[str]) -> int:
         _add_algorithm(parser, words)
     args = parser.parse(words)
     given = {key.removeprefix(SETTING): args.pop(key) for key in [*args] if key.startswith(SETTING)}
-    if name in ("train", "resume", "tune"):  # `--net-arch 64 64` reads as `--net-arch 64,64` does
+    if name in _TRAINING:  # `--net-arch 64 64` reads as `--net-arch 64,64` does
         args["given"] = {k: " ".join(v) if isinstance(v, list) else v for k, v in given.items()}
 
     with _importing():
@@ -103,8 +107,15 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
         self._negative_number_matcher = _NEGATIVE  # argparse takes -1e-1 for a flag
-        self.ends_at: dict[argparse.Action | None, Callable[[str], bool]] = {}
+        self.ends_at: dict[argparse.Action | None, Callable[[str], object] | None] = {}
         """A test of whether a word ends a flag's values. Under None is that for other flags."""
+
+    def add(
+        self, name: str, metavar: str | None, doc: str, until: Any = None, **options: Any
+    ) -> None:
+        """A flag with no `metavar` is a switch. `until` tells which word ends a flag's values."""
+        shape: Any = {"metavar": metavar} if metavar else {"action": "store_true"}
+        self.ends_at[self.add_argument(name, help=doc, **shape | options)] = until
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See: {self.prog} --help")
@@ -162,182 +173,144 @@ def _hyphenated(word: str) -> str:
 
 def build_parser() -> tuple[Parser, dict[str, Parser]]:
     """The whole parser, and each command's. An algorithm's flags are added once it is known."""
-    parser = Parser(prog="surefoot", description="Reinforcement learning on any simulator.")
-    parser.add_argument("--version", action="version", version=f"surefoot {__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    top = Parser(prog="surefoot", description="Reinforcement learning on any simulator.")
+    top.add_argument("--version", action="version", version=f"surefoot {__version__}")
+    commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
-    def command(name: str, summary: str, **options: Any) -> Parser:
-        return commands.add_parser(name, help=summary, description=summary, **options)
+    def command(name: str, summary: str, epilog: str | None = None) -> Add:
+        default = argparse.SUPPRESS if name in _TRAINING else None  # so a recipe shows through
+        return commands.add_parser(
+            name, help=summary, description=summary, epilog=epilog, argument_default=default
+        ).add
 
-    unset = {"argument_default": argparse.SUPPRESS}  # so that only given flags override a recipe
-    _train(command("train", "Train an agent, into a run folder.", **unset))
-    _resume(command("resume", "Go on with a stopped run.", **unset))
-    _tune(command("tune", "Search for good settings.", **unset))
-    _eval(command("eval", "Score a trained policy."))
-    _play(command("play", "Watch and steer a policy in a browser, even while it trains."))
-    _video(command("video", "Film a trained policy."))
-    _export(command("export", "Write a policy as ONNX or a torch.export program."))
-    _plot(command("plot", "Chart runs together, with seeds as a median and a band."))
-    _compare(command("compare", "Give each group's interquartile mean, with an interval."))
-    listing = command("list", "List the algorithms, the tasks and the shipped recipes.")
-    listing.add_argument("pattern", nargs="?", default="", help="only tasks that contain this")
-    command("doctor", "Check this machine, and say how to mend what does not work.")
-    return parser, commands.choices
-
-
-# Each command's arguments.
-
-
-def _train(parser: Parser) -> None:
-    parser.epilog = (
+    add = command(
+        "train",
+        "Train an agent, into a run folder.",
         "Settings come from the defaults, the shipped recipe, --config and the flags, each "
-        "overriding the last. `surefoot train ppo --help` adds that algorithm's settings."
+        "overriding the last. `surefoot train ppo --help` adds that algorithm's settings.",
     )
-    parser.add_argument("--out", metavar="RUN", help="the run folder; resumes it if it exists")
-    seeds = parser.add_argument(
-        "--seeds", nargs="+", metavar="S", help="such as 0 1 2 or 0-4: a run each, in OUT/seed-N"
-    )
-    parser.ends_at[seeds] = lambda word: word[:1].isalpha() or ":" in word
-    _add_experiment(parser)
+    add("--out", "RUN", "the run folder; resumes it if it exists")
+    doc = "such as 0 1 2 or 0-4: a run each, in OUT/seed-N"
+    add("--seeds", "S", doc, nargs="+", until=lambda word: word[:1].isalpha() or ":" in word)
+    _add_experiment(add)
 
+    add = command("resume", "Go on with a stopped run.")
+    _add_run(add, "the run folder")
+    _add_training(add, RunConfig.names("incidental", "watching"))
 
-def _resume(parser: Parser) -> None:
-    parser.add_argument("run", metavar="RUN", help="the run folder")
-    _add_imports(parser)
-    _add_training(parser, RunConfig.names("incidental", "watching"))
-
-
-def _tune(parser: Parser) -> None:
-    parser.epilog = (
+    add = command(
+        "tune",
+        "Search for good settings.",
         "A space has lines like `learning_rate = { low = 1e-4, high = 1e-2, log = true }` and "
         "`n_steps = [16, 32]`. Other settings are given as to `train`. `--seed` seeds the search "
-        "and its trials."
+        "and its trials.",
     )
-    add = parser.add_argument
-    add("--space", required=True, metavar="FILE", help="a TOML file of ranges and choices")
-    add("--trials", metavar="N", help="how many the study is to have in all")
-    add("--budget", metavar="TIME", help="start no trial after this long, such as 30m or 2h")
-    add("--metric", help="the column of metrics.csv to maximise (eval_return)")
-    add("--minimize", action="store_true", help="make it small instead")
-    add("--no-prune", dest="prune", action="store_false", help="let poor trials run to their end")
-    add("--finalists", metavar="N", help="how many of the best train again on fresh seeds (3)")
-    add("--fresh-seeds", metavar="N", help="how many seeds each of them gets (3)")
-    add("--out", metavar="FOLDER", help="for the study and its runs; goes on if it exists")
-    add("--storage", metavar="URL", help="a database for the study, as Optuna names one")
-    _add_experiment(parser)
+    add("--space", "FILE", "a TOML file of ranges and choices", required=True)
+    add("--trials", "N", "how many the study is to have in all")
+    add("--budget", "TIME", "start no trial after this long, such as 30m or 2h")
+    add("--metric", "METRIC", "the column of metrics.csv to maximise (eval_return)")
+    add("--minimize", None, "make it small instead")
+    add("--no-prune", None, "let poor trials run to their end", dest="prune", action="store_false")
+    add("--finalists", "N", "how many of the best train again on fresh seeds (3)")
+    add("--fresh-seeds", "N", "how many seeds each of them gets (3)")
+    add("--out", "FOLDER", "for the study and its runs; goes on if it exists")
+    add("--storage", "URL", "a database for the study, as Optuna names one")
+    _add_experiment(add)
+
+    add = command("eval", "Score a trained policy.")
+    _add_policy(add)
+    add("--episodes", "N", "how many to play (10)", default=10)
+    add("--json", None, "print all the results as JSON")
+    add("--stochastic", None, "sample the actions")
+    add("--device", "D", "cpu, cuda, mps or auto", default="cpu")
+    add("--engine", "E", "by default the one that it trained on")
+    _add_world(add, randomize=True)
+
+    add = command("play", "Watch and steer a policy in a browser, even while it trains.")
+    _add_policy(add)
+    add("--host", "HOST", "the address to listen on (127.0.0.1)", default="127.0.0.1")
+    add("--port", "N", "0 for any that is free (8080)", default=8080)
+    add("--engine", "E", "by default the best for a CPU", default="auto")
+    _add_world(add, randomize=True)
+
+    add = command("video", "Film a trained policy.")
+    _add_policy(add)
+    add("--out", "FILE", "an .mp4 or a .gif (video.mp4 in the run)")
+    add("--episodes", "N", "how many to film (1)", default=1)
+    add("--max-steps", "N", "stop after this many steps")
+    add("--fps", "N", "the most frames a second (30)", default=30)
+    add("--width", "PIXELS", "scale the picture")
+    add("--engine", "E", "by default the one that it trained on")
+    _add_world(add, randomize=False)
+
+    add = command("export", "Write a policy as ONNX or a torch.export program.")
+    _add_policy(add)
+    add("--out", "FILE", "an .onnx or a .pt2 (policy.onnx in the run)")
+
+    add = command("plot", "Chart runs together, with seeds as a median and a band.")
+    add("runs", "RUN", "run folders", nargs="+")
+    add("--out", "FILE", "the picture (plot.png)", default="plot.png")
+    add("--metric", "METRIC", "a column of metrics.csv", default="episode_return")
+    doc = "several columns, or patterns such as 'info/*', in a panel each"
+    add("--y", "METRIC", doc, dest="metric", nargs="+", until=os.path.isdir)
+    add("--x", "steps|seconds", "the x axis", default="steps")
+
+    add = command("compare", "Give each group's interquartile mean, with an interval.")
+    add("folders", "FOLDER", "each holds a group's runs", nargs="+")
+    add("--metric", "METRIC", "a column of metrics.csv (eval_return, if all have it)")
+    add("--json", None, "print JSON in place of the table")
+    add("--out", "FILE", "also draw a figure: a .pdf, .svg or .png")
+    add("--ranges", "FILE", 'TOML lines like "Ant-v5" = [0, 6000]')
+
+    add = command("list", "List the algorithms, the tasks and the shipped recipes.")
+    add("pattern", "PATTERN", "only tasks that contain this", nargs="?", default="")
+
+    command("doctor", "Check this machine, and say how to mend what does not work.")
+    return top, commands.choices
 
 
-def _eval(parser: Parser) -> None:
-    _add_policy(parser)
-    add = parser.add_argument
-    add("--episodes", default=10, metavar="N", help="how many to play (10)")
-    add("--json", action="store_true", help="print all the results as JSON")
-    add("--stochastic", action="store_true", help="sample the actions")
-    add("--device", default="cpu", metavar="D", help="cpu, cuda, mps or auto")
-    add("--engine", metavar="E", help="by default the one that it trained on")
-    _add_world(parser, randomize=True)
+def _add_experiment(add: Add) -> None:
+    add(SETTING + "algorithm", "ALGORITHM", "one from `surefoot list`, or module:Class", nargs="?")
+    add(SETTING + "task", "TASK", "a name from `surefoot list`, or module:name", nargs="?")
+    add("--jobs", "N", "how many runs at a time share the cores (1)")
+    add("--config", "FILE", "a TOML file of settings", dest="config_file")
+    doc = "use the task's domain randomization"
+    add("--randomize", None, doc, dest=SETTING + "randomize", action=argparse.BooleanOptionalAction)
+    _add_env_kwargs(add, "options for the simulator, or one JSON object")
+    _add_training(add, RunConfig.names())
 
 
-def _play(parser: Parser) -> None:
-    _add_policy(parser)
-    add = parser.add_argument
-    add("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
-    add("--port", default=8080, metavar="N", help="0 for any that is free (8080)")
-    add("--engine", default="auto", metavar="E", help="by default the best for a CPU")
-    _add_world(parser, randomize=True)
-
-
-def _video(parser: Parser) -> None:
-    _add_policy(parser)
-    add = parser.add_argument
-    add("--out", metavar="FILE", help="an .mp4 or a .gif (video.mp4 in the run)")
-    add("--episodes", default=1, metavar="N", help="how many to film (1)")
-    add("--max-steps", metavar="N", help="stop after this many steps")
-    add("--fps", default=30, metavar="N", help="the most frames a second (30)")
-    add("--width", metavar="PIXELS", help="scale the picture")
-    add("--engine", metavar="E", help="by default the one that it trained on")
-    _add_world(parser, randomize=False)
-
-
-def _export(parser: Parser) -> None:
-    _add_policy(parser)
-    parser.add_argument("--out", metavar="FILE", help="an .onnx or a .pt2 (policy.onnx in the run)")
-
-
-def _plot(parser: Parser) -> None:
-    add = parser.add_argument
-    add("runs", nargs="+", metavar="RUN", help="run folders")
-    add("--out", default="plot.png", metavar="FILE", help="the picture (plot.png)")
-    add("--metric", default="episode_return", help="a column of metrics.csv")
-    several = "several columns, or patterns such as 'info/*', in a panel each"
-    y = add("--y", dest="metric", nargs="+", metavar="METRIC", help=several)
-    parser.ends_at[y] = os.path.isdir
-    add("--x", default="steps", choices=("steps", "seconds"), help="the x axis")
-
-
-def _compare(parser: Parser) -> None:
-    add = parser.add_argument
-    add("folders", nargs="+", metavar="FOLDER", help="each holds a group's runs")
-    add("--metric", help="a column of metrics.csv (eval_return, if all have it)")
-    add("--json", action="store_true", help="print JSON in place of the table")
-    add("--out", metavar="FILE", help="also draw a figure: a .pdf, .svg or .png")
-    add("--ranges", metavar="FILE", help='TOML lines like "Ant-v5" = [0, 6000]')
-
-
-# Arguments that commands share.
-
-
-def _add_experiment(parser: Parser) -> None:
-    add = parser.add_argument
-    for name, doc in (
-        ("algorithm", "one from `surefoot list`, or module:Class"),
-        ("task", "a name from `surefoot list`, or module:name"),
-    ):
-        add(SETTING + name, nargs="?", metavar=name.upper(), help=doc)
-    add("--jobs", metavar="N", help="how many runs at a time share the cores (1)")
-    add("--config", dest="config_file", metavar="FILE", help="a TOML file of settings")
-    _add_randomize(parser, SETTING + "randomize", "use the task's domain randomization")
-    _add_env_kwargs(parser, "options for the simulator, or one JSON object")
-    _add_training(parser, RunConfig.names())
-
-
-def _add_training(parser: Parser, settings: list[str]) -> None:
-    add = parser.add_argument
+def _add_training(add: Add, names: list[str]) -> None:
     for field in dataclasses.fields(RunConfig):
-        if field.name in settings and (metavar := field.metadata.get("metavar")):
-            flag = f"--{field.name.replace('_', '-')}"
-            add(flag, dest=SETTING + field.name, metavar=metavar, help=field.metadata["doc"])
-    add("--save-every", metavar="SECONDS", help="between checkpoints (60)")
-    add("--quiet", action="store_true", help="show no progress")
+        if field.name in names and (metavar := field.metadata.get("metavar")):
+            flag = _hyphenated(f"--{field.name}")
+            add(flag, metavar, field.metadata["doc"], dest=SETTING + field.name)
+    add("--save-every", "SECONDS", "between checkpoints (60)")
+    add("--quiet", None, "show no progress")
 
 
-def _add_policy(parser: Parser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder or a checkpoint")
-    parser.add_argument("--best", action="store_true", help="the run's best policy, not its last")
-    _add_imports(parser)
-
-
-def _add_world(parser: Parser, randomize: bool) -> None:
-    if randomize:
-        _add_randomize(parser, "randomize", "domain randomization; by default as in training")
-    _add_env_kwargs(parser, "simulator options to change")
-    parser.add_argument("--seed", default=0, metavar="S", help="seeds the episodes (0)")
-
-
-def _add_imports(parser: Parser) -> None:
+def _add_run(add: Add, doc: str) -> None:
+    add("run", "RUN", doc)
     doc = "a module that defines your algorithm or registers your env"
-    parser.add_argument("--import", dest="imports", action="append", metavar="MODULE", help=doc)
+    add("--import", "MODULE", doc, dest="imports", action="append")
 
 
-def _add_randomize(parser: Parser, dest: str, doc: str) -> None:
-    parser.add_argument("--randomize", dest=dest, action=argparse.BooleanOptionalAction, help=doc)
+def _add_policy(add: Add) -> None:
+    _add_run(add, "a run folder or a checkpoint")
+    add("--best", None, "the run's best policy, not its last")
 
 
-def _add_env_kwargs(parser: Parser, doc: str) -> None:
-    flag = parser.add_argument(
-        "--env-kwargs", nargs="+", action="extend", metavar="KEY=VALUE", help=doc
-    )
-    parser.ends_at[flag] = lambda word: "=" not in word and not word.lstrip().startswith("{")
+def _add_world(add: Add, randomize: bool) -> None:
+    if randomize:
+        doc = "domain randomization; by default as in training"
+        add("--randomize", None, doc, action=argparse.BooleanOptionalAction)
+    _add_env_kwargs(add, "simulator options to change")
+    add("--seed", "S", "seeds the episodes (0)", default=0)
+
+
+def _add_env_kwargs(add: Add, doc: str) -> None:
+    no_option = re.compile(r"[^={]*").fullmatch
+    add("--env-kwargs", "KEY=VALUE", doc, nargs="+", action="extend", until=no_option)
 
 
 def _add_algorithm(parser: Parser, words: list[str]) -> None:

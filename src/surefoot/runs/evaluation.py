@@ -19,7 +19,7 @@ from surefoot.checkpoints.file import Best, Checkpoint
 from surefoot.core import seeding, spaces, tree
 from surefoot.core.errors import ConfigError, notify, warn
 from surefoot.deploy.video import record_video
-from surefoot.engines.gymnasium.slot import GymSlot
+from surefoot.engines.serial import GymSlot
 from surefoot.envs import description
 from surefoot.envs.env import Env
 from surefoot.nn.streams import Stream

@@ -191,8 +191,9 @@ def _check_best(path: Path, run: Mapping[str, Any]) -> None:
 def differences(one: Settings, other: Settings, ignored: Iterable[str]) -> list[str]:
     """The keys that make two runs of these settings, which are as TOML gives them back."""
     # A setting that one lacks was added after its release, with a default that changes nothing.
-    keys = one.keys() & other.keys() - {*RunConfig.names("incidental", "watching"), *ignored}
-    return [key for key in other if key in keys and not _same(key, one[key], other[key])]
+    unequal = [key for key in other if key in one and one[key] != other[key]]
+    free = {*RunConfig.names("incidental", "watching"), *ignored}
+    return [key for key in unequal if key not in free and not _same(key, one[key], other[key])]
 
 
 def _contrast(one: Mapping[str, Any], other: Mapping[str, Any], ignored: Iterable[str]) -> str:
@@ -203,11 +204,11 @@ def _contrast(one: Mapping[str, Any], other: Mapping[str, Any], ignored: Iterabl
 
 
 def _same(key: str, one: Any, other: Any) -> bool:
-    """Either may be spelt as a person would, such as `"1k"`."""
+    """Whether unequal values mean the same. One may be spelt as a person would, as `"1k"`."""
     if key == "engine":  # those of a family give the same results
         return table.family(one) == table.family(other)
     for text, number in ((one, other), (other, one)):
         if isinstance(text, str) and isinstance(number, (int, float)):
             with contextlib.suppress(ConfigError):
                 return bool(coerce("", text, type(number)) == number)
-    return one == other or repr(one) == repr(other)  # NaN is not equal to itself
+    return repr(one) == repr(other)  # NaN is not equal to itself

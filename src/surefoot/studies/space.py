@@ -78,31 +78,18 @@ class Space:
 
     def check(self) -> None:
         """Each choice, and both ends of each range, must make a valid config and a working env."""
+        # A task may need a value for each of its options, so the first ones stand in.
+        first = {name: x.samples[0] for name, x in self._entries.items() if len(x.keys) > 1}
+        named = ", ".join(f"{name} = {value!r}" for name, value in first.items())
+        with self._blaming(named) if first else contextlib.nullcontext():
+            build.build_agent(self._resolve(first)).env.close()
         for name, entry in self._entries.items():
             for value in entry.samples:
                 with self._blaming(f"{name} = {value!r}"):
-                    build.build_config(self._resolve({name: value}))
-        required = self._required_options()
-        for name in self.env_entries:
-            for value in self._entries[name].samples:
-                with self._blaming(f"{name} = {value!r}"):
-                    self._try_building(required | {name: value})
-
-    def _required_options(self) -> dict[str, Tree]:
-        """A value for each searched option, if the task cannot be built without them."""
-        options = {name: x.samples[0] for name, x in self._entries.items() if len(x.keys) > 1}
-        try:
-            self._try_building({})
-        except SurefootError:
-            if not options:
-                raise
-            with self._blaming(", ".join(options)):
-                self._try_building(options)
-            return options
-        return {}
-
-    def _try_building(self, values: Mapping[str, Tree]) -> None:
-        build.build_agent(self._resolve(values)).env.close()
+                    run = self._resolve(first | {name: value})
+                    build.build_config(run)
+                    if name in self.env_entries:
+                        build.build_agent(run).env.close()
 
     def _resolve(self, values: Mapping[str, Tree]) -> dict[str, Tree]:
         return build.resolve(self._base, self._layer(values))

@@ -120,8 +120,8 @@ def tune_servos(
     wanted = np.where(learnt, scales.damping * stiffness, np.sqrt(stiffness * carried))
     damping = (wanted - model.dof_damping[dofs]).clip(0, alone / model.opt.timestep)
     pose, damping = data.qpos[model.jnt_qposadr[joints]], overridden("kd", kd, damping)
-    both = Servos(names, pose, stiffness, damping, limit)
-    return Servos._make(x[:count] for x in both), Servos._make(x[count:] for x in both)
+    both: list[Any] = [names, pose, stiffness, damping, limit]
+    return Servos(*(x[:count] for x in both)), Servos(*(x[count:] for x in both))
 
 
 class Gait:

@@ -44,7 +44,7 @@ def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
     obs = host.move(spaces.zeros(space, 2), host.CPU)
     states = [policy.initial_state(2)] if isinstance(policy, RecurrentPolicy) else []
     batch = torch.export.Dim("batch")
-    deployment = agent._training_state.training_env.describe()["deployment"]
+    deployment = agent._training_state.describe_env()["deployment"]
     metadata = {"surefoot": json.dumps(deployment)} if deployment else {}
     with replacing(path) as temporary, hushed("torch.onnx"):
         if path.suffix == ".pt2":

@@ -15,7 +15,7 @@ from mujoco.batch import DATA_FIELDS, MODEL_FIELDS
 
 from surefoot.core import objects, spaces, tree
 from surefoot.core.errors import ConfigError, SurefootError, brief, suggest, warn
-from surefoot.core.fingerprints import Snapshot, fingerprint
+from surefoot.core.objects import Snapshot, fingerprint
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
 from surefoot.tasks.derived import Derivation

@@ -16,9 +16,9 @@ import mujoco
 
 from surefoot.bridge.jax_setup import import_jax, import_simulator
 from surefoot.checks import verdicts
-from surefoot.checks.engine import EngineCheck
+from surefoot.checks.comparison import EngineCheck
 from surefoot.core.errors import brief
-from surefoot.envs import catalog, jax_names
+from surefoot.envs import catalog
 from surefoot.tasks.prepared import PreparedTask
 from surefoot.tasks.randomization import Randomizer
 
@@ -49,8 +49,10 @@ def named_env(name: str, **env_kwargs: str) -> EngineCheck | None:
     """As `make` checks it, with its own randomization if it has any."""
     from surefoot.engines.jax.brax_style import BraxStyleSource
 
-    function = jax_names.default_randomization(name)
-    source = BraxStyleSource(jax_names.build(name, env_kwargs), callable(function) and function)
+    function = catalog.default_randomization(name)
+    source = BraxStyleSource(
+        catalog.build_jax_env(name, env_kwargs), callable(function) and function
+    )
     random = import_jax().random
     return source.engine_check(source.draw_fixed(random.split(random.PRNGKey(0), 3)))
 
@@ -68,7 +70,7 @@ def cases(menagerie: Path | None) -> Iterator[tuple[str, Callable[[], EngineChec
     for name in catalog.tasks():
         if name.startswith("surefoot/"):
             yield name, functools.partial(shipped, name)
-    for name in jax_names.names("brax"):
+    for name in catalog.jax_names("brax"):
         yield f"brax/{name}", functools.partial(named_env, f"brax/{name}", backend="mjx")
     playground = import_simulator("mujoco_playground", "playground")
     names = playground.dm_control_suite.ALL_ENVS

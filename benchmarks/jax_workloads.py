@@ -15,9 +15,9 @@ G1_ENVS = G1_STEPS = 10
 
 
 def _brax(name: str, **options: Any) -> Any:
-    from surefoot.envs import jax_names
+    from surefoot.envs import catalog
 
-    return jax_names.build(f"brax/{name}", options)
+    return catalog.build_jax_env(f"brax/{name}", options)
 
 
 def bare_hoppers(steps: int, num_envs: int) -> Work:

@@ -106,7 +106,7 @@ def physics(task: str, iterations: int) -> Work:
     import gymnasium as gym
     from mujoco.batch import Batch
 
-    from surefoot.engines.mujoco_timers import Untimed
+    from surefoot.engines.mujoco import Untimed
 
     env: Any = gym.make(task).unwrapped
     batch = Batch(env.model, ENVS)

@@ -60,7 +60,7 @@ def bare_barkour(steps: int, num_envs: int) -> Work:
     from gymnasium.spaces import Box
     from mujoco.batch import Batch
 
-    from surefoot.engines.mujoco_timers import Untimed
+    from surefoot.engines.mujoco import Untimed
     from surefoot.robots.barkour_v0 import Barkour
 
     model = Barkour().model

@@ -39,7 +39,7 @@ def test_every_public_class_function_and_method_says_what_it_does():
 
 @pytest.mark.slow
 def test_the_built_site_has_them_all(tmp_path):
-    command = [sys.executable, "-m", "mkdocs", "build",  "--site-dir", tmp_path / "site"]
+    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path / "site"]
     subprocess.run(command, cwd=ROOT, check=True)
 
     def page(name):

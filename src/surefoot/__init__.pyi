@@ -4,9 +4,8 @@ from . import adapters, bridge, nn, robots, testing, transforms, tree
 from .agents.acting import Session
 from .agents.agent import Agent
 from .agents.config import AgentConfig
-from .agents.evaluation import Evaluation, evaluate
+from .agents.evaluation import Evaluation, evaluate, misfits
 from .agents.loading import load
-from .agents.mismatch import misfits
 from .agents.off_policy import OffPolicyConfig, replay_for
 from .agents.replay.buffer import ReplayBuffer, Transitions
 from .agents.replay.frames import FrameBuffer
@@ -47,8 +46,7 @@ from .runs.training import train
 from .studies.comparison import Comparison, compare
 from .studies.seeds import train_seeds
 from .tasks.draws import Offset, Scale, Uniform
-from .tasks.mirror import Mirror
-from .tasks.task import Array, Control, Memory, Outcome, Sim, Start, Task
+from .tasks.task import Array, Control, Memory, Mirror, Outcome, Sim, Start, Task
 
 __version__: str
 

@@ -17,7 +17,7 @@ from surefoot.agents.state import threads_for
 from surefoot.bridge import host, jax_setup
 from surefoot.compiling import toolchain
 from surefoot.core import machine
-from surefoot.engines import rendering
+from surefoot.engines import mujoco as rendering
 from surefoot.runs import build
 
 GIB = 2**30

@@ -17,7 +17,7 @@ from small_agents import small
 import surefoot as sf
 from surefoot.cli import doctor
 from surefoot.cli.main import main
-from surefoot.engines import rendering
+from surefoot.engines import mujoco as rendering
 
 
 @pytest.mark.slow

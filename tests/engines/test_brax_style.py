@@ -15,7 +15,7 @@ from small_agents import small
 
 import surefoot as sf
 from surefoot.bridge import jax_setup
-from surefoot.envs import jax_names
+from surefoot.envs import catalog
 from surefoot.tasks.randomization import Randomizer
 
 
@@ -165,7 +165,7 @@ def test_every_field_that_a_brax_backend_accepts_changes_the_motion(brax, backen
 
 @pytest.mark.slow
 def test_playground_has_gradients_takes_both_kinds_of_randomization_and_is_left_as_it_was():
-    source = jax_names.build("playground/CartpoleSwingup", {})
+    source = catalog.build_jax_env("playground/CartpoleSwingup", {})
     nominal, before = np.array(source.mjx_model.body_mass), dict(vars(source))
 
     def heavier(model, keys):
@@ -223,7 +223,7 @@ def test_make_explains_bad_input(task, options, message):
 
 @pytest.mark.slow
 def test_playground_has_no_gradient_with_more_than_one_solver_iteration():
-    source = jax_names.build("playground/CartpoleSwingup", {})
+    source = catalog.build_jax_env("playground/CartpoleSwingup", {})
     source._mjx_model = source.mjx_model.tree_replace({"opt.iterations": 4})
     with pytest.raises(sf.ConfigError, match=r"opt\.iterations=4"):
         sf.make(source, requires_grad=True)

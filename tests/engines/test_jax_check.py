@@ -12,7 +12,7 @@ from rail import held, rail
 import surefoot as sf
 from surefoot.bridge.jax_setup import import_simulator
 from surefoot.checks import comparison, verdicts
-from surefoot.checks.engine import EngineCheck
+from surefoot.checks.comparison import EngineCheck
 from surefoot.engines.jax.check import Mjx
 from surefoot.envs import table
 

@@ -105,9 +105,6 @@ class TrainingState:
         device = self.device if self.saved_env["on_agent_device"] else "cpu"
         return make(**self.saved_env["arguments"], device=device)
 
-    training_env = property(lambda self: self)  # MOVED
-    describe = describe_env  # MOVED
-
 
 @contextlib.contextmanager
 def threads_for(multiplications: int) -> Iterator[None]:

@@ -13,7 +13,7 @@ import torch
 
 from surefoot.bridge import dlpack, host
 from surefoot.bridge.jax_setup import quietly
-from surefoot.checks.engine import EngineCheck
+from surefoot.checks.comparison import EngineCheck
 from surefoot.core import machine, seeding, spaces, tree
 from surefoot.core.errors import (
     ActionError,
@@ -28,14 +28,14 @@ from surefoot.core.errors import (
 )
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
-from surefoot.engines import rendering
 from surefoot.engines.attributes import attribute
 from surefoot.engines.episodes import EpisodeCounters, bad_reset
 from surefoot.engines.jax.programs import Carry, Programs
 from surefoot.engines.jax.source import Source, State
 from surefoot.engines.jax.to_mujoco import JaxSlot
 from surefoot.engines.jax.tracing import MOTION, Context, TracedSource
-from surefoot.engines.mujoco_slot import MujocoSlot, Result, data_at
+from surefoot.engines.mujoco import Camera, MujocoSlot, data_at
+from surefoot.engines.runner import Result
 from surefoot.envs import actions
 from surefoot.envs.env import WARNINGS, RootEnv
 from surefoot.envs.jax_gradients import Backward, StepGraph
@@ -109,7 +109,7 @@ class JaxEnv(RootEnv):
         random = np.random.default_rng(seeding.derive(self._seed, "fixed", machine.rank()))
         keys: Array = random.integers(2**32, size=(num_envs, 2), dtype=np.uint32)
         self._fixed = self._put(source.draw_fixed(keys))
-        self._camera, self._graph = rendering.Camera(), StepGraph((0, 0), self._torch_device)
+        self._camera, self._graph = Camera(), StepGraph((0, 0), self._torch_device)
         self._build(Overrides({}, {}))
         if unread := ", ".join(self._programs.traced.unread_fields):
             warn(

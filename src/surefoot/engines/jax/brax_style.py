@@ -15,7 +15,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from surefoot.bridge.jax_setup import version_conflict
-from surefoot.checks.engine import EngineCheck
+from surefoot.checks.comparison import EngineCheck
 from surefoot.checks.randomization import check_randomizer
 from surefoot.core import objects
 from surefoot.core.errors import ConfigError, DependencyError, SimulatorError, brief

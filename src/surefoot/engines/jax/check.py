@@ -16,7 +16,7 @@ from jax.tree_util import PyTreeDef
 from mujoco import mjx
 
 from surefoot.bridge.jax_setup import quietly
-from surefoot.checks.engine import Contacts, EngineCheck, Fields, Step
+from surefoot.checks.comparison import Contacts, EngineCheck, Fields, Step
 from surefoot.checks.randomization import warn_of_no_effect
 from surefoot.core.errors import brief, notify
 from surefoot.core.tree import Tree
@@ -39,7 +39,7 @@ Result = tuple[dict[str, jax.Array], tuple[jax.Array, ...], jax.Array]
 
 
 class Mjx:
-    """Implements `checks.engine.Engine`.
+    """Implements `checks.comparison.Engine`.
 
     Args:
         mjx_model: The model as an env holds it. By default `model` is put on MJX.

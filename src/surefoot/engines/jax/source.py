@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.spaces import Box
 from mujoco import MjModel
 
-from surefoot.checks.engine import EngineCheck
+from surefoot.checks.comparison import EngineCheck
 from surefoot.core.tree import Tree
 from surefoot.engines.attributes import attribute, changed_by
 from surefoot.engines.episodes import SimStep

@@ -9,7 +9,7 @@ import mujoco
 import numpy as np
 from mujoco import mjx
 
-from surefoot.checks.engine import EngineCheck
+from surefoot.checks.comparison import EngineCheck
 from surefoot.core import objects, tree
 from surefoot.core.errors import ConfigError, brief
 from surefoot.core.tree import Tree

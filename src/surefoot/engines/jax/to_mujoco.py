@@ -12,7 +12,7 @@ import numpy as np
 
 from surefoot.core.errors import ConfigError, brief
 from surefoot.engines.jax.source import Fixed, Source, State
-from surefoot.engines.mujoco_slot import data_at, not_on_mujoco, state_of
+from surefoot.engines.mujoco import data_at, not_on_mujoco, state_of
 from surefoot.tasks.model import set_fields
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from mujoco import mjx
 from mujoco.mjx.third_party.mujoco_warp import OverflowType as Overflow
 
 from surefoot.bridge.jax_setup import quietly
-from surefoot.checks.engine import EngineCheck, Fields
+from surefoot.checks.comparison import EngineCheck, Fields
 from surefoot.core.tree import Tree
 from surefoot.engines.episodes import SimStep
 from surefoot.engines.jax import check

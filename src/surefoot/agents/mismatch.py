@@ -1,1 +1,0 @@
-from surefoot.agents.evaluation import misfits as misfits  # MOVED

@@ -1,1 +1,0 @@
-from surefoot.checks.comparison import Contacts, EngineCheck, Fields, Step  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from surefoot.core.objects import CONTAINERS, Snapshot, fingerprint, stored  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from surefoot.core.settings import parse as parse  # MOVED

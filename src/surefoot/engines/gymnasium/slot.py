@@ -1,3 +1,0 @@
-"""Moved."""  # MOVED
-
-from surefoot.engines.serial import GymSlot  # noqa: F401  # MOVED

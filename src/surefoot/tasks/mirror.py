@@ -1,1 +1,0 @@
-from surefoot.tasks.task import Mirror, Reflection, Reflections  # noqa: F401  # MOVED

@@ -232,12 +232,13 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         join_ranks(self)
         with distributed.learning():
             while self.steps < target:
+                trained_with = self.config  # a callback may replace it after the last iteration
                 metrics = _run_iteration(self)
                 if callback is not None and distributed.anywhere(says_stop(callback(metrics)))[0]:
                     break
         # Until the first update, the settings that only an update reads are rightly unread.
         if self.steps > start and state.has_learnt:
-            state.settings.warn_of_unread(self.config)
+            state.settings.warn_of_unread(trained_with)
         return self
 
     def warm_start(self, path: PathLike) -> Self:

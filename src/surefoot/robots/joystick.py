@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from types import MappingProxyType
 from typing import Any, Literal
 
 import mujoco
@@ -79,6 +80,8 @@ class Joystick(Task):
         encoder_offset: The largest offset of a randomized episode's encoders, in rad.
     """
 
+    scoring = MappingProxyType({"physics": "full"})
+
     def __init__(
         self,
         model: Source,
@@ -148,6 +151,9 @@ class Joystick(Task):
         flat = not isinstance(ground, HeightField)
         self.rewards, self.motor = select_terms(len(self.feet), flat, rewards), motor
         self.mirror = _choose_mirror(mirror, stance, self.servos, flat)
+        if type(self).recipe is None:  # a subclass may name its own
+            quadruped = "surefoot/Go1" if flat else "surefoot/Go1Rough"
+            self.recipe = "surefoot/G1" if len(self.feet) == 2 else quadruped
 
         fast = self.physics == "fast"
         self.model = build_model(stance, self.servos, self.held, ground, fast, dt)

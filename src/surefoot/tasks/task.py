@@ -7,7 +7,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -209,6 +209,10 @@ class Task(ABC):
     substep, as a motor's own electronics do."""
     deployment: Mapping[str, Any] | None = None
     """What a robot's program needs beside the policy, as JSON values. `export` writes it."""
+    recipe: str | None = None
+    """The shipped task whose tuned settings suit this one, such as `"surefoot/Go1"`."""
+    scoring: Mapping[str, Any] = MappingProxyType({})
+    """The `env_kwargs` with which a policy is scored, such as a slower and truer physics."""
 
     @abstractmethod
     def reset(self, sim: Sim) -> Start:

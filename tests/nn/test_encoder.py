@@ -195,18 +195,27 @@ def channels(agent):
     return count
 
 
-@pytest.mark.parametrize("shape", [(40, 40, 12), (10, 10, 17), (16, 16, 16), (2, 30, 40, 8)])
-def test_an_image_whose_channels_may_be_last_is_warned_of(shape):
-    with pytest.warns(sf.SurefootWarning, match="image_channels='last'") as warned:
-        agent = small("PPO", images(*shape))
-    assert len(warned) == 1
-    agent.save("agent")
-    assert channels(sf.load("agent")) == channels(agent) == np.prod(shape[:-2])
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((40, 40, 12), 12),
+        ((10, 10, 17), 17),
+        ((2, 30, 40, 8), 16),
+        ((9, 9, 3), 3),
+        ((12, 40, 40), 12),
+        ((4, 16, 20), 4),
+        ((64, 10, 10), 64),
+        ((9, 16, 20), 9),
+    ],
+)
+def test_an_images_channels_are_found_by_its_shape(shape, expected):
+    assert channels(small("PPO", images(*shape))) == expected
 
 
-@pytest.mark.parametrize("shape", [(12, 40, 40), (4, 16, 20), (64, 10, 10), (9, 16, 20), (9, 9, 3)])
-def test_other_images_are_read_without_a_word(shape):
-    assert channels(small("PPO", images(*shape))) == (3 if shape[-1] == 3 else shape[0])
+@pytest.mark.parametrize("shape", [(16, 16, 16), (30, 10, 20)])
+def test_an_image_whose_channels_could_be_at_either_end_is_refused(shape):
+    with pytest.raises(sf.ConfigError, match="Set image_channels"):
+        small("PPO", images(*shape))
 
 
 @pytest.mark.parametrize("name", ["PPO", "SAC"])
@@ -217,13 +226,13 @@ def test_the_config_says_where_the_channels_are(name):
     last.save("agent")
     assert channels(last) == 12
     torch.testing.assert_close(sf.load("agent").predict(obs), first.predict(obs.movedim(-1, 1)))
-    with pytest.warns(sf.SurefootWarning, match="image_channels has no effect"):
+    with pytest.raises(sf.ConfigError, match="image_channels would have no effect"):
         small(name, pendulums(), image_channels="last")
 
 
-def test_an_action_that_a_new_policy_cannot_reach_is_warned_of():
+def test_an_action_that_a_new_policy_cannot_reach_is_refused():
     vector = gym.spaces.Box(-1, 1, (2,))
-    with pytest.warns(sf.SurefootWarning, match="one bound, far from 0"):
+    with pytest.raises(sf.ConfigError, match="one bound, far from 0"):
         small("PPO", observing(vector, spaces.Box(20, np.inf, (1,))))
 
 
@@ -256,7 +265,7 @@ def test_parts_that_would_mix_up_a_rollouts_axes_say_so():
         lambda: sac.policy.actor(rollout.obs[:1]),
         lambda: sac.critics(rollout.obs, rollout.action),
     ):
-        with pytest.warns(sf.SurefootWarning, match="takes one batch axis"):
+        with pytest.raises(sf.ConfigError, match="takes one batch axis"):
             misuse()
 
 

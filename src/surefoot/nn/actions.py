@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict, MultiBinary, Tuple
 from torch import Tensor, nn
 
 from surefoot.core import spaces, tree
-from surefoot.core.errors import ConfigError, warn
+from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
 
 _UNBOUNDED_FLOAT = 1e30  # some envs write float32's largest value for infinity
@@ -162,14 +162,14 @@ def in_own_types(policy: nn.Module, action: Tree) -> Tree:
     return to_env._in_own_types(action) if isinstance(to_env, ActionMap) else action
 
 
-def warn_of_unreachable(space: Space) -> None:
+def check_reachable(space: Space) -> None:
     """A dimension with one bound is not scaled, so a new policy's actions lie around 0."""
     for leaf in spaces.by_path(space).values():
         low, high = spaces.integer_range(leaf)
         far_above = np.isposinf(high) & (low >= _OUT_OF_REACH)
         far_below = np.isneginf(low) & (high <= -_OUT_OF_REACH)
         if (far_above | far_below).any():
-            warn(
+            raise ConfigError(
                 f"Actions of {leaf} have one bound, far from 0, where a new policy starts. Every "
                 "action would be clipped to it, and nothing learnt. Give the Box both bounds, or "
                 "shift it with transforms.MapAction."
@@ -188,3 +188,6 @@ def _float32_within(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.n
         np.where(floor < low, np.nextafter(floor, math.inf), floor),
         np.where(ceiling > high, np.nextafter(ceiling, -math.inf), ceiling),
     )
+
+
+warn_of_unreachable = check_reachable  # MOVED

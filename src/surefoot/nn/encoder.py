@@ -14,13 +14,14 @@ from torch import Tensor, nn
 
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
-from surefoot.core.errors import ConfigError, brief, suggest, warn
+from surefoot.core.errors import ConfigError, brief, suggest
 from surefoot.core.settings import coerce
 from surefoot.core.tree import Tree
 from surefoot.nn.streams import Stream
 
 ImageChannels = Literal["auto", "first", "last"]
 
+_PRIVILEGED = {"privileged", "privileged_state"}
 _SHORTEST_SIDE = 8
 _LATER_CALLS = 3
 _ROUNDING = 1e-4
@@ -39,6 +40,25 @@ def subspace(space: Space, keys: Sequence[str] | None) -> Space:
         if key not in space.spaces:
             raise ConfigError(f"The observation has no entry {key!r}. {suggest(key, space.spaces)}")
     return Dict({key: space[key] for key in keys})
+
+
+def without_privileged(space: Space) -> tuple[str, ...] | None:
+    """The keys that an actor sees unless it is told others. None if nothing is to be kept from it.
+
+    A robot cannot sense `privileged`, which Playground calls `privileged_state`.
+    """
+    hidden = [path for path in spaces.by_path(space) if _PRIVILEGED.intersection(path.split("/"))]
+    if not hidden:
+        return None
+    entries = space.spaces if isinstance(space, Dict) else {}
+    keys = tuple(key for key in entries if key not in _PRIVILEGED)
+    if not keys or any(path.split("/")[0] not in _PRIVILEGED for path in hidden):
+        raise ConfigError(
+            f"An actor sees {hidden[0]!r} only if actor_keys says so, and it cannot be left out of "
+            "this observation. Make it one entry of a dict, beside what the robot senses, or "
+            "choose the actor's entries with actor_keys."
+        )
+    return keys
 
 
 def is_image(leaf: Space) -> bool:
@@ -60,7 +80,8 @@ class Encoder(nn.Module):
     that: it takes the observation, or its chosen entries, and returns `[B, features]`.
 
     `image_channels` says whether an image's channels come before its height and width or after
-    them. With `"auto"` they are last if the last axis is shorter than 8.
+    them. With `"auto"` they are the axis that is too short for a side, or that is no side of a
+    square, or that is the shortest.
     """
 
     def __init__(
@@ -92,12 +113,12 @@ class Encoder(nn.Module):
         if self.module is not None:
             output = self.module(tree.map(torch.clone, obs) if self._writes_to_input else obs)
             if output.ndim > 2:
-                _warn_of_leading_axes(output.shape[:-1])
+                raise _leading_axes(output.shape[:-1])
             return output
         leaves = tree.paths(obs)
         first = leaves[self.paths[0]]
         if first.ndim > self._batch_ndim:
-            _warn_of_leading_axes(first.shape[: first.ndim - self._batch_ndim + 1])
+            raise _leading_axes(first.shape[: first.ndim - self._batch_ndim + 1])
         features = [part(leaves[path]) for path, part in zip(self.paths, self.parts, strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, dim=1)
 
@@ -183,9 +204,8 @@ class _ConvNet(nn.Module):
 
     def __init__(self, leaf: Box, where: ImageChannels) -> None:
         super().__init__()
-        last = leaf.shape[-1] < _SHORTEST_SIDE if where == "auto" else where == "last"
-        self.shape, self.where = leaf.shape, where
-        self.channels_last = last and len(leaf.shape) > 2
+        self.shape = leaf.shape
+        self.channels_last = len(leaf.shape) > 2 and _has_channels_last(leaf.shape, where)
         self.size = tuple(leaf.shape[-3:-1] if self.channels_last else leaf.shape[-2:])
         self.channels = math.prod(leaf.shape) // math.prod(self.size)
         self.scale = 1 / max(1, int(leaf.high.max()))
@@ -204,10 +224,26 @@ class _ConvNet(nn.Module):
         return self.layers(x.reshape(x.shape[0], self.channels, *self.size).float() * self.scale)
 
 
+def _has_channels_last(shape: tuple[int, ...], where: ImageChannels) -> bool:
+    if where != "auto":
+        return where == "last"
+    first, middle, last = shape[-3:]
+    if min(first, last) < _SHORTEST_SIDE:
+        return last < _SHORTEST_SIDE
+    if middle == last != first or first < min(middle, last):
+        return False
+    if first == middle != last or last < min(first, middle):
+        return True
+    raise ConfigError(
+        f"An image of shape {shape} could have {first} channels or {last}. Set image_channels to "
+        "'first' or 'last', in the config or on your own Encoder."
+    )
+
+
 def check_encoders(
     modules: Sequence[nn.Module], networks: Collection[nn.Module], num_envs: int
 ) -> None:
-    """Refuse, or warn of, the encoders among a new agent's modules that cannot learn."""
+    """Refuse the encoders among a new agent's modules that cannot learn."""
     encoders = [module for module in modules if isinstance(module, Encoder)]
     batch_sizes = {3, max(2, num_envs)}
     for encoder in encoders:
@@ -219,21 +255,12 @@ def check_encoders(
                 "Agents learn from shuffled steps, which would scramble that hidden state. Give "
                 "networks no state, and use PPO's recurrent='gru' or transforms.FrameStack."
             )
-    images = [x for x in modules if isinstance(x, _ConvNet) and len(x.shape) > 2]
-    if not images and any(encoder._image_channels != "auto" for encoder in encoders):
-        warn(
-            "image_channels has no effect: no image with channels goes through the built-in "
-            "encoder. An image is a uint8 Box with two axes of 8 or more."
+    has_channels = any(isinstance(x, _ConvNet) and len(x.shape) > 2 for x in modules)
+    if not has_channels and any(encoder._image_channels != "auto" for encoder in encoders):
+        raise ConfigError(
+            "image_channels would have no effect: no image with channels goes through the built-in "
+            "encoder. An image is a uint8 Box with two axes of 8 or more. Leave it out."
         )
-    for shape in {x.shape for x in images if x.where == "auto" and not x.channels_last}:
-        first, middle, last = shape[-3:]
-        plainly_first = first < max(_SHORTEST_SIDE, min(middle, last)) or middle == last != first
-        if not plainly_first:
-            warn(
-                f"An image of shape {shape} is read as {first} channels of {middle} x {last} "
-                f"pixels. If it has {last} channels, set image_channels='last' in the config, or "
-                "on your own Encoder. If it is read rightly, set image_channels='first'."
-            )
 
 
 def _leaf_encoder(leaf: spaces.Leaf, channels: ImageChannels) -> _Flat | _OneHot | _ConvNet:
@@ -242,10 +269,10 @@ def _leaf_encoder(leaf: spaces.Leaf, channels: ImageChannels) -> _Flat | _OneHot
     return _ConvNet(leaf, channels) if isinstance(leaf, Box) and is_image(leaf) else _Flat(leaf)
 
 
-def _warn_of_leading_axes(axes: torch.Size) -> None:
-    warn(
-        f"An Encoder takes one batch axis, but was given the axes {tuple(axes)}, and the network "
-        "may mix them up. Flatten a rollout first: tree.map(lambda x: x.flatten(0, 1), obs)."
+def _leading_axes(axes: torch.Size) -> ConfigError:
+    return ConfigError(
+        f"An Encoder takes one batch axis, but was given the axes {tuple(axes)}. Flatten a "
+        "rollout first: tree.map(lambda x: x.flatten(0, 1), obs)."
     )
 
 

@@ -3,7 +3,9 @@
 import contextlib
 import errno
 import os
+import shlex
 import shutil
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -25,6 +27,11 @@ class HeldOpenError(PermissionError):
 def as_path(path: PathLike) -> Path:
     """A path from a user, in which `~` is the home folder."""
     return Path(os.path.expanduser(path))
+
+
+def quoted(path: PathLike) -> str:
+    """A path as one word of a command that a user is to paste into their shell."""
+    return subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(os.fspath(path))
 
 
 def cache_folder() -> Path:

@@ -1,12 +1,14 @@
 """Where a run's rows go beside `metrics.csv`: TensorBoard, W&B and a user's own loggers."""
 
+import contextlib
 import copy
 import importlib.util
+import re
 import secrets
 import tempfile
 import textwrap
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from surefoot.core.errors import ConfigError, brief, require, warn_once
@@ -38,6 +40,9 @@ class Logger:
 
     def flush(self) -> None:
         """A checkpoint is about to be saved, so the rows so far will not come again."""
+
+    def cut_short(self, error: BaseException) -> None:
+        """An error, Ctrl-C or SIGTERM is ending the run. `close` comes next."""
 
     def close(self) -> None:
         """Training has stopped, for whatever reason."""
@@ -101,11 +106,12 @@ class WandbLogger(Logger):
         self._wandb, self.wants_video = require("wandb", "wandb"), video
 
     def start(self, folder: Path, settings: Mapping[str, Tree], steps: int) -> None:
-        if not (folder / _WANDB_ID).exists():
-            with replacing(folder / _WANDB_ID) as new:
+        file, self._exit_code = folder / _WANDB_ID, 0
+        if not (file.exists() and re.fullmatch(rb"[^\0\s]+\s*", file.read_bytes())):
+            with replacing(file) as new:
                 new.write_text(f"{self._options.get('id') or secrets.token_hex(8)}\n", "utf-8")
         options = {
-            "id": (folder / _WANDB_ID).read_text("utf-8-sig").strip(),
+            "id": file.read_text("utf-8-sig").strip(),
             "name": "/".join(folder.resolve().parts[-2:]),
             "dir": folder,
             "resume": "allow",
@@ -124,8 +130,11 @@ class WandbLogger(Logger):
         film = self._wandb.Video(str(path), format=path.suffix[1:].lower())
         self._run.log({"video": film, "steps": steps})
 
+    def cut_short(self, error: BaseException) -> None:
+        self._exit_code = 1 if isinstance(error, Exception) else 255  # W&B's failed, and killed
+
     def close(self) -> None:
-        self._run.finish()
+        self._run.finish(exit_code=self._exit_code)
 
 
 class LoggerGroup:
@@ -152,9 +161,21 @@ class LoggerGroup:
     def wants_video(self) -> bool:
         return any(getattr(logger, "wants_video", False) for logger in self._loggers)
 
+    @contextlib.contextmanager
+    def session(self, folder: Path, settings: Mapping[str, Tree], steps: int) -> Iterator[None]:
+        """Start the loggers, tell them of an exception that ends the block, and close them."""
+        self.call("start", folder, settings, steps)
+        try:
+            yield
+        except BaseException as error:
+            self.call("cut_short", error)
+            raise
+        finally:
+            self.call("close")
+
     def call(self, method: str, *arguments: object) -> None:
         for logger in [logger for logger in self._loggers if hasattr(logger, method)]:
-            own = [copy.deepcopy(argument) for argument in arguments]
+            own = [copy.deepcopy(x) if isinstance(x, Mapping) else x for x in arguments]
             try:
                 getattr(logger, method)(*own)
             except Exception as error:

@@ -20,7 +20,6 @@ config = sf.PPOConfig(
     log_std_init=-2,
     learning_rate=1e-3,
     lr_schedule="linear",
-    schedule_steps=args.steps,
 )
 agent = sf.PPO(env, config, seed=args.seed)
 

@@ -40,6 +40,7 @@ from .engines.simulator import Simulator
 from .envs.env import Env
 from .envs.make import make
 from .nn.returns import gae
+from .runs.build import build
 from .runs.loggers import Logger, TensorBoardLogger, WandbLogger
 from .runs.plots import plot
 from .runs.training import train
@@ -107,6 +108,7 @@ __all__ = [
     "adapters",
     "best_device",
     "bridge",
+    "build",
     "compare",
     "evaluate",
     "export",

@@ -2,6 +2,9 @@
 
 import sys
 
+if not sys.flags.safe_path:
+    del sys.path[0]  # the current folder, whose `json.py` must not hide Python's
+
 from surefoot.cli.main import main
 
 sys.exit(main())

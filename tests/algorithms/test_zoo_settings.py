@@ -27,8 +27,6 @@ def test_the_clip_range_falls_and_the_loss_uses_it():
     falling.learn(64, rows.append)
     assert [row["clip_range"] for row in rows] == pytest.approx([0.4, 0.3, 0.2, 0.1, 0])
     assert rows[-1]["clip_fraction"] >= 0.75  # all but the first of four updates
-    with pytest.raises(sf.ConfigError, match="needs schedule_steps"):
-        sf.PPOConfig(clip_schedule="linear")
 
 
 @pytest.mark.slow

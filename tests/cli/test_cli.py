@@ -1,5 +1,6 @@
 """The command line: its flags, its config files and its errors."""
 
+import io
 import json
 import subprocess
 import sys
@@ -10,6 +11,8 @@ from helpers import assert_same, weights
 from small_agents import small
 
 import surefoot as sf
+from surefoot.agents import recipe
+from surefoot.algorithms import SHIPPED
 from surefoot.cli.main import main
 from surefoot.core import settings
 from surefoot.runs import build, config, folder
@@ -91,9 +94,7 @@ def test_settings_come_from_the_recipe_then_the_file_then_the_flags():
     used = sf.load("first").config
     assert (used.gamma, used.clip_range, used.net_arch) == (0.6, 0.3, (8, 4))
     assert (used.ortho_init, used.max_grad_norm, used.schedule_steps) == (False, None, 256)
-    assert (
-        used.n_steps == build.recipes()["ppo"]["CartPole-v1"]["n_steps"] != sf.PPOConfig().n_steps
-    )
+    assert used.n_steps == 32 != sf.PPOConfig().n_steps
     assert main(["train", "--config", "first/config.toml", "--out", "again", "--quiet"]) == 0
     assert_same(weights(sf.load("again")), weights(sf.load("first")))
     assert sf.load("again").env.call("_sutton_barto_reward")[0] is True
@@ -136,8 +137,8 @@ def test_an_ambiguous_count_is_refused(text):
 def test_every_recipe_is_valid_and_listed(capsys):
     assert main(["list"]) == 0
     listed = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line}
-    for algorithm, recipes in build.recipes().items():
-        for task in recipes.keys() - {"default"}:
+    for algorithm, cls in SHIPPED.items():
+        for task in recipe.tasks_of(cls).keys() - {"default"}:
             run = build.resolve({"algorithm": algorithm, "task": task})
             build.build_config(run)
             assert algorithm in listed[task]
@@ -164,6 +165,7 @@ def test_every_recipe_is_valid_and_listed(capsys):
         (["train", "ppo", "Pendulum-v1", "--env-kwargs", "g=9,81"], "without commas"),
         (["train", "ppo", "elsewhere/doubles.py:Counter"], "there is no file at"),
         (["train", "ppo", "json.py:make"], "Rename the file"),
+        (["train", "ppo", "Pendulum-v1", "--env-kwargs", "g=nan"], "not NaN"),
         ([*TRAIN, "--gamma", "2"], "gamma must be at most 1"),
         ([*TRAIN, "--device", "cuda:99"], "not available"),
         ([*TRAIN, "--num-envs", "1e11"], "GiB"),
@@ -236,7 +238,8 @@ def test_off_is_false_unless_the_option_takes_text():
 
 def test_simulator_options_read_as_numbers_truths_lists_tables_or_text():
     Path("modes.py").write_text(
-        "import gymnasium\ndef build(**options): return gymnasium.make('CartPole-v1')"
+        "import gymnasium\nseen = {}\ndef build(**options):\n"
+        "    seen.update(options)\n    return gymnasium.make('CartPole-v1')"
     )
     words = ["loud=no", "mode='off'", "name=a b", "--env-kwargs", "xy=[1,2]", '{"g": 1e-3}']
     small = ["--steps=8", "--num-envs=2", "--n-steps=4", "--out=run", "--quiet"]
@@ -260,10 +263,8 @@ def test_a_run_keeps_the_recipe_that_it_began_with_and_is_told_from_other_runs(m
     command = [*TRAIN, "--out=run", "--lr-schedule=constant"]
     assert main([*command, "--learning-rate=0.01"]) == 0
     assert main(command) == 1 and "learning_rate is 0.01, not" in capsys.readouterr().err
-    recipe = build.recipes()["ppo"]["CartPole-v1"]
-    monkeypatch.setitem(
-        build.recipes()["ppo"], "CartPole-v1", recipe | {"n_steps": 8, "gamma": 0.5}
-    )
+    tasks = recipe.tasks_of(sf.PPO)
+    monkeypatch.setitem(tasks, "CartPole-v1", tasks["CartPole-v1"] | {"n_steps": 8, "gamma": 0.5})
     assert main([*command, "--learning-rate=0.01", "--steps=512"]) == 0
     agent = sf.load("run")
     assert (agent.steps, agent.config.n_steps, agent.config.gamma) == (512, 32, 0.99)
@@ -322,3 +323,12 @@ def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
     assert main(["train", "--config=~/r/config.toml", "--out=~/s", "--quiet"]) == 0
     assert main(["eval", "~/r", "--episodes=1"]) == main(["plot", "~/s", "--out=~/p.png"]) == 0
     assert [path.name for path in Path().iterdir()] == ["home"] and Path("home/p.png").exists()
+
+
+def test_a_code_page_that_lacks_a_paths_letters_stops_no_command(monkeypatch):
+    for name in ("stdout", "stderr"):
+        monkeypatch.setattr(sys, name, io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    assert main(["train", "ppo", "CartPole-v1", "--steps=64", "--out=Łukasz"]) == 0
+    assert main(["plot", "Łukasz", "--out=Ł.png"]) == 0 and main(["eval", "Łucja"]) == 1
+    assert rb"Saved \u0141ukasz" in sys.stdout.buffer.getvalue()
+    assert rb"\u0141ucja" in sys.stderr.buffer.getvalue()

@@ -15,7 +15,7 @@ from surefoot import __version__, bridge
 from surefoot.bridge import host, jax_setup
 from surefoot.compiling import cuda_graphs, toolchain
 from surefoot.core import files, machine
-from surefoot.core.errors import DependencyError, SurefootError, brief
+from surefoot.core.errors import DependencyError, SurefootError, brief, how_to_install
 from surefoot.engines.mujoco import gl_backend
 from surefoot.envs.make import make
 
@@ -61,10 +61,11 @@ def _findings() -> Iterator[Finding]:
     yield "ok" if status == "ok" else "note", subject, text  # another folder may work
     for extra, packages in _EXTRAS.items():
         if all(map(jax_setup.installed, packages)):
-            cure = f'Run: pip install --force-reinstall ".[{extra}]"'
+            pinned = [f"{name}=={jax_setup.installed(name)}" for name in packages]
+            cure = f"Run: pip install --force-reinstall --no-deps {' '.join(pinned)}"
             yield _attempt(f"extra {extra}", partial(_imports, packages), cure)
         else:
-            yield "note", f"extra {extra}", f'Not installed. For it, run: pip install ".[{extra}]"'
+            yield "note", f"extra {extra}", f"Not installed. For it, run: {how_to_install(extra)}"
     if conflict := jax_setup.version_conflict("generalized"):
         yield "FAIL", "versions", conflict
     for device in host.present_devices():

@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import dataclasses
 import gc
+import io
 import os
 import re
 import sys
@@ -17,7 +18,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from surefoot import __version__
-from surefoot.core import settings
+from surefoot.core import references, settings, trust
 from surefoot.core.errors import ConfigError, SurefootError, SurefootWarning, notify, suggest
 from surefoot.core.garbage import seldom_collected
 from surefoot.runs import config
@@ -30,12 +31,16 @@ Add = Callable[..., None]
 """A command's `Parser.add`."""
 
 _TRAINING = ("train", "resume", "tune")
+_SCORING_ENGINE = "by default native for a Task, else the one that it trained on"
 _NEGATIVE = re.compile(r"-\.?\d")
 _TASK = re.compile(r".+-v\d+|(brax|playground|surefoot)/[^:]+")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a code page lacks most letters of most paths
+            stream.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             _show_our_warnings_briefly()
@@ -70,14 +75,14 @@ def _run(argv: list[str]) -> int:
     args = parser.parse(words)
     given = {key.removeprefix(SETTING): args.pop(key) for key in [*args] if key.startswith(SETTING)}
     if name in _TRAINING:  # `--net-arch 64 64` reads as `--net-arch 64,64` does
-        args["given"] = {k: " ".join(v) if isinstance(v, list) else v for k, v in given.items()}
+        given = {k: " ".join(v) if isinstance(v, list) else v for k, v in given.items()}
+        args["given"] = trust.given(given)
 
     with _importing():
         from surefoot.cli import commands
-        from surefoot.runs import build
 
     for module in args.pop("imports", None) or ():
-        build.import_module(module)
+        references.import_module(module)
     return commands.COMMANDS[name](**args) or 0
 
 
@@ -223,7 +228,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     add("--json", None, "print all the results as JSON")
     add("--stochastic", None, "sample the actions")
     add("--device", "D", "cpu, cuda, mps or auto", default="cpu")
-    add("--engine", "E", "by default the one that it trained on")
+    add("--engine", "E", _SCORING_ENGINE)
     _add_world(add, randomize=True)
 
     add = command("play", "Watch and steer a policy in a browser, even while it trains.")
@@ -240,7 +245,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     add("--max-steps", "N", "stop after this many steps")
     add("--fps", "N", "the most frames a second (30)", default=30)
     add("--width", "PIXELS", "scale the picture")
-    add("--engine", "E", "by default the one that it trained on")
+    add("--engine", "E", _SCORING_ENGINE)
     _add_world(add, randomize=False)
 
     add = command("export", "Write a policy as ONNX or a torch.export program.")
@@ -261,6 +266,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     add("--json", None, "print JSON in place of the table")
     add("--out", "FILE", "also draw a figure: a .pdf, .svg or .png")
     add("--ranges", "FILE", 'TOML lines like "Ant-v5" = [0, 6000]')
+    _add_trust(add)
 
     add = command("list", "List the algorithms, the tasks and the shipped recipes.")
     add("pattern", "PATTERN", "only tasks that contain this", nargs="?", default="")
@@ -278,6 +284,7 @@ def _add_experiment(add: Add) -> None:
     add("--randomize", None, doc, dest=SETTING + "randomize", action=argparse.BooleanOptionalAction)
     _add_env_kwargs(add, "options for the simulator, or one JSON object")
     _add_training(add, RunConfig.names())
+    _add_trust(add)
 
 
 def _add_training(add: Add, names: list[str]) -> None:
@@ -293,6 +300,12 @@ def _add_run(add: Add, doc: str) -> None:
     add("run", "RUN", doc)
     doc = "a module that defines your algorithm or registers your env"
     add("--import", "MODULE", doc, dest="imports", action="append")
+    _add_trust(add)
+
+
+def _add_trust(add: Add) -> None:
+    doc = "run the code that a stored run names, though you have not trained with it"
+    add("--trust", None, doc, default=argparse.SUPPRESS)
 
 
 def _add_policy(add: Add) -> None:
@@ -305,6 +318,8 @@ def _add_world(add: Add, randomize: bool) -> None:
         doc = "domain randomization; by default as in training"
         add("--randomize", None, doc, action=argparse.BooleanOptionalAction)
     _add_env_kwargs(add, "simulator options to change")
+    doc = "use the task's code and files as they are today, though they have changed"
+    add("--current-world", None, doc, default=argparse.SUPPRESS)
     add("--seed", "S", "seeds the episodes (0)", default=0)
 
 
@@ -320,7 +335,7 @@ def _add_algorithm(parser: Parser, words: list[str]) -> None:
         from surefoot.runs import build
 
     parser.ends_at[None] = lambda word: bool(
-        word.lower() in SHIPPED or build.is_reference(word) or _TASK.fullmatch(word)
+        word.lower() in SHIPPED or references.names_object(word) or _TASK.fullmatch(word)
     )
     finder = Parser(prog=parser.prog, add_help=False)
     finder.add_argument("--config", type=Path)
@@ -328,9 +343,9 @@ def _add_algorithm(parser: Parser, words: list[str]) -> None:
     file = finder.parse_known_args(flags)[0].config
     names = [word for word in others if not _TASK.fullmatch(word)]
     if file and not names:
-        given = config.read_layer(file)
+        given = config.read_layer(file, "--trust" in flags)
     else:
-        given = {"algorithm": (names or others)[0]} if others else {}
+        given = trust.given({"algorithm": (names or others)[0]} if others else {})
     if "algorithm" not in given:
         return
 

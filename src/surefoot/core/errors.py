@@ -92,9 +92,13 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise DependencyError(
-            f"This needs {module}, which cannot be imported ({error}). "
-            f'In your Surefoot checkout, run: pip install ".[{extra}]"'
+            f"This needs {module}, which cannot be imported ({error}). Run: {how_to_install(extra)}"
         ) from error
+
+
+def how_to_install(extra: str) -> str:
+    """Given its name, pip keeps the Surefoot that is installed, wherever that came from."""
+    return f'pip install "surefoot[{extra}]"'
 
 
 @contextlib.contextmanager

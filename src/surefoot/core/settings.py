@@ -7,6 +7,7 @@ import json
 import math
 import numbers
 import operator
+import os
 import re
 import tomllib
 import types
@@ -164,8 +165,8 @@ def _convert(value: Any, kind: Any) -> Any:
             return tuple(_convert(item, args[0]) for item in value)
     elif kind is type(None) and (value is None or word == "none"):
         return None
-    elif kind is str and isinstance(value, str):
-        return value
+    elif kind is str and isinstance(value, str | os.PathLike):
+        return os.fspath(value)
     elif kind is bool and isinstance(truth := parse(word) if word else value, bool):
         return truth
     elif kind in (int, float) and isinstance(value, (str, numbers.Real)):

@@ -1,6 +1,7 @@
 """The tasks that have names: the list of all, and those of Surefoot, Brax and Playground."""
 
 import contextlib
+import functools
 import importlib
 import io
 import subprocess
@@ -13,7 +14,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from surefoot.bridge.jax_setup import import_simulator, installed, quietly, version_conflict
-from surefoot.core.errors import ConfigError, DependencyError, brief, suggest
+from surefoot.core.errors import ConfigError, DependencyError, brief, how_to_install, suggest
 from surefoot.envs import upstream
 from surefoot.envs.table import Kind, running
 from surefoot.tasks import gymnasium_v5
@@ -65,6 +66,26 @@ def shipped_task(name: str) -> type[Task]:
     return getattr(_robots(_SHIPPED[name][0]), name.removeprefix("surefoot/"))
 
 
+def maker_of(source: object) -> tuple[object, dict[str, Any]]:
+    """The function or class that takes a source's options, and the defaults that it is given."""
+    if isinstance(source, list | tuple) and source:
+        return maker_of(source[0])
+    if isinstance(source, functools.partial):
+        return source.func, dict(source.keywords)
+    if not isinstance(source, str):
+        return type(source) if isinstance(source, Task) else source, {}
+    family, _, name = source.partition("/")
+    if family == "surefoot":
+        return shipped_task(source), {}
+    if family not in ("brax", "playground"):
+        return upstream.maker_of(source)
+    _check_jax_name(source)
+    if family == "brax":
+        return import_simulator("brax.envs")._envs[name], {}
+    config = import_simulator("mujoco_playground").registry.get_default_config(name)
+    return None, _with_dotted_names(config.to_dict())
+
+
 def jax_names(family: str) -> list[str]:
     if family == "brax":
         return sorted(import_simulator("brax.envs")._envs)
@@ -72,11 +93,8 @@ def jax_names(family: str) -> list[str]:
 
 
 def build_jax_env(source: str, env_kwargs: Mapping[str, Any]) -> Any:
+    _check_jax_name(source)
     family, _, name = source.partition("/")
-    if name not in jax_names(family):
-        known = [f"{family}/{other}" for other in jax_names(family)]
-        hint = suggest(source, known, "See `surefoot list`.")
-        raise ConfigError(f"There is no task {source!r}. {hint}")
     try:
         with quietly():
             return _brax(name, env_kwargs) if family == "brax" else _playground(name, env_kwargs)
@@ -95,6 +113,19 @@ def default_randomization(source: str) -> Any:
         return True
     with quietly():
         return import_simulator("mujoco_playground").registry.get_domain_randomizer(name) or True
+
+
+def _check_jax_name(source: str) -> None:
+    family = source.partition("/")[0]
+    if source not in (known := [f"{family}/{name}" for name in jax_names(family)]):
+        hint = suggest(source, known, "See `surefoot list`.")
+        raise ConfigError(f"There is no task {source!r}. {hint}")
+
+
+def _with_dotted_names(config: dict[str, Any]) -> dict[str, Any]:
+    """Playground takes an entry within a table by a name such as `noise_config.level`."""
+    tables = {name: _with_dotted_names(x) for name, x in config.items() if isinstance(x, dict)}
+    return config | {f"{name}.{key}": x for name in tables for key, x in tables[name].items()}
 
 
 def _menagerie() -> Path:
@@ -133,9 +164,9 @@ def _robots(module: str) -> ModuleType:
 
 def _robot_lacks(robot: str | None) -> str | None:
     if robot is None:  # Barkour v0 comes with MJX
-        return None if installed("mujoco-mjx") else 'MJX is not installed: pip install ".[jax]"'
+        return None if installed("mujoco-mjx") else f"MJX is not installed: {how_to_install('jax')}"
     held = _robots("shipped").is_available(robot)
-    return None if held else 'MuJoCo Menagerie is not installed: pip install ".[robots]"'
+    return None if held else f"MuJoCo Menagerie is not installed: {how_to_install('robots')}"
 
 
 def _gymnasium_lacks(spec: EnvSpec) -> str | None:

@@ -19,7 +19,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from packaging.version import Version
 
-from surefoot.core.errors import ConfigError, DependencyError, brief, suggest
+from surefoot.core.errors import ConfigError, DependencyError, brief, how_to_install, suggest
 
 
 def gymnasium_spec(name: str) -> EnvSpec:
@@ -34,9 +34,19 @@ def gymnasium_spec(name: str) -> EnvSpec:
     if name not in gym.registry:
         newest = [known for known in gym.registry if known.lower().startswith(f"{name.lower()}-v")]
         hint = suggest(name, newest[-1:] or gym.registry, "`surefoot list` shows the known tasks.")
-        extra = "" if robotics else ' Gymnasium-Robotics tasks need: pip install ".[robotics]"'
+        extra = "" if robotics else f" Gymnasium-Robotics tasks need: {how_to_install('robotics')}"
         raise ConfigError(f"There is no task {name!r}. {hint}{extra}")
     return gym.registry[name]
+
+
+def maker_of(name: str) -> tuple[object, dict[str, Any]]:
+    """An id's entry point, and the defaults of the options that it and `gym.make` are given."""
+    spec = gymnasium_spec(name)
+    maker: object = spec.entry_point
+    if isinstance(maker, str):
+        with contextlib.suppress(gym.error.DependencyNotInstalled, ImportError):  # building tells
+            maker = load_env_creator(maker)
+    return maker, {"disable_env_checker": None, **spec.kwargs}
 
 
 def register_robotics() -> bool:

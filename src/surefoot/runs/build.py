@@ -1,60 +1,123 @@
-"""From settings to an agent, and back.
+"""From settings to an agent, and back. Python, the command line and studies all come this way.
 
-`resolve` puts the task's recipe beneath what a user gave, and `build_agent` makes the agent, with
-its env. A recipe is the tuned settings for one algorithm on one task, shipped in `recipes/`.
+A user's settings lie over the task's recipe, and make an agent with its env. `describe` gives the
+settings that would make that agent again.
 """
 
 import dataclasses
-import functools
-import importlib
-import os
-import sys
-import tomllib
-from collections.abc import Mapping
-from importlib.machinery import PathFinder
+import inspect
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from surefoot.agents import registry
+from surefoot.agents import distributed, recipe, registry
 from surefoot.agents.agent import Agent, AnyAgent
 from surefoot.agents.config import AgentConfig
 from surefoot.algorithms import SHIPPED
-from surefoot.checkpoints.file import Owner
-from surefoot.core import machine
+from surefoot.bridge.host import resolve_device
+from surefoot.checkpoints.file import LATEST, Owner
+from surefoot.core import machine, references, trust
 from surefoot.core.errors import ConfigError, suggest
-from surefoot.core.files import as_path
+from surefoot.core.files import PathLike, as_path
 from surefoot.core.settings import check_names, coerce, field_types
-from surefoot.envs import table
+from surefoot.engines.simulator import Simulator
+from surefoot.envs import description, options, table
 from surefoot.envs.env import Env
-from surefoot.envs.make import make
-from surefoot.robots import Joystick
-from surefoot.runs import config
+from surefoot.envs.make import is_built_batch, make
+from surefoot.runs import config, folder
 from surefoot.runs.config import RunConfig, Settings
+from surefoot.tasks.task import Task
 
 _ALWAYS_RESOLVED = ("steps", "device", "seed", "env_seed", "max_episode_steps", "workers")
 """Resolved settings have these keys even if nobody gave them. A study's default folder is named
 by a digest of such settings, so a change here would start stored studies afresh."""
-_file_modules: set[str] = set()
-"""The modules that were named by their files."""
-_added_folders: set[str] = set()
-"""The folders that were put on `sys.path` for them and for other modules."""
+
+
+def build(algorithm: str | type[Agent[Any, Any]], task: object, **settings: Any) -> Agent[Any, Any]:
+    """The agent, with its env, that `surefoot train` makes from the same words.
+
+    Args:
+        algorithm: A name such as `"ppo"` or `"file.py:Class"`, or a subclass of `Agent`.
+        task: Anything that `make` takes, or `"file.py:name"`.
+        **settings: Those of a config file, which override the task's recipe: the algorithm's,
+            the env's such as `num_envs`, and `seed`, `device` and `init`. `train` goes by `steps`,
+            `eval_every`, `eval_episodes` and `wandb`, unless it is given others.
+    """
+    return build_agent(trust.given({"algorithm": algorithm, "task": task, **settings}))
+
+
+def build_agent(words: Mapping[str, Any], out: PathLike | None = None) -> AnyAgent:
+    """`build`, for a run that `out` may hold already, with the recipe and weights it began with."""
+    words = config.merge(words)
+    run = RunConfig.of(_with_names(words))
+    algorithm, source, env = algorithm_of(words), source_of(words), None
+    try:
+        # Where no recipe can change the env, it is made first, and no sample of it is needed.
+        if _has_own_size(source) or (inspect.isroutine(source) and "num_envs" in words):
+            env = _make(source, run)
+        beneath = _recipe_for(algorithm, source, words, env)
+        if out is not None and not _is_stored(words):
+            beneath = _kept_recipe(as_path(out), run, _with_names(words), beneath)
+        settings = _over_recipe(algorithm, _with_names(words), beneath)
+        run, agent_config = RunConfig.of(settings), _config(algorithm, settings)
+        env = env or _make(source, run)
+        agent = algorithm(env, agent_config, seed=run.seed)
+        if run.init is not None and not (out and (as_path(out) / LATEST).exists()):
+            agent.warm_start(run.init)
+    except BaseException:
+        if env is not None:
+            env.close()
+        raise
+    state = agent._training_state
+    state.plan = {name: settings[name] for name in RunConfig.names() if name in settings}
+    state.plan["started_in"] = str(Path(run.started_in or ".").resolve())
+    state.plan["made_in_python"] = not isinstance(words["task"], str)
+    state.recipe = None if _is_stored(words) else beneath
+    return agent
 
 
 def resolve(*layers: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) -> Settings:
     """The task's shipped recipe, or else `recipe`, overridden by each layer in turn."""
-    given = config.merge(*layers)
-    is_stored = "env_seed" in given  # a run's own settings are whole, and no recipe may add to them
+    words = config.merge(*layers)
+    RunConfig.of(words)
+    algorithm = algorithm_of(words)
     if recipe is None:
-        recipe = {} if is_stored else recipe_for(given)
-    settings = config.merge(recipe, given)
-    run, algorithm = RunConfig.of(settings), algorithm_of(settings)
+        recipe = {} if _is_stored(words) else _recipe_for(algorithm, source_of(words), words)
+    return _over_recipe(algorithm, words, recipe)
+
+
+def build_config(settings: Mapping[str, Any]) -> AgentConfig:
+    return _config(algorithm_of(settings), settings)
+
+
+def build_env(settings: Mapping[str, Any], **changes: Any) -> Env:
+    """The env of a run, with `changes` to the arguments of `make`."""
+    return _make(source_of(settings), RunConfig.of(settings), **changes)
+
+
+def read_options(settings: Mapping[str, Any], words: Sequence[str] | None) -> dict[str, Any]:
+    """The words of `--env-kwargs`, as options of the settings' task."""
+    if not words:
+        return {}
+    RunConfig.of(settings)
+    return options.read_words(source_of(settings), words)
+
+
+def with_options(settings: Mapping[str, Any], words: Sequence[str] | None) -> Settings:
+    return config.merge(settings, {"env_kwargs": read_options(settings, words)})
+
+
+def _over_recipe(
+    algorithm: type[AnyAgent], words: Mapping[str, Any], beneath: Mapping[str, Any]
+) -> Settings:
+    settings = config.merge(beneath, words)
+    run = RunConfig.of(settings)
     check_names(settings, [*RunConfig.names(), *field_types(algorithm.Config)], "A run")
     settings |= {k: v for k, v in vars(run).items() if k in settings or k in _ALWAYS_RESOLVED}
     settings["algorithm_owner"] = registry.owner_of(algorithm)
-    if is_stored and run.workers and "engine" in settings:
+    if _is_stored(words) and run.workers and "engine" in settings:
         settings["engine"] = table.with_workers(run.engine)
     schedules = (settings.get("lr_schedule"), settings.get("clip_schedule"))
     if "linear" in schedules and settings.get("schedule_steps") in (None, "none"):
@@ -62,71 +125,22 @@ def resolve(*layers: Mapping[str, Any], recipe: Mapping[str, Any] | None = None)
     return settings
 
 
-def build_agent(settings: Mapping[str, Any]) -> AnyAgent:
-    """The untrained agent, with its env, that resolved settings describe."""
-    algorithm, agent_config = algorithm_of(settings), build_config(settings)
-    env = build_env(settings)
-    try:
-        return algorithm(env, agent_config, seed=settings["seed"])
-    except BaseException:
-        env.close()
-        raise
+def _config(algorithm: type[AnyAgent], settings: Mapping[str, Any]) -> AgentConfig:
+    return algorithm.Config(**{k: v for k, v in settings.items() if k not in RunConfig.names()})
 
 
-def build_config(settings: Mapping[str, Any]) -> AgentConfig:
-    ours = RunConfig.names()
-    return algorithm_of(settings).Config(**{k: v for k, v in settings.items() if k not in ours})
-
-
-def build_env(settings: Mapping[str, Any], **changes: Any) -> Env:
-    """The env of a run, with `changes` to the arguments of `make`."""
-    run = RunConfig.of(settings)
-    if run.made_in_python:
-        raise ConfigError(
-            f"This run's env ({run.task}) or networks were built in Python, so settings cannot "
-            "rebuild them. Use the script that made the run: surefoot.train resumes it."
-        )
-    source: object = run.task
-    if is_reference(run.task):
-        source = import_object(run.task, run.started_in)
-    elif ":" in run.task:  # Gymnasium's module:id
-        import_module(run.task.rpartition(":")[0], run.started_in)
+def _make(source: object, run: RunConfig, **changes: Any) -> Env:
     arguments = {name: getattr(run, name) for name in RunConfig.env_names()}
     arguments |= {"seed": run.seed if run.env_seed is None else run.env_seed, "device": run.device}
     return make(source, **arguments | changes)
 
 
-def describe(agent: AnyAgent, steps: int) -> Settings:
-    """The settings that would repeat an agent's run."""
-    _check_setting_names(type(agent.config))
-    env, state = agent.env, agent._training_state
-    arguments = {name: env._spec.arguments[name] for name in RunConfig.env_names()}
-    exact = config.writable(arguments)
-    if not exact:  # their text is still enough to tell one run from another
-        arguments["env_kwargs"] = {str(k): repr(v) for k, v in arguments["env_kwargs"].items()}
-    settings = {
-        "algorithm": _name_of(type(agent)),
-        "algorithm_owner": registry.owner_of(type(agent)),
-        "task": env.name,
-        "steps": steps,
-        "seed": agent.seed,
-        "env_seed": env._root._seed,
-        "device": _device_name(agent.device),
-        **arguments,
-    }
-    if state.network_names or not (exact and env._spec.rebuildable):
-        settings["made_in_python"] = True
-    if state.started_from:
-        settings["init"] = state.started_from
-    return settings | dataclasses.asdict(agent.config)
+def _is_stored(words: Mapping[str, Any]) -> bool:
+    """A run's own settings are whole, and no recipe may add to them."""
+    return "env_seed" in words
 
 
-def _device_name(device: torch.device) -> str:
-    """With the number of a GPU that was chosen. Under `torchrun` each rank finds its own."""
-    return str(device) if device.index and machine.world_size() == 1 else device.type
-
-
-# Algorithms.
+# Algorithms and tasks, which Python may give as objects.
 
 
 def algorithm_of(settings: Mapping[str, Any]) -> type[AnyAgent]:
@@ -134,12 +148,14 @@ def algorithm_of(settings: Mapping[str, Any]) -> type[AnyAgent]:
 
     A bare name that both Surefoot and a user define is Surefoot's, unless its owner is recorded.
     """
-    name = coerce("algorithm", settings["algorithm"], str)
+    name = found = settings["algorithm"]
     owner = coerce("algorithm_owner", settings.get("algorithm_owner"), Owner | None)
-    started_in = settings.get("started_in")
-    theirs = {_name_of(cls): cls for cls in registry.defined("user")}
-    known = {"surefoot": SHIPPED, "user": theirs, None: theirs | SHIPPED}[owner]
-    found = import_object(name, started_in) if ":" in name else known.get(name.lower())
+    if isinstance(name, str) and ":" in name:
+        found = references.load(name, settings.get("started_in"))
+    elif isinstance(name, str):
+        theirs = {_name_of(cls): cls for cls in registry.defined("user")}
+        known = {"surefoot": SHIPPED, "user": theirs, None: theirs | SHIPPED}[owner]
+        found = known.get(name.lower())
     if found is None and owner == "user":
         raise ConfigError(
             f"This run's algorithm {name!r} is your own, and is not defined here. Name its module "
@@ -156,6 +172,24 @@ def algorithm_of(settings: Mapping[str, Any]) -> type[AnyAgent]:
     return found
 
 
+def source_of(settings: Mapping[str, Any]) -> object:
+    """The settings' task, as `make` takes it."""
+    task = settings["task"]
+    if coerce("made_in_python", settings.get("made_in_python", False), bool):
+        raise ConfigError(
+            f"This run's env ({task}) or networks were built in Python, so settings cannot "
+            "rebuild them. Use the script that made the run: surefoot.train resumes it."
+        )
+    if isinstance(task, str) and ":" in task:
+        return references.load(task, settings.get("started_in"))
+    return task
+
+
+def _with_names(words: Settings) -> Settings:
+    names = {key: description.name_of(words[key]) for key in ("algorithm", "task") if key in words}
+    return words | names
+
+
 def _name_of(algorithm: type[AnyAgent]) -> str:
     return algorithm.__name__.lower()
 
@@ -168,112 +202,111 @@ def _check_setting_names(cls: type[AgentConfig]) -> None:
         )
 
 
+def _has_own_size(source: object) -> bool:
+    return is_built_batch(source) or isinstance(source, list | tuple)
+
+
 # Recipes.
 
 
-@functools.cache
-def recipes() -> dict[str, dict[str, Settings]]:
-    """The shipped recipes, by algorithm and task. An algorithm's `default` is for every task."""
-    files = sorted(Path(__file__).with_name("recipes").glob("*.toml"))
-    shipped = {file.stem: tomllib.loads(file.read_text("utf-8")) for file in files}
-    for tasks in shipped.values():
-        for task, recipe in tasks.items():
-            if like := recipe.pop("like", None):  # an earlier task, whose settings lie beneath
-                tasks[task] = tasks[like] | recipe
-    return shipped
-
-
-def recipe_for(settings: Mapping[str, Any]) -> Settings:
-    """Only a shipped algorithm has recipes, which a subclass of the same name shares."""
-    run, algorithm = RunConfig.of(settings), algorithm_of(settings)
-    name = _name_of(algorithm)
-    tasks = recipes().get(name) if issubclass(algorithm, SHIPPED.get(name, ())) else None
-    if not tasks:
+def _recipe_for(
+    algorithm: type[AnyAgent], source: object, words: Settings, env: Env | None = None
+) -> Settings:
+    """What `recipe.for_env` will give for the env, which needs the recipe before it is made."""
+    if _is_stored(words) or not recipe.tasks_of(algorithm):
         return {}
-    return config.merge(tasks.get("default", {}), tasks.get(_recipe_name(run), {}))
+    if env is not None:
+        return recipe.for_env(algorithm, env)
+    run = RunConfig.of(_with_names(words))
+    size = [getattr(run, name) if name in words else None for name in ("num_envs", "action_repeat")]
+    if not _needs_sample(source, run):
+        name = source.rpartition(":")[2] if isinstance(source, str) else ""
+        return recipe.for_task(algorithm, name, *size)
+    one = source[0] if isinstance(source, list | tuple) and source else source
+    with make(one, engine=run.engine, env_kwargs=run.env_kwargs) as sample:
+        return recipe.suited_to(sample, recipe.for_task(algorithm, recipe.task_of(sample), *size))
 
 
-def _recipe_name(run: RunConfig) -> str:
-    """The task's name or, for a user's `Joystick`, that of the shipped one most like it."""
-    if not is_reference(run.task):
-        return run.task
-    source = import_object(run.task, run.started_in)
-    if isinstance(source, type) and issubclass(source, Joystick):
-        try:
-            source = source(**run.env_kwargs)
-        except TypeError:  # which `make` reports
-            return run.task
-    if not isinstance(source, Joystick):
-        return run.task
-    if len(source.feet) == 2:
-        return "surefoot/G1"
-    terrain = run.env_kwargs.get("terrain", source.terrain)
-    return "surefoot/Go1" if isinstance(terrain, str) and terrain == "flat" else "surefoot/Go1Rough"
+def _needs_sample(source: object, run: RunConfig) -> bool:
+    """Whether only an env of this source can tell its recipe, as for a factory or a robot."""
+    if isinstance(source, str):
+        return source.startswith("surefoot/") and bool(run.env_kwargs)
+    if isinstance(source, Task):
+        return bool(source.recipe)
+    is_simulator = isinstance(source, type) and issubclass(source, Simulator)
+    return not (is_simulator or is_built_batch(source) or hasattr(source, "action_size"))
 
 
-# A user's own code, which settings name as `module:name` or `path/to/file.py:name`.
+def _kept_recipe(path: Path, run: RunConfig, words: Settings, shipped: Settings) -> Settings:
+    distributed.join(resolve_device(run.device))
+    if machine.rank() == 0:  # the others need not even see the folder
+        shipped = folder.own_recipe(path, words, shipped)
+    return distributed.from_first(shipped)
 
 
-def own_path() -> list[str]:
-    """`sys.path` for a new process, in which a user's `json.py` must not hide Python's."""
-    return [os.path.abspath(entry) for entry in sys.path if entry not in _added_folders]
+# From an agent to its settings.
 
 
-def is_reference(name: str) -> bool:
-    """Whether it names a Python object, as Gymnasium's `module:Task-v0` does not."""
-    return ":" in name and name.rpartition(":")[2].isidentifier()
+def plan_of(agent: AnyAgent) -> RunConfig:
+    """What `train` does unless it is told otherwise: as `build` was told, or else the recipe."""
+    plan = vars(agent._training_state).setdefault("plan", {})
+    if not plan:
+        names = {"algorithm": _name_of(type(agent)), "task": agent.env.name}
+        plan = recipe.for_env(type(agent), agent.env) | names
+    run = RunConfig.of(plan)
+    if run.eval_every is None and "eval_every" in plan:  # switched off, as on resuming
+        run.eval_episodes = RunConfig.eval_episodes
+    return run
 
 
-def import_object(reference: str, started_in: str | None = None) -> object:
-    where, _, name = reference.rpartition(":")
-    module = import_module(where, started_in)
-    if not hasattr(module, name):
-        public = [known for known in vars(module) if not known.startswith("_")]
-        raise ConfigError(f"{where} defines no {name!r}. {suggest(name, public)}")
-    return getattr(module, name)
-
-
-def import_module(where: str, started_in: str | None = None) -> ModuleType:
-    """Look in the folder that a run was started in, then in the current one."""
-    folders = [Path(folder).absolute() for folder in (started_in, ".") if folder]
-    if where.endswith(".py"):
-        return _import_file(where, [folder / as_path(where) for folder in folders])
-    if not where or where.startswith(".") or "/" in where:
-        raise ConfigError(f"{where!r} is no module. Write module:name, or path/to/file.py:name.")
-    holding = (x for x in folders if PathFinder.find_spec(where.partition(".")[0], [str(x)]))
-    return _import(where, next(holding, folders[-1]), where)
-
-
-def _import_file(where: str, candidates: list[Path]) -> ModuleType:
-    path = next(filter(Path.is_file, candidates), None)
-    if path is None:
-        places = " or at ".join(dict.fromkeys(map(os.path.realpath, candidates)))
-        raise ConfigError(
-            f"{where} cannot be imported: there is no file at {places}. Check its name, and run "
-            "from the folder that the path starts in."
+def describe(agent: AnyAgent, steps: int, path: Path = Path()) -> Settings:
+    """The `config.toml` of an agent that is to train in `path`, whose code is then trusted."""
+    _check_setting_names(type(agent.config))
+    env, state, run = agent.env, agent._training_state, plan_of(agent)
+    arguments = {name: env._spec.arguments[name] for name in RunConfig.env_names()}
+    exact = config.writable(arguments)
+    if not exact:  # their text is still enough to tell one run from another
+        arguments["env_kwargs"] = {str(k): repr(v) for k, v in arguments["env_kwargs"].items()}
+    is_named = bool(state.plan) and not run.made_in_python and not callable(run.randomize)
+    is_named &= config.writable(run.env_kwargs)
+    settings = {
+        "algorithm": run.algorithm if ":" in run.algorithm else _name_of(type(agent)),
+        "algorithm_owner": registry.owner_of(type(agent)),
+        "task": run.task if is_named else env.name,
+        "steps": steps,
+        "seed": agent.seed,
+        "env_seed": env._root._seed,
+        "device": _device_name(agent.device),
+        **arguments,
+    }
+    if state.network_names or not (exact and (is_named or env._spec.rebuildable)):
+        settings["made_in_python"] = True
+    if ":" in settings["algorithm"] + settings["task"]:
+        project = Path(run.started_in or ".")
+        # A stored run may have come from anyone, and so may the next one in its place.
+        trust.remember(
+            settings | {"started_in": str(project)}, not state.plan or state.recipe is not None
         )
-    name = path.stem
-    if name in _file_modules and name in sys.modules and not _is_at(sys.modules[name], path):
-        del sys.modules[name]  # another run's file of the same name
-    module = _import(name, path.parent, where)
-    if not _is_at(module, path):
-        raise ConfigError(f"{where} has the name of another module, {module!r}. Rename the file.")
-    _file_modules.add(name)
-    return module
+        settings["started_in"] = config.seen_from(path, project)
+    optional = {"init": run.init or state.started_from, "wandb": run.wandb}
+    settings |= {name: value for name, value in optional.items() if value is not None}
+    return settings | dataclasses.asdict(agent.config)
 
 
-def _import(name: str, folder: Path, where: str) -> ModuleType:
-    entry = os.path.realpath(folder)
-    if name not in sys.modules:
-        _added_folders.update({entry}.difference(sys.path))
-        sys.path[:] = [entry, *(other for other in sys.path if other != entry)]
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise ConfigError(
-            f"{where} cannot be imported: {error}. Check its name, and run from its folder."
-        ) from error
+def _device_name(device: torch.device) -> str:
+    """With the number of a GPU that was chosen. Under `torchrun` each rank finds its own."""
+    return str(device) if device.index and machine.world_size() == 1 else device.type
 
 
-def _is_at(module: ModuleType, path: Path) -> bool:
-    return os.path.realpath(getattr(module, "__file__", None) or "") == os.path.realpath(path)
+# These go once their callers have moved.
+
+own_path, recipes = references.own_path, recipe.shipped
+
+
+def import_object(name: str, started_in: str | None) -> object:
+    return references.load(references.Trusted(name), started_in)
+
+
+def recipe_for(words: Mapping[str, Any]) -> Settings:
+    RunConfig.of(words)
+    return _recipe_for(algorithm_of(words), source_of(words), config.merge(words))

@@ -16,6 +16,7 @@ from typing import Any, Literal, Self
 
 import tomli_w
 
+from surefoot.core import trust as trusting
 from surefoot.core.errors import ConfigError
 from surefoot.core.files import as_path, replacing
 from surefoot.core.settings import DOTTED_THOUSANDS, coerce, field_types, read_setting
@@ -31,6 +32,7 @@ Role = Literal["experiment", "seed", "incidental", "watching"]
 - `watching`: the same training, evaluated or logged in another way.
 """
 
+_BESIDE_STORED = ("checkpoint.safetensors", "best.safetensors", "study.log")
 _ASSIGNMENT = r"^([ \t]*[\w-]+[ \t]*=[ \t]*)({})([ \t]*(#.*)?)$"
 _BARE_COUNT = re.compile(_ASSIGNMENT.format(r"\d[\d_.]*[kKmMbB]"), re.M)
 _DOTTED_COUNT = re.compile(_ASSIGNMENT.format(DOTTED_THOUSANDS.pattern), re.M)
@@ -96,8 +98,12 @@ class RunConfig:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             name, value = field.name, getattr(self, field.name)
-            if name in ("randomize", "env_kwargs") and isinstance(value, Mapping):
-                continue  # `make` checks what these tables hold
+            if name in ("randomize", "env_kwargs") and (
+                isinstance(value, Mapping) or callable(value)
+            ):
+                continue  # `make` checks these
+            if name == "device" and hasattr(value, "type"):  # a torch.device
+                value = str(value)
             kind, at_least = field_types(RunConfig)[name], field.metadata.get("at_least")
             setattr(self, name, read_setting(name, value, kind, at_least=at_least))
 
@@ -123,8 +129,8 @@ def merge(*layers: Mapping[str, Any]) -> Settings:
     """Each layer overrides those before it. In `env_kwargs` it does so option by option."""
     merged: Settings = {"env_kwargs": {}}
     for layer in layers:
-        options = layer.get("env_kwargs", {})
-        if not isinstance(options, dict):
+        options = {} if layer.get("env_kwargs") is None else layer["env_kwargs"]
+        if not isinstance(options, Mapping):
             raise ConfigError(f"env_kwargs must be a table of options, not {options!r}.")
         if "seed" in layer and "env_seed" in merged:
             merged["env_seed"] = None  # a new seed is a new seed for the env too
@@ -132,7 +138,7 @@ def merge(*layers: Mapping[str, Any]) -> Settings:
             merged.pop("algorithm_owner", None)
         if any(":" in str(layer.get(key)) for key in ("algorithm", "task")):
             merged.pop("started_in", None)
-        merged |= {**layer, "env_kwargs": merged["env_kwargs"] | options}
+        merged |= {**layer, "env_kwargs": {**merged["env_kwargs"], **options}}
     return merged
 
 
@@ -143,13 +149,19 @@ def seen_from(folder: Path, project: Path) -> str:
     return Path(way).as_posix()
 
 
-def read_layer(path: Path) -> Settings:
-    """Settings to build a run from. A relative `started_in` is taken from the file's folder."""
-    layer = read(path)
+def read_layer(path: Path, trust: bool = False) -> Settings:
+    """Settings to build a run from. A relative `started_in` is taken from the file's folder.
+
+    A file that a user wrote may name any code. One that a run or a study stored needs their trust.
+    """
+    layer, beside = read(path), as_path(path).parent
     if "started_in" in layer:
         folder = as_path(coerce("started_in", layer["started_in"], str))
         layer["started_in"] = str((as_path(path).resolve().parent / folder).resolve())
-    return layer
+    is_stored = layer.keys() & {"env_seed", "started_in", "algorithm_owner"}
+    if is_stored or any((beside / name).exists() for name in _BESIDE_STORED):
+        return trusting.stored(layer, path, trust)
+    return trusting.given(layer)
 
 
 def read(path: Path) -> Settings:

@@ -1,0 +1,162 @@
+"""Which code a run's settings may import: what this user gives, and what they have trained with.
+
+Nothing in a run can vouch for it, so training leaves marks in the user's own data folder. One is
+for the code's place, which outlasts an edit. The others are for its content, which outlasts a move.
+"""
+
+import ast
+import contextlib
+import hashlib
+import importlib.machinery
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from surefoot.core import references
+from surefoot.core.errors import ConfigError
+from surefoot.core.references import Trusted
+
+Settings = Mapping[str, Any]
+
+_IMPORTABLE = (".py", ".pyw", ".pyc", *importlib.machinery.EXTENSION_SUFFIXES)
+_IMPORTED = re.compile(rb"^\s*(?:from|import)\s([\w., ]+)", re.M)
+
+
+def given(settings: Settings) -> dict[str, Any]:
+    """Settings whose code may be imported. They are the user's own words, and never a run's."""
+    return {**settings, **{key: Trusted(name) for key, name in _code_in(settings).items()}}
+
+
+def stored(settings: Settings, file: Path, trust: bool) -> dict[str, Any]:
+    """The same for settings that a run has stored in `file`, or else a refusal."""
+    for key, name in () if trust else _code_in(settings).items():
+        if (code := _find(settings, key)) and (doubt := code.doubt()):
+            raise ConfigError(
+                f"{file} names the code {name}, and {doubt}. Such code can do anything that you "
+                "can. If you trust it, add --trust (in Python, trust=True)."
+            )
+    return given(settings)
+
+
+def remember(settings: Settings, place: bool) -> None:
+    """Note that this user trains with the settings' code, and with any later one in its `place`."""
+    for key in _code_in(settings):
+        if code := _find(settings, key):
+            code.remember(place)
+
+
+def import_algorithm(settings: Settings, folder: Path) -> None:
+    """Import the algorithm that the run in `folder` names, for a user who trusts it."""
+    if name := _code_in(settings).get("algorithm"):
+        references.load(Trusted(name), str(folder / settings.get("started_in", ".")))
+
+
+def _code_in(settings: Settings) -> dict[str, str]:
+    names = {key: settings.get(key) for key in ("algorithm", "task")}
+    return {key: name for key, name in names.items() if isinstance(name, str) and ":" in name}
+
+
+class _Code:
+    """What importing and calling a run's algorithm or task would execute."""
+
+    def __init__(self, settings: Settings, key: str) -> None:
+        where = settings[key].rpartition(":")[0]
+        self._folder = references.folder_of(where, settings.get("started_in"))
+        self._module = Path(where).stem if where.endswith(".py") else where.partition(".")[0]
+        # Text among a function's arguments may name more code, as for `gymnasium:make`.
+        texts = sorted(_texts(settings.get("env_kwargs"))) if key == "task" else []
+        self._call = (Path(settings[key]).name, texts)
+
+    def doubt(self) -> str | None:
+        """Why it may not be this user's own, or None if it is."""
+        if _mark(self._call, self._folder).exists():
+            self.remember(place=True)  # as it is today, in case it is moved tomorrow
+            return None
+        if not (self._folder and _mark(self._call).exists()):
+            return "you have not trained with it here"
+        marks = self._content()
+        if unknown := [file for file, mark in marks.items() if not mark.exists()]:
+            return f"you have not trained with {unknown[0]} as it is"
+        for folder in {file.parent for file in marks}:
+            for cached in folder.glob("__pycache__/*.pyc"):  # which would run in its source's place
+                try:
+                    cached.unlink(missing_ok=True)
+                except OSError:
+                    return f"{cached} may hold other code"
+        return None
+
+    def remember(self, place: bool) -> None:
+        with contextlib.suppress(OSError):  # then reading the run takes --trust
+            marks = [_mark(self._call), *self._content().values()]
+            marks += [_mark(self._call, self._folder)] if place or not self._folder else []
+            marks[0].parent.mkdir(parents=True, exist_ok=True)
+            for mark in marks:
+                mark.touch()
+
+    def _content(self) -> dict[Path, Path]:
+        """A mark for each file that an import can reach once the folder is on `sys.path`."""
+        if self._folder is None:
+            return {}
+        sources: dict[Path, bytes] = {}
+        entries = sorted(x for x in self._folder.iterdir() if _is_module(x) or x.is_dir())
+        wanted = {self._module}
+        while reached := [
+            x for x in entries if x.name in wanted or _is_module(x) or _is_package(x)
+        ]:
+            for entry in reached:
+                entries.remove(entry)
+                sources |= {file: file.read_bytes() for file in _modules_in(entry)}
+            lines = b" ".join(x for source in sources.values() for x in _IMPORTED.findall(source))
+            wanted = set(re.findall(r"\w+", lines.decode()))
+        return {
+            file: _mark(self._module, file.relative_to(self._folder), _without_comments(source))
+            for file, source in sources.items()
+        }
+
+
+def _find(settings: Settings, key: str) -> _Code | None:
+    """None if there is no such file, which `references.load` reports if it is needed."""
+    with contextlib.suppress(ConfigError):
+        return _Code(settings, key)
+    return None
+
+
+def _mark(*parts: object) -> Path:
+    """An empty file, which is there if this user has trained with what the parts describe."""
+    digest = hashlib.sha256(repr(parts).encode()).hexdigest()
+    return platformdirs.user_data_path("surefoot") / "trusted" / digest
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
+
+
+def _is_module(path: Path) -> bool:
+    return path.name.lower().endswith(_IMPORTABLE) and path.is_file()
+
+
+def _is_package(path: Path) -> bool:
+    return any(path.glob("__init__.*"))
+
+
+def _modules_in(entry: Path) -> list[Path]:
+    within = os.walk(entry, followlinks=True)
+    files = [entry, *(Path(folder, name) for folder, _, names in within for name in names)]
+    return [file for file in files if _is_module(file) and file.parent.name != "__pycache__"]
+
+
+def _without_comments(source: bytes) -> str | bytes:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.dump(ast.parse(source))
+    except (SyntaxError, ValueError, RecursionError):
+        return source

@@ -80,6 +80,7 @@ def compare(
     *,
     metric: str | None = None,
     ranges: Mapping[str, Sequence[float]] | None = None,
+    trust: bool = False,
 ) -> Comparison:
     """Each group's interquartile mean of its runs' last scores, with a 95% bootstrap interval.
 

@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Self
 
-from surefoot.core import machine, signals
+from surefoot.core import machine, references, signals, trust
 from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, brief, notify
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.settings import coerce, whole_number
@@ -57,6 +57,7 @@ def train_seeds(
         raise ConfigError(f"config must be a dict, with algorithm and task, not {config!r}.")
     if not isinstance(seeds, Iterable):
         raise ConfigError(f"seeds must be a list, such as range(5), not {seeds!r}.")
+    config = trust.given(config)
     numbers = read_seeds([seeds] if isinstance(seeds, str) else [str(seed) for seed in seeds])
     runs = {seed: build.resolve(config, {"seed": seed}) for seed in numbers}
     first = runs[numbers[0]]
@@ -201,7 +202,7 @@ class Pool:
         environment = {"LOCAL_WORLD_SIZE": str(self._size), _IN_WORKER: "1"}
         if self._size > 1 and "OMP_NUM_THREADS" not in os.environ:
             environment["OMP_NUM_THREADS"] = str(max(1, machine.cores_for_rank() // self._size))
-        return Worker(environment, build.own_path())
+        return Worker(environment, references.own_path())
 
     def _handle_messages(self, received_signals: list[int]) -> None:
         """Act on what the workers send within a moment, which is how long a signal may wait."""

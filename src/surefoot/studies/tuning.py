@@ -21,7 +21,7 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from surefoot.core import files, seeding, settings
+from surefoot.core import files, seeding, settings, trust
 from surefoot.core.errors import (
     CheckpointError,
     ConfigError,
@@ -102,6 +102,7 @@ def tune(
     fresh_seeds = settings.whole_number("fresh_seeds", fresh_seeds, 0)
     pool, objective = Pool(jobs, save_every, progress), Objective(metric, minimize)
 
+    config = trust.given(config)
     run = build.resolve(config)
     build.build_config(run)  # so that a mistake outside the space is not blamed on an entry
     every = run.get("eval_every") or max(1, run["steps"] // _EVALUATIONS)

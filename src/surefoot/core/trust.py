@@ -27,14 +27,21 @@ _IMPORTABLE = (".py", ".pyw", ".pyc", *importlib.machinery.EXTENSION_SUFFIXES)
 _IMPORTED = re.compile(rb"^\s*(?:from|import)\s([\w., ]+)", re.M)
 
 
+class _Guest(Trusted):
+    """Code that a user trusts as it is. The next download may put other code in its place."""
+
+
 def given(settings: Settings) -> dict[str, Any]:
     """Settings whose code may be imported. They are the user's own words, and never a run's."""
-    return {**settings, **{key: Trusted(name) for key, name in _code_in(settings).items()}}
+    plain = {key: name for key, name in _code_in(settings).items() if type(name) is str}
+    return {**settings, **{key: Trusted(name) for key, name in plain.items()}}
 
 
 def stored(settings: Settings, file: Path, trust: bool) -> dict[str, Any]:
     """The same for settings that a run has stored in `file`, or else a refusal."""
-    for key, name in () if trust else _code_in(settings).items():
+    if trust:
+        return {**settings, **{key: _Guest(name) for key, name in _code_in(settings).items()}}
+    for key, name in _code_in(settings).items():
         if (code := _find(settings, key)) and (doubt := code.doubt()):
             raise ConfigError(
                 f"{file} names the code {name}, and {doubt}. Such code can do anything that you "
@@ -43,11 +50,11 @@ def stored(settings: Settings, file: Path, trust: bool) -> dict[str, Any]:
     return given(settings)
 
 
-def remember(settings: Settings, place: bool) -> None:
-    """Note that this user trains with the settings' code, and with any later one in its `place`."""
-    for key in _code_in(settings):
+def remember(settings: Settings) -> None:
+    """Note that this user trains with the code that the settings name."""
+    for key, name in _code_in(settings).items():
         if code := _find(settings, key):
-            code.remember(place)
+            code.remember(place=not isinstance(name, _Guest))
 
 
 def import_algorithm(settings: Settings, folder: Path) -> None:

@@ -268,7 +268,7 @@ def describe(agent: AnyAgent, steps: int, path: Path = Path()) -> Settings:
     if not exact:  # their text is still enough to tell one run from another
         arguments["env_kwargs"] = {str(k): repr(v) for k, v in arguments["env_kwargs"].items()}
     is_named = bool(state.plan) and not run.made_in_python and not callable(run.randomize)
-    is_named &= config.writable(run.env_kwargs)
+    is_named &= config.writable({"env_kwargs": run.env_kwargs})
     settings = {
         "algorithm": run.algorithm if ":" in run.algorithm else _name_of(type(agent)),
         "algorithm_owner": registry.owner_of(type(agent)),
@@ -283,10 +283,7 @@ def describe(agent: AnyAgent, steps: int, path: Path = Path()) -> Settings:
         settings["made_in_python"] = True
     if ":" in settings["algorithm"] + settings["task"]:
         project = Path(run.started_in or ".")
-        # A stored run may have come from anyone, and so may the next one in its place.
-        trust.remember(
-            settings | {"started_in": str(project)}, not state.plan or state.recipe is not None
-        )
+        trust.remember(settings | {"started_in": str(project)})
         settings["started_in"] = config.seen_from(path, project)
     optional = {"init": run.init or state.started_from, "wandb": run.wandb}
     settings |= {name: value for name, value in optional.items() if value is not None}

@@ -14,6 +14,7 @@ from rail import rail
 
 from surefoot.checks import comparison, verdicts
 from surefoot.checks.comparison import Contacts, EngineCheck
+from surefoot.checks.verdicts import complaint
 from surefoot.tasks.model import set_fields
 
 
@@ -128,18 +129,25 @@ def test_a_verdict_is_paid_for_once_for_each_model_draw_set_of_fields_and_versio
     assert pays(check) and pays(check)
 
 
-def test_the_check_leaves_no_trace_even_where_the_model_diverges(tmp_path, capfd):
+@pytest.mark.parametrize(
+    ("motor", "start"),
+    [('<motor joint="x" gear="1e8"/>', {}), ('<motor joint="x"/>', {"qvel": np.full(1, 900.0)})],
+    ids=["too strong for full controls", "fast from the start"],
+)
+def test_a_violent_model_is_still_judged(motor, start):
+    model = rail(motor).model.compile()
+    idle = Float32(model, lambda model: model.actuator_gear.fill(-model.actuator_gear[0, 0]))
+    assert comparison.difference(EngineCheck(model, Float32(model), starts=[start])) is None
+    assert "qvel" in comparison.difference(EngineCheck(model, idle, starts=[start]))
+
+
+def test_a_model_that_always_diverges_proves_nothing_and_leaves_no_trace(tmp_path, capfd):
     model = rail('<position joint="x" kp="1e16"/>').model.compile()
     before = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
     contents = model.__getstate__()
-    assert (
-        verdicts.difference(
-            EngineCheck(model, Float32(model), starts=[{"qpos": np.ones(1)}]), "Rail"
-        )
-        is None
-    )
-    out, err = capfd.readouterr()
-    assert "Rail is not checked, since the model diverges" in err and "WARNING" not in out + err
+    said = complaint(EngineCheck(model, Float32(model), starts=[{"qpos": np.ones(1)}]), "Rail")
+    assert "cannot be checked against C MuJoCo on Rail" in said and "the model diverges" in said
+    assert "WARNING" not in "".join(capfd.readouterr())
     assert not list(tmp_path.iterdir()) and model.__getstate__() == contents
     after = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
     assert after == before

@@ -105,8 +105,15 @@ def test_draws_that_a_closure_hides_from_the_step_are_refused(reacher):
     source = copy.copy(reacher[0].unwrapped)
     step = source.step
     source.step = lambda state, action: step(state, action)
-    with pytest.raises(sf.ConfigError, match="reads none of the randomized fields"):
+    with pytest.raises(sf.ConfigError, match="actuator_gear has no effect"):
         sf.make(source, randomize={"actuator_gear": sf.Scale(2, 2)})
+
+
+@pytest.mark.slow
+def test_a_model_that_draws_would_overwrite_cannot_be_set(reacher):
+    source, env = reacher
+    with pytest.raises(sf.ConfigError, match="sys is fixed"):
+        env.set_attr("sys", source.sys.replace(gravity=jnp.ones(3)))
 
 
 @pytest.mark.slow

@@ -1,10 +1,11 @@
 """`make` holds MJX to C MuJoCo. Each model costs a compilation, so verdicts are shared."""
 
-import re
+import operator
 
 import jax
 import jax.numpy as jnp
 import mujoco
+import numpy as np
 import pytest
 from jax_doubles import State
 from rail import held, rail
@@ -13,8 +14,9 @@ import surefoot as sf
 from surefoot.bridge.jax_setup import import_simulator
 from surefoot.checks import comparison, verdicts
 from surefoot.checks.comparison import EngineCheck
+from surefoot.engines.jax import to_mujoco
 from surefoot.engines.jax.check import Mjx
-from surefoot.envs import table
+from surefoot.envs import catalog, table
 
 pytestmark = pytest.mark.checks_mjx
 
@@ -38,8 +40,6 @@ DROPPED = {
         {"sensors": '<accelerometer site="imu"/>', **READS_SENSORS},
         "accelerometer sensor 0 is 0 and not 9.8",
     ),
-}
-COUSINS = {
     "motor armature": ({"actuators": '<motor joint="x" armature="0.05"/>'}, "qvel"),
     "early activation": (
         {"actuators": '<general joint="x" dyntype="filter" dynprm="0.1" actearly="true"/>'},
@@ -69,47 +69,64 @@ def kept(tmp_path_factory):
 
 
 @pytest.fixture
-def with_a_gpu(monkeypatch):
-    monkeypatch.setattr(table, "jax_has_gpu", lambda: True)
+def jax_first(monkeypatch):
+    """`auto` prefers `jax`, as it does for a large batch on a GPU."""
+    able = table._able
+    monkeypatch.setattr(table, "_able", lambda *given: able(*given)[::-1])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", DROPPED)
-def test_a_dropped_feature_is_warned_of_on_jax(case):
+def test_a_feature_that_mjx_drops_is_refused(case):
     options, message = DROPPED[case]
-    with pytest.warns(sf.SurefootWarning, match=f"MJX does not simulate .*Rail.*{message}"):
-        assert sf.make(rail(**options), engine="jax").engine == "jax"
+    with pytest.raises(sf.ConfigError, match=f"MJX does not simulate Rail.*{message}.*'native'"):
+        sf.make(rail(**options), engine="jax")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [*DROPPED, *COUSINS])
-def test_auto_takes_native_and_says_why_in_one_line(case, with_a_gpu, capsys):
-    options, message = (DROPPED | COUSINS)[case]
-    assert sf.make(rail(**options)).engine == "native"
-    (line,) = (x for x in capsys.readouterr().err.splitlines() if "'native'" in x)
-    assert re.search(f"MJX does not simulate.*{message}", line)
-
-
-@pytest.mark.slow
-def test_auto_then_gives_the_right_answers(with_a_gpu):
+def test_auto_passes_mjx_over_and_gives_the_right_answers(jax_first, capsys):
     def last(case, action, steps):
         return held(sf.make(rail(**DROPPED[case][0])), action, steps)[-1, 0].tolist()
 
-    assert last("motor delay", 1, 4)[1] == 0
+    assert last("motor delay", 1, 6)[1] == pytest.approx(0.010)
     assert last("plugin", 0.5, 300)[0] == pytest.approx(0.5, abs=1e-3)
     assert last("accelerometer", 1, 1) == pytest.approx([1, 0, 9.81])
+    assert capsys.readouterr().err.count("runs on 'native', as 'jax' refused it: MJX does") == 3
 
 
 @pytest.mark.slow
-def test_auto_stays_on_jax_where_it_agrees_or_must_give_gradients(with_a_gpu):
-    assert sf.make(rail('<motor joint="x" nsample="6"/>')).engine == "jax"  # a record, no delay
-    with pytest.warns(sf.SurefootWarning, match="MJX does not simulate"):
-        assert sf.make(rail(**DROPPED["motor delay"][0]), requires_grad=True).engine == "jax"
+def test_gradients_have_no_other_engine_to_go_to():
+    with pytest.raises(sf.ConfigError, match=r"MJX does not simulate.*no gradients"):
+        sf.make(rail(**DROPPED["motor delay"][0]), requires_grad=True)
 
 
-def test_auto_takes_native_for_a_model_that_mjx_refuses(with_a_gpu, capsys):
-    assert sf.make(rail(more='<option solver="PGS"/>')).engine == "native"
-    assert "cannot run this model (mjtSolver.mjSOL_PGS" in capsys.readouterr().err
+@pytest.mark.slow
+def test_a_sensor_that_the_task_does_not_read_is_no_cause_for_refusal(jax_first):
+    env = sf.make(rail(sensors=DROPPED["accelerometer"][0]["sensors"]))
+    assert env.engine == "jax" and held(env, 1, 6)[-1, 0, 1] == pytest.approx(0.06)
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"more": '<option solver="PGS"/>'}, "mjSOL_PGS"),
+        ({"observe": lambda self, sim, memory: np.array(sim.qpos)}, "cannot be traced"),
+    ],
+)
+def test_auto_takes_native_for_a_task_that_jax_cannot_run(options, said, jax_first, capsys):
+    assert sf.make(rail(**options)).engine == "native"
+    assert said in capsys.readouterr().err
+
+
+def test_a_check_that_fails_to_run_proves_nothing_and_is_not_kept(jax_first, monkeypatch, kept):
+    def fail(*arguments):
+        raise RuntimeError("out of memory")
+
+    earlier = set(kept.glob("*"))
+    monkeypatch.setattr(Mjx, "_run", fail)
+    with pytest.raises(sf.ConfigError, match=r"MJX cannot be checked.*out of memory"):
+        sf.make(rail(), engine="jax")
+    assert sf.make(rail()).engine == "native" and set(kept.glob("*")) == earlier
 
 
 @pytest.mark.slow
@@ -170,25 +187,57 @@ def test_an_env_is_checked_as_it_steps_and_on_what_it_reads(kept):
     for seed in (0, 1):
         sf.make(OwnEnv(more=viscous), 3, randomize=lighter, seed=seed)
     assert len(set(kept.iterdir()) - earlier) == 1
-    with pytest.warns(sf.SurefootWarning, match="ReadsDrag.*qfrc_fluid"):
+    with pytest.raises(sf.ConfigError, match=r"ReadsDrag.*qfrc_fluid"):
         sf.make(ReadsDrag(more=viscous))
-    with pytest.warns(sf.SurefootWarning, match="OwnEnv.*actuator 'm'"):
+    with pytest.raises(sf.ConfigError, match=r"OwnEnv.*actuator 'm'"):
         sf.make(OwnEnv(**DROPPED["motor delay"][0]))
 
 
 @pytest.mark.slow
-def test_a_functions_draws_that_are_not_felt_or_not_read_are_warned_of(monkeypatch):
+def test_an_env_whose_edits_c_mujoco_cannot_take_is_checked_without_them():
+    env = OwnEnv(**DROPPED["motor delay"][0])
+    env._mjx_model = env._mjx_model.replace(body_ipos=env._mjx_model.body_ipos.at[1].set(0.1))
+    with pytest.raises(mujoco.FatalError):
+        to_mujoco.with_edits(env.mj, env._mjx_model)
+    with pytest.raises(sf.ConfigError, match=r"OwnEnv.*actuator 'm'"):
+        sf.make(env)
+
+
+@pytest.mark.slow
+def test_a_benchmark_by_name_is_taken_as_published_and_all_else_is_checked(monkeypatch):
+    monkeypatch.setattr(verdicts, "complaint", lambda check, name: "It differs")
+    name = "playground/CartpoleSwingup"
+    assert sf.make(name).engine == "jax"
+    monkeypatch.setitem(import_simulator("brax.envs")._envs, "mine", OwnEnv)
+    for source in (catalog.build_jax_env(name, {}), "brax/mine"):
+        with pytest.raises(sf.ConfigError, match="It differs"):
+            sf.make(source)
+
+
+def scaling(*names):
+    """A function in Brax's style, which draws the mass and these fields."""
+
     def scale(model, keys):
         factors = 1 + jax.vmap(jax.random.uniform)(keys)
-        fields = {"body_mass": model.body_mass, "opt.gravity": model.opt.gravity}
-        fields["geom_rgba"] = model.geom_rgba
+        fields = {name: operator.attrgetter(name)(model) for name in ("body_mass", *names)}
         axes = jax.tree.map(lambda _: None, model).tree_replace(dict.fromkeys(fields, 0))
         drawn = {name: jax.vmap(jnp.multiply, (0, None))(factors, x) for name, x in fields.items()}
         return model.tree_replace(drawn), axes
 
+    return scale
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("field", "why"), [("geom_rgba", "never reads"), ("opt.gravity", "")])
+def test_a_functions_draws_that_are_not_read_or_not_felt_are_refused(field, why):
+    with pytest.raises(sf.ConfigError, match=f"Randomizing {field} has no effect.*{why}"):
+        sf.make(OwnEnv(), 8, randomize=scaling(field))
+
+
+@pytest.mark.slow
+def test_a_benchmarks_own_draws_are_taken_as_published(monkeypatch):
     monkeypatch.setattr(verdicts, "complaint", lambda check, name: None)
-    with pytest.warns(sf.SurefootWarning) as caught:
-        sf.make(OwnEnv(), 8, randomize=scale)
-    unread, unfelt = (str(warning.message) for warning in caught)
-    assert "Randomizing geom_rgba has no effect, as the step of OwnEnv never reads" in unread
-    assert "Randomizing opt.gravity has no effect: in trials" in unfelt
+    published = scaling("geom_rgba", "opt.gravity")
+    published.__module__ = "mujoco_playground._src.locomotion.go1.randomize"
+    env = sf.make(OwnEnv(), 8, randomize=published)
+    assert len(held(env, 1, 1).unique()) == 8

@@ -274,6 +274,20 @@ def test_a_square_root_at_zero_spoils_one_slot_and_no_weight():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The gradient through")
+def test_a_gradient_that_is_never_finite_is_refused_and_the_agent_can_still_be_saved():
+    class Spoilt(Pendulum):
+        def move(self, x, action):
+            x, reward = super().move(x, action)
+            return x, reward + jnp.linalg.norm(0 * action)
+
+    agent = small("SHAC", sf.make(Spoilt(), 3, seed=0, requires_grad=True))
+    with pytest.raises(sf.SimulatorError, match="not finite in 24 of 24 steps"):
+        agent.learn(10_000)
+    agent.save("agent")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("backward", [False, True])
 def test_live_arrays_and_compilations_level_off(backward):
     env, policy = two_pendulums(7), torch.nn.Linear(2, 1)
@@ -383,17 +397,47 @@ def test_changes_reach_stored_methods_containers_and_wrapped_envs_but_not_the_us
     assert env.rollout(1).reward.item() == 2
     env.call("raise_both", 5.0, 0.5)
     assert env.rollout(1).reward.item() == 5.5 and source.wage() == 1
-    with pytest.warns(sf.SurefootWarning, match="reads spare"):
-        env.set_attr("spare", 1.0)
-    with pytest.warns(sf.SurefootWarning, match="pay.*does not hold"):
-        env.load_state_dict(sf.make(Wrapper(source)).state_dict())
 
 
-def test_a_methods_change_to_a_config_like_playgrounds_takes_effect():
-    source = Wage(ConfigDict)
-    env = sf.make(source)
-    env.call("raise_both", 1.0, 0.5)
-    assert env.rollout(1).reward.item() == 1.5 and source.wage() == 1
+def test_a_setting_that_cannot_take_effect_is_refused_and_changes_nothing():
+    env = sf.make(Wage(dict))
+    for name, value, why in [
+        ("spare", 1.0, "Neither the reset nor the step of Wage reads spare"),
+        ("pay", 2**40, "does not fit"),
+        ("pay", 1e300, "does not fit"),
+        ("nested", True, "observations"),
+    ]:
+        with pytest.raises(sf.ConfigError, match=why):
+            env.set_attr(name, value)
+        assert env.call(name) != [value]
+    assert env.rollout(1).reward.item() == 1
+
+
+@pytest.mark.slow
+def test_a_methods_changes_to_a_config_a_jax_array_and_a_counter_take_effect_and_are_saved():
+    class Promoted(Wage):
+        def promote(self):
+            self.spare += 1  # which no step reads
+            self.raise_both(jnp.asarray(1 + self.spare), 0.5)
+
+    source = Promoted(ConfigDict)
+    env = sf.make(source, 4, seed=0)
+    env.call("promote")
+    assert (env.rollout(1).reward == 2.5).all() and source.wage() == 1
+    small("PPO", env).save("agent")
+    loaded = sf.load("agent", sf.make(source, 4, seed=0)).env
+    assert (loaded.rollout(1).reward == 2.5).all()
+    loaded.call("promote")
+    assert (loaded.rollout(1).reward == 3.5).all()
+
+
+def test_a_task_diverges_at_the_speed_where_c_mujoco_gives_up():
+    for engine in ("native", "jax"):
+        env = sf.make(rail('<motor joint="x" gear="1e12"/>'), 2, engine=engine)
+        with pytest.warns(sf.SurefootWarning, match="diverged"):
+            step = env.rollout(1, lambda obs: torch.tensor([[1.0], [1e-12]]))
+        assert step.info["diverged"].tolist() == [[True, False]]
+        assert step.reward[0].tolist() == pytest.approx([0, 0.01])
 
 
 @pytest.mark.slow

@@ -11,14 +11,14 @@ from helpers import assert_same, weights, zeros
 from jax_doubles import State
 from legged import PAWS, quadruped
 from mujoco import mjx
-from rail import rail
 from sled import Sled
 from small_agents import small
 
 import surefoot as sf
 from surefoot.checks import comparison
-from surefoot.engines.jax.warp import Overflow, WarpTaskSource, overflow_warnings
-from surefoot.envs import table
+from surefoot.engines.episodes import SimStep
+from surefoot.engines.jax.brax_style import BraxStyleSource
+from surefoot.engines.jax.warp import GraphMode, Overflow, WarpBuffers, WarpTaskSource
 from surefoot.tasks.prepared import PreparedTask
 from surefoot.tasks.randomization import FIELDS, Randomizer
 
@@ -84,9 +84,9 @@ def test_the_check_passes_warp_and_would_catch_it_out():
 
 
 @pytest.mark.parametrize(
-    ("size", "said"), [("nconmax", "contacts.*nconmax"), ("njmax", "constraints.*njmax")]
+    ("size", "said"), [("nconmax", "NARROWPHASE.*nconmax"), ("njmax", "NEFC.*njmax")]
 )
-def test_what_overflows_is_warned_of_once_and_never_learnt_from(size, said):
+def test_a_step_that_overflows_counts_as_diverged_and_the_cause_is_given_once(size, said):
     task = Sled()
     task.model.body("sled").add_geom(size=[0.1, 0, 0], pos=[0.3, 0, 0], conaffinity=0)
     setattr(task.model, size, 1)
@@ -98,14 +98,22 @@ def test_what_overflows_is_warned_of_once_and_never_learnt_from(size, said):
     assert steps.info["diverged"].all() and steps.truncated.all() and not steps.reward.any()
 
 
-def test_any_other_overflow_is_named():
-    contacts, other = overflow_warnings("Sled", Overflow.CCD.value | Overflow.HFIELD.value)
-    assert "nconmax" in contacts and "HFIELD buffer" in other
+@pytest.mark.parametrize("kind", ["NONE", "HFIELD", "CONTACT_MATCH", "ITERATIONS"])
+def test_so_does_any_other_overflow_but_a_solver_that_stops_early(kind):
+    buffers = WarpBuffers(Sled().model.compile())
+    data = buffers.make_data(8, None, 32, None)
+    data = data.tree_replace({"_impl.overflow": jnp.int32(Overflow[kind].value)})
+    _, step = buffers.after_step({"inner": data}, SimStep(None, 0, False, False, False, {}))
+    assert step.diverged == (kind in ("HFIELD", "CONTACT_MATCH"))
 
 
-def test_auto_never_takes_it_and_it_has_no_gradients(monkeypatch):
-    monkeypatch.setattr(table, "jax_has_gpu", lambda: True)
-    assert sf.make(rail()).engine == "jax"
+def test_the_graph_mode_that_mjx_takes_on_cuda_becomes_the_staged_one():
+    for given, used in [("WARP", "WARP_STAGED"), ("JAX", "JAX"), ("NONE", "NONE")]:
+        model = mjx.put_model(Sled().model.compile(), impl="warp", graph_mode=GraphMode[given])
+        assert WarpBuffers.with_our_options(model).opt._impl.graph_mode == GraphMode[used]
+
+
+def test_it_has_no_gradients():
     with pytest.raises(sf.ConfigError, match="needs the 'jax' engine"):
         sf.make(Sled, engine="warp", requires_grad=True)
 
@@ -136,6 +144,8 @@ def test_an_env_that_steps_warp_itself_moves_as_in_c_mujoco_and_restarts():
     expected = torch.tensor([*data.qpos, *data.qvel]).float()
     close(motion(env)[4::5], expected.expand(3, 2, 6), atol=1e-4, rtol=1e-4)
     sf.testing.check_env(env, steps=8)
+    check = BraxStyleSource(source, None).engine_check(())
+    assert check.engine.name == "MuJoCo Warp" and comparison.difference(check) is None
 
 
 @pytest.mark.gpu

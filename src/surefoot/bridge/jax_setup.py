@@ -12,7 +12,7 @@ from types import ModuleType
 from packaging.version import Version
 
 from surefoot.core import machine
-from surefoot.core.errors import DependencyError, require
+from surefoot.core.errors import DependencyError, brief, notify, require
 from surefoot.core.files import cache_folder
 
 _KNOWN_GOOD = 'pip install "jax>=0.10" "brax>=0.14.2" mujoco==3.17.0 mujoco-mjx==3.17.0'
@@ -40,7 +40,13 @@ def _keep_to_our_share(jax: ModuleType) -> None:
 def jax_has_gpu() -> bool:
     """Whether MJX would run on a GPU. JAX is imported only if it has a plugin that could."""
     plugins = metadata.entry_points(group="jax_plugins")
-    return bool(plugins and installed("mujoco-mjx")) and import_jax().default_backend() == "gpu"
+    if not (plugins and installed("mujoco-mjx")):
+        return False
+    try:
+        return import_jax().default_backend() == "gpu"
+    except Exception as error:  # a plugin fails in its own way
+        notify(f"JAX is not used, because its GPU does not start ({brief(error)[:150]})")
+        return False
 
 
 def import_simulator(module: str, extra: str = "jax") -> ModuleType:

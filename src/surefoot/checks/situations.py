@@ -17,7 +17,7 @@ _MAX_STEPS = 1000
 _HOLD = 0.05
 """The seconds for which a run holds its controls."""
 _MAX_SPEED, _NUDGE = 300.0, 1e-3
-"""The speed at which a run counts as diverged, and the size of the noise on its start."""
+"""The gain in speed at which a run counts as diverged, and the size of the noise on its start."""
 _STATE = mujoco.mjtState.mjSTATE_INTEGRATION
 
 _PLACEMENT = ("pos", "quat", "size", "aabb", "rbound", "sameframe", "bodyid", "dataid")
@@ -41,6 +41,7 @@ class Trial:
         # A keyframe often rests exactly on the floor, where rounding decides whether it touches.
         mujoco.mj_integratePos(model, self.data.qpos, self._noise(_NUDGE * self._unit), 1)
         self._start, self._rest = self.save(), self.data.ctrl.copy()
+        self._max_speed = _MAX_SPEED + np.abs(self.data.qvel).max(initial=0)
 
     def situations(self) -> Iterator[None]:
         """Bring `data` into one situation after another, for as long as the physics is stable."""
@@ -75,7 +76,7 @@ class Trial:
         self.data.qvel += self._noise(self._unit)
 
     def stable(self) -> bool:
-        calm = np.abs(self.data.qvel).max(initial=0) < _MAX_SPEED
+        calm = np.abs(self.data.qvel).max(initial=0) < self._max_speed
         return bool(calm) and not self.data.warning.number.any()
 
     def save(self) -> np.ndarray:

@@ -13,16 +13,20 @@ import numpy as np
 from surefoot.checks import comparison, situations
 from surefoot.checks.comparison import EngineCheck
 from surefoot.core import machine
-from surefoot.core.errors import notify
+from surefoot.core.errors import brief, notify
 from surefoot.core.files import cache_folder, replacing
 from surefoot.tasks import derived
 from surefoot.tasks.model import set_fields
 
 
 def complaint(check: EngineCheck, name: str) -> str | None:
-    """A sentence, less its full stop, on how the engine gets the model wrong, if it does."""
-    found = difference(check, name)
-    return found and f"{check.engine.name} does not simulate {name} as C MuJoCo does: {found}"
+    """A sentence, less its full stop, on why the engine cannot be trusted with the model, if so."""
+    engine = check.engine.name
+    try:
+        found = difference(check, name)
+    except Exception as error:  # an engine that is not proven is not trusted, whatever the reason
+        return f"{engine} cannot be checked against C MuJoCo on {name} ({brief(error)})"
+    return found and f"{engine} does not simulate {name} as C MuJoCo does: {found}"
 
 
 def difference(check: EngineCheck, name: str) -> str | None:
@@ -35,11 +39,7 @@ def difference(check: EngineCheck, name: str) -> str | None:
                 return found
     if machine.rank() == 0:
         notify(f"checking {check.engine.name} against C MuJoCo on {name} (once for each model)")
-    try:
-        found = comparison.difference(check)
-    except comparison.CannotCheck as reason:
-        notify(f"{name} is not checked, since {reason}")
-        return None
+    found = comparison.difference(check)
     with contextlib.suppress(OSError), replacing(path) as temporary:
         temporary.write_text(json.dumps({"digest": digest, "difference": found}))
     return found

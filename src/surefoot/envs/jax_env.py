@@ -1,5 +1,6 @@
 """The `Env` of the `jax` and `warp` engines."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -31,7 +32,7 @@ from surefoot.core.tree import Tree
 from surefoot.engines.attributes import attribute
 from surefoot.engines.episodes import EpisodeCounters, bad_reset
 from surefoot.engines.jax.programs import Carry, Programs
-from surefoot.engines.jax.source import Source, State
+from surefoot.engines.jax.source import Source, State, as_plain
 from surefoot.engines.jax.to_mujoco import JaxSlot
 from surefoot.engines.jax.tracing import MOTION, Context, TracedSource
 from surefoot.engines.mujoco import Camera, MujocoSlot, data_at
@@ -42,6 +43,9 @@ from surefoot.envs.jax_gradients import Backward, StepGraph
 from surefoot.tasks.task import Array
 
 Program = Callable[..., Tree]
+
+_MOST_ZEROED, _FEWEST_STEPS = 0.75, 8
+"""An env is refused once this share of its gradients is not finite, over at least so many steps."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,14 +114,10 @@ class JaxEnv(RootEnv):
         keys: Array = random.integers(2**32, size=(num_envs, 2), dtype=np.uint32)
         self._fixed = self._put(source.draw_fixed(keys))
         self._camera, self._graph = Camera(), StepGraph((0, 0), self._torch_device)
-        self._build(Overrides({}, {}))
-        if unread := ", ".join(self._programs.traced.unread_fields):
-            warn(
-                f"Randomizing {unread} has no effect, as the step of {name} never reads that. "
-                "Leave it out, or draw the field that this simulator reads in its place."
-            )
+        self._build(nothing := Overrides({}, {}), self._trace(nothing))
         self._carry = self._blank_carry()
         self._bad_gradients = self._put(np.zeros(num_envs, np.int32))
+        self._gradients_taken = self._gradients_zeroed = 0
         self._no_seeds = self._put(np.full(num_envs, -1, np.int32))
         self.observation_space = spaces.of_batch(self._carry.counters.obs)
 
@@ -127,10 +127,9 @@ class JaxEnv(RootEnv):
 
     def check(self) -> dict[str, int]:
         if "overflow" in self._carry.state and (bits := np.asarray(self._carry.overflows)).any():
-            from surefoot.engines.jax.warp import overflow_warnings
+            from surefoot.engines.jax.warp import overflow_cause
 
-            for message in overflow_warnings(self.name, int(np.bitwise_or.reduce(bits))):
-                warn_once(self, message)
+            warn_once(self, overflow_cause(self.name, int(np.bitwise_or.reduce(bits))))
         faults, bad_gradients = np.asarray(self._carry.faults), np.asarray(self._bad_gradients)
         if faults.any() or bad_gradients.any():
             self._carry = self._carry._replace(faults=self._put(np.zeros_like(faults)))
@@ -144,6 +143,8 @@ class JaxEnv(RootEnv):
             if bad_actions.any():
                 message = actions.NON_FINITE.format(slot=bad_actions.argmax())
                 raise ActionError(f"{message} It came since the last check, and was taken as 0.")
+            if bad_gradients.any():
+                self._require_finite_gradients(int(bad_gradients.sum()))
         return super().check()
 
     def drawn(self) -> dict[str, torch.Tensor]:
@@ -158,8 +159,11 @@ class JaxEnv(RootEnv):
         self._require_open()
         result, changed = self._source.call(self._attributes, name, args, kwargs)
         for key, value in changed.items():  # a method such as set_level() must take effect
-            self.set_attr(key, value)
+            self._restore_attr(key, as_plain(value))
         return [result] * self.num_envs
+
+    def set_attr(self, name: str, value: Any) -> None:
+        super().set_attr(name, as_plain(value))
 
     def _engine_check(self) -> EngineCheck | None:
         """What `make` is to hold to C MuJoCo, if this runs on MJX or Warp."""
@@ -213,11 +217,22 @@ class JaxEnv(RootEnv):
                     warn(WARNINGS["bad_gradients"].format(name=name, slot=bad.argmax()))
                 return of_state, of_action
             of_state, of_action, env._bad_gradients = run(*inputs, cotangents, env._bad_gradients)
+            env._gradients_taken += env.num_envs
             if env._on_cpu:
                 env.check()
             return of_state, of_action
 
         return backward
+
+    def _require_finite_gradients(self, newly_zeroed: int) -> None:
+        self._gradients_zeroed += newly_zeroed
+        zeroed, taken = self._gradients_zeroed, self._gradients_taken
+        if taken >= _FEWEST_STEPS * self.num_envs and zeroed > _MOST_ZEROED * taken:
+            raise SimulatorError(
+                f"The gradient through {self.name} was not finite in {zeroed} of {taken} steps, so "
+                "nothing can be learnt from it. Look for a square root or a norm at 0, or use "
+                "another backend."
+            )
 
     def _observe(self) -> Tree:
         obs = self._graph.obs
@@ -241,22 +256,46 @@ class JaxEnv(RootEnv):
         return fn(JaxSlot(self.name, source, carry.state, self._fixed, slot, seconds, write))
 
     def _set_attr(self, name: str, value: object) -> None:
+        overrides, traced = self._with_attribute(name, value)
+        if name in traced.unread_attributes:
+            raise ConfigError(
+                f"Neither the reset nor the step of {self.name} reads {name}, so setting it would "
+                "change nothing. Set what they do read, or first set what makes them read it."
+            )
+        self._adopt(name, overrides, traced)
+
+    def _restore_attr(self, name: str, value: object) -> None:
+        """What a method or a saved state sets need not be read."""
+        self._adopt(name, *self._with_attribute(name, value))
+        self._attributes[name] = value
+
+    def _with_attribute(self, name: str, value: object) -> tuple[Overrides, TracedSource]:
+        """The overrides with one more, and the source under them. The env is left as it is."""
         attribute(self._source.layers({})[0], name)  # it must exist,
         self._source.layers({name: value})  # and be one that can be set
-        overrides, types = self._overrides, self._programs.traced.types
-        numeric = overrides.may_be_argument(name, value)
-        if numeric and overrides.fits(name, np.asarray(value)):
-            array = np.asarray(value, overrides.arguments[name].dtype)
-            self._overrides = overrides.with_argument(name, self._put(array))
-        elif numeric and self._builds(overrides.with_argument(name, self._put(np.asarray(value)))):
-            if name in self._programs.traced.unread_attributes:
-                warn(
-                    f"Neither the reset nor the step of {self.name} reads {name}, so nothing "
-                    "changes."
-                )
-        else:
-            self._build(overrides.with_constant(name, value))
-        if self._programs.traced.types != types:
+        overrides = self._overrides
+        if overrides.may_be_argument(name, value):
+            array = np.asarray(dlpack.to_jax(np.asarray(value)))  # which must fit in JAX's types
+            if overrides.fits(name, array):
+                array = array.astype(overrides.arguments[name].dtype)
+                return overrides.with_argument(name, self._put(array)), self._programs.traced
+            with contextlib.suppress(SimulatorError):
+                as_argument = overrides.with_argument(name, self._put(array))
+                return as_argument, self._trace(as_argument)
+        as_constant = overrides.with_constant(name, value)
+        return as_constant, self._trace(as_constant)
+
+    def _adopt(self, name: str, overrides: Overrides, traced: TracedSource) -> None:
+        before = self._programs.traced
+        if traced.observation != before.observation:
+            raise ConfigError(
+                f"Setting {name} would change the shape or type of {self.name}'s observations. "
+                "Make a new env."
+            )
+        if traced is not before:
+            self._build(overrides, traced)
+        self._overrides = overrides
+        if traced.types != before.types:
             self._adapt_carry(name)
         self._forget_spares()
 
@@ -307,20 +346,12 @@ class JaxEnv(RootEnv):
         self._graph.cut()
         self._camera.close()
 
-    def _builds(self, overrides: Overrides) -> bool:
-        """`_build`, unless the source cannot be traced with these."""
-        try:
-            self._build(overrides)
-        except SimulatorError:
-            return False
-        return True
-
-    def _build(self, overrides: Overrides) -> None:
-        """Trace the source, which compiles and runs nothing, and make its programs."""
+    def _trace(self, overrides: Overrides) -> TracedSource:
+        """This compiles and runs nothing."""
         context = Context(overrides.arguments, self._fixed)
         try:
             with quietly():
-                traced = TracedSource(self._source, overrides.constants, context)
+                return TracedSource(self._source, overrides.constants, context)
         except SurefootError:
             raise
         except Exception as error:
@@ -328,11 +359,13 @@ class JaxEnv(RootEnv):
                 f"{self.name} cannot be traced by JAX ({brief(error)}). Its methods must be pure "
                 "functions of arrays, with no writes to them and no branches on their values."
             ) from error
+
+    def _build(self, overrides: Overrides, traced: TracedSource) -> None:
         self._require_memory(traced)
         programs = Programs(traced, self._limit, self._repeat, self._on_cpu)
         backward = jax.jit(programs.backward)
         if self.requires_grad:
-            self._require_gradient(backward, programs, context)
+            self._require_gradient(backward, programs, Context(overrides.arguments, self._fixed))
         self._programs, self._overrides = programs, overrides
         self._run_reset = _announced(jax.jit(programs.reset), f"the reset of {self.name}")
         self._run_step = _announced(jax.jit(programs.step), f"the step of {self.name}")

@@ -15,7 +15,7 @@ import torch
 
 from surefoot.bridge import jax_setup
 from surefoot.bridge.jax_setup import jax_has_gpu
-from surefoot.core.errors import ConfigError, notify, warn
+from surefoot.core.errors import ConfigError, SurefootError, notify
 from surefoot.engines.parallel import WorkerPool
 from surefoot.engines.runner import LocalRunner, Slots
 from surefoot.engines.serial import Factory, GymSlots
@@ -33,6 +33,9 @@ if TYPE_CHECKING:
     from surefoot.tasks.randomization import Randomizer
 
 Randomize = Mapping[str, Any] | Callable[..., Any] | bool | None
+
+_LARGE_BATCH = 1024
+"""With fewer slots, a GPU's step is mostly the launching of kernels, so `auto` keeps to the CPU."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,12 @@ class Engine:
     """Whether `engine="auto"` may choose it."""
     same_as: str | None = None
     """An engine that gives the same results, and whose saved states fit this one."""
+    packages: tuple[str, ...] = ()
+    """The optional packages that it needs."""
+
+    @property
+    def installed(self) -> bool:
+        return all(map(jax_setup.installed, self.packages))
 
 
 def _serial(request: Request, factories: list[Factory], limit: int | None) -> Env:
@@ -156,21 +165,25 @@ def _brax_style(request: Request, env: object, randomize: Randomize) -> Env:
     jax_setup.cache_compilations()
     from surefoot.engines.jax.brax_style import BraxStyleSource
 
-    return _on_jax(request, BraxStyleSource(env, randomize))
+    source = BraxStyleSource(env, randomize)
+    # A benchmark is defined by what its makers' code does on MJX, and its user cannot mend it.
+    return _on_jax(request, source, checked=not (request.named and source.is_as_published))
 
 
 def _mjx(request: Request, task: PreparedTask, randomizer: Randomizer | None) -> Env:
-    """If MJX does not simulate the model as C MuJoCo does, `auto` takes the next engine."""
-    jax_setup.import_simulator("mujoco.mjx")
-    from surefoot.checks import verdicts
-    from surefoot.engines.jax.task import TaskSource, task_check
+    """If MJX cannot run the task as C MuJoCo does, `auto` takes the next engine that can."""
+    try:
+        jax_setup.import_simulator("mujoco.mjx")
+        from surefoot.engines.jax.task import TaskSource
 
-    others = _able(Kind.TASK, request)[1:] if request.engine == "auto" else []
-    fallback = next((other for other in others if not other.obstacle(task.model)), None)
-    if fallback and (complaint := verdicts.complaint(task_check(task, randomizer), request.name)):
-        notify(f"{complaint}. So it runs on the {fallback.name!r} engine.")
-        return fallback.builders[Kind.TASK](request, task, randomizer)
-    return _on_jax(request, TaskSource(task, randomizer), checked=fallback is not None)
+        return _on_jax(request, TaskSource(task, randomizer))
+    except SurefootError as refusal:
+        others = _able(Kind.TASK, request)[1:] if request.engine == "auto" else []
+        fallback = next((other for other in others if not other.obstacle(task.model)), None)
+        if fallback is None:
+            raise
+        notify(f"{request.name} runs on {fallback.name!r}, as 'jax' refused it: {refusal}")
+    return fallback.builders[Kind.TASK](request, task, randomizer)
 
 
 def _warp(request: Request, task: PreparedTask, randomizer: Randomizer | None) -> Env:
@@ -190,8 +203,8 @@ def _on_host(request: Request, engine: str, runner: Runner) -> Env:
     return HostEnv(runner, name, engine, request.device, request.seed)
 
 
-def _on_jax(request: Request, source: Source, checked: bool = False) -> Env:
-    """The env, with a warning if it runs on MJX or Warp, and that gets its model wrong."""
+def _on_jax(request: Request, source: Source, checked: bool = True) -> Env:
+    """The env, unless it runs on MJX or Warp and that fails its check against C MuJoCo."""
     from surefoot.checks import verdicts
     from surefoot.envs.jax_env import JaxEnv
 
@@ -205,9 +218,12 @@ def _on_jax(request: Request, source: Source, checked: bool = False) -> Env:
         request.action_repeat,
         request.requires_grad,
     )
-    check = None if checked else env._engine_check()
+    check = env._engine_check() if checked else None
     if check and (complaint := verdicts.complaint(check, request.name)):
-        warn(f"{complaint}. Change that in the model, or run it as a Task on engine='native'.")
+        raise ConfigError(
+            f"{complaint}. Take the cause out of the model, or run it as a Task on "
+            "engine='native', which has no gradients."
+        )
     return env
 
 
@@ -224,8 +240,20 @@ _ROWS = (
     Engine(
         "parallel", {Kind.GYMNASIUM: _parallel, Kind.V5: _parallel}, workers=True, same_as="serial"
     ),
-    Engine("jax", {Kind.TASK: _mjx, Kind.JAX_ENV: _brax_style}, gradients=True, **_IN_JAX),
-    Engine("warp", {Kind.TASK: _warp}, automatic=False, **_IN_JAX),  # until it has run on a GPU
+    Engine(
+        "jax",
+        {Kind.TASK: _mjx, Kind.JAX_ENV: _brax_style},
+        gradients=True,
+        packages=("jax", "mujoco-mjx"),
+        **_IN_JAX,
+    ),
+    Engine(
+        "warp",
+        {Kind.TASK: _warp},
+        automatic=False,  # until it has run on a GPU
+        packages=("jax", "mujoco-mjx", "warp-lang"),
+        **_IN_JAX,
+    ),
     Engine("batched", {Kind.SIMULATOR: _simulator, Kind.VECTOR: _vector}),
 )
 ENGINES = {engine.name: engine for engine in _ROWS}
@@ -264,10 +292,11 @@ def choose(kind: Kind, request: Request, why: str | None = None) -> Engine:
 
 
 def _able(kind: Kind, request: Request) -> list[Engine]:
-    """Those that can do what is asked, or else the nearest. One that can use a GPU leads."""
+    """Those that can do what is asked, or else the nearest. A GPU's leads where it pays."""
     possible = [engine for engine in running(kind) if engine.automatic]
     able = [engine for engine in possible if not _refusals(engine, request)]
-    if len(able) > 1 and any(engine.on_device for engine in able) and jax_has_gpu():
+    pays = request.device.type == "cuda" and request.num_envs >= _LARGE_BATCH
+    if pays and len(able) > 1 and any(engine.on_device for engine in able) and jax_has_gpu():
         able.sort(key=lambda engine: not engine.on_device)
     return able or [min(possible, key=lambda engine: len(_refusals(engine, request)))]
 

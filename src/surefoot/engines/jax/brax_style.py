@@ -30,6 +30,7 @@ from surefoot.engines.jax.source import (
     SourceState,
     State,
     iterations_advice,
+    like,
 )
 from surefoot.tasks.randomization import FIELDS, Randomizer
 
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from surefoot.engines.jax.warp import WarpBuffers
 
 _DEFAULT_LIMIT = 1000
+_PUBLISHERS = ("brax.", "mujoco_playground.")
 _TRAINING_MODULES = ("brax.envs.wrappers.training", "mujoco_playground._src.wrapper")
 _FALSE_TIME_OUTS = (
     "brax.envs.inverted_pendulum",
@@ -81,6 +83,9 @@ class BraxStyleSource(Source):
         self.dt = float(core.dt) if self._model_name and hasattr(core, "dt") else None
         self._times_out = not any(x.__module__ in _FALSE_TIME_OUTS for x in type(core).__mro__)
         self._randomize_fn = randomize if callable(randomize) else None
+        self.has_published_draws = _is_published(randomize)
+        self.is_as_published = _is_published(env) and (self.has_published_draws or not randomize)
+        """Whether the env's class and its randomization are Brax's or Playground's own."""
         if randomize is True:
             raise ConfigError(
                 "This env has no randomization of its own. Pass a dict of model fields, or a "
@@ -119,8 +124,13 @@ class BraxStyleSource(Source):
     def layers(self, attributes: Attributes) -> list[Any]:
         chain = objects.copies(_chain(self._env))
         for name, value in attributes.items():
-            owners = [x for x in chain if inspect.getattr_static(x, name, x) is not x]
-            setattr(owners[0], name, value)
+            if name == self._model_name and (self.randomizer or self._randomize_fn or self._warp):
+                raise ConfigError(
+                    f"With randomize, or on Warp, an env's {name} is fixed once it is made. Make a "
+                    "new env."
+                )
+            owner = next(x for x in chain if inspect.getattr_static(x, name, x) is not x)
+            setattr(owner, name, like(getattr(owner, name), value))
         return chain
 
     def draw_fixed(self, keys: jax.Array) -> list[jax.Array]:
@@ -147,11 +157,14 @@ class BraxStyleSource(Source):
     def engine_check(self, fixed: Fixed) -> EngineCheck | None:
         if self._on_brax or "mujoco.mjx" not in sys.modules:
             return None
-        from surefoot.engines.jax.check import env_check, with_function_draws
+        if self._warp and self.is_as_published:  # Warp is what Playground's makers run it on
+            return None
+        from surefoot.engines.jax.check import Mjx, env_check, with_function_draws
 
         draws = self.randomizer.samples if self.randomizer else ()
-        check = env_check(_chain(self._env)[::-1], [self._jax_model, self.model], draws)
-        if check is None or self._randomize_fn is None:
+        engine = self._warp.engine if self._warp else Mjx
+        check = env_check(_chain(self._env)[::-1], [self._jax_model, self.model], draws, engine)
+        if check is None or self._randomize_fn is None or self.has_published_draws:
             return check
         drawn = dict(zip(self.fixed_fields, map(np.asarray, fixed), strict=True))
         return with_function_draws(check, self._jax_model, self._randomize_fn, drawn)
@@ -207,7 +220,7 @@ class BraxStyleSource(Source):
                 value = fields[name][part]
                 value = value[..., None] * jnp.eye(3) if name == "body_inertia" else value
                 model = model.tree_replace({path: value})
-        return self._warp.silenced(model) if self._warp else model
+        return self._warp.with_our_options(model) if self._warp else model
 
     def _with_values_of(self, jax_model: Any) -> mujoco.MjModel:
         """A copy of `model` with the randomizable fields of the env's own, which it may edit."""
@@ -235,6 +248,10 @@ def _chain(env: Any) -> list[Any]:
     """An env's wrappers, outermost first, and then the env itself."""
     inner = getattr(env, "__dict__", {}).get("env")
     return [env, *_chain(inner)] if hasattr(inner, "step") else [env]
+
+
+def _is_published(value: object) -> bool:
+    return (getattr(value, "__module__", None) or "").startswith(_PUBLISHERS)
 
 
 def _without_training_wrappers(env: Any) -> tuple[Any, int]:

@@ -18,7 +18,7 @@ from mujoco import mjx
 from surefoot.bridge.jax_setup import quietly
 from surefoot.checks.comparison import Contacts, EngineCheck, Fields, Step
 from surefoot.checks.randomization import warn_of_no_effect
-from surefoot.core.errors import brief, notify
+from surefoot.core.errors import brief
 from surefoot.core.tree import Tree
 from surefoot.engines.jax import to_mujoco
 from surefoot.engines.jax.source import derived_fields
@@ -44,19 +44,14 @@ class Mjx:
     Args:
         mjx_model: The model as an env holds it. By default `model` is put on MJX.
         advance: One step of the physics.
-        derives: Whether the model's constants follow a draw. They do not follow a user's function.
     """
 
-    name = "MJX"
+    name, impl = "MJX", mjx.Impl.JAX
 
     def __init__(
-        self,
-        model: mujoco.MjModel,
-        mjx_model: mjx.Model | None = None,
-        advance: Advance = mjx.step,
-        derives: bool = True,
+        self, model: mujoco.MjModel, mjx_model: mjx.Model | None = None, advance: Advance = mjx.step
     ) -> None:
-        self._model, self._given, self._advance, self._derives = model, mjx_model, advance, derives
+        self._model, self._given, self._advance = model, mjx_model, advance
         numerics = map(model.numeric, range(model.nnumeric))
         self.caps_contacts = any(x.name in _CONTACT_CAPS and x.data[0] >= 0 for x in numerics)
 
@@ -66,7 +61,8 @@ class Mjx:
         return repr([*packages, device, jax.enable_x64.value, matmul_precision()])
 
     def stepper(self, drawn: Fields, forces: bool) -> Step:
-        derived = derived_fields(np, self._model, drawn) if self._derives else {}
+        stale = drawn.keys() >= set(to_mujoco.CONSTANTS)  # as a user's function leaves them
+        derived = {} if stale else derived_fields(np, self._model, drawn)
         leaves, structure = jax.tree.flatten(self._mjx_model.tree_replace({**drawn, **derived}))
         leaves = jax.device_put(_in_jax_types(leaves))
 
@@ -127,7 +123,7 @@ def _in_jax_types(values: Tree) -> Tree:
 
 
 def env_check(
-    layers: Sequence[object], known: Iterable[object], draws: Sequence[Fields]
+    layers: Sequence[object], known: Iterable[object], draws: Sequence[Fields], engine: type[Mjx]
 ) -> EngineCheck | None:
     """For an env and its wrappers, if they hold an MJX model and the `MjModel` that it came from.
 
@@ -135,19 +131,18 @@ def env_check(
     """
     stored = [*known, *(x for layer in layers for x in getattr(layer, "__dict__", {}).values())]
     mjx_model = next((x for x in stored if isinstance(x, mjx.Model)), None)
-    if mjx_model is None or mjx_model.impl != mjx.Impl.JAX:
+    if mjx_model is None or mjx_model.impl != engine.impl:
         return None
     models = (x for x in stored if isinstance(x, mujoco.MjModel) and x.names == mjx_model.names)
     if (model := next(models, None)) is None:
         return None
     try:
         model = to_mujoco.with_edits(model, mjx_model)
-    except mujoco.FatalError as error:
-        notify(f"an env's edits to its MJX model cannot be checked ({brief(error)})")
-        return None
+    except mujoco.FatalError:  # C MuJoCo cannot take the env's edits, so both do without them
+        mjx_model = mjx.put_model(model, impl=engine.impl)
     public = {field.name for field in mjx.Data.fields()} - {"_impl"}
-    fields = frozenset(public & _names_in_classes(map(type, layers)))
-    return EngineCheck(model, Mjx(model, mjx_model), fields, draws=draws[:DRAWS])
+    fields = frozenset(public & _names_in_classes(map(type, layers)) | {"sensordata"})
+    return EngineCheck(model, engine(model, mjx_model), fields, draws=draws[:DRAWS])
 
 
 def with_function_draws(
@@ -155,7 +150,7 @@ def with_function_draws(
 ) -> EngineCheck:
     """The check where a user's function drew some fields, `[N, ...]`, and derived none.
 
-    Its draws are not known any earlier, so this is where those with no effect are warned of.
+    Its draws are not known any earlier, so this is where those with no effect are refused.
     """
     first = {name: rows[0] for name, rows in drawn.items()}
     names = to_mujoco.writable_fields(check.model, mjx_model, first)
@@ -168,7 +163,6 @@ def with_function_draws(
     identity = [names, code.co_code if code else type(function).__qualname__]
     return dataclasses.replace(
         check,
-        engine=Mjx(check.model, mjx_model, derives=False),
         draws=[constants | dict(zip(names, slot, strict=True)) for slot in slots],
         drawn_by=hashlib.sha256(repr(identity).encode()).hexdigest(),
     )

@@ -4,7 +4,7 @@ import copy
 import types
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +58,8 @@ class Source(ABC):
     """False where it is known to have none, so that JAX is not asked for one."""
     fixed_fields: Sequence[str] = ()
     """The model field of each array that `draw_fixed` gave."""
+    has_published_draws = False
+    """Whether its draws are those of a benchmark, which are taken as they are."""
     carried_over: Mapping[str, jax.Array] = types.MappingProxyType({})
     """Zeros for each part of the state that `reset` reads from the end of the last episode."""
 
@@ -160,6 +162,26 @@ def iterations_advice(iterations: int) -> str | None:
     )
 
 
+def as_plain(value: object) -> object:
+    """An attribute that is a JAX array or a `ConfigDict`, as the plain data that can be saved."""
+    if isinstance(value, jax.Array) and not jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = np.array(value)
+    if isinstance(value, (np.ndarray, np.generic)) and not value.ndim:
+        return value.item()
+    return value.to_dict() if _is_config(value) else value
+
+
+def like(old: object, value: object) -> object:
+    """A new value for an attribute, with `as_plain` undone."""
+    if isinstance(old, jax.Array) and isinstance(value, np.ndarray):
+        return jnp.asarray(value)
+    return type(old)(value) if _is_config(old) and isinstance(value, dict) else value
+
+
+def _is_config(value: object) -> TypeGuard[Any]:
+    return type(value).__name__ == "ConfigDict"
+
+
 def _is_container(value: object) -> bool:
     plain = isinstance(value, (dict, list, set, np.ndarray, types.SimpleNamespace))
-    return plain or type(value).__name__ == "ConfigDict"
+    return plain or _is_config(value)

@@ -50,7 +50,7 @@ def mjx_step(model: mjx.Model, data: mjx.Data) -> mjx.Data:
 
 
 def task_check(task: PreparedTask, randomizer: Randomizer | None) -> EngineCheck:
-    """The check of MJX on a task. Unlike `TaskSource`, it takes a model that MJX refuses."""
+    """The check of MJX on a task."""
     engine, fields = Mjx(task.model, advance=mjx_step), frozenset(task.fields)
     draws = randomizer.samples[:DRAWS] if randomizer else ()
     return EngineCheck(task.model, engine, fields, bool(fields & FORCES), draws, task.starts)
@@ -87,7 +87,8 @@ class MjxPhysics:
         start = self._with_fields(inputs), self._random.key
         (data, self._random.key), _ = jax.lax.scan(substep, start, length=substeps)
         self.data = self._with_forces(data)
-        return ~(jnp.isfinite(data.qpos).all() & jnp.isfinite(data.qvel).all())[None]
+        motion = jnp.concatenate([data.qpos, data.qvel, data.qacc])
+        return ~(jnp.abs(motion) <= mujoco.mjMAXVAL).all()[None]  # where C MuJoCo gives up too
 
     def to_state(self, memory: Memory) -> Tree:
         """The `inner` part of the slot's state."""

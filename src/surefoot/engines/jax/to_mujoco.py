@@ -24,7 +24,7 @@ _STATE = (
 )
 _DATA_FIELDS = {"q": "qpos", "qd": "qvel"} | {name: name for name in _STATE}
 """The field of `MjData` for each entry of a physics state, Brax's or MJX's."""
-_CONSTANTS = (
+CONSTANTS = (
     *("body_invweight0", "dof_invweight0", "tendon_invweight0", "actuator_acc0"),
     *("tendon_length0", "eq_data", "cam_pos0", "cam_poscom0", "cam_mat0"),
 )
@@ -88,6 +88,10 @@ class JaxSlot:
                 rows[path] = rows[path].at[self.slot].add(value)
         self.write(rows)
 
+    def remembered(self, name: str) -> np.ndarray | None:
+        paths = (f"inner/memory/{name}", f"inner/info/{name}")  # a Task's, and an env object's
+        return next((self._row(path) for path in paths if path in self.rows), None)
+
     def _link_velocities(self, qvel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The angular and linear velocities that `qvel` gives to each body but the world."""
         model = self.source.model
@@ -121,7 +125,7 @@ def with_edits(model: mujoco.MjModel, mjx_model: "mjx.Model") -> mujoco.MjModel:
 
 def constants_of(mjx_model: "mjx.Model") -> dict[str, np.ndarray]:
     """The derived constants as MJX holds them, which C MuJoCo would otherwise work out anew."""
-    return {name: np.asarray(getattr(mjx_model, name)) for name in _CONSTANTS}
+    return {name: np.asarray(getattr(mjx_model, name)) for name in CONSTANTS}
 
 
 def writable_fields(

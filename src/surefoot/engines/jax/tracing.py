@@ -48,8 +48,6 @@ class TracedSource:
     differentiable: list[str]
     """The floats in it that later observations or rewards depend on."""
     unread_attributes: set[str]
-    unread_fields: list[str]
-    """The randomized fields that cannot have an effect."""
 
     def __init__(self, source: Source, constants: Attributes, context: Context) -> None:
         self._source, self._constants = source, constants
@@ -105,11 +103,12 @@ class TracedSource:
         randomized = dict(zip(self._source.fixed_fields, read.fixed, strict=True)) | {
             p.removeprefix("drawn/"): p in used for p in self._all_types if p.startswith("drawn/")
         }
-        self.unread_fields = [field for field, flag in randomized.items() if not flag]
-        if randomized and not any(randomized.values()):
+        unread = [field for field, flag in randomized.items() if not flag]
+        if unread and not (self._source.has_published_draws and any(randomized.values())):
             raise ConfigError(
-                "The env's step reads none of the randomized fields. It must take its model from "
-                "self.sys or self._mjx_model at each call."
+                f"Randomizing {', '.join(unread)} has no effect, as the env's step never reads "
+                "that. Leave it out, or draw the field that this simulator reads in its place. An "
+                "env object must take its model from self.sys or self._mjx_model at each call."
             )
 
     def _as_kept(self, state: State) -> State:

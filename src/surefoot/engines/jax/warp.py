@@ -5,7 +5,7 @@ row. Every step works them out afresh, so they are left out of the state, with t
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 
 import jax
@@ -15,6 +15,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 from mujoco import mjx
 from mujoco.mjx.third_party.mujoco_warp import OverflowType as Overflow
+from mujoco.mjx.warp.types import GraphMode
 
 from surefoot.bridge.jax_setup import quietly
 from surefoot.checks.comparison import EngineCheck, Fields
@@ -30,11 +31,8 @@ _CONTACTS, _ROWS_PER_CONTACT = 48, 4
 """The room of one slot, where the model does not say. A height field gets three times as much."""
 _SIZES = ("naconmax", "naccdmax", "njmax", "nvmax")
 
-_FULL_OF_CONTACTS = Overflow.BROADPHASE | Overflow.NARROWPHASE | Overflow.CCD
-_FULL_OF_CONSTRAINTS = Overflow.NEFC | Overflow.NJMAX_NNZ
-_DROPS_FORCES = _FULL_OF_CONTACTS | _FULL_OF_CONSTRAINTS | Overflow.NVMAX
-"""Such a step counts as diverged. The other overflows only coarsen a contact or a sensor."""
 _DROPS_ANYTHING = Overflow.ALL & ~(Overflow.ITERATIONS | Overflow.LS_ITERATIONS)
+"""A step that has set one of these bits counts as diverged."""
 
 
 class WarpBuffers:
@@ -71,34 +69,34 @@ class WarpBuffers:
         return _map_data(_without_scratch, state) | {"overflow": bits}
 
     def after_step(self, state: SourceState, step: SimStep) -> tuple[SourceState, SimStep]:
-        """The same as after a reset. If forces were dropped, the step has diverged."""
+        """The same as after a reset. If anything was dropped, the step has diverged."""
         state = self.after_reset(state)
-        dropped = state["overflow"] & _DROPS_FORCES.value != 0
-        return state, step._replace(diverged=step.diverged | dropped)
+        return state, step._replace(diverged=step.diverged | (state["overflow"] != 0))
 
     @staticmethod
-    def silenced(model: mjx.Model) -> mjx.Model:
-        """Else Warp's kernels print a line for each slot and step that overflows."""
-        return model.tree_replace({"opt._impl.warn_overflow": 0})
+    def with_our_options(model: mjx.Model) -> mjx.Model:
+        """A model that suits being stepped from Python.
+
+        Else Warp's kernels print a line for each slot and step that overflows. And on CUDA, MJX's
+        default mode captures a new graph whenever a step's buffers are new, as ours always are.
+        """
+        mode = model.opt._impl.graph_mode
+        mode = GraphMode.WARP_STAGED if mode == GraphMode.WARP else mode
+        return model.tree_replace({"opt._impl.warn_overflow": 0, "opt._impl.graph_mode": mode})
+
+    @property
+    def engine(self) -> type[check.Mjx]:
+        return Warp
 
 
-def overflow_warnings(name: str, bits: int) -> Iterator[str]:
-    """What to tell the user of an env whose state has had these `overflow` bits."""
-    for kinds, what, size, option in [
-        (_FULL_OF_CONTACTS, "contacts", "nconmax", "naconmax"),
-        (_FULL_OF_CONSTRAINTS, "constraints", "njmax", "njmax"),
-    ]:
-        if bits & kinds:
-            yield (
-                f"MuJoCo Warp had no room for some {what} of {name}. Each such episode ends as "
-                f"truncated, and counts as diverged. Raise {size} in the model's <size>, or for a "
-                f"Playground env {option} in env_kwargs."
-            )
-    for kind in Overflow(bits) & ~(_FULL_OF_CONTACTS | _FULL_OF_CONSTRAINTS):
-        yield (
-            f"MuJoCo Warp dropped part of a step of {name}, as its {kind.name} buffer overflowed. "
-            "Simplify the geoms that collide, or use another engine."
-        )
+def overflow_cause(name: str, bits: int) -> str:
+    """Why episodes of an env whose state has had these `overflow` bits count as diverged."""
+    return (
+        f"MuJoCo Warp had no room for part of a step of {name} ({Overflow(bits).name}), so that "
+        "episode counts as diverged. Raise nconmax and njmax in the model's <size>, or for a "
+        "Playground env naconmax and njmax in env_kwargs. If that does not help, simplify the "
+        "geoms that collide."
+    )
 
 
 class WarpPhysics(MjxPhysics):
@@ -138,7 +136,7 @@ class WarpTaskSource(TaskSource):
 
     def _put_model(self) -> mjx.Model:
         with quietly():
-            model = WarpBuffers.silenced(mjx.put_model(self.model, impl="warp"))
+            model = WarpBuffers.with_our_options(mjx.put_model(self.model, impl="warp"))
         forces = bool(self._prepared.fields & FORCES)
         return model.tree_replace({"opt._impl.run_rne_postconstraint": forces})
 
@@ -154,10 +152,10 @@ class WarpTaskSource(TaskSource):
 class Warp(check.Mjx):
     """Warp as an engine to hold to C MuJoCo. Its model says whether a step works out the forces."""
 
-    name = WarpPhysics.name
+    name, impl = WarpPhysics.name, mjx.Impl.WARP
 
     def __init__(self, model: mujoco.MjModel, mjx_model: mjx.Model) -> None:
-        super().__init__(model, mjx_model)
+        super().__init__(model, WarpBuffers.with_our_options(mjx_model))
         self._buffers, self.caps_contacts = WarpBuffers(model), False
         self._jitted_step = jax.jit(self._step, static_argnums=0)
 

@@ -183,8 +183,8 @@ def test_a_run_without_code_needs_no_trust_and_a_home_need_not_be_writable(monke
 
 @pytest.mark.slow
 def test_a_sent_folders_modules_hide_none_when_it_is_the_current_one():
-    assert run("train", "ppo", "CartPole-v1", "--out=sent", *SMALL) == 0
-    for name in ("json", "argparse", "torch"):
+    assert run("train", "ppo", "Hopper-v5", "--out=sent", *SMALL) == 0
+    for name in ("json", "argparse", "torch", "ctypes"):
         Path(f"sent/{name}.py").write_text(MARK)
     command = [sys.executable, "-m", "surefoot", *EVAL, "."]
     subprocess.run(command, cwd="sent", check=True)

@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # a code page lacks most letters of most paths
             stream.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), references.without_current_folder():
             _show_our_warnings_briefly()
             return _run(argv)
     except SurefootError as error:

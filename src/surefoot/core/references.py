@@ -3,9 +3,11 @@
 All such code is imported through `load`, which takes only a name that `trust` has passed.
 """
 
+import contextlib
 import importlib
 import os
 import sys
+from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +15,7 @@ from types import ModuleType
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.files import as_path
 
+_SAFE_PATH, _OURS = "PYTHONSAFEPATH", "surefoot"
 _file_modules: set[str] = set()
 """The modules that were named by their files."""
 _added_folders: set[str] = set()
@@ -26,6 +29,24 @@ class Trusted(str):
 def own_path() -> list[str]:
     """`sys.path` for a new process, in which a user's `json.py` must not hide Python's."""
     return [os.path.abspath(entry) for entry in sys.path if entry not in _added_folders]
+
+
+@contextlib.contextmanager
+def without_current_folder() -> Iterator[None]:
+    """Libraries start `python -c`, which imports from the current folder. It may be anyone's.
+
+    This ends early if the user's own code is imported, whose scripts may need their folders.
+    """
+    os.environ.setdefault(_SAFE_PATH, _OURS)
+    try:
+        yield
+    finally:
+        _allow_current_folder()
+
+
+def _allow_current_folder() -> None:
+    if os.environ.get(_SAFE_PATH) == _OURS:
+        del os.environ[_SAFE_PATH]
 
 
 def names_object(name: str) -> bool:
@@ -88,6 +109,7 @@ def import_module(where: str, started_in: str | None = None) -> ModuleType:
 
 
 def _import(name: str, folder: Path | None, where: str) -> ModuleType:
+    _allow_current_folder()
     if folder and name not in sys.modules:
         entry = str(folder)
         _added_folders.update({entry}.difference(sys.path))

@@ -16,6 +16,7 @@ from torch import Tensor
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
 from surefoot.core.errors import CheckpointError, ConfigError
+from surefoot.core.machine import host_memory, require_memory
 from surefoot.core.records import Step
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
@@ -240,6 +241,12 @@ class FrameStack(Transform):
         super().__init__(env)
         self.size = whole_number("size", size, 1)
         self.name = f"FrameStack({env.name}, {self.size})"
+        require_memory(
+            (4 * self.num_envs + 4) * self.size * spaces.space_nbytes(env.observation_space),
+            f"A stack of {self.size:,} frames for {self.num_envs:,} envs",
+            "Stack fewer frames.",
+            min(host.capacity(self.device) or math.inf, host_memory()),
+        )
         self.observation_space = batch_space(env.observation_space, self.size)
         if not isinstance(mirror := env._spec.mirror, str):
             frames = {path: x.stacked(self.size) for path, x in mirror.observation.items()}

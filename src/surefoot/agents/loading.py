@@ -1,6 +1,7 @@
 """`load`: from a checkpoint to an agent."""
 
 import importlib
+import tomllib
 from collections.abc import Mapping
 
 import torch
@@ -13,7 +14,8 @@ from surefoot.checkpoints import file
 from surefoot.checkpoints.file import Checkpoint, RankState
 from surefoot.core import machine, seeding, spaces, tree
 from surefoot.core.errors import CheckpointError, brief
-from surefoot.core.files import PathLike
+from surefoot.core.files import PathLike, as_path
+from surefoot.core.trust import import_algorithm
 from surefoot.envs.env import Env
 from surefoot.nn.streams import Stream
 
@@ -24,24 +26,30 @@ def load(
     *,
     networks: Mapping[str, nn.Module] | None = None,
     device: host.Device | None = None,
+    trust: bool = False,
 ) -> Agent:
-    """Load a checkpoint, or a run folder's latest. No code that it names is run or imported.
+    """Load a checkpoint, or a run folder's latest. Unless it is trusted, no code of its is run.
 
     Args:
         path: The file, or a run folder.
         env: The env to train on in. Prediction needs none, and one that was made from a name is
-            rebuilt when it is needed.
+            rebuilt when it is needed, and refused if it is no longer the world of the training. In
+            an env of another world, training goes on from new episodes.
         networks: Modules like those that the agent was built with, if it had any.
         device: By default the env's, or the CPU.
+        trust: Import the algorithm that the run's settings name, wherever they came from.
     """
     path = file.locate(path)
     device = host.resolve_device(device or (env.device if env else "cpu"))
     content = file.read(path)
+    if trust and content["run"]:
+        import_algorithm(tomllib.loads(content["run"]), as_path(path).parent)
     try:
         cls = _find_class(path, content)
         _check_arguments(path, content, env, networks)
         agent = _build(cls, content, env, networks, device)
         restore(agent, content)
+        agent._training_state.run = content["run"]
     except CheckpointError:
         raise
     except MemoryError as error:
@@ -74,9 +82,8 @@ def restore(agent: AnyAgent, content: Checkpoint) -> None:
     purpose = f"learning from step {agent.steps}"
     state.stream = Stream(seeding.derive(agent.seed, purpose, machine.rank()), agent.device)
     state.saved_env, state.saved_env_state = content["env"], None
-    if content["training"] is None:
-        state.resume_warning = "This checkpoint held the policy alone. All else starts afresh."
-    else:
+    state.is_policy_alone = content["training"] is None
+    if content["training"] is not None:
         _restore_training(agent, content["training"], resized)
     if state.env is not None:
         state.attach(state.env)
@@ -85,16 +92,11 @@ def restore(agent: AnyAgent, content: Checkpoint) -> None:
 def _restore_training(agent: AnyAgent, ranks: list[RankState], resized: bool) -> None:
     """Take on this process's share of a checkpoint. If `resized`, `num_envs` has changed."""
     state, saved = agent._training_state, ranks[machine.rank() % len(ranks)]
-    if len(ranks) != machine.world_size():
-        state.resume_warning = (
-            f"This agent was trained by {len(ranks)} processes, and goes on with "
-            f"{machine.world_size()}, so it will differ from an unbroken run."
-        )
     for name, value in saved["attributes"].items():
         if name in state.reserved or name.startswith("__"):
             raise ValueError(f"it sets the reserved attribute {name!r}")
         current = getattr(agent, name, None)
-        setattr(agent, name, attributes.restore(current, value, agent.device, resized=resized))
+        vars(agent)[name] = attributes.restore(current, value, agent.device, resized=resized)
     state.known_attributes = set(vars(agent))
     state.take_inventory(agent)
     state.compiler.load_state_dict(saved["compiler"])

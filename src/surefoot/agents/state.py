@@ -1,22 +1,25 @@
 """`TrainingState`: what `Agent` keeps between iterations, beside the algorithm's attributes."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+from torch import nn
 
 from surefoot.agents.attributes import Inventory
 from surefoot.agents.config import SettingsWatch
 from surefoot.agents.metrics import Statistics
 from surefoot.compiling.compiler import Compiler
 from surefoot.core import machine
-from surefoot.core.errors import ConfigError, DeviceError, warn
+from surefoot.core.errors import CheckpointError, DeviceError, warn
 from surefoot.core.tree import Tree
 from surefoot.envs import description
 from surefoot.envs.description import Description
 from surefoot.envs.env import Env
-from surefoot.envs.make import make
+from surefoot.envs.world import record
+from surefoot.envs.world.parts import World
 from surefoot.nn.streams import Stream
 
 _WORTH_THREADS = 2**23
@@ -47,6 +50,16 @@ class TrainingState:
     has_joined_ranks: bool = False
     iteration_start: int = 0
     """The steps that had been taken when the latest iteration began."""
+    goal: int = 0
+    """The steps at which the present call of `learn` ends."""
+    networks: dict[str, nn.Module] = field(default_factory=dict)
+    """The user's own, as they were given."""
+    stalls: dict[nn.Module, tuple[int, int]] = field(default_factory=dict)
+    """For each optimiser: its steps, and its skipped updates, when it last stalled."""
+    plan: dict[str, Any] = field(default_factory=dict)
+    """The run's settings, if `build` made the agent."""
+    recipe: dict[str, Any] | None = None
+    """The recipe beneath them."""
     started_from: str | None = None
     """The path of its warm start."""
     run: str | None = None
@@ -55,10 +68,15 @@ class TrainingState:
     """A loaded agent may have none yet. Then the checkpoint's description and state stand in."""
     saved_env: Description = field(init=False)
     saved_env_state: dict[str, Tree] | None = None
+    world: World = field(default_factory=dict)
+    """That of `env`, as it was built."""
+    first_set: World | None = None
+    """What `set_attr` had made of it when training began."""
     memory_refusals: list[str] = field(default_factory=list)
     """Why a policy that was loaded alone cannot train on this machine."""
     resume_warning: str | None = None
-    """A warning about a checkpoint that matters only if the agent trains on."""
+    is_policy_alone: bool = False
+    """It was loaded from a checkpoint that holds nothing to train on with."""
 
     def attributes(self, agent: object) -> dict[str, Tree]:
         """The attributes that the algorithm has set, from `build` onward."""
@@ -78,32 +96,54 @@ class TrainingState:
             inventory.set_training(False)
         return self.inventory
 
-    def describe_env(self) -> Description:
-        return self.saved_env if self.env is None else description.describe(self.env, self.device)
+    def begin_iteration(self) -> None:
+        if self.is_policy_alone:
+            raise CheckpointError(
+                "This agent was loaded from a policy alone, without the critics and optimisers "
+                "that it would need to train on. Load the run's checkpoint.safetensors, or begin "
+                "a new agent from this file with agent.warm_start(path)."
+            )
+        if self.first_set is None and self.env is not None:
+            self.first_set = description.as_set(self.env)
+
+    def describe_env(self, learns_from: Mapping[str, object] | None = None) -> Description:
+        """The world of the training, with what else the agent `learns_from`."""
+        if self.env is None:
+            return self.saved_env
+        world = self.world | (self.first_set or description.as_set(self.env))
+        world |= record.of_values(learns_from or {})
+        return description.describe(self.env, self.device, world)
 
     def attach(self, env: Env) -> None:
-        """Train in `env` from now on, from the saved state if that is of the same env."""
+        """Train in `env` from now on, from the saved state if that is of the same world."""
+        if env is not self.env:
+            self.world = description.as_built(env)
         if self.saved_env_state is not None:
-            saved, given = self.saved_env, description.describe(env, self.device)
-            if description.identity(given) == description.identity(saved):
-                env.load_state_dict(self.saved_env_state)
-            else:
+            if found := self._departures(env):
                 warn(
-                    f"{env} is not built as the checkpoint's env was ({saved['name']}: "
-                    f"{saved['num_envs']} slots on {saved['engine']}), so training goes on from "
-                    "new episodes."
+                    f"{env} differs from the checkpoint's env in {found}, so training goes on "
+                    "there, from new episodes."
                 )
+            else:
+                env.load_state_dict(self.saved_env_state)
+                self.first_set = description.first_set(self.saved_env) or None
         self.env, self.saved_env_state = env, None
+        env._root._trains = True
 
     def rebuild_env(self) -> Env:
-        """A new env like the checkpoint's."""
-        if not description.can_rebuild(self.saved_env):
-            raise ConfigError(
-                f"This agent's env ({self.saved_env['name']}) was not made from a plain name, so "
-                "it cannot be rebuilt. To train on, use surefoot.load(path, env=...)."
-            )
-        device = self.device if self.saved_env["on_agent_device"] else "cpu"
-        return make(**self.saved_env["arguments"], device=device)
+        """A new env of the checkpoint's world."""
+        saved = self.saved_env
+        if self.saved_env_state is not None:  # which brings back what `set_attr` changed
+            saved = saved | {"attributes": {}, "unsaved": []}
+        return description.rebuild(saved, device=self.device if saved["on_agent_device"] else "cpu")
+
+    def _departures(self, env: Env) -> str:
+        given = description.describe(env, self.device, self.world | description.as_set(env))
+        then, now = description.identity(self.saved_env), description.identity(given)
+        if unequal := [key for key in now if now[key] != then.get(key)]:
+            return f"its {', '.join(unequal)}"
+        # The record is of rank 0's env, from which another rank's may rightly differ.
+        return "" if machine.rank() else description.departures(self.saved_env, given["world"])
 
 
 @contextlib.contextmanager

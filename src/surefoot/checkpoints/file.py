@@ -3,6 +3,7 @@
 The format is described in docs/checkpoints.md. Reading one runs and imports nothing that it names.
 """
 
+import contextlib
 import functools
 import io
 import json
@@ -21,6 +22,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from surefoot import __version__
+from surefoot.checkpoints import foreign
 from surefoot.checkpoints.migrations import FORMAT_VERSION, migrate
 from surefoot.core import tree
 from surefoot.core.errors import CheckpointError, brief
@@ -69,6 +71,7 @@ class Checkpoint(TypedDict):
     module: str | None
     """Where the class was defined. It tells a user's classes apart, and is never imported."""
     config: dict[str, Tree]
+    config_class: NotRequired[str]
     observation_space: dict[str, Tree]
     action_space: dict[str, Tree]
     env: Description
@@ -202,7 +205,25 @@ def read(path: PathLike) -> Checkpoint:
     except CheckpointError:
         raise
     except (SafetensorError, OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise damaged(path, error) from error
+        raise foreign.refusal(as_path(path)) or damaged(path, error) from error
+
+
+def peek(path: Path) -> tuple[Tree, int] | None:
+    """A file's content as it is stored, without tensors, and its version. None if it has none."""
+    with (
+        contextlib.suppress(SafetensorError, OSError, ValueError, KeyError, TypeError),
+        safe_open(path, "pt", backend="pread") as file,
+    ):
+        return json.loads(file.metadata()["content"]), int(file.metadata()["version"])
+    return None
+
+
+def read_env(path: Path) -> Description | None:
+    """The description of a checkpoint's env, less its attributes, if it records a world."""
+    stored = (peek(path) or [{}])[0].get("env", {})
+    if "world" not in stored:
+        return None
+    return _decode(stored | {"attributes": {}, "unsaved": []}, {})
 
 
 def damaged(path: PathLike, error: Exception) -> CheckpointError:

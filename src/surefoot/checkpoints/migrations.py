@@ -4,6 +4,13 @@ All that knows an older format is here, but for two things that need more than t
 `fill_missing` in `tasks/` needs the model, and `runs/migrations.py` needs the run's folder.
 """
 
+import tomllib
+
+import tomli_w
+import torch
+from gymnasium.spaces import Dict
+
+from surefoot.core import spaces, tree
 from surefoot.core.tree import Tree
 
 FIRST_ALGORITHMS = ("PPO", "SAC", "Sunrise", "SHAC")
@@ -26,12 +33,35 @@ def _from_version_1(content: dict[str, Tree]) -> None:
 def _from_version_2(content: dict[str, Tree]) -> None:
     """Some entries are missing only where version 2 passed on what it had read from version 1."""
     content.setdefault("run", None)
-    content["env"].setdefault("deployment", None)
+    described = content["env"]
+    described.setdefault("deployment", None)
+    described |= {"attributes": {}, "unsaved": [], "begun_in": None, "relative_files": {}}
+    described["world"] = {}
+    content["config"] |= (meant := settings_meant(content))
+    if meant and content["run"]:
+        content["run"] = tomli_w.dumps(tomllib.loads(content["run"]) | meant)
     for rank in content["training"] or ():
         if content["owner"] == "surefoot":
             rank["attributes"].pop("_noise_clock", None)  # it follows from the steps
         if env := _beneath_transforms(rank["env"]):
             _env_from_version_2(env)
+            plain = tree.map(lambda x: x.numpy() if torch.is_tensor(x) else x, env["attributes"])
+            described["attributes"] = described["attributes"] or plain
+
+
+def settings_meant(content: dict[str, Tree]) -> dict[str, Tree]:
+    """What the defaults of versions 1 and 2 stood for, where today's stand for something else."""
+    config, space = content["config"], spaces.from_json(content["observation_space"])
+    meant: dict[str, Tree] = {}
+    keys = list(space.keys()) if isinstance(space, Dict) else []
+    if config.get("actor_keys") is None and {"privileged", "privileged_state"}.intersection(keys):
+        meant["actor_keys"] = keys
+    shapes = [x.shape or () for x in spaces.by_path(space).values() if x.dtype == "uint8"]
+    for first, second, last in (shape[-3:] for shape in shapes if len(shape) >= 3):
+        is_plain = first < max(8, min(second, last)) or second == last != first
+        if config.get("image_channels", "auto") == "auto" and last >= 8 and not is_plain:
+            meant["image_channels"] = "first"
+    return meant
 
 
 def _env_from_version_2(env: dict[str, Tree]) -> None:

@@ -21,11 +21,12 @@ from surefoot.core.machine import require_memory
 from surefoot.core.records import Act, Rollout, Step
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
-from surefoot.engines import infos
+from surefoot.engines import attributes, infos
 from surefoot.engines.mujoco import MujocoSlot, data_at, not_on_mujoco
 from surefoot.engines.runner import Result
 from surefoot.engines.serial import GymSlot
 from surefoot.envs import actions, restarts
+from surefoot.envs.world.record import Record
 from surefoot.tasks.task import Reflections
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ WARNINGS = {
     "diverged": (
         "The simulation of {name} diverged (NaN, infinity or a MuJoCo reset). Such an episode "
         "ends as truncated, and env.check() counts them. If it happens often, use a smaller "
-        "time step or smaller actions."
+        'time step or smaller actions, or raise <size memory="..."/> if MuJoCo ran out of room.'
     ),
     "bad_gradients": (
         "The gradient through {name} was not finite in slot {slot}. Such a gradient is zeroed, "
@@ -61,8 +62,17 @@ class EnvSpec:
     """What `make` was given, as plain data."""
     rebuildable: bool = False
     """Whether those arguments alone build this env again."""
-    clone: Callable[[int], Env] | None = None
-    """Makes an env like this one, with that many slots, that shares no state with it."""
+    clone: Callable[..., Env] | None = None
+    """Makes an env like this one that shares no state with it, from a number of slots and any
+    changes to the arguments of `make`. Its `env_kwargs` are added to the old ones."""
+    record: Record = field(default_factory=Record)
+    """What it held when it was made."""
+    recipe: str | None = None
+    """The recipe that its task names."""
+    scoring: Mapping[str, Any] | None = None
+    """For a `Task`, the `env_kwargs` with which it is scored."""
+    asked_for: bool = False
+    """It is another world on purpose, so an agent that does not fit it may act there."""
     family: str = ""
     """The engine's name in a saved state, which engines whose states fit each other share."""
     saves_episodes: bool = True
@@ -75,6 +85,8 @@ class EnvSpec:
     """The task's mirror, or the reason why there is none."""
     deployment: Mapping[str, Any] | None = None
     """What the task says that a robot's program needs, as JSON values."""
+    deployment_with: Callable[[Mapping[str, object]], Mapping[str, Any] | None] | None = None
+    """The same, once these of the task's attributes have been changed."""
 
 
 class Env(ABC):
@@ -96,6 +108,8 @@ class Env(ABC):
 
     _spec = EnvSpec()
     _sampler: Space | None = None
+    _trains = False
+    """An agent trains in it, so an evaluation plays in a copy."""
 
     @abstractmethod
     def reset(self, seed: int | None = None, mask: Any = None) -> Tree:
@@ -265,6 +279,11 @@ class RootEnv(Env):
         """Masks and actions stay on a GPU, unread, so `_restart` needs no `obs`."""
         self._counts = dict.fromkeys(WARNINGS, 0)
         self._attributes: dict[str, object] = {}
+        """What `set_attr` has set."""
+        self._unsaved = set[str]()
+        """The names of those that were not plain data, in the env whose state was loaded."""
+        self._called: dict[str, Tree] = {}
+        """What `call` has changed alike in all slots, packed."""
 
     @abstractmethod
     def _reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None: ...
@@ -346,15 +365,18 @@ class RootEnv(Env):
             value = value if value.ndim else value.item()
         self._set_attr(name, value)
         self._attributes[name] = value
+        self._called.pop(name, None)
 
     def state_dict(self) -> dict[str, Any]:
         self._require_open()
+        plain = {name: value for name, value in self._attributes.items() if _is_savable(value)}
         state = {
             **self._identity(),
             "seed": self._seed,
             "counts": self.check(),
             "random": self._random.bit_generator.state if self._running else None,
-            "attributes": {name: v for name, v in self._attributes.items() if self._savable(name)},
+            "attributes": plain,
+            "unsaved": sorted((self._attributes.keys() | self._unsaved) - plain.keys()),
             "simulator": self._save() if self._running else None,
             "restarted": self._were_reset | host.to_host(self._ended),
         }
@@ -369,10 +391,7 @@ class RootEnv(Env):
                 f"{self._identity()}. Build the env the same way."
             )
         state = tree.map(lambda x: host.to_host(x) if torch.is_tensor(x) else x, state)
-        if later := sorted(self._attributes.keys() - state["attributes"].keys()):
-            warn(NOT_REVERTED.format(method="set_attr", names=", ".join(later)))
-        for name, value in state["attributes"].items():
-            self.set_attr(name, value)
+        self._load_attributes(state)
         self._seed, self._counts = state["seed"], dict(state["counts"])
         self._seeded = self._running = False
         self._moves += 1
@@ -386,6 +405,33 @@ class RootEnv(Env):
         if not self._closed:
             self._closed, self._running = True, False
             self._close()
+
+    def _load_attributes(self, state: Mapping[str, Any]) -> None:
+        """A state that has `objects` brings back any attribute. Others hold only plain data."""
+        unsaved = set(state.get("unsaved", ()))
+        later = self._attributes.keys() - state["attributes"].keys() - unsaved
+        if "objects" not in state and (lacking := unsaved - self._attributes.keys()):
+            raise CheckpointError(
+                f"This state was saved with {', '.join(sorted(lacking))} set to an object, which "
+                "it cannot hold. Set that again with env.set_attr, and then load."
+            )
+        if "objects" not in state and later:
+            raise CheckpointError(
+                f"set_attr has changed {', '.join(sorted(later))}, and this state does not hold "
+                "the earlier value. Load into a new env, and set it afterwards."
+            )
+        self._attributes = {name: x for name, x in self._attributes.items() if name not in later}
+        self._unsaved = unsaved
+        for name, value in state["attributes"].items():
+            self._restore_attr(name, value)
+
+    def _restore_attr(self, name: str, value: object) -> None:
+        """Set what was once accepted."""
+        self.set_attr(name, value)
+
+    def _changed_attributes(self) -> dict[str, object]:
+        """What `set_attr` and `call` have changed, as the later of the two left it."""
+        return self._attributes | {name: attributes.unpack(x) for name, x in self._called.items()}
 
     def _take_step(self, action: Tree) -> Step:
         if not self._running:
@@ -420,13 +466,6 @@ class RootEnv(Env):
     def _identity(self) -> dict[str, str | int]:
         return {"engine": self._spec.family, "num_envs": self.num_envs}
 
-    def _savable(self, name: str) -> bool:
-        plain = (bool, int, float, str, np.ndarray)
-        savable = all(isinstance(leaf, plain) for leaf in tree.leaves(self._attributes[name]))
-        if not savable:
-            warn(f"The attribute {name!r} is not plain data and is not saved. Set it after a load.")
-        return savable
-
     def _running_slot(self, slot: int) -> int:
         if slot not in range(self.num_envs):
             raise ConfigError(f"There is no slot {slot!r}. Choose 0 to {self.num_envs - 1}.")
@@ -436,6 +475,12 @@ class RootEnv(Env):
     def _require_open(self) -> None:
         if self._closed:
             raise SimulatorError(f"{self.name} is closed. Make a new env.")
+
+
+def _is_savable(value: object) -> bool:
+    return attributes.is_plain(value) and all(
+        isinstance(leaf, (bool, int, float, str, np.ndarray)) for leaf in tree.leaves(value)
+    )
 
 
 def stack_steps(xp: ModuleType, steps: list[Step]) -> Step:

@@ -16,9 +16,11 @@ from surefoot.core.settings import coerce, whole_number
 from surefoot.engines import vector
 from surefoot.engines.serial import Factory
 from surefoot.engines.simulator import Simulator
-from surefoot.envs import catalog, description, table, upstream
+from surefoot.envs import catalog, options, recording, table, upstream
+from surefoot.envs.arguments import as_plain_data, name_of
 from surefoot.envs.env import Env
 from surefoot.envs.table import Engine, Kind, Randomize, Request
+from surefoot.envs.world.record import Record
 from surefoot.tasks import gymnasium_v5
 from surefoot.tasks.task import Task
 
@@ -83,7 +85,7 @@ def make(
     if max_episode_steps not in (None, -1):
         max_episode_steps = whole_number("max_episode_steps (-1 for none)", max_episode_steps, 1)
     request = Request(
-        name=description.name_of(source),
+        name=name_of(source),
         named=isinstance(source, str),
         num_envs=num_envs,
         engine=engine,
@@ -94,7 +96,7 @@ def make(
         randomize=randomize or None,
         requires_grad=coerce("requires_grad", requires_grad, bool),
         workers=None if workers is None else whole_number("workers", workers, 1),
-        env_kwargs=dict(env_kwargs or {}),
+        env_kwargs=options.read(source, env_kwargs or {}),
         timeout=timeout,
     )
     env = _from_any(source, request)
@@ -114,10 +116,11 @@ def is_built_batch(source: object) -> bool:
 
 def _record(env: Env, source: object, request: Request) -> None:
     """Note in the env's spec how it was made."""
-    options = {**vars(request), "engine": env.engine, "num_envs": env.num_envs}
-    del options["name"], options["named"], options["device"]
-    arguments, exact = description.as_plain_data({**options, "source": request.name})
-    clone = functools.partial(_clone, source, options | {"device": request.device})
+    given = {**vars(request), "engine": env.engine, "num_envs": env.num_envs}
+    del given["name"], given["named"], given["device"]
+    arguments, exact = as_plain_data({**given, "source": request.name})
+    env._spec.record.add_files(request.env_kwargs)
+    clone = functools.partial(_clone, source, given | {"device": request.device})
     env._spec = dataclasses.replace(
         env._spec,
         arguments=arguments,
@@ -127,11 +130,17 @@ def _record(env: Env, source: object, request: Request) -> None:
     )
 
 
-def _clone(source: object, options: dict[str, Any], num_envs: int) -> Env:
+def _recorded(env: Env, record: Record) -> Env:
+    env._spec = dataclasses.replace(env._spec, record=record)
+    return env
+
+
+def _clone(source: object, given: dict[str, Any], num_envs: int, /, **changes: Any) -> Env:
     num_envs = len(source) if isinstance(source, (list, tuple)) else num_envs
-    workers = options["workers"] and min(options["workers"], num_envs)
-    changes: dict[str, Any] = {"num_envs": num_envs, "workers": workers, "requires_grad": False}
-    return make(source, **options | changes)
+    workers = given["workers"] and min(given["workers"], num_envs)
+    env_kwargs = {**given["env_kwargs"], **changes.get("env_kwargs", {})}
+    usual = given | {"num_envs": num_envs, "workers": workers, "requires_grad": False}
+    return make(source, **usual | changes | {"env_kwargs": env_kwargs})
 
 
 def _from_any(source: object, request: Request) -> Env:
@@ -143,18 +152,21 @@ def _from_any(source: object, request: Request) -> Env:
         source = catalog.shipped_task(source)
     source = _with_env_kwargs(source, request)
     if wrap := vector.kind_of(source):
-        return table.build(Kind.VECTOR, request, wrap(source))  # type: ignore[arg-type]
+        env = table.build(Kind.VECTOR, request, wrap(source))  # type: ignore[arg-type]
+        return _recorded(env, recording.of_vector(source))
     if isinstance(source, Simulator):
-        return table.build(Kind.SIMULATOR, request, source)
+        env = table.build(Kind.SIMULATOR, request, source)
+        return _recorded(env, recording.of_simulator(source, env.num_envs))
     if isinstance(source, Task):
         return _from_task(source, request, table.choose(Kind.TASK, request))
     if _is_jax_env(source):
-        return table.build(Kind.JAX_ENV, request, source, request.randomize)
+        return _from_jax_env(source, request, request.randomize)
     if isinstance(source, (list, tuple)):
         factories = [_as_factory(each, request) for each in source]
     else:
         factories = [_as_factory(source, request)] * request.num_envs
-    return table.build(Kind.GYMNASIUM, request, factories, None)
+    env = table.build(Kind.GYMNASIUM, request, factories, None)
+    return _recorded(env, recording.of_gymnasium(env, factories))
 
 
 def _with_env_kwargs(source: object, request: Request) -> object:
@@ -162,6 +174,8 @@ def _with_env_kwargs(source: object, request: Request) -> object:
     if isinstance(source, type) and issubclass(source, Simulator):
         table.choose(Kind.SIMULATOR, request)  # which may refuse, before the slow part
         return _construct(source, request, num_envs=request.num_envs)
+    if isinstance(source, type) and issubclass(source, Task) and hasattr(source, "with_options"):
+        return _task_with_options(source, request)
     if isinstance(source, type) and (issubclass(source, Task) or _is_jax_env(source)):
         return _construct(source, request)
     if request.env_kwargs and isinstance(source, Task) and hasattr(source, "with_options"):
@@ -171,11 +185,30 @@ def _with_env_kwargs(source: object, request: Request) -> object:
     return source
 
 
+def _task_with_options(cls: Any, request: Request) -> object:
+    """The options that its constructor does not take go to `with_options`."""
+    taken = inspect.signature(cls).parameters
+    takes_any = any(x.kind is x.VAR_KEYWORD for x in taken.values())
+    first = {name: x for name, x in request.env_kwargs.items() if takes_any or name in taken}
+    rest = {name: x for name, x in request.env_kwargs.items() if name not in first}
+    task: Any = _construct(cls, dataclasses.replace(request, env_kwargs=first))
+    return (
+        _construct(task.with_options, dataclasses.replace(request, env_kwargs=rest))
+        if rest
+        else task
+    )
+
+
 def _from_jax_name(name: str, request: Request) -> Env:
     table.choose(Kind.JAX_ENV, request)  # which may refuse, before the slow part
     env, own = catalog.build_jax_env(name, request.env_kwargs), request.randomize is True
     randomize = catalog.default_randomization(name) if own else request.randomize
-    return table.build(Kind.JAX_ENV, request, env, randomize)
+    return _from_jax_env(env, request, randomize)
+
+
+def _from_jax_env(source: object, request: Request, randomize: Randomize) -> Env:
+    record = recording.of_jax_env(source, randomize)  # before tracing can leave anything in it
+    return _recorded(table.build(Kind.JAX_ENV, request, source, randomize), record)
 
 
 def _from_gymnasium_id(name: str, request: Request) -> Env:
@@ -190,7 +223,8 @@ def _from_gymnasium_id(name: str, request: Request) -> Env:
         if not (obstacle := engine.obstacle(task.model)):
             return _from_task(task, request, engine)
     build = table.choose(Kind.GYMNASIUM, request, obstacle).builders[Kind.GYMNASIUM]
-    return build(request, [factory] * request.num_envs, spec.max_episode_steps)
+    env = build(request, [factory] * request.num_envs, spec.max_episode_steps)
+    return _recorded(env, recording.of_gymnasium(env, [factory]))
 
 
 def _from_task(task: Task, request: Request, engine: Engine) -> Env:
@@ -200,12 +234,16 @@ def _from_task(task: Task, request: Request, engine: Engine) -> Env:
     prepared = PreparedTask(task)
     _require_no_obstacle(engine, prepared.model, request)
     env = engine.builders[Kind.TASK](request, prepared, _randomizer(prepared, request, engine))
-    deployment = prepared.deployment()
+    deployment_with = functools.partial(recording.deployment_with, prepared, request.action_repeat)
     env._spec = dataclasses.replace(
         env._spec,
         mirror=prepared.mirror,
         carries_over=bool(prepared.recalled),
-        deployment=deployment | {"action_repeat": request.action_repeat} if deployment else None,
+        deployment=deployment_with({}),
+        deployment_with=deployment_with,
+        record=recording.of_task(prepared, make),
+        recipe=task.recipe,
+        scoring=dict(task.scoring),
     )
     return env
 

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.settings import DOTTED_THOUSANDS, describe, parse
 from surefoot.envs import catalog
-from surefoot.envs.description import name_of
+from surefoot.envs.arguments import name_of
 
 _NONE = type(None)
 _SCALARS = {bool, int, float}

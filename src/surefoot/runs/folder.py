@@ -8,10 +8,12 @@ from typing import Any
 
 from surefoot.checkpoints import file as checkpoint
 from surefoot.checkpoints.file import LATEST, Checkpoint
-from surefoot.core import files
+from surefoot.core import files, machine
 from surefoot.core.errors import CheckpointError, ConfigError, notify
 from surefoot.core.settings import coerce
 from surefoot.envs import table
+from surefoot.envs.description import Description
+from surefoot.envs.world.files import without_folders
 from surefoot.runs import config, migrations
 from surefoot.runs.config import RunConfig, Settings
 
@@ -47,11 +49,17 @@ def read_settings(path: Path) -> Settings:
     return config.read(path / CONFIG)
 
 
-def read_layer(path: Path) -> Settings:
+def read_layer(path: Path, trust: bool = False) -> Settings:
     """The settings from which to build a stored run again."""
     if lacking := [key for key in ("algorithm", "task") if key not in read_settings(path)]:
         raise ConfigError(f"{path / CONFIG} has no {lacking[0]}. Put that line back.")
-    return migrations.with_owner(config.read_layer(path / CONFIG))
+    layer = config.read_layer(path / CONFIG, trust) | migrations.settings_meant(path / LATEST)
+    return migrations.with_owner(layer)
+
+
+def read_world(path: Path) -> Description | None:
+    """What a run's latest checkpoint says of its env, if that has a record. It reads no tensor."""
+    return checkpoint.read_env(path / LATEST)
 
 
 def own_recipe(path: Path, given: Mapping[str, Any], shipped: Settings) -> Settings:
@@ -60,11 +68,11 @@ def own_recipe(path: Path, given: Mapping[str, Any], shipped: Settings) -> Setti
     if any(str(stored.get(key)).lower() != given[key].lower() for key in ("algorithm", "task")):
         return shipped
     if (path / RECIPE).exists():
-        return config.read(path / RECIPE)
-    if listed := _contrast(stored, shipped, ignored=given):
+        shipped = config.read(path / RECIPE)
+    elif listed := _contrast(stored, shipped, ignored=given):
         notify(f"{path} keeps its own settings where the recipe differs: {listed}.")
-        return migrations.recipe_of(stored, shipped)
-    return shipped
+        shipped = migrations.recipe_of(stored, shipped)
+    return shipped | migrations.settings_meant(path / LATEST)
 
 
 def fresh_path(algorithm: str, task: str) -> Path:
@@ -126,21 +134,25 @@ def _check_empty_or_run(path: Path) -> None:
 
 
 def find_resume(
-    path: Path, run: Settings, unspecified: list[str]
+    path: Path, run: Settings, unspecified: list[str], has_history: bool
 ) -> tuple[Settings, Checkpoint | None]:
     """The settings to record, and the folder's checkpoint if it has one. Another run is refused.
 
-    The settings that are `unspecified` are taken from the folder.
+    The settings that are `unspecified` are taken from the folder. An agent that `has_history` may
+    have the config that the run has come to, in place of the one that it began with.
     """
     if not (path / CONFIG).exists():
         return run, None
-    stored = read_settings(path)
-    if listed := _contrast(stored, run, ignored=unspecified):
+    stored = read_settings(path) | migrations.settings_meant(path / LATEST)
+    content = checkpoint.read(path / LATEST) if (path / LATEST).exists() else None
+    if content and has_history:
+        unspecified = unspecified + [x for x, y in content["config"].items() if run.get(x) == y]
+    if listed := _contrast(stored, run, unspecified, content):
         raise CheckpointError(
             f"{path} holds a different run: its {listed}. Choose another folder, or go on with "
-            f"that run by: surefoot resume {path}"
+            f"that run by: surefoot resume {files.quoted(path)}"
         )
-    if not (path / LATEST).exists():
+    if content is None:
         if (path / BEST).exists():
             raise CheckpointError(
                 f"{path} has lost its {LATEST}, and starting again would overwrite its results. "
@@ -153,8 +165,8 @@ def find_resume(
             "new folder for the fine-tuned run."
         )
     run = run | {key: stored[key] for key in [*unspecified, "init"] if key in stored}
-    content = checkpoint.read(path / LATEST)
     check_checkpoint(path / LATEST, content, run)
+    _check_ranks(path, content)
     _check_best(path, run)
     return run, content
 
@@ -163,11 +175,33 @@ def check_checkpoint(file: Path, content: Checkpoint, run: Mapping[str, Any]) ->
     """Refuse a checkpoint that was not trained under these settings."""
     recorded = content["run"]
     own = tomllib.loads(recorded) if recorded else migrations.settings_of(content, run)
-    if listed := _contrast(own, run, ignored=["compile"]):
+    if listed := _contrast(own, run, ["compile"], content):
         raise CheckpointError(
             f"{file} is not of the run that {CONFIG} describes: its {listed}. If it was copied "
             f"in, put the run's own back. If {CONFIG} was edited, undo that: to go on under other "
-            f"settings, start a new run with --init {file}"
+            f"settings, start a new run with --init {files.quoted(file)}"
+        )
+
+
+def ways_on(path: Path) -> str:
+    """How to go on from a run that cannot be resumed."""
+    return (
+        f"start a new run from its policy with --init {files.quoted(path)}. Or keep its whole "
+        f"training state in a new folder: sf.train(sf.load({str(path)!r}, env), steps, new_folder)"
+    )
+
+
+def _check_ranks(path: Path, content: Checkpoint) -> None:
+    """Each process has its own envs and replay buffer, and their number sets the batch size."""
+    if content["training"] is None:
+        raise CheckpointError(
+            f"{path / LATEST} holds a policy alone, which cannot be resumed. Put the run's own "
+            f"checkpoint back, or start a new run from it with --init {files.quoted(path)}"
+        )
+    if (ranks := len(content["training"])) != machine.world_size():
+        raise CheckpointError(
+            f"{path} was trained by {ranks} process{'es' * (ranks > 1)}, and cannot go on as the "
+            f"same run with {machine.world_size()}. Use as many as before, or {ways_on(path)}"
         )
 
 
@@ -196,10 +230,19 @@ def differences(one: Settings, other: Settings, ignored: Iterable[str]) -> list[
     return [key for key in unequal if key not in free and not _same(key, one[key], other[key])]
 
 
-def _contrast(one: Mapping[str, Any], other: Mapping[str, Any], ignored: Iterable[str]) -> str:
-    """The first few differences, in words. It is empty if there are none."""
+def _contrast(
+    one: Mapping[str, Any],
+    other: Mapping[str, Any],
+    ignored: Iterable[str],
+    content: Checkpoint | None = None,
+) -> str:
+    """The first few differences, in words. It is empty if there are none.
+
+    If a checkpoint's `content` knows its files by what they hold, they may have moved.
+    """
     one, other = tomllib.loads(config.dumps(one)), tomllib.loads(config.dumps(other))
-    keys = differences(one, other, ignored)[:3]
+    pair = without_folders([one, other]) if content and content["env"]["world"] else [one, other]
+    keys = differences(pair[0], pair[1], ignored)[:3]
     return ", ".join(f"{key} is {one[key]!r}, not {other[key]!r}" for key in keys)
 
 

@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from surefoot.checkpoints import file as checkpoint
+from surefoot.checkpoints import migrations as file_migrations
 from surefoot.checkpoints.file import Checkpoint
-from surefoot.checkpoints.migrations import FIRST_ALGORITHMS
+from surefoot.checkpoints.migrations import FIRST_ALGORITHMS, FORMAT_VERSION
 from surefoot.core.errors import CheckpointError
 from surefoot.runs import config
 from surefoot.runs.config import Settings
@@ -31,6 +33,12 @@ def settings_of(content: Checkpoint, run: Mapping[str, Any]) -> Settings:
     arguments = content["env"]["arguments"]
     found |= arguments if config.writable(arguments) else {}
     return found | {"seed": content["seed"]} | content["config"]
+
+
+def settings_meant(latest: Path) -> Settings:
+    """The settings that a run's `config.toml` leaves to defaults that have changed since."""
+    content, version = checkpoint.peek(latest) or ({}, FORMAT_VERSION)
+    return file_migrations.settings_meant(content) if version < 3 else {}
 
 
 def recipe_of(stored: Settings, shipped: Settings) -> Settings:

@@ -1,9 +1,11 @@
 """`train`: learning with a run folder, which a kill at any moment leaves ready to resume."""
 
 import contextlib
+import dataclasses
 import math
 import signal
 import time
+import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +13,10 @@ from typing import Any
 
 from surefoot.agents import distributed
 from surefoot.agents.agent import Agent, AnyAgent, join_ranks, says_stop
+from surefoot.agents.config import AgentConfig
 from surefoot.agents.loading import restore
 from surefoot.agents.metrics import Metrics
-from surefoot.bridge.host import resolve_device
-from surefoot.checkpoints.file import LATEST
+from surefoot.checkpoints.file import LATEST, Checkpoint
 from surefoot.core import files, machine, signals
 from surefoot.core.errors import (
     CheckpointError,
@@ -25,8 +27,9 @@ from surefoot.core.errors import (
     warn,
     warn_once,
 )
-from surefoot.core.files import PathLike, as_path
+from surefoot.core.files import PathLike, as_path, quoted
 from surefoot.core.settings import coerce, whole_number
+from surefoot.envs import description
 from surefoot.envs.env import Env
 from surefoot.runs import build, config, folder, plots
 from surefoot.runs.config import RunConfig, Settings
@@ -40,7 +43,7 @@ Callback = Callable[[Metrics], object]
 
 def train(
     agent: AnyAgent,
-    steps: int,
+    steps: int | None = None,
     out: PathLike | None = None,
     *,
     callback: Callback | None = None,
@@ -48,18 +51,20 @@ def train(
     log_every: int = 1000,
     progress: bool = True,
     eval_every: int | None = None,
-    eval_episodes: int = RunConfig.eval_episodes,
+    eval_episodes: int | None = None,
     eval_env: Env | None = None,
     loggers: Iterable[Logger] = (),
 ) -> Path:
     """Train until `agent.steps` reaches `steps`, and return the run folder.
 
     If the folder already holds this run, `agent` takes on its checkpoint and goes on from there.
+    It is refused if the env is no longer the world that the run began in.
     Ctrl-C and SIGTERM finish the iteration and save before they end the program.
 
     Args:
         agent: The agent to train.
-        steps: The total of env steps, those already taken included.
+        steps: The total of env steps, those already taken included. By default those that
+            `build` was given, or else the recipe's.
         out: The run folder. By default a new one under `runs/`.
         callback: As for `Agent.learn`. It sees an evaluation's results in the iteration that has
             one, and numbers that it puts in its dict are logged.
@@ -68,65 +73,52 @@ def train(
         progress: Show a progress bar on standard error.
         eval_every: Score the deterministic policy each time that `agent.steps` passes a multiple
             of this, and at the end. `best.safetensors` then follows that score.
-        eval_episodes: The episodes of an evaluation.
-        eval_env: Where to evaluate. By default a second env like the agent's.
+        eval_episodes: The episodes of an evaluation, by default 10.
+        eval_env: Where to evaluate. By default the agent's own world, on C MuJoCo and in full
+            physics for a robot.
         loggers: Where else the settings, the rows and a video go.
     """
     if not isinstance(agent, Agent):
         raise ConfigError(f"train takes an agent, such as surefoot.PPO(env), not {agent!r}.")
-    record = build.describe(agent, whole_number("steps", steps, 0))
+    plan = build.plan_of(agent)
+    steps = plan.steps if steps is None else whole_number("steps", steps, 0)
+    path = folder.fresh_path(plan.algorithm, plan.task) if out is None else as_path(out)
     return _Training(
         agent,
-        record,
-        folder.fresh_path(record["algorithm"], record["task"]) if out is None else as_path(out),
-        LoggerGroup(loggers),
+        build.describe(agent, steps, path),
+        path,
+        LoggerGroup(loggers if plan.wandb is None else [WandbLogger(plan.wandb), *loggers]),
         callback,
         save_every,
         log_every,
-        eval_every,
-        eval_episodes,
+        plan.eval_every if eval_every is None else eval_every,
+        plan.eval_episodes if eval_episodes is None else eval_episodes,
         eval_env,
     ).run(progress)
 
 
 def train_from_settings(
-    settings: Mapping[str, Any],
-    out: PathLike | None,
-    *,
-    save_every: float = 60.0,
-    progress: bool = True,
-    callback: Callback | None = None,
-    loggers: Iterable[Logger] = (),
+    settings: Mapping[str, Any], out: PathLike | None, **options: Any
 ) -> tuple[Path, int]:
-    """Train the run that resolved settings describe. Returns its folder and the steps reached."""
-    run = RunConfig.of(settings)
-    if not config.writable({"env_kwargs": run.env_kwargs}):
+    """Build a run and `train` it with these options. Returns its folder and the steps reached."""
+    if not config.writable({"env_kwargs": settings.get("env_kwargs", {})}):
         raise ConfigError("TOML has no null, so env_kwargs cannot hold one. Leave it out.")
-    if run.eval_every is None and "eval_every" in settings:  # switched off, as on resuming
-        run.eval_episodes = RunConfig.eval_episodes
-    group = LoggerGroup(loggers if run.wandb is None else [WandbLogger(run.wandb), *loggers])
-    agent = build.build_agent(settings)
-    with agent.env:
-        path = folder.fresh_path(run.algorithm, run.task) if out is None else as_path(out)
-        evaluation: Settings = {"eval_every": run.eval_every, "eval_episodes": run.eval_episodes}
-        record = _record(agent, run, path)
-        training = _Training(agent, record, path, group, callback, save_every, **evaluation)
-        if not (path / LATEST).exists():
-            training.recipe = build.recipe_for(settings)
-            if run.init is not None:
-                agent.warm_start(run.init)
-        return training.run(progress), agent.steps
+    with contextlib.ExitStack() as stack:
+        # A run's own settings name files as they were found from the folder that it began in.
+        if (
+            out is not None
+            and "env_seed" in settings
+            and (saved := folder.read_world(as_path(out)))
+        ):
+            whole = as_path(out).absolute()
+            out = whole if stack.enter_context(description.where_begun(saved)) else out
+        agent = build.build_agent(settings, out)
+        stack.enter_context(agent.env)
+        return train(agent, out=out, **options), agent.steps
 
 
-def resolve_for(out: PathLike | None, given: Mapping[str, Any]) -> Settings:
-    """Resolve a command's settings. If `out` holds its run, that keeps the recipe it began with."""
-    if out is None or "env_seed" in given:  # a run's own settings need no recipe
-        return build.resolve(given)
-    recipe = build.recipe_for(given)
-    distributed.join(resolve_device(RunConfig.of(given).device))
-    if machine.rank() == 0:  # the others need not even see the folder
-        recipe = folder.own_recipe(as_path(out), given, recipe)
-    return build.resolve(given, recipe=distributed.from_first(recipe))
+def resolve_for(out: PathLike | None, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    return given
 
 
 def ending_for(number: int) -> BaseException:
@@ -134,16 +126,13 @@ def ending_for(number: int) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
-def _record(agent: AnyAgent, run: RunConfig, path: Path) -> Settings:
-    """The `config.toml` of an agent that `run` built. Code is named as the user named it."""
-    record = build.describe(agent, run.steps) | {"task": run.task}
-    record.pop("made_in_python", None)
-    if ":" in run.algorithm:
-        record["algorithm"] = run.algorithm
-    if ":" in run.algorithm + run.task:
-        record["started_in"] = config.seen_from(path, Path(run.started_in or "."))
-    optional = {"wandb": run.wandb, "init": run.init}
-    return record | {key: value for key, value in optional.items() if value is not None}
+def _config_reached(given: AgentConfig, content: Checkpoint) -> AgentConfig:
+    """A resumed run's config, with what a callback or a schedule had changed in it."""
+    began = tomllib.loads(content["run"] or "")
+    reached = tomllib.loads(config.dumps(content["config"]))
+    changed = [x for x in vars(given) if x in began and reached.get(x, began[x]) != began[x]]
+    kept = {*changed, "schedule_steps"} - {"compile"}
+    return dataclasses.replace(given, **{name: content["config"][name] for name in kept})
 
 
 @dataclass(eq=False)
@@ -157,11 +146,10 @@ class _Training:
     loggers: LoggerGroup
     callback: Callback | None
     save_every: float
-    log_every: int = 1000
-    eval_every: int | None = None
-    eval_episodes: int = RunConfig.eval_episodes
-    eval_env: Env | None = None
-    recipe: Settings | None = None
+    log_every: int
+    eval_every: int | None
+    eval_episodes: int
+    eval_env: Env | None
 
     def __post_init__(self) -> None:
         self.save_every = coerce("save_every", self.save_every, float)
@@ -187,6 +175,7 @@ class _Training:
             if self._is_first:
                 stack.enter_context(folder.locked(self.path))
             resumed = self._resume()
+            agent._training_state.begin_iteration()  # which may refuse
             if self._is_first:
                 self._start_writing(stack)
             start = self._previous_step = self._saved_step = agent.steps
@@ -202,10 +191,10 @@ class _Training:
                     self._save()
             if self._is_first and agent.steps > start and not received:
                 self._send_video()
-        if received:
-            saved = f"step {self._saved_step:,} saved"
-            notify(f"stopped, with {saved}. To go on: surefoot resume {self.path}")
-            raise ending_for(received[0])
+            if received:
+                saved = f"step {self._saved_step:,} saved"
+                notify(f"stopped, with {saved}. To go on: surefoot resume {quoted(self.path)}")
+                raise ending_for(received[0])
         return self.path
 
     def _resume(self) -> bool:
@@ -217,10 +206,16 @@ class _Training:
             given = {
                 "seed": state.seed_given or agent.steps,
                 "env_seed": agent.env._root._seed_given,
+                "schedule_steps": agent.config.schedule_steps,
             }
+            unspecified = [name for name in given if not given[name]]
             self.record, content = folder.find_resume(
-                self.path, self.record | {"seed": agent.seed}, [x for x in given if not given[x]]
+                self.path, self.record | {"seed": agent.seed}, unspecified, agent.steps > 0
             )
+            if content:
+                world = state.describe_env(getattr(agent, "learns_from", dict)())["world"]
+                cure = f"Undo that, or {folder.ways_on(self.path)}"
+                description.require_same(content["env"], world, cure)
             state.run = config.dumps(self.record)
             if content and agent.steps and agent.steps >= content["steps"]:
                 content = None
@@ -228,6 +223,7 @@ class _Training:
         if content is None:
             return False
         try:
+            agent.config = _config_reached(agent.config, content)
             restore(agent, content)
         except SurefootError:
             raise
@@ -249,13 +245,12 @@ class _Training:
         if stored.get("steps") != self._total:
             self.record["steps"] = max(self._total, agent.steps)
         with self._explaining_a_full_disk():
-            if self.recipe is not None and not stored:
-                config.write(path / folder.RECIPE, self.recipe)
+            if (recipe := agent._training_state.recipe) is not None and not stored:
+                config.write(path / folder.RECIPE, recipe)
             self._restore_config()
             self._metrics = MetricsLog(path, agent.steps)  # which may refuse
             config.write(path / folder.CONFIG, self.record)
-        self.loggers.call("start", path, self.record, agent.steps)
-        stack.callback(self.loggers.call, "close")
+        stack.enter_context(self.loggers.session(path, self.record, agent.steps))
 
     def _after_iteration(self, metrics: Metrics) -> bool:
         evaluator, statistics = self._evaluator, self.agent._training_state.statistics
@@ -361,5 +356,5 @@ class _Training:
         except OSError as error:
             raise CheckpointError(
                 f"{self.path} could not be written ({error.strerror}). Its last checkpoint is "
-                f"intact. Free some disk space, then run: surefoot resume {self.path}"
+                f"intact. Free some disk space, then run: surefoot resume {quoted(self.path)}"
             ) from error

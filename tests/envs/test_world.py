@@ -1,0 +1,293 @@
+"""An env is known by what it holds and does: every change to it shows, and nothing else does."""
+
+import dataclasses
+import os
+import random
+import shutil
+from pathlib import Path
+
+import gymnasium as gym
+import mujoco
+import numpy as np
+import pytest
+import torch
+from jax_doubles import Pendulum
+from scripts import CART, CART_TASK, WALK, run_script
+
+import surefoot as sf
+from surefoot.envs import description
+from surefoot.envs.world import parts
+
+
+def described(env):
+    with env:
+        return description.describe(env, env.device)
+
+
+def differences(one, other):
+    return description.differences(described(one), described(other))
+
+
+def walk(*edit, num_envs=1, **options):
+    return sf.make(run_script(WALK, *edit).Walk, num_envs, **options)
+
+
+@pytest.fixture(autouse=True)
+def _files():
+    np.save("late.npy", np.arange(3.0))
+    Path("levels").mkdir()
+    Path("levels/level-7.txt").write_text("1")
+    Path("cart.xml").write_text(CART)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("PAY = 1.0", "PAY = -100.0", "the rewards"),
+        ("BONUS = 5.0", "BONUS = 6.0", "the value of BONUS"),
+        ("self.goal = 900", "self.goal = 901", "the value of Walk.goal"),
+        ("self.t > 500", "self.t >= 500", "the code of Walk.step"),
+        ("return 2 * x", "return 3 * x", "the code of late_cost"),
+        ("scale=0.5", "scale=0.25", "the value of late_cost's defaults"),
+        ("LIMIT = 2000", "LIMIT = 3000", "the value of Walk.LIMIT"),
+        ("[0.0] * 999 + [1.0]", "[0.0] * 998 + [1.0, 0.0]", "the value of Walk.table"),
+        ('"wind": 0.1', '"wind": 0.2', "the value of SETTINGS.wind"),
+        ("fee=3", "fee=4", "the value of ARGS.fee"),
+        ("charging(7)", "charging(8)", "the value of toll's variable 0"),
+    ],
+)
+def test_an_edit_to_an_envs_script_shows_however_late_it_acts(old, new, named):
+    assert named in differences(walk(), walk(old, new))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("def step(self, action):", 'def step(self, action):\n        """Walks."""\n        # On.'),
+        ("paid", "earned"),
+        ("late_cost(self.x)", "late_cost(\n\n            self.x,\n        )"),
+        ('return "a picture"', 'return "another picture"'),
+        ("STEPS = 100", "STEPS = 200\n\ndef unused():\n    return 1"),
+        ('"steps": 100', '"steps": 200'),
+        ("out='a'", "out='b'"),
+        ("self.title = 'Walk'", "self.title = 'A walk'"),
+    ],
+)
+def test_an_edit_that_no_episode_can_feel_does_not(edit):
+    assert differences(walk(), walk(*edit)) == []
+
+
+@pytest.mark.parametrize("file", ["late.npy", "levels/level-7.txt"])
+def test_a_file_that_only_a_late_episode_reads_shows(file):
+    before = described(walk())
+    Path(file).write_bytes(Path(file).read_bytes()[:-1] + b"2")
+    assert description.differences(before, described(walk())) == [f"the file {Path(file).name}"]
+
+
+def test_a_moved_project_is_the_same_world(tmp_path, monkeypatch):
+    absolute = ('"late.npy"', 'str(Path(__file__).parent / "late.npy")')
+    before = described(walk(*absolute))
+    monkeypatch.chdir(shutil.copytree(tmp_path, tmp_path.with_name(tmp_path.name + "-moved")))
+    after = described(walk(*absolute))
+    assert "the file late.npy" in after["world"] and description.differences(before, after) == []
+
+
+@pytest.mark.slow
+def test_the_engine_and_the_size_do_not_count_and_workers_take_the_same_record():
+    one, other = described(walk()), described(walk(num_envs=3, workers=1))
+    assert other["engine"] == "parallel" and one["world"] == other["world"]
+
+
+@pytest.mark.parametrize(
+    "drawn",
+    [
+        "np.random.rand()",
+        "random.random()",
+        "np.random.default_rng().random()",
+        "float(np.random.default_rng().integers(2))",
+        "time.time()",
+        "float(os.getpid())",
+    ],
+)
+def test_what_an_env_draws_by_chance_does_not_count_but_its_code_does(drawn):
+    edit = ("self.x = 0.0", f"self.x = {drawn}", "self.goal = 900", "self.goal = 900 + self.seen()")
+    edit += (
+        "def render(",
+        f"def seen(self):\n        return np.random.rand() + {drawn}\n    def render(",
+    )
+    first = described(walk(*edit))
+    for _ in range(4):
+        assert description.differences(first, described(walk(*edit))) == []
+    changed = described(walk(*edit, "PAY = 1.0", "PAY = 2.0"))
+    assert "the value of PAY" in description.differences(first, changed)
+
+
+def test_taking_the_record_disturbs_no_generator_no_global_and_not_the_env():
+    counting = "Walk.resets += 1; SEEN.append(RNG.random() + np.random.rand() + random.random())"
+    script = run_script(WALK, "self.x = 0.0", f"self.x = 0.0; {counting}")
+    env = sf.make(script.Walk, 2, seed=0)
+
+    def states():
+        numpy = np.random.get_state()[1].tolist(), script.RNG.bit_generator.state
+        return numpy, random.getstate(), torch.get_rng_state().tolist(), env.call("t")
+
+    before = states()
+    assert "the value of Walk.goal" in description.as_built(env)
+    assert (states(), script.Walk.resets, script.SEEN) == (before, 0, [])
+
+
+@pytest.mark.parametrize(
+    "outside", ["self.port = socket.socket()", "open('log', 'a').write('made')", "time.sleep(0)"]
+)
+def test_an_env_that_reaches_outside_is_not_made_again_and_is_known_by_content(outside):
+    edit = ("self.title = 'Walk'", f"{outside}; os.environ['WALKS'] += '|'")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WALKS", "")
+        assert differences(walk(*edit), walk(*edit)) == []
+        assert differences(walk(*edit), walk(*edit, "= 900", "= 800")) == ["the value of Walk.goal"]
+        assert os.environ["WALKS"] == "||||"
+
+
+def test_a_factory_that_hands_out_one_object_is_never_stepped():
+    only = run_script(WALK).Walk()
+    assert "the code of Walk.step" in " ".join(described(sf.make(lambda: only))["world"])
+    assert only.t == -1
+
+
+def test_a_log_that_an_env_writes_does_not_count():
+    edit = ("self.x = 0.0", "self.x = 0.0; open('log.csv', 'a').write('x')")
+    Path("log.csv").touch()
+    os.utime("log.csv", (0, 0))
+    env = walk(*edit)
+    env.reset()
+    first = described(env)
+    assert description.differences(first, described(walk(*edit))) == []
+
+
+def pendulum(g=10.0, limit=200):
+    return lambda: gym.make("Pendulum-v1", g=g, max_episode_steps=limit)
+
+
+class Drift(sf.Simulator):
+    observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, num_envs, gain=1.0):
+        self.num_envs, self.gain, self.x = num_envs, gain, np.zeros((num_envs, 1))
+
+    def reset(self, mask, seeds):
+        self.x[mask] = 0
+        return self.x
+
+    def step(self, action, mask):
+        return self.x + self.gain * action, self.x[:, 0], None, None, {}
+
+
+def scaled(by):
+    return sf.transforms.MapReward(sf.make("Pendulum-v1"), lambda reward: reward * by)
+
+
+def with_attribute(env, name, value):
+    env.set_attr(name, value)
+    return env
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (lambda x: sf.make(pendulum(g=x)), "the observations"),
+        (lambda x: sf.make(pendulum(limit=200 * x)), "the value of TimeLimit._max_episode_steps"),
+        (lambda x: sf.make([pendulum(), pendulum(g=x)]), "the value of PendulumEnv.g"),
+        (lambda x: sf.make(gym.vector.SyncVectorEnv([pendulum(x)])), "the value of PendulumEnv.g"),
+        (lambda x: sf.make(Drift(4, x)), "the value of Drift.gain"),
+        (scaled, "the value of MapReward._fn's variable 0"),
+        (lambda x: with_attribute(sf.make("Pendulum-v1"), "g", x), "what set_attr changed"),
+    ],
+)
+def test_each_kind_of_env_is_told_from_its_like(make, named):
+    assert differences(make(1), make(1)) == []
+    assert named in differences(make(1), make(2))
+
+
+def test_a_simulators_size_does_not_count():
+    assert differences(sf.make(Drift, 4), sf.make(Drift, 7)) == []
+
+
+@pytest.mark.slow
+def test_a_jax_env_is_known_by_its_content():
+    class Heavy(Pendulum):
+        def __init__(self, pay):
+            super().__init__()
+            self.extra = pay
+
+        def step(self, state, action):
+            state = super().step(state, action)
+            return dataclasses.replace(state, reward=state.reward + self.extra)
+
+    assert differences(sf.make(Heavy(1.0), 2), sf.make(Heavy(1.0), 3)) == []
+    assert differences(sf.make(Heavy(1.0)), sf.make(Heavy(2.0))) == ["the value of Heavy.extra"]
+
+
+def cart(old="", new=""):
+    assert old in CART
+    Path("cart.xml").write_text(CART.replace(old, new))
+    return sf.make(run_script(CART_TASK).task)
+
+
+MOTORS = '<motor joint="x"/><motor joint="y"/>'
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        (MOTORS, '<motor joint="y"/><motor joint="x"/>', "the order of the actuators"),
+        ('mass="1"', 'mass="1.001"', "the bodies"),
+        ('pos="50 0 0"', 'pos="40 0 0"', "the colliding shapes"),
+        ('range="-99 99"', 'range="-98 99"', "the joints"),
+        ("<worldbody>", '<option gravity="0 0 -1"/><worldbody>', "the physics options"),
+    ],
+)
+def test_an_edit_to_a_model_is_named(old, new, named):
+    assert named in differences(cart(), cart(old, new))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("<worldbody>", "<!-- a note -->\n<worldbody><light/>"),
+        ('mass="1"', 'mass="1.0000000001" rgba="1 0 0 1"'),
+        ("<worldbody>", '<worldbody><geom size="1" contype="0" conaffinity="0"/>'),
+    ],
+)
+def test_a_models_looks_and_rounding_errors_do_not_count(old, new):
+    assert differences(cart(), cart(old, new)) == []
+
+
+def test_a_new_simulator_is_said_and_refused_only_if_it_behaves_otherwise(monkeypatch, capsys):
+    saved = described(cart())
+    version = f"mujoco {mujoco.__version__}, and this is 9.9"
+    monkeypatch.setattr(mujoco, "__version__", "9.9")
+    description.enter(cart(), saved, "")
+    assert version in capsys.readouterr().err
+    saved["world"]["the observations|task|trial"].sums[0] += 1
+    with pytest.raises(sf.CheckpointError, match=f"the observations .it was trained on {version}"):
+        description.enter(cart(), saved, "")
+
+
+@pytest.mark.slow
+def test_the_trial_of_a_robot_meets_rough_ground():
+    def rough(**options):
+        return sf.make("surefoot/Go1Rough", env_kwargs=options)
+
+    assert differences(rough(), rough()) == []
+    found = differences(rough(terrain_level=1.0), rough(terrain_level=1.0, terrain_seed=5))
+    assert {"the height field", "the observations"} <= set(found)
+
+
+def test_one_height_in_a_large_field_shows_and_rounding_does_not():
+    heights = np.random.default_rng(0).uniform(size=(256, 256))
+    bumped = heights.copy()
+    bumped[200, 3] += 0.02
+    summary = parts.summarize([heights])
+    assert parts.same(summary, parts.summarize([heights.astype(np.float32)]))
+    assert not parts.same(summary, parts.summarize([bumped]))
+    assert not parts.same(summary, parts.summarize([heights[::-1]]))

@@ -42,7 +42,7 @@ def train(env, steps=32, out=RUN, callback=None):
 
 
 def pendulum(**attributes):
-    env = sf.make("Pendulum-v1", 4, seed=0, max_episode_steps=5)
+    env = sf.make("Pendulum-v1", 4, seed=0, max_episode_steps=4)
     for name, value in attributes.items():
         env.set_attr(name, value)
     return env

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test quick setup browser docs bench gpu-check
+.PHONY: demo test quick newest setup browser docs bench gpu-check
 
 # Teach a Go1 to walk, in a new folder under runs/.
 DEMO := runs/go1-$(shell date +%Y%m%d-%H%M%S)
@@ -24,6 +24,14 @@ quick: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
+
+# The quick tests on today's releases, as `pip install` gives them without JAX, which holds MuJoCo back.
+NEWEST := .venv-newest/bin
+newest:
+	$(PYTHON) -m venv .venv-newest
+	$(NEWEST)/python -m pip install --quiet --upgrade --upgrade-strategy eager \
+		--editable ".[robots,robotics,play,video,tensorboard,wandb,onnx,sb3,torchrl,dev]"
+	$(NEWEST)/pytest --numprocesses 2 --dist worksteal -m "not slow or versions" --without-jax
 
 setup: .venv/.dev browser
 

@@ -27,9 +27,9 @@ if TYPE_CHECKING:
     from mujoco import GLContext, MjData, MjModel, MjrContext
 
 
-MUJOCO_ALARMS = slice(3, 7)
-"""MuJoCo's counters of bad positions, velocities, accelerations and controls. It resets itself on
-the first three, and goes on with no control on the last."""
+MUJOCO_ALARMS = slice(1, 7)
+"""MuJoCo's counters of contacts and constraints that it had no room for, and of bad positions,
+velocities, accelerations and controls. It goes on after each, with physics that is wrong."""
 
 WIDTH, HEIGHT = 480, 360
 
@@ -58,6 +58,9 @@ class MujocoSlot(Protocol):
     def kick(self, change: np.ndarray) -> None:
         """Add to `qvel`. The next step feels it."""
 
+    def remembered(self, name: str) -> np.ndarray | None:
+        """A copy of that entry of a task's memory, if it has one."""
+
 
 class DataSlot:
     """The `MujocoSlot` of an env that steps an `MjData` of its own."""
@@ -73,6 +76,9 @@ class DataSlot:
 
     def kick(self, change: np.ndarray) -> None:
         self._data.qvel += change
+
+    def remembered(self, name: str) -> None:
+        return None
 
 
 def state_of(data: MjData) -> np.ndarray:
@@ -196,6 +202,9 @@ class Camera:
     def _open(self, mujoco: ModuleType, model: MjModel) -> None:
         self.close()
         backend = gl_backend()
+        # PyTorch imports Triton to export or compile, and its LLVM crashes if Mesa's came first.
+        with contextlib.suppress(ImportError):
+            importlib.import_module("triton")
         if backend in ("egl", "osmesa"):
             os.environ.setdefault("PYOPENGL_PLATFORM", backend)
         self._gl = importlib.import_module(f"mujoco.{backend}").GLContext(WIDTH, HEIGHT)

@@ -82,10 +82,10 @@ def test_a_step_takes_one_picture_at_any_size(stack):
     assert frames.dtype == torch.uint8 and len(frames) == 400 + 8
 
 
-def test_it_says_so_if_channels_were_taken_for_frames():
+def test_channels_that_were_taken_for_frames_are_refused():
     env = sf.make(lambda: Screen((4, 16, 16), still=0), 50, seed=0)
     rollout = env.rollout(30)
-    with pytest.warns(sf.SurefootWarning, match="stacked_frames=False"):
+    with pytest.raises(sf.ConfigError, match="stacked_frames=False"):
         buffers(env, 1000)[0].add(rollout)
     buffer = buffers(env, 1000, stacked=False)[0]
     buffer.add(rollout)

@@ -174,12 +174,12 @@ def test_one_rare_reward_of_another_size_is_enough():
         GoalRewardCheck().compare("It", every, computed, never, 100 * computed, never)
 
 
-def test_endings_that_the_steps_do_not_bear_out_are_warned_of():
+def test_endings_that_the_steps_do_not_bear_out_are_refused():
     def endless(self, action):
         obs, reward, *_ = Bits.step(self, action)
         return obs, reward, False, False, {}
 
     learn(bits())
     for env in (bits(compute_terminated=lambda *_: False), bits(step=endless)):
-        with pytest.warns(sf.SurefootWarning, match="disagree on whether the episode ends"):
+        with pytest.raises(sf.ConfigError, match="disagree on whether the episode ends"):
             learn(env)

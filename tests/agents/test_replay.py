@@ -5,6 +5,7 @@ from doubles import Match, counters, faulty
 from helpers import assert_same, zeros
 from hypothesis import given
 from hypothesis import strategies as st
+from small_agents import small
 
 import surefoot as sf
 
@@ -117,3 +118,20 @@ def test_it_takes_no_memory_until_the_first_add_in_whatever_mode_that_comes():
         buffer.add(rollout)
     buffer.add(rollout)
     assert len(buffer) == 4 and sum(x.nbytes for x in buffer.buffers()) >= buffer.nbytes
+
+
+@pytest.mark.parametrize("name", ["SAC", "XQC", "DQN"])
+def test_an_envs_own_rollout_is_stored_in_the_agents_scale(name):
+    env = sf.make("CartPole-v1" if name == "DQN" else "Pendulum-v1", 2, seed=0)
+    agent, rollout = small(name, env), env.rollout(25)
+    agent.replay.add(rollout)
+    stored = agent.replay.gather(torch.arange(50)).action
+    torch.testing.assert_close(agent.policy.to_env(stored), rollout.action.flatten(0, 1))
+    assert 0.9 < stored.abs().max() <= 1
+
+
+def test_a_rollout_that_lacks_the_buffers_extras_is_refused():
+    agent = small("Sunrise", sf.make("Pendulum-v1", 2, seed=0))
+    with pytest.raises(sf.ConfigError, match="Put it in the rollout's extras"):
+        agent.replay.add(agent.env.rollout(2))
+    assert not len(agent.replay)

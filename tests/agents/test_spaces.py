@@ -172,14 +172,25 @@ def test_entries_that_share_a_path_are_refused():
         small("PPO", make(observations, VECTOR))
 
 
-def test_predict_warns_of_observations_that_give_meaningless_actions():
+def test_predict_refuses_observations_that_give_meaningless_actions():
     agent = small(
         "PPO", make(spaces.Tuple([spaces.Discrete(3, start=7), VECTOR]), spaces.Discrete(2))
     )
-    with pytest.warns(sf.SurefootWarning, match="outside Discrete"):
+    with pytest.raises(sf.ConfigError, match="outside Discrete"):
         agent.predict((0, [0.0, 0.0]))
-    with pytest.warns(sf.SurefootWarning, match="NaN"):
-        agent.predict((7, [np.nan, 0.0]))
+    for value in (np.nan, -np.inf):
+        with pytest.raises(sf.ConfigError, match="NaN or infinity"):
+            agent.predict((7, [value, 0.0]))
+
+
+@pytest.mark.parametrize("settings", [{}, {"recurrent": "gru"}])
+def test_an_observation_that_holds_nan_is_refused_on_any_device(settings, device):
+    agent = small("PPO", sf.make("Pendulum-v1", 2, device=device), **settings)
+    session, obs = agent.session(2), torch.tensor([[0, 0, 0], [0, np.nan, 0]])
+    for form in (obs.numpy(), obs.to(device)):
+        with pytest.raises(sf.ConfigError, match="NaN"):
+            session(form)
+    assert session(torch.zeros(2, 3)).isfinite().all()
 
 
 def test_an_empty_observation_is_refused():

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from surefoot.agents.config import AgentConfig
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
-from surefoot.core.errors import ConfigError, warn
+from surefoot.core.errors import ConfigError
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
 from surefoot.nn import RecurrentPolicy
@@ -100,14 +100,13 @@ def predict(agent: Predictor, act: Callable[[Tree], Tree], obs: Tree, determinis
         ) from error
     entries = list(zip(tensors, tree.leaves(layout), strict=True))
     batch = _batch_shape(entries)
+    for entry, (_, leaf) in zip(given, entries, strict=True):
+        if not is_image(leaf):
+            _check_values(host.to_host(entry), leaf)
     rows = tree.unflatten(layout, [x.reshape(batch.numel(), *leaf.shape) for x, leaf in entries])
     # Random actions use the default generator, which another thread's agent may have.
     with contextlib.nullcontext() if deterministic else GENERATOR_LOCK, agent.inference():
         action = act(rows)
-    if device == host.CPU:  # elsewhere, looking at values would make the device wait
-        shows_nan = all(x.is_floating_point() for x in tree.leaves(action))
-        for tensor, leaf in entries:
-            _warn_of_invalid(tensor.numpy(force=True), leaf, shows_nan)
     as_tensors = torch.is_tensor(given[0])
     action = tree.map(lambda x: x.reshape(batch + x.shape[1:]), action)
     action = host.move(action, given[0].device if as_tensors else host.CPU)
@@ -139,11 +138,14 @@ def _batch_shape(entries: list[tuple[Tensor, spaces.Leaf]]) -> torch.Size:
     return batches.pop()
 
 
-def _warn_of_invalid(values: np.ndarray, leaf: spaces.Leaf, shows_nan: bool) -> None:
-    """Warn of observations that would give an action which looks sound and means nothing."""
+def _check_values(values: np.ndarray, leaf: spaces.Leaf) -> None:
+    """Refuse observations that would give an action which looks sound and means nothing."""
     if isinstance(leaf, (Discrete, MultiDiscrete)):
         low, high = spaces.integer_range(leaf)
         if not ((values >= low) & (values <= high)).all():
-            warn(f"An observation lies outside {leaf}. The agent sees it as none of those values.")
-    elif not shows_nan and values.dtype.kind == "f" and np.isnan(values).any():
-        warn("An observation holds NaN, so the action chosen for it means nothing.")
+            raise ConfigError(f"An observation lies outside {leaf}. Pass one of those values.")
+    elif values.dtype.kind == "f" and not np.isfinite(values).all():
+        raise ConfigError(
+            "An observation holds NaN or infinity, so no action for it would mean anything. Check "
+            "the sensor or the simulator that gave it."
+        )

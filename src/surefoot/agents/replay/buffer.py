@@ -1,7 +1,7 @@
 """`ReplayBuffer`: past transitions, for off-policy learning."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,7 @@ class ReplayBuffer(nn.Module):
         gamma: The discount.
         n_steps: The rewards that a sample sums, at most.
         extras: The spaces of more per-step data to keep, by its name in `Rollout.extras`.
+        encode: Turns the env's actions into those to store, as a policy's `to_env.inverse` does.
         device: Where to keep it all.
     """
 
@@ -68,12 +69,14 @@ class ReplayBuffer(nn.Module):
         gamma: float = 0.99,
         n_steps: int = 1,
         extras: dict[str, Space] | None = None,
+        encode: Callable[[Tree], Tree] | None = None,
         device: host.Device = "cpu",
     ) -> None:
         super().__init__()
         self.capacity = whole_number("capacity", capacity, 1)
         self.gamma = coerce("gamma", gamma, float)
         self.n_steps = whole_number("n_steps", n_steps, 1)
+        self._encode = encode
         device = torch.device(device) if str(device) == "meta" else host.resolve_device(device)
         observations = spaces.as_tree(observation_space)
         layout = {"obs": observations, "next_obs": observations, "extras": extras or {}}
@@ -102,7 +105,7 @@ class ReplayBuffer(nn.Module):
 
     @torch.no_grad()
     def add(self, rollout: Rollout, action: Tree = None) -> None:
-        """Store a rollout, with `action` in place of its actions if that is given."""
+        """Store a rollout. `action` is its actions as they are to be stored, if at hand."""
         steps, slots = rollout.reward.shape
         if slots > self.capacity:
             raise ConfigError(
@@ -112,8 +115,16 @@ class ReplayBuffer(nn.Module):
             for step, taken in single_steps(rollout, action):
                 self.add(step, taken)
             return
+        if missing := self._names["extras"].keys() - rollout.extras.keys():
+            raise ConfigError(
+                f"The replay buffer keeps {min(missing)!r} with each step. Put it in the rollout's "
+                "extras."
+            )
         self._allocate()
-        action, device = rollout.action if action is None else action, self.filled.device
+        device = self.filled.device
+        if action is None and self._encode:
+            action = self._encode(host.move(rollout.action, device))
+        action = rollout.action if action is None else action
         if not rollout.reward.device == tree.leaves(action)[0].device == device:
             rollout, action = host.move((rollout, action), device)
         values = {**vars(rollout), "next_obs": rollout.final_obs, "action": action}

@@ -13,7 +13,7 @@ from torch import Tensor
 from surefoot.agents.replay.buffer import ReplayBuffer, Transitions, single_steps
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
-from surefoot.core.errors import warn_once
+from surefoot.core.errors import ConfigError
 from surefoot.core.records import Rollout
 from surefoot.core.tree import Tree
 from surefoot.nn.encoder import is_image
@@ -87,6 +87,7 @@ class FrameBuffer(ReplayBuffer):
             numbered = [tree.unflatten(step.obs, x.values()) for x in (obs, final_obs)]
             super().add(dataclasses.replace(step, obs=numbered[0], final_obs=numbered[1]), taken)
             self._update_live(slots, slots)
+            self._check_stacks(slots)
 
     def gather(self, rows: Tensor) -> Transitions:
         batch = super().gather(rows)
@@ -143,6 +144,16 @@ class FrameBuffer(ReplayBuffer):
         self._latest[path] = torch.where(known, numbers, fresh)
         return self._latest[path]
 
+    def _check_stacks(self, slots: int) -> None:
+        """A step brings one new frame, and an episode's start one more."""
+        most = 2 * (self._size + slots) + _SPARE_FRAMES
+        if self._size < self.capacity and max(self._written.values()) > most:
+            raise ConfigError(
+                "The replay buffer takes its images for stacks of frames, but each step brings "
+                "several new ones, so it would hold far fewer steps than buffer_size. Set "
+                "stacked_frames=False."
+            )
+
     def _update_live(self, added: int, slots: int) -> None:
         """Count new rows, and give up the oldest steps whose frames have been written over."""
         self._live, names = min(self._live + added, self._size), tree.paths(self._names["obs"])
@@ -153,13 +164,6 @@ class FrameBuffer(ReplayBuffer):
                 if column[oldest].min() >= gone:
                     break
                 self._live -= slots
-        if self._live < self._size / 2:
-            warn_once(
-                self,
-                "The replay buffer keeps only half of its transitions or fewer, since each brings "
-                "several new pictures. If its images are no stacks of frames, set "
-                "stacked_frames=False. Else raise buffer_size.",
-            )
         self.live.fill_(self._live)
         self.newest.fill_(self._cursor - 1)
 

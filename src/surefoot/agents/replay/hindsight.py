@@ -18,7 +18,7 @@ from surefoot.agents.replay.buffer import (
 )
 from surefoot.bridge import host
 from surefoot.core import tree
-from surefoot.core.errors import ConfigError, warn_once
+from surefoot.core.errors import ConfigError
 from surefoot.core.records import Rollout
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
@@ -171,11 +171,10 @@ class GoalRewardCheck:
         self._agreed += int((at_goal & (ends == ended)).sum())
         self._disputed += int((at_goal & (ends != ended)).sum())
         if self._disputed > max(self._agreed, _ENOUGH_DISPUTES):
-            warn_once(
-                self,
+            raise ConfigError(
                 f"At a goal, the steps of {name} and its compute_terminated mostly disagree on "
-                "whether the episode ends, so relabelled steps will be valued wrongly. Make "
-                "compute_terminated say, from the two goals that it is given, what step does.",
+                "whether the episode ends, so relabelled steps would be valued wrongly. Make "
+                "compute_terminated say, from the two goals that it is given, what step does."
             )
 
 

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 from helpers import assert_same, weights
-from scripted import Scripted, both_ways
+from scripted import Scripted, both_ways, multiplying_in
 from small_agents import small
 from torch import nn
 
@@ -170,3 +170,25 @@ def test_a_tip_that_few_disturbances_repeat_is_no_alarm(last_places, alarm, monk
     agent = Scripted(setup, lambda agent, _: agent.f(torch.ones(1)), True)
     with pytest.raises(sf.ConfigError, match="disagree") if alarm else contextlib.nullcontext():
         assert agent.learn(1).results[0].item()
+
+
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+def test_products_may_round_as_coarsely_as_pytorch_is_told_to(precision, monkeypatch):
+    """cuDNN convolves in TF32 by default, and its algorithms then differ in the third digit."""
+
+    def build(module, *_):
+        return lambda *inputs: [x * 1.003 for x in module(*inputs)]
+
+    monkeypatch.setattr(toolchain, "build", build)
+    images, kernels = torch.randn(2, 3, 8, 8), torch.randn(4, 3, 3, 3)
+    agent = Scripted(
+        lambda a: setattr(a, "f", a.compiled(lambda x, w: nn.functional.conv2d(x, w))),
+        lambda a, _: a.f(images, kernels),
+        True,
+    )
+    refused = pytest.raises(sf.ConfigError, match="disagree")
+    with (
+        multiplying_in(precision, torch.backends.mkldnn.conv),
+        refused if precision == "ieee" else contextlib.nullcontext(),
+    ):
+        assert agent.learn(2).steps == 2

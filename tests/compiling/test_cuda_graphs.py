@@ -175,3 +175,15 @@ def test_graphs_are_gone_before_a_process_group_ends(captured, monkeypatch):
         assert replay._recording
     group.destroy_process_group()  # by the user's script
     assert held == [None, None]
+
+
+def test_a_large_argument_such_as_a_rollout_is_not_copied_at_each_call(captured, monkeypatch):
+    def script(agent, index):
+        rollout.numpy().fill(index)
+        return agent.f(rollout, torch.arange(2) + index)
+
+    rollout, copy = torch.zeros(2**20), mock.Mock(wraps=torch._foreach_copy_)
+    monkeypatch.setattr(torch, "_foreach_copy_", copy)
+    both_ways(lambda a: setattr(a, "f", a.compiled(lambda x, rows: x[rows] + 1)), script, 6)
+    assert StrictCapture.replays >= 6
+    assert {x.numel() for call in copy.call_args_list for x in call.args[0]} == {2}

@@ -1,5 +1,7 @@
 """Compiled code is kept between processes, and a broken toolchain is never blamed on the user."""
 
+import _imp
+import importlib.machinery
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -7,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import assert_same, weights
-from scripted import both_ways
+from scripted import both_ways, multiplying_in
 from small_agents import small
 from torch._inductor import config
 from torch._inductor.exc import CppCompileError
@@ -168,3 +170,23 @@ def test_a_compiler_that_was_killed_gets_another_try(monkeypatch):
 
     monkeypatch.setattr(inductor, "compile_graph", compile_graph)
     assert toolchain.build(graph_of(list), [], CPU)() == "built"
+
+
+@pytest.mark.slow
+def test_a_kept_graph_has_a_suffix_that_this_system_loads(compilations, monkeypatch):
+    """On Windows, `.so` is none."""
+    monkeypatch.setattr(importlib.machinery, "EXTENSION_SUFFIXES", [".pyd"])
+    monkeypatch.setattr(_imp, "extension_suffixes", lambda: [".pyd"])
+    x = torch.arange(3.0)
+    module = graph_of(double, x)
+    with monkeypatch.context() as inductors_own:
+        inductors_own.setattr(_imp, "extension_suffixes", lambda: [".so"])
+        toolchain.build(module, [x], CPU)
+    assert_doubles()
+    assert len(compilations) == 1 == len(list(Path("cache").rglob("*.pyd")))
+
+
+@pytest.mark.slow
+def test_a_precision_that_is_set_for_cuda_alone_does_not_stop_a_cpu_build():
+    with multiplying_in("tf32", torch.backends.cuda.matmul):
+        assert_doubles()

@@ -1,5 +1,7 @@
 """An agent that runs any function, to compare compiled calls with eager ones."""
 
+import contextlib
+
 import torch
 
 import surefoot as sf
@@ -30,3 +32,12 @@ def both_ways(setup, script, iterations=4, compile=True):
     compiled = Scripted(setup, script, compile).learn(iterations)
     torch.testing.assert_close(compiled.results, eager.results)
     return compiled
+
+
+@contextlib.contextmanager
+def multiplying_in(precision, backend):
+    usual, backend.fp32_precision = backend.fp32_precision, precision
+    try:
+        yield
+    finally:
+        backend.fp32_precision = usual

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -35,6 +35,8 @@ _MARGIN = 10
 _SEEDS = 32
 """So many disturbances are tried, until one explains a difference. Where one optimiser's step feeds
 another's, only some of them tip the same weight."""
+_COARSER = {"tf32": 2**-10, "bf16": 2**-7}
+"""The last place of the types in which PyTorch may be told to multiply float32s."""
 _SUMS = ("mm", "matmul", "convolution", "sum", "mean", "norm", "softmax")
 
 
@@ -144,13 +146,25 @@ class _Disturbed(TorchDispatchMode):
         sums = any(word in op.__name__ for word in _SUMS)
         if op._schema.is_mutable or not (sums or torch.Tag.pointwise in op.tags):
             return result
-        return tree_map_only(Tensor, lambda x: self._disturb(x, sums), result)
+        return tree_map_only(Tensor, lambda x: self._disturb(x, op, sums), result)
 
-    def _disturb(self, x: Tensor, is_sum: bool) -> Tensor:
+    def _disturb(self, x: Tensor, op: OpOverload, is_sum: bool) -> Tensor:
         if not x.is_floating_point():
             return x
         noise = torch.randn(x.shape, generator=self._generator).to(x)
         # A sum's error follows the size of its terms, for which its neighbours are a guide.
         size = x.abs() + x.abs().nan_to_num(0, 0, 0).mean() if is_sum else x.abs()
-        moved = x + self._sign * _DISTURBANCE * torch.finfo(x.dtype).eps * size * noise
+        moved = x + self._sign * _rounding(op, x) * size * noise
         return x.copy_(torch.where(x == x.round(), x, moved))  # whole numbers are exact
+
+
+def _rounding(op: OpOverload, x: Tensor) -> float:
+    """How far to move a result, as a share of its size. cuDNN convolves in TF32 by default."""
+    usual, backends = _DISTURBANCE * torch.finfo(x.dtype).eps, cast(Any, torch.backends)
+    if "convolution" in op.__name__:
+        kind = backends.cudnn.conv if x.is_cuda else backends.mkldnn.conv
+    elif "mm" in op.__name__ or "matmul" in op.__name__:
+        kind = backends.cuda.matmul if x.is_cuda else backends.mkldnn.matmul
+    else:
+        return usual
+    return _COARSER.get(kind.fp32_precision, usual) if x.dtype == torch.float32 else usual

@@ -13,6 +13,8 @@ from surefoot.compiling.tracing import ReadsValue, Refusal
 from surefoot.core.errors import brief
 
 _AUDIT_GROWTH, _LONGEST_AUDIT_GAP = 4, 20_000
+_MOST_COPIED_BYTES = 2**21
+"""A CUDA graph reads a larger argument where it lies, as it does the rollout of PPO's updates."""
 
 
 class Graph:
@@ -53,8 +55,10 @@ class Graph:
         in_place = [
             index
             for index, x in enumerate(inputs)
-            # A tensor from `expand` has a stride of 0, and nothing can be copied into its like.
-            if not is_argument(self.names[index]) or index in self._written or 0 in x.stride()
+            if not is_argument(self.names[index])
+            or index in self._written
+            or x.nbytes > _MOST_COPIED_BYTES
+            or 0 in x.stride()  # from `expand`, and nothing can be copied into its like
         ]
         try:
             with rehearsal(self.device, regions):

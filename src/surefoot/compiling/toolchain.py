@@ -1,13 +1,15 @@
 """Builds graphs into libraries, and keeps those on disk for later processes.
 
 What fails here is never the fault of a user's code. A library is kept as
-`DIGEST_OF_ITS_SOURCE/DIGEST_OF_ITS_BYTES.so`. So changed code finds nothing, a damaged file is
-passed over, and processes that write at once never write different bytes to one name.
+`DIGEST_OF_ITS_SOURCE/DIGEST_OF_ITS_BYTES`, with the system's suffix for an extension module. So
+changed code finds nothing, a damaged file is passed over, and processes that write at once never
+write different bytes to one name.
 """
 
 import contextlib
 import ctypes
 import hashlib
+import importlib.machinery
 import importlib.util
 import operator
 import os
@@ -121,7 +123,7 @@ def source_of(module: fx.GraphModule, examples: Sequence[Tensor], options: objec
     modes = (
         torch.get_num_threads(),
         torch.get_default_dtype(),
-        torch.get_float32_matmul_precision(),
+        *[x.fp32_precision for x in (torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv)],
         torch.are_deterministic_algorithms_enabled(),
     )
     return repr((module.code, constants, layouts, options, modes))
@@ -129,7 +131,7 @@ def source_of(module: fx.GraphModule, examples: Sequence[Tensor], options: objec
 
 def load(source: str, open_library: Callable[[Path], T]) -> T | None:
     """What `open_library` makes of the library that was kept for `source`, if there is one."""
-    for path in sorted(_folder(source).glob("*.so")):
+    for path in sorted(_folder(source).glob(f"*{_suffix()}")):
         with contextlib.suppress(OSError, ImportError, AttributeError):  # then it is built anew
             if path.stem == _digest(path.read_bytes()):
                 return open_library(path)
@@ -140,7 +142,7 @@ def keep(source: str, library: Path) -> None:
     """Put a library into the cache. One that cannot be written only costs time."""
     with contextlib.suppress(OSError):
         content = library.read_bytes()
-        with replacing(_folder(source) / f"{_digest(content)}.so") as temporary:
+        with replacing(_folder(source) / f"{_digest(content)}{_suffix()}") as temporary:
             temporary.write_bytes(content)
 
 
@@ -154,6 +156,11 @@ def _folder(source: str) -> Path:
     processor = sorted(__cpu_features__.items()), torch.backends.cpu.get_cpu_capability()
     key = source, settings, processor, sys.version, torch.__version__, torch.version.git_version
     return cache_folder() / "libraries" / _digest(repr(key).encode())
+
+
+def _suffix() -> str:
+    """The plainest one that Python loads here: `.so`, or `.pyd` on Windows."""
+    return importlib.machinery.EXTENSION_SUFFIXES[-1]
 
 
 def _digest(content: bytes) -> str:

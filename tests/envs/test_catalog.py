@@ -7,6 +7,7 @@ import gymnasium as gym
 import pytest
 
 import surefoot as sf
+from surefoot.bridge import jax_setup
 from surefoot.cli.main import main
 from surefoot.envs import catalog
 
@@ -67,3 +68,11 @@ def test_each_playground_task_is_given_only_settings_that_it_has(monkeypatch):
 def test_fetch_runs_from_a_factory_that_imports_it():
     with sf.make(lambda: gym.make("gymnasium_robotics:FetchReach-v4"), workers=1) as env:
         assert env.rollout(1).reward.isfinite().all()
+
+
+@pytest.mark.slow
+def test_only_engines_that_are_installed_are_listed(monkeypatch):
+    assert catalog.tasks()["surefoot/Go1"] == ("native", "jax", "warp")
+    installed = jax_setup.installed
+    monkeypatch.setattr(jax_setup, "installed", lambda x: x != "warp-lang" and installed(x))
+    assert catalog.tasks()["surefoot/Go1"] == ("native", "jax")

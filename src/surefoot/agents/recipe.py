@@ -66,7 +66,7 @@ def for_env(algorithm: type, env: Env) -> Recipe:
 
 def task_of(env: Env) -> str:
     """The name of the task whose recipe an env takes, through any transforms."""
-    return getattr(env._spec, "recipe", None) or env._root.name.rpartition(":")[2]
+    return env._spec.recipe or env._root.name.rpartition(":")[2]
 
 
 def for_task(algorithm: Any, task: str, num_envs: int | None, action_repeat: int | None) -> Recipe:

@@ -82,7 +82,7 @@ def _run(argv: list[str]) -> int:
         from surefoot.cli import commands
 
     for module in args.pop("imports", None) or ():
-        references.import_module(module)
+        references.import_module(module, [Path.cwd()])
     return commands.COMMANDS[name](**args) or 0
 
 

@@ -25,6 +25,9 @@ _added_folders: set[str] = set()
 class Trusted(str):
     """A name of code that this user has given, or has trained with."""
 
+    folders: list[Path]
+    """Where it is sought. They are fixed when it is trusted, so no other code can answer to it."""
+
 
 def own_path() -> list[str]:
     """`sys.path` for a new process, in which a user's `json.py` must not hide Python's."""
@@ -54,7 +57,7 @@ def names_object(name: str) -> bool:
     return ":" in name and name.rpartition(":")[2].isidentifier()
 
 
-def load(name: str, started_in: str | None) -> object:
+def load(name: str) -> object:
     """The object that it names. Gymnasium's `module:id` stays text, with its module imported."""
     if not isinstance(name, Trusted):
         raise ConfigError(
@@ -62,7 +65,7 @@ def load(name: str, started_in: str | None) -> object:
             "folder, and add --trust (trust=True) if you trust that code."
         )
     where, _, attribute = name.rpartition(":")
-    module = import_module(where, started_in)
+    module = import_module(where, name.folders)
     if not names_object(name):
         return f"{module.__name__}:{attribute}"
     if not hasattr(module, attribute):
@@ -71,12 +74,8 @@ def load(name: str, started_in: str | None) -> object:
     return getattr(module, attribute)
 
 
-def folder_of(where: str, started_in: str | None) -> Path | None:
-    """The folder from which a file or a module is imported, or None if it must be installed.
-
-    It is sought in the folder that a run was started in, and then in the current one.
-    """
-    folders = [Path(folder).absolute() for folder in (started_in, ".") if folder]
+def folder_of(where: str, folders: list[Path]) -> Path | None:
+    """The folder from which a file or a module is imported, or None if it must be installed."""
     if where.endswith(".py"):
         files = [folder / as_path(where) for folder in folders]
         if file := next(filter(Path.is_file, files), None):
@@ -93,8 +92,8 @@ def folder_of(where: str, started_in: str | None) -> Path | None:
     return next((x.resolve() for x in folders if PathFinder.find_spec(package, [str(x)])), None)
 
 
-def import_module(where: str, started_in: str | None = None) -> ModuleType:
-    folder = folder_of(where, started_in)
+def import_module(where: str, folders: list[Path]) -> ModuleType:
+    folder = folder_of(where, folders)
     if folder is None or not where.endswith(".py"):
         return _import(where, folder, where)
     path = folder / Path(where).name

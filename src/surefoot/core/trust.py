@@ -33,51 +33,64 @@ class _Guest(Trusted):
 
 def given(settings: Settings) -> dict[str, Any]:
     """Settings whose code may be imported. They are the user's own words, and never a run's."""
-    plain = {key: name for key, name in _code_in(settings).items() if type(name) is str}
-    return {**settings, **{key: Trusted(name) for key, name in plain.items()}}
+    return _marked(settings, Trusted)
 
 
 def stored(settings: Settings, file: Path, trust: bool) -> dict[str, Any]:
     """The same for settings that a run has stored in `file`, or else a refusal."""
-    if trust:
-        return {**settings, **{key: _Guest(name) for key, name in _code_in(settings).items()}}
-    for key, name in _code_in(settings).items():
-        if (code := _find(settings, key)) and (doubt := code.doubt()):
+    settings = _marked(settings, _Guest if trust else Trusted)
+    for code in () if trust else _code_in(settings):
+        if doubt := code.doubt():
             raise ConfigError(
-                f"{file} names the code {name}, and {doubt}. Such code can do anything that you "
-                "can. If you trust it, add --trust (in Python, trust=True)."
+                f"{file} names the code {code.name}, and {doubt}. Such code can do anything that "
+                "you can. If you trust it, add --trust (in Python, trust=True)."
             )
-    return given(settings)
+    return settings
 
 
 def remember(settings: Settings) -> None:
     """Note that this user trains with the code that the settings name."""
-    for key, name in _code_in(settings).items():
-        if code := _find(settings, key):
-            code.remember(place=not isinstance(name, _Guest))
+    for code in _code_in(given(settings)):
+        code.remember(place=not isinstance(code.name, _Guest))
 
 
 def import_algorithm(settings: Settings, folder: Path) -> None:
     """Import the algorithm that the run in `folder` names, for a user who trusts it."""
-    if name := _code_in(settings).get("algorithm"):
-        references.load(Trusted(name), str(folder / settings.get("started_in", ".")))
+    name = given({**settings, "started_in": folder / settings.get("started_in", ".")})["algorithm"]
+    if isinstance(name, Trusted):
+        references.load(name)
 
 
-def _code_in(settings: Settings) -> dict[str, str]:
-    names = {key: settings.get(key) for key in ("algorithm", "task")}
-    return {key: name for key, name in names.items() if isinstance(name, str) and ":" in name}
+def _marked(settings: Settings, mark: type[Trusted]) -> dict[str, Any]:
+    """Code is sought in the folder that a run was started in, and then in the current one."""
+    marked = dict(settings)
+    for key in ("algorithm", "task"):
+        if type(name := settings.get(key)) is str and ":" in name:
+            marked[key] = mark(name)
+            marked[key].folders = [
+                Path(x).absolute() for x in (settings.get("started_in"), ".") if x
+            ]
+    return marked
+
+
+def _code_in(settings: Settings) -> list["_Code"]:
+    found = []
+    for key, arguments in (("algorithm", None), ("task", settings.get("env_kwargs"))):
+        if isinstance(name := settings.get(key), Trusted):
+            with contextlib.suppress(ConfigError):  # there is no such file, so none can run
+                found.append(_Code(name, arguments))
+    return found
 
 
 class _Code:
     """What importing and calling a run's algorithm or task would execute."""
 
-    def __init__(self, settings: Settings, key: str) -> None:
-        where = settings[key].rpartition(":")[0]
-        self._folder = references.folder_of(where, settings.get("started_in"))
+    def __init__(self, name: Trusted, arguments: object) -> None:
+        self.name, where = name, name.rpartition(":")[0]
+        self._folder = references.folder_of(where, name.folders)
         self._module = Path(where).stem if where.endswith(".py") else where.partition(".")[0]
         # Text among a function's arguments may name more code, as for `gymnasium:make`.
-        texts = sorted(_texts(settings.get("env_kwargs"))) if key == "task" else []
-        self._call = (Path(settings[key]).name, texts)
+        self._call = (Path(name).name, sorted(_texts(arguments)))
 
     def doubt(self) -> str | None:
         """Why it may not be this user's own, or None if it is."""
@@ -124,13 +137,6 @@ class _Code:
             file: _mark(self._module, file.relative_to(self._folder), _without_comments(source))
             for file, source in sources.items()
         }
-
-
-def _find(settings: Settings, key: str) -> _Code | None:
-    """None if there is no such file, which `references.load` reports if it is needed."""
-    with contextlib.suppress(ConfigError):
-        return _Code(settings, key)
-    return None
 
 
 def _mark(*parts: object) -> Path:

@@ -192,4 +192,4 @@ def _jax_lacks(family: str, name: str) -> str | None:
 
 
 def _engines(kind: Kind) -> tuple[str, ...]:
-    return tuple(engine.name for engine in running(kind))
+    return tuple(engine.name for engine in running(kind) if engine.installed)

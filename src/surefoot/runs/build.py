@@ -23,7 +23,8 @@ from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.settings import check_names, coerce, field_types
 from surefoot.engines.simulator import Simulator
-from surefoot.envs import description, options, table
+from surefoot.envs import options, table
+from surefoot.envs.arguments import name_of
 from surefoot.envs.env import Env
 from surefoot.envs.make import is_built_batch, make
 from surefoot.runs import config, folder
@@ -151,7 +152,7 @@ def algorithm_of(settings: Mapping[str, Any]) -> type[AnyAgent]:
     name = found = settings["algorithm"]
     owner = coerce("algorithm_owner", settings.get("algorithm_owner"), Owner | None)
     if isinstance(name, str) and ":" in name:
-        found = references.load(name, settings.get("started_in"))
+        found = references.load(name)
     elif isinstance(name, str):
         theirs = {_name_of(cls): cls for cls in registry.defined("user")}
         known = {"surefoot": SHIPPED, "user": theirs, None: theirs | SHIPPED}[owner]
@@ -181,12 +182,12 @@ def source_of(settings: Mapping[str, Any]) -> object:
             "rebuild them. Use the script that made the run: surefoot.train resumes it."
         )
     if isinstance(task, str) and ":" in task:
-        return references.load(task, settings.get("started_in"))
+        return references.load(task)
     return task
 
 
 def _with_names(words: Settings) -> Settings:
-    names = {key: description.name_of(words[key]) for key in ("algorithm", "task") if key in words}
+    names = {key: name_of(words[key]) for key in ("algorithm", "task") if key in words}
     return words | names
 
 
@@ -249,7 +250,7 @@ def _kept_recipe(path: Path, run: RunConfig, words: Settings, shipped: Settings)
 
 def plan_of(agent: AnyAgent) -> RunConfig:
     """What `train` does unless it is told otherwise: as `build` was told, or else the recipe."""
-    plan = vars(agent._training_state).setdefault("plan", {})
+    plan = agent._training_state.plan
     if not plan:
         names = {"algorithm": _name_of(type(agent)), "task": agent.env.name}
         plan = recipe.for_env(type(agent), agent.env) | names
@@ -282,9 +283,8 @@ def describe(agent: AnyAgent, steps: int, path: Path = Path()) -> Settings:
     if state.network_names or not (exact and (is_named or env._spec.rebuildable)):
         settings["made_in_python"] = True
     if ":" in settings["algorithm"] + settings["task"]:
-        project = Path(run.started_in or ".")
-        trust.remember(settings | {"started_in": str(project)})
-        settings["started_in"] = config.seen_from(path, project)
+        trust.remember(settings)
+        settings["started_in"] = config.seen_from(path, Path(run.started_in or "."))
     optional = {"init": run.init or state.started_from, "wandb": run.wandb}
     settings |= {name: value for name, value in optional.items() if value is not None}
     return settings | dataclasses.asdict(agent.config)
@@ -297,13 +297,8 @@ def _device_name(device: torch.device) -> str:
 
 # These go once their callers have moved.
 
-own_path, recipes = references.own_path, recipe.shipped
+recipes = recipe.shipped
 
 
 def import_object(name: str, started_in: str | None) -> object:
-    return references.load(references.Trusted(name), started_in)
-
-
-def recipe_for(words: Mapping[str, Any]) -> Settings:
-    RunConfig.of(words)
-    return _recipe_for(algorithm_of(words), source_of(words), config.merge(words))
+    return references.load(trust.given({"task": name, "started_in": started_in})["task"])

@@ -203,11 +203,3 @@ def test_agents_in_two_threads_end_as_they_do_alone():
         thread.join()
     assert_same([weights(agent) for agent in agents], alone)
     assert_same(torch.get_rng_state(), before)
-
-
-def test_a_linear_schedule_falls_to_zero_at_schedule_steps():
-    agent = small("PPO", pendulums(), lr_schedule="linear", schedule_steps=128).learn(32)
-    assert (agent.scheduled(8.0, "linear"), agent.scheduled(8.0, "constant")) == (6, 8)
-    assert agent.learn(96).scheduled(8.0, "linear") == 0
-    with pytest.raises(sf.ConfigError, match="needs schedule_steps"):
-        small("PPO", pendulums()).scheduled(8.0, "linear")

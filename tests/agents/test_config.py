@@ -1,10 +1,11 @@
-"""A setting, a network or a metric that an agent accepts has an effect, or is warned of."""
+"""A setting, a network or a metric that an agent accepts has an effect, or is refused."""
 
 import copy
 import dataclasses
 
 import pytest
 import torch
+from helpers import assert_same, weights
 from small_agents import small
 from torch import nn
 
@@ -36,26 +37,32 @@ class Plain(sf.Agent[Settings]):
         return {"late": self.config.late if self.steps > 40 else 0}
 
 
-def test_a_users_algorithm_is_warned_once_of_what_it_never_reads():
-    changes = {"reward_scale": 100, "activation": "relu", "bonus": 1}
-    agent = Plain(pendulums(), Settings(net_arch=(4,), late=1, in_init=1, **changes))
-    with pytest.warns(sf.SurefootWarning) as caught:
-        agent.learn(80).learn(8)
-    assert len(caught) == 3
-    assert all(any(f"{name}=" in str(x.message) for x in caught) for name in changes)
+def change(agent, **settings):
+    agent.config = dataclasses.replace(agent.config, **settings)
 
 
-def test_code_that_copies_the_whole_config_has_read_every_setting():
+@pytest.mark.parametrize("setting", [{"reward_scale": 100}, {"activation": "relu"}, {"bonus": 1}])
+def test_what_a_users_algorithm_cannot_read_is_refused_at_its_first_update(setting):
+    agent = Plain(pendulums(), Settings(net_arch=(4,), late=1, in_init=1, **setting))
+    with pytest.raises(sf.ConfigError, match=f"{next(iter(setting))}=.*no effect in Plain"):
+        agent.learn(80)
+    assert agent.steps == 4
+
+
+def test_what_it_may_yet_read_is_not_refused():
+    Plain(pendulums(), Settings(net_arch=(4,), late=1, in_init=1)).learn(80)
+    small("SAC", pendulums(), tau=0.1).learn(16)
+    with pytest.warns(sf.SurefootWarning, match="not read late=1.0 so far"):
+        Plain(pendulums(), Settings(late=1)).learn(8)
+
     class Copying(Plain):
         def build(self, networks):
             super().build(networks)
             self.options = dict(vars(self.config))
 
     agent = Copying(pendulums(), Settings(bonus=1, reward_scale=2)).learn(8)
-    agent.config = dataclasses.replace(agent.config, bonus=2)
-    with pytest.warns(sf.SurefootWarning, match="bonus=2.0 since") as caught:
-        agent.learn(8)
-    assert len(caught) == 1
+    with pytest.raises(sf.ConfigError, match="bonus cannot become 2"):
+        change(agent, bonus=2)
 
 
 @pytest.mark.parametrize(
@@ -63,49 +70,94 @@ def test_code_that_copies_the_whole_config_has_read_every_setting():
     [
         ("PPO", {"desired_kl": 0.1}),
         ("PPO", {"schedule_steps": 1000}),
+        ("PPO", {"sequence_length": 4}),
+        ("PPO", {"stagger_steps": 9}),
         ("SAC", {"log_std_init": -1}),
         ("SAC", {"ent_coef": 0.1, "ent_coef_init": 0.5}),
+        ("SAC", {"her_goals": 2}),
+        ("XQC", {"activation": "elu"}),
+        ("DQN", {"critic_net_arch": (8,)}),
+        ("Distill", {"gamma": 0.5}),
     ],
 )
-def test_a_setting_that_needs_another_is_warned_of(name, setting):
-    with pytest.warns(sf.SurefootWarning, match=f"{list(setting)[-1]}=.*no effect"):
-        small(name, pendulums(), **setting).learn(64)
+def test_a_setting_that_needs_another_is_refused_before_any_step(name, setting):
+    agent = small(name, sf.make("CartPole-v1" if name == "DQN" else "Pendulum-v1"), **setting)
+    with pytest.raises(sf.ConfigError, match=f"{list(setting)[-1]}=.*no effect"):
+        agent.learn(64)
+    assert agent.steps == 0
 
 
-def test_a_setting_is_not_missed_before_learning_starts_or_after_a_resume():
-    small("SAC", pendulums(), tau=0.1).learn(16)
-    agent = Plain(pendulums(), Settings(late=1)).learn(80)
+def test_a_recipes_value_is_never_refused_nor_one_that_a_subclass_uses():
+    class Steered(sf.PPO):
+        def iterate(self):
+            return super().iterate() | {"wanted": self.config.desired_kl}
+
+    assert Steered(pendulums(), sf.PPOConfig(n_steps=4, desired_kl=0.1)).learn(1).steps == 16
+    tuned = sf.PPO(pendulums()).config
+    assert tuned.sde_sample_freq == 4
+    assert sf.PPO(pendulums(), dataclasses.replace(tuned, use_sde=False, n_steps=4)).learn(1).steps
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("PPO", {"net_arch": (8,)}),
+        ("PPO", {"activation": "relu"}),
+        ("PPO", {"normalize_observations": False}),
+        ("PPO", {"log_std_init": -1}),
+        ("PPO", {"ortho_init": False}),
+        ("PPO", {"optimizer": "soap"}),
+        ("PPO", {"desired_kl": 0.1}),
+        ("SAC", {"buffer_size": 200}),
+        ("SAC", {"n_steps": 3}),
+        ("SAC", {"normalize_rewards": True}),
+        ("SAC", {"n_critics": 3}),
+        ("Sunrise", {"n_members": 2}),
+        ("XQC", {"largest_value": 9}),
+        ("Distill", {"teacher": "elsewhere"}),
+    ],
+)
+def test_a_change_that_cannot_take_effect_is_refused_at_once(name, setting):
+    agent = small(name, pendulums())
+    for steps in (0, 32):
+        before = agent.learn(steps).config
+        with pytest.raises(sf.ConfigError, match=next(iter(setting))):
+            change(
+                agent, learning_rate=0.5, max_grad_norm=9, **setting
+            ) if name == "PPO" else change(agent, **setting)
+        assert agent.config is before
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "setting"),
+    [
+        ("PPO", {}, {"gamma": 0.5, "max_grad_norm": None, "clip_range": 0.01, "n_steps": 4}),
+        ("PPO", {"lr_schedule": "adaptive"}, {"learning_rate": 0.01}),
+        ("SAC", {}, {"gamma": 0.5, "max_grad_norm": 0.01, "batch_size": 8, "learning_rate": 0.01}),
+        ("XQC", {}, {"gamma": 0.5, "norm_momentum": 0.5}),
+    ],
+)
+def test_an_accepted_change_has_its_whole_effect(name, start, setting):
+    agent, born = small(name, pendulums(), **start), small(name, pendulums(), **start, **setting)
+    old = agent.config
+    change(agent, **setting)
+    assert_same(weights(agent.learn(48)), weights(born.learn(48)))
+    agent.config = old
     agent.save("agent")
-    loaded = sf.load("agent")
-    loaded.steps = 0
-    assert loaded.learn(4).steps == 4
+    assert_same(weights(sf.load("agent").learn(32)), weights(agent.learn(32)))
+    assert not torch.equal(agent.predict(torch.ones(3)), born.learn(32).predict(torch.ones(3)))
 
 
-def test_a_replaced_config_is_warned_of_where_it_was_read_only_once():
-    agent = small("PPO", pendulums()).learn(32)
-    agent.config = dataclasses.replace(agent.config, max_grad_norm=0.1, clip_range=0.1)
-    with pytest.warns(sf.SurefootWarning, match="max_grad_norm=0.1 since") as caught:
-        agent.learn(32)
-    assert len(caught) == 1
+def test_a_setting_that_is_put_on_the_agent_itself_is_refused():
+    agent = small("PPO", pendulums())
+    agent.note = "mine"
+    with pytest.raises(sf.ConfigError, match=r"agent\.gamma is no setting"):
+        agent.gamma = 0.5
+    with pytest.raises(sf.ConfigError, match="must be a PPOConfig"):
+        agent.config = sf.SACConfig()
 
 
-def test_saving_a_config_that_the_agent_was_not_built_with_is_warned_of():
-    agent = small("PPO", pendulums()).learn(32)
-    agent.config = dataclasses.replace(agent.config, activation="relu", learning_rate=0.1)
-    with pytest.warns(sf.SurefootWarning, match="built with activation='tanh'") as caught:
-        agent.save("agent")
-    assert len(caught) == 1
-
-
-def test_a_setting_that_is_put_on_the_agent_itself_is_warned_of():
-    agent = small("PPO", pendulums()).learn(32)
-    agent.gamma, agent.note = 0.5, "mine"
-    with pytest.warns(sf.SurefootWarning, match=r"agent\.gamma is no setting") as caught:
-        agent.learn(32)
-    assert len(caught) == 1
-
-
-def test_a_default_that_dataclass_does_not_see_is_warned_of():
+def test_a_default_that_dataclass_does_not_see_is_refused():
     class Undecorated(sf.PPOConfig):
         gamma: float = 0.5
 
@@ -114,13 +166,42 @@ def test_a_default_that_dataclass_does_not_see_is_warned_of():
         gamma = 0.5
 
     for cls in (Undecorated, Unannotated):
-        with pytest.warns(sf.SurefootWarning, match=f"gamma in the body of {cls.__name__}"):
+        with pytest.raises(sf.ConfigError, match=f"gamma in the body of {cls.__name__}"):
             sf.PPO(pendulums(), cls())
 
 
-def test_one_slot_cannot_be_staggered():
-    with pytest.warns(sf.SurefootWarning, match="stagger_steps=9.*no effect"):
-        small("PPO", sf.make("Pendulum-v1"), stagger_steps=9).learn(8)
+def test_a_subclass_of_the_config_is_saved_and_loaded():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Bonus(sf.PPOConfig):
+        bonus: tuple[float, ...] = (0.0,)
+
+    class Mine(sf.PPO):
+        def iterate(self):
+            return super().iterate() | {"bonus": self.config.bonus[0]}
+
+    agent = Mine(pendulums(), Bonus(n_steps=4, bonus=(2.5,))).learn(16)
+    agent.save("agent")
+    assert sf.load("agent").config == agent.config
+    Bonus.__name__ = "Unknown"
+    loaded = sf.load("agent")
+    assert vars(loaded.config) == vars(agent.config)
+    assert_same(weights(loaded.learn(16)), weights(agent.learn(16)))
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("DQN", "noise_repeat"),
+        ("XQC", "noise_repeat"),
+        ("XQC", "n_atoms"),
+        ("Sunrise", "n_candidates"),
+        ("Sunrise", "n_members"),
+        ("PPO", "stagger_steps"),
+    ],
+)
+def test_an_absurd_size_is_refused(name, setting):
+    with pytest.raises((sf.ConfigError, sf.TooLargeError)):
+        small(name, sf.make("CartPole-v1") if name == "DQN" else pendulums(), **{setting: 10**12})
 
 
 class Quiet(sf.Agent):
@@ -137,36 +218,60 @@ class Quiet(sf.Agent):
         return self.metrics
 
 
-def test_an_algorithm_that_returns_no_metrics_is_warned_too():
-    with pytest.warns(sf.SurefootWarning, match="learning_rate=0.5.*no effect"):
+def test_a_rate_that_only_build_reads_reaches_its_optimiser():
+    class Rated(Quiet):
+        def build(self, networks):
+            self.policy = nn.Linear(3, 1)
+            self.optimizer = sf.nn.Adam(self.policy.parameters(), 2 * self.config.learning_rate)
+
+    agent = Rated(pendulums()).learn(4)
+    change(agent, learning_rate=0.25)
+    assert agent.optimizer.lr == 0.5
+    with pytest.raises(sf.ConfigError, match=r"gamma=0\.5 has no effect in Rated"):
+        change(agent, gamma=0.5)
+
+
+def test_an_algorithm_that_returns_no_metrics_is_checked_too():
+    with pytest.raises(sf.ConfigError, match=r"learning_rate=0\.5.*no effect"):
         Quiet(pendulums(), sf.AgentConfig(learning_rate=0.5)).learn(8)
 
 
-def test_a_network_that_is_left_unused_is_warned_of():
-    with pytest.warns(sf.SurefootWarning, match="'critic' has no effect") as caught:
+def test_a_network_that_is_left_unused_is_refused():
+    with pytest.raises(sf.ConfigError, match="'critic' has no effect"):
         Quiet(pendulums(), networks={"actor": nn.Linear(3, 1), "critic": nn.Linear(3, 1)})
-    assert len(caught) == 1
 
 
-def test_an_evaluation_mode_that_build_sets_is_warned_of():
+def test_an_algorithms_own_modules_train_in_iterate_unless_build_says_otherwise():
     class WithTarget(Quiet):
+        metrics = property(lambda self: {"own": self.own.training, "kept": self.kept.training})
+
         def build(self, networks):
             super().build(networks)
-            self.target, self.plain = nn.BatchNorm1d(3).eval(), nn.Linear(3, 1).eval()
+            self.own, self.kept = nn.BatchNorm1d(3), nn.BatchNorm1d(3).eval()
 
-    with pytest.warns(sf.SurefootWarning, match=r"eval\(\) on self\.target") as caught:
-        WithTarget(pendulums())
-    assert len(caught) == 1
+    WithTarget(pendulums()).learn(4, (rows := []).append)
+    assert (rows[0]["own"], rows[0]["kept"]) == (1, 0)
 
 
-def test_a_metric_that_would_be_lost_is_named(monkeypatch):
-    monkeypatch.setattr(Quiet, "metrics", {"diverged": 1.0})
-    with pytest.warns(sf.SurefootWarning, match="returns 'diverged'"):
-        Quiet(pendulums()).learn(4)
-    for metrics, message in [({"loss": {"a": 1}}, "'loss' must be a number"), (None, "a dict")]:
+def test_a_metric_that_would_be_lost_is_refused(monkeypatch):
+    for metrics, message in [
+        ({"diverged": 1.0}, "returns 'diverged'"),
+        ({"loss": {"a": 1}}, "'loss' must be a number"),
+        (None, "a dict"),
+    ]:
         monkeypatch.setattr(Quiet, "metrics", metrics)
         with pytest.raises(sf.ConfigError, match=message):
             Quiet(pendulums()).learn(4)
+
+
+@pytest.mark.filterwarnings("ignore:An update was left out")
+@pytest.mark.parametrize(("sound", "steps", "stopped"), [(0, 8, 8), (8, 4000, 8 + 4 * 51)])
+def test_learning_stops_when_every_update_is_left_out(sound, steps, stopped):
+    agent = Quiet(pendulums()).learn(sound)
+    agent.policy.register_forward_hook(lambda module, inputs, output: output * torch.nan)
+    with pytest.raises(sf.ConfigError, match=r"not learning.*not finite"):
+        agent.learn(steps)
+    assert agent.steps == stopped
 
 
 @pytest.mark.slow
@@ -180,10 +285,8 @@ def test_torch_compile_captures_and_guards_the_settings_that_a_function_reads():
             scaled = torch.compile(self.scaled, backend="eager", fullgraph=True, dynamic=False)
             return {"scaled": scaled(torch.ones(()))}
 
-    agent, seen = Captured(pendulums(), Settings(bonus=2, late=1)), []
-    with pytest.warns(sf.SurefootWarning, match="late=1") as caught:
-        agent.learn(8, seen.append)
-    assert len(caught) == 1
+    agent, seen = Captured(pendulums(), Settings(bonus=2)), []
+    agent.learn(8, seen.append)
     agent.config = dataclasses.replace(agent.config, bonus=3)
     agent.learn(8, seen.append)
     assert [metrics["scaled"] for metrics in seen] == [2, 2, 3, 3]

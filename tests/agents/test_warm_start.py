@@ -70,8 +70,7 @@ def test_a_policy_alone_gives_no_critic_and_its_target_follows_it(capsys):
 def test_layers_that_do_not_fit_are_named(capsys):
     old = small("PPO", pendulums(), net_arch=(16, 16)).learn(32)
     old.save("old")
-    with pytest.warns(sf.SurefootWarning, match="will not act as.*actor.body.2, .*did not fit"):
-        new = small("PPO", pendulums(), seed=1, net_arch=(16, 8)).warm_start("old")
+    new = small("PPO", pendulums(), seed=1, net_arch=(16, 8)).warm_start("old")
     assert "is [8, 16] here and [16, 16] there" in capsys.readouterr().err
     assert_same(new.policy.actor.body[0].weight, old.policy.actor.body[0].weight)
     assert not new.policy.actor.head.bias.any() and old.policy.actor.head.bias.any()
@@ -80,15 +79,16 @@ def test_layers_that_do_not_fit_are_named(capsys):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"activation": "relu"}, "activation is 'relu', and was 'tanh'"),
-        ({"normalize_observations": False}, "normalize_observations is False"),
-        ({"net_arch": (16,)}, "it has no policy/actor.body.2"),
+        ({"activation": "relu"}, "activation='tanh'"),
+        ({"normalize_observations": False}, "normalize_observations=True"),
     ],
 )
-def test_weights_that_fit_and_would_mean_something_else_are_warned_of(change, message):
+def test_weights_that_fit_and_would_mean_something_else_are_refused(change, message, capsys):
     small("PPO", pendulums(), net_arch=(16, 16)).save("old")
-    with pytest.warns(sf.SurefootWarning, match=message):
-        small("PPO", pendulums(), **{"net_arch": (16, 16), **change}).warm_start("old")
+    with pytest.raises(sf.CheckpointError, match=message):
+        small("PPO", pendulums(), net_arch=(16, 16), **change).warm_start("old")
+    small("PPO", pendulums(), net_arch=(16,)).warm_start("old")
+    assert "has no policy/actor.body.2" in capsys.readouterr().err
 
 
 def test_each_entry_of_an_observation_keeps_its_own_statistics():

@@ -79,16 +79,16 @@ def test_files_of_a_copy_load_as_the_copy_and_ours_as_ours(copy_of):
     assert [type(sf.load(str(index))) for index in range(3)] == classes
 
 
-def test_a_class_is_found_after_its_module_is_renamed_and_a_tie_is_warned_of(copy_of):
+def test_a_class_is_found_after_its_module_is_renamed_and_a_tie_is_refused(copy_of):
     tiny(copy_of(sf.PPO), pendulums()).save("agent")
     del registry._DEFINED["my_ppo", "PPO"]
     with pytest.raises(sf.CheckpointError, match="your own 'PPO', from my_ppo"):
         sf.load("agent")
     renamed = copy_of(sf.PPO, "renamed")
     assert type(sf.load("agent")) is renamed
-    last = copy_of(sf.PPO, "last")
-    with pytest.warns(sf.SurefootWarning, match="renamed and last each define PPO"):
-        assert type(sf.load("agent")) is last
+    copy_of(sf.PPO, "last")
+    with pytest.raises(sf.CheckpointError, match="renamed and last each define PPO"):
+        sf.load("agent")
 
 
 @pytest.mark.slow

@@ -104,9 +104,9 @@ def test_two_commands_make_a_blind_robot(capsys):
     assert "nowhere" in capsys.readouterr().err
 
 
-def test_a_resumed_student_keeps_its_teacher_and_warns_of_another():
+def test_a_resumed_student_keeps_its_teacher_and_refuses_another():
     teacher = small("PPO", pendulums()).learn(32)
     for steps in (32, 64):
         sf.train(student(pendulums(), teacher), steps, "run", progress=False)
-    with pytest.warns(sf.SurefootWarning, match="teacher that its checkpoint holds"):
+    with pytest.raises(sf.CheckpointError, match="teacher"):
         sf.train(student(pendulums(), teacher.learn(32)), 96, "run", progress=False)

@@ -90,11 +90,9 @@ def test_the_first_update_of_an_iteration_is_on_policy(options):
     assert max(row["approx_kl"] for row in rows) < 1e-6
 
 
-def test_the_linear_schedule_follows_the_step_count_and_warns_at_its_end():
-    agent, rows = metrics_of(256, learning_rate=1e-3, lr_schedule="linear", schedule_steps=256)
+def test_the_linear_schedule_follows_the_step_count():
+    _, rows = metrics_of(256, learning_rate=1e-3, lr_schedule="linear", schedule_steps=256)
     assert [row["learning_rate"] for row in rows] == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4])
-    with pytest.warns(sf.SurefootWarning, match="reached 0"):
-        agent.learn(1)
 
 
 def test_the_adaptive_rate_follows_the_kl():
@@ -190,7 +188,6 @@ def test_each_network_sees_only_its_keys():
         ({"net_arch": [64, 0]}, "net_arch must be above 0"),
         ({"net_arch": {"pi": [64]}}, "a list"),
         ({"activation": "swish"}, "'tanh' or 'relu'"),
-        ({"lr_schedule": "linear"}, "needs schedule_steps"),
         ({"n_epoch": 3}, "Did you mean 'n_epochs'"),
         ({"use_sde": True}, "need Box actions"),
         ({"bound_coef": 0.1}, "needs Box actions with bounds"),

@@ -128,10 +128,3 @@ def test_the_constructor_says_why_an_action_space_cannot_work(name):
     for env in (sf.make("CartPole-v1"), unbounded):
         with pytest.raises(sf.ConfigError, match=r"finite bounds.*Use PPO"):
             small(name, env)
-
-
-def test_the_iteration_that_ends_a_linear_schedule_is_not_warned_of_but_the_next_is():
-    config = sf.SACConfig(learning_starts=4, lr_schedule="linear", schedule_steps=8, net_arch=(8,))
-    agent = sf.SAC(sf.make("Pendulum-v1", seed=0), config, seed=0).learn(8)
-    with pytest.warns(sf.SurefootWarning, match="reached 0"):
-        agent.learn(1)

@@ -79,9 +79,9 @@ def test_a_mirror_passes_through_the_transforms_that_keep_it():
     agent = trained("ppo", sf.transforms.FrameStack(sf.transforms.TimeLimit(env, 5), 5))
     action, of_image = map(agent.predict, and_image())  # five frames of one env
     torch.testing.assert_close(of_image, -action.flip(0))
-    with pytest.warns(sf.SurefootWarning, match="no mirror passes through MapAction"):
+    with pytest.raises(sf.ConfigError, match="no mirror passes through MapAction"):
         trained("ppo", sf.transforms.MapAction(env, lambda action: action.abs()))
-    with pytest.warns(sf.SurefootWarning, match="CartPole-v1 trains without symmetry"):
+    with pytest.raises(sf.ConfigError, match="symmetry has no effect on CartPole-v1"):
         trained("ppo", sf.make("CartPole-v1", 4))
 
 

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import numbers
 import os
-import time
 import typing
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -17,27 +16,38 @@ from gymnasium import Space
 from torch import Tensor, nn
 from typing_extensions import TypeVar
 
-from surefoot.agents import acting, attributes, distributed, registry
+from surefoot.agents import (
+    acting,
+    attributes,
+    choices,
+    distributed,
+    iteration,
+    recipe,
+    reconfigure,
+    registry,
+)
+from surefoot.agents import networks as users_networks
 from surefoot.agents.acting import Session
-from surefoot.agents.config import AgentConfig, SettingsWatch, warn_of_undeclared
-from surefoot.agents.metrics import AXES, Metrics, Number, Statistics
+from surefoot.agents.building import set_up as set_up
+from surefoot.agents.choices import check_settings as check_settings
+from surefoot.agents.config import AgentConfig, check_declared
+from surefoot.agents.metrics import Metrics, Number
+from surefoot.agents.reconfigure import restore_config as restore_config
 from surefoot.agents.state import TrainingState, threads_for
 from surefoot.agents.warm_start import warm_start
 from surefoot.bridge import host
 from surefoot.checkpoints import file
 from surefoot.checkpoints.file import Checkpoint, RankState
-from surefoot.compiling.compiler import Compiler
-from surefoot.core import machine, seeding, settings, spaces, tree
-from surefoot.core.errors import ConfigError, TooLargeError, warn_once
+from surefoot.core import machine, settings, spaces, tree
+from surefoot.core.errors import ConfigError, TooLargeError
 from surefoot.core.files import PathLike
 from surefoot.core.records import Rollout
 from surefoot.core.tree import Tree
 from surefoot.envs.env import Env, PolicyFn
 from surefoot.envs.restarts import OnDevice, reset_of
-from surefoot.nn import Adam, Policy, across_ranks
-from surefoot.nn.actions import warn_of_unreachable
+from surefoot.nn import Policy, across_ranks, modes
+from surefoot.nn.actions import check_reachable
 from surefoot.nn.encoder import check_encoders
-from surefoot.nn.streams import Stream
 from surefoot.nn.symmetry import Symmetry, set_mirror
 
 Function = TypeVar("Function", bound=Callable[..., Tree])
@@ -53,7 +63,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
 
     Args:
         env: Where to learn.
-        config: The algorithm's settings.
+        config: The algorithm's settings. By default the recipe of the env's task.
         networks: Your own modules, under the names `"actor"` and `"critic"`. Each takes a batch of
             normalised observations and returns `[B, features]`, and `net_arch` follows it.
         device: Where the networks live. By default the env's.
@@ -62,8 +72,12 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
 
     Config: ClassVar[type[AgentConfig]] = AgentConfig
     network_names: ClassVar[tuple[str, ...]] = ("actor", "critic")
+    dropout_in_policy: ClassVar[bool] = False
+    """Whether Dropout and its like are on in the policy as it learns. That is wrong for an
+    algorithm that learns from the probabilities or the gradients of the actions that it took."""
 
     config: ConfigT
+    """Assign a new one to change settings. A change that cannot take effect is refused."""
     policy: PolicyT
     """A plain `nn.Module` from the env's observations to actions in the env's units."""
     steps: int
@@ -75,6 +89,9 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
     action_space: Space
 
     _training_state: TrainingState
+    # These two are saved like an algorithm's attributes, and exist only where they are needed.
+    _observation_sample: users_networks.ObservationSample
+    _further_fall: list[int]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -96,7 +113,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         name = type(self).__name__
         if not isinstance(env, Env):
             raise ConfigError(f"{name} takes an env from surefoot.make(...), not {env!r}.")
-        config = cast(ConfigT, self.Config()) if config is None else config
+        config = cast(ConfigT, recipe.config_for(type(self), env)) if config is None else config
         if not isinstance(config, self.Config):
             raise ConfigError(
                 f"{name} takes a {self.Config.__name__}, not {type(config).__name__}."
@@ -106,22 +123,32 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
                 f"{env.name} takes actions of size 0, so there is nothing to learn. Give its model "
                 "actuators: a URDF has none, so add them in MJCF or through an MjSpec."
             )
-        self.config = config
+        check_declared(config)
+        self.config = choices.with_actor_keys(config, env.observation_space)
         self.accept(env)
         device = host.resolve_device(device or env.device)
         set_up(self, env.observation_space, env.action_space, env.num_envs, networks, device, seed)
         # Only a new agent is checked: a stored one loads as it was saved.
-        state, networks = self._training_state, networks or {}
-        warn_of_undeclared(config)
-        attributes.warn_of_no_effect(state.attributes(self), networks)
-        for module in [x for x in state.take_inventory(self).modules if isinstance(x, Symmetry)]:
-            if isinstance(env._spec.mirror, str):
-                warn_once(state, f"{env.name} trains without symmetry: {env._spec.mirror}.")
-            else:
-                set_mirror(module, env._spec.mirror)
-        check_encoders(state.inventory.modules, networks.values(), env.num_envs)
-        warn_of_unreachable(env.action_space)
+        state = self._training_state
+        modules = state.take_inventory(self).modules
+        choices.check_actor_keys(self)
+        users_networks.check(state.networks, modules)
+        with modes.plain_torch():
+            if not isinstance(mirror := env._spec.mirror, str):
+                for module in [x for x in modules if isinstance(x, Symmetry)]:
+                    set_mirror(module, mirror)
+            check_encoders(modules, state.networks.values(), env.num_envs)
+        check_reachable(env.action_space)
         state.attach(env)
+
+    if not typing.TYPE_CHECKING:  # which would take it to allow any name
+
+        def __setattr__(self, name: str, value: object) -> None:
+            if name == "config" and "_training_state" in self.__dict__:
+                value = reconfigure.change_config(self, value)
+            elif name not in self.__dict__ and "_training_state" in self.__dict__:
+                choices.check_attribute(self, name)
+            super().__setattr__(name, value)
 
     # What an algorithm defines.
 
@@ -140,6 +167,13 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
     def accept(self, env: Env) -> None:
         """Raise a `ConfigError` if the algorithm cannot learn in this env."""
 
+    def learns_from(self) -> Mapping[str, object]:
+        """What decides what it learns beside its env, such as a teacher, by name.
+
+        The values are texts, numbers and tensors. A run is not resumed once one has changed.
+        """
+        return {}
+
     # What an algorithm uses.
 
     def compiled(self, fn: Function) -> Function:
@@ -156,18 +190,22 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         state, env = self._training_state, self.env
         if policy is not None and env.device != self.device:
             policy = OnDevice(policy, reset_of(policy), self.device)
-        _stagger(self, steps)
         mode = contextlib.nullcontext() if grad else self.inference()
         with mode, threads_for(state.inventory.multiplications * env.num_envs // 2):
-            rollout = env.rollout(steps, policy)
+            rollout = iteration.roll_out(self, steps, policy)
         self.steps += steps * env.num_envs * across_ranks.processes()
         state.statistics.count(rollout)
-        return rollout if env.device == self.device else host.move(rollout, self.device)
+        rollout = rollout if env.device == self.device else host.move(rollout, self.device)
+        if state.inventory.with_statistics:
+            self._observation_sample.add(rollout)
+        return rollout
 
     @contextlib.contextmanager
     def inference(self) -> Iterator[None]:
-        """No gradients, and modules in evaluation mode. Elsewhere in `iterate` they train."""
-        inventory, training = self._training_state.inventory, self.policy.training
+        """No gradients, and the algorithm's modules in evaluation mode. Elsewhere in `iterate`
+        they train."""
+        inventory = self._training_state.inventory
+        training = inventory.training
         inventory.set_training(False)
         try:
             with torch.no_grad():
@@ -184,23 +222,16 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
 
     def scheduled(self, start: float, schedule: str) -> float:
         """A value at `self.steps`. It is `start`, unless `schedule` is `"linear"`: then it falls
-        from there, and reaches 0 at the config's `schedule_steps`."""
-        if schedule != "linear":
-            return start
-        if self.config.schedule_steps is None:
-            raise ConfigError("A linear schedule needs schedule_steps, at which it reaches 0.")
-        return start * max(0.0, 1 - self.steps / self.config.schedule_steps)
+        from there, and reaches 0 at the config's `schedule_steps`.
+
+        Steps beyond that still learn. The value rises to at least half of `start`, and falls to 0
+        again at the end of those steps.
+        """
+        return start * iteration.share_left(self) if schedule == "linear" else start
 
     def scheduled_rate(self) -> float:
         """The learning rate that the config's schedule gives at `self.steps`."""
-        config, state = self.config, self._training_state
-        if config.lr_schedule == "linear" and state.iteration_start >= (config.schedule_steps or 0):
-            warn_once(
-                state,
-                f"The learning rate reached 0 at schedule_steps={config.schedule_steps}, so "
-                "further steps teach nothing. Train with a larger schedule_steps.",
-            )
-        return self.scheduled(config.learning_rate, config.lr_schedule)
+        return self.scheduled(self.config.learning_rate, self.config.lr_schedule)
 
     def require_memory(self, nbytes: float, what: str, cure: str) -> None:
         """Raise a `TooLargeError` that names `what` and its `cure`, unless the device has room."""
@@ -229,16 +260,18 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
             raise TooLargeError(
                 f"This agent can predict here, but not train. {state.memory_refusals[0]}"
             )
+        if not start:
+            choices.check_settings(self)
         join_ranks(self)
+        state.goal = target
         with distributed.learning():
             while self.steps < target:
-                trained_with = self.config  # a callback may replace it after the last iteration
-                metrics = _run_iteration(self)
+                metrics = iteration.run_iteration(self)
                 if callback is not None and distributed.anywhere(says_stop(callback(metrics)))[0]:
                     break
-        # Until the first update, the settings that only an update reads are rightly unread.
         if self.steps > start and state.has_learnt:
-            state.settings.warn_of_unread(trained_with)
+            iteration.check_optimizers(self, at_end=True)
+            choices.warn_of_unread(self)
         return self
 
     def warm_start(self, path: PathLike) -> Self:
@@ -253,7 +286,8 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
                 "it on a new agent."
             )
         state = self._training_state
-        warm_start(path, self.policy, state.attributes(self), self.config, self.action_space)
+        with modes.plain_torch():
+            warm_start(path, self.policy, state.attributes(self), self.config, self.action_space)
         state.started_from = os.path.normpath(path)
         return self
 
@@ -283,9 +317,10 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         whole = training_state and not state.memory_refusals
         if whole:
             join_ranks(self)
-        content = policy_checkpoint(self)
-        if whole:
-            content["training"] = distributed.to_first(_rank_state(self))
+        with modes.plain_torch():
+            content = policy_checkpoint(self)
+            if whole:
+                content["training"] = distributed.to_first(_rank_state(self))
         try:
             if machine.rank() == 0:
                 file.write(path, content)
@@ -297,45 +332,6 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
 AnyAgent = Agent[AgentConfig, nn.Module]
 
 # The rest are functions, not methods, so that an algorithm's own names cannot clash with them.
-
-
-def set_up(
-    agent: AnyAgent,
-    observation_space: Space,
-    action_space: Space,
-    num_envs: int,
-    networks: Mapping[str, nn.Module] | None,
-    device: torch.device,
-    seed: int | None,
-) -> None:
-    """Build an agent that has only its config. It needs no env, since a loaded one has none."""
-    if not isinstance(networks, Mapping | None):
-        raise ConfigError(f"networks must be a dict with keys among {agent.network_names}.")
-    networks = dict(networks or {})
-    settings.check_names(networks, agent.network_names, "networks")
-    agent.observation_space, agent.action_space = observation_space, action_space
-    agent.device, agent.num_envs = device, num_envs
-    agent.seed, agent.steps = seeding.resolve(seed), 0
-    state = agent._training_state = TrainingState(
-        device,
-        Stream(seeding.derive(agent.seed, "learning", machine.rank()), device),
-        Compiler(device),
-        Statistics(num_envs),
-        SettingsWatch(type(agent), agent.config),
-        seed_given=seed is not None,
-        network_names=sorted(networks),
-        reserved={*vars(agent), "_training_state"},
-    )
-    for network in networks.values():
-        attributes.mark_users_network(network)
-    watching = state.settings.watching(agent.config, building=True)
-    with Stream(seeding.derive(agent.seed, "weights"), host.CPU), watching:
-        agent.build(networks)
-    if not isinstance(getattr(agent, "policy", None), nn.Module):
-        raise ConfigError(f"{type(agent).__name__}.build must set self.policy to an nn.Module.")
-    for name, value in state.attributes(agent).items():
-        setattr(agent, name, attributes.to_device(value, device))
-    state.known_attributes = set(vars(agent))
 
 
 def join_ranks(agent: AnyAgent) -> None:
@@ -351,12 +347,12 @@ def join_ranks(agent: AnyAgent) -> None:
 def policy_checkpoint(agent: AnyAgent) -> Checkpoint:
     """What prediction needs. The tensors are the agent's own, not copies."""
     cls, state = type(agent), agent._training_state
-    state.settings.warn_of_stale_build(agent.config)
     return {
         "agent": cls.__name__,
         "owner": registry.owner_of(cls),
         "module": cls.__module__,
         "config": dataclasses.asdict(agent.config),
+        "config_class": type(agent.config).__name__,
         "observation_space": spaces.to_json(agent.observation_space),
         "action_space": spaces.to_json(agent.action_space),
         "env": state.describe_env(),
@@ -390,58 +386,3 @@ def _rank_state(agent: AnyAgent) -> RankState:
     if across_ranks.processes() > 1:  # a pickle takes a view's whole storage, on its device
         own = tree.map(lambda x: x.cpu().clone() if isinstance(x, Tensor) else x, own)
     return own
-
-
-def _run_iteration(agent: AnyAgent) -> Metrics:
-    """Call `iterate` with the agent's random stream, its threads and training mode."""
-    state, env, config = agent._training_state, agent.env, agent.config
-    if state.resume_warning:
-        warn_once(state, state.resume_warning)
-    if added := vars(agent).keys() - state.known_attributes:
-        state.settings.warn_of_misplaced(config, added)
-    state.iteration_start, started_at = agent.steps, time.perf_counter()
-    inventory = state.take_inventory(agent)
-    state.compiler.prepare(config, agent.steps)
-    writes = None if state.has_learnt else inventory.parameter_writes()
-    work = inventory.multiplications * getattr(config, "batch_size", agent.num_envs)
-    inventory.set_training(True)
-    try:
-        with state.stream, torch.enable_grad(), threads_for(work), state.settings.watching(config):
-            diagnostics = agent.iterate()
-    finally:
-        inventory.set_training(False)
-        state.known_attributes = set(vars(agent))
-
-    method = f"{type(agent).__name__}.iterate"
-    if agent.steps == state.iteration_start:
-        raise ConfigError(f"{method} took no steps: call self.collect.")
-    if not isinstance(diagnostics, Mapping):
-        raise ConfigError(f"{method} must return a dict of metrics, not {diagnostics!r}.")
-    if not state.has_learnt:
-        state.has_learnt = bool(diagnostics) or writes != inventory.parameter_writes()
-    skips = sum(x.skipped for x in inventory.modules if isinstance(x, Adam))
-    logged = state.statistics.add_diagnostics({**diagnostics, "skipped_updates": skips})
-    if skipped := logged["skipped_updates"]:
-        warn_once(
-            state,
-            "An update was left out because its gradient was not finite (see the metric "
-            "skipped_updates). If that goes on, lower the learning rate or reward_scale.",
-        )
-    state.statistics.seconds += time.perf_counter() - started_at
-    counters = {"skipped_updates": skipped, **env.check()}
-    counters["compile_seconds"] = state.compiler.seconds
-    for name in sorted(diagnostics.keys() & {*AXES, *counters}):
-        warn_once(state, f"{method} returns {name!r}, which Surefoot counts itself. Rename yours.")
-    return state.statistics.end_iteration(agent.steps, counters)
-
-
-def _stagger(agent: AnyAgent, steps: int) -> None:
-    """Episodes of one length stay in step, so a short rollout sees only one phase of them and
-    the policy forgets the others. Restart the slots whose turn comes in the next `steps`."""
-    span = agent.config.stagger_steps if agent.num_envs > 1 else 0
-    taken = agent.steps // (agent.num_envs * across_ranks.processes())
-    if 0 < taken < span:
-        turns = np.arange(agent.num_envs) * span // agent.num_envs
-        due = (taken <= turns) & (turns < taken + steps)
-        if due.any():
-            agent.env.reset(mask=due)

@@ -1,22 +1,17 @@
-"""An algorithm's state is its attributes. This finds, moves, saves and restores them."""
+"""An algorithm's state is its attributes. This finds and moves them."""
 
+import itertools
 from collections.abc import Mapping
 
-import numpy as np
 import torch
-from gymnasium import Space
 from torch import Tensor, nn
 
-from surefoot.bridge import host
+from surefoot.agents import networks
+from surefoot.agents.capture import capture as capture
+from surefoot.agents.capture import restore as restore
 from surefoot.core import tree
-from surefoot.core.errors import warn
 from surefoot.core.tree import Tree
 from surefoot.nn import Encoder
-
-_PLAIN = (bool, int, float, str, np.generic, np.ndarray, Tensor)
-_TRAINS, _ORIGIN = "_surefoot_trains", "_surefoot_origin"
-"""Marks on the modules of a user's network: whether one may train, and which it is a copy of."""
-_HAVE_MODES = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
 
 
 class Inventory:
@@ -35,9 +30,13 @@ class Inventory:
             self.multiplications += reuse * sum(x.numel() for x in module.parameters(recurse=False))
             tensors += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
             tables += [module._modules, module._parameters, module._buffers]
-        self._trainable = [
-            vars(module) for module in self.modules if vars(module).get(_TRAINS, True)
-        ]
+        marks = [vars(module) for module in self.modules]
+        follows = [x.get(networks.TRAINS, True) and networks.EVALUATED not in x for x in marks]
+        self._switches = [(x, "training") for x in itertools.compress(marks, follows)]
+        self._switches += [(vars(x), networks.NOISE) for x in networks.noisy(self.modules)]
+        self._evaluated = [x for x, trains in zip(marks, follows, strict=True) if not trains]
+        self.training = False
+        self.with_statistics = networks.with_statistics(self.modules)
         self.tensors = list(dict.fromkeys(tensors))
         self._size = len(attributes)
         self._parts = {k: v for k, v in attributes.items() if isinstance(v, (nn.Module, Tensor))}
@@ -69,41 +68,12 @@ class Inventory:
         return [*parameters, *(x for encoder in encoders for x in encoder.buffers())]
 
     def set_training(self, training: bool) -> None:
-        """Set the mode of all modules but those that a user gave in evaluation mode."""
-        for table in self._trainable:
-            table["training"] = training  # Module.train() is too slow for every step
-
-
-def mark_users_network(network: object) -> None:
-    """Mark the parts of a user's network that are to stay in evaluation mode, in any copy too.
-
-    An agent at rest leaves every part in that mode. So one that has trained under an agent before
-    trains again, unless its parameters have been frozen since.
-    """
-    if isinstance(network, nn.Module):
-        for module in network.modules():
-            parameters = list(module.parameters()) or list(network.parameters())
-            learns = not parameters or any(x.requires_grad for x in parameters)
-            vars(module)[_TRAINS] = module.training or (vars(module).get(_TRAINS, False) and learns)
-            vars(module)[_ORIGIN] = id(module)
-
-
-def warn_of_no_effect(attributes: Mapping[str, Tree], networks: Mapping[str, nn.Module]) -> None:
-    """Warn of a network that `build` has dropped, and of an `eval()` that it called in vain."""
-    origins = {vars(module).get(_ORIGIN) for module in Inventory(attributes).modules}
-    for name, network in networks.items():
-        if isinstance(network, nn.Module) and origins.isdisjoint(map(id, network.modules())):
-            warn(
-                f"The network {name!r} has no effect, since the algorithm has kept neither it nor "
-                "a copy. Leave it out of networks."
-            )
-    for name, value in attributes.items():
-        modules = [x for x in Inventory({name: value}).modules if isinstance(x, _HAVE_MODES)]
-        if any(not x.training and _TRAINS not in vars(x) for x in modules):
-            warn(
-                f"eval() on self.{name} in build does not last, since modules train in iterate. "
-                "Call it within `with self.inference():`."
-            )
+        """Set the mode of the algorithm's own modules, and the noise of a user's networks."""
+        self.training = training
+        for table, name in self._switches:
+            table[name] = training  # Module.train() is too slow for every step
+        for table in self._evaluated:
+            table["training"] = False
 
 
 def to_device(value: Tree, device: torch.device) -> Tree:
@@ -118,59 +88,3 @@ def to_device(value: Tree, device: torch.device) -> Tree:
 
     movable = any(isinstance(leaf, (nn.Module, Tensor)) for leaf in tree.leaves(value))
     return tree.map(move, value) if movable else value
-
-
-def capture(attributes: Mapping[str, Tree]) -> dict[str, Tree]:
-    """The attributes' state, as trees of tensors and plain values. The tensors are not copies."""
-    captured = {}
-    for name, value in attributes.items():
-        leaves = tree.leaves(value)
-        if _savable(value):
-            captured[name] = tree.map(lambda x: dict(x.state_dict()) if _stateful(x) else x, value)
-        elif not leaves or not all(
-            callable(x) or isinstance(x, (Space, torch.device)) for x in leaves
-        ):
-            warn(
-                f"The agent's attribute {name!r} ({type(value).__name__}) is not saved, so a "
-                "resumed run may differ. Keep state in modules, tensors, numbers, lists and "
-                "dicts, or give it state_dict() and load_state_dict()."
-            )
-    return captured
-
-
-def restore(current: Tree, saved: Tree, device: torch.device, *, resized: bool = False) -> Tree:
-    """An attribute with its saved state, loaded in place where it is a module or a tensor.
-
-    With `resized`, the number of envs has changed, and buffers that depend on it stay fresh.
-    """
-    if isinstance(current, nn.Module):
-        fresh = {name: x for name, x in current.named_buffers(remove_duplicate=False) if resized}
-        kept = {
-            name: x for name, x in fresh.items() if name in saved and x.shape != saved[name].shape
-        }
-        current.load_state_dict(saved | kept)
-    elif _stateful(current):
-        current.load_state_dict(saved)
-    elif isinstance(current, Tensor) and current.shape == saved.shape:
-        with torch.no_grad():
-            current.copy_(saved)
-    elif isinstance(current, Tensor) and resized:
-        pass  # its shape follows the number of envs
-    elif any(_stateful(x) or isinstance(x, nn.Parameter) for x in tree.leaves(current)):
-        if isinstance(current, Tensor):
-            raise ValueError(f"a parameter has shape {current.shape}, not {saved.shape}")
-        return tree.map(lambda a, b: restore(a, b, device, resized=resized), current, saved)
-    else:
-        return tree.map(lambda x: host.to_tensor(x, device) if torch.is_tensor(x) else x, saved)
-    return current
-
-
-def _savable(value: Tree) -> bool:
-    """Records and special containers, such as a defaultdict, would not come back as they are."""
-    if type(value) in (dict, list, tuple):
-        return all(map(_savable, value.values() if type(value) is dict else value))
-    return value is None or _stateful(value) or isinstance(value, _PLAIN)
-
-
-def _stateful(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")

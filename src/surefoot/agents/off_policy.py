@@ -31,6 +31,9 @@ class OffPolicyConfig(AgentConfig):
     her: bool = setting(False, "Also learn as if what was achieved had been the goal.")
     her_goals: int = setting(4, "Such transitions in a batch, for each real one.", above=0)
 
+    def unused(self) -> dict[str, str]:
+        return super().unused() | ({} if self.her else {"her_goals": "without her"})
+
     def updates_after(self, env_steps: int) -> int:
         """How many updates follow an iteration that has collected `env_steps`."""
         return self.gradient_steps if self.gradient_steps >= 0 else env_steps

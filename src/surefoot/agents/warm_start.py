@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from gymnasium import Space
+from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
 from surefoot.agents.config import AgentConfig
@@ -11,15 +12,15 @@ from surefoot.agents.replay.buffer import ReplayBuffer
 from surefoot.checkpoints import file
 from surefoot.checkpoints.file import Checkpoint
 from surefoot.core import machine, spaces, tree
-from surefoot.core.errors import CheckpointError, notify, warn
+from surefoot.core.errors import CheckpointError, notify
 from surefoot.core.files import PathLike
 from surefoot.core.tree import Tree
 from surefoot.nn import Actor, Adam, Normalizer, Policy, Recurrence, RewardNormalizer
 
 Tensors = dict[str, Tensor]
 
-_CHANGE_MEANING = ("activation", "actor_keys", "normalize_observations", "recurrent", "use_sde")
-"""Settings that change what a policy's weights do, though they may keep their shapes."""
+_CHANGE_MEANING = ("activation", "normalize_observations")
+"""Settings that change what a policy's weights do, though they keep their shapes."""
 _REWARD_MEMORY = 10_000
 """The old rewards' spread counts for no more steps than this, so that new rewards outweigh it."""
 
@@ -42,6 +43,11 @@ def warm_start(
             f"Nothing in {path} ({source}) fits this agent. Give it the same spaces and net_arch."
             + _summary(own, unfit)
         )
+    if changes := _changed_meanings(content, config, same_layers=not _policy_layers(unfit)):
+        raise CheckpointError(
+            f"The weights in {path} ({source}) would mean something else in this agent. Give it "
+            f"the settings that they were learnt with: {', '.join(changes)}."
+        )
     equal_pairs = _equal_pairs(parts)
     taken = {own[name].copy_(saved[name]) for name in own if name not in unfit}
     for original, copy in equal_pairs:
@@ -54,15 +60,12 @@ def warm_start(
     if machine.rank() != 0:
         return
 
-    notify(f"warm start from {path} ({source}, step {content['steps']:,}): {_summary(own, unfit)}")
-    changes = _changed_meanings(content, config, action_space)
-    if layers := _policy_layers(unfit):
-        changes.append(f"{layers} did not fit")
-    known = {f"policy/{name}" for name in policy.state_dict()}
+    summary, known = _summary(own, unfit), {f"policy/{name}" for name in policy.state_dict()}
     if layers := _policy_layers(name for name in saved if name not in known):
-        changes.append(f"it has no {layers}")
-    if changes:
-        warn(f"This agent will not act as the one in {path} did: {'; '.join(changes)}.")
+        summary += f" This agent has no {layers}."
+    if not spaces.same(old_space := spaces.from_json(content["action_space"]), action_space):
+        summary += f" Its actions are in {action_space}, and were in {old_space}."
+    notify(f"warm start from {path} ({source}, step {content['steps']:,}): {summary}")
 
 
 def _unfit(own: Tensors, saved: Tensors) -> dict[str, str]:
@@ -140,16 +143,14 @@ def _equal_pairs(parts: Mapping[str, object]) -> list[tuple[str, str]]:
     return [(a, b) for a in states for b in states if a != b and equal(states[a], states[b])]
 
 
-def _changed_meanings(content: Checkpoint, config: AgentConfig, action_space: Space) -> list[str]:
-    changes = []
+def _changed_meanings(content: Checkpoint, config: AgentConfig, same_layers: bool) -> list[str]:
+    """The old values of such settings. Other entries count if they are of the same size."""
     old, new = content["config"], vars(config)
-    for key in _CHANGE_MEANING:
-        if key in old and key in new and old[key] != new[key]:
-            changes.append(f"{key} is {new[key]!r}, and was {old[key]!r}")
-    old_space = spaces.from_json(content["action_space"])
-    if not spaces.same(old_space, action_space):
-        changes.append(f"its actions are in {action_space}, and were in {old_space}")
-    return changes
+    changed = [key for key in _CHANGE_MEANING if old.get(key, new[key]) != new[key]]
+    space = spaces.from_json(content["observation_space"])
+    if same_layers and isinstance(space, Dict) and config.actor_keys:
+        changed += ["actor_keys"] * (set(old["actor_keys"] or space) != set(config.actor_keys))
+    return [f"{key}={old[key]!r}" for key in changed]
 
 
 def _part_of(name: str) -> str:

@@ -3,9 +3,9 @@
 The teacher may see more than the student, such as the ground ahead of a robot that will be blind.
 """
 
+import hashlib
 import os
 import tempfile
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -40,6 +40,13 @@ class DistillConfig(sf.AgentConfig):
         None, "Steps that a gradient goes back. By default up to 32, dividing n_steps.", above=0
     )
 
+    def unused(self) -> dict[str, str]:
+        names = ("gamma", "reward_scale", "critic_net_arch", "critic_keys")
+        unused = dict.fromkeys(names, "in Distill, which learns from no reward")
+        if not self.recurrent:
+            unused |= dict.fromkeys(("recurrent_size", "sequence_length"), "without recurrent")
+        return super().unused() | unused
+
 
 class Teacher:
     """A frozen copy of an agent. Its checkpoint is part of the student's saved state, so a resumed
@@ -68,19 +75,20 @@ class Teacher:
                 fresh.copy_(saved)
         return self._session
 
+    def digest(self) -> str | None:
+        """The same for the same weights, wherever and whenever they were saved."""
+        return None if self._file is None else _digest(self._file)
+
     def state_dict(self) -> dict[str, Any]:
         memory = self._session.state if self._session else self._memory
         return {"file": self._file, "state": memory}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         stored = state["file"]
-        if self._given and stored is not None and _weights(stored) != _weights(self._file):
-            warnings.warn(
-                "This student goes on with the teacher that its checkpoint holds, which is not the "
-                "one that it was given now. To change teachers, start a new run from this one, "
-                "with --init RUN or warm_start.",
-                sf.SurefootWarning,
-                stacklevel=2,
+        if self._given and stored is not None and _digest(stored) != self.digest():
+            raise sf.CheckpointError(
+                "This student has learnt from another teacher than the one that it was given now. "
+                "To change teachers, start a new run from this one, with --init RUN or warm_start."
             )
         self._file, self._memory = stored, state["state"]
         self._session = None
@@ -99,8 +107,10 @@ class Teacher:
                 return self._given
 
 
-def _weights(file: Tensor) -> dict[str, Any]:
-    return dict(safetensors.deserialize(file.cpu().numpy().tobytes()))
+def _digest(file: Tensor) -> str:
+    tensors = dict(safetensors.deserialize(file.cpu().numpy().tobytes()))
+    weights = (tensors[name]["data"] for name in sorted(tensors) if name.startswith("policy"))
+    return hashlib.sha256(b"".join(weights)).hexdigest()
 
 
 class _LabelledPolicy:
@@ -140,6 +150,7 @@ class Distill(sf.Agent[DistillConfig, sf.nn.Policy[sf.nn.Actor]]):
     """
 
     network_names = ("actor",)
+    dropout_in_policy = True
 
     def __init__(
         self,
@@ -149,15 +160,11 @@ class Distill(sf.Agent[DistillConfig, sf.nn.Policy[sf.nn.Actor]]):
         teacher: sf.Agent[Any, Any] | str | os.PathLike[str] | None = None,
         **arguments: Any,
     ) -> None:
-        config = self.Config() if config is None else config  # type: ignore[assignment]
-        if isinstance(config, DistillConfig):  # or else `Agent` refuses it
-            teacher = config.teacher if teacher is None else teacher
-            path = None
-            if isinstance(teacher, str | os.PathLike):
-                path = os.path.abspath(os.path.expanduser(teacher))
-            config = replace(config, teacher=path)
         super().__init__(env, config, **arguments)
-        teacher = sf.load(self.config.teacher) if self.config.teacher else teacher
+        teacher, path = self.config.teacher if teacher is None else teacher, None
+        if isinstance(teacher, str | os.PathLike):
+            teacher = sf.load(path := os.path.abspath(os.path.expanduser(teacher)))
+        vars(self)["config"] = replace(self.config, teacher=path)  # an assignment would be refused
         if not isinstance(teacher, sf.Agent):
             raise sf.ConfigError(
                 f"Distill needs a teacher, not {teacher!r}. Pass teacher= an agent or the path of "
@@ -169,6 +176,9 @@ class Distill(sf.Agent[DistillConfig, sf.nn.Policy[sf.nn.Actor]]):
                 "the teacher's was made, and choose what the student sees with actor_keys."
             )
         self.teacher.copy_from(teacher)
+
+    def learns_from(self) -> Mapping[str, object]:
+        return {"the teacher": digest} if (digest := self.teacher.digest()) else {}
 
     def build(self, networks: Mapping[str, nn.Module]) -> None:
         config, space = self.config, self.observation_space

@@ -29,11 +29,18 @@ class DQNConfig(sf.OffPolicyConfig):
     exploration_steps: int = setting(10_000, "Env steps over which epsilon falls.", above=0)
     exploration_initial_eps: float = setting(1.0, "Where it starts.", at_least=0, at_most=1)
     exploration_final_eps: float = setting(0.05, "Where it ends.", at_least=0, at_most=1)
-    noise_repeat: int = setting(1, "The most steps for which a random action is held.", above=0)
+    noise_repeat: int = setting(
+        1, "The most steps for which a random action is held.", above=0, at_most=100_000
+    )
     max_grad_norm: float | None = setting(10.0, "Gradients are scaled down to this norm.", above=0)
     stacked_frames: bool | Literal["auto"] = setting(
         "auto", "Whether an image's first axis is time, so that its frames are stored once."
     )
+
+    def unused(self) -> dict[str, str]:
+        unused = dict.fromkeys(("critic_net_arch", "critic_keys"), "in DQN, which has one network")
+        unused["symmetry"] = "in DQN, since discrete actions have no mirror"
+        return super().unused() | unused | ({"stacked_frames": "with her"} if self.her else {})
 
 
 def td_target(batch: sf.Transitions, next_q: Tensor, chooser_q: Tensor) -> Tensor:
@@ -57,7 +64,7 @@ class QNetwork(nn.Module):
         self.body = sf.nn.mlp(
             encoder.features, config.net_arch, outputs, activation=config.activation
         )
-        self.register_buffer("epsilon", torch.tensor(config.exploration_initial_eps))
+        self.register_buffer("epsilon", torch.ones(()))
 
     def values(self, obs: Tree) -> Tensor:
         output = self.body(self.encoder(obs))
@@ -78,6 +85,7 @@ class DQN(sf.Agent[DQNConfig, sf.nn.Policy[QNetwork]]):
     """Off-policy learning for one discrete choice. Its one network is named `"actor"`."""
 
     network_names = ("actor",)
+    dropout_in_policy = True
 
     def accept(self, env: sf.Env) -> None:
         if self.config.her:

@@ -54,12 +54,15 @@ class PPOConfig(sf.AgentConfig):
         None, "Steps that a gradient goes back. By default up to 32, dividing n_steps.", above=0
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.clip_schedule == "linear" and self.schedule_steps is None:
-            raise sf.ConfigError(
-                "clip_schedule='linear' needs schedule_steps, the step at which it reaches 0."
-            )
+    def unused(self) -> dict[str, str]:
+        needs = {
+            "desired_kl": ("lr_schedule='adaptive'", self.lr_schedule == "adaptive"),
+            "freeze_normalizer_after": ("normalize_observations", self.normalize_observations),
+            "sde_sample_freq": ("use_sde", self.use_sde),
+            "recurrent_size": ("recurrent", self.recurrent),
+            "sequence_length": ("recurrent", self.recurrent),
+        }
+        return super().unused() | {k: f"without {x}" for k, (x, on) in needs.items() if not on}
 
 
 class Batch(NamedTuple):

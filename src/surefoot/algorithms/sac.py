@@ -55,6 +55,14 @@ class SACConfig(sf.OffPolicyConfig):
         if self.use_sde_at_warmup and not self.use_sde:
             raise sf.ConfigError("use_sde_at_warmup needs use_sde. Set that too, or leave it out.")
 
+    def unused(self) -> dict[str, str]:
+        unused = super().unused()
+        if not self.use_sde:
+            unused |= dict.fromkeys(("sde_sample_freq", "log_std_init"), "without use_sde")
+        if self.ent_coef != "auto":
+            unused |= dict.fromkeys(("ent_coef_init", "target_entropy"), "with a fixed ent_coef")
+        return unused
+
 
 def soft_target(
     batch: sf.Transitions, next_q: Tensor, next_log_prob: Tensor, alpha: Tensor
@@ -85,6 +93,8 @@ def temperature_loss(
 
 class SAC(sf.Agent[SACConfig, sf.nn.Policy[sf.nn.Actor]]):
     """Off-policy learning for bounded Box actions, or dicts and tuples of them."""
+
+    dropout_in_policy = True
 
     def accept(self, env: sf.Env) -> None:
         if self.config.her:

@@ -35,6 +35,11 @@ class SHACConfig(sf.AgentConfig):
     log_std_init: float = setting(-1.0, "The log std of the exploration noise, at the start.")
     log_std_min: float | None = setting(None, "The least that it can fall to.", at_most=2)
 
+    def unused(self) -> dict[str, str]:
+        names = ["critic_learning_rate", "critic_net_arch", "critic_keys"]
+        names += ["n_epochs", "batch_size", "gae_lambda", "tau"]
+        return super().unused() | dict.fromkeys([] if self.use_critic else names, "with no critic")
+
 
 def actor_loss(
     reward: Tensor,

@@ -1,11 +1,12 @@
 """SUNRISE (Lee et al., arXiv 2007.04938): an ensemble of SAC agents that uses its own doubt."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Box
-from torch import Tensor
+from torch import Tensor, nn
 
 import surefoot as sf
 from surefoot import Tree, setting
@@ -61,6 +62,19 @@ class Sunrise(sf.SAC):
 
     Config = SunriseConfig
     config: SunriseConfig
+
+    def build(self, networks: Mapping[str, nn.Module]) -> None:
+        super().build(networks)
+        config = self.config
+        candidates = config.n_members * config.n_candidates * self.num_envs
+        widths = (
+            config.n_members * config.n_critics * sum(config.critic_net_arch or config.net_arch)
+        )
+        self.require_memory(
+            candidates * (8 * widths + sf.space_nbytes(self.observation_space) + 256),
+            f"Choosing among {candidates:,} actions",
+            "Lower n_candidates or n_members.",
+        )
 
     def ensemble_size(self) -> int:
         return self.config.n_members

@@ -36,7 +36,12 @@ class XQCConfig(sf.OffPolicyConfig):
     target_entropy: float | Literal["auto"] = setting("auto", "'auto' is -0.5 for each action.")
     norm_momentum: float = setting(0.01, "How far BatchNorm's averages move.", above=0, at_most=1)
     fit_returns: bool = setting(False, "Scale rewards so that the largest return fits the atoms.")
-    noise_repeat: int = setting(1, "The most steps for which exploration noise is held.", above=0)
+    noise_repeat: int = setting(
+        1, "The most steps for which exploration noise is held.", above=0, at_most=100_000
+    )
+
+    def unused(self) -> dict[str, str]:
+        return super().unused() | {"activation": "in XQC, whose layers are ReLU"}
 
 
 def project(chances: Tensor, returns: Tensor, atoms: Tensor) -> Tensor:
@@ -131,6 +136,8 @@ class SoftActor(nn.Module):
 
 class XQC(sf.Agent[XQCConfig, sf.nn.Policy[SoftActor]]):
     """Off-policy learning for bounded Box actions, or dicts and tuples of them."""
+
+    dropout_in_policy = True
 
     def accept(self, env: sf.Env) -> None:
         if self.config.her:

@@ -236,7 +236,7 @@ def test_sb3_reads_a_tasks_method_without_calling_it():
     ours.get_attr("count")[0]()
     assert ours.get_attr("calls") == [1, 1]
     ours.set_options({"x": 1})
-    with pytest.warns(sf.SurefootWarning, match="ignored"):
+    with pytest.raises(sf.ConfigError, match="takes no reset options"):
         ours.reset()
 
 

@@ -1,4 +1,4 @@
-"""A draw that has no effect on the physics is warned of."""
+"""A draw that has no effect on the physics is refused."""
 
 import mujoco
 import numpy as np
@@ -41,6 +41,7 @@ def friction(names, low=0.1, high=0.9):
     ("options", "randomize", "message"),
     [
         ({}, friction(FEET), "where geoms 'floor' and '(front|hind)' touch"),
+        ({}, friction(FEET, 0.5, 2), "over part of its range"),
         ({"feet": 'friction="2"'}, friction(FEET), "'floor' and '(front|hind)'"),
         ({"feet": 'priority="1"'}, friction(["floor"]), "for 'floor'.*'floor' and 'front'"),
         ({"more": PAIRS}, friction(None), "'floor' and 'front'"),
@@ -56,7 +57,7 @@ def friction(names, low=0.1, high=0.9):
     ],
 )
 def test_friction_that_no_contact_takes(options, randomize, message):
-    with pytest.warns(sf.SurefootWarning, match=f"geom_friction.*{message}"):
+    with pytest.raises(sf.ConfigError, match=f"geom_friction.*{message}"):
         sf.make(cart(**options), randomize=randomize)
 
 
@@ -65,7 +66,8 @@ def test_friction_that_no_contact_takes(options, randomize, message):
     [
         ({}, friction(None)),
         ({}, friction(["floor", *FEET])),
-        ({}, friction(FEET, 0.5, 2)),
+        ({}, friction(FEET, 1, 2)),
+        ({}, {"geom_friction": [sf.Uniform(0, 2, names=x, column=0) for x in (["floor"], FEET)]}),
         ({}, friction(["trunk"], 2, 3)),
         ({"feet": 'priority="1"'}, friction(FEET)),
         ({"feet": 'priority="1"'}, friction(["floor", *FEET])),
@@ -76,10 +78,16 @@ def test_friction_that_no_contact_takes(options, randomize, message):
         ({"feet": 'friction="0.01"'}, friction(["floor"], 0.5, 0.5)),
     ],
 )
-def test_friction_that_is_felt_is_not_warned_of(options, randomize):
+def test_friction_that_is_felt_is_accepted(options, randomize):
     task = cart(**options)
     drawn = sf.make(task, randomize=randomize, seed=0).drawn()["geom_friction"]
     assert not np.allclose(drawn[0], task.model.compile().geom_friction)
+
+
+@pytest.mark.parametrize("high", [0.5, 3.0])
+def test_hoppers_floor_alone_does_not_decide_its_friction(high):
+    with pytest.raises(sf.ConfigError, match="'floor' and 'foot_geom'"):
+        sf.make("Hopper-v5", randomize=friction(["floor"], 0.1, high))
 
 
 def test_a_tasks_own_method_is_judged_alike():
@@ -90,11 +98,11 @@ def test_a_tasks_own_method_is_judged_alike():
 
     task = cart()
     type(task).randomization = randomization
-    with pytest.warns(sf.SurefootWarning, match="geom_friction has no effect.*'floor' and 'front'"):
+    with pytest.raises(sf.ConfigError, match="geom_friction has no effect.*'floor' and 'front'"):
         sf.make(task, randomize=True)
     type(task).randomization = lambda self, sim: {"body_inertia": 2 * sim.parameter("body_inertia")}
     task.model = rail().model
-    with pytest.warns(sf.SurefootWarning, match="body_inertia has no effect"):
+    with pytest.raises(sf.ConfigError, match="body_inertia has no effect"):
         sf.make(task, randomize=True)
 
 
@@ -121,9 +129,9 @@ SATURATED = '<motor joint="x" ctrlrange="1 2" forcerange="-0.1 0.1"/>'
     ],
 )
 def test_any_other_draw_that_changes_no_motion(options, field, draw):
-    with pytest.warns(sf.SurefootWarning, match=f"{field}.*no effect") as caught:
+    with pytest.raises(sf.ConfigError, match=f"{field}.*no effect") as caught:
         sf.make(rail(**options), randomize={field: draw})
-    assert len(caught) == 1 and "'cart'" not in str(caught[0].message)
+    assert "'cart'" not in str(caught.value)
 
 
 def test_a_draw_that_only_a_sensor_or_a_delayed_motor_feels_is_felt():

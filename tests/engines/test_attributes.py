@@ -1,4 +1,4 @@
-"""What a method run by `env.call` changes is saved, or warned of."""
+"""What a method run by `env.call` changes is saved."""
 
 import collections
 
@@ -50,19 +50,16 @@ def test_numbers_arrays_and_containers_are_saved(engine):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_what_cannot_be_saved_or_taken_back_is_warned_of(engine):
-    with make(engine) as env:
-        env.call("set_weight", 1.0)
-        with pytest.warns(sf.SurefootWarning, match=r"weights.*env\.reset\(\) before saving"):
-            env.state_dict()
+def test_a_load_gives_what_calls_had_changed_by_then_even_before_a_reset(engine):
+    with make(engine) as env, make(engine) as other:
+        env.call("set_weight", 2.0)
+        early = through_a_file(env.state_dict())
         env.reset()
-        earlier = env.state_dict()
-        env.call("append", 1.0)
-        with pytest.warns(sf.SurefootWarning, match="table, which the loaded state does not hold"):
-            env.load_state_dict(earlier)
-        env.call("set_on_helper", 1.0)
-        with pytest.warns(sf.SurefootWarning, match="helper, which is not plain data"):
-            env.state_dict()
+        env.call("append", 10.0)
+        env.call("set_on_helper", 100.0)
+        for state, reward in [(through_a_file(env.state_dict()), 113), (early, 3)]:
+            other.load_state_dict(state)
+            assert other.rollout(1).reward.item() == reward
 
 
 def test_a_call_reaches_neither_the_users_task_nor_another_env_of_it():
@@ -82,10 +79,10 @@ def test_a_write_to_a_container_that_serial_returned_is_saved():
     assert [x.rollout(1).reward.item() for x in (env, other)] == [8, 8]
 
 
-def test_a_call_that_edits_a_tasks_model_is_warned_of():
+def test_a_call_that_edits_a_tasks_model_is_refused():
     task = rail(lighten=lambda self: self.model.body_mass.fill(0.5))
     task.model = task.model.compile()
-    with pytest.warns(sf.SurefootWarning, match="changed the task's model.*no effect"):
+    with pytest.raises(sf.ConfigError, match="changed the task's model.*randomize"):
         sf.make(task, engine="native").call("lighten")
 
 

@@ -7,6 +7,7 @@ import gymnasium as gym
 import mujoco
 import pytest
 import torch
+from gymnasium.envs.mujoco import MujocoEnv
 from helpers import assert_same
 from rail import held, rail
 
@@ -185,17 +186,34 @@ def test_the_pass_after_a_step_uses_the_drawn_model():
     assert env.reset().item() == held(env, 0.0, 1).item() == pytest.approx(19.62)
 
 
-def test_contacts_that_are_dropped_for_want_of_memory_are_warned_of_once():
+def crowded():
     boxes = [
         f'<body pos="{x} 1 0.11"><freejoint/><geom type="box" size="0.1 0.1 0.1"/></body>'
-        for x in range(20)
+        for x in range(12)
     ]
-    task = rail(
+    return rail(
         bodies="".join(boxes) + '<geom type="plane" size="0 0 1"/>',
-        more='<size memory="80K"/>',
+        more='<size memory="40K"/>',
         reset=lambda self, sim: sf.Start(sim.qpos),
     )
-    env = sf.make(task, engine="native")
-    with pytest.warns(sf.SurefootWarning, match=r"out of memory.*size memory") as caught:
-        env.rollout(10)
-    assert len(caught) == 1
+
+
+class Crowded(MujocoEnv):
+    def __init__(self):
+        Path("crowded.xml").write_text(crowded().model.to_xml())
+        super().__init__("./crowded.xml", 1, gym.spaces.Box(-99, 99, (1 + 12 * 7,)))
+
+    def reset_model(self):
+        return self.data.qpos.copy()
+
+    def step(self, action):
+        self.do_simulation(action, 1)
+        return self.data.qpos.copy(), 0.0, False, False, {}
+
+
+@pytest.mark.parametrize("source", [crowded, lambda: Crowded], ids=["native", "serial"])
+def test_a_step_that_mujoco_had_no_room_for_counts_as_diverged(source):
+    with pytest.warns(sf.SurefootWarning, match="diverged"):
+        rollout = sf.make(source()).rollout(40)
+    assert rollout.info["diverged"].any()
+    assert rollout.final_obs[..., 3 : 12 * 7 : 7].min() > 0.095  # no box sinks

@@ -184,3 +184,19 @@ def test_an_env_may_close_slowly_and_end_a_process_of_its_own():
 
     sf.make(Launcher, workers=1).close()
     assert Path("closed").read_text() == "-15"
+
+
+@pytest.mark.slow
+def test_an_id_whose_entry_point_is_in_the_main_script_works_in_workers(monkeypatch):
+    class Mine(gym.Env):
+        observation_space = action_space = gym.spaces.Discrete(9)
+
+        def reset(self, *, seed=None, options=None):
+            return 7, {}
+
+    monkeypatch.setattr(sys.modules["__main__"], "Mine", Mine, raising=False)
+    spec = gym.envs.registration.EnvSpec("Mine-v0", entry_point="__main__:Mine")
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    for source in ("Mine-v0", lambda: gym.make("Mine-v0")):
+        with sf.make(source, 2, workers=1) as env:
+            assert env.reset().tolist() == [7, 7]

@@ -85,22 +85,36 @@ def test_a_wrapped_vecenv_gives_true_transitions_and_says_what_it_cannot_do():
             sf.testing.check_env(env, steps=5)
 
 
-def test_a_missing_final_observation_is_said_once():
-    class Forgetful(DummyVecEnv):
-        def step_wait(self):
-            *results, infos = super().step_wait()
-            return *results, [{} for _ in infos]
+class ForgetfulVecEnv(DummyVecEnv):
+    def step_wait(self):
+        *results, infos = super().step_wait()
+        return *results, [{} for _ in infos]
 
-    env = sf.make(Forgetful(counters(2, 3)))
-    with pytest.warns(sf.SurefootWarning, match="no final observation") as said:
-        rollout = env.rollout(7)
-    assert len(said) == 1
-    assert_same(rollout.final_obs[rollout.done], rollout.obs[rollout.done])
+
+class ForgetfulVectorEnv(SyncVectorEnv):
+    def __init__(self, factories):
+        super().__init__(factories, autoreset_mode=AutoresetMode.SAME_STEP)
+
+    def step(self, action):
+        return *super().step(action)[:4], {}
+
+
+@pytest.mark.parametrize("build", [ForgetfulVecEnv, ForgetfulVectorEnv])
+def test_a_missing_final_observation_is_refused(build):
+    with pytest.raises(sf.SimulatorError, match=r"no final observation.*factories"):
+        sf.make(build(uneven())).rollout(2)
+
+
+def test_a_vector_env_that_does_not_say_when_it_restarts_is_refused():
+    source = gym.make_vec("CartPole-v1", 2)
+    source.metadata = {}
+    with pytest.raises(sf.ConfigError, match="autoreset_mode"):
+        sf.make(source)
 
 
 @pytest.mark.parametrize("build", [DummyVecEnv, SOURCES[1].values[0]])
-def test_a_final_observation_that_the_envs_reset_overwrote_is_warned_of(build):
-    with pytest.warns(sf.SurefootWarning, match="reuse one array"):
+def test_a_final_observation_that_the_envs_reset_overwrote_is_refused(build):
+    with pytest.raises(sf.SimulatorError, match="reuse one array"):
         sf.make(build(counters(2, 3))).rollout(60)
 
 
@@ -129,12 +143,19 @@ def test_gymnasiums_own_batch_that_ignores_masks_never_steps_a_dummy():
     assert not rollout.truncated.any()
 
 
-def test_a_batch_that_cannot_reset_one_slot_truncates_the_others_and_says_so():
+def test_a_batch_that_cannot_restart_one_slot_is_refused():
     source = gym.vector.VectorWrapper(gym.make_vec("CartPole-v1", 3))
-    with pytest.warns(sf.SurefootWarning, match="all the others are truncated") as said:
-        rollout = sf.make(source, seed=0).rollout(100)
-    assert_real(rollout)
-    assert len(said) == 1 and rollout.done.all(1).equal(rollout.done.any(1))
+    with pytest.raises(sf.ConfigError, match=r"cannot reset some slots.*Pass the id"):
+        sf.make(source, seed=0).rollout(100)
+
+
+@pytest.mark.slow
+def test_envpool_keeps_a_games_other_lives():
+    pool = envpool.make_gymnasium("Breakout-v5", num_envs=2, episodic_life=True)
+    with sf.make(pool, seed=0) as env:
+        rollout = env.rollout(500)
+    for lives, done in zip(rollout.info["lives"].T, rollout.done.T, strict=True):
+        assert lives[done][:6].tolist() == [4, 3, 2, 1, 0, 4]
 
 
 def test_envpool_never_steps_a_dummy_and_truncates_at_its_limit():
@@ -170,24 +191,20 @@ def test_what_it_cannot_do_is_refused_and_leaves_it_free(options, message):
         sf.make(source)
 
 
-def test_a_resume_restarts_the_episodes_and_says_so(capsys):
-    agent = small("PPO", sf.make(SyncVectorEnv(carts()), seed=0)).learn(24)
-    assert "cannot save its state" in capsys.readouterr().err
-    agent.save("agent")
-    with pytest.warns(sf.SurefootWarning, match="cannot save its state"):
-        assert sf.load("agent", sf.make(SyncVectorEnv(carts()))).learn(24).steps == 48
+def test_an_envpool_resumes_from_new_episodes_and_says_so(capsys):
+    def pool():
+        return sf.make(envpool.make_gymnasium("CartPole-v1", num_envs=3))
+
+    small("PPO", pool()).learn(24).save("agent")
+    assert sf.load("agent", pool()).learn(24).steps == 48
+    assert "3 of the 3 episodes" in capsys.readouterr().err
 
 
-def test_the_episodes_that_replace_lost_ones_follow_from_the_saved_state():
-    env = sf.make(SyncVectorEnv(carts()), seed=0)
-    first = env.rollout(3).obs[0]
-    starts = []
-    for seed in (1, 2):
-        other = sf.make(SyncVectorEnv(carts()), seed=seed)
-        with pytest.warns(sf.SurefootWarning, match="cannot save its state"):
-            other.load_state_dict(env.state_dict())
-        starts.append(other.observe())
-    assert torch.equal(*starts) and not torch.equal(starts[0], first)
+def test_gymnasiums_own_batch_goes_on_exactly():
+    env, other = (sf.make(gym.make_vec("CartPole-v1", 3), seed=seed) for seed in (0, 1))
+    env.rollout(30)
+    other.load_state_dict(env.state_dict())
+    assert_same(other.rollout(40), env.rollout(40))
 
 
 def test_a_reward_of_the_wrong_shape_is_refused():

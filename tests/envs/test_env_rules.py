@@ -253,16 +253,6 @@ def test_a_loaded_state_goes_on_exactly(make, task):
         assert_same(env.rollout(20), other.rollout(20))
 
 
-@pytest.mark.slow
-@IN_WORKERS_TOO
-def test_an_episode_that_cannot_be_replayed_restarts_with_a_warning(make):
-    env, other = make(counters(3, 50)), make(counters(3, 50))
-    env.rollout(4)  # slot 0 is in its second episode, and counts its episodes in secret
-    with pytest.warns(sf.SurefootWarning, match=r"slots \[0\]"):
-        other.load_state_dict(env.state_dict())
-    assert other.step(zeros(other)).info["step_count"].tolist() == [1, 5]
-
-
 @IN_WORKERS_TOO
 def test_call_and_set_attr_reach_every_slot(make):
     env = make(counters(2, 3, 4))

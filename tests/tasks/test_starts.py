@@ -2,6 +2,7 @@
 
 import mujoco
 import numpy as np
+import mujoco
 import pytest
 import torch
 from helpers import assert_same
@@ -36,10 +37,9 @@ def test_a_filtered_servo_that_starts_settled_holds_its_pose(engine):
     close(held(env, 1.0, 50), torch.ones(50, 2, 3))
 
 
-def test_a_filtered_servo_that_starts_unsettled_is_warned_of():
-    with pytest.warns(sf.SurefootWarning, match=r"servo slow pulls.*Give Start the act"):
-        env = sf.make(rail(FILTERED), engine="native")
-    assert held(env, 1.0, 25).min(0).values[0, 0] < 0.8
+def test_a_filtered_servo_that_starts_unsettled_is_refused():
+    with pytest.raises(sf.ConfigError, match=r"servo slow pulls.*Give Start the act"):
+        sf.make(rail(FILTERED), engine="native")
     sf.make(rail(FILTERED, reset=lambda self, sim: sf.Start(sim.qpos)), engine="native")
 
 
@@ -174,34 +174,52 @@ def test_delayed_and_slow_sensors_start_full_of_the_first_reading_of_the_drawn_m
     resumes_exactly(task, "native")
 
 
-def test_a_task_that_keeps_state_on_itself_is_warned_of_or_refused():
+def test_a_task_that_keeps_state_on_itself_is_refused():
     def counting(self, sim, memory, action):
         self.seen.append(sim.size)
-        return sf.Outcome(sim.qvel[:, 0] + self.weight * len(self.seen))
+        return sf.Outcome(sim.qvel[:, 0])
 
-    with pytest.warns(sf.SurefootWarning, match=r"change self\.seen.*in its memory"):
-        sf.make(rail(reward=counting, seen=[], weight=0), engine="native")
     with pytest.raises(sf.ConfigError, match=r"change self\.seen.*in its memory"):
-        sf.make(rail(reward=counting, seen=[], weight=1), engine="native")
+        sf.make(rail(reward=counting, seen=[]), engine="native")
 
 
-def test_a_task_that_writes_to_its_model_is_warned_of():
-    def reset(self, sim):
-        sim.model.body_mass[1] = 1 + sim.random.uniform()[0]
-        return sf.Start(sim.qpos)
+@pytest.mark.parametrize("after", [0, 1], ids=["at once", "later"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda model: model.body_mass.__setitem__(1, 100),
+        lambda model: model.body_mass.__imul__(2),
+        lambda model: model.body("cart").mass.fill(100),
+        lambda model: model.opt.gravity.fill(0),
+        lambda model: setattr(model.body("cart"), "mass", 100),
+        lambda model: setattr(model.opt, "timestep", 1),
+        lambda model: setattr(model, "body_mass", [0, 100]),
+    ],
+)
+def test_a_task_that_writes_to_its_model_is_refused(write, after):
+    def control(self, sim, memory, action):
+        assert mujoco.mj_name2id(sim.model, mujoco.mjtObj.mjOBJ_BODY, "cart") == 1
+        if sim.time[0] >= after:
+            write(sim.model)
+        return sf.Control(action)
 
-    with pytest.warns(sf.SurefootWarning, match=r"write to its model.*use randomize"):
-        sf.make(rail(reset=reset), engine="native")
+    with pytest.raises(sf.ConfigError, match=r"sim\.model.*use randomize"):
+        sf.make(rail(control=control, substeps=100), engine="native").rollout(2 * after + 1)
+
+
+def test_a_deployment_that_cannot_be_exported_is_refused():
+    with pytest.raises(sf.ConfigError, match="deployment cannot be exported"):
+        sf.make(rail(deployment={"filter": print}), engine="native")
 
 
 @pytest.mark.parametrize(
     ("field", "flags"), [("sensordata", '<flag sensor="disable"/>'), ("qH", "")]
 )
-def test_a_field_that_is_never_computed_is_warned_of(field, flags):
+def test_a_field_that_is_never_computed_is_refused(field, flags):
     def observe(self, sim, memory):
         return getattr(sim, field)
 
-    with pytest.warns(sf.SurefootWarning, match=f"sim.{field}, which MuJoCo never computes"):
+    with pytest.raises(sf.ConfigError, match=f"sim.{field}, which MuJoCo never computes"):
         sf.make(
             rail(sensors='<jointpos joint="x"/>', flags=flags, observe=observe), engine="native"
         )

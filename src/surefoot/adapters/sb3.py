@@ -13,7 +13,6 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 from surefoot.adapters.slots import SlotView
 from surefoot.bridge.host import to_host
 from surefoot.core import machine, seeding, tree
-from surefoot.core.errors import warn
 from surefoot.core.records import Step
 from surefoot.envs.env import Env
 
@@ -32,13 +31,10 @@ class SB3Env(VecEnv):
         return seeding.slot_seeds(self._seed, self.num_envs, machine.rank()).tolist()
 
     def reset(self) -> VecEnvObs:
-        options = self._options
-        if any(options) and not self._slots.separate:
-            warn(f"{self._env.name} takes no reset options, so these are ignored: {options[0]}.")
-            options = []
-        obs = self._slots.reset(self._seed, options=[each or None for each in options])
-        self._seed = None
+        options = [each or None for each in self._options]
         self._reset_options()
+        obs = self._slots.reset(self._seed, options=options)
+        self._seed = None
         self._note_resets(self._slots.everyone)
         return tree.map(to_host, obs)
 

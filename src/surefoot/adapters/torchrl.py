@@ -16,7 +16,7 @@ from torchrl.envs import EnvBase
 from surefoot.adapters.slots import SlotView
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
-from surefoot.core.errors import ConfigError, SurefootError, suggest, warn
+from surefoot.core.errors import ConfigError, SurefootError, suggest
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
 from surefoot.engines.episodes import select
@@ -79,8 +79,11 @@ class TorchRLEnv(EnvBase):
         set_state: bool = False,
         **unknown: object,
     ) -> TensorDict:
-        if unknown:
-            warn(f"reset takes seed and options, so these are ignored: {', '.join(unknown)}.")
+        if refused := [*unknown, *["set_state"] * bool(set_state)]:
+            raise ConfigError(
+                f"reset takes only seed and options, not {', '.join(refused)}. Pass the env's own "
+                "as options={...}."
+            )
         env, mask = self._env, self._mask(tensordict, "_reset")
         everyone = mask is None
         if mask is None:

@@ -9,7 +9,7 @@ import mujoco
 import numpy as np
 
 from surefoot.checks.situations import Pose, Trial, mujoco_warnings_off, start_poses
-from surefoot.core.errors import warn
+from surefoot.core.errors import ConfigError
 from surefoot.tasks.model import set_fields
 from surefoot.tasks.prepared import PreparedTask
 from surefoot.tasks.randomization import Plan, Randomizer, named_elements
@@ -19,6 +19,8 @@ _FRICTION = "geom_friction"
 _FALL, _LANDING, _MAX_STEPS = 1.0, 0.05, 500
 """The seconds for which a first touch is awaited, those that it lasts, and a cap on the steps."""
 _POSES = 3
+_NUDGE = 1e-4
+"""A change of friction that shows which geom a contact takes its own from."""
 
 Pair = tuple[int, int]
 
@@ -34,19 +36,19 @@ class _Group(NamedTuple):
 
 
 def check_randomizer(randomizer: Randomizer, task: PreparedTask | None = None) -> None:
-    """Warn of each of a randomizer's draws that has no effect, on its model and in its task."""
+    """Refuse a randomizer that has a draw with no effect, on its model and in its task."""
     starts, read = (task.starts, task.fields) if task else ((), ())
-    warn_of_no_effect(randomizer.model, randomizer.requested, read, starts, randomizer.plan)
+    refuse_no_effect(randomizer.model, randomizer.requested, read, starts, randomizer.plan)
 
 
-def warn_of_no_effect(
+def refuse_no_effect(
     model: mujoco.MjModel,
     samples: Mapping[str, np.ndarray],
     read: Collection[str] = (),
     starts: Sequence[Pose] = (),
     plan: Plan | None = None,
 ) -> None:
-    """Warn of each field whose `samples`, `[n, ...]`, all give the same physics.
+    """Refuse a field whose `samples`, `[n, ...]`, all give the same physics.
 
     That is the motion, the sensors, and the `MjData` fields that are `read`. Where a `plan` gave
     the samples, each of its draws and each name in those is judged by itself.
@@ -58,7 +60,7 @@ def warn_of_no_effect(
     messages: list[str] = []
     with mujoco_warnings_off():
         if friction:
-            messages += _friction_warnings(model, samples[_FRICTION], friction, poses)
+            messages += _friction_faults(model, samples[_FRICTION], friction, poses)
         if others:
             messages += [
                 f"Randomizing {group.label} has no effect: in trials of this model, its highest "
@@ -66,8 +68,8 @@ def warn_of_no_effect(
                 "out, or see what in the model switches it off."
                 for group in _without_effect(model, samples, others, poses, read)
             ]
-    for message in messages:
-        warn(message)
+    if messages:
+        raise ConfigError(messages[0])
 
 
 def _groups(
@@ -122,7 +124,7 @@ def _without_effect(
     return groups
 
 
-def _friction_warnings(
+def _friction_faults(
     model: mujoco.MjModel, samples: np.ndarray, groups: Sequence[_Group], poses: Sequence[Pose]
 ) -> Iterator[str]:
     """A geom's friction is judged by the contacts that matter most of those that it has.
@@ -134,26 +136,32 @@ def _friction_warnings(
     if (frictions := _frictions(model, samples)) is None:
         return
     tree = model.body_treeid[model.geom_bodyid]
+
+    def follows(drawn: np.ndarray) -> dict[Pair, np.ndarray]:
+        """For each pair, the samples in which its friction is that of one of these elements."""
+        nudged = _frictions(model, samples + _NUDGE * drawn) or frictions
+        return {pair: (values != frictions[pair]).any(1) for pair, values in nudged.items()}
+
+    any_draw = follows(np.any([group.draw for group in groups], axis=0))
     for group in groups:
-        constant = (samples == samples[0])[:, group.draw].all()
-        other = model.geom_friction if constant else np.roll(samples, 1, axis=0)
-        changed = _frictions(model, np.where(group.draw, other, samples)) or {}
-        affected = {pair for pair, values in changed.items() if (values != frictions[pair]).any()}
+        this_draw = follows(group.draw)
+        felt = {pair for pair in frictions if this_draw[pair].any() and any_draw[pair].all()}
         geoms = set(np.flatnonzero(group.mask.any(1)).tolist())
         pairs = {pair for pair in frictions if geoms.intersection(pair)}
-        if pairs and pairs <= affected:
+        if pairs and pairs <= felt:
             continue
         outer = {(a, b) for a, b in pairs if tree[a] != tree[b]}
         pairs = _first_touches(model, poses, outer) or outer or pairs
         if not pairs:
             yield f"Randomizing {group.label} has no effect, as that never collides. Leave it out."
-        elif not pairs & affected:
+        elif not pairs & felt:
             a, b = (repr(model.geom(geom).name or geom) for geom in min(pairs))
+            extent = " over part of its range" if this_draw[min(pairs)].any() else ""
             yield (
-                f"Randomizing {group.label} has no effect where geoms {a} and {b} touch: every "
-                "draw gives that contact the same friction. A contact takes the friction of its "
-                "<pair>, else of the geom with the higher priority, else the larger of the two, "
-                "and none if its condim is 1. Draw for the geom that decides, or for both."
+                f"Randomizing {group.label} has no effect{extent} where geoms {a} and {b} touch. "
+                "A contact takes the friction of its <pair>, else of the geom with the higher "
+                "priority, else the larger of the two, and none if its condim is 1. Draw for the "
+                "geom that decides, or for both."
             )
 
 

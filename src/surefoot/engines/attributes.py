@@ -33,14 +33,15 @@ def handed_out(value: object) -> object:
 
 
 class Changes:
-    """The attributes that methods such as `set_level`, run by `call`, have changed on `owner`."""
+    """The attributes that methods such as `set_level`, run by `call`, have changed on `owner`.
+
+    Only those of plain data are kept, so that another env can be given them by `set_attr`.
+    """
 
     def __init__(self, owner: object, saved_elsewhere: Collection[str] = ()) -> None:
         self.owner, self._ignored = owner, saved_elsewhere
         self.packed: dict[str, Tree] = {}
         """Each attribute as the method left it, in the form that a saved state holds."""
-        self.unsavable: set[str] = set()
-        """The names of those that are not plain data."""
 
     @contextlib.contextmanager
     def watch(self, opaque: Collection[object] = ()) -> Iterator[None]:
@@ -53,14 +54,11 @@ class Changes:
                 if name in self._ignored:
                     continue
                 self.forget(name)
-                try:
+                with contextlib.suppress(NotPlainError):
                     self.packed[name] = pack(value)
-                except NotPlainError:
-                    self.unsavable.add(name)
 
     def forget(self, name: str) -> None:
         self.packed.pop(name, None)
-        self.unsavable.discard(name)
 
     def restore(self, packed: Mapping[str, Tree], device: "torch.device | None" = None) -> None:
         self.packed = dict(packed)

@@ -10,12 +10,13 @@ from gymnasium import Space
 from mujoco.batch import Batch, SimulationError
 
 from surefoot.core import machine, spaces, tree
-from surefoot.core.errors import SimulatorError, warn, warn_once
+from surefoot.core.errors import ConfigError, SimulatorError
 from surefoot.core.machine import require_memory
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos
 from surefoot.engines.episodes import SimStep
 from surefoot.engines.mujoco import MUJOCO_ALARMS, Camera, Untimed
+from surefoot.engines.objects import ObjectState
 from surefoot.engines.runner import Slots, require_fit
 from surefoot.tasks.driver import CONTROL_FIELDS, START_FIELDS, Fields, Substep
 from surefoot.tasks.model import holding_control
@@ -24,9 +25,7 @@ from surefoot.tasks.randomization import Randomizer
 from surefoot.tasks.task import Memory, Random, Sim, SlotRandom
 
 _NO_STAGE = mujoco.mjtStage.mjSTAGE_NONE.value
-_OUT_OF_MEMORY = slice(1, 3)
-"""MuJoCo's counters of contacts and constraints that it had no room for."""
-_UNSAVED_FLAGS = {"sleep": mujoco.mjtEnableBit.mjENBL_SLEEP, "ipc": mujoco.mjtEnableBit.mjENBL_IPC}
+_UNSAVED_FLAGS = {"sleep": "mjENBL_SLEEP"}
 """With these, later steps depend on data that is outside MuJoCo's state."""
 
 
@@ -50,7 +49,7 @@ class TaskSlots(Slots):
         randomized = randomizer.fields if randomizer else ()
         self._simulations = Simulations(prepared, size, threads, randomized)
         self._changes = attributes.Changes(self._task)
-        self.changes = [self._changes]
+        self.objects = [ObjectState([self._task])]
         self._generators = [np.random.default_rng(0) for _ in range(size)]
         self._memory = tree.map(lambda x: np.zeros((size, *x.shape), x.dtype), prepared.memory)
         self._observation_spaces = spaces.as_tree(self.observation_space)
@@ -92,7 +91,7 @@ class TaskSlots(Slots):
         return self._camera.shoot(self._prepared.model, self._simulations.posed(slot))
 
     def mujoco(self, slot: int) -> "NativeSlot":
-        return NativeSlot(self._simulations.batch, slot)
+        return NativeSlot(self._simulations.batch, slot, self._memory)
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
         value = attributes.attribute(self._task, name)
@@ -101,9 +100,9 @@ class TaskSlots(Slots):
             with attributes.unshared(self._task), self._changes.watch():
                 value = value(*args, **kwargs)
             for changed in [key for key, x in self._prepared.fixed().items() if x != fixed[key]]:
-                warn(
+                raise ConfigError(
                     f"{self.name}.{name} changed the task's {changed}, which is fixed once its env "
-                    "is made, so that has no effect. Make a new env, or use randomize."
+                    "is made. Make a new env, or use randomize."
                 )
         return [attributes.handed_out(value)] * self.size
 
@@ -112,6 +111,9 @@ class TaskSlots(Slots):
         self._prepared.check_settable(name)
         setattr(self._task, name, copy.copy(value))
         self._changes.forget(name)
+
+    def called(self) -> list[dict[str, Tree]]:
+        return [self._changes.packed]
 
     def drawn(self) -> dict[str, np.ndarray]:
         return self._simulations.drawn
@@ -133,6 +135,8 @@ class TaskSlots(Slots):
         require_fit(self.name, own, given)
         self._simulations.load(given)
         self._changes.restore(state["changed"])
+        self.objects[0].restore()
+        self.objects[0].require_restored(replayed=False)
         self._memory = tree.map(lambda _, saved: saved, self._memory, state["memory"])
         for generator, saved in zip(self._generators, state["random"], strict=True):
             generator.bit_generator.state = saved
@@ -221,12 +225,6 @@ class Simulations:
             raise SimulatorError(f"A step of {self.prepared.name} failed: {cause}.") from error
         if np.count_nonzero(self._warnings):
             failed |= self._warnings[:, MUJOCO_ALARMS].any(axis=1)
-            if self._warnings[:, _OUT_OF_MEMORY].any():
-                warn_once(
-                    self,
-                    f"MuJoCo ran out of memory for {self.prepared.name}'s contacts, and stepped "
-                    'without some. Raise <size memory="..."/> in its model.',
-                )
         if self._forces:
             self._compute_forces(range(self.size) if ids is None else ids)
         return failed
@@ -300,8 +298,8 @@ class DelayLines:
 class NativeSlot:
     """The `MujocoSlot` of one simulation of a batch."""
 
-    def __init__(self, batch: Batch, slot: int) -> None:
-        self._batch, self._slot = batch, slot
+    def __init__(self, batch: Batch, slot: int, memory: Memory) -> None:
+        self._batch, self._slot, self._memory = batch, slot, memory
 
     def model(self) -> mujoco.MjModel:
         return self._batch.get_model(self._slot)
@@ -311,6 +309,10 @@ class NativeSlot:
 
     def kick(self, change: np.ndarray) -> None:
         self._batch.bind("qvel")[self._slot] += change
+
+    def remembered(self, name: str) -> np.ndarray | None:
+        rows = self._memory.get(name)
+        return rows[self._slot].copy() if isinstance(rows, np.ndarray) else None
 
 
 class NativePhysics:
@@ -337,7 +339,7 @@ class NativePhysics:
         size = simulations.size if ids is None else len(ids)
         drawn = {name: shown(array) for name, array in simulations.drawn.items()}
         parameters = prepared.derivation.of(np, drawn)
-        self.sim = Sim(np, size, random, prepared.model, prepared.dt, parameters, read)
+        self.sim = Sim(np, size, random, prepared.read_only_model, prepared.dt, parameters, read)
         if ids is None:  # live views, so that a read costs no call
             vars(self.sim).update({name: shown(array) for name, array in fields.items()})
 

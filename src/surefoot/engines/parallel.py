@@ -35,7 +35,7 @@ from surefoot.core import machine, spaces, tree
 from surefoot.core.errors import ConfigError, SimulatorError, SurefootError, brief
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
-from surefoot.engines import infos
+from surefoot.engines import infos, registry
 from surefoot.engines.runner import LocalRunner, OnRunner, Result
 from surefoot.engines.serial import Factory, GymSlots, check_alike
 
@@ -212,7 +212,6 @@ class WorkerPool:
     observation_space: Space
     action_space: Space
     dt: float | None
-    why_lost = GymSlots.why_lost
 
     def __init__(
         self,
@@ -230,9 +229,8 @@ class WorkerPool:
         self._finalizer = weakref.finalize(self, _stop, self._workers, os.getpid(), timeout)
         shares = [range(i * size // count, (i + 1) * size // count) for i in range(count)]
         spin = _SPIN_SECONDS if count <= machine.cores_for_rank() else 0.0
-        deliveries = [
-            _pickled(partial(Server.receive, given=factories[x.start : x.stop])) for x in shares
-        ]
+        receive = partial(Server.receive, registered=registry.pack())
+        deliveries = [_pickled(partial(receive, given=factories[x.start : x.stop])) for x in shares]
         try:
             self._workers.extend(Worker(share, spin) for share in shares)
             for worker in self._workers:
@@ -391,8 +389,9 @@ class Server:
         self._folder = folder
         self._info_layout: Sequence[tuple[str, object, object]] = ()
 
-    def receive(self, given: Sequence[Factory]) -> None:
+    def receive(self, given: Sequence[Factory], registered: list[bytes]) -> None:
         """Apart from `build`, so that slow imports do not count against the timeout."""
+        registry.unpack(registered)
         self._factories = given
 
     def build(self, first: int, limit: int | None, repeat: int) -> tuple[Space, Space, object, str]:

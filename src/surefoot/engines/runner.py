@@ -13,9 +13,9 @@ from surefoot.core.errors import CheckpointError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import episodes
-from surefoot.engines.attributes import Changes
 from surefoot.engines.episodes import NUMPY, EpisodeCounters, SimStep
 from surefoot.engines.mujoco import MujocoSlot, not_on_mujoco
+from surefoot.engines.objects import ObjectState
 from surefoot.tasks.task import Array
 
 Result = TypeVar("Result")
@@ -35,12 +35,10 @@ class Slots(ABC):
     observation_space: Space
     action_space: Space
     dt: float | None
-    changes: Sequence[Changes]
-    """What `call` has changed on each of the user's objects."""
+    objects: Sequence[ObjectState]
+    """The state of the user's own objects: of each slot's, or of the one that has all slots."""
     first_slot = 0
     """The number that the user knows slot 0 by."""
-    why_lost = ""
-    """Why `load` can fail to bring an episode back, and the cure."""
     can_pause = False
     """Whether `step` leaves the slots outside `ids` exactly as they are."""
 
@@ -66,7 +64,12 @@ class Slots(ABC):
 
     @abstractmethod
     def load(self, state: Tree, obs: Tree) -> np.ndarray:
-        """Go back to a state with the observations `obs`. Returns a mask of where that failed."""
+        """Go back to a state with the observations `obs`, and to what `objects` hold. Returns a
+        mask of the episodes that could not be brought back."""
+
+    @abstractmethod
+    def called(self) -> list[dict[str, Tree]]:
+        """The plain attributes that `call` has changed, packed, for each of `objects`."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -74,10 +77,6 @@ class Slots(ABC):
     def drawn(self) -> dict[str, np.ndarray]:
         """The randomized fields, `[size, ...]`."""
         return {}
-
-    def ends_with(self, done: np.ndarray) -> np.ndarray | None:
-        """Called before the slots of `done` restart. A mask of others that must restart too."""
-        return None
 
     def mujoco(self, slot: int) -> MujocoSlot:
         raise not_on_mujoco(self.name)
@@ -97,7 +96,7 @@ class LocalRunner:
 
     def __init__(self, slots: Slots, limit: int | None, repeat: int) -> None:
         self.slots, self.limit, self.repeat = slots, limit, repeat
-        self.name, self.size, self.why_lost = slots.name, slots.size, slots.why_lost
+        self.name, self.size = slots.name, slots.size
         self.observation_space, self.action_space = slots.observation_space, slots.action_space
         self.dt = slots.dt and slots.dt * repeat
         count = np.zeros(slots.size, np.int64)
@@ -132,8 +131,6 @@ class LocalRunner:
         self.counters = ended
         done = result.terminated | result.truncated
         if self.ops.maybe(done):
-            if (others := self.slots.ends_with(done)) is not None:
-                result, done = result._replace(truncated=result.truncated | others), done | others
             self.reset(None, done)
         return episodes.report(result, done, ended, self.counters.obs)
 

@@ -19,6 +19,7 @@ from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos
 from surefoot.engines.episodes import SimStep
 from surefoot.engines.mujoco import MUJOCO_ALARMS, Camera, DataSlot, MujocoSlot, Untimed
+from surefoot.engines.objects import ObjectState
 from surefoot.engines.runner import Result, Slots, as_dtype
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ Info = dict[str, object]
 RandomState = Mapping[str, Any] | None
 
 LONGEST_REPLAY = 100_000
-"""An episode this long cannot resume: its first actions are dropped, so that memory stays flat."""
+"""A longer episode cannot be replayed: its first actions are dropped, so that memory stays flat."""
 HAS_OTHER_INFO = "_other_info"
 """A flag in a step's info that says that `take_other_info` has something to give."""
 _GENERATOR = ("_np_random", "_np_random_seed")
@@ -41,6 +42,7 @@ class GymSlot:
     def __init__(self, env: gym.Env, number: int) -> None:
         self.env, self.number = env, number
         self.layers = [attributes.Changes(layer, _GENERATOR) for layer in _layers(env)]
+        self.objects = ObjectState(_layers(env))
         self.actions = collections.deque[tuple[Tree, int]](maxlen=LONGEST_REPLAY)
         """Each step's batch of actions, and this slot's row in it."""
         self.on_mujoco = self.mujoco_data() is not None
@@ -48,7 +50,7 @@ class GymSlot:
         """A view of MuJoCo's counters of bad values in this episode."""
         self.other_info: Info | None = None
         """The entries of step infos that arrays cannot hold. None until an adapter wants them."""
-        self._start: Mapping[str, Any] = {"seed": None, "random": None}
+        self._start: Mapping[str, Any] = {}
         """The seed of this episode's reset, or else the random state before it."""
         self._reset_info: Info = {}
         self._options: Info | None = None
@@ -87,6 +89,22 @@ class GymSlot:
             "steps": len(self.actions) if len(self.actions) < LONGEST_REPLAY else None,
             "actions": self._stacked_actions() if self.actions else None,
         }
+
+    def prepare_replay(self, saved: Tree) -> None:
+        if self.objects.holds and not self._start:
+            self.reset(0)  # an env may start its simulator at its first reset
+        for layer, packed in zip(self.layers, [saved["changed"], *saved["wrappers"]], strict=False):
+            layer.restore(packed)
+        self.objects.restore()
+        self.set_random_state(saved["start"]["random"])
+
+    def finish_load(self, saved: Tree) -> None:
+        """Take back what the replay did beyond the episode, such as counting it once more."""
+        self.objects.restore()
+        self.set_random_state(saved["random"])
+        self._start, self.alarms[:] = saved["start"], 0
+        self.actions.clear()
+        self.actions.extend((saved["actions"], step) for step in range(saved["steps"] or 0))
 
     def attribute(self, name: str) -> object:
         """One that the env or one of its wrappers must have."""
@@ -177,13 +195,13 @@ def _sendable(info: Info, reader: int) -> Info:
 
 
 class GymSlots(Slots):
-    """One env from each factory. A saved episode is brought back by replaying its actions."""
+    """One env from each factory.
+
+    A load replays each episode's actions, for the sake of simulators whose state cannot be read,
+    and restores the envs' objects.
+    """
 
     can_pause = True
-    why_lost = (
-        "since replaying their actions led elsewhere. For an exact resume, an env must draw all "
-        "its randomness from self.np_random and carry nothing from one episode to the next."
-    )
 
     def __init__(
         self, factories: Sequence[Factory], first_slot: int = 0, position: np.ndarray | None = None
@@ -192,8 +210,6 @@ class GymSlots(Slots):
         self._position = [0] if position is None else position.data
         self.size, self.first_slot = len(factories), first_slot
         self._slots: list[GymSlot] = []
-        self._watching: contextlib.ExitStack | None = None
-        """Watches for writes to the containers that `call` has returned, until the envs move."""
         self._camera = Camera()
         try:
             for index, factory in enumerate(factories):
@@ -208,7 +224,7 @@ class GymSlots(Slots):
         except BaseException:
             self.close()
             raise
-        self.changes = [layer for slot in self._slots for layer in slot.layers]
+        self.objects = [slot.objects for slot in self._slots]
         first = self._slots[0].env
         self.observation_space = spaces.as_delivered(first.observation_space)
         self.action_space = first.action_space
@@ -220,7 +236,6 @@ class GymSlots(Slots):
         self._untimed = Untimed() if self._on_mujoco else contextlib.nullcontext()
 
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
-        self._stop_watching()
         observations = []
         for index in ids.tolist():
             self._position[0] = self.first_slot + index
@@ -234,8 +249,6 @@ class GymSlots(Slots):
         return self._stack(observations)
 
     def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
-        if self._watching:
-            self._stop_watching()
         if ids is None:
             return self._step_each(self._slots, action)
         chosen = [self._slots[index] for index in ids]
@@ -280,27 +293,25 @@ class GymSlots(Slots):
         return super().mujoco(slot) if data is None else DataSlot(data)
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
-        self._stop_watching()
         results = []
         for index, slot in enumerate(self._slots):
             value = slot.attribute(name)
             if callable(value):
                 with self._running_slot(index), slot.watch():
                     value = value(*args, **kwargs)
-            if isinstance(value, (dict, list, set, collections.deque)):
-                self._watching = self._watching or contextlib.ExitStack()
-                self._watching.enter_context(slot.watch())
             results.append(value)
         return [x.copy() if isinstance(x, np.ndarray) else x for x in results]
 
     def set_attr(self, name: str, value: object) -> None:
-        self._stop_watching()
         for slot in self._slots:
             slot.attribute(name)
         for slot in self._slots:
             slot.env.set_wrapper_attr(name, copy.copy(value))
             for layer in slot.layers:
                 layer.forget(name)
+
+    def called(self) -> list[dict[str, Tree]]:
+        return [{k: x for y in slot.layers for k, x in y.packed.items()} for slot in self._slots]
 
     def visit(self, fn: Callable[[GymSlot], Result], mask: np.ndarray) -> list[Result]:
         results = []
@@ -310,36 +321,29 @@ class GymSlots(Slots):
         return results
 
     def save(self) -> Tree:
-        self._stop_watching()
         return [slot.save() for slot in self._slots]
 
     def load(self, state: Tree, obs: Tree) -> np.ndarray:
-        self._stop_watching()
-        lost = np.ones(self.size, bool)
+        replayed = np.zeros(self.size, bool)
         for index, (slot, saved) in enumerate(zip(self._slots, state, strict=True)):
-            changed = [saved["changed"], *saved["wrappers"]]
-            for layer, packed in zip(slot.layers, changed, strict=False):
-                layer.restore(packed)
-            if saved["steps"] is not None:
-                with self._running_slot(index):
-                    lost[index] = not self._replays(index, saved, obs)
-            slot.set_random_state(saved["random"])
-        return lost
+            with self._running_slot(index):
+                slot.prepare_replay(saved)
+            # A replay that has gone another way may come to an action that is not legal there.
+            with contextlib.suppress(Exception):
+                replayed[index] = saved["steps"] is not None and self._replays(index, saved, obs)
+            slot.objects.require_restored(replayed[index])
+        for slot, saved in zip(self._slots, state, strict=True):  # last, as envs may share objects
+            slot.finish_load(saved)
+        return ~(replayed | [objects.whole for objects in self.objects])
 
     def close(self) -> None:
         self._camera.close()
         for slot in self._slots:
             slot.env.close()
 
-    def _stop_watching(self) -> None:
-        if self._watching:
-            self._watching.close()
-            self._watching = None
-
     def _replays(self, index: int, saved: Tree, expected: Tree) -> bool:
         """Take a saved episode's actions again. Returns whether they led to the same place."""
         slot, seed = self._slots[index], saved["start"]["seed"]
-        slot.set_random_state(saved["start"]["random"])
         obs = self.reset(np.array([index]), None if seed is None else np.full(self.size, seed))
         for step in range(saved["steps"]):
             action = tree.map(lambda x, t=step: x[t : t + 1], saved["actions"])

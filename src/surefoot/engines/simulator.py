@@ -11,11 +11,12 @@ from gymnasium import Space
 
 from surefoot.bridge import host
 from surefoot.core import seeding, spaces, tree
-from surefoot.core.errors import ConfigError, SimulatorError, warn
+from surefoot.core.errors import CheckpointError, ConfigError, SimulatorError
 from surefoot.core.settings import read_setting, whole_number
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos
 from surefoot.engines.episodes import SimStep
+from surefoot.engines.objects import START_ANEW, ObjectState
 from surefoot.engines.runner import Slots, as_dtype
 from surefoot.tasks.task import Array
 
@@ -70,7 +71,8 @@ class Simulator(ABC):
 
     def state_dict(self) -> Tree | None:
         """All that later steps depend on, random generators included, as arrays, tensors, numbers
-        and text, in any dicts, lists and tuples. With None, a resume restarts every episode."""
+        and text, in any dicts, lists and tuples. Its attributes are saved anyway, so this is for
+        what they cannot give, such as the state within another library."""
         return None
 
     def load_state_dict(self, state: Tree) -> None:
@@ -87,11 +89,6 @@ class Simulator(ABC):
 
 class SimulatorSlots(Slots):
     """The `batched` engine."""
-
-    why_lost = (
-        "since the simulator saved no state. For an exact resume, give it state_dict and "
-        "load_state_dict."
-    )
 
     def __init__(self, simulator: Simulator, asked: int, source: object) -> None:
         """`asked` is the `num_envs` of `make`, where 1 leaves it to the simulator. `source` is the
@@ -118,7 +115,7 @@ class SimulatorSlots(Slots):
         self._observation_spaces = spaces.as_tree(self.observation_space)
         self._leaf_spaces = tree.paths(self._observation_spaces)
         self._changes = attributes.Changes(source)
-        self.changes = [self._changes]
+        self.objects = [ObjectState([source], self.device)]
         self._seed = self._steps = 0
         """These decide the seeds of the episodes that replace those that a load has lost."""
         self._started = False
@@ -180,28 +177,34 @@ class SimulatorSlots(Slots):
         setattr(self._source, name, value)
         self._changes.forget(name)
 
+    def called(self) -> list[dict[str, Tree]]:
+        return [self._changes.packed]
+
     def save(self) -> Tree:
+        state = {"changed": self._changes.packed, "seed": self._seed, "steps": self._steps}
         try:
-            own = attributes.pack(self._simulator.state_dict())
+            return state | {"own": attributes.pack(self._simulator.state_dict())}
         except attributes.NotPlainError as error:
-            own = None
-            warn(
-                f"{self.name}'s state is not saved, since {error}. A resume will restart its "
-                "episodes. Return only arrays, tensors, numbers and text from state_dict: for a "
-                "generator, its bit_generator.state or get_state()."
-            )
-        changed = self._changes.packed
-        return {"own": own, "changed": changed, "seed": self._seed, "steps": self._steps}
+            return state | {"own": None, "unsaved": str(error)}
 
     def load(self, state: Tree, obs: Tree) -> np.ndarray:
+        (objects,), own = self.objects, state["own"]
+        lost = own is None and not objects.whole
+        if lost and "unsaved" in state:
+            raise CheckpointError(
+                f"{self.name}'s state could not be saved, since {state['unsaved']}. Return only "
+                f"arrays, tensors, numbers and text from its state_dict. {START_ANEW}"
+            )
         self._seed, self._steps = state["seed"], state["steps"]
-        lost = state["own"] is None
-        if not (lost or self._started):
+        if lost or not self._started:
+            self._started = False
             self.reset(None, None)
         self._changes.restore(state["changed"], self.device)
-        if not lost:
-            self._simulator.load_state_dict(attributes.unpack(state["own"], self.device))
-        self._started = not lost
+        objects.restore()
+        if own is None:
+            objects.require_restored(replayed=False)
+        else:
+            self._simulator.load_state_dict(attributes.unpack(own, self.device))
         return np.full(self.size, lost)
 
     def close(self) -> None:

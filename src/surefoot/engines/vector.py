@@ -1,10 +1,12 @@
 """Other libraries' vector envs as `Simulator`s: EnvPool's, Gymnasium's and Stable-Baselines3's."""
 
+import re
 import sys
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import Space
@@ -13,10 +15,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
-from surefoot.core.errors import ConfigError, warn_once
+from surefoot.core.errors import CheckpointError, ConfigError, SimulatorError, notify
 from surefoot.core.tree import Tree
-from surefoot.engines import attributes, episodes, infos
-from surefoot.engines.episodes import NUMPY
+from surefoot.engines import attributes, infos, members
+from surefoot.engines.episodes import NUMPY, select
+from surefoot.engines.objects import START_ANEW
 from surefoot.engines.runner import spread
 from surefoot.engines.simulator import Simulator, SimulatorSlots
 from surefoot.tasks.task import Array
@@ -29,7 +32,7 @@ _SB3_MODULE = "stable_baselines3.common.vec_env"
 
 
 class Vector(Simulator):
-    """A vector env. It applies its own limit, and cannot save its state."""
+    """A vector env. It applies its own limit."""
 
     own_limit: int | None = None
     """That limit, where the source tells it."""
@@ -40,8 +43,12 @@ class Vector(Simulator):
         self.source, self.name, self.num_envs = source, type(source).__name__, int(source.num_envs)
         self.observation_space, self.action_space = observation_space, action_space
 
-    def ends_with(self, done: np.ndarray) -> np.ndarray | None:
-        return None
+    def envs_in_workers(self) -> list[str]:
+        """What `str` gives for each env that runs in another process."""
+        return []
+
+    def go_on_from(self, obs: Tree) -> None:
+        """The source has been restored to a state with these observations."""
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
         value = attributes.attribute(self.source, name)
@@ -66,15 +73,21 @@ class Vector(Simulator):
 class VectorSlots(SimulatorSlots):
     """The slots of a `Vector`, which knows itself how to reach the envs within its source."""
 
-    why_lost = "since a vector env cannot save its state. sf.make of the env's id or factory can."
     _simulator: Vector
 
     def __init__(self, vector: Vector, asked: int) -> None:
         super().__init__(vector, asked, vector.source)
         self.can_pause = vector.can_pause
+        self._out_of_reach = next(filter(_may_carry_state, vector.envs_in_workers()), None)
+        if self._out_of_reach:
+            notify(self._why_no_resume())
 
-    def ends_with(self, done: np.ndarray) -> np.ndarray | None:
-        return self._simulator.ends_with(done)
+    def load(self, state: Tree, obs: Tree) -> np.ndarray:
+        if self._out_of_reach and self.objects[0].holds:
+            raise CheckpointError(f"{self._why_no_resume()} {START_ANEW}")
+        if not (lost := super().load(state, obs)).any():
+            self._simulator.go_on_from(obs)
+        return lost
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
         return self._simulator.call(name, args, kwargs)
@@ -82,9 +95,15 @@ class VectorSlots(SimulatorSlots):
     def set_attr(self, name: str, value: object) -> None:
         self._simulator.set_attr(name, value)
 
+    def _why_no_resume(self) -> str:
+        return (
+            f"A run on this {self.name} cannot be resumed: what {self._out_of_reach} keeps between "
+            "episodes is in other processes. Pass make the envs' factories and workers instead."
+        )
+
 
 class EnvPool(Vector):
-    """It can step and reset any of its envs. One that ends is reset before its dummy step."""
+    """It can step and reset any of its envs."""
 
     takes_seeds, can_pause = False, True
 
@@ -97,16 +116,26 @@ class EnvPool(Vector):
             )
         super().__init__(pool, pool.observation_space, pool.action_space)
         self.own_limit = config["max_episode_steps"]
+        self._ended = np.zeros(self.num_envs, bool)
 
     def reset(self, mask: np.ndarray, seeds: np.ndarray | None) -> Tree:
-        return spread(self.source.reset(np.int32(mask.nonzero()[0]))[0], mask)
+        """An env that has ended restarts by its next step, which keeps a game's other lives."""
+        by_step, self._ended = mask & self._ended & (seeds is None), self._ended & ~mask
+        if NUMPY.maybe(forced := mask & ~by_step):
+            obs = spread(self.source.reset(_ids(forced))[0], forced)
+            if not NUMPY.maybe(by_step):
+                return obs
+        ignored = spaces.zeros(self.action_space, int(by_step.sum()))
+        restarted = spread(self.source.step(ignored, _ids(by_step))[0], by_step)
+        return select(np, forced, obs, restarted) if NUMPY.maybe(forced) else restarted
 
     def step(self, action: Tree, mask: np.ndarray) -> Results:
         if NUMPY.surely(mask):
             results = self.source.step(action)
         else:
             some = tree.map(lambda x: x[mask], action)
-            results = spread(self.source.step(some, np.int32(mask.nonzero()[0])), mask)
+            results = spread(self.source.step(some, _ids(mask)), mask)
+        self._ended |= results[2] | results[3]
         for bookkeeping in ("env_id", "players", "elapsed_step"):
             results[-1].pop(bookkeeping, None)
         return results
@@ -127,6 +156,8 @@ class AutoresetVector(Vector):
 
     cure: str
     """What to do about a source that cannot reset one slot."""
+    final_entry: str
+    """Where it reports an episode's last observation."""
 
     def __init__(self, source: Any, observation_space: Space, action_space: Space) -> None:
         super().__init__(source, observation_space, action_space)
@@ -147,34 +178,24 @@ class AutoresetVector(Vector):
         then it may have restarted any."""
 
     def reset(self, mask: np.ndarray, seeds: np.ndarray | None) -> Tree:
-        if not self._restart(mask if seeds is not None else mask & ~self._fresh, seeds, mask):
-            raise ConfigError(
-                f"{self.name} cannot reset some slots and leave the others, as a masked reset, a "
-                f"TimeLimit transform and stagger_steps need. {self.cure}"
-            )
+        due = mask if seeds is not None else mask & ~self._fresh
+        if NUMPY.surely(due):
+            self._obs = self._copied(self._reset_all(seeds))
+        elif NUMPY.maybe(due):
+            if (rows := self._reset_some(due, seeds)) is not None:
+                self._obs = self._with_rows(due, rows)
+            elif NUMPY.surely(mask):
+                self._obs = self._copied(self._reset_all(seeds))
+            else:
+                raise ConfigError(
+                    f"{self.name} cannot reset some slots and leave the others, which is needed "
+                    f"when it does not restart an episode in the step that ends it. {self.cure}"
+                )
         self._fresh = self._fresh & ~mask
         return self._obs
 
-    def ends_with(self, done: np.ndarray) -> np.ndarray | None:
-        if self._restart(done & ~self._fresh, None, done):
-            return None
-        warn_once(
-            self,
-            f"{self.name} cannot reset one slot, so when an episode ends that it does not restart "
-            f"at once, all the others are truncated. That shortens episodes. {self.cure}",
-        )
-        return ~done
-
-    def _restart(self, mask: np.ndarray, seeds: np.ndarray | None, ending: np.ndarray) -> bool:
-        """Returns False if slots outside `ending` had to be restarted with those of `mask`."""
-        if not NUMPY.maybe(mask):
-            return True
-        rows = None if NUMPY.surely(mask) else self._reset_some(mask, seeds)
-        if rows is None:
-            self._obs, self._fresh = self._copied(self._reset_all(seeds)), np.ones_like(mask)
-            return NUMPY.surely(ending)
-        self._obs, self._fresh = self._with_rows(mask, rows), self._fresh | mask
-        return True
+    def go_on_from(self, obs: Tree) -> None:
+        self._obs, self._fresh = self._copied(obs), np.zeros_like(self._fresh)
 
     def _final_obs(self, done: np.ndarray, finals: list[Tree | None], before: Tree) -> Tree:
         """What a step led to, within which the source has restarted the slots of `done`.
@@ -183,12 +204,10 @@ class AutoresetVector(Vector):
         """
         self._fresh = done
         if any(final is None for final in finals):
-            warn_once(
-                self,
-                f"{self.name} gives no final observation, so the one before stands in for it. "
-                "Values at a time limit are then a step out of date.",
+            raise SimulatorError(
+                f"{self.name} restarted an episode and gave no final observation, which learning "
+                f"needs. Have it give that as {self.final_entry}, or pass make the envs' factories."
             )
-            return episodes.select(np, done, before, self._obs)
         final = self._with_rows(done, self._stacked(finals))
         if self._overwritten is not None:
             self._watch_for_overwriting(done, before, final)
@@ -201,10 +220,10 @@ class AutoresetVector(Vector):
         elif not _same_rows(done, final, before):
             self._overwritten = (self._overwritten or 0) + 1
         if self._overwritten == _ENDS_TO_BE_SURE:
-            warn_once(
-                self,
-                f"Every final observation of {self.name} equals the next episode's first. Its envs "
-                "seem to reuse one array, which their reset overwrites. Have them return a copy.",
+            raise SimulatorError(
+                f"Every final observation of {self.name} equals the next episode's first, as when "
+                "its envs reuse one array, which their reset overwrites. Have them return a copy, "
+                "or pass make their factories."
             )
 
     def _with_rows(self, mask: np.ndarray, rows: Tree) -> Tree:
@@ -235,6 +254,7 @@ class GymnasiumVector(AutoresetVector):
     """In any autoreset mode. In next-step mode, a slot that ends is reset before its dummy step."""
 
     cure = 'Pass the id to sf.make, or use gym.make_vec(..., vectorization_mode="sync").'
+    final_entry = 'info["final_obs"]'
 
     def __init__(self, source: VectorEnv) -> None:
         super().__init__(source, source.single_observation_space, source.single_action_space)
@@ -242,7 +262,12 @@ class GymnasiumVector(AutoresetVector):
         self._has_envs = isinstance(self._inner, SyncVectorEnv | AsyncVectorEnv)
         # Their metadata is the dict of the envs' class, to which other vector envs write too.
         mode = getattr(self._inner, "autoreset_mode", None) or source.metadata.get("autoreset_mode")
-        self._same_step = AutoresetMode(mode or "NextStep") is AutoresetMode.SAME_STEP
+        if mode is None:
+            raise ConfigError(
+                f"{self.name} does not say when it restarts an episode. Set its "
+                'metadata["autoreset_mode"] to one of gymnasium.vector.AutoresetMode.'
+            )
+        self._same_step = AutoresetMode(mode) is AutoresetMode.SAME_STEP
         self._takes_masks = True
         """Until it shows otherwise."""
 
@@ -267,6 +292,9 @@ class GymnasiumVector(AutoresetVector):
             return super().set_attr(name, value)
         self._require(name)
         self._inner.set_attr(name, [value] * self.num_envs)
+
+    def envs_in_workers(self) -> list[str]:
+        return list(self._inner.call("__str__")) if isinstance(self._inner, AsyncVectorEnv) else []
 
     def _picture(self, slot: int) -> object:
         return self.source.render()[slot]
@@ -341,6 +369,7 @@ class Sb3Vector(AutoresetVector):
     """It restarts a slot within the step that ends it."""
 
     cure = "Pass a DummyVecEnv or a SubprocVecEnv with no VecEnvWrapper around it."
+    final_entry = 'the "terminal_observation" of its info'
     _FINAL, _TRUNCATED = "terminal_observation", "TimeLimit.truncated"
 
     def __init__(self, source: Any) -> None:
@@ -374,6 +403,10 @@ class Sb3Vector(AutoresetVector):
         else:
             self.source.set_attr(name, value)
 
+    def envs_in_workers(self) -> list[str]:
+        in_workers = isinstance(self.source.unwrapped, sys.modules[_SB3_MODULE].SubprocVecEnv)
+        return self.source.env_method("__str__") if in_workers else []
+
     def _picture(self, slot: int) -> object:
         return self.source.get_images()[slot]
 
@@ -404,6 +437,23 @@ def kind_of(source: object) -> type[EnvPool | GymnasiumVector | Sb3Vector] | Non
         return GymnasiumVector
     sb3 = sys.modules.get(_SB3_MODULE)
     return Sb3Vector if sb3 and isinstance(source, sb3.VecEnv) else None
+
+
+def _may_carry_state(env: str) -> bool:
+    """False for a library's env and wrappers, as `<TimeLimit<CartPoleEnv<CartPole-v1>>>`."""
+    *classes, name = re.findall("[^<>]+", env)
+    entry = getattr(gym.registry.get(name), "entry_point", None)
+    if not isinstance(entry, str) or members.is_users_module(entry.partition(":")[0]):
+        return True
+    wrappers = [gym.Wrapper]
+    for wrapper in wrappers:
+        wrappers += wrapper.__subclasses__()
+    theirs = {wrapper.__name__ for wrapper in wrappers if not members.is_users(wrapper)}
+    return any(x not in theirs or x.startswith("Normalize") for x in classes[:-1])
+
+
+def _ids(mask: np.ndarray) -> np.ndarray:
+    return mask.nonzero()[0].astype(np.int32)
 
 
 def _reset_cart_poles(source: Any, mask: np.ndarray, seed: int | None) -> np.ndarray:

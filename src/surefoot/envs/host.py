@@ -1,14 +1,15 @@
 """The `Env` of the host engines: the single hand-over between NumPy and tensors."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from surefoot.bridge.host import sender
+from surefoot.bridge.host import sender, to_host
 from surefoot.core import tree
-from surefoot.core.errors import warn
+from surefoot.core.errors import SimulatorError, notify
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines.episodes import NUMPY
@@ -17,7 +18,7 @@ from surefoot.engines.parallel import WorkerPool
 from surefoot.engines.runner import LocalRunner, OnRunner, Result, Slots
 from surefoot.engines.serial import GymSlot
 from surefoot.envs import actions
-from surefoot.envs.env import NOT_REVERTED, RootEnv, stack_steps
+from surefoot.envs.env import RootEnv, stack_steps
 from surefoot.tasks.task import Array
 
 Runner = LocalRunner | WorkerPool
@@ -38,8 +39,9 @@ class HostEnv(RootEnv):
         self.action_space = runner.action_space
         self.dt = runner.dt
         self._deliver: Callable[[Array], torch.Tensor] = sender(device)
-        self._changed: dict[str, bool] = {}
-        """The attributes that `call` has changed, and whether a saved state holds each."""
+        self._called: dict[str, Tree] = {}
+        self._objects: list[np.ndarray] | None = None
+        """The state of the user's objects as it was last saved or loaded."""
 
     def step(self, action: Tree) -> Step:
         action = actions.batched(action, self._action_spaces, self.num_envs)
@@ -52,17 +54,16 @@ class HostEnv(RootEnv):
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        if objects := [name for name, savable in self._changed.items() if not savable]:
-            warn(
-                f"call has changed {', '.join(objects)}, which is not plain data and is not saved. "
-                "Make that call again after a load."
-            )
-        if not self._running and any(self._changed.values()):
-            warn(
-                f"call has changed {', '.join(self._changed)}, which is saved only along with "
-                "episodes, and none are running. Call env.reset() before saving."
-            )
-        return state
+        with contextlib.suppress(SimulatorError):  # the last that is known, if workers have failed
+            self._objects = self._apply(lambda runner, _: [x.save() for x in runner.slots.objects])
+        return state | {"objects": tree.map(torch.tensor, self._objects)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._objects = tree.map(to_host, state.get("objects"))
+        super().load_state_dict(state)
+        if not self._running:
+            self._hold_objects()
+            self._apply(lambda runner, _: [x.restore() for x in runner.slots.objects])
 
     def drawn(self) -> dict[str, torch.Tensor]:
         if not self._spec.arguments["randomize"]:
@@ -115,7 +116,7 @@ class HostEnv(RootEnv):
 
     def _set_attr(self, name: str, value: object) -> None:
         self._apply(lambda runner, _: runner.slots.set_attr(name, value))
-        self._changed.pop(name, None)
+        self._called.pop(name, None)
 
     def _visit(
         self, fn: Callable[[GymSlot], Result], mask: np.ndarray | None = None, changes: bool = False
@@ -132,16 +133,23 @@ class HostEnv(RootEnv):
         return self._runner.save()
 
     def _load(self, state: Tree) -> None:
+        self._hold_objects()
         self._lost = lost = self._runner.load(state)
-        before = self._changed
         self._read_changes()
-        if later := sorted(before.keys() - self._changed.keys()):
-            warn(NOT_REVERTED.format(method="call", names=", ".join(later)))
         if lost.any():
-            warn(
-                f"The episodes in slots {np.flatnonzero(lost).tolist()} of {self.name} could not "
-                f"be brought back, so they restart, {self._runner.why_lost}"
+            notify(
+                f"{lost.sum()} of the {len(lost)} episodes of {self.name} start again, as their "
+                "simulator's state could not be brought back."
             )
+
+    def _hold_objects(self) -> None:
+        saved = self._objects
+
+        def hold(runner: LocalRunner, _: np.ndarray) -> None:
+            for index, objects in enumerate(runner.slots.objects, runner.slots.first_slot):
+                objects.hold(None if saved is None else saved[index])
+
+        self._apply(hold)
 
     def _close(self) -> None:
         self._runner.close()
@@ -162,8 +170,14 @@ class HostEnv(RootEnv):
 
     def _read_changes(self) -> None:
         """Kept here, so that a last save after the workers have failed need not ask them."""
-        found = self._apply(
-            lambda runner, _: [(list(x.packed), x.unsavable) for x in runner.slots.changes]
-        )
-        self._changed = {name: True for saved, _ in found for name in saved}
-        self._changed |= {name: False for _, unsavable in found for name in unsavable}
+        first, *others = self._apply(lambda runner, _: runner.slots.called())
+        self._called = {
+            name: value
+            for name, value in first.items()
+            if all(name in other and _equal(other[name], value) for other in others)
+        }
+
+
+def _equal(a: Tree, b: Tree) -> bool:
+    a, b = tree.paths(a), tree.paths(b)
+    return a.keys() == b.keys() and all(np.array_equal(a[path], b[path]) for path in a)

@@ -14,7 +14,7 @@ from gymnasium.spaces import Box
 from mujoco.batch import DATA_FIELDS, MODEL_FIELDS
 
 from surefoot.core import objects, spaces, tree
-from surefoot.core.errors import ConfigError, SurefootError, brief, suggest, warn
+from surefoot.core.errors import ConfigError, SurefootError, brief, suggest
 from surefoot.core.objects import Snapshot, fingerprint
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
@@ -22,6 +22,7 @@ from surefoot.tasks.derived import Derivation
 from surefoot.tasks.driver import CONTROL_FIELDS, START_FIELDS, Driver, Fields, Substep
 from surefoot.tasks.gymnasium_v5 import V5Task
 from surefoot.tasks.model import servos_pulling_away
+from surefoot.tasks.read_only import MODEL_CURE, read_only
 from surefoot.tasks.task import (
     Array,
     Control,
@@ -41,7 +42,6 @@ _FIXED = ("model", "substeps", "max_episode_steps", "action_space")
 _READABLE = DATA_FIELDS - {"qfrc_inverse", "subtree_linvel", "subtree_angmom", "energy"}
 _INPUTS = {*START_FIELDS.values(), *CONTROL_FIELDS.values(), "time", "history", "qacc_warmstart"}
 _INPUTS |= {"qfrc_applied", "userdata", "plugin_state"}
-_MIXING_CURE = "Give sums and norms an axis other than 0, and draw random numbers from sim.random."
 _GUESSED_SHAPES = (None, (), (1,), (2,), (3,), (4,))
 """The shapes to try for an entry of `sim.previous`. None is a lone zero, which fits anything."""
 _MAX_GUESSES = 2000
@@ -54,6 +54,8 @@ class PreparedTask:
         (self.task,) = objects.copies([task])
         self.name = type(task).__name__
         self.model = _compile_model(self.name, getattr(task, "model", None))
+        self.read_only_model = read_only(self.model)
+        """What the task sees as `sim.model`."""
         self.derivation = Derivation(self.model)
         self.substeps = whole_number(f"{self.name}.substeps", task.substeps, 1)
         self.dt = float(self.model.opt.timestep * self.substeps)
@@ -75,15 +77,16 @@ class PreparedTask:
         """Whether a reset computes `FORCES`. In Gymnasium's envs they are 0 until a step."""
         self.mirror = tabulate(self.task, self.observation_space, self.action_space)
         for name in _never_written(self.model, self.fields):
-            warn(
+            raise ConfigError(
                 f"{self.name} reads sim.{name}, which MuJoCo never computes with this model's "
                 "options and flags. Change those, or do without it."
             )
         if "act" not in start and (pulling := servos_pulling_away(self.model, start["qpos"])):
-            warn(
+            raise ConfigError(
                 f"{self.name}'s episodes start with act at 0, so the servo {pulling[0]} pulls its "
                 "joint away from where it starts. Give Start the act that holds the pose."
             )
+        self.deployment()
 
     def deployment(self) -> dict[str, Any] | None:
         """The task's `deployment` in plain JSON values, if it has one."""
@@ -92,8 +95,10 @@ class PreparedTask:
         try:
             return json.loads(json.dumps(dict(given), default=lambda array: array.tolist()))
         except (TypeError, AttributeError, ValueError) as error:
-            warn(f"{self.name}.deployment is not exported, as it is no JSON ({brief(error)}).")
-            return None
+            raise ConfigError(
+                f"{self.name}.deployment cannot be exported ({brief(error)}). Give it only "
+                "numbers, text, arrays, lists and dicts."
+            ) from error
 
     def fixed(self) -> dict[str, object]:
         """A snapshot of the attributes that cannot be set, to compare with a later one."""
@@ -106,31 +111,26 @@ class PreparedTask:
 
     def _try_methods(self, data: mujoco.MjData) -> "_DryRun":
         """Run at two batch sizes, so that no shape fits by luck and a sum over slots shows."""
-        models = _fingerprints(self.model, self.task.model)
+        models = _fingerprints(self.read_only_model, self.task.model)
         with np.errstate(all="ignore"):
             few = _DryRun(self, data, 2)
             attributes = Snapshot(self.task)  # only now, since a task may fill caches at first
             more = _DryRun(self, data, 5)
-        side_effect = ""
         if written := ", ".join(f"self.{name}" for name in attributes.changed()):
-            side_effect = (
-                f"{self.name}'s methods change {written}, which all slots and episodes share and "
-                "which is not saved. Keep what an episode must remember in its memory."
+            raise ConfigError(
+                f"{self.name}'s methods change {written}, which all slots and episodes share. Keep "
+                "what an episode must remember in its memory, and read the last one's from "
+                "sim.previous."
             )
+        if _fingerprints(self.read_only_model, self.task.model) != models:
+            raise ConfigError(f"{self.name}'s methods write to its model. {MODEL_CURE}")
         among_more = tree.paths(more.returned)
         for what, rows in tree.paths(few.returned).items():
             if not np.allclose(rows, among_more[what][:2], equal_nan=True):
                 raise ConfigError(
-                    f"In {self.name}, one slot's {what} depends on the other slots. "
-                    + (side_effect or _MIXING_CURE)
+                    f"In {self.name}, one slot's {what} depends on the other slots. Give sums and "
+                    "norms an axis other than 0, and draw random numbers from sim.random."
                 )
-        if side_effect:
-            warn(side_effect)
-        if _fingerprints(self.model, self.task.model) != models:
-            warn(
-                f"{self.name}'s methods write to its model, which the simulations never see. To "
-                "vary a field, use randomize. To move a body, make it a mocap body."
-            )
         more.fields |= few.fields
         return more
 
@@ -168,7 +168,8 @@ class _DryRun(Task):
 
     def _start_afresh(self, previous: Mapping[str, Tree]) -> Memory:
         random = SlotRandom([np.random.default_rng(slot) for slot in range(self._size)])
-        self.sim = Sim(np, self._size, random, self._data.model, self._prepared.dt, {}, self._read)
+        model, dt = self._prepared.read_only_model, self._prepared.dt
+        self.sim = Sim(np, self._size, random, model, dt, {}, self._read)
         self.returned: dict[str, Tree] = {}
         self._memory_shapes: dict[str, tuple[int, ...]] | None = None
         return self._driver.reset(self, previous)[0]

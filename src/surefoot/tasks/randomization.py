@@ -6,7 +6,7 @@ from types import ModuleType
 import mujoco
 import numpy as np
 
-from surefoot.core.errors import ConfigError, SurefootError, brief, suggest, warn
+from surefoot.core.errors import ConfigError, SurefootError, brief, suggest
 from surefoot.tasks import draws
 from surefoot.tasks.derived import Derivation, Links
 from surefoot.tasks.model import by_output, can_collide
@@ -63,6 +63,7 @@ class Randomizer:
     ) -> None:
         self.model, self._backend, self._supported = model, backend, list(supported)
         self._fixed_constraints = fixed_constraints
+        self._read_only_model = task.read_only_model if task else model
         derivation = Derivation(model)
         self._links = Links(derivation, task and task.task.model)
         parsed = draws.parse(how) if isinstance(how, Mapping) else {}
@@ -71,7 +72,7 @@ class Randomizer:
             for field in sorted(parsed)
         }
         self._function: Method = self._follow_plan if isinstance(how, Mapping) else how
-        self._warn_of_replaced_draws()
+        self._refuse_replaced_draws()
         self.requested = self._trial_draws()
         """`[SAMPLES, ...]` of each field that `how` names, from a stream of their own."""
         drawn = self._with_linked(np, self.requested)
@@ -111,7 +112,7 @@ class Randomizer:
         def read(name: str) -> Array:
             raise ConfigError(f"Randomization cannot read sim.{name}: it comes before the state.")
 
-        return dict(function(Sim(xp, size, random, self.model, 0.0, {}, read)))
+        return dict(function(Sim(xp, size, random, self._read_only_model, 0.0, {}, read)))
 
     def _with_linked(self, xp: ModuleType, requested: Mapping[str, Array]) -> dict[str, Array]:
         drawn = self._links.follow(xp, requested)
@@ -169,12 +170,15 @@ class Randomizer:
         self._check_range(field, np.array(ends))
         return chosen
 
-    def _warn_of_replaced_draws(self) -> None:
+    def _refuse_replaced_draws(self) -> None:
         for field, steps in self.plan.items():
             replaced = np.zeros(model_field(self.model, field).shape, bool)
             for draw, chosen in reversed(steps):
                 if replaced[chosen].all():
-                    warn(f"{field}: {draw} has no effect, as a later Uniform replaces its values.")
+                    raise ConfigError(
+                        f"{field}: {draw} has no effect, as a later Uniform replaces its values. "
+                        "Put the Uniform first."
+                    )
                 replaced |= chosen & isinstance(draw, draws.Uniform)
 
     def _check_supported(self, field: str) -> None:

@@ -17,7 +17,7 @@ from mujoco import mjx
 
 from surefoot.bridge.jax_setup import quietly
 from surefoot.checks.comparison import Contacts, EngineCheck, Fields, Step
-from surefoot.checks.randomization import warn_of_no_effect
+from surefoot.checks.randomization import refuse_no_effect
 from surefoot.core.errors import brief
 from surefoot.core.tree import Tree
 from surefoot.engines.jax import to_mujoco
@@ -156,7 +156,7 @@ def with_function_draws(
     names = to_mujoco.writable_fields(check.model, mjx_model, first)
     if len(next(iter(drawn.values()), ())) >= _MIN_SLOTS:
         samples = {name: drawn[name][:SAMPLES] for name in names if name in FIELDS}
-        warn_of_no_effect(check.model, samples, read=check.fields)
+        refuse_no_effect(check.model, samples, read=check.fields)
     constants = to_mujoco.constants_of(mjx_model)
     slots = zip(*(drawn[name][:DRAWS] for name in names), strict=True)
     code = getattr(function, "__code__", None)

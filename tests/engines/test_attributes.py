@@ -82,7 +82,7 @@ def test_a_write_to_a_container_that_serial_returned_is_saved():
 def test_a_call_that_edits_a_tasks_model_is_refused():
     task = rail(lighten=lambda self: self.model.body_mass.fill(0.5))
     task.model = task.model.compile()
-    with pytest.raises(sf.ConfigError, match="changed the task's model.*randomize"):
+    with pytest.raises(sf.ConfigError, match=r"changed the task's model.*randomize"):
         sf.make(task, engine="native").call("lighten")
 
 

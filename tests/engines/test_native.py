@@ -129,7 +129,7 @@ def test_mujocos_profiling_clock_is_put_back():
 
 def test_a_model_that_sleeps_is_refused_and_auto_takes_serial_where_it_can():
     sleep = '<flag sleep="enable"/>'
-    with pytest.raises(sf.ConfigError, match='Take sleep="enable" out'):
+    with pytest.raises(sf.ConfigError, match="Take sleep and ipc out"):
         sf.make(rail(flags=sleep), engine="native")
     spec = mujoco.MjSpec.from_file(gym.make("Reacher-v5").unwrapped.fullpath)
     spec.option.enableflags |= int(mujoco.mjtEnableBit.mjENBL_SLEEP)
@@ -137,7 +137,7 @@ def test_a_model_that_sleeps_is_refused_and_auto_takes_serial_where_it_can():
     Path("sleepy.xml").write_text(spec.to_xml())
     options = {"env_kwargs": {"xml_file": "./sleepy.xml"}}
     assert sf.make("Reacher-v5", **options).engine == "serial"
-    with pytest.raises(sf.ConfigError, match=r"enables sleep.*engine='serial'"):
+    with pytest.raises(sf.ConfigError, match=r"sleep.*engine='serial'"):
         sf.make("Reacher-v5", engine="native", **options)
 
 

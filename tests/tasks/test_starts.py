@@ -2,7 +2,6 @@
 
 import mujoco
 import numpy as np
-import mujoco
 import pytest
 import torch
 from helpers import assert_same

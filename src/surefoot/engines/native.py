@@ -25,8 +25,6 @@ from surefoot.tasks.randomization import Randomizer
 from surefoot.tasks.task import Memory, Random, Sim, SlotRandom
 
 _NO_STAGE = mujoco.mjtStage.mjSTAGE_NONE.value
-_UNSAVED_FLAGS = {"sleep": "mjENBL_SLEEP"}
-"""With these, later steps depend on data that is outside MuJoCo's state."""
 
 
 class TaskSlots(Slots):
@@ -357,12 +355,6 @@ class NativePhysics:
 
 def obstacle(model: mujoco.MjModel | None) -> str | None:
     """Why `native` cannot run this model now, or with None any model, and the cure."""
-    for name, bit in _UNSAVED_FLAGS.items():
-        if model is not None and model.opt.enableflags & int(bit):
-            return (
-                f"its model enables {name}, whose state MuJoCo can neither share among threads "
-                f'nor restore. Take {name}="enable" out of its <flag>'
-            )
     for getter in dir(mujoco):
         if getter.startswith("get_mjcb_") and getter != "get_mjcb_time":
             callback = getattr(mujoco, getter)()
@@ -373,4 +365,12 @@ def obstacle(model: mujoco.MjModel | None) -> str | None:
                     f"Remove it with mujoco.set_{name}(None), and do its work in a Task's control "
                     "method or in a C function"
                 )
+    try:
+        if model is not None:
+            Batch(model, 1, 1)
+    except ValueError as error:
+        return (
+            "its model has state that MuJoCo can neither share among threads nor restore "
+            f"({error}). Take sleep and ipc out of the model"
+        )
     return None

@@ -153,10 +153,12 @@ def is_users(x: object) -> bool:
 
 @functools.cache
 def is_users_module(name: str) -> bool:
+    if name in ("__main__", "abc"):  # an abstract class's subclass that `type` made is in `abc`
+        return True
     if name.partition(".")[0] in ("surefoot", *sys.stdlib_module_names):
         return False
     file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return name == "__main__" or not ("site-packages" in file or "dist-packages" in file)
+    return not ("site-packages" in file or "dist-packages" in file)
 
 
 def is_open(kind: type, packages: Collection[str]) -> bool:

@@ -129,6 +129,7 @@ class ObjectState:
             if _is_value(x) or id(x) in self._paths:
                 continue
             own = self._members(x)
+            is_open = own is not None and (id(x) not in self._roots or self._is_python(x))
             if not isinstance(x, tuple):
                 # Code is known by its name, which stays when the code around it is edited.
                 if isinstance(x, (Variable, *members.CODE)):
@@ -141,12 +142,16 @@ class ObjectState:
                 pending += _children(path, x, own)
             elif _is_iterator(x):
                 self._iterators.append(path)
-            self._closed &= _hides_nothing(x, looked_into=own is not None)
+            self._closed &= _hides_nothing(x, is_open)
             pending += ((path + step, y) for step, y in members.references(x, variables))
 
     def _members(self, x: object) -> Members | None:
         own = members.read(x, self._packages)
         return dict(vars(x)) if own is None and id(x) in self._roots else own
+
+    def _is_python(self, root: object) -> bool:
+        """If not, its attributes are only a part of its state."""
+        return members.is_open(type(root), self._packages)
 
     def _read(self, x: object) -> Members:
         return self._members(x) or {}

@@ -39,7 +39,6 @@ class HostEnv(RootEnv):
         self.action_space = runner.action_space
         self.dt = runner.dt
         self._deliver: Callable[[Array], torch.Tensor] = sender(device)
-        self._called: dict[str, Tree] = {}
         self._objects: list[np.ndarray] | None = None
         """The state of the user's objects as it was last saved or loaded."""
 
@@ -116,7 +115,6 @@ class HostEnv(RootEnv):
 
     def _set_attr(self, name: str, value: object) -> None:
         self._apply(lambda runner, _: runner.slots.set_attr(name, value))
-        self._called.pop(name, None)
 
     def _visit(
         self, fn: Callable[[GymSlot], Result], mask: np.ndarray | None = None, changes: bool = False

@@ -263,24 +263,34 @@ def test_a_users_heights_come_from_a_file_and_are_scaled_by_the_level():
     assert field.height_at(np, np.array([[2.0, 1], [-2, 1], [2, -1]])) == pytest.approx([0.2, 0, 0])
 
 
-def test_heights_in_centimetres_are_warned_of_and_walls_are_not():
+def test_heights_in_centimetres_are_refused_and_walls_are_not():
     waves = 0.05 * np.sin(np.arange(60) / 3) * np.ones((60, 1))
     walled = sf.robots.Joystick(quadruped(), PAWS, terrain=np.pad(waves, 1, constant_values=1.95))
     assert "2 m high" in str(walled)
-    with pytest.warns(sf.SurefootWarning, match=r"span 9\.98 m.*in metres"):
-        sf.robots.Joystick(quadruped(), PAWS, terrain=100 * waves)
+    stairs = 0.08 * (np.arange(60) // 10) * np.ones((60, 1))
+    assert "0.4 m high" in str(Dog(terrain=stairs))
+    for heights, span in [(waves, r"9\.98"), (stairs, "40")]:
+        with pytest.raises(sf.ConfigError, match=f"span {span} m.*in metres"):
+            Dog(terrain=100 * heights)
 
 
-def test_evaluating_in_the_training_env_warns_that_it_moves_the_curriculum():
-    def make(**ground):
-        task = sf.robots.Joystick(quadruped(), PAWS, terrain="rough", **ground)
-        return sf.make(task, 2, max_episode_steps=3)
+def test_a_huge_terrain_is_refused_before_it_is_allocated():
+    for heights in (np.broadcast_to(0.0, (10**6, 10**6)), [[0] * 10**6] * 10**6):
+        with pytest.raises(sf.TooLargeError, match="1,000,000,000,000 heights"):
+            Dog(terrain=heights)
 
-    fixed = sf.PPO(make(terrain_level=1))
-    sf.evaluate(fixed, fixed.env, 2)
-    sf.evaluate(fixed, env := make(), 2)
-    with pytest.warns(sf.SurefootWarning, match="curriculum's levels"):
-        sf.evaluate(sf.PPO(env), env, 2)
+
+@pytest.mark.parametrize("option", [{"stride": 1e9}, {"control_period": 1e-12}])
+def test_a_huge_gait_is_refused(option):
+    with pytest.raises(sf.ConfigError, match=next(iter(option))):
+        Dog(**option)
+
+
+def test_what_is_built_into_a_robot_cannot_be_set():
+    env = sf.make(Dog)
+    for name, value in {"terrain": "rough", "physics": "full", "step_height": 0.1}.items():
+        with pytest.raises(sf.ConfigError, match=f"{name} is built into it"):
+            env.set_attr(name, value)
 
 
 @pytest.mark.parametrize("algorithm", ["sac", "xqc", "distill"])

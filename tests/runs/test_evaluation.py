@@ -113,24 +113,11 @@ def test_an_env_that_cannot_serve_is_refused_before_training():
         assert learner.steps == 0
 
 
-def test_scores_of_different_kinds_are_never_compared():
-    def learner():
-        return small("PPO", reporters(lambda episode, t: {}, length=8))
-
-    train(learner(), 16)
-    train(learner(), 32, eval_every=1, eval_env=reporters(lambda episode, t: {}, length=2))
-    assert best_steps() == 24  # its 2 is below the training return of 8
-    with pytest.warns(sf.SurefootWarning, match="chosen by evaluation"):
-        train(learner(), 48)
-    assert best_steps() == 24
-
-
-@pytest.mark.filterwarnings("default")
 def test_the_command_line_goes_on_evaluating_when_it_resumes(capsys):
     flags = ["--num-envs=4", "--n-steps=8", "--n-epochs=1", "--no-compile", "--quiet", "--out=run"]
     flags += ["--lr-schedule=constant", "--steps=64", "--eval-every=64"]
     assert main(["train", "ppo", "CartPole-v1", *flags]) == 0
     assert main(["resume", "run", "--steps=160", "--quiet"]) == 0
     assert main(["resume", "run", "--steps=192", "--eval-every=none", "--quiet"]) == 0
-    assert "stays as it is" in capsys.readouterr().err
+    assert "best-" in capsys.readouterr().err
     assert list(column("eval_return", "run")) == [64, 128, 160]

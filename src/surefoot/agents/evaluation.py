@@ -1,7 +1,6 @@
-"""`evaluate` and `misfits`: how well a policy does in an env, and whether it can act there."""
+"""`evaluate`: how well a policy does in an env."""
 
 import itertools
-import json
 import math
 from dataclasses import dataclass
 
@@ -11,8 +10,16 @@ from torch import nn
 
 from surefoot.agents.acting import Session, device_of
 from surefoot.agents.agent import Agent, AnyAgent
-from surefoot.agents.metrics import REWARD, Averages, Episode, EpisodeTracker
-from surefoot.core import seeding, spaces
+from surefoot.agents.metrics import (
+    REWARD,
+    Averages,
+    Episode,
+    EpisodeTracker,
+    mostly_diverged,
+    refuse_if_mostly_diverged,
+)
+from surefoot.agents.staging import staged
+from surefoot.core import seeding
 from surefoot.core.errors import ConfigError, warn
 from surefoot.core.records import Act
 from surefoot.core.settings import whole_number
@@ -20,12 +27,10 @@ from surefoot.core.tree import Tree
 from surefoot.envs import restarts
 from surefoot.envs.env import Env, PolicyFn
 from surefoot.nn import Policy
-from surefoot.nn.encoder import subspace
 from surefoot.nn.streams import Stream
 
 _SUSPICIOUSLY_LONG = 100_000
-_HARMLESS = {"command_range"}
-"""Entries of a task's `deployment` that change the meaning of no observation or action."""
+_TRIAL_STEPS = 16
 
 
 @dataclass(frozen=True)
@@ -33,13 +38,16 @@ class Evaluation:
     """The return and the length of each episode, and what else they showed."""
 
     returns: list[float]
+    """That of an episode whose simulation diverged is minus infinity, so diverging never pays."""
     lengths: list[int]
     info: dict[str, float]
     """The mean over the episodes' steps of each `info` entry that has one number a slot."""
     success_rate: float | None
     """The share whose last `success` or `is_success` was true. None if the env reports neither."""
     terminated: float
-    """The share that reached a terminal state. For a robot, those are its falls."""
+    """The share that reached a terminal state, or diverged. For a robot, those are its falls."""
+    diverged: int = 0
+    """How many of the episodes diverged."""
 
     @property
     def mean(self) -> float:
@@ -48,8 +56,8 @@ class Evaluation:
 
     @property
     def std(self) -> float:
-        """The standard deviation of the episodes' returns."""
-        return float(np.std(self.returns))
+        """The standard deviation of the episodes' returns. It is NaN if any diverged."""
+        return math.nan if self.diverged else float(np.std(self.returns))
 
 
 @torch.no_grad()
@@ -61,40 +69,48 @@ def evaluate(
     seed: int | None = 0,
     deterministic: bool = True,
 ) -> Evaluation:
-    """Reset `env` and run `episodes` whole episodes.
+    """Reset `env` and run `episodes` whole episodes. If an agent trains in it, a copy plays them.
 
     Each slot plays a share that is fixed beforehand. Taking the first episodes to end would favour
     short ones. Returns are the env's own, before any reward transform.
     """
     episodes = whole_number("episodes", episodes, 1)
-    policy, device = as_policy(agent_or_policy, env, deterministic)
-    own = agent_or_policy._training_state.env if isinstance(agent_or_policy, Agent) else None
-    if env._spec.carries_over and own is not None and own._root is env._root:
-        warn(
-            f"Evaluating in the env that the agent trains in changes what {env.name} carries "
-            "between episodes, such as its curriculum's levels. Evaluate in another env."
-        )
+    own_seed = seeding.resolve(seed)
+    with staged(agent_or_policy, env, own_seed) as stage:
+        policy, device = as_policy(agent_or_policy, stage, deterministic)
+        with Stream(seeding.derive(own_seed, "evaluation"), device):
+            result = _play(policy, stage, episodes, own_seed if env._root._trains else seed)
+            if mostly_diverged(result.diverged, sum(result.lengths)):
+                # Random actions tell whether that is the policy's fault or the env's.
+                diverged = stage.rollout(_TRIAL_STEPS).info["diverged"]
+                refuse_if_mostly_diverged(int(diverged.sum()), diverged.numel())
+    return result
+
+
+def _play(policy: PolicyFn, env: Env, episodes: int, seed: int | None) -> Evaluation:
     remaining = (episodes + np.arange(env.num_envs)[::-1]) // env.num_envs
     played: list[list[Episode]] = [[] for _ in remaining]
     tracker, averages = EpisodeTracker(), Averages()
     obs, forget = env.reset(seed), restarts.reset_of(policy)
     restarts.tell(forget, torch.ones(env.num_envs, dtype=torch.bool, device=env.device))
-    with Stream(seeding.derive(seeding.resolve(seed), "evaluation"), device):
-        for count in itertools.count(1):
-            if not remaining.any():
-                break
-            if count == _SUSPICIOUSLY_LONG and not any(played):
-                warn(
-                    f"No episode of {env.name} has ended in {count:,} steps. If it has no step "
-                    "limit, evaluation may never end: make it with max_episode_steps."
-                )
-            step = env.step(policy(obs))
-            restarts.tell(forget, step.done)
-            obs, (sums, ended) = step.obs, tracker.summarize(step, remaining > 0)
-            averages.merge(sums)
-            for episode in ended:
-                played[episode.slot].append(episode)
-                remaining[episode.slot] -= 1
+    for count in itertools.count(1):
+        if not remaining.any():
+            break
+        if count == _SUSPICIOUSLY_LONG and not any(played):
+            warn(
+                f"No episode of {env.name} has ended in {count:,} steps. If it has no step "
+                "limit, evaluation may never end: make it with max_episode_steps."
+            )
+        step = env.step(policy(obs))
+        restarts.tell(forget, step.done)
+        obs, (sums, ended) = step.obs, tracker.summarize(step, remaining > 0)
+        averages.merge(sums)
+        for episode in ended:
+            played[episode.slot].append(episode)
+            remaining[episode.slot] -= 1
+        if env._spec.carries_over and any(remaining[episode.slot] for episode in ended):
+            # A seed clears the task's curriculum, which would give a better policy harder episodes.
+            obs = env.reset(seeding.derive(seeding.resolve(seed), "episode", count), step.done)
     env.check()
     results = [episode for slot in played for episode in slot]
     info = {k: v for k, v in averages.means().items() if k != REWARD and not math.isnan(v)}
@@ -104,36 +120,9 @@ def evaluate(
         lengths=[episode.length for episode in results],
         info={name.removeprefix("info/"): value for name, value in info.items()},
         success_rate=successes / episodes if tracker.reports_success else None,
-        terminated=sum(episode.terminated for episode in results) / episodes,
+        terminated=sum(x.terminated or x.diverged for x in results) / episodes,
+        diverged=sum(episode.diverged for episode in results),
     )
-
-
-def misfits(agent: AnyAgent, env: Env) -> list[str]:
-    """A phrase for each way in which `env` differs from what the agent's policy was trained for.
-
-    It compares the observations that the actor sees, the actions, the action repeat and, where both
-    tasks have one, their `deployment`: a robot's joints, gains and gait.
-    """
-    seen = spaces.by_path(subspace(agent.observation_space, agent.config.actor_keys))
-    given, found = spaces.by_path(env.observation_space), []
-    for path, leaf in seen.items():
-        what = f"the observation {path!r}" if path else "the observation"
-        if path not in given:
-            entries = ", ".join(map(repr, given)) if "" not in given else "a single array"
-            found.append(f"it sees {what}, and the env gives {entries}")
-        elif not spaces.same(leaf, given[path]):
-            found.append(f"it sees {what} in {leaf}, and the env's is in {given[path]}")
-    if not spaces.same(agent.action_space, env.action_space):
-        found.append(f"it acts in {agent.action_space}, and the env takes {env.action_space}")
-    trained = agent._training_state.describe_env()
-    then, now = (x.get("action_repeat") for x in (trained["arguments"], env._spec.arguments))
-    if then != now:
-        found.append(f"it was trained with action_repeat={then}, and the env has {now}")
-    then, now = json.loads(json.dumps([trained["deployment"], env._spec.deployment]))
-    keys = [key for key in then or () if now and key not in _HARMLESS and then[key] != now.get(key)]
-    if keys and not found:
-        found.append(f"its task had another {', '.join(keys)}")
-    return found
 
 
 def as_policy(

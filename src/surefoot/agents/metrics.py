@@ -16,7 +16,7 @@ from torch import Tensor
 
 from surefoot.agents import distributed
 from surefoot.bridge import host
-from surefoot.core.errors import ConfigError, warn_once
+from surefoot.core.errors import ConfigError, SimulatorError, warn_once
 from surefoot.core.records import Rollout, Step
 from surefoot.core.tree import Tree
 from surefoot.engines.episodes import Array
@@ -84,10 +84,24 @@ class Averages:
 class Episode(NamedTuple):
     slot: int
     total_reward: float
+    """Minus infinity if it diverged, since any other figure could beat a sound episode's."""
     length: int
     terminated: bool
     diverged: bool
     success: bool
+
+
+def mostly_diverged(diverged: int, steps: int) -> bool:
+    return diverged >= 0.9 * steps
+
+
+def refuse_if_mostly_diverged(diverged: int, steps: int) -> None:
+    if mostly_diverged(diverged, steps):
+        raise SimulatorError(
+            f"The simulation diverged in {diverged:,} of {steps:,} steps, so nothing can be learnt "
+            "or scored in it. Look for NaN or infinity in the env's options, observations and "
+            "rewards, or use a smaller time step."
+        )
 
 
 class EpisodeTracker:
@@ -159,8 +173,10 @@ class EpisodeTracker:
         where = done.nonzero()
         if not len(where[0]):
             return []
-        flags = [x[where] != 0 for x in (terminated, diverged, success)]
-        columns = [where[1], total_reward[where], length[where].astype(int), *flags]
+        terminated, diverged, success = (x[where] != 0 for x in (terminated, diverged, success))
+        returns = np.where(diverged, -np.inf, total_reward[where])
+        flags = [terminated, diverged, success & ~diverged]
+        columns = [where[1], returns, length[where].astype(int), *flags]
         return list(map(Episode, *(column.tolist() for column in columns)))
 
     def _latest_success(self, successes: tuple[np.ndarray, ...], length: np.ndarray) -> np.ndarray:
@@ -209,16 +225,26 @@ class Statistics:
         self._levels: Metrics = {}
         self._counters: Metrics = {}
         self._reported: Metrics = {}
+        self._worst: tuple[float, int] | None = None
+        """The return and the length of the worst episode that did not diverge."""
+        self._steps = self._diverged = 0
+        """Since it was last judged whether the env is sound."""
 
     # Within an iteration.
 
     def count(self, rollout: Rollout) -> None:
         sums, episodes = self._tracker.summarize(rollout)
-        episodes = [episode for episode in episodes if not episode.diverged]
         self._recent.extend((episode.total_reward, episode.length) for episode in episodes)
-        self._episodes += len(episodes)
+        if sound := [(x.total_reward, x.length) for x in episodes if not x.diverged]:
+            self._worst = min(self._worst or sound[0], *sound)
+        self._episodes += len(sound)
         sums[SUCCESS_RATE] = sum(episode.success for episode in episodes), len(episodes)
         self._iteration.measured.merge(sums)
+        self._steps += rollout.done.numel()
+        self._diverged += len(episodes) - len(sound)
+        if self._steps >= max(16, 4 * rollout.done.shape[-1]):  # too many to be so by chance
+            diverged, steps, self._diverged, self._steps = self._diverged, self._steps, 0, 0
+            refuse_if_mostly_diverged(diverged, steps)
 
     def log(self, name: str, value: Number) -> None:
         if not isinstance(name, str) or not name:
@@ -235,12 +261,12 @@ class Statistics:
 
     def end_iteration(self, steps: int, counters: Metrics) -> Metrics:
         """Returns the iteration's metrics."""
-        episode_return, length = np.mean(self._recent, 0) if self._recent else (math.nan, math.nan)
+        episode_return, length = self._recent_means()
         self._levels = {
             "steps": steps,
             "seconds": self.seconds,
-            "episode_return": float(episode_return),
-            "episode_length": float(length),
+            "episode_return": episode_return,
+            "episode_length": length,
             "episodes": self._episodes,
         }
         if self._tracker.monitor_returns:
@@ -284,6 +310,7 @@ class Statistics:
             "seconds": self.seconds,
             "episodes": self._episodes,
             "recent": list(self._recent),
+            "worst": self._worst,
             "scores": list(self._tracker.monitor_returns),
             "iteration": self._iteration.sums(),
             "row": self._row.sums(),
@@ -294,10 +321,20 @@ class Statistics:
     def load_state_dict(self, state: Mapping[str, Tree]) -> None:
         self.seconds, self._episodes = state["seconds"], state["episodes"]
         self._recent = collections.deque(state["recent"], self._recent.maxlen)
+        self._worst = state.get("worst", min(self._recent, default=None))
         self._tracker.monitor_returns = collections.deque(state["scores"], self._recent.maxlen)
         self._iteration, self._row = _Period(*state["iteration"]), _Period(*state["row"])
         self._tracker.succeeding = np.array(state["succeeding"], int)
         self._tracker.reports_success = state["reports_success"]
+
+    def _recent_means(self) -> list[float]:
+        """The return and the length. An episode that diverged counts as the run's worst, so that a
+        rare one leaves the curve readable. If all diverged, the return is minus infinity."""
+        recent = np.array(self._recent or [(math.nan, math.nan)], float)
+        diverged = np.isneginf(recent[:, 0])
+        if not diverged.all():
+            recent[diverged] = self._worst or math.nan
+        return recent.mean(0).tolist()
 
     def _metrics(self, period: _Period, reports_success: bool) -> Metrics:
         measured, logged = period.measured.means(), period.logged.means()

@@ -63,6 +63,7 @@ class Barkour(Task):
     """
 
     substeps = 5
+    recipe = "surefoot/Barkour"
     action_space = Box(-1, 1, (12,), np.float32)
 
     def __init__(
@@ -78,7 +79,7 @@ class Barkour(Task):
         self.curriculum_level = read_setting(
             "curriculum_level", curriculum_level, float, at_least=0, at_most=1
         )
-        self.history = read_setting("history", history, int, at_least=1)
+        self.history = read_setting("history", history, int, at_least=1, at_most=1000)
         self.noise = read_setting("noise", noise, float)
         self.push = read_setting("push", push, float)
         self.model = model = _load(Path(os.path.expanduser(model_path or _packaged_model())))
@@ -241,8 +242,8 @@ def _packaged_model() -> Path:
     found = importlib.util.find_spec("mujoco.mjx")
     if found is None or not found.submodule_search_locations:
         raise DependencyError(
-            "Barkour's model comes with the mujoco-mjx package. In your Surefoot checkout, run: "
-            'pip install ".[jax]". Or give its MJCF as env_kwargs={"model_path": ...}.'
+            "Barkour's model comes with the mujoco-mjx package. Run: pip install "
+            '"surefoot[jax]". Or give its MJCF as env_kwargs={"model_path": ...}.'
         )
     return Path(
         found.submodule_search_locations[0], "test_data/barkour_v0/assets/barkour_v0_mjx.xml"

@@ -1,6 +1,7 @@
 """`Joystick`: any robot with two or four legs, following a commanded velocity."""
 
 import copy
+import zlib
 from collections.abc import Callable, Sequence
 from types import MappingProxyType
 from typing import Any, Literal
@@ -38,6 +39,8 @@ _STANDING_SHARE = 0.1
 """The share of the random commands that are to stand still."""
 _COMMAND_UNITS = {"forward": "m/s", "sideways": "m/s", "yaw": "rad/s"}
 _GAIT_ENTRIES = ("easing", "settling", "tilt", "clock", "standing", "targets")
+_BUILT_IN = ("physics", "feet", "terrain", "control_period", "step_height")
+"""The arguments from which the model and the gait are made, and which are attributes too."""
 
 
 class Joystick(Task):
@@ -81,6 +84,7 @@ class Joystick(Task):
     """
 
     scoring = MappingProxyType({"physics": "full"})
+    _flat_recipe = "surefoot/Go1"
 
     def __init__(
         self,
@@ -133,10 +137,11 @@ class Joystick(Task):
         self.sideways = np.abs(stance.data.xaxis[anatomy.learnt, 1]) < 0.6
         """A mask of the joints that do not swing a leg forward."""
 
-        self.control_period = dt = number("control_period", 0.02, above=0, at_most=_PUSH)
+        self.control_period = dt = number("control_period", 0.02, at_least=1e-4, at_most=_PUSH)
         self.action_scale = number("action_scale", scales.action_scale)
         self.step_height = number("step_height", scales.step_height)
-        steps = 2 * max(2, round(number("stride", scales.stride) / dt / 2))
+        stride = number("stride", min(scales.stride, _EPISODE), above=0, at_most=_EPISODE)
+        steps = 2 * max(2, round(stride / dt / 2))
         self.gait = Gait(stance, scales, self.servos, steps, self.step_height, dt)
         self.command = command
         self.command_range = scales.commands(command_range)
@@ -152,7 +157,7 @@ class Joystick(Task):
         self.rewards, self.motor = select_terms(len(self.feet), flat, rewards), motor
         self.mirror = _choose_mirror(mirror, stance, self.servos, flat)
         if type(self).recipe is None:  # a subclass may name its own
-            quadruped = "surefoot/Go1" if flat else "surefoot/Go1Rough"
+            quadruped = self._flat_recipe if flat else "surefoot/Go1Rough"
             self.recipe = "surefoot/G1" if len(self.feet) == 2 else quadruped
 
         fast = self.physics == "fast"
@@ -161,6 +166,15 @@ class Joystick(Task):
         self.max_episode_steps = round(_EPISODE / dt)
         self.action_space = Box(-1, 1, self.servos.pose.shape, np.float32)
         self._index_model(stance)
+        self._model_checksum = _checksum(self.model)
+        self._as_built = dict(vars(self))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _BUILT_IN and "_as_built" in vars(self):
+            raise ConfigError(
+                f"A Joystick's {name} is built into it. Make a new one, with {name} as an argument."
+            )
+        super().__setattr__(name, value)
 
     def _index_model(self, stance: Stance) -> None:
         """Find each part's indices in the compiled model."""
@@ -223,10 +237,20 @@ class Joystick(Task):
         return self._apply_motor_model if self.motor else None
 
     def with_options(self, **options: Any) -> "Joystick":
-        """The same robot, with other arguments."""
+        """The same robot, with other arguments. What has been assigned to it since is kept."""
+        if options.keys() == {"physics"} and options["physics"] == self.physics:
+            return copy.copy(self)
+        assigned = {k: x for k, x in vars(self).items() if x is not self._as_built.get(k, x)}
+        if assigned.keys() & {"model", "substeps"} or _checksum(self.model) != self._model_checksum:
+            raise ConfigError(
+                f"This Joystick's model was edited after it was built, so with {options} the edit "
+                "would be lost. Edit the file or the MjSpec that it is given. To score it as it "
+                f"is, pass --env-kwargs physics={self.physics}, or your own eval_env."
+            )
         other = copy.copy(self)
-        arguments: dict[str, Any] = self._arguments | {"command": self.command} | options
-        Joystick.__init__(other, **arguments)
+        del other._as_built
+        Joystick.__init__(other, **self._arguments | options)
+        vars(other).update({k: x for k, x in assigned.items() if k.lstrip("_") not in options})
         return other
 
     def __str__(self) -> str:
@@ -403,6 +427,12 @@ class Joystick(Task):
         kd = -sim.parameter("actuator_biasprm")[:, :count, 2]
         torque = self.motor(sim, kp * (ctrl[:, :count] - angle) - kd * speed, speed)
         return self._with_held_targets(sim, angle + (torque + kd * speed) / kp)
+
+
+def _checksum(model: mujoco.MjModel) -> int:
+    content = np.zeros(mujoco.mj_sizeModel(model), np.uint8)
+    mujoco.mj_saveModel(model, None, content)
+    return zlib.crc32(content.data)
 
 
 def _choose_mirror(

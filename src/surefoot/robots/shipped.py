@@ -47,6 +47,8 @@ class Go1Rough(Go1):
 class BarkourVB(Joystick):
     """Google's Barkour vB quadruped."""
 
+    _flat_recipe = "surefoot/BarkourVB"
+
     def __init__(self, **options: Any) -> None:
         feet = [f"foot_{end}_{side}" for end in ("front", "hind") for side in ("left", "right")]
         options = _QUADRUPED | {"feet": feet} | options
@@ -87,8 +89,8 @@ def menagerie(name: str) -> Path:
                 ) from error
     if not known:
         raise DependencyError(
-            f"{robot} comes from MuJoCo Menagerie, which is not installed. In your Surefoot "
-            f'checkout, run: pip install ".[robots]". {_HOW_TO_GET_MORE}'
+            f"{robot} comes from MuJoCo Menagerie, which is not installed. Run: pip install "
+            f'"surefoot[robots]". {_HOW_TO_GET_MORE}'
         )
     close = difflib.get_close_matches(robot, known) or known
     raise ConfigError(

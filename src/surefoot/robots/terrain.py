@@ -4,7 +4,6 @@ Lengths here are in metres for a Go1, and are multiplied by `scale` for another 
 """
 
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import NamedTuple, TypeAlias
@@ -12,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import mujoco
 import numpy as np
 
-from surefoot import Array, ConfigError, Memory, Sim, SurefootWarning, read_setting
+from surefoot import Array, ConfigError, Memory, Sim, TooLargeError, read_setting
 from surefoot.robots.rewards import Reading, squares
 from surefoot.robots.stance import Stance
 from surefoot.robots.symmetry import Permutation
@@ -24,7 +23,8 @@ _NAME = "surefoot_terrain"
 _FLOOR_DROP = 0.03
 """The floor is lowered by this, so that a soft foot on the lowest ground does not reach it."""
 _PAIR_SETTINGS = ("condim", "friction", "solref", "solreffriction", "solimp", "margin", "gap")
-_CLIMBABLE_STEP, _ABSURD_STEP = 0.25, 100
+_CLIMBABLE_STEP, _HIGHEST_WALL, _ABSURD_STEP = 0.25, 3, 100
+_MOST_HEIGHTS = 10**8
 
 _TRUNK_SCAN = np.mgrid[-0.4:0.61:0.2, -0.4:0.41:0.2].reshape(2, -1).T.round(2)
 """The points (forward, left) that are scanned about the trunk."""
@@ -268,25 +268,31 @@ def make_ground(
 
 
 def _require_metres(heights: np.ndarray, cell: float, scale: float) -> None:
-    """Ground may have walls, but it is not a wall at every few steps."""
+    """Ground may have walls, but not at every few steps, and not every step is a cliff."""
     steps = np.abs(np.concatenate([np.diff(heights, axis=axis).ravel() for axis in (0, 1)]))
     cure = "Give heights in metres, with no marks for missing data, and their terrain_cell."
     if steps.max() > _ABSURD_STEP * max(scale, cell):
         raise ConfigError(f"terrain has a step of {steps.max():.4g} m between neighbours. {cure}")
-    if np.mean(steps > max(cell, _CLIMBABLE_STEP * scale)) > 0.25:
-        warnings.warn(
+    steep = np.mean(steps > max(cell, _CLIMBABLE_STEP * scale))
+    cliffs = np.sum(steps > _HIGHEST_WALL * max(1, scale, cell))
+    if steep > 0.25 or cliffs > np.count_nonzero(steps) / 2:
+        raise ConfigError(
             f"Much of terrain is too steep to stand on, with heights that span "
-            f"{np.ptp(heights):.3g} m. {cure}",
-            SurefootWarning,
-            stacklevel=2,
+            f"{np.ptp(heights):.3g} m. {cure}"
         )
 
 
 def _read_heights(given: Terrain) -> np.ndarray:
     try:
         stored = isinstance(given, str | os.PathLike)
-        heights = np.array(np.load(os.path.expanduser(given)) if stored else given, float)  # type: ignore[arg-type]
-    except (OSError, ValueError, TypeError, EOFError) as error:
+        rows = np.load(os.path.expanduser(given), mmap_mode="r") if stored else given  # type: ignore[arg-type]
+        if (count := len(rows) and len(rows) * np.size(rows[0])) > _MOST_HEIGHTS:
+            raise TooLargeError(
+                f"terrain has {count:,} heights, and the most is {_MOST_HEIGHTS:,}. Give a smaller "
+                "piece, or fewer heights with a larger terrain_cell."
+            )
+        heights = np.array(rows, float)
+    except (OSError, ValueError, TypeError, EOFError, KeyError) as error:
         raise ConfigError(
             f"terrain cannot be read as heights ({error}). Give a 2-D array of metres, or a file "
             "that numpy.save wrote."

@@ -1,31 +1,28 @@
 """Scores and films a policy as it trains, apart from its training, and keeps the best one."""
 
 import contextlib
-import json
 import math
-import random
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import torch
 
+from surefoot.agents import env_copies, staging
 from surefoot.agents.acting import Session
 from surefoot.agents.agent import AnyAgent, policy_checkpoint
-from surefoot.agents.evaluation import evaluate
 from surefoot.agents.metrics import Metrics
 from surefoot.checkpoints import file as checkpoint
-from surefoot.checkpoints.file import Best, Checkpoint
-from surefoot.core import seeding, spaces, tree
-from surefoot.core.errors import ConfigError, notify, warn
+from surefoot.checkpoints.file import Checkpoint
+from surefoot.core import tree
+from surefoot.core.errors import ConfigError, notify
 from surefoot.deploy.video import record_video
 from surefoot.engines.serial import GymSlot
 from surefoot.envs import description
 from surefoot.envs.env import Env
 from surefoot.nn.streams import Stream
+from surefoot.runs import scoring
+from surefoot.runs.scoring import MOST_SLOTS, SCORE
 
-SCORE = "eval_return"
-MOST_SLOTS = 64
 _FILMED_STEPS = 500
 
 
@@ -33,137 +30,123 @@ class Evaluator:
     """Plays the same episodes at every evaluation, so that scores differ by the policy alone."""
 
     def __init__(self, agent: AnyAgent, episodes: int, env: Env | None) -> None:
-        self._agent, self._episodes = agent, episodes
-        self._seed = seeding.derive(agent.seed, "evaluation while training")
-        self._owns_env = env is None
-        with _separate_random_state(agent):
-            self.env = _clone_env(agent.env, min(episodes, MOST_SLOTS)) if env is None else env
+        if not isinstance(env, Env | None):
+            raise ConfigError(f"eval_env must be an env from surefoot.make(...), not {env!r}.")
+        self._agent, self._episodes, self._owns_env = agent, episodes, env is None
+        with _apart_from_training(agent):
+            self.env = env or self._make_env()
             self._check()
-        world = description.identity(description.describe(self.env, agent.device))
-        del world["num_envs"]
-        self.label = f"{SCORE} in {json.dumps(world, sort_keys=True)}"
-        """Scores can be compared only if they have the same label."""
+        self.world = self._current_world()
+        """What `set_attr` and `call` have made of it. Scores compare only if this is the same."""
+        self.scored: Checkpoint | None = None
+        """The policy that got the latest score."""
 
     def score(self) -> Metrics:
-        with _separate_random_state(self._agent):
-            if self._owns_env:
-                _follow_attributes(self.env, self._agent.env)
-            result = evaluate(self._agent, self.env, self._episodes, seed=self._seed)
-        return {
-            SCORE: result.mean,
-            "eval_return_std": result.std,
-            "eval_length": float(np.mean(result.lengths)),
-            "eval_terminated": result.terminated,
-            **({} if result.success_rate is None else {"eval_success_rate": result.success_rate}),
-            **{f"eval_info/{name}": value for name, value in result.info.items()},
-        }
+        moved = (world := self._current_world()) != self.world
+        self.world, self.scored = world, _snapshot(self._agent)
+        return self._play(moved)
+
+    def score_again(self, earlier: Checkpoint) -> float:
+        """The score of an earlier policy, in the world of the latest score."""
+        policy, own = self._agent.policy, _snapshot(self._agent)
+        policy.load_state_dict(earlier["policy"])
+        try:
+            return self._play()[SCORE]
+        finally:
+            policy.load_state_dict(own["policy"])
 
     def close(self) -> None:
         if self._owns_env:
             self.env.close()
 
+    def _play(self, moved: bool = False) -> Metrics:
+        """An env may remember its episodes, as a curriculum. None may remember an evaluation."""
+        with _apart_from_training(self._agent), contextlib.ExitStack() as stack:
+            if not self._owns_env:
+                stack.enter_context(env_copies.restored(self.env))
+            elif moved or self.env._root._visit(GymSlot.identity):
+                self.env.close()
+                self.env = self._make_env()
+            return scoring.score(self._agent, self.env, self._episodes)
+
+    def _make_env(self) -> Env:
+        return scoring.scoring_env(self._agent.env, min(self._episodes, MOST_SLOTS))
+
+    def _current_world(self) -> object:
+        return description.as_set(self._agent.env if self._owns_env else self.env)
+
     def _check(self) -> None:
         """Refuse an unfit env before training, and not hours later at the first evaluation."""
         agent, env = self._agent, self.env
-        if not isinstance(env, Env):
-            raise ConfigError(f"eval_env must be an env from surefoot.make(...), not {env!r}.")
-        if env._root is agent.env._root or _simulators(env) & _simulators(agent.env):
+        if env_copies.shares_simulators(env, agent.env):
             raise ConfigError(
                 "Evaluation would step the very env that the agent trains in. Pass an eval_env "
                 "that is made apart from it."
             )
-        if not spaces.same(env.action_space, agent.action_space):
-            raise ConfigError(
-                f"eval_env takes actions in {env.action_space}, but the agent acts in "
-                f"{agent.action_space}. Make it, and wrap it, like the training env."
-            )
-        try:
-            Session(agent, env.num_envs)(env.reset(self._seed))
-        except ConfigError as error:
-            raise ConfigError(
-                f"eval_env does not fit the agent. {error} Make it, and wrap it, like the "
-                "training env."
-            ) from error
+        staging.require_fit(agent, env)
+        Session(agent, env.num_envs)(env.reset(0))
 
 
 class BestPolicy:
-    """The policy at the row with the highest score. Until a row has one, the latest policy."""
+    """The policy with the highest score. While none has a score, the latest policy."""
 
     def __init__(self, agent: AnyAgent, path: Path, evaluator: Evaluator | None) -> None:
-        self._agent = agent
-        self._metric = SCORE if evaluator else "episode_return"
-        self._by = evaluator.label if evaluator else self._metric
-        self._unsaved: Checkpoint | None = None
-        stored = checkpoint.read(path).get("best") if path.exists() else None
-        self._best: Best = stored or {"score": -math.inf, "by": self._by}
-        self._frozen = not evaluator and self._best["by"] != self._by
-        self._frozen &= self._best["score"] > -math.inf
-        if self._frozen:
-            warn(f"{path} was chosen by evaluation, so without eval_every it stays as it is.")
+        self._agent, self._evaluator, self._first_step = agent, evaluator, agent.steps
+        stored = _copied(checkpoint.read(path)) if path.exists() else None
+        self._best = stored if stored and scoring.was_chosen(stored) else None
+        self._world: object = None
+        """Where `_best` got its score. That of a stored one is not known."""
+        self._is_saved = True
 
     def consider(self, row: Metrics) -> None:
-        score = row.get(self._metric, math.nan)
-        to_beat = self._best["score"] if self._best["by"] == self._by else -math.inf
-        if score > to_beat and not self._frozen:
-            self._best, self._unsaved = {"score": score, "by": self._by}, self._snapshot()
+        evaluator, score = self._evaluator, row.get(SCORE, math.nan)
+        if evaluator is None or evaluator.scored is None or math.isnan(score):
+            return
+        if self._best and self._world != evaluator.world:
+            again = evaluator.score_again(self._best)
+            if again != self._best["best"]["score"]:  # in a new world, a tie goes to the newer
+                self._choose(self._best if again > score else None, again)
+        self._world = evaluator.world
+        if score > (self._best["best"]["score"] if self._best else -math.inf):
+            self._choose(evaluator.scored, score)
 
     def save(self, path: Path) -> None:
-        if self._unsaved is not None or self._best["score"] == -math.inf:
-            content = self._unsaved or self._snapshot()
-            content["best"] = self._best
-            checkpoint.write(path, content)
-            self._unsaved = None
+        if self._best and not self._evaluator and self._agent.steps > self._first_step:
+            aside = path.with_stem(f"{path.stem}-{self._best['steps']}")
+            checkpoint.write(aside, self._best)
+            notify(f"the run does not evaluate any more, so its best policy so far is now {aside}")
+            self._best = None
+        if self._best is None:
+            latest = policy_checkpoint(self._agent)
+            latest["best"] = {"score": -math.inf, "by": ""}
+            checkpoint.write(path, latest)
+        elif not self._is_saved:
+            checkpoint.write(path, self._best)
+        self._is_saved = True
 
-    def _snapshot(self) -> Checkpoint:
-        content = policy_checkpoint(self._agent)
-        return tree.map(lambda x: x.clone() if torch.is_tensor(x) else x, content)
+    def _choose(self, content: Checkpoint | None, score: float) -> None:
+        self._best, self._is_saved = content, False
+        if content:
+            content["best"] = {"score": score, "by": SCORE}
 
 
 def film(agent: AnyAgent, evaluator: Evaluator | None, out: Path) -> None:
     notify("filming the final policy")
-    with _separate_random_state(agent), contextlib.ExitStack() as stack:
-        if evaluator:
-            env = evaluator.env
-        else:
-            env = stack.enter_context(_clone_env(agent.env, 1))
-            _follow_attributes(env, agent.env)
+    with _apart_from_training(agent), contextlib.ExitStack() as stack:
+        env = evaluator.env if evaluator else stack.enter_context(scoring.scoring_env(agent.env, 1))
         record_video(agent, env, out, max_steps=_FILMED_STEPS)
 
 
-def _clone_env(env: Env, num_envs: int) -> Env:
-    """A new env, made as `env` was."""
-    if env._spec.clone is None:
-        raise ConfigError(
-            f"A second {env.name} cannot be made, since it is wrapped in a transform or was "
-            "given already built. Make one yourself, and pass it as eval_env."
-        )
-    return env._spec.clone(num_envs)
+def _snapshot(agent: AnyAgent) -> Checkpoint:
+    return _copied(policy_checkpoint(agent))
 
 
-def _follow_attributes(clone: Env, env: Env) -> None:
-    """Set in `clone` what `set_attr` has set in `env`."""
-    own = clone._root._attributes
-    for name, value in env._root._attributes.items():
-        if name not in own or own[name] is not value:
-            clone.set_attr(name, value)
-            own[name] = value
+def _copied(content: Checkpoint) -> Checkpoint:
+    return tree.map(lambda x: x.clone() if torch.is_tensor(x) else x, content)
 
 
 @contextlib.contextmanager
-def _separate_random_state(agent: AnyAgent) -> Iterator[None]:
-    """An env may draw from the process's own generators. Those draws must not move training's."""
-    seed = seeding.derive(agent.seed, "apart from training")
-    python, numpy = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        with Stream(seed, agent.device):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
-def _simulators(env: Env) -> set[object]:
-    """Tells its Gymnasium envs from others, since a factory may hand out the same one twice."""
-    return set(env._root._visit(GymSlot.identity))
+def _apart_from_training(agent: AnyAgent) -> Iterator[None]:
+    """Making an env may draw from the process's own generators."""
+    with staging.separate_generators(0), Stream(0, agent.device):
+        yield

@@ -49,6 +49,7 @@ def _files():
         ("self.t > 500", "self.t >= 500", "the code of Walk.step"),
         ("return 2 * x", "return 3 * x", "the code of late_cost"),
         ("scale=0.5", "scale=0.25", "the value of late_cost's defaults"),
+        ("self.t = -1", "self.t = -2", "the value of Walk.t"),
         ("LIMIT = 2000", "LIMIT = 3000", "the value of Walk.LIMIT"),
         ("[0.0] * 999 + [1.0]", "[0.0] * 998 + [1.0, 0.0]", "the value of Walk.table"),
         ('"wind": 0.1', '"wind": 0.2', "the value of SETTINGS.wind"),

@@ -79,7 +79,8 @@ def as_built(env: Env) -> World:
     while isinstance(inner := vars(layers[0]).get("env"), Env):
         layers.insert(0, inner)
     own = record.of_objects("transforms", layers[1:], ignored=_OF_EVERY_ENV)
-    return env._spec.record.world(env._root) | own.content | own.of_files()
+    own.doubtful.clear()
+    return env._spec.record.world(env._root) | own.world(env)
 
 
 def as_set(env: Env) -> World:

@@ -28,20 +28,22 @@ _BLOCK = 4096
 
 def summarize(values: Iterable[object], tolerance: float = 1e-5) -> Part:
     """One part, from pieces of text, numbers and numeric arrays."""
-    digest, sums, squares = hashlib.sha256(), np.zeros(2), 0.0
-    for value in values:
-        if isinstance(value, str):
-            digest.update(ascii(value).encode())
-            continue
-        array = np.asarray(value)
-        digest.update(repr(array.shape).encode())
+    pieces = list(values)
+    outline = [x if isinstance(x, str) else getattr(x, "shape", ()) for x in pieces]
+    numbers = [x for x in pieces if isinstance(x, int | float)]
+    arrays = [x for x in pieces if isinstance(x, np.ndarray)]
+    arrays.append(np.array(numbers, float))
+    is_rounded = [x.dtype.kind == "f" for x in arrays[:-1]] + [float in map(type, numbers)]
+    sums, squares = np.zeros(2), 0.0
+    for array, rounded in zip(arrays, is_rounded, strict=True):
         for start in range(0, array.size, _BLOCK):
             block = array.flat[start : start + _BLOCK].astype(float)
             # Compressed, so that one huge value, such as a limit, does not hide the others.
             block = np.arcsinh(np.where(np.isfinite(block), block, _stand_ins(block)))
             sums = _TURN @ sums + _weights()[:, : len(block)] @ block
-            squares += block @ block if array.dtype.kind == "f" else 0
-    return Part(digest.hexdigest()[:16], float(tolerance * squares**0.5 + 1e-9), sums.tolist())
+            squares += block @ block * rounded
+    digest = hashlib.sha256(ascii(outline).encode()).hexdigest()[:16]
+    return Part(digest, float(tolerance * squares**0.5 + 1e-9), sums.tolist())
 
 
 def differences(one: World, other: World) -> list[str]:

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from surefoot.core.objects import CONTAINERS
 from surefoot.envs.world import code, files, model
 
 _UNREAD = re.compile(
@@ -38,7 +39,9 @@ _BARE += ("surefoot.tasks.task", "surefoot.engines.simulator")
 """The modules of base classes that read no attribute but those that they declare."""
 _OPEN = ("types", "argparse", "surefoot.robots", "surefoot.tasks")
 """The libraries' objects that are settings, beside dataclasses. Others are not looked into."""
-_MOST_VALUES, _DEEPEST, _MOST_KEYS = 50_000, 24, 64
+_MOST_VALUES, _MOST_IN_ONE_PLACE, _DEEPEST, _MOST_KEYS = 200_000, 20_000, 32, 64
+_NUMBERS = (int, float, np.number, np.bool_)
+_DATA = (*_NUMBERS, *CONTAINERS, str, type(None))
 
 
 class Reader:
@@ -55,6 +58,7 @@ class Reader:
         files: The data files that they name.
         packages: The libraries that they use or hold objects of.
         names: What the user's code mentions.
+        state: The keys of numbers that episodes change, which count only in an env that is new.
         holders: The modules, classes, cells, objects and containers that the values are in.
     """
 
@@ -75,7 +79,8 @@ class Reader:
             self.files, self.packages = dict[str, None](), set[str]()
             self.holders: dict[int, object] = {}
             self._budget, self._has_model, self._by_library = _MOST_VALUES, False, False
-            self._sized_by_slots = set[str]()
+            self._sized_by_slots, self.state = set[str](), set[str]()
+            self._reads = collections.Counter[str]()
             for name, root in roots.items():
                 self._read(name, root, 0)
         for path in self._sized_by_slots:
@@ -86,10 +91,18 @@ class Reader:
 
     def _read(self, path: str, value: Any, depth: int) -> None:
         self._budget -= 1
-        if self._budget < 0 or depth > _DEEPEST:
-            return
+        self._reads[path] += 1
+        if self._budget > 0 and self._reads[path] < _MOST_IN_ONE_PLACE and depth < _DEEPEST:
+            with contextlib.suppress(Exception):  # what cannot be read is unknown
+                self._read_by_kind(path, value, depth)
+
+    def _read_by_kind(self, path: str, value: Any, depth: int) -> None:
         kind = type(value)
-        if value is None or issubclass(kind, (enum.Enum, complex, slice, range)):
+        if kind in (int, float, bool) or issubclass(kind, (np.integer, np.floating, np.bool_)):
+            self._note(path, value.item() if isinstance(value, np.generic) else value)
+            if value == self._slots and _COUNT.search(path):
+                self._sized_by_slots.add(path)
+        elif value is None or issubclass(kind, (enum.Enum, int, float, complex, slice, range)):
             self._note(path, repr(value))
         elif issubclass(kind, bytes):  # a library's are its assets, with their comments
             self._note(path, "" if self._by_library else str(zlib.crc32(value)))
@@ -97,8 +110,6 @@ class Reader:
             text = os.fsdecode(value)
             self._note(path, files.portable(text))
             self.files |= dict.fromkeys(files.named_by(text))
-        elif issubclass(kind, (int, float, np.number, np.bool_)):
-            self._read_array(path, np.asarray(value if abs(value) < 2**63 else float(value)))
         elif (array := _as_array(value)) is not None:
             self.holders[id(value)] = value
             self._read_array(path, array)
@@ -118,7 +129,7 @@ class Reader:
             self._note(path, repr(array.tolist()) if array.dtype.kind in "US" else "an array")
         else:
             self._note(path, array)
-        if self._slots in (array.shape or ([array.item()] if _COUNT.search(path) else [])):
+        if self._slots in array.shape:
             self._sized_by_slots.add(path)
 
     def _read_items(self, path: str, items: Collection[object], depth: int) -> None:
@@ -126,8 +137,8 @@ class Reader:
             self._sized_by_slots.add(path)
         if isinstance(items, (set, frozenset)):
             items = sorted(items, key=repr)
-        if all(type(x) is float or (type(x) is int and abs(x) < 2**63) for x in items):
-            return self._note(path, np.array(items))
+        if all(type(x) in (int, float) for x in items):
+            return self._read_array(path, np.array(items))
         self._note(path, f"{len(items)} items")
         for item in items:
             self._read(path, item, depth)
@@ -204,7 +215,11 @@ class Reader:
         def counts(name: str, value: object) -> bool:
             if name in ("__init__", "__post_init__"):  # of a class that the code itself calls
                 return self._building or not (own or depth == 1)
-            if name in state or name in self._ignored or name.startswith("__dataclass"):
+            if name in self._ignored or name.startswith("__dataclass"):
+                return False
+            if name in state and name in own and issubclass(type(value), _NUMBERS):
+                self.state.add(f"the value of {path}.{name}")
+            elif name in state and (issubclass(type(value), _DATA) or _as_array(value) is not None):
                 return False
             if _UNREAD.fullmatch(name):
                 return self._building and name == "close"

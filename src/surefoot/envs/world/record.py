@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from surefoot.envs.world import files, parts
 from surefoot.envs.world.files import File
@@ -37,6 +38,8 @@ class Record:
     files: list[File] = field(default_factory=list)
     doubtful: set[str] = field(default_factory=set)
     """The parts that may be a matter of chance, unless a second env is seen to have them too."""
+    state: set[str] = field(default_factory=set)
+    """Likewise the parts that episodes change, since the env may have been stepped before."""
     trial: Callable[[Any], World] | None = None
     """From the env, gives the behaviour of a copy, and whatever repeats in such copies' content."""
     begun_in: str = field(default_factory=os.getcwd)
@@ -59,9 +62,10 @@ class Record:
             tried, self.trial = self.trial(env), None
             if self.content.keys() & tried.keys():
                 self.doubtful = {x for x, part in self.content.items() if tried.get(x) != part}
+                self.state.clear()
             self.content |= {key: part for key, part in tried.items() if key.endswith(TRIAL)}
         found = self.of_files()
-        for key in [key for key in self.content if key not in self.doubtful]:
+        for key in [x for x in self.content if x not in self.doubtful and x not in self.state]:
             found |= {key: self.content[key], **self._other_slots.get(key, {})}
         return found
 
@@ -96,7 +100,7 @@ def of_objects(
             content[parts.VERSION + name] = parts.version(version)
     data = {key: values for key, values in reader.values.items() if key.startswith("the value")}
     doubtful = {key for key, values in data.items() if not all(map(_looks_typed, values))}
-    return Record(content, files.read_all(reader.files), doubtful)
+    return Record(content, files.read_all(reader.files), doubtful, reader.state)
 
 
 def of_simulator(layers: Sequence[object], slots: int | None, factory: object = None) -> Record:
@@ -133,4 +137,6 @@ def _looks_typed(value: Any) -> bool:
     """A time, a port, an id or a random number has more digits than a person types."""
     if isinstance(value, str):
         return sum(map(str.isdigit, value)) < 4
-    return value.size <= 16 and all(float(f"{x:.4g}") == float(f"{x:.7g}") for x in value.flat)
+    return np.size(value) <= 16 and all(
+        float(f"{x:.4g}") == float(f"{x:.7g}") for x in np.asarray(value, float).flat
+    )

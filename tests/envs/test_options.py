@@ -28,7 +28,8 @@ class Base(CartPoleEnv):
         **ignored,
     ):
         super().__init__()
-        self.given = dict(locals())
+        self.given = {"loud": loud, "g": g, "mass": mass, "span": span, "name": name, "size": size}
+        self.given |= {"weights": weights, "limit": limit, "mode": mode, "anything": anything}
 
 
 class Heir(Base):

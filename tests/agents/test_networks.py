@@ -230,7 +230,7 @@ def test_the_export_is_the_policy_that_acts():
 
 @pytest.mark.slow
 def test_gradients_pass_through_the_network_of_one_slot():
-    networks = {"actor": network("batch norm"), "critic": network("batch norm")}
+    networks = {"actor": network("batch norm", 2), "critic": network("batch norm", 2)}
     env, rows = sf.make(Pendulum(), 1, seed=0, requires_grad=True), []
     small("SHAC", env, networks=networks).learn(16, rows.append)
     assert all(row["grad_norm"] > 0 for row in rows)

@@ -58,7 +58,7 @@ def test_it_resumes_exactly_when_its_teacher_has_gone():
     agent.save("policy", training_state=False)
     shutil.move("teacher", "elsewhere")
     assert_same(weights(sf.load("student").learn(64)), weights(agent.learn(64)))
-    with pytest.warns(sf.SurefootWarning), pytest.raises(sf.ConfigError, match="its teacher"):
+    with pytest.raises(sf.CheckpointError, match="policy alone"):
         sf.load("policy").learn(1)
 
 

@@ -314,7 +314,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         """
         state = self._training_state
         # Where there is no room to train, only a policy alone would load again.
-        whole = training_state and not state.memory_refusals
+        whole = training_state and not (state.memory_refusals or state.is_policy_alone)
         if whole:
             join_ranks(self)
         with modes.plain_torch():
@@ -355,7 +355,7 @@ def policy_checkpoint(agent: AnyAgent) -> Checkpoint:
         "config_class": type(agent.config).__name__,
         "observation_space": spaces.to_json(agent.observation_space),
         "action_space": spaces.to_json(agent.action_space),
-        "env": state.describe_env(),
+        "env": state.describe_env(agent.learns_from()),
         "networks": state.network_names,
         "seed": agent.seed,
         "steps": agent.steps,

@@ -39,7 +39,7 @@ def set_up(
     agent.seed, agent.steps = seeding.resolve(seed), 0
     where = device if device.type == "meta" else host.CPU
     with modes.plain_torch(modes.Defaults(torch.float32, where)):
-        state = agent._training_state = TrainingState(
+        agent._training_state = TrainingState(
             device,
             Stream(seeding.derive(agent.seed, "learning", machine.rank()), device),
             Compiler(device),
@@ -47,9 +47,10 @@ def set_up(
             SettingsWatch(type(agent), agent.config),
             seed_given=seed is not None,
             network_names=sorted(networks),
+            networks=networks,
             reserved={*vars(agent), "_training_state"},
         )
-        state.networks, state.goal, state.stalls = networks, 0, {}
+
         _build(agent)
 
 

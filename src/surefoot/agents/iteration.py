@@ -25,8 +25,7 @@ _MOST_SKIPS = 50
 def run_iteration(agent: Learner) -> Metrics:
     """Call `iterate` with the agent's random stream, its threads and training mode."""
     state, env = agent._training_state, agent.env
-    if state.resume_warning:
-        warn_once(state, state.resume_warning)
+    state.begin_iteration()
     if agent.config.schedule_steps is None and has_schedule(agent.config):
         # For an agent that has learnt without a schedule, this fall is a further one.
         end = agent.steps or state.goal

@@ -149,8 +149,8 @@ def gl_backend() -> str:
     candidates = [chosen] if chosen else defaults.get(sys.platform, ["glfw"])
     for backend in candidates:
         environment = {**os.environ, "MUJOCO_GL": backend}
-        probe = subprocess.run([sys.executable, "-c", _PROBE], env=environment, capture_output=True)
-        if probe.returncode == 0:
+        command = [sys.executable, "-P", "-c", _PROBE]
+        if subprocess.run(command, env=environment, capture_output=True).returncode == 0:
             return backend
     raise DependencyError(
         f"Rendering needs OpenGL, and no back end works here (tried {', '.join(candidates)}). "

@@ -1,7 +1,10 @@
+import dataclasses
 import errno
 import json
+import pickle
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import gymnasium as gym
@@ -139,6 +142,54 @@ def test_a_damaged_foreign_or_newer_file_gets_a_clear_error(saved):
         sf.load("missing")
 
 
+def _archive(*names):
+    with zipfile.ZipFile("other", "w") as archive:
+        for name in names:
+            archive.writestr(name, "")
+
+
+@pytest.mark.parametrize(
+    ("write", "kind"),
+    [
+        (lambda: _archive("data", "policy.pth", "_stable_baselines3_version"), "Stable-Baselines3"),
+        (lambda: _archive("run/config.toml"), "a zip archive"),
+        (lambda: torch.save({"x": torch.ones(1)}, "other"), "as torch.save writes"),
+        (lambda: Path("other").write_bytes(pickle.dumps({"x": 1})), "a pickle"),
+        (lambda: Path("other").write_bytes(b"\x08\x0a\x12\x07pytorch"), "an ONNX model"),
+    ],
+)
+def test_another_librarys_file_is_named(write, kind):
+    write()
+    with pytest.raises(sf.CheckpointError, match=kind) as raised:
+        sf.load("other")
+    assert "damaged" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["PPO", "SAC"])
+def test_an_agent_that_was_loaded_in_inference_mode_learns_on(name):
+    agent = small(name, sf.make("Pendulum-v1", 2, seed=0)).learn(32)
+    agent.save(PATH)
+    with torch.inference_mode():
+        loaded = sf.load(PATH), sf.load(PATH, sf.make("Pendulum-v1", 2))
+    agent.learn(32)
+    for each in loaded:
+        assert_same(weights(each.learn(32)), weights(agent))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MoreConfig(sf.PPOConfig):
+    bonus: float = 0.0
+
+
+class More(sf.PPO):
+    pass
+
+
+def test_a_subclass_that_was_given_a_larger_config_loads_with_it():
+    More(sf.make("CartPole-v1"), MoreConfig(bonus=2.0)).save(PATH)
+    assert sf.load(PATH).config == MoreConfig(bonus=2.0)
+
+
 def test_a_full_disk_leaves_the_last_file_whole(saved, monkeypatch):
     def fill_the_disk(tensors, path, metadata):
         Path(path).write_bytes(b"half")
@@ -169,13 +220,12 @@ class Decaying(sf.PPO):
     epsilon = 1.0
 
 
-def test_a_subclasss_own_attributes_come_back_or_are_warned_of():
+def test_a_subclasss_own_attributes_come_back():
     agent = Decaying(sf.make("CartPole-v1", 2))
     agent.epsilon, agent.sums, agent.last = 0.5, [torch.ones(2)], agent.collect(1)
-    with pytest.warns(sf.SurefootWarning, match="'last'"):
-        agent.save(PATH)
+    agent.save(PATH)
     loaded = sf.load(PATH)
-    assert loaded.epsilon == 0.5
+    assert loaded.epsilon == 0.5 and torch.equal(loaded.last.reward, agent.last.reward)
     assert any(x is loaded.sums[0] for x in loaded._training_state.inventory.tensors)
 
 

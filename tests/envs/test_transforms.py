@@ -193,3 +193,9 @@ def test_a_subclasss_action_is_a_batched_tensor():
     env = Clipped(sf.make(Counter))
     env.rollout(1)
     assert env.step(np.array([1.0, 0.0])).info["action"].tolist() == [[0.5, 0]]
+
+
+@pytest.mark.parametrize("size", [10**12, 10**30])
+def test_a_stack_of_frames_that_cannot_fit_is_refused(size):
+    with pytest.raises(sf.TooLargeError, match="Stack fewer frames"):
+        sf.transforms.FrameStack(sf.make("Pendulum-v1"), size)

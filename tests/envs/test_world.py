@@ -187,6 +187,10 @@ def scaled(by):
     return sf.transforms.MapReward(sf.make("Pendulum-v1"), lambda reward: reward * by)
 
 
+def rewarded(by):
+    return sf.make(lambda: gym.wrappers.TransformReward(pendulum()(), lambda x: x + by * (x > 9)))
+
+
 def with_attribute(env, name, value):
     env.set_attr(name, value)
     return env
@@ -200,6 +204,7 @@ def with_attribute(env, name, value):
         (lambda x: sf.make([pendulum(), pendulum(g=x)]), "the value of PendulumEnv.g"),
         (lambda x: sf.make(gym.vector.SyncVectorEnv([pendulum(x)])), "the value of PendulumEnv.g"),
         (lambda x: sf.make(Drift(4, x)), "the value of Drift.gain"),
+        (rewarded, "the value of TransformReward.func's variable 0"),
         (scaled, "the value of MapReward._fn's variable 0"),
         (lambda x: with_attribute(sf.make("Pendulum-v1"), "g", x), "what set_attr changed"),
     ],

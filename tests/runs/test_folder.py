@@ -51,13 +51,12 @@ def test_another_runs_file_is_refused(file, other, capsys):
     assert_refused(f"{file} is not of the run that config.toml describes", capsys)
 
 
-def test_another_runs_file_of_the_first_release_is_refused_and_scored_with_a_warning(capsys):
+def test_another_runs_file_of_the_first_release_is_refused(capsys):
     train()
     train("other", gamma=0.5)
     checkpoint.write(LATEST, checkpoint.read("other/checkpoint.safetensors") | {"run": None})
     assert_refused("gamma is 0.5, not 0.99", capsys)
-    with pytest.raises(sf.SurefootWarning, match="not of the run"):
-        main(["eval", str(RUN)])
+    assert main(["eval", str(RUN)]) != 0 and "not of the run" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

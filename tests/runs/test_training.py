@@ -113,6 +113,20 @@ def test_a_signal_saves_and_then_ends_the_program(number, exception):
     assert signal.getsignal(number) == usual
 
 
+@pytest.mark.usefixtures("undrawn")
+def test_a_refusal_within_a_callback_costs_no_work():
+    learner = agent()
+
+    def misconfigure(metrics):
+        if metrics["steps"] == 96:
+            learner.env.set_attr("no_such_attribute", 1)
+
+    with pytest.raises(sf.ConfigError, match="no_such_attribute"):
+        train(learner, 320, callback=misconfigure)
+    assert sf.load(RUN).steps == 96
+    assert [row["steps"] for row in read_metrics(RUN)] == [32, 64, 96]
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("undrawn")
 def test_a_killed_run_resumes_to_the_same_weights_and_rows():

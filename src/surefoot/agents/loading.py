@@ -7,8 +7,9 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from surefoot.agents import attributes, registry
-from surefoot.agents.agent import Agent, AnyAgent, set_up
+from surefoot.agents import capture, registry
+from surefoot.agents.agent import Agent, AnyAgent
+from surefoot.agents.building import set_up
 from surefoot.bridge import host
 from surefoot.checkpoints import file
 from surefoot.checkpoints.file import Checkpoint, RankState
@@ -17,6 +18,7 @@ from surefoot.core.errors import CheckpointError, brief
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.trust import import_algorithm
 from surefoot.envs.env import Env
+from surefoot.nn import modes
 from surefoot.nn.streams import Stream
 
 
@@ -41,7 +43,8 @@ def load(
     """
     path = file.locate(path)
     device = host.resolve_device(device or (env.device if env else "cpu"))
-    content = file.read(path)
+    with modes.plain_torch():
+        content = file.read(path)
     if trust and content["run"]:
         import_algorithm(tomllib.loads(content["run"]), as_path(path).parent)
     try:
@@ -69,6 +72,7 @@ def load(
     return agent
 
 
+@modes.plain_torch()
 def restore(agent: AnyAgent, content: Checkpoint) -> None:
     """Put a checkpoint's state into an agent that has been built."""
     cls = type(agent)
@@ -77,7 +81,7 @@ def restore(agent: AnyAgent, content: Checkpoint) -> None:
         raise ValueError(f"it holds {whose} {content['agent']}, not {cls.__module__}'s")
     agent.seed, agent.steps = content["seed"], content["steps"]
     resized = content["env"]["num_envs"] != agent.num_envs
-    attributes.restore(agent.policy, content["policy"], agent.device, resized=resized)
+    capture.restore(agent.policy, content["policy"], agent.device, resized=resized)
     state = agent._training_state
     purpose = f"learning from step {agent.steps}"
     state.stream = Stream(seeding.derive(agent.seed, purpose, machine.rank()), agent.device)
@@ -96,8 +100,7 @@ def _restore_training(agent: AnyAgent, ranks: list[RankState], resized: bool) ->
         if name in state.reserved or name.startswith("__"):
             raise ValueError(f"it sets the reserved attribute {name!r}")
         current = getattr(agent, name, None)
-        vars(agent)[name] = attributes.restore(current, value, agent.device, resized=resized)
-    state.known_attributes = set(vars(agent))
+        vars(agent)[name] = capture.restore(current, value, agent.device, resized=resized)
     state.take_inventory(agent)
     state.compiler.load_state_dict(saved["compiler"])
     state.settings.count_as_read(agent.config, saved["settings_read"])
@@ -148,14 +151,15 @@ def _build(
     device: torch.device,
 ) -> Agent:
     """A fresh agent with the checkpoint's settings and spaces."""
-    config, saved_envs = cls.Config(**content["config"]), content["env"]["num_envs"]
+    config = registry.stored_config(cls.Config, content["config"], content.get("config_class"))
+    saved_envs = content["env"]["num_envs"]
     observation_space = spaces.from_json(content["observation_space"])
     action_space = spaces.from_json(content["action_space"])
     seed, policy_alone = content["seed"], content["training"] is None
 
     def build(num_envs: int, device: torch.device) -> Agent:
         agent = cls.__new__(cls)
-        agent.config = config
+        vars(agent)["config"] = config
         refusals: list[str] = []
         with machine.postponed_refusals(refusals if policy_alone else None):
             set_up(agent, observation_space, action_space, num_envs, networks, device, seed)

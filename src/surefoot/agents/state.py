@@ -43,8 +43,6 @@ class TrainingState:
     network_names: list[str]
     reserved: set[str]
     """The names of the attributes that `Agent` itself sets."""
-    known_attributes: set[str] = field(default_factory=set)
-    """The names of the agent's attributes, as the algorithm last left them."""
     inventory: Inventory = field(default_factory=lambda: Inventory({}))
     has_learnt: bool = False
     has_joined_ranks: bool = False
@@ -74,7 +72,6 @@ class TrainingState:
     """What `set_attr` had made of it when training began."""
     memory_refusals: list[str] = field(default_factory=list)
     """Why a policy that was loaded alone cannot train on this machine."""
-    resume_warning: str | None = None
     is_policy_alone: bool = False
     """It was loaded from a checkpoint that holds nothing to train on with."""
 

@@ -3,17 +3,17 @@
 import contextlib
 import json
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, TypedDict
 
 import torch
 
-from surefoot.core import tree
+from surefoot.core import references, tree
 from surefoot.core.errors import CheckpointError, ConfigError, notify
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes
 from surefoot.envs import table
-from surefoot.envs.arguments import name_of as name_of
 from surefoot.envs.env import Env
 from surefoot.envs.make import make
 from surefoot.envs.world import files, parts, record
@@ -184,8 +184,11 @@ def where_begun(saved: Description) -> Iterator[bool]:
 
     It gives whether the working folder has changed.
     """
-    home = _home(saved)
-    with contextlib.chdir(home) if home else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if home := _home(saved):  # the checkpoint names it, so nothing may be imported from there
+            sys.path[:] = map(os.path.abspath, sys.path)
+            stack.enter_context(references.without_current_folder())
+            stack.enter_context(contextlib.chdir(home))
         yield home is not None
 
 

@@ -35,10 +35,7 @@ if TYPE_CHECKING:
 PolicyFn = Callable[[Tree], Tree | Act]
 
 CHECK_EVERY = 100
-NOT_REVERTED = (
-    "{method} has changed {names}, which the loaded state does not hold. That stays as it is now. "
-    "For the earlier value, load into a new env."
-)
+
 
 WARNINGS = {
     "diverged": (
@@ -380,7 +377,9 @@ class RootEnv(Env):
             "simulator": self._save() if self._running else None,
             "restarted": self._were_reset | host.to_host(self._ended),
         }
-        return tree.map(lambda x: torch.tensor(x) if isinstance(x, np.ndarray) else x, state)
+        return tree.map(
+            lambda x: torch.tensor(x, device="cpu") if isinstance(x, np.ndarray) else x, state
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._require_open()

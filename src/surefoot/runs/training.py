@@ -13,9 +13,11 @@ from typing import Any
 
 from surefoot.agents import distributed
 from surefoot.agents.agent import Agent, AnyAgent, join_ranks, says_stop
+from surefoot.agents.choices import check_settings
 from surefoot.agents.config import AgentConfig
 from surefoot.agents.loading import restore
 from surefoot.agents.metrics import Metrics
+from surefoot.agents.reconfigure import restore_config
 from surefoot.checkpoints.file import LATEST, Checkpoint
 from surefoot.core import files, machine, signals
 from surefoot.core.errors import (
@@ -117,10 +119,6 @@ def train_from_settings(
         return train(agent, out=out, **options), agent.steps
 
 
-def resolve_for(out: PathLike | None, given: Mapping[str, Any]) -> Mapping[str, Any]:
-    return given
-
-
 def ending_for(number: int) -> BaseException:
     """What to raise for a signal that was deferred, once all is saved."""
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
@@ -131,7 +129,7 @@ def _config_reached(given: AgentConfig, content: Checkpoint) -> AgentConfig:
     began = tomllib.loads(content["run"] or "")
     reached = tomllib.loads(config.dumps(content["config"]))
     changed = [x for x in vars(given) if x in began and reached.get(x, began[x]) != began[x]]
-    kept = {*changed, "schedule_steps"} - {"compile"}
+    kept = {*changed, "schedule_steps"} & content["config"].keys() - {"compile"}
     return dataclasses.replace(given, **{name: content["config"][name] for name in kept})
 
 
@@ -165,6 +163,7 @@ class _Training:
         self._total: int = self.record["steps"]
         self._evaluator: Evaluator | None = None
         self._rescued: set[Path] = set()
+        self._refusal: SurefootError | None = None
 
     def run(self, progress: bool) -> Path:
         """Take the folder, resume from it, and learn until the total, a stop or a signal."""
@@ -176,6 +175,8 @@ class _Training:
                 stack.enter_context(folder.locked(self.path))
             resumed = self._resume()
             agent._training_state.begin_iteration()  # which may refuse
+            if not (resumed or agent.steps):
+                check_settings(agent)
             if self._is_first:
                 self._start_writing(stack)
             start = self._previous_step = self._saved_step = agent.steps
@@ -189,6 +190,8 @@ class _Training:
                 with contextlib.suppress(signals.Abandoned):
                     agent.learn(max(0, self._total - start), self._after_iteration)
                     self._save()
+                if self._refusal is not None:
+                    raise self._refusal
             if self._is_first and agent.steps > start and not received:
                 self._send_video()
             if received:
@@ -213,7 +216,7 @@ class _Training:
                 self.path, self.record | {"seed": agent.seed}, unspecified, agent.steps > 0
             )
             if content:
-                world = state.describe_env(getattr(agent, "learns_from", dict)())["world"]
+                world = state.describe_env(agent.learns_from())["world"]
                 cure = f"Undo that, or {folder.ways_on(self.path)}"
                 description.require_same(content["env"], world, cure)
             state.run = config.dumps(self.record)
@@ -223,7 +226,7 @@ class _Training:
         if content is None:
             return False
         try:
-            agent.config = _config_reached(agent.config, content)
+            restore_config(agent, _config_reached(agent.config, content))
             restore(agent, content)
         except SurefootError:
             raise
@@ -254,11 +257,16 @@ class _Training:
 
     def _after_iteration(self, metrics: Metrics) -> bool:
         evaluator, statistics = self._evaluator, self.agent._training_state.statistics
-        scores = evaluator.score() if evaluator and self._due(self.eval_every) else {}
-        metrics.update(scores)
+        scores, answer = {}, None
+        try:
+            scores = evaluator.score() if evaluator and self._due(self.eval_every) else {}
+            metrics.update(scores)
+            answer = self.callback(metrics) if self.callback is not None else None
+        except SurefootError as error:  # the agent is whole, so the run is saved first
+            self._refusal = error
         stopped, interrupted, save_due = distributed.anywhere(
-            self.callback is not None and says_stop(self.callback(metrics)),
-            bool(self._signals),
+            says_stop(answer),
+            bool(self._signals) or self._refusal is not None,
             time.monotonic() - self._saved_at >= self.save_every or self._about_to_compile(),
         )
         if stopped and evaluator and not scores:
@@ -266,7 +274,7 @@ class _Training:
         statistics.add_to_row(metrics)
         if stopped or self._due(self.log_every) or self._due(self.eval_every):
             self._log(statistics.end_row())
-        if interrupted and not self._signals:
+        if interrupted and not (self._signals or self._refusal):
             self._signals.append(signal.SIGTERM)  # another rank's
         if save_due:
             self._save()

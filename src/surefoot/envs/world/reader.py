@@ -23,15 +23,15 @@ from surefoot.core.objects import CONTAINERS
 from surefoot.envs.world import code, files, model
 
 _UNREAD = re.compile(
-    r".*render.*|close|metadata|_?(cached_)?spec|_?np_random(_seed)?|(load_)?state_dict|deployment"
+    r"(.*_)?render.*|close|metadata|_?(cached_)?spec|_?np_random(_seed)?|(load_)?state_dict|deployment"
     r"|mirror|recipe|device|num_envs|_abc_impl|__(?!(call|getitem|getattr|len|iter|next)__).*__"
 )
 """The members that make no difference to an episode."""
 _LOOKS = re.compile(
     r".*(rgba|colou?r|camera|screen|viewer|ezpickle|matid|iquat|convex).*|(mesh|tex|mat|light|cam|bvh|name)_.*"
-    r"|names|paths|signature|vis|stat"
+    r"|_saved_kwargs|names|paths|signature|vis|stat"
 )
-"""Likewise among the members that a library's classes set."""
+"""Likewise, unless the user's own code reads them."""
 _COUNT = re.compile(r"[._](n|num|size|count|batch|slots|n?envs)(_\w+)?$", re.IGNORECASE)
 """What may be the name of a number of slots."""
 _BARE = ("builtins", "abc", "typing", "types", "argparse", "gymnasium.core")
@@ -225,9 +225,11 @@ class Reader:
                 return self._building and name == "close"
             if type(value).__name__ == "MjModel":
                 return True
+            if _LOOKS.fullmatch(name) and not (users and name in self.names):
+                return False
             if name in self.names or name in declared or name.startswith("__") or reads_any:
                 return True
-            return not (is_bare or _LOOKS.fullmatch(name) or inspect.isfunction(value))
+            return not is_bare and (name in own or not inspect.isfunction(value))
 
         for base in users:
             self.holders.setdefault(id(base), base)

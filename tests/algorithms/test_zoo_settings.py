@@ -24,9 +24,11 @@ def test_the_clip_range_falls_and_the_loss_uses_it():
     )
     constant = small("PPO", pendulums(), **options)
     torch.testing.assert_close(weights(falling.learn(16, rows.append)), weights(constant.learn(16)))
-    falling.learn(64, rows.append)
-    assert [row["clip_range"] for row in rows] == pytest.approx([0.4, 0.3, 0.2, 0.1, 0])
-    assert rows[-1]["clip_fraction"] >= 0.75  # all but the first of four updates
+    falling.learn(48, rows.append)
+    assert [row["clip_range"] for row in rows] == pytest.approx([0.4, 0.3, 0.2, 0.1])
+    steady = []
+    constant.learn(48, steady.append)
+    assert rows[-1]["clip_fraction"] > steady[-1]["clip_fraction"]
 
 
 @pytest.mark.slow

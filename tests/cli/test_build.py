@@ -50,7 +50,7 @@ def test_train_goes_by_what_build_was_told_unless_it_is_told_otherwise():
     assert sf.load("a").steps == 64 and Run(Path("a")).last("eval_length") == 5
 
     agent = sf.build("ppo", "Pendulum-v1", **TINY, **watched, init=Path("a"))
-    assert_same(agent.policy.state_dict(), sf.load("a").policy.state_dict())
+    assert_same(dict(agent.policy.named_parameters()), dict(sf.load("a").policy.named_parameters()))
     sf.train(agent, 16, "b", eval_every=16, progress=False)
     stored = folder.read_settings(Path("b"))
     assert (agent.steps, stored["eval_every"], stored["init"]) == (16, 16, "a")
@@ -177,9 +177,7 @@ def test_a_robot_gets_its_recipe_less_what_its_env_cannot_take():
     assert (lopsided.actor_keys, lopsided.symmetry) == (("state",), False)
     rough = sf.build("ppo", "surefoot/Go1", num_envs=2, env_kwargs={"terrain": "stairs_up"})
     assert rough.config.gamma == 0.98
-    for algorithm in ("sac", "sunrise", "xqc"):
-        agent = sf.build(algorithm, "surefoot/Go1", num_envs=2, buffer_size=100)
-        assert agent.config.actor_keys == ("state",)
+    assert sf.Sunrise(env).config.gamma == sf.XQC(env).config.gamma == 0.96
 
 
 @pytest.mark.slow

@@ -52,10 +52,7 @@ def tasks_of(algorithm: type) -> dict[str, Recipe]:
 def config_for(algorithm: Any, env: Env) -> AgentConfig:
     """The config of an agent that was given none."""
     recipe = for_env(algorithm, env)
-    settings = {name: x for name, x in recipe.items() if name not in _RUN_SETTINGS}
-    if settings.get("lr_schedule") == "linear":
-        settings["schedule_steps"] = recipe["steps"]
-    return algorithm.Config(**settings)
+    return algorithm.Config(**{name: x for name, x in recipe.items() if name not in _RUN_SETTINGS})
 
 
 def for_env(algorithm: type, env: Env) -> Recipe:

@@ -14,6 +14,7 @@ from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.settings import DOTTED_THOUSANDS, describe, parse
 from surefoot.envs import catalog
 from surefoot.envs.arguments import name_of
+from surefoot.tasks.task import Task
 
 _NONE = type(None)
 _SCALARS = {bool, int, float}
@@ -33,10 +34,10 @@ def read(source: object, options: Mapping[str, Any], *, typed: bool = False) -> 
         with contextlib.suppress(NameError, TypeError):  # a name that only type checkers import
             annotations |= typing.get_type_hints(function)
     for name in options:
-        if name not in defaults and constructors and _swallows(constructors, name):
+        if not isinstance(source, Task) and _swallows(constructors, name):
             raise ConfigError(
                 f"{name_of(source)} has no option {name!r}, and would ignore it. "
-                f"{suggest(name, defaults)}"
+                f"{suggest(name, defaults.keys() - {name})}"
             )
     return {
         name: _read(name, value, defaults.get(name), annotations.get(name), typed)
@@ -167,6 +168,8 @@ def _swallows(constructors: list[Callable[..., object]], option: str) -> bool:
     for function in constructors:
         rest = inspect.isfunction(function) and inspect.getfullargspec(function).varkw
         if not rest or {"locals", "vars"} & set(function.__code__.co_names):
+            return False
+        if option in (parameter.name for parameter in _named_parameters(function)):
             return False
         code = list(dis.get_instructions(function))
         names = [x.argval if isinstance(x.argval, tuple) else (x.argval,) for x in code]

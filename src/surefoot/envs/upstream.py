@@ -40,13 +40,13 @@ def gymnasium_spec(name: str) -> EnvSpec:
 
 
 def maker_of(name: str) -> tuple[object, dict[str, Any]]:
-    """An id's entry point, and the defaults of the options that it and `gym.make` are given."""
+    """An id's entry point, and the options that it was registered with."""
     spec = gymnasium_spec(name)
     maker: object = spec.entry_point
     if isinstance(maker, str):
         with contextlib.suppress(gym.error.DependencyNotInstalled, ImportError):  # building tells
             maker = load_env_creator(maker)
-    return maker, {"disable_env_checker": None, **spec.kwargs}
+    return maker, spec.kwargs
 
 
 def register_robotics() -> bool:

@@ -4,6 +4,7 @@ A user's settings lie over the task's recipe, and make an agent with its env. `d
 settings that would make that agent again.
 """
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from surefoot.agents import distributed, recipe, registry
+from surefoot.agents import choices, distributed, recipe, registry
 from surefoot.agents.agent import Agent, AnyAgent
 from surefoot.agents.config import AgentConfig
 from surefoot.algorithms import SHIPPED
@@ -54,6 +55,9 @@ def build_agent(words: Mapping[str, Any], out: PathLike | None = None) -> AnyAge
     words = config.merge(words)
     run = RunConfig.of(_with_names(words))
     algorithm, source, env = algorithm_of(words), source_of(words), None
+    resumes = out is not None and (as_path(out) / LATEST).exists()
+    if not (_is_stored(words) and (resumes or registry.owner_of(algorithm) == "user")):
+        _check_names(algorithm, words)
     try:
         # Where no recipe can change the env, it is made first, and no sample of it is needed.
         if _has_own_size(source) or (inspect.isroutine(source) and "num_envs" in words):
@@ -64,8 +68,9 @@ def build_agent(words: Mapping[str, Any], out: PathLike | None = None) -> AnyAge
         settings = _over_recipe(algorithm, _with_names(words), beneath)
         run, agent_config = RunConfig.of(settings), _config(algorithm, settings)
         env = env or _make(source, run)
-        agent = algorithm(env, agent_config, seed=run.seed)
-        if run.init is not None and not (out and (as_path(out) / LATEST).exists()):
+        with choices.as_stored() if run.env_seed is not None else contextlib.nullcontext():
+            agent = algorithm(env, agent_config, seed=run.seed)
+        if run.init is not None and not resumes:
             agent.warm_start(run.init)
     except BaseException:
         if env is not None:
@@ -84,6 +89,8 @@ def resolve(*layers: Mapping[str, Any], recipe: Mapping[str, Any] | None = None)
     words = config.merge(*layers)
     RunConfig.of(words)
     algorithm = algorithm_of(words)
+    if not _is_stored(words):
+        _check_names(algorithm, words)
     if recipe is None:
         recipe = {} if _is_stored(words) else _recipe_for(algorithm, source_of(words), words)
     return _over_recipe(algorithm, words, recipe)
@@ -115,19 +122,21 @@ def _over_recipe(
 ) -> Settings:
     settings = config.merge(beneath, words)
     run = RunConfig.of(settings)
-    check_names(settings, [*RunConfig.names(), *field_types(algorithm.Config)], "A run")
     settings |= {k: v for k, v in vars(run).items() if k in settings or k in _ALWAYS_RESOLVED}
     settings["algorithm_owner"] = registry.owner_of(algorithm)
     if _is_stored(words) and run.workers and "engine" in settings:
         settings["engine"] = table.with_workers(run.engine)
-    schedules = (settings.get("lr_schedule"), settings.get("clip_schedule"))
-    if "linear" in schedules and settings.get("schedule_steps") in (None, "none"):
-        settings["schedule_steps"] = run.steps
     return settings
 
 
+def _check_names(algorithm: type[AnyAgent], words: Settings) -> None:
+    """It is not for a stored run, whose config may be a subclass of the one that is declared."""
+    check_names(words, [*RunConfig.names(), *field_types(algorithm.Config)], "A run")
+
+
 def _config(algorithm: type[AnyAgent], settings: Mapping[str, Any]) -> AgentConfig:
-    return algorithm.Config(**{k: v for k, v in settings.items() if k not in RunConfig.names()})
+    values = {k: v for k, v in settings.items() if k not in RunConfig.names()}
+    return registry.stored_config(algorithm.Config, values)
 
 
 def _make(source: object, run: RunConfig, **changes: Any) -> Env:
@@ -293,12 +302,3 @@ def describe(agent: AnyAgent, steps: int, path: Path = Path()) -> Settings:
 def _device_name(device: torch.device) -> str:
     """With the number of a GPU that was chosen. Under `torchrun` each rank finds its own."""
     return str(device) if device.index and machine.world_size() == 1 else device.type
-
-
-# These go once their callers have moved.
-
-recipes = recipe.shipped
-
-
-def import_object(name: str, started_in: str | None) -> object:
-    return references.load(trust.given({"task": name, "started_in": started_in})["task"])

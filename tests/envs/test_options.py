@@ -74,7 +74,6 @@ def test_a_flag_may_give_any_type_that_an_option_declares():
     ("given", "message"),
     [
         ({"loud": "flase"}, "loud must be true or false"),
-        ({"loud": 2}, "loud must be true or false"),
         ({"mass": "heavy"}, "mass must be a number"),
         ({"mass": "9,81"}, "mass must be a number"),
         ({"mass": True}, "mass must be a number"),
@@ -100,6 +99,8 @@ def test_a_factory_that_passes_its_options_on_takes_any():
     for factory in (passes, looks, "CartPole-v1"):
         env = sf.make(factory, env_kwargs={"sutton_barto_reward": "false"})
         assert env.rollout(1).reward.item() == 1
+    with pytest.raises(sf.ConfigError, match="Write False, without quotes"):
+        sf.make(passes, env_kwargs={"sutton_barto_reward": "no"})
     with pytest.raises(sf.ConfigError, match="would ignore it"):
         sf.make(lambda **options: gym.make("CartPole-v1"), env_kwargs={"g": 1})
 

@@ -81,7 +81,7 @@ def _read(name: str, value: Any, default: Any, annotation: Any, typed: bool) -> 
         read = bool(read)
     if type(read) is float and type(default) is int and annotation is not float and read % 1 == 0:
         read = int(read)
-    if is_declared and kinds <= _PLAIN and _misfits(read, kinds):
+    if is_declared and kinds <= _PLAIN and _misfits(read, kinds, default):
         words = {list: "a list", dict: "a table", int: "a number", float: "a number"}
         wanted = " or ".join(sorted({words.get(kind) or describe(kind) for kind in kinds}))
         raise ConfigError(f"In env_kwargs, {name} must be {wanted}, not {value!r}.")
@@ -112,13 +112,12 @@ def _from_text(text: str, kinds: set[type], typed: bool) -> object:
     return parsed if typed and (type(parsed) in kinds or takes_objects) else text
 
 
-def _misfits(value: object, kinds: set[type]) -> bool:
-    """Only text and truth values are held to a type: a number may stand for a list, say."""
-    if isinstance(value, str):
-        return True
+def _misfits(value: object, kinds: set[type], default: object) -> bool:
+    """Text and truth values pass unnoticed where they do not belong. The rest is for the task."""
     if isinstance(value, bool):
-        return bool not in kinds
-    return isinstance(value, int | float) and kinds - {_NONE} == {bool}
+        is_switch = type(default) is int and default in (0, 1)
+        return float in kinds and bool not in kinds and not is_switch
+    return isinstance(value, str)
 
 
 def _is_nan(value: object) -> bool:

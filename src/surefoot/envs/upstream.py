@@ -20,6 +20,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from packaging.version import Version
 
 from surefoot.core.errors import ConfigError, DependencyError, brief, how_to_install, suggest
+from surefoot.core.settings import parse
 
 
 def gymnasium_spec(name: str) -> EnvSpec:
@@ -108,15 +109,30 @@ def build_mended(factory: Callable[[], gym.Env]) -> gym.Env:
     """A user's factory may itself be the first to import Gymnasium-Robotics."""
     mended = _mend_robotics.cache_info().currsize
     try:
-        return factory()
+        return _without_quoted_options(factory())
     except AssertionError:
         if mended or "gymnasium_robotics" not in sys.modules:
             raise
         _mend_robotics()
-        return factory()
+        return _without_quoted_options(factory())
     finally:
         if "gymnasium_robotics" in sys.modules:
             _mend_robotics()
+
+
+def _without_quoted_options(env: gym.Env) -> gym.Env:
+    """What a factory hands on to `gym.make` can be checked only once the env is there."""
+    spec = env.unwrapped.spec if isinstance(env, gym.Env) else None
+    for name, value in spec.kwargs.items() if spec else ():
+        if isinstance(value, str) and isinstance(parse(value), bool | int | float):
+            parameter = inspect.signature(type(env.unwrapped)).parameters.get(name)
+            if parameter and isinstance(parameter.default, bool | int | float):
+                env.close()
+                raise ConfigError(
+                    f"{name} is the text {value!r}, and its default is {parameter.default!r}. "
+                    f"Write {parse(value)!r}, without quotes."
+                )
+    return env
 
 
 # Each mend shows one module a library as it expects it, and no other code sees the difference.

@@ -211,7 +211,11 @@ class Crowded(MujocoEnv):
         return self.data.qpos.copy(), 0.0, False, False, {}
 
 
-@pytest.mark.parametrize("source", [crowded, lambda: Crowded], ids=["native", "serial"])
+@pytest.mark.parametrize(
+    "source",
+    [crowded, lambda: Crowded, lambda: gym.vector.SyncVectorEnv([Crowded])],
+    ids=["native", "serial", "vector"],
+)
 def test_a_step_that_mujoco_had_no_room_for_counts_as_diverged(source):
     with pytest.warns(sf.SurefootWarning, match="diverged"):
         rollout = sf.make(source()).rollout(40)

@@ -1,5 +1,6 @@
 """An env that carries something between episodes goes on exactly, or its resume is refused."""
 
+import ctypes
 import functools
 import itertools
 
@@ -86,8 +87,16 @@ def test_a_curriculum_in_a_vector_env_goes_on_exactly(batch):
     assert_goes_on_exactly(lambda: sf.make(batch([WAYS["attribute"], WAYS["nested"]]), seed=0))
 
 
+def test_a_librarys_envs_within_a_vecenv_go_on_exactly():
+    assert_goes_on_exactly(lambda: sf.make(DummyVecEnv([lambda: gym.make("CartPole-v1")]), seed=0))
+
+
 def test_vecnormalize_keeps_its_statistics():
-    assert_goes_on_exactly(lambda: sf.make(VecNormalize(DummyVecEnv([WAYS["deque"]])), seed=0))
+    source, other = (VecNormalize(DummyVecEnv([WAYS["attribute"]])) for _ in range(2))
+    env = sf.make(source, seed=0)
+    env.rollout(20)
+    sf.make(other).load_state_dict(env.state_dict())
+    assert other.ret_rms.var == source.ret_rms.var != 1
 
 
 @pytest.mark.parametrize("members", [{}, {"state_dict": lambda self: vars(self)}])
@@ -108,6 +117,20 @@ def test_an_episode_whose_simulator_is_out_of_reach_starts_again_at_the_right_le
     assert "1 of the 1 episodes" in capsys.readouterr().err
     rollout = other.rollout(1)
     assert rollout.obs[0, 0, 0] == 8 and rollout.info["step_count"].item() == 1
+
+
+def test_a_simulators_passing_objects_do_not_stop_a_resume():
+    class Sparks(carriers.Remote):
+        sparks = ()
+
+        def step(self, action):
+            self.sparks = [ctypes.c_void_p()]
+            return super().step(action)
+
+    env, other = (sf.make(SyncVectorEnv([Sparks]), seed=0) for _ in range(2))
+    env.rollout(4)
+    other.load_state_dict(env.state_dict())
+    assert other.observe()[0, 0] == 3
 
 
 def test_an_iterator_cannot_be_saved_so_the_resume_is_refused_and_the_policy_is_kept():

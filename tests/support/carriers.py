@@ -132,6 +132,12 @@ def aliased(env):
     return env.totals[0] + len(env.rooms[1])
 
 
+def tabled(env):
+    env.table[0] = Level(env.table[0].number + 1)
+    env.records["seen"][1] += 1
+    return env.table[0].number + env.records["seen"][1]
+
+
 WAYS = {
     "attribute": lambda: Curriculum(counted),
     "wrapper": lambda: Counting(Curriculum(lambda env: env.count)),
@@ -144,6 +150,9 @@ WAYS = {
     "closure": in_closure,
     "enum": lambda: Curriculum(staged, stage=Stage.EARLY, visits=collections.defaultdict(int)),
     "date": lambda: Curriculum(dated, day=datetime.date(2000, 1, 1)),
+    "arrays": lambda: Curriculum(
+        tabled, table=np.array([Level(0)]), records=np.zeros(2, [("seen", int)])
+    ),
     "aliased": lambda: Curriculum(aliased, rooms=[[], []]),
 }
 

@@ -206,6 +206,18 @@ def test_a_task_that_writes_to_its_model_is_refused(write, after):
         sf.make(rail(control=control, substeps=100), engine="native").rollout(2 * after + 1)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_task_that_writes_to_its_own_model_is_refused(compiled):
+    def reset(self, sim):
+        self.model.body("cart").pos[2] = 1
+        return sf.Start(sim.qpos)
+
+    task = rail(reset=reset)
+    task.model = task.model.compile() if compiled else task.model
+    with pytest.raises(sf.ConfigError, match=r"write to its model.*use randomize"):
+        sf.make(task, engine="native")
+
+
 def test_a_deployment_that_cannot_be_exported_is_refused():
     with pytest.raises(sf.ConfigError, match="deployment cannot be exported"):
         sf.make(rail(deployment={"filter": print}), engine="native")

@@ -32,7 +32,7 @@ TEXTS: dict[type, Callable[[str], object]] = {
 """The values that are written as text, and what reads each."""
 
 _CONTAINERS = (tuple, frozenset, list, set, dict, collections.OrderedDict, collections.Counter)
-_STANDARD = (*SCALARS, *TEXTS, *_CONTAINERS, types.SimpleNamespace, random.Random)
+_STANDARD = (*SCALARS, *TEXTS, *_CONTAINERS, bytearray, types.SimpleNamespace, random.Random)
 STANDARD = {f"<{kind.__name__}>": kind for kind in _STANDARD}
 """The classes that every env has, by their paths."""
 _BITS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
@@ -96,6 +96,8 @@ class Encoder:
 
     def _blank(self, x: Any) -> Json:
         if isinstance(x, np.ndarray):
+            if x.dtype.names:
+                raise UnsavableError(x)
             if not (members.is_array(x.base) and x.base.flags.c_contiguous and x.size):
                 return ["array", x.shape, x.dtype.str]
             offset = x.ctypes.data - x.base.ctypes.data
@@ -160,7 +162,7 @@ class Decoder:
 
     def _blank(self, blank: Json) -> object:
         match blank:
-            case ["array", shape, dtype] if not np.dtype(dtype).hasobject:
+            case ["array", shape, dtype]:
                 return np.empty(shape, dtype)
             case ["view", shape, None, base, offset, strides]:
                 return self.decode(base).as_strided(shape, strides, offset)

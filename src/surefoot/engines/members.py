@@ -22,8 +22,8 @@ CONTENT = "*"
 """The only member of a list, a set, an array or a random generator."""
 CODE = (type, types.FunctionType, types.ModuleType)
 
-_RECORDS = ("types", "argparse", "collections", "queue")
-"""The standard modules whose objects hold only data."""
+_PLAIN = ("gymnasium", "types", "argparse", "collections", "queue")
+"""The packages whose objects hold only data."""
 
 
 @dataclass(eq=False)
@@ -39,8 +39,10 @@ def read(x: Any, packages: Collection[str]) -> Members | None:
     kind = type(x)
     if issubclass(kind, dict):
         return dict(x)
-    if issubclass(kind, (list, set, collections.deque)):
+    if issubclass(kind, (list, set, collections.deque, bytearray)):
         return {CONTENT: tuple(x)}
+    if kind is np.ndarray and x.dtype == object:
+        return {CONTENT: tuple(x.flat)}
     if is_array(x):
         return {CONTENT: on_host(x).reshape(-1).view(np.uint8).data}
     if (state := _random_state(x)) is not None:
@@ -69,7 +71,9 @@ def write(x: Any, members: Members, old: Members) -> None:
     elif isinstance(x, Variable):
         if members:
             x.namespace[x.name] = members[CONTENT]
-    elif isinstance(x, (list, set, collections.deque)):
+    elif isinstance(x, np.ndarray) and x.dtype == object:
+        x.flat = np.fromiter(members[CONTENT], object)
+    elif isinstance(x, (list, set, collections.deque, bytearray)):
         x.clear()
         (x.update if isinstance(x, set) else x.extend)(members[CONTENT])
     elif is_array(x):
@@ -94,7 +98,7 @@ def write(x: Any, members: Members, old: Members) -> None:
 def references(x: Any, variables: dict[tuple[int, str], Variable]) -> Iterator[tuple[str, Any]]:
     """What `x` leads to beside its members: its class, its parts, and what its code reads."""
     if isinstance(x, tuple):
-        yield from ((f"[{index}]", item) for index, item in enumerate(x))
+        yield "", tuple(x)
     if isinstance(x, types.MethodType):
         yield from ((".__self__", x.__self__), ("", x.__func__))
     elif isinstance(x, functools.partial):
@@ -122,7 +126,7 @@ def references(x: Any, variables: dict[tuple[int, str], Variable]) -> Iterator[t
 def is_array(x: Any) -> bool:
     """An array or a tensor of plain values that can be written to."""
     if isinstance(x, np.ndarray):
-        return x.dtype.kind not in "OV" and x.flags.writeable and not isinstance(x, np.memmap)
+        return not x.dtype.hasobject and x.flags.writeable and not isinstance(x, np.memmap)
     torch = sys.modules.get("torch")  # workers of `parallel` import none of their own
     return torch is not None and isinstance(x, torch.Tensor) and x.layout == torch.strided
 
@@ -168,8 +172,8 @@ def is_open(kind: type, packages: Collection[str]) -> bool:
     if kind is types.SimpleNamespace:
         return True
     torch = sys.modules.get("torch")
-    network = torch is not None and issubclass(kind, torch.nn.Module)
-    wanted = network or is_users(kind) or package_of(kind) in (*packages, *_RECORDS)
+    bases = (gym.Env, torch.nn.Module) if torch else (gym.Env,)
+    wanted = issubclass(kind, bases) or is_users(kind) or package_of(kind) in (*packages, *_PLAIN)
     return wanted and (kind.__new__ is object.__new__ or inspect.isfunction(kind.__new__))
 
 

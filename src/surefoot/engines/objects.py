@@ -6,10 +6,11 @@ not saved. Objects are restored in place, so those that several owners share sta
 """
 
 import collections
-import enum
 import functools
+import inspect
 import io
 import json
+import logging
 import sys
 import types
 import zlib
@@ -34,6 +35,8 @@ _STATELESS = (sys.stdlib_module_names - _CONNECTIONS) | _LIBRARIES
 """The packages behind whose objects and functions there is no simulator."""
 _INCIDENTAL = (io.IOBase, np.dtype, gym.Space, gym.envs.registration.EnvSpec)
 """An env may make these at any time, and no step depends on which it has."""
+_HARMLESS = (logging.Logger, property, classmethod, types.MemberDescriptorType)
+_VALUES = {*encoding.SCALARS, bytes, memoryview}
 _ABSENT = object()
 
 
@@ -126,24 +129,27 @@ class ObjectState:
         pending = collections.deque((type(root).__name__.lower(), root) for root in roots)
         while pending:
             path, x = pending.popleft()
-            if _is_value(x) or id(x) in self._paths:
+            if id(x) in self._paths:
+                continue
+            if type(x) is tuple:
+                pending += _children(path, x, dict(enumerate(x)) if _holds_objects(x) else {})
                 continue
             own = self._members(x)
             is_open = own is not None and (id(x) not in self._roots or self._is_python(x))
-            if not isinstance(x, tuple):
-                # Code is known by its name, which stays when the code around it is edited.
-                if isinstance(x, (Variable, *members.CODE)):
-                    path = _name_of(x)
-                while path in self._known:
-                    path += "'"
-                self._known[path], self._paths[id(x)] = x, path
+            if isinstance(x, (Variable, *members.CODE)):
+                path = _name_of(x)  # which stays when the code around it is edited
+            while path in self._known:
+                path += "'"
+            self._known[path], self._paths[id(x)] = x, path
             if own is not None:
                 self._built[path] = _frozen(own)
                 pending += _children(path, x, own)
             elif _is_iterator(x):
                 self._iterators.append(path)
-            self._closed &= _hides_nothing(x, is_open)
-            pending += ((path + step, y) for step, y in members.references(x, variables))
+            if type(x) not in (list, dict):  # of which there may be very many
+                self._closed &= _hides_nothing(x, is_open)
+                found = members.references(x, variables)
+                pending += ((path + step, y) for step, y in found if not _is_value(y))
 
     def _members(self, x: object) -> Members | None:
         own = members.read(x, self._packages)
@@ -179,17 +185,20 @@ class ObjectState:
                 except UnsavableError as error:
                     row += ["unsaved"] if row else []
                     if not isinstance(value, _INCIDENTAL):
-                        unsaved.append(_describe(_step(path, x, key, 0), old, error.args[0], x))
+                        was = self._built.get(self._paths.get(id(old), ""), old)
+                        unsaved.append(_describe(_step(path, x, key, 0), was, error.args[0], x))
                 rows += [row] if row else []
         return {"changed": changed, "new": encoder.new, "unsaved": unsaved}
 
 
 def _describe(name: str, old: object, culprit: object, owner: object) -> list[str | bool]:
     """Where an object that cannot be saved is, its class, whether it is an iterator, and whether
-    later steps need it. One that took the place of nothing is taken for a window or a cache."""
+    later steps need it. One that took the place of nothing is taken for a window, a cache or a
+    passing part of an episode."""
     is_code = isinstance(culprit, (types.FunctionType, functools.partial))
     redefined = isinstance(owner, Variable) and isinstance(culprit, members.CODE)
-    replaces = old is not None and old is not _ABSENT
+    was = old.get(members.CONTENT, tuple(old)) if type(old) is dict else old
+    replaces = not any(_same(was, nothing) for nothing in (None, _ABSENT, ()))
     is_iterator = _is_iterator(culprit)
     needed = (is_code or is_iterator or replaces) and not redefined
     return [name, type(culprit).__name__, is_iterator, needed]
@@ -197,11 +206,17 @@ def _describe(name: str, old: object, culprit: object, owner: object) -> list[st
 
 def _hides_nothing(x: object, looked_into: bool) -> bool:
     """Whether it cannot be the way to a simulator whose state is out of reach."""
-    if members.is_users(x):
-        return looked_into or isinstance(x, (types.FunctionType, tuple, enum.Enum))
-    if members.package_of(x) == "surefoot":
-        return isinstance(x, (Variable, *members.CODE))
-    return members.package_of(x) in _STATELESS
+    trusted = members.is_users(x) or members.package_of(x) in _STATELESS
+    if looked_into or isinstance(x, members.CODE):
+        return trusted or members.package_of(x) == "surefoot"
+    if callable(x):
+        is_code = inspect.isroutine(x) or isinstance(x, (functools.partial, np.ufunc))
+        return is_code and (
+            members.package_of(x) in _STATELESS or (trusted and inspect.isfunction(x))
+        )
+    is_constant = type(x).__hash__ not in (None, object.__hash__)
+    is_data_set = isinstance(x, np.ndarray)
+    return is_constant or is_data_set or isinstance(x, (*_INCIDENTAL, *_HARMLESS))
 
 
 def _children(path: str, x: object, own: Members) -> Iterator[tuple[str, object]]:
@@ -213,7 +228,7 @@ def _children(path: str, x: object, own: Members) -> Iterator[tuple[str, object]
 
 def _step(path: str, x: object, key: object, index: int) -> str:
     """The path of a member."""
-    if isinstance(x, dict):
+    if isinstance(x, (dict, tuple)):
         return f"{path}[{key!r}]" if type(key) in encoding.SCALARS else f"{path}[{index}]"
     return path if key == members.CONTENT else f"{path}.{key}"
 
@@ -225,8 +240,11 @@ def _name_of(code: Any) -> str:
 
 
 def _is_value(x: object) -> bool:
-    kind = type(x)
-    return kind in (*encoding.SCALARS, bytes, memoryview) or issubclass(kind, np.generic)
+    return type(x) in _VALUES or issubclass(type(x), np.generic)
+
+
+def _holds_objects(items: tuple[object, ...]) -> bool:
+    return not _VALUES.issuperset(map(type, items))
 
 
 def _is_iterator(x: object) -> bool:

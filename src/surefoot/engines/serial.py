@@ -68,8 +68,7 @@ class GymSlot:
         return obs
 
     def mujoco_data(self) -> "MjData | None":
-        mujoco, data = sys.modules.get("mujoco"), getattr(self.env.unwrapped, "data", None)
-        return data if mujoco and isinstance(data, mujoco.MjData) else None
+        return mujoco_data(self.env)
 
     @contextlib.contextmanager
     def watch(self) -> Iterator[None]:
@@ -168,6 +167,11 @@ class GymSlot:
         self.attribute(name)
         with self.watch():
             self.env.set_wrapper_attr(name, copy.copy(value))
+
+
+def mujoco_data(env: gym.Env) -> "MjData | None":
+    mujoco, data = sys.modules.get("mujoco"), getattr(env.unwrapped, "data", None)
+    return data if mujoco and isinstance(data, mujoco.MjData) else None
 
 
 def _layers(env: gym.Env) -> list[gym.Env]:

@@ -18,9 +18,11 @@ from surefoot.core import spaces, tree
 from surefoot.core.errors import CheckpointError, ConfigError, SimulatorError, notify
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos, members
-from surefoot.engines.episodes import NUMPY, select
+from surefoot.engines.episodes import NUMPY, SimStep, select
+from surefoot.engines.mujoco import MUJOCO_ALARMS
 from surefoot.engines.objects import START_ANEW
 from surefoot.engines.runner import spread
+from surefoot.engines.serial import mujoco_data
 from surefoot.engines.simulator import Simulator, SimulatorSlots
 from surefoot.tasks.task import Array
 
@@ -81,6 +83,17 @@ class VectorSlots(SimulatorSlots):
         self._out_of_reach = next(filter(_may_carry_state, vector.envs_in_workers()), None)
         if self._out_of_reach:
             notify(self._why_no_resume())
+        envs = vars(getattr(vector.source, "unwrapped", vector.source)).get("envs", ())
+        datas = [mujoco_data(env) for env in envs if isinstance(env, gym.Env)]
+        self._alarms = [data.warning.number[MUJOCO_ALARMS] for data in datas if data is not None]
+
+    def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
+        result = super().step(ids, action)
+        if len(self._alarms) == self.size and any(b"".join([x.tobytes() for x in self._alarms])):
+            result.diverged[:] = np.any(self._alarms, axis=1)
+            for alarms in self._alarms:
+                alarms[:] = 0
+        return result
 
     def load(self, state: Tree, obs: Tree) -> np.ndarray:
         if self._out_of_reach and self.objects[0].holds:

@@ -106,12 +106,12 @@ class PreparedTask:
         return values | {"model": _fingerprints(self.task.model)}
 
     def check_settable(self, name: str) -> None:
-        if name in (*_FIXED, "randomization"):
+        if name in (*_FIXED, "randomization", "mirror", "_frame_skip", "_xml_file"):
             raise ConfigError(f"A task's {name} is fixed once its env is made. Make a new env.")
 
     def _try_methods(self, data: mujoco.MjData) -> "_DryRun":
         """Run at two batch sizes, so that no shape fits by luck and a sum over slots shows."""
-        models = _fingerprints(self.read_only_model, self.task.model)
+        before = _fingerprints(self.model)
         with np.errstate(all="ignore"):
             few = _DryRun(self, data, 2)
             attributes = Snapshot(self.task)  # only now, since a task may fill caches at first
@@ -122,7 +122,9 @@ class PreparedTask:
                 "what an episode must remember in its memory, and read the last one's from "
                 "sim.previous."
             )
-        if _fingerprints(self.read_only_model, self.task.model) != models:
+        source = self.task.model
+        own = _compile_model(self.name, source) if isinstance(source, mujoco.MjSpec) else source
+        if any([x] != before for x in _fingerprints(self.read_only_model, own)):
             raise ConfigError(f"{self.name}'s methods write to its model. {MODEL_CURE}")
         among_more = tree.paths(more.returned)
         for what, rows in tree.paths(few.returned).items():

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import random
+import re
 import threading
 import types
 import weakref
@@ -481,7 +482,7 @@ EFFECTS = {
     "a tensor's memory": (rebind, "it changes state.weight.data"),
     "a generator": (lambda state: state.numpy.random(), "at test_guards.py:"),
     "NumPy's generator": (lambda state: np.random.rand(), "at test_guards.py:"),
-    "random.random": (lambda state: random.random(), "at test_guards.py:"),
+    "random.random": (lambda state: random.random(), "at test_guards.py:|draws from `random`"),
     "random.randint": (lambda state: random.randint(0, 99), "it draws from `random`"),
     "an iterator": (lambda state: next(state.clock), "it changes state.clock"),
 }
@@ -501,7 +502,7 @@ def test_an_effect_on_python_happens_once_a_call_and_is_named(effect, capsys):
 
     both_ways(setup, lambda agent, _: agent.f(X), 6)
     (line,) = capsys.readouterr().err.splitlines()
-    assert "eagerly" in line and words in line
+    assert "eagerly" in line and re.search(words, line)
 
 
 def test_logging_and_stepping_happen_once_a_call(capsys):

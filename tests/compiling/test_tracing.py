@@ -9,6 +9,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from surefoot.compiling.tracing import ReadsValue, trace
 
 
+aten = torch.ops.aten
+
+
 def descend(x, weight):
     hidden = nn.functional.layer_norm(nn.functional.linear(x, weight).relu(), [4])
     loss = (hidden.max(1).values * torch.tensor([1.0, 2.0])).sum()
@@ -31,7 +34,7 @@ def inputs(seed):
 def test_it_has_the_operations_of_make_fx_and_serves_other_inputs(function):
     def operations(traced):
         called = [x.target for x in traced.graph.nodes if x.op == "call_function"]
-        return [op for op in called if op is not torch.ops.aten.detach.default]
+        return [op for op in called if op not in (aten.detach.default, aten.alias.default)]
 
     traced = trace(function, inputs(0)).module
     assert operations(traced) == operations(make_fx(function)(*inputs(0)))

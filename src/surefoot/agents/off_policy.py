@@ -60,6 +60,7 @@ def replay_for(
     actions = MultiDiscrete(choices) if len(choices) == size else Box(-1, 1, (size,))
     stored = (config.buffer_size, policy.observation_space, actions)
     options: dict[str, Any] = {"gamma": config.gamma, "n_steps": config.n_steps, "extras": extras}
+    options["encode"] = policy.to_env.inverse
     if config.her:
         return HindsightBuffer(*stored, goals=config.her_goals, device=device, **options)
     if stacked_frames is not None:

@@ -250,7 +250,17 @@ def _python_changes() -> Iterator[str]:
             assigned = {f"[{k!r}]": x for k, x in new.items() if x is not old.get(k)}
         if not assigned:
             yield path
-        yield from (path + k for k, x in assigned.items() if not _is_updated_in_place(path + k, x))
+        yield from (
+            path + k
+            for k, x in assigned.items()
+            if not (_is_updated_in_place(path + k, x) or _is_noise_switch(owner, k, x))
+        )
+
+
+def _is_noise_switch(owner: Any, name: str, value: Any) -> bool:
+    """Whether a module ends in evaluation mode, as it began. Dropout's hooks leave it so."""
+    ends_off = name == ".training" and getattr(value, "value", None) is False
+    return ends_off and not owner.value.training
 
 
 def _is_updated_in_place(path: str, value: Any) -> bool:

@@ -188,6 +188,3 @@ def _float32_within(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.n
         np.where(floor < low, np.nextafter(floor, math.inf), floor),
         np.where(ceiling > high, np.nextafter(ceiling, -math.inf), ceiling),
     )
-
-
-warn_of_unreachable = check_reachable  # MOVED

@@ -4,12 +4,13 @@ from . import adapters, bridge, nn, robots, testing, transforms, tree
 from .agents.acting import Session
 from .agents.agent import Agent
 from .agents.config import AgentConfig
-from .agents.evaluation import Evaluation, evaluate, misfits
+from .agents.evaluation import Evaluation, evaluate
 from .agents.loading import load
 from .agents.off_policy import OffPolicyConfig, replay_for
 from .agents.replay.buffer import ReplayBuffer, Transitions
 from .agents.replay.frames import FrameBuffer
 from .agents.replay.hindsight import HindsightBuffer
+from .agents.staging import misfits
 from .algorithms.distill import Distill, DistillConfig
 from .algorithms.dqn import DQN, DQNConfig
 from .algorithms.ppo import PPO, PPOConfig

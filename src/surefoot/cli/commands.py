@@ -216,12 +216,11 @@ class Follower:
         self._seen, first = version, self.first
         try:
             newest = self._open()
-            found = description.differences(first.world, newest.world)
             for kind in ("observation_space", "action_space"):
                 if not spaces.same(getattr(first.agent, kind), getattr(newest.agent, kind)):
-                    found.insert(0, kind)
-            if found:
-                raise CheckpointError(f"{self._file} holds a policy of another {found[0]}.")
+                    raise CheckpointError(f"{self._file} now holds a policy of another {kind}.")
+            if found := description.differences(first.world, newest.world):
+                raise CheckpointError(f"The world of {self._file} now differs in {found[0]}.")
         except (SurefootError, OSError) as error:
             warn(f"The viewer goes on with the weights that it has. {error}")
             return None

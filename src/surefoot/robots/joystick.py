@@ -84,7 +84,8 @@ class Joystick(Task):
     """
 
     scoring = MappingProxyType({"physics": "full"})
-    _flat_recipe = "surefoot/Go1"
+    flat_recipe = "surefoot/Go1"
+    """The `recipe` of a quadruped on flat ground."""
 
     def __init__(
         self,
@@ -157,7 +158,7 @@ class Joystick(Task):
         self.rewards, self.motor = select_terms(len(self.feet), flat, rewards), motor
         self.mirror = _choose_mirror(mirror, stance, self.servos, flat)
         if type(self).recipe is None:  # a subclass may name its own
-            quadruped = self._flat_recipe if flat else "surefoot/Go1Rough"
+            quadruped = self.flat_recipe if flat else "surefoot/Go1Rough"
             self.recipe = "surefoot/G1" if len(self.feet) == 2 else quadruped
 
         fast = self.physics == "fast"

@@ -47,7 +47,7 @@ class Go1Rough(Go1):
 class BarkourVB(Joystick):
     """Google's Barkour vB quadruped."""
 
-    _flat_recipe = "surefoot/BarkourVB"
+    flat_recipe = "surefoot/BarkourVB"
 
     def __init__(self, **options: Any) -> None:
         feet = [f"foot_{end}_{side}" for end in ("front", "hind") for side in ("left", "right")]

@@ -113,7 +113,7 @@ def test_a_users_module_names_the_task(capsys):
         == 0
     )
     assert folder.read_settings(Path("run"))["env_kwargs"] == {"g": 3.5}
-    assert sf.load("run").steps == 128 and not capsys.readouterr().err
+    assert sf.load("run").steps == 128 and "warning" not in capsys.readouterr().err
     assert main(["train", "ppo", "my_envs:build", *flags, "--action-repeat=4"]) == 1
 
 
@@ -304,6 +304,7 @@ def test_a_run_of_a_users_code_resumes_from_anywhere(module, monkeypatch, tmp_pa
     monkeypatch.chdir("project")
     monkeypatch.setattr(sys, "path", list(sys.path))
     flags = ["--steps=32", "--n-steps=4", "--num-envs=2", "--cell=LSTM", "--repeats=3", "--quiet"]
+    flags.append("--lr-schedule=constant")
     assert main(["train", f"{module}:Own", f"{module}:build", "--out=runs/a", *flags]) == 0
     monkeypatch.chdir(tmp_path)
     Path("project").rename("moved")

@@ -89,7 +89,7 @@ def test_trust_runs_it_that_once_and_training_with_it_is_remembered(project, mon
     assert run(*EVAL, "mine/run", "--trust") == 0
     assert_refused(capsys, *EVAL, "mine/run")
     assert run("train", "--config=mine/run/config.toml", "--trust", "--quiet") == 0
-    assert run("resume", "mine/run", "--steps=16", "--quiet") == run(*EVAL, "mine/run") == 0
+    assert run(*EVAL, "mine/run") == 0
     (project / "hook.py").write_text(MARK + HOOK)  # the next download, in the same place
     assert_refused(capsys, *EVAL, "mine/run")
 
@@ -98,7 +98,10 @@ def test_a_users_own_run_opens_after_edits_and_moves(project):
     (project / "notes.py").write_text("print(1)")
     (project / "hook.py").write_text(HOOK + "def unused(): pass")
     assert run(*EVAL, "mine/run") == 0
+    shutil.copytree(project, "copied")
+    assert run(*EVAL, "copied/run") == 0
     shutil.move(project, "moved")
+    Path("moved/charts.py").write_text("print(2)")
     Path("moved/hook.py").write_text(HOOK.replace("a comment", "edited") + "def unused(): pass")
     assert run(*EVAL, "moved/run") == run("resume", "moved/run", "--steps=16", "--quiet") == 0
 

@@ -10,8 +10,9 @@ import hashlib
 import importlib.machinery
 import os
 import re
+import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from surefoot.core.references import Trusted
 Settings = Mapping[str, Any]
 
 _IMPORTABLE = (".py", ".pyw", ".pyc", *importlib.machinery.EXTENSION_SUFFIXES)
-_IMPORTED = re.compile(rb"^\s*(?:from|import)\s([\w., ]+)", re.M)
+_IMPORTED = re.compile(rb"(?:^|[:;])\s*(?:from|import)\s([\w., ]+)", re.M)
 
 
 class _Guest(Trusted):
@@ -99,10 +100,15 @@ class _Code:
             return None
         if not (self._folder and _mark(self._call).exists()):
             return "you have not trained with it here"
-        marks = self._content()
-        if unknown := [file for file, mark in marks.items() if not mark.exists()]:
-            return f"you have not trained with {unknown[0]} as it is"
-        for folder in {file.parent for file in marks}:
+        sources = self._sources()
+        # In a copy, any file may stand in for a module that some library tries to import.
+        is_moved = _mark(self._call, _identity(self._folder)).exists()
+        imported = {self._module, *_imported(sources.values()), *sys.stdlib_module_names}
+        for file, source in sources.items():
+            is_apart = is_moved and file.parts[0].partition(".")[0] not in imported
+            if not (is_apart or _mark(self._module, file, _without_comments(source)).exists()):
+                return f"you have not trained with {self._folder / file} as it is"
+        for folder in {self._folder / file.parent for file in sources}:
             for cached in folder.glob("__pycache__/*.pyc"):  # which would run in its source's place
                 try:
                     cached.unlink(missing_ok=True)
@@ -112,31 +118,43 @@ class _Code:
 
     def remember(self, place: bool) -> None:
         with contextlib.suppress(OSError):  # then reading the run takes --trust
-            marks = [_mark(self._call), *self._content().values()]
-            marks += [_mark(self._call, self._folder)] if place or not self._folder else []
+            sources = self._sources().items()
+            marks = [_mark(self._module, file, _without_comments(x)) for file, x in sources]
+            marks.append(_mark(self._call))
+            if place or not self._folder:
+                marks.append(_mark(self._call, self._folder))
+            if place and self._folder:
+                marks.append(_mark(self._call, _identity(self._folder)))
             marks[0].parent.mkdir(parents=True, exist_ok=True)
             for mark in marks:
                 mark.touch()
 
-    def _content(self) -> dict[Path, Path]:
-        """A mark for each file that an import can reach once the folder is on `sys.path`."""
-        if self._folder is None:
+    def _sources(self) -> dict[Path, bytes]:
+        """The files that an import can reach once the folder is on `sys.path`, by their paths."""
+        if (folder := self._folder) is None:
             return {}
         sources: dict[Path, bytes] = {}
-        entries = sorted(x for x in self._folder.iterdir() if _is_module(x) or x.is_dir())
-        wanted = {self._module}
-        while reached := [
-            x for x in entries if x.name in wanted or _is_module(x) or _is_package(x)
-        ]:
-            for entry in reached:
-                entries.remove(entry)
-                sources |= {file: file.read_bytes() for file in _modules_in(entry)}
-            lines = b" ".join(x for source in sources.values() for x in _IMPORTED.findall(source))
-            wanted = set(re.findall(r"\w+", lines.decode()))
-        return {
-            file: _mark(self._module, file.relative_to(self._folder), _without_comments(source))
-            for file, source in sources.items()
-        }
+        entries = set(folder.iterdir())
+        reached = {x for x in entries if _is_module(x) or _is_package(x) or x.name == self._module}
+        while reached:
+            entries -= reached
+            files = sorted(file for entry in reached for file in _modules_in(entry))
+            sources |= {file.relative_to(folder): file.read_bytes() for file in files}
+            names = _imported(sources.values())
+            reached = {x for x in entries if x.name in names}  # packages with no `__init__.py`
+        return sources
+
+
+def _identity(folder: Path) -> tuple[int, int]:
+    """What a folder keeps when it is renamed, and a copy lacks."""
+    status = folder.stat()
+    return status.st_dev, status.st_ino
+
+
+def _imported(sources: Iterable[bytes]) -> set[str]:
+    """Every word of their import statements."""
+    lines = b" ".join(line for source in sources for line in _IMPORTED.findall(source))
+    return set(re.findall(r"\w+", lines.decode()))
 
 
 def _mark(*parts: object) -> Path:

@@ -1,12 +1,15 @@
 """A user's loggers, TensorBoard, and the real W&B client in its offline mode."""
 
+import contextlib
 import json
 import os
+import signal
 import socket
 import struct
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import assert_same, weights
@@ -33,6 +36,9 @@ class Diary(sf.Logger):
     def video(self, path, steps):
         self.calls.append(("video", path.name, steps))
 
+    def cut_short(self, error):
+        self.calls.append(type(error))
+
     def close(self):
         self.calls.append("close")
 
@@ -50,7 +56,14 @@ def test_a_logger_gets_the_settings_the_rows_and_the_newest_video():
         train(agent(), 128, callback=kill_at(64), save_every=0, loggers=[diary])
     train(agent(), 128, callback=callback, loggers=[diary])
     starts = [("start", RUN, 0.99, steps) for steps in (0, 32)]
-    assert diary.calls == [starts[0], "close", starts[1], ("video", "b.gif", 128), "close"]
+    assert diary.calls == [
+        starts[0],
+        KilledError,
+        "close",
+        starts[1],
+        ("video", "b.gif", 128),
+        "close",
+    ]
     assert {row["steps"]: row["entropy"] for row in diary.rows} == pytest.approx(column("entropy"))
     assert ["seldom" in row for row in diary.rows] == [False, False, True, False]
 
@@ -98,6 +111,23 @@ def test_a_missing_client_is_an_error_before_training(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert main(["train", "ppo", "CartPole-v1", "--wandb=robots", "--out=run"]) == 1
     assert ".[wandb]" in capsys.readouterr().err and not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("callback", "error", "code"),
+    [
+        (lambda metrics: False, (), 0),
+        (lambda metrics: 1 / 0, ZeroDivisionError, 1),
+        (lambda metrics: signal.raise_signal(signal.SIGINT), KeyboardInterrupt, 255),
+        (lambda metrics: signal.raise_signal(signal.SIGTERM), SystemExit, 255),
+    ],
+)
+def test_wandb_hears_how_a_run_ended(callback, error, code, monkeypatch):
+    client = mock.Mock(**{"init.return_value.step": 0})
+    monkeypatch.setitem(sys.modules, "wandb", client)
+    with contextlib.suppress(error):
+        train(agent(), 96, callback=callback, loggers=[sf.WandbLogger("robots", video=False)])
+    client.init().finish.assert_called_once_with(exit_code=code)
 
 
 def wandb_records(folder):

@@ -1,6 +1,12 @@
 """`surefoot tune`: its space, and its searches."""
 
+import errno
+import functools
+import itertools
+import json
 import multiprocessing
+import shutil
+import statistics
 import subprocess
 import sys
 import threading
@@ -10,13 +16,15 @@ from types import SimpleNamespace
 
 import optuna
 import pytest
+import steady
 from fragile import OWN
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import surefoot as sf
+from surefoot.checkpoints import file as checkpoint
 from surefoot.cli.main import main
 from surefoot.runs import plots
-from surefoot.studies import seeds
+from surefoot.studies import pool
 
 TUNE = ["tune", *OWN, "--space=space.toml", "--out=t", "--seed=0", "--eval-every=16"]
 
@@ -42,10 +50,44 @@ class ThreadWorker:
         self._thread.join(seconds)
 
 
+class HeldWorker(ThreadWorker):
+    """Trains only once `wait` has chosen it, so that a test decides the order in which jobs end."""
+
+    held, running = [], None
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.receive, self.send = self._receive, self._send
+
+    def _send(self, message):
+        if callable(message):
+            self.held.append((self, message))
+        else:
+            self.connection.send(message)
+
+    def _receive(self):
+        message = self.connection.recv()
+        if message[0] not in ("row", "evaluation"):
+            HeldWorker.running = None
+        return message
+
+    @classmethod
+    def wait(cls, choice, connections, timeout):
+        if cls.running is None:
+            cls.running, job = cls.held.pop(choice)
+            cls.running.connection.send(job)
+        return [cls.running.connection]
+
+
+def _make_quick(patch):
+    patch.setattr(pool, "Worker", ThreadWorker)
+    patch.setattr(plots, "overview", lambda run, out: None)
+    patch.setitem(sys.modules, "tensorboard", None)
+
+
 @pytest.fixture(autouse=True)
 def _quick_trials(monkeypatch):
-    monkeypatch.setattr(seeds, "Worker", ThreadWorker)
-    monkeypatch.setattr(plots, "overview", lambda run, out: None)
+    _make_quick(monkeypatch)
 
 
 def read_toml(path):
@@ -59,55 +101,217 @@ def killed(argv):
     assert subprocess.run(command, capture_output=True, timeout=300).returncode == -9
 
 
-@pytest.mark.slow
-def test_a_search_outlasts_a_kill_and_failures_prunes_and_writes_the_best(capsys):
-    Path("space.toml").write_text(
-        "critic_net_arch = [[2], [3, 3]]\n[env_kwargs]\npay = { low = -1.0, high = 20.0 }"
-    )
-    command = [*TUNE, "--metric=cost", "--minimize", "--finalists=2", "--fresh-seeds=1"]
-    killed([*command, "--trials=1"])
-    storage = JournalStorage(JournalFileBackend("t/study.log"))
-    study = optuna.load_study(study_name=None, storage=storage)  # as another machine would
-    (first,) = study.trials
-    for pay in (5.0, 3.0, -0.5, 4.0, 6.0, 7.0, 19.0):
-        study.enqueue_trial({"env_kwargs.pay": pay})
-    assert main([*command, "--trials=8"]) == 0
-    assert "1 failed" in capsys.readouterr().out
-    by_pay = {trial.params["env_kwargs.pay"]: trial for trial in study.trials}
-    assert by_pay[3.0].value == 3 and "it blew up" in by_pay[-0.5].user_attrs["error"]
-    assert by_pay[19.0].state.name == "PRUNED" and sf.load("t/trial-7").steps < 64
-    assert by_pay[first.params["env_kwargs.pay"]].user_attrs["name"] == "trial-0"
-    assert sf.load("t/trial-0").steps > 32
-    assert len(list(Path("t/finalists").glob("*/seed-*"))) == 2
-    assert main(["train", "--config=t/best.toml", "--out=best", "--steps=16"]) == 0
-    assert read_toml("best/config.toml")["env_kwargs"] == {"pay": 3.0}
-    assert main([*command, "--trials=8", "--gamma=0.5"]) == 1
-    assert "different search: its gamma is 0.99, not 0.5" in capsys.readouterr().err
+def study_in(out):
+    """As Optuna's own tools read it."""
+    storage = JournalStorage(JournalFileBackend(f"{out}/study.log"))
+    return optuna.load_study(study_name=None, storage=storage)
+
+
+def history(out):
+    trials = [
+        (x.params, x.state.name, x.value, x.intermediate_values) for x in study_in(out).trials
+    ]
+    return trials, read_toml(f"{out}/best.toml")
+
+
+def search(out, trials=12):
+    Path("space.toml").write_text("gamma = { low = 0.1, high = 0.9 }")
+    last = ["--metric=discount", "--finalists=2", "--fresh-seeds=1", "--eval-episodes=1"]
+    return [*TUNE, *last, f"--trials={trials}", f"--out={out}", "--quiet"]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """Long enough to prune, and to draw from what it has learnt."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    with pytest.MonkeyPatch.context() as patch:
+        _make_quick(patch)
+        patch.chdir(folder)
+        assert main(search("t")) == 0
+    return folder / "t"
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("default::surefoot.SurefootWarning")  # of the diverged trial
-def test_two_machines_share_a_database_and_a_diverged_trial_fails_alone(capsys, monkeypatch):
+def test_a_search_prunes_those_behind_the_median_and_writes_the_best(unbroken):
+    trials, best = history(unbroken)
+    gammas, finished = [params["gamma"] for params, *_ in trials], []
+    for gamma, (_, state, value, _) in zip(gammas, trials, strict=True):
+        is_behind = len(finished) >= 5 and gamma < statistics.median(finished)
+        assert (state, value) == ("PRUNED" if is_behind else "COMPLETE", pytest.approx(gamma))
+        finished += [] if is_behind else [gamma]
+    assert len(set(gammas)) == 12 and len(finished) < 12 and best["gamma"] == max(gammas)
+    pruned = next(n for n, gamma in enumerate(gammas) if gamma not in finished)
+    assert sf.load(unbroken / f"trial-{pruned}").steps < 64
+    assert len(list(unbroken.glob("finalists/*/seed-*"))) == 2
+
+
+@pytest.mark.slow
+def test_a_search_that_is_killed_and_then_extended_is_the_unbroken_one(unbroken, capsys):
+    assert main(search("t", 6)) == 0
+    killed(search("t"))
+    assert main(search("t")) == 0
+    assert history("t") == history(unbroken)
+    assert main([*search("t"), "--gae-lambda=0.5"]) == 1
+    assert "different search: its gae_lambda is 0.95, not 0.5" in capsys.readouterr().err
+
+
+def cut(data, words, more=b""):
+    """Within the last line that has these words."""
+    return data[: data.rindex(words) + 3] + more
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("study.log", lambda x: x[:-1]),
+        ("study.log", lambda x: cut(x, b"param_name")),
+        ("study.log", lambda x: cut(x, b'"state":2', bytes(500))),  # as a trial is pruned
+        ("study.log", lambda x: cut(x, b"searcher", x[: x.index(b"\n") + 1] * 2)),
+        ("study.log", lambda x: b""),
+        ("best.toml", lambda x: bytes(len(x))),
+        ("finalists/*/*/config.toml", lambda x: b""),
+        ("finalists/*/*/checkpoint.safetensors", lambda x: x[:99]),
+        ("finalists/*/*/.metrics.jsonl", lambda x: x[:-9]),
+    ],
+)
+def test_a_search_with_a_damaged_file_and_a_stale_lock_is_the_unbroken_one(file, damage, unbroken):
+    shutil.copytree(unbroken, "t")
+    Path("t/study.log.lock").touch()
+    for path in list(Path("t").glob(file)):
+        path.write_bytes(damage(path.read_bytes()))
+    assert main(search("t")) == 0
+    assert history("t") == history(unbroken)
+    assert len(list(Path("t").glob(".set-aside/*"))) == (2 if "finalists" in file else 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("writer", [(checkpoint, "save_file"), (JournalFileBackend, "append_logs")])
+def test_a_full_disk_stops_a_search_and_fails_no_trial(writer, unbroken, monkeypatch, capsys):
+    calls, write = itertools.count(), getattr(*writer)
+
+    def fill_up(*arguments):
+        if next(calls) >= 4:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(*writer, fill_up)
+        assert main(search("t", 3)) == 1 and "No space left" in capsys.readouterr().err
+    assert main(search("t", 3)) == 0
+    assert history("t")[0] == history(unbroken)[0][:3]
+
+
+@pytest.mark.slow
+def test_the_order_in_which_two_jobs_end_makes_no_difference(unbroken, monkeypatch):
+    for out, first_to_end in [("one", 0), ("two", -1)]:
+        shutil.copytree(unbroken, out)
+        monkeypatch.setattr(pool, "Worker", HeldWorker)
+        monkeypatch.setattr(pool, "wait", functools.partial(HeldWorker.wait, first_to_end))
+        assert main([*search(out, 17), "--jobs=2", "--fresh-seeds=0"]) == 0
+    assert history("one") == history("two") and len(history("one")[0]) == 17
+
+
+@pytest.mark.slow
+def test_two_machines_share_a_database_and_a_trial_that_breaks_fails_alone(capsys, monkeypatch):
     home = Path.cwd()
     url = f"sqlite:///{home / 'shared.db'}"
     command = [*TUNE, f"--storage={url}", "--fresh-seeds=0", "--env-kwargs", "extras={fee: 2}"]
-    command += ["--steps=96"]
-    study = optuna.create_study(storage=url, study_name="t", direction="maximize")
-    for rate, tip in [(1e30, 9), (1e-3, 5), (1e-3, 3)]:
-        study.enqueue_trial({"learning_rate": rate, "env_kwargs.extras.tip": tip})
-    for machine, limit in [("one", "--trials=2"), ("two", "--budget=0.5s")]:
+    command += ["--metric=discount", "--minimize"]
+    study = optuna.create_study(storage=url, study_name="t", direction="minimize")
+    for gamma, tip in [(0.1, -3.5), (0.5, 5), (0.9, 3)]:
+        study.enqueue_trial({"gamma": gamma, "env_kwargs.extras.tip": tip})
+    for machine, trials in [("one", 2), ("two", 3)]:
         (home / machine).mkdir()
         monkeypatch.chdir(home / machine)
-        Path("space.toml").write_text(
-            "learning_rate = [1e-3, 1e30]\nenv_kwargs.extras.tip = { low = 0, high = 9 }"
-        )
-        assert main([*command, limit]) == 0
+        space = "gamma = [0.1, 0.5, 0.9]\nenv_kwargs.extras.tip = { low = -3.5, high = 9 }"
+        Path("space.toml").write_text(space)
+        assert main([*command, f"--trials={trials}"]) == 0
     assert "2 finished, 0 pruned, 1 failed" in capsys.readouterr().out
-    assert [trial.value for trial in study.trials] == [None, 1 + 2 + 5, 1 + 2 + 3]
-    assert "diverged" in study.trials[0].user_attrs["error"]
-    assert sf.load("../one/t/trial-0").steps < 96
+    assert [trial.value for trial in study.trials] == [None, 0.5, 0.9]
+    assert "it blew up" in study.trials[0].user_attrs["error"]
     best = read_toml("t/best.toml")
     assert (best["num_envs"], best["env_kwargs"]) == (2, {"extras": {"fee": 2, "tip": 5}})
+
+
+def scores_of_each_choice(space, *words):
+    """The metric of a trial for each choice of a space that has one entry."""
+    Path("space.toml").write_text(space)
+    name, choices = space.split(" = ")[0], json.loads(space.split(" = ")[1])
+    Path("my study").mkdir()
+    storage = JournalStorage(JournalFileBackend("my study/study.log"))
+    direction = "minimize" if "--minimize" in words else "maximize"
+    study = optuna.create_study(storage=storage, study_name="surefoot", direction=direction)
+    for choice in choices:
+        study.enqueue_trial({name: choice})
+    assert main([*words, "--out=my study", f"--trials={len(choices)}", "--fresh-seeds=0"]) == 0
+    return [trial.value for trial in study_in("my study").trials]
+
+
+STEPS = [
+    "tune",
+    f"{steady.__file__}:Fixed",
+    f"{steady.__file__}:Toll",
+    *OWN[2:],
+    "--space=space.toml",
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("space", "flags", "scores"),
+    [
+        ("max_episode_steps = [2, 50]", [], [-6, -6]),
+        ("max_episode_steps = [2, 50]", ["--max-episode-steps=3"], [-3, -3]),
+        ("action_repeat = [1, 4]", [], [-6, -6]),
+        ("env_kwargs.toll = [0, 9]", ["--env-kwargs", "toll=2"], [-12, -12]),
+        ("env_kwargs.toll = [0, 9]", ["--metric=toll"], [1, 1]),
+    ],
+)
+def test_every_trial_is_scored_in_one_world(space, flags, scores, capsys):
+    assert scores_of_each_choice(space, *STEPS, "--eval-every=32", *flags) == scores
+    assert "--config 'my study/best.toml'" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("default::surefoot.SurefootWarning")
+@pytest.mark.parametrize(
+    ("flags", "sound"), [([], -6), (["--metric=eval_length", "--minimize"], 6)]
+)
+def test_a_policy_that_diverges_never_wins(flags, sound):
+    scores = scores_of_each_choice("gamma = [0.0, 0.9]", *STEPS, "--eval-every=32", *flags)
+    assert scores == [None, sound] and read_toml("my study/best.toml")["gamma"] == 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("default::surefoot.SurefootWarning")
+def test_a_trial_whose_weights_have_blown_up_fails():
+    assert scores_of_each_choice("learning_rate = [1e30, 1e-3]", *TUNE, "--steps=96") == [None, 1]
+
+
+@pytest.mark.slow
+def test_a_search_whose_world_was_edited_is_refused(capsys):
+    Path("space.toml").write_text("gamma = [0.5, 0.9]")
+    command = [*STEPS[:2], "toll.py:Toll", *STEPS[3:], "--out=t", "--fresh-seeds=0"]
+    steady.write("toll.py")
+    assert main([*command, "--trials=1", "--eval-every=64"]) == 0
+    steady.write("toll.py", factor=100)
+    assert main([*command, "--trials=2", "--eval-every=64"]) == 1
+    assert "different search: its world differs" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("space", "flags", "message"),
+    [
+        ("env_kwargs.size = [1, 2]", [], "could not be scored in the same world as the others"),
+        ("max_episode_steps = [2, 5]", ["--max-episode-steps=-1"], "no step limit"),
+        ("env_kwargs.toll = [1, 2]", ["--metric=episode_return"], "is measured in training"),
+        ("desired_kl = [0.1, 0.2]", [], "desired_kl has no effect"),
+    ],
+)
+def test_a_space_that_cannot_be_judged_is_refused(space, flags, message, capsys):
+    Path("space.toml").write_text(space)
+    assert main([*STEPS, "--trials=1", *flags]) == 2 and message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

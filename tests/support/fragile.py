@@ -41,7 +41,10 @@ class Paid(gym.Env):
 
 
 class Fragile(sf.PPO):
-    """A file `crash-SEED` ends its process, and `kill` or `interrupt` its parent's, once."""
+    """A file `crash-SEED` ends its process, and `kill` or `interrupt` its parent's, once.
+
+    It logs its `gamma` as `discount`, so that a search can have a metric that is known beforehand.
+    """
 
     def iterate(self):
         if _take(f"crash-{self.seed}"):
@@ -51,7 +54,7 @@ class Fragile(sf.PPO):
             signal.pause()
         if self.steps == 32 and _take("interrupt"):
             _interrupt_parent()
-        return super().iterate()
+        return {**super().iterate(), "discount": self.config.gamma}
 
 
 def _take(name):

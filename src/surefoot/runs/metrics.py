@@ -10,20 +10,14 @@ import csv
 import io
 import itertools
 import json
-import math
 import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Self
-
-import numpy as np
 
 from surefoot.core.errors import warn, warn_once
 from surefoot.core.files import replacing
-from surefoot.core.settings import whole_number
-from surefoot.runs import folder, migrations
-from surefoot.runs.config import RunConfig
+from surefoot.runs import migrations
 from surefoot.runs.folder import METRICS, METRICS_LOG, file_version
 
 Row = dict[str, str]
@@ -203,78 +197,8 @@ def _replace(path: Path, lines: Iterable[str]) -> None:
         new.write_bytes("".join(lines).encode())
 
 
-# Reading runs back.
-
-
 def read_metrics(run: Path) -> list[dict[str, float]]:
     """A run's rows in order. Each has every column, with NaN where it has no value."""
     rows = _logged_rows(run)
     columns = _columns_of(rows)
     return [{name: float(row.get(name, "nan")) for name in columns} for row in rows]
-
-
-class Run:
-    """A run's settings and metrics, for plots, comparisons and tuning."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.settings = path, folder.read_settings(path)
-        self.task: str = self.settings["task"]
-        rows = read_metrics(path)
-        names = rows[0] if rows else ()
-        self.columns = {name: np.array([row[name] for row in rows]) for name in names}
-        self.steps = int(rows[-1]["steps"]) if rows else 0
-        self.planned_steps = whole_number("steps", self.settings.get("steps", self.steps), 0)
-
-    def curve(self, metric: str, x: str = "steps") -> np.ndarray:
-        """`[2, points]`: `x` and the metric, in the rows where both are finite."""
-        if x not in self.columns or metric not in self.columns:
-            return np.zeros((2, 0))
-        curve = np.array([self.columns[x], self.columns[metric]])
-        return curve[:, np.isfinite(curve).all(0)]
-
-    def last(self, metric: str) -> float:
-        """The metric's latest value, which may be infinite, or NaN if it never had one."""
-        values = reversed(self.columns.get(metric, np.zeros(0)))
-        return next((float(value) for value in values if not math.isnan(value)), math.nan)
-
-    def differences(self, other: Self) -> list[str]:
-        """The settings that make the two runs different experiments, and not just seeds of one."""
-        ours, theirs = ({"init": "none"} | run.settings for run in (self, other))
-        return folder.differences(theirs, ours, ignored=RunConfig.names("seed"))
-
-
-def read_runs(path: Path) -> list[Run]:
-    """The runs at any depth within a folder, or the run that it holds itself."""
-    return [Run(found) for found in folder.runs_in(path)]
-
-
-def group_seeds(runs: Iterable[Run]) -> list[list[Run]]:
-    """Gather the runs that differ only in their seeds."""
-    groups: list[list[Run]] = []
-    for run in runs:
-        if alike := [group for group in groups if not any(map(run.differences, group))]:
-            alike[0].append(run)
-        else:
-            groups.append([run])
-    return groups
-
-
-def metric_names(runs: Iterable[Run]) -> list[str]:
-    return list(dict.fromkeys(name for run in runs for name in run.columns))
-
-
-def find_metric(name: str, known: list[str]) -> str | None:
-    """The column that a user means, who may name a task's entry without its `info/`."""
-    return next((column for column in (name, f"info/{name}") if column in known), None)
-
-
-def align(curves: list[np.ndarray], most: int) -> tuple[np.ndarray, np.ndarray]:
-    """Interpolate curves where all of them have values. Returns `[points]` and `[points, curves]`.
-
-    The points are the curves' own, unless there are more than `most` of those.
-    """
-    start, end = max(curve[0, 0] for curve in curves), min(curve[0, -1] for curve in curves)
-    grid = np.unique([x for curve in curves for x in curve[0] if start <= x <= end])
-    if len(grid) > most:
-        grid = np.linspace(start, end, most)
-    return grid, np.stack([np.interp(grid, *curve) for curve in curves], axis=-1)

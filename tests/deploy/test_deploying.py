@@ -88,6 +88,24 @@ def test_the_example_stands_a_urdf_on_a_floor():
 
 
 @pytest.mark.slow
+def test_an_export_describes_the_robot_of_the_training_and_names_none_of_its_files(tmp_path):
+    file, ground = tmp_path / "secret_pup.urdf", tmp_path / "secret_ground.npy"
+    np.save(ground, np.zeros((40, 40)))
+    task = sf.robots.Joystick(
+        urdf(str(file)), PAWS, trunk="base", max_torque=20, terrain=str(ground)
+    )
+    env = sf.make(task, 2)
+    env.set_attr("action_scale", 0.123)
+    sf.PPO(env, sf.PPOConfig(n_steps=4, n_epochs=1, compile=False)).learn(8).save("a.safetensors")
+    file.unlink()
+    path, notes = sf.export(sf.load("a.safetensors"), "a.pt2"), {"surefoot": ""}
+    torch.export.load(path, extra_files=notes)
+    about = json.loads(notes["surefoot"])
+    assert about["joints"] == list(task.servos.joints) and about["action_scale"] == 0.123
+    assert b"secret" not in path.read_bytes()
+
+
+@pytest.mark.slow
 def test_a_program_holds_the_same_description_with_held_joints_and_repeats():
     task = walker()
     exported(task, "walker.pt2", action_repeat=2)

@@ -1,8 +1,14 @@
 """Exports, videos and the doctor."""
 
+import errno
 import gc
+import io
+import runpy
+import subprocess
 import tracemalloc
+import zipfile
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import imageio_ffmpeg
@@ -58,6 +64,67 @@ def test_an_observation_named_action_exports():
         sf.adapters.to_torchrl(agent.env)
 
 
+OWN_NETWORK = """
+import torch
+
+class Network(torch.nn.Linear):
+    "Written by alice."
+
+    def forward(self, x):
+        return torch.cond(self.bias.sum() > 0, torch.sin, torch.cos, (super().forward(x),))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["onnx", "PT2"])
+def test_an_export_holds_nothing_of_the_machine_that_wrote_it(suffix, tmp_path):
+    (home := tmp_path / "alice").mkdir()
+    (home / "net.py").write_text(OWN_NETWORK)
+    network = runpy.run_path(str(home / "net.py"), run_name="alice_net")["Network"](3, 4)
+    env = sf.make("Pendulum-v1", 3)
+    agent, obs = small("PPO", env, networks={"actor": network}), env.reset(0)
+    path = sf.export(agent, home / f"alice.{suffix}")
+    content = path.read_bytes()
+    if suffix == "onnx":
+        action = onnxruntime.InferenceSession(path).run(None, {"obs": obs.numpy()})[0]
+    else:
+        with zipfile.ZipFile(path) as archive:
+            content += b"".join(map(archive.read, archive.namelist()))
+        action = torch.export.load(io.BytesIO(path.read_bytes())).module()(obs)
+    np.testing.assert_allclose(action, agent.predict(obs), atol=1e-6)
+    private = [
+        "alice",
+        '.py"',
+        ".py:",
+        "site-packages",
+        str(tmp_path),
+        str(Path(sf.__file__).parent),
+    ]
+    assert [x for x in private if x.encode() in content] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("keys", "inputs"), [(None, ["state"]), (["privileged", "state"], ["privileged", "state"])]
+)
+def test_an_export_takes_privileged_observations_only_if_the_actor_was_given_them(keys, inputs):
+    env = sf.make("Pendulum-v1", 3)
+    space = gym.spaces.Dict(state=env.observation_space, privileged=env.observation_space)
+    env = sf.transforms.MapObservation(env, lambda x: {"privileged": -x, "state": x}, space)
+    agent, obs = small("PPO", env, actor_keys=keys), env.reset(0)
+    session = onnxruntime.InferenceSession(sf.export(agent, "a.onnx"))
+    assert [x.name for x in session.get_inputs()] == inputs
+    (action,) = session.run(None, {name: obs[name].numpy() for name in inputs})
+    np.testing.assert_allclose(action, agent.predict(obs), atol=1e-6)
+
+
+class Painter(Counter):
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 30}
+
+    def render(self):
+        return np.full((200, 200, 3), 20 * self.t, np.uint8)
+
+
 def frames(path):
     reader = imageio_ffmpeg.read_frames(str(path))
     width, height = next(reader)["size"]
@@ -83,12 +150,6 @@ def test_videos_play_and_show_something_that_moves(source, engine, name, count, 
 
 @pytest.mark.slow
 def test_fifty_episodes_take_no_more_memory_than_a_few():
-    class Painter(Counter):
-        metadata = {"render_modes": ["rgb_array"], "render_fps": 30}
-
-        def render(self):
-            return np.full((200, 200, 3), 20 * self.t, np.uint8)
-
     env = sf.make(lambda: Painter(length=10))
     gc.collect()
     tracemalloc.start()
@@ -96,6 +157,62 @@ def test_fifty_episodes_take_no_more_memory_than_a_few():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(frames("long.gif")) == 500 and peak < 20 * 200 * 200 * 3
+
+
+def test_huge_numbers_for_a_video_are_harmless_or_refused():
+    env = sf.make(lambda: Painter(length=4))
+    assert len(frames(sf.record_video(None, env, "a.mp4", fps=10**12, max_steps=10**15))) == 4
+    assert len(frames(sf.record_video(None, env, "a.mp4", episodes=10**15, max_steps=2))) == 3
+    with pytest.raises(sf.ConfigError, match="width must be at most 4096"):
+        sf.record_video(None, env, "b.mp4", width=10**6)
+
+
+@pytest.mark.parametrize("shape", [lambda t: (8, 8, 4), lambda t: (8, 8), lambda t: (8 + t, 8, 3)])
+def test_pictures_that_would_garble_a_video_are_refused(shape):
+    class Odd(Painter):
+        def render(self):
+            return np.zeros(shape(self.t), np.uint8)
+
+    with pytest.raises(sf.ConfigError, match=r"\[height, width, 3\], at one size"):
+        sf.record_video(None, sf.make(lambda: Odd(length=4)), "a.mp4")
+    assert not Path("a.mp4").exists()
+
+
+@pytest.mark.parametrize("number", [errno.EPIPE, errno.EINVAL])
+def test_when_ffmpeg_fails_its_reason_is_given_whatever_the_pipe_says(number, monkeypatch):
+    class Failing(subprocess.Popen):
+        def __init__(self, command, **options):
+            super().__init__([command[0], "-loglevel", "error", "-no_such_option"], **options)
+            self.stdin.close()
+            self.stdin = mock.Mock()
+            self.stdin.write.side_effect = self.stdin.close.side_effect = OSError(number, "broken")
+
+    imageio_ffmpeg.get_ffmpeg_exe()
+    monkeypatch.setattr(subprocess, "Popen", Failing)
+    with pytest.raises(sf.SurefootError, match=r"could not write the video: .*no_such_option"):
+        sf.record_video(None, sf.make(lambda: Painter(length=4)), "a.mp4")
+
+
+def test_a_broken_pipe_of_the_policys_own_is_not_taken_for_the_end_of_the_film():
+    def policy(obs):
+        raise BrokenPipeError("the policy's server")
+
+    with pytest.raises(BrokenPipeError, match="the policy's server"):
+        sf.record_video(policy, sf.make(lambda: Painter(length=4)), "a.mp4")
+    assert not Path("a.mp4").exists()
+
+
+def test_filming_in_the_training_env_does_not_touch_training_and_a_misfit_is_refused():
+    def weights(filmed):
+        env = sf.make(lambda: Painter(length=5), 2, seed=0)
+        agent = small("PPO", env).learn(16)
+        if filmed:
+            assert len(frames(sf.record_video(agent, env, "a.mp4", slot=1))) == 5
+            with pytest.raises(sf.ConfigError, match="action_repeat"):
+                sf.record_video(agent, sf.make(lambda: Painter(length=5), action_repeat=2), "b.mp4")
+        return agent.learn(32).policy.state_dict()
+
+    torch.testing.assert_close(weights(True), weights(False), rtol=0, atol=0)
 
 
 @pytest.mark.slow

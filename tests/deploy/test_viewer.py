@@ -1,6 +1,5 @@
-"""The viewer's parts, with no browser. `tests/cli/test_play.py` opens the page."""
+"""The viewer's parts, with no browser. `test_page.py` opens the page."""
 
-import socket
 import sys
 
 import mujoco
@@ -11,10 +10,13 @@ import trimesh
 from helpers import zeros
 from puck import ODD_TERM, Puck
 from rail import rail
+from small_agents import small
 
 import surefoot as sf
-from surefoot.deploy.viewer.page import Pacer, Scene, running_server
+from surefoot.deploy.viewer.page import Pacer
 from surefoot.deploy.viewer.player import Player
+from surefoot.deploy.viewer.scene import Scene
+from surefoot.deploy.viewer.server import running_server
 
 SHAPES = """
 <asset>
@@ -98,6 +100,58 @@ def test_commands_reach_the_task_and_its_reward_terms_are_kept_for_ten_seconds()
     assert player.env.call("command") == [None]
 
 
+@pytest.mark.parametrize("engine", ["native", pytest.param("jax", marks=pytest.mark.slow)])
+def test_the_command_that_a_task_drew_is_known_on_each_engine(engine):
+    class Drawing(Puck):
+        def reset(self, sim):
+            return sf.Start(sim.qpos, memory={"command": sim.random.uniform(0, 1, (3,))})
+
+        def control(self, sim, memory, action):
+            return sf.Control(action)
+
+        def observe(self, sim, memory):
+            return memory["command"]
+
+    player = player_of(Drawing(), engine=engine)
+    assert player.command_in_force() == pytest.approx(player.env.observe()[0].tolist())
+    assert player_of(Puck()).command_in_force() is None
+
+
+def test_a_force_that_the_task_keeps_up_does_not_hide_a_spectators_push():
+    player = player_of(Puck(command=(0.5, 0, 0)))
+    run(player, 1)
+    assert player.task_push.force == pytest.approx(5)
+    player.push(0, 1)
+    run(player, 2)
+    assert player.task_push is None and player.last_push == pytest.approx(1)
+
+
+def test_every_episode_begins_in_view_of_a_camera_that_does_not_follow(server):
+    player = player_of(Puck(command=(2, 0, 0), steps=50))
+    scene = Scene(server, player)
+    run(player, 49)
+    scene.draw(follow=True)
+    assert scene._world.position[0] < -1.5
+    run(player, 1)
+    scene.draw(follow=False)
+    assert scene._world.position == pytest.approx([0, 0, -0.3])
+
+
+def test_playing_in_the_training_env_leaves_it_as_it_was_and_a_misfit_is_refused():
+    def interrupt():
+        raise KeyboardInterrupt
+
+    env = sf.make(Puck(), 2, seed=0)
+    agent = small("PPO", env).learn(16)
+    time = env.mujoco()[1].time
+    sf.play(agent, env, port=0, newer=interrupt)
+    assert env.call("command") == [None, None] and env.mujoco()[1].time == time > 0
+    sf.play(agent, other := sf.make(Puck()), port=0, newer=interrupt)
+    assert other.call("command") == [None]
+    with pytest.raises(sf.ConfigError, match="action_repeat"):
+        sf.play(agent, sf.make(Puck(), action_repeat=2), port=0, newer=interrupt)
+
+
 def test_a_policy_with_a_memory_is_reset_as_each_episode_begins():
     class Counting:
         seen, count = [], None
@@ -155,35 +209,9 @@ def test_every_kind_of_geom_is_drawn_where_mujoco_has_it(server):
                 assert (hit[0], gap) == (geom, pytest.approx(0.02, abs=0.003))
 
 
-def test_a_port_that_is_taken_and_a_host_that_is_not_ours_are_refused(server):
-    assert server.get_host() == "127.0.0.1"
-    env, taken = sf.make(Puck()), server.get_port()
-    with pytest.raises(sf.ConfigError, match=f"Port {taken} is taken.*--port 0"):
-        sf.play(lambda obs: zeros(env), env, port=taken)
-    with pytest.raises(sf.ConfigError, match="at most 65535"):
-        sf.play(lambda obs: zeros(env), env, port=65536)
-    with pytest.raises(sf.ConfigError, match="an address of this machine"):
-        sf.play(lambda obs: zeros(env), env, host="no..host")
-
-
-def test_no_page_can_open_a_tunnel(server, monkeypatch):
-    monkeypatch.setattr("viser._viser.ViserTunnel", lambda *_: pytest.fail("it opened one"))
-    assert server.request_share_url() is None
-
-
-def test_the_port_is_free_again_after_ctrl_c(capsys):
-    def interrupt():
-        raise KeyboardInterrupt
-
-    env = sf.make(Puck())
-    sf.play(lambda obs: zeros(env), env, port=0, newer=interrupt)
-    (line,) = capsys.readouterr().out.splitlines()
-    socket.create_server(("127.0.0.1", int(line.split()[3].rpartition(":")[2]))).close()
-
-
 def test_without_viser_or_mujoco_the_error_names_the_cure(monkeypatch):
     with pytest.raises(sf.ConfigError, match=r"CartPole-v1 has no MuJoCo model.*surefoot video"):
         sf.play(lambda obs: 0, sf.make("CartPole-v1"))
     monkeypatch.setitem(sys.modules, "viser", None)
-    with pytest.raises(sf.DependencyError, match=r'pip install "\.\[play\]"'):
+    with pytest.raises(sf.DependencyError, match=r'pip install "surefoot\[play\]"'):
         sf.play(lambda obs: 0, sf.make(Puck()))

@@ -2,6 +2,7 @@
 
 import mujoco
 import numpy as np
+from gymnasium.spaces import Box
 
 import surefoot as sf
 
@@ -45,3 +46,53 @@ class Puck(sf.Task):
 
     def observe(self, sim, memory):
         return sim.qvel
+
+
+ROVER = """
+<mujoco>
+  <option timestep="0.01" gravity="0 0 0"/>
+  <asset><hfield name="ground" nrow="2" ncol="2" size="30 30 1 1"/></asset>
+  <worldbody>
+    <geom type="hfield" hfield="ground"/>
+    <body pos="0 0 0.3">
+      <freejoint name="free"/> <geom type="box" size="0.2 0.2 0.1" mass="1" rgba="1 0 0 1"/>
+      <geom size="0.06" pos="0.1 -0.15 -0.2" mass="0" rgba="0 0 0 1"/>
+    </body>
+  </worldbody>
+  <actuator>
+    <motor joint="free" gear="1 0 0 0 0 0"/> <motor joint="free" gear="0 1 0 0 0 0"/>
+  </actuator>
+</mujoco>
+"""
+
+
+class Rover(Puck):
+    """A puck with a black foot, over terrain. It draws and observes its command, and is pushed."""
+
+    command_range = np.array([[-1, -0.5, 0.25], [2, 0.5, 1]])
+    action_space = Box(-1, 1, (1,))
+
+    def __init__(self):
+        self.model, self.command, self.max_episode_steps = (
+            mujoco.MjSpec.from_string(ROVER),
+            None,
+            None,
+        )
+
+    def reset(self, sim):
+        drawn = sim.random.uniform(*self.command_range, (3,))
+        return sf.Start(sim.qpos, memory={"command": drawn, "step": sim.xp.zeros(sim.size, int)})
+
+    def control(self, sim, memory, action):
+        shove = np.zeros((2, 6))
+        shove[1, :2] = 3, 4
+        push = (memory["step"] == 10)[:, None, None] * shove
+        return sf.Control(10 * (self.observe(sim, memory)[:, :2] - sim.qvel[:, :2]), push)
+
+    def remember(self, sim, memory):
+        return memory | {"step": memory["step"] + 1}
+
+    def observe(self, sim, memory):
+        if self.command is None:
+            return memory["command"]
+        return 0 * memory["command"] + sim.xp.asarray(self.command)

@@ -1,6 +1,7 @@
 """A policy as a file that runs without Surefoot."""
 
 import copy
+import io
 import json
 import os
 from pathlib import Path
@@ -19,6 +20,9 @@ from surefoot.nn import RecurrentPolicy
 from surefoot.nn.actions import in_own_types
 from surefoot.nn.encoder import subspace
 
+_NEEDED_TO_RUN = ("val", "unbacked_bindings")
+"""A traced node's other notes say where it came from, by paths and the names of modules."""
+
 
 def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
     """Write the deterministic policy, with its normalisation and scaling, for any batch size.
@@ -33,40 +37,58 @@ def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
     `action, state = program(obs, state)`.
 
     A task's `deployment` goes with it, as JSON under the name `surefoot`: in ONNX's metadata, or as
-    an extra file of the program.
+    an extra file of the program. The file holds no path or name from the machine that wrote it.
     """
     path = as_path(path)
-    if path.suffix not in (".onnx", ".pt2"):
+    if path.suffix.lower() not in (".onnx", ".pt2"):
         raise ConfigError(f"{path} names no format. End it in .onnx, or in .pt2 for torch.export.")
     policy = copy.deepcopy(agent.policy).to(host.CPU).eval().requires_grad_(False)
     policy.register_forward_hook(_in_own_types)
     space = subspace(agent.observation_space, agent.config.actor_keys)
     obs = host.move(spaces.zeros(space, 2), host.CPU)
     states = [policy.initial_state(2)] if isinstance(policy, RecurrentPolicy) else []
-    batch = torch.export.Dim("batch")
     deployment = agent._training_state.describe_env()["deployment"]
     metadata = {"surefoot": json.dumps(deployment)} if deployment else {}
     with replacing(path) as temporary, hushed("torch.onnx"):
-        if path.suffix == ".pt2":
-            shapes = tree.map(lambda _: {0: batch}, (obs, *states))
-            with open(temporary, "wb") as file:
-                exported = torch.export.export(policy, (obs, *states), dynamic_shapes=shapes)
-                torch.export.save(exported, file, extra_files=metadata)
+        if path.suffix.lower() == ".pt2":
+            temporary.write_bytes(_as_program(policy, (obs, *states), metadata))
         else:
-            require("onnxscript", "onnx")
-            inputs, outputs = _names(obs, agent.action_space, bool(states))
-            program = torch.onnx.export(
-                _FlatPolicy(policy, (obs, *states)).eval(),
-                (tree.leaves((obs, *states)),),
-                input_names=inputs,
-                output_names=outputs,
-                dynamic_shapes=([{0: batch} for _ in inputs],),
-                verbose=False,
-            )
-            assert program is not None
-            program.model.metadata_props.update(metadata)
-            temporary.write_bytes(program.model_proto.SerializeToString())
+            temporary.write_bytes(_as_onnx(policy, (obs, *states), agent.action_space, metadata))
     return path
+
+
+def _as_program(policy: nn.Module, example: tuple[Tree, ...], metadata: dict[str, str]) -> bytes:
+    batch = torch.export.Dim("batch")
+    shapes = tree.map(lambda _: {0: batch}, example)
+    program = torch.export.export(policy, example, dynamic_shapes=shapes)
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta = {key: x for key, x in node.meta.items() if key in _NEEDED_TO_RUN}
+    file = io.BytesIO()  # an archive that is saved to a path takes that name
+    torch.export.save(program, file, extra_files=metadata)
+    return file.getvalue()
+
+
+def _as_onnx(
+    policy: nn.Module, example: tuple[Tree, ...], action_space: Space, metadata: dict[str, str]
+) -> bytes:
+    require("onnxscript", "onnx")
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+    batch = torch.export.Dim("batch")
+    inputs, outputs = _names(example[0], action_space, remembers=len(example) > 1)
+    program = torch.onnx.export(
+        _FlatPolicy(policy, example).eval(),
+        (tree.leaves(example),),
+        input_names=inputs,
+        output_names=outputs,
+        dynamic_shapes=([{0: batch} for _ in inputs],),
+        verbose=False,
+    )
+    assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)
+    program.model.metadata_props.update(metadata)
+    return program.model_proto.SerializeToString()
 
 
 def _names(obs: Tree, action_space: Space, remembers: bool) -> tuple[list[str], list[str]]:

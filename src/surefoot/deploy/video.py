@@ -2,10 +2,11 @@
 
 import contextlib
 import itertools
+import math
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +14,17 @@ import torch
 
 from surefoot.agents.agent import AnyAgent
 from surefoot.agents.evaluation import as_policy
+from surefoot.agents.staging import staged
 from surefoot.bridge import host
 from surefoot.core.errors import ConfigError, SurefootError, require
 from surefoot.core.files import as_path, replacing
-from surefoot.core.settings import whole_number
+from surefoot.core.settings import read_setting, whole_number
 from surefoot.envs import restarts
 from surefoot.envs.env import Env, PolicyFn
 
-_LONGEST_EPISODE = 100_000
+_LONGEST_EPISODE, _WIDEST = 100_000, 4096
+_MOST_FPS = {".mp4": 1000, ".gif": 50}
+"""Browsers slow down a GIF that is any faster."""
 
 
 @torch.no_grad()
@@ -40,7 +44,8 @@ def record_video(
 
     Args:
         agent_or_policy: What acts, deterministically. With None, actions are random.
-        env: A Gymnasium env that can draw itself, or any with a MuJoCo model.
+        env: A Gymnasium env that can draw itself, or any with a MuJoCo model. If an agent trains in
+            it, a copy is filmed.
         path: Ends in `.mp4` or `.gif`.
         episodes: How many to film.
         max_steps: Stop after this many steps at the latest.
@@ -50,76 +55,94 @@ def record_video(
         width: Scale the picture to this many pixels.
     """
     path = as_path(path)
-    if path.suffix.lower() not in (".mp4", ".gif"):
+    if (kind := path.suffix.lower()) not in _MOST_FPS:
         raise ConfigError(f"{path} names no video format. End it in .mp4 or .gif.")
-    ffmpeg = require("imageio_ffmpeg", "video")
-    episodes, fps = whole_number("episodes", episodes, 1), whole_number("fps", fps, 1)
+    require("imageio_ffmpeg", "video")
+    episodes = whole_number("episodes", episodes, 1)
     limit = whole_number(
         "max_steps", episodes * _LONGEST_EPISODE if max_steps is None else max_steps, 1
     )
-    scale = "2*trunc(iw/2)" if width is None else whole_number("width", width, 2) // 2 * 2
+    fps = min(whole_number("fps", fps, 1), _MOST_FPS[kind])
+    width = read_setting("width", width, int | None, at_least=2, at_most=_WIDEST)
     rate = 1 / env.dt if env.dt else fps
-    stride = int(np.ceil(rate / fps - 1e-6))
-    policy = None if agent_or_policy is None else as_policy(agent_or_policy, env, True)[0]
-    env.reset(seed=seed)
-    forget = restarts.reset_of(policy)
-    restarts.tell(forget, torch.ones(env.num_envs, dtype=torch.bool, device=env.device))
-    first = env.render(slot)  # before any file is made, in case nothing can be drawn
-
-    def advance() -> torch.Tensor:
-        if policy is None:
-            return env.rollout(1).done[0]
-        done = env.step(policy(env.observe())).done
-        restarts.tell(forget, done)
-        return done
-
-    def frames() -> Iterator[np.ndarray]:
-        left = episodes
-        for count in range(1, limit + 1):
-            left -= int(host.to_host(advance())[slot])
-            if not left:
-                return
-            if count % stride == 0:
-                yield env.render(slot)
-
-    size = f"{first.shape[1]}x{first.shape[0]}"
-    source = f"-f rawvideo -pix_fmt rgb24 -s {size} -r {rate / stride} -i -".split()
-    encode = [*source, "-vf", f"scale={scale}:-2", "-c:v", "libx264"]
-    pictures, program = itertools.chain([first], frames()), ffmpeg.get_ffmpeg_exe()
-    with replacing(path) as out, tempfile.TemporaryDirectory() as scratch:
-        if path.suffix.lower() == ".mp4":
-            _run_ffmpeg(
-                program, [*encode, "-pix_fmt", "yuv420p", "-f", "mp4", out.absolute()], pictures
-            )
-        else:  # a GIF's one palette needs all the frames, so they wait on disk
-            film = Path(scratch, "film.mp4")
-            _run_ffmpeg(program, [*encode, "-qp", "0", film], pictures)
-            to_gif(film, out)
+    stride = max(math.ceil(rate / fps - 1e-6), 1)
+    with staged(agent_or_policy, env) as env:
+        policy = None if agent_or_policy is None else as_policy(agent_or_policy, env, True)[0]
+        moments = itertools.islice(
+            _moments(policy, env, slot, episodes, limit, seed), 0, None, stride
+        )
+        _encode((env.render(slot) for _ in moments), rate / stride, width, path)
     return path
 
 
+def _moments(
+    policy: PolicyFn | None, env: Env, slot: int, episodes: int, steps: int, seed: int | None
+) -> Iterator[None]:
+    """Plays, and yields after the reset and after each step but the one that ends the film."""
+    env.reset(seed=seed)
+    forget = restarts.reset_of(policy)
+    restarts.tell(forget, torch.ones(env.num_envs, dtype=torch.bool, device=env.device))
+    yield
+    for _ in range(steps):
+        done = env.rollout(1).done[0] if policy is None else env.step(policy(env.observe())).done
+        restarts.tell(forget, done)
+        if not (episodes := episodes - int(host.to_host(done)[slot])):
+            return
+        yield
+
+
+def _encode(frames: Iterator[np.ndarray], rate: float, width: int | None, path: Path) -> None:
+    first = next(frames)  # before any file is made, in case nothing can be drawn
+
+    def as_bytes(frame: np.ndarray) -> bytes:
+        if frame.shape != (*first.shape[:2], 3):
+            raise ConfigError(
+                f"The env drew a picture of shape {frame.shape}. For a video, its render() must "
+                "give [height, width, 3], at one size throughout."
+            )
+        return frame.tobytes()
+
+    pictures = itertools.chain([as_bytes(first)], map(as_bytes, frames))
+    source = f"-f rawvideo -pix_fmt rgb24 -s {first.shape[1]}x{first.shape[0]} -r {rate} -i -"
+    even = (width or first.shape[1]) // 2 * 2
+    encode = [*source.split(), "-vf", f"scale={even}:-2", "-c:v", "libx264"]
+    with replacing(path) as out, tempfile.TemporaryDirectory() as scratch:
+        if path.suffix.lower() == ".mp4":
+            _run_ffmpeg([*encode, "-pix_fmt", "yuv420p", "-f", "mp4", out.absolute()], pictures)
+        else:  # a GIF's one palette needs all the frames, so they wait on disk
+            film = Path(scratch, "film.mp4")
+            _run_ffmpeg([*encode, "-qp", "0", film], pictures)
+            to_gif(film, out)
+
+
 def to_gif(film: Path, out: Path) -> Path:
-    program, source = require("imageio_ffmpeg", "video").get_ffmpeg_exe(), film.absolute()
+    source = film.absolute()
     with tempfile.TemporaryDirectory() as scratch:
         palette, dither = Path(scratch, "palette.png"), ["-lavfi", "paletteuse=dither=none"]
-        _run_ffmpeg(program, ["-i", source, "-vf", "palettegen=max_colors=64", palette])
-        _run_ffmpeg(program, ["-i", source, "-i", palette, *dither, "-f", "gif", out.absolute()])
+        _run_ffmpeg(["-i", source, "-vf", "palettegen=max_colors=64", palette])
+        _run_ffmpeg(["-i", source, "-i", palette, *dither, "-f", "gif", out.absolute()])
     return out
 
 
-def _run_ffmpeg(
-    program: str, arguments: list[str | Path], frames: Iterator[np.ndarray] | None = None
-) -> None:
+def _run_ffmpeg(arguments: list[str | Path], pictures: Iterable[bytes] = ()) -> None:
+    program = require("imageio_ffmpeg", "video").get_ffmpeg_exe()
     command = [program, "-y", "-loglevel", "error", *map(str, arguments)]
     with tempfile.TemporaryFile() as log:
-        with (
-            contextlib.suppress(BrokenPipeError),  # it has failed, and its log says why
-            subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log) as process,
-        ):
-            assert process.stdin is not None
-            for frame in frames or ():
-                process.stdin.write(frame.tobytes())
-        if process.wait():
+        process, broken = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log), None
+        assert process.stdin is not None
+        try:
+            for picture in pictures:
+                try:
+                    process.stdin.write(picture)
+                except OSError as error:  # ffmpeg has gone: EPIPE, or on Windows EINVAL
+                    broken = error
+                    break
+        finally:
+            with contextlib.suppress(OSError):
+                process.stdin.close()
+            process.wait()
+        if process.returncode or broken:
             log.seek(0)
             reason = " ".join(log.read(400).decode(errors="replace").split())
-            raise SurefootError(f"ffmpeg could not write the video: {reason}")
+            reason = reason or f"it ended with status {process.returncode}"
+            raise SurefootError(f"ffmpeg could not write the video: {reason}") from broken

@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Callable
 
 from surefoot.agents.agent import AnyAgent
-from surefoot.core.errors import ConfigError, require
-from surefoot.core.settings import whole_number
+from surefoot.agents.staging import staged
+from surefoot.core.errors import require
+from surefoot.core.settings import read_setting
 from surefoot.envs.env import Env, PolicyFn
 
 
@@ -24,19 +25,23 @@ def play(
     Args:
         agent_or_policy: What acts, deterministically. A policy's `reset(mask)`, if it has one, is
             called as episodes begin.
-        env: Any with a MuJoCo model. The page pushes, steers and resets it, so make one for this.
+        env: Any with a MuJoCo model. The page pushes, steers and resets it, or a copy of it if an
+            agent trains in it.
         host: The address to listen on. By default only this machine can open the page.
         port: 0 takes any that is free.
         seed: Seeds the reset.
-        title: Heads the page. By default, the env's name.
+        title: Heads the page and its tab. By default, the env's name.
         newer: Called several times a second. It returns None, or a policy to go on with.
     """
     require("viser", "play")
     from surefoot.deploy.viewer.page import serve
     from surefoot.deploy.viewer.player import Player
 
-    if (port := whole_number("port", port, 0)) > 65535:
-        raise ConfigError(f"port must be at most 65535, not {port}.")
-    player = Player(agent_or_policy, env, seed)
-    with contextlib.suppress(KeyboardInterrupt):
-        serve(player, host, port, env.name if title is None else title, newer)
+    port = read_setting("port", port, int, at_least=0, at_most=65535)
+    with staged(agent_or_policy, env) as env, contextlib.suppress(KeyboardInterrupt):
+        player = Player(agent_or_policy, env, seed)
+        command = player.command
+        try:
+            serve(player, host, port, env.name if title is None else title, newer)
+        finally:
+            player.steer(command)  # else whatever uses the env next would have the page's

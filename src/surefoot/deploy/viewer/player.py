@@ -21,7 +21,7 @@ Command = tuple[float, ...] | None
 """(forward, sideways, yaw), or None for the task's own random commands."""
 
 TOTAL = "total"
-_POINT_SECONDS, _POINTS = 0.1, 100
+HISTORY_SECONDS, _POINT_SECONDS = 10, 0.1
 _FREE, _SLIDE = mujoco.mjtJoint.mjJNT_FREE.value, mujoco.mjtJoint.mjJNT_SLIDE.value
 
 
@@ -31,12 +31,18 @@ class EndedEpisode(NamedTuple):
     how: str
 
 
+class TaskPush(NamedTuple):
+    force: float
+    torque: float
+    time: float
+
+
 class RewardHistory:
     """The reward and its terms over the last ten seconds, as means over tenths of a second."""
 
     def __init__(self) -> None:
         self.names = [TOTAL]
-        self._points = collections.deque[tuple[float, dict[str, float]]](maxlen=_POINTS)
+        self._points = collections.deque[tuple[float, dict[str, float]]]()
         self._sums = collections.defaultdict[str, float](float)
         self._count, self._clock, self._began = 0, 0.0, 0.0
 
@@ -51,6 +57,8 @@ class RewardHistory:
             self._points.append((self._clock, {k: x / self._count for k, x in self._sums.items()}))
             self._sums.clear()
             self._count, self._began = 0, self._clock
+            while self._points[0][0] < self._clock - HISTORY_SECONDS + 1e-9:
+                self._points.popleft()
 
     def columns(self) -> tuple[np.ndarray, ...]:
         """The times, and then the values of each of `names`."""
@@ -69,7 +77,11 @@ class Player:
         self.rewards = RewardHistory()
         self.last_episode: EndedEpisode | None = None
         self.last_push: float | None = None
-        """The speed that the last push gave to the robot's centre of mass."""
+        """The speed that the last `push` gave to the robot's centre of mass."""
+        self.task_push: TaskPush | None = None
+        """The task's own last push, unless a `push` came after its start."""
+        self.clock = 0.0
+        """The simulated seconds of all episodes."""
         self.reset(seed)
         self.command_range = _command_range(env)
         self.command: Command = None
@@ -100,11 +112,15 @@ class Player:
             self.last_episode = EndedEpisode(self.episode_return, self.seconds + self.dt, how)
             self._start_episode()
         else:
-            before = self.data.time
+            before, was_pushed = self.data.time, self.data.xfrc_applied.any()
             self._copy_state()
+            if self.data.xfrc_applied.any() and (self.task_push or not was_pushed):
+                sizes = np.linalg.norm(self.data.xfrc_applied.reshape(-1, 2, 3), axis=2).sum(0)
+                self.task_push = TaskPush(sizes[0], sizes[1], self.clock)
             # A Gymnasium env's `dt` comes from its frame rate, which need not be that of its steps.
             self.dt = self.data.time - before if self.data.time > before else self.dt
             self.seconds += self.dt
+        self.clock += self.dt
         self.rewards.add(step, self.dt)
 
     def steer(self, command: Command) -> None:
@@ -112,6 +128,13 @@ class Player:
             self.command = command
             # As an array, which the `jax` engine takes without compiling again.
             self.env.set_attr("command", None if command is None else np.array(command))
+
+    def command_in_force(self) -> Command:
+        """The fixed command, else the one in the task's memory, if it keeps one there."""
+        if self.command is not None:
+            return self.command
+        drawn = self.env._root._on_mujoco(0, lambda slot: slot.remembered("command"))
+        return tuple(map(float, np.ravel(drawn))) if np.size(drawn) == 3 else None
 
     def push(self, forward: float, sideways: float) -> None:
         """Strike every part of the robot so that, if it is free, its velocity changes by this."""
@@ -123,7 +146,7 @@ class Player:
         impulse = model.body_subtreemass[self.trunk] * self._heading() @ [forward, sideways, 0]
         change = np.linalg.solve(inertia, impulse @ jacobian)
         self.env._root._on_mujoco(0, lambda slot: slot.kick(change))
-        self.last_push = float(np.linalg.norm(jacobian @ change))
+        self.last_push, self.task_push = float(np.linalg.norm(jacobian @ change)), None
         self._copy_state()
 
     def velocity(self) -> np.ndarray:

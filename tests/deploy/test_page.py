@@ -104,13 +104,14 @@ def test_the_plot_is_drawn_at_every_load_and_gives_each_term_a_row_with_values(t
     expect(new_tab.page.locator(".plot th")).to_contain_text(["Reward a step", "last 10 s"])
 
 
-@pytest.mark.parametrize("text", ["-0.5", "-0.05", "-.25", "1.05", "-1.0"])
+@pytest.mark.parametrize("text", ["-0.5", "-0.05", "-.25", "1.05", "-0,3"])
 def test_a_number_that_is_typed_over_another_is_the_one_that_is_used(text, tab, commands):
+    value = float(text.replace(",", "."))
     tab.type(FORWARD, "0.7")
     tab.reads("Command", re.compile(r"^0\.70,"))
     tab.type(FORWARD, text)
-    tab.reads("Command", re.compile(f"^{float(text):.2f},"))
-    until(lambda: commands[-1][0] == pytest.approx(float(text)))
+    tab.reads("Command", re.compile(f"^{value:.2f},"))
+    until(lambda: commands[-1][0] == pytest.approx(value))
 
 
 def test_a_number_can_be_corrected_and_one_that_ends_in_zero_is_entered(tab):

@@ -66,6 +66,7 @@ class Tab:
         return self.page.locator(f"xpath=//label[.='{label}']/../../..//input[@type='text']")
 
     def type(self, label, text):
+        self.box(label).focus()
         self.box(label).press("ControlOrMeta+a")
         self.box(label).press_sequentially(text)
 

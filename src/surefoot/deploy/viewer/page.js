@@ -8,20 +8,23 @@
   history.replaceState(null, "", location.origin + location.pathname + query);
 }
 
-// viser rewrites a slider's box at each key, which turns "-0" into "0" and "1.0" into "1". Such text
-// is kept from it until the number goes on, or until Enter or leaving the box sends a "change".
-addEventListener(
-  "input",
-  (event) => {
-    const pasted = event.data?.length > 1;
-    if (!pasted && /^-0*$|\.(\d*0)?$/.test(event.target.value)) event.stopPropagation();
-  },
-  true,
-);
+// viser rewrites a slider's box at each key, which turns "-0" into "0" and "1.0" into "1". So it is
+// shown no keys, and no such text until the number goes on or the box is left.
+function onBox(kind, handle) {
+  const listener = (event) => event.target.matches?.("input[inputmode]") && handle(event, event.target);
+  addEventListener(kind, listener, { capture: true });
+}
 
-// A box is held to its slider's range as it is left.
-addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && event.target.matches("input[type=text]")) event.target.blur();
+onBox("keydown", (event, box) => {
+  event.stopPropagation();
+  if (event.key === "Enter") box.blur();
+});
+
+onBox("input", (event, box) => {
+  const comma = box.value.indexOf(",");
+  if (comma >= 0) box.setRangeText(".", comma, comma + 1, "end");
+  const pasted = event.data?.length > 1;
+  if (!pasted && /^-0*$|\.(\d*0)?$/.test(box.value)) event.stopPropagation();
 });
 
 // A websocket of our own stays open for as long as the viewer runs.

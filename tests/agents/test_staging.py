@@ -23,6 +23,17 @@ class Careless(Ledge):
         return obs, reward + random.random() + np.random.rand() + torch.rand(()).item(), *rest
 
 
+class Together(Ledge):
+    """All its instances climb one curriculum."""
+
+    level = 0
+
+    def reset(self, **options):
+        Together.level += 1
+        self.pay = -Together.level
+        return super().reset(**options)
+
+
 class Centred(Transform):
     mean = 0
 
@@ -47,6 +58,7 @@ def handed_over(env, **options):
 SHORT = {"seed": 0, "max_episode_steps": 5}
 ENVS = {
     "a curriculum": ledges,
+    "a shared curriculum": lambda: setattr(Together, "level", 0) or sf.make(Together, 2, seed=0),
     "global generators": lambda: sf.make(Careless, 2, seed=0),
     "frames": lambda: FrameStack(ledges(), 3),
     "a running transform": lambda: Centred(ledges()),

@@ -7,8 +7,8 @@ from helpers import assert_same
 from legged import Dog, walker
 
 import surefoot as sf
+from surefoot.agents import recipe
 from surefoot.cli.main import main
-from surefoot.runs import build
 
 CALM = {"noise": 0, "push": 0, "latency": 0, "encoder_offset": 0}
 WEAK = CALM | {"max_torque": 8}
@@ -192,10 +192,11 @@ def test_it_is_the_same_task_on_mjx():
 def test_any_joystick_gets_the_recipe_for_its_legs_and_takes_env_kwargs(capsys):
     with open("mine.py", "w") as file:
         file.write("from legged import Dog, walker\nbiped = walker()\n")
-    recipes = build.recipes()["ppo"]
+    assert [Dog().recipe, Dog(terrain="bumps").recipe] == ["surefoot/Go1", "surefoot/Go1Rough"]
+    assert Dog().with_options(terrain="bumps").recipe == "surefoot/Go1Rough"
     for name, like in [("Dog", "Go1"), ("biped", "G1")]:
-        run = build.resolve({"algorithm": "ppo", "task": f"mine.py:{name}"})
-        assert run.items() >= recipes[f"surefoot/{like}"].items()
+        config, tuned = sf.build("ppo", f"mine.py:{name}").config, recipe.shipped()["ppo"]
+        assert config.gamma == tuned[f"surefoot/{like}"]["gamma"] != sf.PPOConfig.gamma
     small = ["--num-envs=4", "--steps=64", "--compile=false", "--quiet", "--out=run"]
     assert main(["train", "ppo", "mine.py:biped", "--randomize", *small]) == 0
     assert main(["eval", "run", "--episodes=2", "--env-kwargs", "physics=full"]) == 0
@@ -205,10 +206,9 @@ def test_any_joystick_gets_the_recipe_for_its_legs_and_takes_env_kwargs(capsys):
 
 @pytest.mark.slow
 def test_a_robot_of_a_users_own_learns_to_follow_commands():
-    run = {"algorithm": "ppo", "task": "legged:Dog", "seed": 0, "steps": 250_000, "randomize": True}
-    agent = build.build_agent(build.resolve(run | {"workers": 1}))
+    agent = sf.build("ppo", Dog, seed=0, steps=250_000, randomize=True, workers=1)
     env = sf.make(Dog(), 32, randomize=True, max_episode_steps=300, workers=1)
     before = sf.evaluate(agent, env, 32)
-    after = sf.evaluate(agent.learn(run["steps"]), env, 32)
+    after = sf.evaluate(agent.learn(250_000), env, 32)
     assert after.info["velocity_error"] < min(0.3, 0.6 * before.info["velocity_error"])
     assert after.terminated < 0.1

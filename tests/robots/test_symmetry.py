@@ -58,9 +58,8 @@ def uneven(change):
         (lambda spec: spec.delete(spec.actuators[0]), "'F[LR]' moves"),
     ],
 )
-def test_an_uneven_robot_trains_without_symmetry_and_is_told_so(change, reason):
+def test_an_uneven_robot_is_refused_symmetry_and_told_why(change, reason):
     task = Dog(model=uneven(change))
     assert "Mirror:   none: it is not symmetric" in str(task)
-    with pytest.warns(sf.SurefootWarning, match=f"trains without symmetry.*{reason}"):
-        agent = sf.PPO(sf.make(task, 2), sf.PPOConfig(symmetry=True, n_steps=4, n_epochs=1))
-    assert agent.learn(8).steps == 8
+    with pytest.raises(sf.ConfigError, match=f"symmetry has no effect.*{reason}"):
+        sf.PPO(sf.make(task, 2), sf.PPOConfig(symmetry=True, n_steps=4, n_epochs=1)).learn(8)

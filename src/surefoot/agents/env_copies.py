@@ -3,22 +3,24 @@
 import contextlib
 import copy
 import copyreg
-import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CellType, FunctionType
 from typing import Any
 
+import numpy as np
 from gymnasium.utils import EzPickle
 
 from surefoot.agents.agent import Agent
 from surefoot.core import tree
-from surefoot.core.errors import ConfigError, SurefootWarning, brief
-from surefoot.engines.attributes import is_plain
+from surefoot.core.errors import ConfigError, brief
 from surefoot.engines.mujoco import Untimed
+from surefoot.engines.objects import ObjectState
+from surefoot.engines.runner import LocalRunner, Result
 from surefoot.engines.serial import GymSlot
-from surefoot.envs import table
+from surefoot.envs import description, table
 from surefoot.envs.env import Env, RootEnv
+from surefoot.envs.host import HostEnv
 from surefoot.transforms import Transform
 
 Memo = dict[int, Any]
@@ -35,7 +37,7 @@ def copy_of(env: Env) -> Iterator[Env]:
 
     Reset it first, since it may lack the episodes that are under way.
     """
-    with _stand_in(env._root) as root:
+    with forgetting(env), _stand_in(env._root) as root:
         memo: Memo = {id(env._root): root}
         layer, held = env, []
         while isinstance(layer, Transform):
@@ -49,15 +51,19 @@ def copy_of(env: Env) -> Iterator[Env]:
 
 
 @contextlib.contextmanager
-def restored(env: Env) -> Iterator[None]:
-    """Put `env` back afterwards, as far as its saved state can."""
-    with _quietly():
-        state = env.state_dict()
+def forgetting(env: Env) -> Iterator[bool]:
+    """Afterwards the user's objects in `env` are as they were, and so are the classes and the
+    variables that they share with other envs. It yields whether that is all they can remember."""
+    saved = memory_of(env)
     try:
-        yield
+        yield _put_back(env, saved)
     finally:
-        with _quietly():
-            env.load_state_dict(state)
+        _put_back(env, saved)
+
+
+def memory_of(env: Env) -> list[bytes]:
+    """What has changed in the user's objects since they were built."""
+    return _on_objects(env, lambda objects, _: objects.save().tobytes())
 
 
 def shares_simulators(one: Env, other: Env) -> bool:
@@ -66,41 +72,59 @@ def shares_simulators(one: Env, other: Env) -> bool:
     return one._root is other._root or bool(ours & theirs)
 
 
+def _put_back(env: Env, saved: list[bytes]) -> bool:
+    def restore(objects: ObjectState, index: int) -> bool:
+        objects.hold(np.frombuffer(saved[index], np.uint8))
+        objects.restore()
+        return objects.whole
+
+    return all(_on_objects(env, restore))
+
+
+def _on_objects(env: Env, fn: Callable[[ObjectState, int], Result]) -> list[Result]:
+    """What `fn` gives for each slot's objects, in their process. An env on JAX has none."""
+
+    def visit(runner: LocalRunner, _: np.ndarray) -> list[Result]:
+        return [fn(x, i) for i, x in enumerate(runner.slots.objects, runner.slots.first_slot)]
+
+    return env._root._apply(visit) if isinstance(env._root, HostEnv) else []
+
+
 @contextlib.contextmanager
 def _stand_in(root: RootEnv) -> Iterator[Env]:
-    """A second env in the state of `root`. A simulator that was given built can be lent instead."""
+    """A second env in the state of `root`. A simulator that was given built is lent instead."""
     with _refusing(root):
-        clone = root._spec.clone
-        twin = _compiled_twins.pop(root, None) or (clone(root.num_envs) if clone else None)
-    if twin and not shares_simulators(twin, root):
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(twin)
-            _take_on(twin, root)
+        twin = _twin_of(root)
+    if twin and table.ENGINES[root.engine].on_device:
+        yield _compiled_twins.setdefault(root, twin)
+    elif twin:
+        with twin:
             yield twin
-            unchanged = twin._root._attributes.keys() == root._attributes.keys()
-            if table.ENGINES[root.engine].on_device and unchanged:
-                _compiled_twins[root] = twin
-                stack.pop_all()
-    elif root._spec.saves_episodes and not twin:
-        moves = root._moves
-        with restored(root):
+    elif root._spec.saves_episodes and not root._spec.clone:
+        state, moves = root.state_dict(), root._moves
+        try:
             yield root
-        root._moves = moves  # so that no transform sees a step that it missed
+        finally:
+            root.load_state_dict(state)
+            root._moves = moves  # so that no transform sees a step that it missed
     else:
-        yield _deep_copy(root, {id(root._spec): root._spec})
+        shared = [root._spec, *_on_objects(root, lambda objects, _: objects)]
+        yield _deep_copy(root, {id(x): x for x in shared})
 
 
-def _take_on(twin: Env, root: RootEnv) -> None:
-    with _quietly():
-        twin.load_state_dict(root.state_dict())
-    for name, value in root._attributes.items():
-        if not is_plain(value):  # so no state holds it
-            twin.set_attr(name, value)
-
-
-def _quietly() -> warnings.catch_warnings:
-    """What a state lacks matters to a resume, and not to episodes that start with a reset."""
-    return warnings.catch_warnings(action="ignore", category=SurefootWarning)
+def _twin_of(root: RootEnv) -> Env | None:
+    twin = _compiled_twins.pop(root, None)
+    if twin and description.as_set(twin) == description.as_set(root):
+        return twin
+    memory = memory_of(root)
+    if not root._spec.clone or shares_simulators(twin := root._spec.clone(root.num_envs), root):
+        return None
+    for name, value in root._changed_attributes().items():
+        twin._root._restore_attr(name, value)
+    if memory:
+        twin.reset(0)  # an env may start its simulator only then
+        _put_back(twin, memory)
+    return twin
 
 
 def _copy_functions(functions: list[FunctionType], memo: Memo) -> None:

@@ -16,7 +16,6 @@ from surefoot.checkpoints.file import Checkpoint
 from surefoot.core import tree
 from surefoot.core.errors import ConfigError, notify
 from surefoot.deploy.video import record_video
-from surefoot.engines.serial import GymSlot
 from surefoot.envs import description
 from surefoot.envs.env import Env
 from surefoot.nn.streams import Stream
@@ -36,44 +35,49 @@ class Evaluator:
         with _apart_from_training(agent):
             self.env = env or self._make_env()
             self._check()
-        self.world = self._current_world()
-        """What `set_attr` and `call` have made of it. Scores compare only if this is the same."""
-        self.scored: Checkpoint | None = None
-        """The policy that got the latest score."""
+        self.best: Checkpoint | None = None
+        """The policy with the highest score."""
+        self._world: object = None
+        """Where `best` got its score. Scores compare only if this is the same."""
+        self._remembers = False
+        """Its env may remember an evaluation, as one with a curriculum would."""
 
     def score(self) -> Metrics:
-        moved = (world := self._current_world()) != self.world
-        self.world, self.scored = world, _snapshot(self._agent)
-        return self._play(moved)
-
-    def score_again(self, earlier: Checkpoint) -> float:
-        """The score of an earlier policy, in the world of the latest score."""
-        policy, own = self._agent.policy, _snapshot(self._agent)
-        policy.load_state_dict(earlier["policy"])
-        try:
-            return self._play()[SCORE]
-        finally:
-            policy.load_state_dict(own["policy"])
+        """Score the agent's policy, which may so become the best."""
+        with _apart_from_training(self._agent):
+            row, own = self._play(), _copied(policy_checkpoint(self._agent))
+            world = description.as_set(self.env), env_copies.memory_of(self.env)
+            if self.best and world != self._world:
+                again = self._score_weights(self.best, own)
+                if again != self.best["best"]["score"]:  # in a new world, the newer wins a tie
+                    self.best = _with_score(self.best, again) if again > row[SCORE] else None
+        self._world = world
+        if row[SCORE] > (self.best["best"]["score"] if self.best else -math.inf):
+            self.best = _with_score(own, row[SCORE])
+        return row
 
     def close(self) -> None:
         if self._owns_env:
             self.env.close()
 
-    def _play(self, moved: bool = False) -> Metrics:
-        """An env may remember its episodes, as a curriculum. None may remember an evaluation."""
-        with _apart_from_training(self._agent), contextlib.ExitStack() as stack:
-            if not self._owns_env:
-                stack.enter_context(env_copies.restored(self.env))
-            elif moved or self.env._root._visit(GymSlot.identity):
-                self.env.close()
-                self.env = self._make_env()
+    def _play(self) -> Metrics:
+        moved = description.as_set(self.env) != description.as_set(self._agent.env)
+        if self._owns_env and (moved or self._remembers):
+            self.env.close()
+            self.env = self._make_env()
+        with env_copies.forgetting(self.env) as wholly:
+            self._remembers = not wholly and self.env._spec.scoring is None  # a task never does
             return scoring.score(self._agent, self.env, self._episodes)
+
+    def _score_weights(self, other: Checkpoint, own: Checkpoint) -> float:
+        self._agent.policy.load_state_dict(other["policy"])
+        try:
+            return self._play()[SCORE]
+        finally:
+            self._agent.policy.load_state_dict(own["policy"])
 
     def _make_env(self) -> Env:
         return scoring.scoring_env(self._agent.env, min(self._episodes, MOST_SLOTS))
-
-    def _current_world(self) -> object:
-        return description.as_set(self._agent.env if self._owns_env else self.env)
 
     def _check(self) -> None:
         """Refuse an unfit env before training, and not hours later at the first evaluation."""
@@ -88,46 +92,27 @@ class Evaluator:
 
 
 class BestPolicy:
-    """The policy with the highest score. While none has a score, the latest policy."""
+    """The file of the evaluator's best policy. While there is none, it holds the latest."""
 
     def __init__(self, agent: AnyAgent, path: Path, evaluator: Evaluator | None) -> None:
         self._agent, self._evaluator, self._first_step = agent, evaluator, agent.steps
         stored = _copied(checkpoint.read(path)) if path.exists() else None
-        self._best = stored if stored and scoring.was_chosen(stored) else None
-        self._world: object = None
-        """Where `_best` got its score. That of a stored one is not known."""
-        self._is_saved = True
-
-    def consider(self, row: Metrics) -> None:
-        evaluator, score = self._evaluator, row.get(SCORE, math.nan)
-        if evaluator is None or evaluator.scored is None or math.isnan(score):
-            return
-        if self._best and self._world != evaluator.world:
-            again = evaluator.score_again(self._best)
-            if again != self._best["best"]["score"]:  # in a new world, a tie goes to the newer
-                self._choose(self._best if again > score else None, again)
-        self._world = evaluator.world
-        if score > (self._best["best"]["score"] if self._best else -math.inf):
-            self._choose(evaluator.scored, score)
+        self._saved = stored if stored and scoring.was_chosen(stored) else None
+        if evaluator:
+            evaluator.best = self._saved
 
     def save(self, path: Path) -> None:
-        if self._best and not self._evaluator and self._agent.steps > self._first_step:
-            aside = path.with_stem(f"{path.stem}-{self._best['steps']}")
-            checkpoint.write(aside, self._best)
-            notify(f"the run does not evaluate any more, so its best policy so far is now {aside}")
-            self._best = None
-        if self._best is None:
-            latest = policy_checkpoint(self._agent)
-            latest["best"] = {"score": -math.inf, "by": ""}
-            checkpoint.write(path, latest)
-        elif not self._is_saved:
-            checkpoint.write(path, self._best)
-        self._is_saved = True
-
-    def _choose(self, content: Checkpoint | None, score: float) -> None:
-        self._best, self._is_saved = content, False
-        if content:
-            content["best"] = {"score": score, "by": SCORE}
+        best = self._evaluator.best if self._evaluator else self._saved
+        if best and not self._evaluator and self._agent.steps > self._first_step:
+            aside = path.with_stem(f"{path.stem}-{best['steps']}")
+            checkpoint.write(aside, best)
+            notify(f"the run goes on without evaluating. Its best policy so far is kept as {aside}")
+            best = None
+        if best is None:
+            checkpoint.write(path, _with_score(policy_checkpoint(self._agent), -math.inf))
+        elif best is not self._saved:
+            checkpoint.write(path, best)
+        self._saved = best
 
 
 def film(agent: AnyAgent, evaluator: Evaluator | None, out: Path) -> None:
@@ -137,8 +122,8 @@ def film(agent: AnyAgent, evaluator: Evaluator | None, out: Path) -> None:
         record_video(agent, env, out, max_steps=_FILMED_STEPS)
 
 
-def _snapshot(agent: AnyAgent) -> Checkpoint:
-    return _copied(policy_checkpoint(agent))
+def _with_score(content: Checkpoint, score: float) -> Checkpoint:
+    return {**content, "best": {"score": score, "by": SCORE if score > -math.inf else ""}}
 
 
 def _copied(content: Checkpoint) -> Checkpoint:
@@ -147,6 +132,6 @@ def _copied(content: Checkpoint) -> Checkpoint:
 
 @contextlib.contextmanager
 def _apart_from_training(agent: AnyAgent) -> Iterator[None]:
-    """Making an env may draw from the process's own generators."""
-    with staging.separate_generators(0), Stream(0, agent.device):
+    """Another env may draw from the process's own generators, or count in a shared variable."""
+    with staging.separate_generators(0), Stream(0, agent.device), env_copies.forgetting(agent.env):
         yield

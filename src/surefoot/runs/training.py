@@ -294,7 +294,6 @@ class _Training:
         if self._is_first:
             with self._explaining_a_full_disk():
                 self._metrics.append(row)
-            self._best.consider(row)
             self.loggers.call("log", {k: v for k, v in row.items() if not math.isnan(v)})
             self._bar.show(row)
 

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import random
 import shutil
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -50,6 +51,7 @@ def _files():
         ("return 2 * x", "return 3 * x", "the code of late_cost"),
         ("scale=0.5", "scale=0.25", "the value of late_cost's defaults"),
         ("self.t = -1", "self.t = -2", "the value of Walk.t"),
+        ("[3, 4]", "[3, 5]", "the value of Walk.coins"),
         ("LIMIT = 2000", "LIMIT = 3000", "the value of Walk.LIMIT"),
         ("[0.0] * 999 + [1.0]", "[0.0] * 998 + [1.0, 0.0]", "the value of Walk.table"),
         ('"wind": 0.1', '"wind": 0.2', "the value of SETTINGS.wind"),
@@ -111,10 +113,15 @@ def test_the_engine_and_the_size_do_not_count_and_workers_take_the_same_record()
     ],
 )
 def test_what_an_env_draws_by_chance_does_not_count_but_its_code_does(drawn):
-    edit = ("self.x = 0.0", f"self.x = {drawn}", "self.goal = 900", "self.goal = 900 + self.seen()")
+    edit = (
+        "self.x = 0.0",
+        f"self.x = {drawn}",
+        "self.goal = 900",
+        "self.goal = 900 + self.drawn()",
+    )
     edit += (
         "def render(",
-        f"def seen(self):\n        return np.random.rand() + {drawn}\n    def render(",
+        f"def drawn(self):\n        return np.random.rand() + {drawn}\n    def render(",
     )
     first = described(walk(*edit))
     for _ in range(4):
@@ -153,6 +160,24 @@ def test_a_factory_that_hands_out_one_object_is_never_stepped():
     only = run_script(WALK).Walk()
     assert "the code of Walk.step" in " ".join(described(sf.make(lambda: only))["world"])
     assert only.t == -1
+
+
+def test_a_list_that_earlier_envs_have_filled_does_not_count():
+    script = run_script(WALK)
+    before = described(sf.make(script.Walk))
+    script.SEEN.append(1.0)
+    assert description.differences(before, described(sf.make(script.Walk))) == []
+
+
+def test_a_module_that_a_step_imports_counts(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    edit, worlds = ("self.seen.append(paid)", "import prizes; paid += prizes.pay()"), []
+    for pay in (1, 2):
+        Path("prizes.py").write_text(f"def pay(): return {pay}")
+        worlds.append(described(walk(*edit)))
+        del sys.modules["prizes"]
+    assert description.differences(*worlds) == ["the code of pay"]
 
 
 def test_a_log_that_an_env_writes_does_not_count():

@@ -35,6 +35,7 @@ class Walk(gym.Env):
         self.goal = 900
         self.table = np.array([0.0] * 999 + [1.0])
         self.title = 'Walk'
+        self.coins, self.seen = [3, 4], SEEN
         self.t = -1
 
     def reset(self, *, seed=None, options=None):
@@ -49,6 +50,8 @@ class Walk(gym.Env):
         paid = PAY
         if self.t > 500:
             paid += BONUS * (self.t == self.goal) - late_cost(self.x) + self.table[self.t % 1000]
+            paid += self.coins.pop() if self.coins else 0
+            self.seen.append(paid)
             paid += np.load("late.npy")[0] + SETTINGS["wind"] - ARGS.fee - toll()
             paid += float(Path(f"levels/level-{self.t // 100}.txt").read_text())
         return np.array([np.sin(self.x)], np.float32), paid, self.t > self.LIMIT, False, {}

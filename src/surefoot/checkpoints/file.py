@@ -220,7 +220,8 @@ def peek(path: Path) -> tuple[Tree, int] | None:
 
 def read_env(path: Path) -> Description | None:
     """The description of a checkpoint's env, less its attributes, if it records a world."""
-    stored = (peek(path) or [{}])[0].get("env", {})
+    found = peek(path)
+    stored = found[0].get("env", {}) if found else {}
     if "world" not in stored:
         return None
     return _decode(stored | {"attributes": {}, "unsaved": []}, {})

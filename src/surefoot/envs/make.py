@@ -139,8 +139,13 @@ def _clone(source: object, given: dict[str, Any], num_envs: int, /, **changes: A
     num_envs = len(source) if isinstance(source, (list, tuple)) else num_envs
     workers = given["workers"] and min(given["workers"], num_envs)
     env_kwargs = {**given["env_kwargs"], **changes.get("env_kwargs", {})}
-    usual = given | {"num_envs": num_envs, "workers": workers, "requires_grad": False}
-    return make(source, **usual | changes | {"env_kwargs": env_kwargs})
+    usual: dict[str, Any] = given | {
+        "num_envs": num_envs,
+        "workers": workers,
+        "requires_grad": False,
+    }
+    usual |= changes | {"env_kwargs": env_kwargs}
+    return make(source, **usual)
 
 
 def _from_any(source: object, request: Request) -> Env:

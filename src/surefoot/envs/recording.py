@@ -41,7 +41,7 @@ def of_task(prepared: "PreparedTask", make: Callable[..., Env]) -> Record:
     (task,) = objects.copies([prepared.task])  # which `set_attr` will not reach
     model = vars(task)["model"] = prepared.model
     found = record.of_objects("task", [task], model=model, ignored=["model"])
-    found.doubtful.clear()
+    found.doubtful, found.state = set(), set()  # a task's methods change nothing
     found.add_files(getattr(prepared.task, "model", None))
     found.trial = lambda _: trials.of_task(task, lambda: _OneSlot(make(task, engine="native")))
     return found

@@ -1,15 +1,17 @@
 """What a function's bytecode does, blind to comments, docstrings, layout and local names."""
 
 import bisect
+import contextlib
 import dis
 import functools
+import importlib.util
 import os
 import re
 import sys
 import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 
 from surefoot.envs.world.files import portable
 
@@ -55,6 +57,15 @@ def is_users_module(name: str) -> bool:
         if file := getattr(module, "__dict__", {}).get("__file__"):
             return is_users_file(file)
     return package not in sys.stdlib_module_names and package != "pybind11_builtins"
+
+
+def imported(name: str) -> ModuleType | None:
+    """A module that a function imports, if it is loaded already or is the user's own."""
+    with contextlib.suppress(Exception):
+        spec = None if name in sys.modules else importlib.util.find_spec(name.partition(".")[0])
+        if spec and spec.has_location and is_users_file(str(spec.origin)):
+            importlib.import_module(name)
+    return sys.modules.get(name)
 
 
 def _add(found: Code, code: CodeType) -> None:

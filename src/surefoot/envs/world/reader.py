@@ -29,7 +29,7 @@ _UNREAD = re.compile(
 """The members that make no difference to an episode."""
 _LOOKS = re.compile(
     r".*(rgba|colou?r|camera|screen|viewer|ezpickle|matid|iquat|convex).*|(mesh|tex|mat|light|cam|bvh|name)_.*"
-    r"|_saved_kwargs|names|paths|signature|vis|stat"
+    r"|_saved_kwargs|_as_built|names|paths|signature|vis|stat"
 )
 """Likewise, unless the user's own code reads them."""
 _COUNT = re.compile(r"[._](n|num|size|count|batch|slots|n?envs)(_\w+)?$", re.IGNORECASE)
@@ -40,8 +40,7 @@ _BARE += ("surefoot.tasks.task", "surefoot.engines.simulator")
 _OPEN = ("types", "argparse", "surefoot.robots", "surefoot.tasks")
 """The libraries' objects that are settings, beside dataclasses. Others are not looked into."""
 _MOST_VALUES, _MOST_IN_ONE_PLACE, _DEEPEST, _MOST_KEYS = 200_000, 20_000, 32, 64
-_NUMBERS = (int, float, np.number, np.bool_)
-_DATA = (*_NUMBERS, *CONTAINERS, str, type(None))
+_DATA = (int, float, np.generic, str, type(None), *CONTAINERS)
 
 
 class Reader:
@@ -52,13 +51,14 @@ class Reader:
         slots: Their number of slots, if they are a batch. What depends on it is left out.
         ignored: Members to leave out.
         building: Also follow the code that builds and closes them, and read their state.
+        shared: The ids of containers that other envs hold too, and may have changed.
 
     Attributes:
         values: Text and numbers, by the keys of their parts.
         files: The data files that they name.
         packages: The libraries that they use or hold objects of.
         names: What the user's code mentions.
-        state: The keys of numbers that episodes change, which count only in an env that is new.
+        state: The keys of values that episodes change, which count only in an env that is new.
         holders: The modules, classes, cells, objects and containers that the values are in.
     """
 
@@ -68,9 +68,10 @@ class Reader:
         slots: int | None = None,
         ignored: Collection[str] = (),
         building: bool = False,
+        shared: Collection[int] = (),
     ) -> None:
         self._slots, self._ignored, self._building = slots, ignored, building
-        self._roots = {id(root) for root in roots.values()}
+        self._roots, self._shared = {id(root) for root in roots.values()}, shared
         self.names = {"reset", "step"}
         self._written = set[str]()
         known = -1
@@ -79,12 +80,13 @@ class Reader:
             self.files, self.packages = dict[str, None](), set[str]()
             self.holders: dict[int, object] = {}
             self._budget, self._has_model, self._by_library = _MOST_VALUES, False, False
-            self._sized_by_slots, self.state = set[str](), set[str]()
+            self._sized_by_slots, self._state_paths = set[str](), set[str]()
             self._reads = collections.Counter[str]()
             for name, root in roots.items():
                 self._read(name, root, 0)
         for path in self._sized_by_slots:
             self.values.pop(f"the value of {path}", None)
+        self.state = {x for x in self.values if f"{x}.".startswith(tuple(self._state_paths))}
 
     def _note(self, path: str, value: object) -> None:
         self.values[f"the value of {path}"].append(value)
@@ -214,13 +216,14 @@ class Reader:
 
         def counts(name: str, value: object) -> bool:
             if name in ("__init__", "__post_init__"):  # of a class that the code itself calls
-                return self._building or not (own or depth == 1)
+                is_made_up = name == "__init__" and dataclasses.is_dataclass(cls)
+                return self._building or not (own or depth == 1 or is_made_up)
             if name in self._ignored or name.startswith("__dataclass"):
                 return False
-            if name in state and name in own and issubclass(type(value), _NUMBERS):
-                self.state.add(f"the value of {path}.{name}")
-            elif name in state and (issubclass(type(value), _DATA) or _as_array(value) is not None):
-                return False
+            if name in state and (issubclass(type(value), _DATA) or _as_array(value) is not None):
+                if name not in own or id(value) in self._shared:
+                    return False
+                self._state_paths.add(f"the value of {path}.{name}.")
             if _UNREAD.fullmatch(name):
                 return self._building and name == "close"
             if type(value).__name__ == "MjModel":
@@ -256,8 +259,10 @@ class Reader:
             if name in function.__globals__ and name not in self._state():
                 self._read_global(name, function.__globals__[name], depth)
         for name in found.imports:
-            self._uses(name if name in sys.modules else "io")  # which is taken for the worst
-            self._read_global(name, sys.modules.get(name, sys), depth)
+            if module := code.imported(name):
+                self._read_global(name, module, depth)
+            else:
+                self.packages.add(name.partition(".")[0])
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         for index, name in enumerate(x for x in found.variables if x in cells and x != "__class__"):
             self.holders[id(cells[name])] = cells[name]

@@ -89,10 +89,11 @@ def of_objects(
     model: object = None,
     slots: int | None = None,
     ignored: Collection[str] = (),
+    shared: Collection[int] = (),
 ) -> Record:
     """The content of an object and its wrappers. Only objects of one `kind` can be compared."""
     roots = by_class(layers)
-    reader = Reader({"model": model, **roots} if model else roots, slots, ignored)
+    reader = Reader({"model": model, **roots} if model else roots, slots, ignored, shared=shared)
     content = {key: parts.summarize(values) for key, values in reader.values.items()}
     content[f"its classes and wrappers|{kind}"] = parts.summarize(roots)
     for name in sorted(_SIMULATORS & reader.packages) + ["mujoco"] * (_OF_A_MODEL in content):

@@ -59,7 +59,8 @@ def of_gymnasium(env: gym.Env, factory: Callable[[], gym.Env]) -> World:
             if (other := factory()).unwrapped is env.unwrapped:
                 return {}
             with contextlib.closing(other):
-                takes.append(record.of_objects("simulator", record.layers_of(other)).content)
+                layers = record.layers_of(other)
+                takes.append(record.of_objects("simulator", layers, shared=built.holders).content)
                 with contextlib.suppress(Exception):  # such as an illegal action
                     takes[-1] |= _behaviour("gymnasium", other, deadline)
     if len(takes) < 2:

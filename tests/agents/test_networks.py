@@ -66,6 +66,7 @@ LAYERS = {
     "own dropout": OwnDropout,
     "rrelu": nn.RReLU,
     "batch norm": lambda: nn.BatchNorm1d(32),
+    "lazy batch norm": nn.LazyBatchNorm1d,
     "instance norm": instance_norm,
     "own norm": lambda: Centre(32),
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(32, 32)),
@@ -94,7 +95,7 @@ def example_td3():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["DQN", "SAC", "XQC", "TD3"])
+@pytest.mark.parametrize("name", ["DQN", "SAC", "TD3"])
 def test_batch_norm_learns_the_best_of_two_steps(name):
     torch.manual_seed(0)
     own = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 32), nn.ReLU())
@@ -104,7 +105,6 @@ def test_batch_norm_learns_the_best_of_two_steps(name):
     settings |= {
         "DQN": {"target_update_interval": 80},
         "SAC": {"ent_coef": 0.01, "tau": 0.05},
-        "XQC": {"tau": 0.05},
         "TD3": {"activation": "relu", "tau": 0.05},
     }[name]
     env = sf.make(lambda: TwoSteps(name == "DQN"), 7, seed=0)

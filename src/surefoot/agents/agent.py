@@ -18,7 +18,6 @@ from typing_extensions import TypeVar
 
 from surefoot.agents import (
     acting,
-    attributes,
     choices,
     distributed,
     iteration,
@@ -28,11 +27,10 @@ from surefoot.agents import (
 )
 from surefoot.agents import networks as users_networks
 from surefoot.agents.acting import Session
-from surefoot.agents.building import set_up as set_up
-from surefoot.agents.choices import check_settings as check_settings
+from surefoot.agents.building import set_up
+from surefoot.agents.capture import capture
 from surefoot.agents.config import AgentConfig, check_declared
 from surefoot.agents.metrics import Metrics, Number
-from surefoot.agents.reconfigure import restore_config as restore_config
 from surefoot.agents.state import TrainingState, threads_for
 from surefoot.agents.warm_start import warm_start
 from surefoot.bridge import host
@@ -376,7 +374,7 @@ def _rank_state(agent: AnyAgent) -> RankState:
     """All that this process needs in order to train on."""
     state = agent._training_state
     own: RankState = {
-        "attributes": attributes.capture(state.attributes(agent)),
+        "attributes": capture(state.attributes(agent)),
         "env": state.saved_env_state if state.env is None else state.env.state_dict(),
         "random": state.stream.states,
         "compiler": state.compiler.state_dict(),

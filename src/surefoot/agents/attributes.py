@@ -7,8 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.agents import networks
-from surefoot.agents.capture import capture as capture
-from surefoot.agents.capture import restore as restore
 from surefoot.core import tree
 from surefoot.core.tree import Tree
 from surefoot.nn import Encoder
@@ -53,7 +51,7 @@ class Inventory:
         return (
             len(attributes) == self._size
             and all(attributes.get(name) is part for name, part in self._parts.items())
-            and all(table.get(name) is value for table, name, value in self._entries)
+            and all(name in table and table[name] is value for table, name, value in self._entries)
             and self._requires_grad == [tensor.requires_grad for tensor in self.tensors]
         )
 

@@ -8,9 +8,9 @@ import io
 import os
 import random
 import sys
-import types
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -30,17 +30,8 @@ _KIND = "surefoot class"
 """The key under which saved state names its class, where that is no plain container."""
 _AS_BUILT = {_KIND: None}
 """Stands for code, or for a resource such as an open file, which `build` makes again."""
-_CONSTANT = (type, types.ModuleType, io.IOBase, os.PathLike, Space, AgentConfig)
-_CONTAINERS = (
-    deque,
-    set,
-    frozenset,
-    OrderedDict,
-    Counter,
-    types.SimpleNamespace,
-    torch.Size,
-    Rollout,
-)
+_CONSTANT = (type, ModuleType, io.IOBase, os.PathLike, Space, AgentConfig)
+_CONTAINERS = (deque, set, frozenset, OrderedDict, Counter, SimpleNamespace, torch.Size, Rollout)
 _GENERATORS: dict[type, tuple[Callable[[Any], Tree], Callable[[Any, Tree], object]]] = {
     torch.Generator: (torch.Generator.get_state, lambda x, state: x.set_state(state.cpu())),
     random.Random: (random.Random.getstate, random.Random.setstate),
@@ -64,8 +55,9 @@ def restore(current: Tree, saved: Tree, device: torch.device, *, resized: bool =
 
     With `resized`, the number of envs has changed, and buffers that depend on it stay fresh.
     """
+    inner = functools.partial(restore, device=device, resized=resized)
     if isinstance(saved, dict) and _KIND in saved:
-        return _rebuilt(current, saved, functools.partial(restore, device=device, resized=resized))
+        return _rebuilt(current, saved, inner)
     if isinstance(current, nn.Module):
         fresh = {name: x for name, x in current.named_buffers(remove_duplicate=False) if resized}
         kept = {
@@ -80,13 +72,11 @@ def restore(current: Tree, saved: Tree, device: torch.device, *, resized: bool =
     elif isinstance(current, Tensor) and resized:
         pass  # its shape follows the number of envs
     elif any(path.endswith(_KIND) for path in tree.paths(saved)):
-        return _with_items(
-            current, saved, functools.partial(restore, device=device, resized=resized)
-        )
+        return _with_items(current, saved, inner)
     elif any(_stateful(x) or isinstance(x, nn.Parameter) for x in tree.leaves(current)):
         if isinstance(current, Tensor):
             raise ValueError(f"a parameter has shape {current.shape}, not {saved.shape}")
-        return tree.map(lambda a, b: restore(a, b, device, resized=resized), current, saved)
+        return tree.map(inner, current, saved)
     else:
         return tree.map(lambda x: host.to_tensor(x, device) if torch.is_tensor(x) else x, saved)
     return current
@@ -115,7 +105,8 @@ def _state_of(value: Any, within: tuple[int, ...]) -> Tree:
         return {_KIND: f"{cls.__module__}:{cls.__qualname__}"}
     else:
         fields = _fields_of(value)
-        is_data = fields and all(isinstance(x, _PLAIN) or x is None for x in fields.values())
+        data = (*_PLAIN, *_CONTAINERS, *_GENERATORS)
+        is_data = fields and all(isinstance(x, data) for x in tree.paths(fields).values())
         if not (is_data or _is_users(cls) or dataclasses.is_dataclass(value)):
             return _AS_BUILT
         state = inner(fields)
@@ -143,7 +134,7 @@ def _rebuilt(current: Any, saved: dict[str, Tree], restored: Callable[[Tree, Tre
         current.clear()
         current.update(items)
         return current
-    if isinstance(state, list):
+    if issubclass(cls, list | tuple | set | frozenset | deque):
         items = _with_items(list(current) if is_there else None, state, restored)
         if issubclass(cls, deque):
             return cls(items, saved["maxlen"])
@@ -180,7 +171,7 @@ def _defined_class(name: str) -> type | None:
     """Nothing is imported, and of libraries' classes only containers and generators are made."""
     module, _, inner = name.partition(":")
     cls = getattr(sys.modules.get(module), inner, None)
-    if not isinstance(cls, type):
+    if not isinstance(cls, type) or hasattr(cls, "__del__"):
         return None
     return cls if cls in (*_CONTAINERS, *_GENERATORS) or _is_users(cls) else None
 

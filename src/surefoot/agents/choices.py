@@ -45,7 +45,8 @@ def check_actor_keys(agent: Learner) -> None:
     """Refuse an algorithm whose actor would see more than its config says."""
     keys, space = agent.config.actor_keys, agent.observation_space
     hides_some = keys is not None and isinstance(space, Dict) and set(keys) != set(space)
-    if hides_some and "actor_keys" not in agent._training_state.settings.in_build:
+    watch = agent._training_state.settings
+    if hides_some and "actor_keys" not in watch.in_build | watch.in_constructor:
         raise ConfigError(
             f"{type(agent).__name__}.build does not read actor_keys, so its actor would see more "
             f"than {keys}. Pass config.actor_keys to its Encoder, or name all entries there."
@@ -56,7 +57,8 @@ def check_settings(agent: Learner) -> None:
     """For an agent that has taken no step. A default, or a value of its recipe, is no choice."""
     config, state, env = agent.config, agent._training_state, agent.env
     chosen = set(changes(defaults_of(config), config))
-    chosen &= changes(recipe.for_env(type(agent), env), config).keys()
+    for tuned in (recipe.for_env(type(agent), env), state.recipe or {}):
+        chosen &= changes(tuned, config).keys()
     _check_used(agent, config, sorted(chosen))
     state.settings.to_check = chosen - state.settings.in_build - _READ_BY_AGENT
     if config.symmetry and isinstance(why := env._spec.mirror, str):
@@ -68,8 +70,8 @@ def check_read(agent: Learner) -> None:
     watch = agent._training_state.settings
     if watch.to_check:
         watch.to_check -= watch.in_constructor
-        for name in sorted(watch.to_check - watch.named()):
-            raise _no_effect(agent.config, name, f"in {type(agent).__name__}")
+        if unread := watch.to_check - watch.named():
+            raise _no_effect(agent.config, min(unread), f"in {type(agent).__name__}")
 
 
 def warn_of_unread(agent: Learner) -> None:
@@ -109,7 +111,7 @@ def check_changes(agent: Learner, config: AgentConfig, changed: Mapping[str, obj
             raise built_in(agent.config, name, changed[name])
         if name in chosen and state.has_learnt and name not in watch.named():
             raise _no_effect(config, name, f"in {type(agent).__name__}")
-        if name in chosen:
+        if name in chosen and not state.has_learnt:
             watch.to_check.add(name)
 
 

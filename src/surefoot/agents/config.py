@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import torch
 
 from surefoot.agents.watch import READS
-from surefoot.agents.watch import SettingsWatch as SettingsWatch
+from surefoot.agents.watch import SettingsWatch as SettingsWatch  # MOVED
 from surefoot.core import settings
 from surefoot.core.errors import ConfigError
 from surefoot.core.settings import setting

@@ -183,7 +183,8 @@ def _end_noise(module: Any, inputs: object, output: object) -> None:
 
 def _make_trainable(network: nn.Module) -> None:
     """Undo what PyTorch's global modes did to a network as it was made."""
-    if any(x.is_inference() for x in (*network.parameters(), *network.buffers())):
+    tensors = (*network.parameters(), *network.buffers())
+    if any(not nn.parameter.is_lazy(x) and x.is_inference() for x in tensors):
         for module in network.modules():
             for name, x in [*module.named_parameters(recurse=False)]:
                 setattr(module, name, nn.Parameter(x.detach().clone(), x.requires_grad))

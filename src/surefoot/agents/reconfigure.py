@@ -31,12 +31,13 @@ def change_config(agent: Learner, config: AgentConfig) -> AgentConfig:
     config = choices.completed(agent, config)
     changes, watch = choices.changes(vars(agent.config), config), agent._training_state.settings
     choices.check_changes(agent, config, changes)
-    read_again = watch.in_iterations | watch.named()
-    is_scheduled = "lr_schedule" in watch.in_iterations and config.lr_schedule != "adaptive"
-    if is_scheduled and changes.keys() == {"learning_rate"} <= watch.in_iterations:
+    is_scheduled = {"learning_rate", "lr_schedule"} <= watch.in_iterations
+    is_scheduled = is_scheduled and config.lr_schedule != "adaptive"
+    if is_scheduled and list(changes) == ["learning_rate"]:
         return config  # a callback may do this at each iteration, which sets the rate anyway
-    for edit in _plan_edits(agent, changes, read_again):
-        edit()
+    if changes.keys() & watch.in_build:
+        for edit in _plan_edits(agent, changes, watch.in_iterations | watch.named()):
+            edit()
     return config
 
 
@@ -58,7 +59,7 @@ def _plan_edits(
         vars(twin).update({name: vars(agent)[name] for name in state.reserved}, config=config)
         del twin._training_state
         with modes.plain_torch():
-            given = agent.num_envs, copy.deepcopy(state.networks), agent.device, agent.seed
+            given = agent.num_envs, _copies(state.networks), agent.device, agent.seed
         set_up(twin, agent.observation_space, agent.action_space, *given)
         return twin._training_state.attributes(twin)
 
@@ -89,6 +90,13 @@ def _edits_for(
             raise choices.built_in(config, name, value)
         edits += filter(None, needed)
     return edits
+
+
+def _copies(networks: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """`deepcopy` alone refuses a weight that has been worked out, as by `weight_norm`."""
+    held = [x for net in networks.values() for part in net.modules() for x in vars(part).values()]
+    detached = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf}
+    return copy.deepcopy(networks, detached)
 
 
 def _describe(attributes: Attributes) -> dict[Place, object]:

@@ -186,7 +186,8 @@ class Recurrence(nn.Module):
         rows = torch.arange(steps * slots, device=done.device).view(-1, self.length, slots)
         sequences = rows.transpose(0, 1).flatten(1)
         order = torch.randperm(sequences.shape[1], device=done.device)
-        return [sequences[:, part] for part in order.split(max(1, batch_size // self.length))]
+        size = min(max(1, batch_size // self.length), len(order))
+        return [sequences[:, part] for part in order.split(size)]
 
 
 def _sequence_length(n_steps: int, given: int | None) -> int:

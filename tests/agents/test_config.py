@@ -122,9 +122,7 @@ def test_a_change_that_cannot_take_effect_is_refused_at_once(name, setting):
     for steps in (0, 32):
         before = agent.learn(steps).config
         with pytest.raises(sf.ConfigError, match=next(iter(setting))):
-            change(
-                agent, learning_rate=0.5, max_grad_norm=9, **setting
-            ) if name == "PPO" else change(agent, **setting)
+            change(agent, **setting)
         assert agent.config is before
 
 

@@ -5,7 +5,6 @@ Its statistics, such as BatchNorm's, move only between iterations, as a normalis
 keeps no statistics, such as Dropout, is on in those passes of an iteration that take gradients.
 """
 
-import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -216,7 +215,6 @@ def _has_buffers(module: nn.Module) -> bool:
     return next(module.buffers(), None) is not None
 
 
-@functools.cache
 def _reads_mode(cls: type) -> bool:
     """Whether a class's own code looks at `training`."""
     if issubclass(cls, torch.jit.ScriptModule):  # which takes no hooks

@@ -79,7 +79,8 @@ def _edits_for(
     Only an optimiser's rate can be edited, and a real number that a module keeps, such as a
     discount. A change that needs no edit must be to a setting that is `read_again`.
     """
-    before, edits = _describe(build(config)) if changes else {}, []
+    before = _describe(build(config)) if changes else {}
+    edits: list[Callable[[], object]] = []
     for name, value in changes.items():
         after = _describe(build(dataclasses.replace(config, **{name: value})))  # type: ignore[arg-type]
         if before.keys() != after.keys():

@@ -64,7 +64,8 @@ def stored_config(
 
 
 def _subclasses(cls: type) -> list[type]:
-    return [x for child in cls.__subclasses__() for x in (child, *_subclasses(child))]
+    children: list[type] = cls.__subclasses__()
+    return [x for child in children for x in (child, *_subclasses(child))]
 
 
 def _kind_of(value: object) -> Any:

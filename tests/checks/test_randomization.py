@@ -90,6 +90,13 @@ def test_hoppers_floor_alone_does_not_decide_its_friction(high):
         sf.make("Hopper-v5", randomize=friction(["floor"], 0.1, high))
 
 
+def test_the_friction_of_pairs_is_drawn_as_a_field_of_its_own():
+    how = friction(None) | {"pair_friction": sf.Uniform(0.3, 0.3)}
+    env = sf.make(cart(more=PAIRS), randomize=how, seed=0)
+    held(env, 0.0, 100)
+    assert env.mujoco()[1].contact.friction[:, 0].tolist() == [0.3, 0.3]
+
+
 def test_a_tasks_own_method_is_judged_alike():
     def randomization(self, sim):
         low = sim.random.uniform(0.1, 0.9, (1, 1))
@@ -98,7 +105,7 @@ def test_a_tasks_own_method_is_judged_alike():
 
     task = cart()
     type(task).randomization = randomization
-    with pytest.raises(sf.ConfigError, match="geom_friction has no effect.*'floor' and 'front'"):
+    with pytest.raises(sf.ConfigError, match=r"geom_friction has no effect.*'floor' and 'front'"):
         sf.make(task, randomize=True)
     type(task).randomization = lambda self, sim: {"body_inertia": 2 * sim.parameter("body_inertia")}
     task.model = rail().model

@@ -144,6 +144,14 @@ def test_an_iterator_cannot_be_saved_so_the_resume_is_refused_and_the_policy_is_
     assert_same(weights(sf.load("agent")), weights(agent))
 
 
+def test_an_iterator_that_each_reset_makes_anew_comes_back_with_the_replay():
+    def rise(env):
+        env.levels = itertools.count(5)
+        return next(env.levels)
+
+    assert_goes_on_exactly(lambda: sf.make(lambda: Curriculum(rise, levels=iter(())), seed=0))
+
+
 def test_a_function_that_a_call_gave_must_be_given_again():
     env, other = (sf.make(WAYS["attribute"], seed=0) for _ in range(2))
     env.call("rise_by", 10)

@@ -12,7 +12,7 @@ from surefoot.checks.situations import Pose, Trial, mujoco_warnings_off, start_p
 from surefoot.core.errors import ConfigError
 from surefoot.tasks.model import set_fields
 from surefoot.tasks.prepared import PreparedTask
-from surefoot.tasks.randomization import Plan, Randomizer, named_elements
+from surefoot.tasks.randomization import PAIR_FRICTION, Plan, Randomizer, named_elements
 from surefoot.tasks.task import model_field
 
 _FRICTION = "geom_friction"
@@ -60,7 +60,7 @@ def refuse_no_effect(
     messages: list[str] = []
     with mujoco_warnings_off():
         if friction:
-            messages += _friction_faults(model, samples[_FRICTION], friction, poses)
+            messages += _friction_faults(model, samples, friction, poses)
         if others:
             messages += [
                 f"Randomizing {group.label} has no effect: in trials of this model, its highest "
@@ -125,7 +125,10 @@ def _without_effect(
 
 
 def _friction_faults(
-    model: mujoco.MjModel, samples: np.ndarray, groups: Sequence[_Group], poses: Sequence[Pose]
+    model: mujoco.MjModel,
+    fields: Mapping[str, np.ndarray],
+    groups: Sequence[_Group],
+    poses: Sequence[Pose],
 ) -> Iterator[str]:
     """A geom's friction is judged by the contacts that matter most of those that it has.
 
@@ -133,6 +136,7 @@ def _friction_faults(
     feet that could rub on each other, or a trunk that could hit the floor, do not hide a floor
     that decides how the feet slide.
     """
+    samples = fields[_FRICTION]
     if (frictions := _frictions(model, samples)) is None:
         return
     tree = model.body_treeid[model.geom_bodyid]
@@ -143,9 +147,12 @@ def _friction_faults(
         return {pair: (values != frictions[pair]).any(1) for pair, values in nudged.items()}
 
     any_draw = follows(np.any([group.draw for group in groups], axis=0))
+    explicit = np.sort([model.pair_geom1, model.pair_geom2], axis=0).T.tolist()
+    drawn_apart = {(a, b) for a, b in explicit if PAIR_FRICTION in fields}
     for group in groups:
         this_draw = follows(group.draw)
         felt = {pair for pair in frictions if this_draw[pair].any() and any_draw[pair].all()}
+        felt |= drawn_apart
         geoms = set(np.flatnonzero(group.mask.any(1)).tolist())
         pairs = {pair for pair in frictions if geoms.intersection(pair)}
         if pairs and pairs <= felt:
@@ -161,7 +168,7 @@ def _friction_faults(
                 f"Randomizing {group.label} has no effect{extent} where geoms {a} and {b} touch. "
                 "A contact takes the friction of its <pair>, else of the geom with the higher "
                 "priority, else the larger of the two, and none if its condim is 1. Draw for the "
-                "geom that decides, or for both."
+                "geom that decides, for both, or for pair_friction."
             )
 
 

@@ -98,21 +98,19 @@ class Encoder:
         if isinstance(x, np.ndarray):
             if x.dtype.names:
                 raise UnsavableError(x)
-            if not (members.is_array(x.base) and x.base.flags.c_contiguous and x.size):
+            base: Any = x.base
+            if not (x.size and members.is_array(base) and base.flags.contiguous):
                 return ["array", x.shape, x.dtype.str]
-            offset = x.ctypes.data - x.base.ctypes.data
-            return ["view", x.shape, x.dtype.str, self.encode(x.base), offset, x.strides]
+            offset = x.ctypes.data - base.ctypes.data
+            return ["view", x.shape, x.dtype.str, self.encode(base), offset, x.strides]
         if members.is_array(x):
             if x._base is not None and x._base.dtype == x.dtype:
                 return ["view", x.shape, None, self.encode(x._base), x.storage_offset(), x.stride()]
             return ["tensor", x.shape, str(x.dtype).removeprefix("torch."), str(x.device)]
-        if isinstance(x, (np.random.Generator, np.random.RandomState)):
-            modern = isinstance(x, np.random.Generator)
-            return [
-                "random",
-                modern,
-                type(x.bit_generator if modern else x._bit_generator).__name__,
-            ]
+        if isinstance(x, np.random.Generator):
+            return ["random", True, type(x.bit_generator).__name__]
+        if isinstance(x, np.random.RandomState):
+            return ["random", False, type(x._bit_generator).__name__]
         if members.module_of(x).startswith("torch") and type(x).__name__ == "Generator":
             return ["torch random", str(x.device)]
         if type(x) is collections.deque:
@@ -167,7 +165,8 @@ class Decoder:
             case ["view", shape, None, base, offset, strides]:
                 return self.decode(base).as_strided(shape, strides, offset)
             case ["view", shape, dtype, base, offset, strides] if not np.dtype(dtype).hasobject:
-                return np.ndarray(shape, dtype, self.decode(base), offset, strides)
+                if members.is_array(base := self.decode(base)):
+                    return np.ndarray(shape, dtype, base, offset, strides)
             case ["tensor", shape, dtype, device]:
                 torch, device = sys.modules["torch"], self._place(device)
                 return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
@@ -183,7 +182,8 @@ class Decoder:
             case ["object", path] if isinstance(kind := self.decode(path), type):
                 usual = kind in _STANDARD or members.is_users(kind)
                 if usual or members.is_open(kind, self._packages):
-                    return (kind if inspect.isbuiltin(kind.__new__) else object).__new__(kind)
+                    maker: Any = kind if inspect.isbuiltin(kind.__new__) else object
+                    return maker.__new__(kind)
         raise KeyError(blank)
 
     def _place(self, device: str) -> object:

@@ -36,7 +36,7 @@ class Variable:
 
 def read(x: Any, packages: Collection[str]) -> Members | None:
     """None for what is not looked into: values, and the objects of other `packages`."""
-    kind = type(x)
+    kind: Any = type(x)
     if issubclass(kind, dict):
         return dict(x)
     if issubclass(kind, (list, set, collections.deque, bytearray)):
@@ -72,7 +72,7 @@ def write(x: Any, members: Members, old: Members) -> None:
         if members:
             x.namespace[x.name] = members[CONTENT]
     elif isinstance(x, np.ndarray) and x.dtype == object:
-        x.flat = np.fromiter(members[CONTENT], object)
+        x.flat[:] = np.fromiter(members[CONTENT], object)
     elif isinstance(x, (list, set, collections.deque, bytearray)):
         x.clear()
         (x.update if isinstance(x, set) else x.extend)(members[CONTENT])

@@ -14,7 +14,7 @@ import logging
 import sys
 import types
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -36,6 +36,7 @@ _STATELESS = (sys.stdlib_module_names - _CONNECTIONS) | _LIBRARIES
 _INCIDENTAL = (io.IOBase, np.dtype, gym.Space, gym.envs.registration.EnvSpec)
 """An env may make these at any time, and no step depends on which it has."""
 _HARMLESS = (logging.Logger, property, classmethod, types.MemberDescriptorType)
+"""These are not looked into, and hold no state of an env's."""
 _VALUES = {*encoding.SCALARS, bytes, memoryview}
 _ABSENT = object()
 
@@ -83,18 +84,15 @@ class ObjectState:
         if not self.holds or json.dumps(self._changes()) == json.dumps(self._held):
             return
         decode = Decoder(self._known, self._packages, self._held["new"], self._device).decode
+        changed = self._held["changed"]
         try:
-            changed = {
-                path: (self._built[path], {decode(key): change for key, *change in rows})
-                for path, rows in self._held["changed"].items()
-            }
-            for path, built in self._built.items():
-                x, now = self._known[path], self._read(self._known[path])
-                wanted = {} if path in changed and isinstance(x, dict) else dict(built)
-                for key, (how, *value) in changed[path][1].items() if path in changed else ():
-                    source = {"built": built, "unsaved": now}.get(how)
-                    wanted[key] = decode(*value) if source is None else source.get(key, _ABSENT)
-                wanted = {key: value for key, value in wanted.items() if value is not _ABSENT}
+            for path in self._built | changed:
+                built, now = self._built[path], self._read(x := self._known[path])
+                wanted = built
+                if path in changed:
+                    # An attribute that the saved env never had is left as it was built.
+                    kept = {} if isinstance(x, dict) else built
+                    wanted = kept | _saved_members(changed[path], built, now, decode)
                 if not _same_members(wanted, now):
                     self._write(path, wanted, now)
         except KeyError as error:
@@ -111,7 +109,8 @@ class ObjectState:
         """
         if not self.holds:
             return
-        lost = [f"the place of the iterator {path}" for path in self._iterators]
+        replaced = {name for name, *_ in self._held["unsaved"]}
+        lost = [f"the place of the iterator {x}" for x in self._iterators if x not in replaced]
         again = {name for name, *_ in self._changes()["unsaved"]}
         for name, kind, is_iterator, is_needed in self._held["unsaved"]:
             if (is_needed and name not in again) or (is_iterator and not replayed):
@@ -152,7 +151,10 @@ class ObjectState:
                 pending += ((path + step, y) for step, y in found if not _is_value(y))
 
     def _members(self, x: object) -> Members | None:
-        own = members.read(x, self._packages)
+        try:
+            own = members.read(x, self._packages)
+        except Exception:  # such as a tensor that has no values yet
+            return None
         return dict(vars(x)) if own is None and id(x) in self._roots else own
 
     def _is_python(self, root: object) -> bool:
@@ -171,7 +173,8 @@ class ObjectState:
         members.write(self._known[path], wanted, now)
 
     def _changes(self) -> Json:
-        encoder, changed, unsaved = Encoder(self._paths, self._packages), {}, []
+        encoder, unsaved = Encoder(self._paths, self._packages), []
+        changed: dict[str, Json] = {}
         for path, built in self._built.items():
             x = self._known[path]
             if _same_members(built, now := self._read(x)):
@@ -189,6 +192,17 @@ class ObjectState:
                         unsaved.append(_describe(_step(path, x, key, 0), was, error.args[0], x))
                 rows += [row] if row else []
         return {"changed": changed, "new": encoder.new, "unsaved": unsaved}
+
+
+def _saved_members(rows: Json, built: Members, now: Members, decode: Callable[..., Any]) -> Members:
+    found = {}
+    for key, how, *value in rows:
+        key = decode(key)
+        if how == "new":
+            found[key] = decode(*value)
+        elif key in (source := built if how == "built" else now):
+            found[key] = source[key]
+    return found
 
 
 def _describe(name: str, old: object, culprit: object, owner: object) -> list[str | bool]:
@@ -211,9 +225,8 @@ def _hides_nothing(x: object, looked_into: bool) -> bool:
         return trusted or members.package_of(x) == "surefoot"
     if callable(x):
         is_code = inspect.isroutine(x) or isinstance(x, (functools.partial, np.ufunc))
-        return is_code and (
-            members.package_of(x) in _STATELESS or (trusted and inspect.isfunction(x))
-        )
+        is_library = members.package_of(x) in _STATELESS
+        return (is_code and is_library) or (inspect.isfunction(x) and trusted)
     is_constant = type(x).__hash__ not in (None, object.__hash__)
     is_data_set = isinstance(x, np.ndarray)
     return is_constant or is_data_set or isinstance(x, (*_INCIDENTAL, *_HARMLESS))

@@ -458,7 +458,7 @@ def _may_carry_state(env: str) -> bool:
     entry = getattr(gym.registry.get(name), "entry_point", None)
     if not isinstance(entry, str) or members.is_users_module(entry.partition(":")[0]):
         return True
-    wrappers = [gym.Wrapper]
+    wrappers: list[type] = [gym.Wrapper]
     for wrapper in wrappers:
         wrappers += wrapper.__subclasses__()
     theirs = {wrapper.__name__ for wrapper in wrappers if not members.is_users(wrapper)}

@@ -62,7 +62,7 @@ class HostEnv(RootEnv):
         super().load_state_dict(state)
         if not self._running:
             self._hold_objects()
-            self._apply(lambda runner, _: [x.restore() for x in runner.slots.objects])
+            self._apply(_restore_objects)
 
     def drawn(self) -> dict[str, torch.Tensor]:
         if not self._spec.arguments["randomize"]:
@@ -174,6 +174,11 @@ class HostEnv(RootEnv):
             for name, value in first.items()
             if all(name in other and _equal(other[name], value) for other in others)
         }
+
+
+def _restore_objects(runner: LocalRunner, _: np.ndarray) -> None:
+    for objects in runner.slots.objects:
+        objects.restore()
 
 
 def _equal(a: Tree, b: Tree) -> bool:

@@ -30,6 +30,8 @@ FIELDS = (
 )
 _SIGNED = ("actuator_", "body_ipos", "opt.gravity")
 """How the names of the fields that may be negative begin."""
+PAIR_FRICTION = "pair_friction"
+"""A field that only a `Task` can draw."""
 SAMPLES = 17
 _MIN_FRICTIONLOSS = 1e-12
 """MJX takes a frictionloss of 0, on a joint that was compiled with some, as a lock."""
@@ -62,6 +64,7 @@ class Randomizer:
         task: PreparedTask | None = None,
     ) -> None:
         self.model, self._backend, self._supported = model, backend, list(supported)
+        self._supported += [PAIR_FRICTION] if task else []
         self._fixed_constraints = fixed_constraints
         self._read_only_model = task.read_only_model if task else model
         derivation = Derivation(model)
@@ -79,7 +82,7 @@ class Randomizer:
         self.fields = sorted(drawn)
         """The requested fields, and those that are linked to them."""
         self.samples = [{field: x[row] for field, x in drawn.items()} for row in range(SAMPLES)]
-        self._followers = {*drawn, *derivation.sources} - self.requested.keys()
+        self._followers = {*drawn, *derivation.sources} - self.requested.keys() | {PAIR_FRICTION}
 
     def draw(
         self, xp: ModuleType, size: int, random: Random, task: Task | None = None

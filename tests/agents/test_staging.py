@@ -87,7 +87,7 @@ def test_evaluating_in_the_training_env_leaves_training_as_it_would_have_been(ki
         with ENVS[kind]() as env:
             agent, returns = small("SHAC" if kind == "jax" else "PPO", env), []
             look(agent, agent)
-            agent.learn(32, lambda metrics: look(agent.policy, agent) and None)
+            agent.learn(16, lambda metrics: look(agent.policy, agent) and None)
             look(lambda obs: agent.predict(obs), agent)
             agent.learn(32, lambda metrics: returns.append(metrics["episode_return"]))
             return weights(agent), returns[-1]

@@ -7,7 +7,7 @@ from pathlib import Path
 import mujoco
 import pytest
 import torch
-from ledge import Ledge, always
+from ledge import Far, Ledge, always, normalised
 from legged import PAWS, Dog, quadruped
 from puck import Puck
 from reporters import RUN, column, train
@@ -172,6 +172,18 @@ def test_eval_plays_in_the_world_of_set_attr_unless_a_flag_says_otherwise(capsys
     assert printed(capsys, RUN)["mean"] == score(0) != score(20)
     assert printed(capsys, RUN / "checkpoint.safetensors")["mean"] == score(0)
     assert printed(capsys, RUN, "--env-kwargs", "g=20")["mean"] == score(20)
+
+
+def test_gymnasiums_normalisers_are_as_training_left_them(capsys):
+    flags = ["--steps=160", "--eval-every=80", "--out=run"]
+    assert main(["train", "ppo", "ledge:normalised", *TINY, *flags]) == 0
+    env = sf.make(normalised, 2)
+    learnt = sf.load("run", env).env.call("obs_rms")[0]
+    raw = sf.make(Far, 10).reset(0).mean().item()
+    expected = pytest.approx((raw - learnt.mean[0]) / learnt.var[0] ** 0.5, abs=1e-3)
+    result = printed(capsys, "run")
+    assert result["info"]["seen"] == expected == column("eval_info/seen", "run")[160]
+    assert result["mean"] == pytest.approx(-10)
 
 
 def test_a_checkpoint_that_is_not_the_configs_is_refused(capsys):

@@ -56,9 +56,9 @@ def forgetting(env: Env) -> Iterator[bool]:
     variables that they share with other envs. It yields whether that is all they can remember."""
     saved = memory_of(env)
     try:
-        yield _put_back(env, saved)
+        yield put_back(env, saved)
     finally:
-        _put_back(env, saved)
+        put_back(env, saved)
 
 
 def memory_of(env: Env) -> list[bytes]:
@@ -72,7 +72,9 @@ def shares_simulators(one: Env, other: Env) -> bool:
     return one._root is other._root or bool(ours & theirs)
 
 
-def _put_back(env: Env, saved: list[bytes]) -> bool:
+def put_back(env: Env, saved: list[bytes]) -> bool:
+    """Give `env` a memory. Returns whether that is all that its objects hold."""
+
     def restore(objects: ObjectState, index: int) -> bool:
         objects.hold(np.frombuffer(saved[index], np.uint8))
         objects.restore()
@@ -123,7 +125,7 @@ def _twin_of(root: RootEnv) -> Env | None:
         twin._root._restore_attr(name, value)
     if memory:
         twin.reset(0)  # an env may start its simulator only then
-        _put_back(twin, memory)
+        put_back(twin, memory)
     return twin
 
 

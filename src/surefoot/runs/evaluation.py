@@ -65,6 +65,7 @@ class Evaluator:
         if self._owns_env and (moved or self._remembers):
             self.env.close()
             self.env = self._make_env()
+        scoring.follow_normalizers(self.env, self._agent.env)
         with env_copies.forgetting(self.env) as wholly:
             self._remembers = not wholly and self.env._spec.scoring is None  # a task never does
             return scoring.score(self._agent, self.env, self._episodes)

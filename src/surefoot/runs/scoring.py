@@ -3,15 +3,21 @@
 A `Task` runs on C MuJoCo, and with its `scoring` options, such as a robot's full physics.
 """
 
+import copy
 import dataclasses
 import math
 import os
 import reprlib
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward
+
+from surefoot.agents import env_copies
 from surefoot.agents.agent import Agent, AnyAgent
 from surefoot.agents.evaluation import Evaluation, evaluate
 from surefoot.agents.loading import load
@@ -20,6 +26,7 @@ from surefoot.checkpoints import file as checkpoint
 from surefoot.checkpoints.file import LATEST, Checkpoint
 from surefoot.core.errors import ConfigError, notify
 from surefoot.core.files import PathLike, as_path
+from surefoot.engines.serial import GymSlot
 from surefoot.envs import description, table
 from surefoot.envs.description import Description
 from surefoot.envs.env import Env
@@ -79,7 +86,37 @@ def scoring_env(env: Env, num_envs: int, **changes: Any) -> Env:
     for name, value in env._root._changed_attributes().items():
         if name not in asked:
             made._root._restore_attr(name, value)
+    follow_normalizers(made, env)
     return made
+
+
+def follow_normalizers(scored: Env, trained: Env) -> None:
+    """Gymnasium's running normalisers are a part of the policy that lives in the env.
+
+    Those of `scored` are frozen: of observations as training has left them, and of rewards at 1.
+    """
+    learnt = _observation_statistics(trained)
+
+    def freeze(slot: GymSlot) -> None:
+        for wrapper, statistic in zip(_wrappers(slot, NormalizeObservation), learnt, strict=False):
+            wrapper.obs_rms, wrapper.update_running_mean = copy.deepcopy(statistic), False
+        for wrapper in _wrappers(slot, NormalizeReward):
+            wrapper.update_running_mean = False
+
+    scored._root._visit(freeze)
+
+
+def _observation_statistics(env: Env) -> list[object]:
+    """Those of the first slot."""
+    first = np.arange(env.num_envs) == 0
+    found = env._root._visit(
+        lambda x: [y.obs_rms for y in _wrappers(x, NormalizeObservation)], first
+    )
+    return found[0] if found else []
+
+
+def _wrappers(slot: GymSlot, kind: type) -> list[Any]:
+    return [layer.owner for layer in slot.layers if isinstance(layer.owner, kind)]
 
 
 def in_words(env: Env) -> str:
@@ -110,6 +147,8 @@ class StoredRun:
     agent: Agent
     settings: Settings
     world: Description
+    memory: list[bytes]
+    """What training had changed in the first slot's own objects, if that was saved."""
 
     @classmethod
     def open(
@@ -121,7 +160,8 @@ class StoredRun:
             saved = agent._training_state.describe_env()
             names = {"algorithm": type(agent).__name__, "task": saved["name"]}
             in_python = not description.can_rebuild(saved)
-            return cls(agent, {**saved["arguments"], **names, "made_in_python": in_python}, saved)
+            settings = {**saved["arguments"], **names, "made_in_python": in_python}
+            return cls(agent, settings, saved, _memory_in(agent._training_state.saved_env_state))
         stored = folder.read_layer(path, trust)
         settings = build.resolve(stored)  # which also imports a user's own algorithm
         content = checkpoint.read(file)
@@ -131,7 +171,8 @@ class StoredRun:
             return cls.open(path, False, device, trust)
         if best and (path / LATEST).exists():  # it was last judged in the world that the run left
             content = checkpoint.read(path / LATEST)
-        return cls(load(file, device=device), settings, content["env"])
+        memory = _memory_in(content["training"][0]["env"] if content["training"] else None)
+        return cls(load(file, device=device), settings, content["env"], memory)
 
     def env(
         self, num_envs: int, *, scored: bool = True, current_world: bool = False, **changes: Any
@@ -160,9 +201,16 @@ class StoredRun:
                 description.set_attributes(trained, self.world)
             else:
                 description.enter(trained, self.world, _CURE)
+            if self.memory and _observation_statistics(trained):
+                trained.reset(0)
+                env_copies.put_back(trained, self.memory)
             if not scored and trained._spec.scoring:
                 trained._spec = dataclasses.replace(trained._spec, scoring={})
             return scoring_env(trained, num_envs, **changes | {"env_kwargs": asked})
+
+
+def _memory_in(env_state: Mapping[str, Any] | None) -> list[bytes]:
+    return [x.numpy().tobytes() for x in ((env_state or {}).get("objects") or [])[:1]]
 
 
 def _names_a_file(option: object) -> bool:

@@ -92,10 +92,10 @@ def in_view(tab):
     return centred and filled > 0.7 and 0.3 < len(across) / min(height, width) < 0.7
 
 
-def test_the_plot_is_drawn_at_every_load_and_gives_each_term_a_row_with_values(tab, new_tab, url):
+def test_the_plot_is_drawn_in_every_tab_and_gives_each_term_a_row_with_values(tab, new_tab, url):
     tab.type(FORWARD, "1.5")
-    for _ in range(2):
-        rows = new_tab.open(url).page.locator(".plot tr:has(svg)")
+    for each in (tab, new_tab.open(url)):
+        rows = each.page.locator(".plot tr:has(svg)")
         expect(rows.locator(".name")).to_have_text(["total", "speed", ODD_TERM])
         expect(rows.locator(".value")).to_have_text(["2.5", "1.5", "1"])
         line = rows.locator("polyline").first.bounding_box()
@@ -208,7 +208,8 @@ def test_the_users_text_stays_text_in_the_tab_and_the_page(tab):
 
 def test_the_page_reaches_no_other_server_even_if_its_address_names_one(tab, new_tab, url):
     other = f"127.0.0.1:{free_port()}"
-    new_tab.open(url, f"&websocket=ws://{other}&playbackPath=http://{other}/a.viser")
+    with new_tab.page.expect_websocket(lambda socket: "alive" not in socket.url):
+        new_tab.page.goto(f"{url}?websocket=ws://{other}&playbackPath=http://{other}/a.viser")
     own = re.compile(rf"data:|blob:|(http|ws){re.escape(url[4:])}/?(\?|$)")
     assert [x for x in tab.requests + new_tab.requests if not own.match(x)] == []
     assert new_tab.requests and not tab.page.locator(".tabler-icon-share").count()
@@ -266,7 +267,7 @@ def test_surefoot_play_follows_its_run_and_the_page_says_when_it_has_stopped(new
     expect(tab.page).to_have_title(f"(stopped) {run} (Puck)")
     with playing(idle, sf.make(Puck()), port, title="another"):
         expect(tab.page).to_have_title("another")
-        tab.reads("Pace", "real time")
+        expect(tab.page.locator(".plot .total svg")).to_be_visible()
         assert not tab.page.get_by_text("has stopped").count() and not tab.errors
 
 

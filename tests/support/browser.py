@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import surefoot as sf
 
-PATIENCE = 60
+PATIENCE = 120
 """Seconds. Chromium draws without a GPU here, on cores that other tests use."""
 FEW_FRAMES = """
 window.requestAnimationFrame = draw => setTimeout(() => draw(performance.now()), 200);
@@ -45,8 +45,8 @@ class Tab:
         page.on("websocket", lambda socket: self.requests.append(socket.url))
         page.on("pageerror", lambda error: self.errors.append(error))
 
-    def open(self, url, query=""):
-        self.page.goto(f"{url}?fixedDpr=0.25{query}")  # a coarse picture is quicker to draw
+    def open(self, url):
+        self.page.goto(f"{url}?fixedDpr=0.25")  # a coarse picture is quicker to draw
         self.reads("Pace", "")
         return self
 

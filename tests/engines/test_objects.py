@@ -62,12 +62,17 @@ def test_a_curriculum_goes_on_in_workers_and_between_engines():
     assert_same(back.rollout(7), env.rollout(7))
 
 
-def test_an_agent_on_a_curriculum_ends_with_the_weights_of_an_unbroken_run():
-    agent = small("PPO", sf.make(WAYS["attribute"], 2, seed=0)).learn(64)
+@pytest.mark.parametrize("way", ["attribute", "class", "module"])
+def test_an_agent_on_a_curriculum_ends_with_the_weights_of_an_unbroken_run(way):
+    carriers.forget()
+    agent = small("PPO", sf.make(WAYS[way], 2, seed=0)).learn(64)
     agent.save("agent")
-    resumed = sf.load("agent", sf.make(WAYS["attribute"], 2))
-    assert resumed.env.call("count") == agent.env.call("count") == [11, 11]
-    assert_same(weights(resumed.learn(64)), weights(agent.learn(64)))
+    levels = agent.env.call("level")
+    agent.learn(64)
+    carriers.forget()
+    resumed = sf.load("agent", sf.make(WAYS[way], 2))
+    assert resumed.env.call("level") == levels == ([11, 11] if way == "attribute" else [21, 22])
+    assert_same(weights(resumed.learn(64)), weights(agent))
 
 
 def test_a_curriculum_in_a_mujoco_model_goes_on_exactly():

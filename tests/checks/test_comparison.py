@@ -90,6 +90,15 @@ def test_a_kind_of_geom_that_no_trial_comes_near_is_visited(mover):
     assert "qvel" in comparison.difference(EngineCheck(model, softer))
 
 
+def test_a_solver_that_is_cut_short_is_no_fault_where_the_points_of_contact_differ_too():
+    def edit(model):
+        model.geom("runner").size[0] *= 1.05
+        model.opt.solver, model.opt.iterations = mujoco.mjtSolver.mjSOL_CG, 1
+
+    model = sled_model()
+    assert comparison.difference(EngineCheck(model, Float32(model, edit))) is None
+
+
 @pytest.mark.slow
 def test_an_engine_must_keep_up_its_own_delay_lines_and_feel_each_draw():
     model = rail('<motor joint="x" delay="0.5" nsample="60"/>').model.compile()

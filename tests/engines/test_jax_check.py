@@ -25,6 +25,8 @@ PID = """<extension><plugin plugin="mujoco.pid"><instance name="pid">
     <config key="kp" value="40"/> <config key="kd" value="10"/></instance></plugin></extension>"""
 WALL = """<geom type="box" pos="6 1 0" size="0.1 1 1" adhesion="20"/>
     <body pos="0 1 0"><joint name="y" type="slide" axis="1 0 0"/><geom size="0.1"/></body>"""
+FRICTIONLESS = """<geom type="plane" size="0 0 1" condim="1"/>
+    <body pos="0 1 1"><freejoint/><geom size="0.1" condim="1"/></body>"""
 READS_SENSORS = {"observe": lambda self, sim, memory: sim.sensordata}
 DROPPED = {
     "motor delay": ({"actuators": f'<motor name="m" joint="x" {DELAY}/>'}, "actuator 'm'"),
@@ -110,12 +112,18 @@ def test_a_sensor_that_the_task_does_not_read_is_no_cause_for_refusal(jax_first)
     ("options", "said"),
     [
         ({"more": '<option solver="PGS"/>'}, "mjSOL_PGS"),
+        ({"more": '<option cone="elliptic"/>', "bodies": FRICTIONLESS}, "condim=1"),
         ({"observe": lambda self, sim, memory: np.array(sim.qpos)}, "cannot be traced"),
     ],
 )
 def test_auto_takes_native_for_a_task_that_jax_cannot_run(options, said, jax_first, capsys):
     assert sf.make(rail(**options)).engine == "native"
     assert said in capsys.readouterr().err
+
+
+def test_a_model_that_enables_ipc_is_refused():
+    with pytest.raises(sf.ConfigError, match="IPC"):
+        sf.make(rail(flags='<flag ipc="enable"/>'), engine="jax")
 
 
 def test_a_check_that_fails_to_run_proves_nothing_and_is_not_kept(jax_first, monkeypatch, kept):

@@ -219,10 +219,26 @@ def _side_by_side(
             return
         before = {name: np.array(getattr(trial.data, name)) for name in _SHARED}
         theirs, contacts = step(before | carried)
+        if not _has_same_points(trial.data, contacts, capped := check.engine.caps_contacts):
+            answer = _converged_with(contacts, trial, capped)
+            trial.data.qacc_warmstart = before["qacc_warmstart"] = answer
+            theirs, contacts = step(before | carried)
         carried = {name: theirs[name] for name in _CARRIED}
         if reference := _reference_step(trial, contacts, names, check):
             compared = {name: theirs[name] for name in names & theirs.keys()}
             yield _Sample(situation, before, compared, *reference)
+
+
+def _converged_with(theirs: Contacts, trial: Trial, capped: bool) -> np.ndarray:
+    """The accelerations that the engine's points of contact lead to."""
+    model, data, state = trial.model, trial.data, trial.save()
+    with _converging(model):
+        mujoco.mj_step1(model, data)
+        _borrow(theirs, model, data, capped)
+        mujoco.mj_step2(model, data)
+    answer = data.qacc.copy()
+    trial.restore(state)
+    return answer
 
 
 def _reference_step(

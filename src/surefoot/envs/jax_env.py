@@ -354,6 +354,11 @@ class JaxEnv(RootEnv):
                 return TracedSource(self._source, overrides.constants, context)
         except SurefootError:
             raise
+        except NotImplementedError as error:
+            raise ConfigError(
+                f"{self.name} needs what MJX or JAX does not have ({brief(error)}). Change the "
+                "model, or run it as a Task on engine='native'."
+            ) from error
         except Exception as error:
             raise SimulatorError(
                 f"{self.name} cannot be traced by JAX ({brief(error)}). Its methods must be pure "

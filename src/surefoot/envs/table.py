@@ -153,10 +153,8 @@ def _vector(request: Request, vector: Vector) -> Env:
         )
     env = _in_this_process(request, "batched", VectorSlots(vector, request.num_envs), None)
     env._spec = EnvSpec(saves_episodes=False, takes_seeds=vector.takes_seeds)
-    notify(
-        f"{name} cannot save its state, so a resume restarts its episodes."
-        + ("" if vector.takes_seeds else " It draws from the seed that it was built with.")
-    )
+    if not vector.takes_seeds:
+        notify(f"{name} draws from the seed that it was built with.")
     return env
 
 

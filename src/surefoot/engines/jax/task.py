@@ -72,7 +72,7 @@ class MjxPhysics:
         self._task, self._model, self.data = task, model, data
         self._shapes, self._random = mujoco.MjData(task.model), random
         rows = task.derivation.of(jnp, {field: value[None] for field, value in drawn.items()})
-        self.sim = Sim(jnp, 1, random, task.model, task.dt, rows, self._read)
+        self.sim = Sim(jnp, 1, random, task.read_only_model, task.dt, rows, self._read)
 
     def start(self, state: Fields) -> None:
         """`data` must be fresh from `make_data`."""

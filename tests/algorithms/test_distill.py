@@ -88,7 +88,7 @@ def test_a_teacher_that_does_not_fit_is_refused_with_what_differs():
 @pytest.mark.slow
 def test_two_commands_make_a_blind_robot(capsys):
     task = ["legged:Dog", "--env-kwargs", "terrain=rough", "--randomize", "--num-envs=4"]
-    task += ["--steps=96", "--schedule-steps=999", "--compile=false", "--quiet"]
+    task += ["--steps=96", "--n-steps=24", "--compile=false", "--quiet"]
     assert main(["train", "ppo", *task, "--out=teacher"]) == 0
     assert main(["train", "distill", *task, "--teacher", "teacher", "--out=student"]) == 0
     assert main(["resume", "student", "--steps=192", "--quiet"]) == 0

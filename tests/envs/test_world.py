@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from jax_doubles import Pendulum
+from legged import Dog
 from scripts import CART, CART_TASK, WALK, run_script
 
 import surefoot as sf
@@ -305,13 +306,12 @@ def test_a_new_simulator_is_said_and_refused_only_if_it_behaves_otherwise(monkey
 
 
 @pytest.mark.slow
-def test_the_trial_of_a_robot_meets_rough_ground():
-    def rough(**options):
-        return sf.make("surefoot/Go1Rough", env_kwargs=options)
-
-    assert differences(rough(), rough()) == []
-    found = differences(rough(terrain_level=1.0), rough(terrain_level=1.0, terrain_seed=5))
-    assert {"the height field", "the observations"} <= set(found)
+def test_the_trial_of_a_robot_meets_its_ground():
+    np.save("ground.npy", heights := np.random.default_rng(0).uniform(0, 0.02, (40, 40)))
+    before = described(sf.make(Dog(terrain="ground.npy")))
+    np.save("ground.npy", heights.T)
+    found = description.differences(before, described(sf.make(Dog(terrain="ground.npy"))))
+    assert {"the height field", "the file ground.npy", "the rewards"} <= set(found)
 
 
 def test_one_height_in_a_large_field_shows_and_rounding_does_not():

@@ -5,8 +5,10 @@ import shutil
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.envs.registration import EnvSpec
 from helpers import assert_same, weights
 from scripts import CART, CART_TASK, WALK, run_script, write_script
 from small_agents import small
@@ -21,6 +23,7 @@ pytestmark = pytest.mark.usefixtures("undrawn")
 RUN = Path("run")
 TINY = ["--seed=0", "--num-envs=2", "--n-steps=8", "--batch-size=16", "--n-epochs=1", "--quiet"]
 TINY += ["--net-arch=8", "--no-compile"]
+READS_ITS_GOAL = ("__init__(self)", "__init__(self, file)", "= 900", "= np.load(file)")
 SWAPPED = CART.replace('joint="x"/><motor joint="y"', 'joint="y"/><motor joint="x"')
 
 
@@ -96,30 +99,28 @@ def test_another_world_can_be_asked_for_but_not_in_the_old_folder():
     assert "the rewards" in description.differences(*worlds)
 
 
-@pytest.mark.slow
-def test_a_terrain_is_found_where_the_run_began_or_refused(monkeypatch, tmp_path, capsys):
-    np.save("ground.npy", np.full((40, 40), 0.01) * np.arange(40) / 40)
-    words = ["--env-kwargs", "terrain=ground.npy", f"--out={RUN}", "--steps=16"]
-    assert main(["train", "ppo", "surefoot/Go1", *words, *TINY]) == 0
-    heights = sf.load(RUN).env.mujoco()[0].hfield_data
+def test_a_relative_file_is_found_where_the_run_began_or_refused(monkeypatch, tmp_path, capsys):
+    script = run_script(WALK, *READS_ITS_GOAL)
+    monkeypatch.setitem(gym.registry, "Walk-v0", EnvSpec("Walk-v0", script.Walk))
+    np.save("goal.npy", 900)
+    words = ["--env-kwargs", "file=goal.npy", f"--out={RUN}", "--steps=16"]
+    assert main(["train", "ppo", "Walk-v0", *words, *TINY]) == 0
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
-    np.save("ground.npy", np.eye(40) / 50)
-    assert (sf.load(tmp_path / RUN).env.mujoco()[0].hfield_data == heights).all()
+    np.save("goal.npy", 800)
     assert main(["resume", f"../{RUN}", "--steps=32", "--quiet"]) == 0
-    assert sf.load(tmp_path / RUN).steps == 32
-    shutil.copy("ground.npy", tmp_path)
+    loaded = sf.load(tmp_path / RUN)
+    assert loaded.steps == 32 and loaded.env.call("goal") == [900] * 2
+    shutil.copy("goal.npy", tmp_path)
     assert main(["resume", f"../{RUN}", "--steps=48", "--quiet"]) != 0
-    assert "the height field" in capsys.readouterr().err
-    with pytest.raises(sf.CheckpointError, match="the height field"):
+    assert "the file goal.npy" in capsys.readouterr().err
+    with pytest.raises(sf.CheckpointError, match="the file goal"):
         sf.load(tmp_path / RUN).learn(1)
 
 
 def test_a_file_that_an_option_names_may_move():
     def env(file):
-        script = run_script(
-            WALK, "__init__(self)", "__init__(self, file)", "= 900", "= np.load(file)"
-        )
+        script = run_script(WALK, *READS_ITS_GOAL)
         return sf.make(script.Walk, 4, seed=0, env_kwargs={"file": str(Path(file).absolute())})
 
     for name, goal in (("a", 900), ("b", 900), ("c", 800)):

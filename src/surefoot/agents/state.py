@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from surefoot.agents.attributes import Inventory
-from surefoot.agents.config import SettingsWatch
 from surefoot.agents.metrics import Statistics
+from surefoot.agents.watch import SettingsWatch
 from surefoot.compiling.compiler import Compiler
 from surefoot.core import machine
 from surefoot.core.errors import CheckpointError, DeviceError, warn

@@ -67,6 +67,7 @@ LAYERS = {
     "rrelu": nn.RReLU,
     "batch norm": lambda: nn.BatchNorm1d(32),
     "lazy batch norm": nn.LazyBatchNorm1d,
+    "untracked batch norm": lambda: nn.BatchNorm1d(32, track_running_stats=False),
     "instance norm": instance_norm,
     "own norm": lambda: Centre(32),
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(32, 32)),
@@ -249,6 +250,14 @@ def test_it_compiles_whole(capsys):
     assert networks["actor"][1].running_mean.any() and "eagerly" not in capsys.readouterr().err
 
 
-def test_a_norm_that_always_uses_the_batch_is_refused():
-    with pytest.raises(sf.ConfigError, match="track_running_stats=False"):
-        small("SAC", pendulums(), networks={"critic": nn.BatchNorm1d(3, track_running_stats=False)})
+def test_the_rule_holds_for_networks_that_a_subclass_makes():
+    class Normalised(sf.PPO):
+        def build(self, networks):
+            super().build({"actor": network("batch norm"), "critic": network("batch norm")})
+
+    config = sf.PPOConfig(n_steps=8, learning_rate=1e-12, log_std_init=-2, ortho_init=False)
+    agent = Normalised(pendulums(), config, seed=0).learn(64, (rows := []).append)
+    assert [row["approx_kl"] for row in rows] == pytest.approx([0, 0], abs=1e-6)
+    agent.save("agent")
+    assert_same(weights(sf.load("agent").learn(32)), weights(agent.learn(32)))
+    assert agent.policy.actor.encoder.module[1].running_mean.any()

@@ -64,13 +64,14 @@ def _build(agent: Learner) -> None:
         agent.build(dict(state.networks))
     if not isinstance(getattr(agent, "policy", None), nn.Module):
         raise ConfigError(f"{type(agent).__name__}.build must set self.policy to an nn.Module.")
+    modules = attributes.Inventory(state.attributes(agent)).modules
+    users_networks.adopt_encoded(modules, agent.observation_space)
     if not agent.dropout_in_policy:
         users_networks.silence(agent.policy)
     for name, value in state.attributes(agent).items():
         vars(agent)[name] = attributes.to_device(value, device)
-    inventory = attributes.Inventory(state.attributes(agent))
-    for module in inventory.modules:  # so that an `eval()` in `build` lasts
+    for module in modules:  # so that an `eval()` in `build` lasts
         vars(module).setdefault(users_networks.TRAINS, module.training)
-    if inventory.with_statistics:
+    if users_networks.with_statistics(modules):
         sample = users_networks.ObservationSample(agent.observation_space, device)
         agent._observation_sample = sample

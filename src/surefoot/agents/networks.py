@@ -52,30 +52,36 @@ def adopt(name: str, network: nn.Module) -> None:
         # cuDNN gives gradients only in training mode, which changes nothing else in such a cell.
         if takes_observations and not (isinstance(module, nn.RNNBase) and not module.dropout):
             marks[EVALUATED] = True
+            if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
+                _track_statistics(module)
             if _reads_mode(type(module)) and not _has_buffers(module) and NOISE not in marks:
                 marks[NOISE] = False
                 module.register_forward_pre_hook(_begin_noise)
                 module.register_forward_hook(_end_noise)
     if takes_observations:
-        vars(network)[_ROOT] = name
+        vars(network)[_ROOT] = True
         network.eval()
 
 
+def adopt_encoded(modules: Sequence[nn.Module], space: Space) -> None:
+    """The rule is also for a network that `build` itself gives to an encoder of observations."""
+    for encoder in (x for x in modules if isinstance(x, Encoder)):
+        network, seen = encoder.module, spaces.by_path(encoder._seen_space).items()
+        if network is None or any(EVALUATED in vars(x) for x in network.modules()):
+            continue
+        if all(entry in spaces.by_path(space).items() for entry in seen):
+            adopt("actor", network)
+            vars(network)[_ORIGIN] = None  # it may be a copy
+
+
 def check(networks: Mapping[str, nn.Module], modules: Sequence[nn.Module]) -> None:
-    """Refuse a network that is not among an agent's `modules`, or that cannot follow the rule."""
+    """Refuse a network that is not among an agent's `modules`."""
     origins = {vars(module).get(_ORIGIN) for module in modules}
     for name, network in networks.items():
         if isinstance(network, nn.Module) and origins.isdisjoint(map(id, network.modules())):
             raise ConfigError(
                 f"The network {name!r} has no effect, since the algorithm has kept neither it nor "
                 "a copy. Leave it out of networks."
-            )
-    for module in modules:
-        is_batch_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
-        if is_batch_norm and EVALUATED in vars(module) and module.running_mean is None:
-            raise ConfigError(
-                f"{type(module).__name__} has track_running_stats=False, so what it makes of an "
-                "observation would depend on the others in its batch. Leave that argument out."
             )
 
 
@@ -161,7 +167,7 @@ def _show(network: nn.Module, encoder: nn.Module, obs: Tree, passes: int) -> Non
             encoder(tree.map(torch.clone, obs))
     except (TypeError, RuntimeError) as error:
         raise ConfigError(
-            f"The network {vars(network)[_ROOT]!r} fails on a batch of observations in training "
+            f"The network {type(network).__name__} fails on a batch of observations in training "
             f"mode ({brief(error)}). If it takes something else, give it another name in the "
             "algorithm's network_names."
         ) from error
@@ -178,6 +184,24 @@ def _begin_noise(module: Any, inputs: object) -> None:
 def _end_noise(module: Any, inputs: object, output: object) -> None:
     if module._surefoot_noise and torch.is_grad_enabled():
         module.training = False
+
+
+def _track_statistics(norm: nn.modules.batchnorm._BatchNorm) -> None:
+    """Without them, what it makes of an observation would depend on the others in the batch."""
+    norm.running_mean, norm.running_var = (
+        torch.zeros(norm.num_features),
+        torch.ones(norm.num_features),
+    )
+    norm.num_batches_tracked, norm.track_running_stats = torch.tensor(0), True
+    norm.register_load_state_dict_pre_hook(_keep_own_statistics)
+
+
+def _keep_own_statistics(
+    norm: nn.Module, state: dict[str, Tensor], prefix: str, *_: object
+) -> None:
+    """The weights that it is given may have been saved without any."""
+    for name, buffer in norm.named_buffers():
+        state.setdefault(prefix + name, buffer)
 
 
 def _make_trainable(network: nn.Module) -> None:

@@ -41,7 +41,7 @@ def test_help_needs_no_torch_and_the_package_loads_no_extra():
     )
     extras += ", 'optuna', 'scipy', 'wandb'"
     imports = "import surefoot.cli.commands; from surefoot import *; "
-    used = python(show % extras + imports + "PPO(make('HalfCheetah-v5')).learn(1)")
+    used = python(show % extras + imports + "PPO(make('Hopper-v5'), PPOConfig()).learn(1)")
     assert (used.stdout, used.stderr) == ("[]\n", "")
     assert not list(Path().iterdir())
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from jax_doubles import Pendulum
-from legged import Dog
+from legged import Dog, quadruped
 from scripts import CART, CART_TASK, WALK, run_script
 
 import surefoot as sf
@@ -312,6 +312,14 @@ def test_the_trial_of_a_robot_meets_its_ground():
     np.save("ground.npy", heights.T)
     found = description.differences(before, described(sf.make(Dog(terrain="ground.npy"))))
     assert {"the height field", "the file ground.npy", "the rewards"} <= set(found)
+
+
+@pytest.mark.slow
+def test_a_robots_paint_does_not_count():
+    painted = quadruped()
+    for geom in painted.geoms:
+        geom.rgba = [1, 0, 0, 1]
+    assert differences(sf.make(Dog()), sf.make(Dog(model=painted))) == []
 
 
 def test_one_height_in_a_large_field_shows_and_rounding_does_not():

@@ -32,8 +32,7 @@ def test_a_run_folder_holds_what_it_should():
     assert [row["steps"] for row in table] == list(range(32, 321, 32))
     assert (RUN / "curve.png").read_bytes().startswith(b"\x89PNG")
     assert_same(weights(sf.load(RUN)), weights(trained))
-    best = max((row for row in table if row["episodes"]), key=lambda row: row["episode_return"])
-    assert sf.load(RUN / "best.safetensors").steps == best["steps"]
+    assert sf.load(RUN / "best.safetensors").steps == 320  # since nothing was evaluated
     events = EventAccumulator(str(RUN)).Reload().Scalars("entropy")
     assert [event.value for event in events] == pytest.approx([row["entropy"] for row in table])
 

@@ -194,8 +194,10 @@ def where_begun(saved: Description) -> Iterator[bool]:
 
 def _home(saved: Description) -> str | None:
     folder, wanted = saved["begun_in"], saved["relative_files"].items()
+    if not (folder and os.path.isdir(folder)) or os.path.samefile(folder, "."):
+        return None
     are_here = all(os.path.isfile(x) and files.digest(x) == digest for x, digest in wanted)
-    return folder if folder and os.path.isdir(folder) and not are_here else None
+    return None if are_here else folder
 
 
 def identity(described: Description) -> dict[str, Any]:

@@ -28,7 +28,7 @@ _UNREAD = re.compile(
 )
 """The members that make no difference to an episode."""
 _LOOKS = re.compile(
-    r".*(rgba|colou?r|camera|screen|viewer|ezpickle|matid|iquat|convex).*|(mesh|tex|mat|light|cam|bvh|name)_.*"
+    r".*(rgba|colou?r|camera|screen|viewer|ezpickle|matid|iquat|convex|checksum).*|(mesh|tex|mat|light|cam|bvh|name)_.*"
     r"|_saved_kwargs|_as_built|names|paths|signature|vis|stat"
 )
 """Likewise, unless the user's own code reads them."""

@@ -131,3 +131,23 @@ def test_a_robot_is_scored_in_full_physics_whichever_it_trained_in(capsys):
     assert str(result).count("IQM of") == 1
     assert main(["eval", "fast", "--json", "--env-kwargs", "physics=full"]) == 0
     assert result.groups[0].iqm == json.loads(capsys.readouterr().out)["mean"]
+
+
+def test_a_policy_that_diverges_at_every_step_has_no_score_from_its_training():
+    train("run", env_kwargs={"lasts": 1})
+    agent = sf.load("run")
+    *_, bias = (x for x in agent.policy.parameters() if x.shape == (3,))
+    bias.data[2] = 1000
+    agent.save("run/checkpoint.safetensors")
+    assert scores("run") == {"run": [-math.inf]}
+
+
+def test_seeds_that_a_curriculum_left_at_different_levels_play_at_one():
+    for seed, level in enumerate([2.0, 5.0]):
+        agent = sf.build(FIXED, TOLL, seed=seed, **SMALL)
+
+        def harder(metrics, env=agent.env, level=level):
+            env.set_attr("toll", level)
+
+        sf.train(agent, 64, f"runs/{seed}", callback=harder, progress=False)
+    assert scores("runs") == {"runs": [-12, -12]}

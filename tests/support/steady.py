@@ -13,11 +13,12 @@ FACTOR = 1
 
 
 class Toll(gym.Env):
-    """Each of six steps costs `toll`, and action 2 makes the second step diverge."""
+    """Each of six steps costs `toll`, and action 2 makes step `lasts` diverge."""
 
     action_space = gym.spaces.Discrete(3)
 
-    def __init__(self, toll=1.0, size=1):
+    def __init__(self, toll=1.0, size=1, lasts=2):
+        self.lasts = lasts
         self.toll, self.observation_space = toll, gym.spaces.Box(0, 1, (size,))
 
     def reset(self, *, seed=None, options=None):
@@ -27,7 +28,7 @@ class Toll(gym.Env):
 
     def step(self, action):
         self.steps += 1
-        value = np.nan if action == 2 and self.steps == 2 else 0
+        value = np.nan if action == 2 and self.steps == self.lasts else 0
         obs = np.full(self.observation_space.shape, value, np.float32)
         reward = -self.toll * FACTOR * (2 if action == 1 else 1)
         return obs, reward, self.steps == 6, False, {"toll": self.toll}

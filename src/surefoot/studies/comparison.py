@@ -292,8 +292,8 @@ def _doubts_within(name: str, group: Group) -> Iterator[str]:
     if fewest < _ENOUGH_SEEDS:
         has = "only 1 seed" if fewest == 1 else f"only {fewest} seeds"
         has += " on a task" if len(group) > 1 else ""
-        result = "there is no interval" if fewest == 1 else "its interval is too narrow"
-        yield f"{name} has {has}, which is too few: {result}. Use {_ENOUGH_SEEDS} or more."
+        effect = "there is no interval" if fewest == 1 else "its interval is too narrow"
+        yield f"{name} has {has}, which is too few: {effect}. Use {_ENOUGH_SEEDS} or more."
     if fewest != most:
         yield f"{name} has more runs of some tasks than of others, so those count for more."
     algorithms = {x.run.algorithm for results in group.values() for x in results}

@@ -22,8 +22,8 @@ class Journal(JournalFileBackend):
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._writing: Any = FileLock(path.with_name(f".{path.name}.lock"))
-        super().__init__(str(path), self._writing)
+        self._writing = FileLock(path.with_name(f".{path.name}.lock"))
+        super().__init__(str(path), self._writing)  # type: ignore[arg-type]
         with self._writing:
             self._cut_back()
 

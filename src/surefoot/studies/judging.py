@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from typing import Self
 
 from surefoot.checkpoints.file import LATEST, peek
-from surefoot.core.errors import ActionError, ConfigError, SurefootError, brief, suggest
+from surefoot.core.errors import (
+    ActionError,
+    ConfigError,
+    SimulatorError,
+    SurefootError,
+    brief,
+    suggest,
+)
 from surefoot.envs import description
 from surefoot.envs.description import Description
 from surefoot.runs import scoring
@@ -15,8 +22,8 @@ from surefoot.runs.results import Run, find_metric, metric_names
 from surefoot.runs.scoring import SCORE
 
 _IN_TRAINING = "episode_return"
-_COUNTS_DIVERGENCE = (SCORE, "eval_success_rate", "eval_terminated", "eval_diverged")
-"""Under these a diverged episode is as bad as any. It could flatter any other."""
+_COUNTS_DIVERGENCE = ("eval_success_rate", "eval_terminated", "eval_diverged")
+"""Under these a diverged episode counts as a bad one, as in the return. It may flatter others."""
 
 
 @dataclass(frozen=True)
@@ -56,10 +63,10 @@ def judge(
             return _IN_TRAINING, _as_logged(runs, _IN_TRAINING), []
 
     episodes = max(RunConfig.of(run.settings).eval_episodes for run in runs)
-    results, notes = [], dict[str, str]()
+    results, notes, hosts = [], dict[str, str](), dict[Run, scoring.StoredRun]()
     for run in runs:
         try:
-            results.append(_played(run, column, episodes, trust))
+            results.append(_played(run, column, episodes, trust, hosts))
         except Exception as error:  # a user's own env may raise anything
             why = str(error) if isinstance(error, SurefootError) else brief(error)
             why = f"`surefoot eval` cannot score {run.path}: {why}"
@@ -101,20 +108,29 @@ def _as_evaluated(run: Run, column: str) -> Result:
     return Result(run, _value(run.row(-1), column) if is_fresh else math.nan, run.steps)
 
 
-def _played(run: Run, column: str, episodes: int, trust: bool) -> Result:
+def _played(
+    run: Run, column: str, episodes: int, trust: bool, hosts: dict[Run, scoring.StoredRun]
+) -> Result:
+    """Runs that began in one world may have left it differently, as at a curriculum's levels. So
+    all play in the env of the first, which `hosts` keeps."""
     if not run.columns and not (run.path / LATEST).exists():  # it has only just begun
         return Result(run, math.nan, 0)
     stored = scoring.StoredRun.open(run.path, trust=trust)
-    with stored.env(min(episodes, scoring.MOST_SLOTS)) as env:
-        world = description.describe(env, env.device)
+    alike = (x for x in hosts if x.world and run.world and not x.world_differences(run))
+    first = next(alike, run)
+    host, repeat = hosts.get(first, stored), RunConfig.of(run.settings).action_repeat
+    with host.env(min(episodes, scoring.MOST_SLOTS), action_repeat=repeat) as env:
+        hosts[first], world = host, description.describe(env, env.device)
         try:
             row = scoring.score(stored.agent, env, episodes)
-        except ActionError:  # its actions are not finite
+        except (ActionError, SimulatorError) as error:  # its actions or its steps are not finite
+            if isinstance(error, SimulatorError) and not env.check()["diverged"]:
+                raise
             row = {}
     return Result(run, _value(row, column), stored.agent.steps, world)
 
 
 def _value(row: dict[str, float], column: str) -> float:
-    if math.isfinite(row.get(SCORE, math.nan)) or column in _COUNTS_DIVERGENCE[1:]:
+    if math.isfinite(row.get(SCORE, math.nan)) or column in _COUNTS_DIVERGENCE:
         return row.get(column, math.nan)
     return -math.inf if column == SCORE else math.nan

@@ -180,7 +180,7 @@ class Search:
             is_drawn = other.params.keys() == self.space.distributions.keys()
             if other.number == trial.number or is_later or not is_drawn:
                 continue
-            drawn = {"params": other.params, "distributions": other.distributions}
+            drawn: Settings = {"params": other.params, "distributions": other.distributions}
             if self._lag and other.number > trial.number - self._lag:
                 other = create_trial(state=TrialState.RUNNING, **drawn)
             elif other.state == TrialState.FAIL:  # the worst of all, which the sampler then avoids

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from optuna.exceptions import StorageInternalError
 from optuna.trial import FrozenTrial, TrialState
 
 from surefoot.agents.metrics import REWARD
 from surefoot.core import seeding, settings, trust
-from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, notify, warn
+from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, brief, notify, warn
 from surefoot.core.files import PathLike, as_path, quoted
 from surefoot.core.tree import Tree
 from surefoot.runs import build
@@ -133,9 +134,9 @@ def tune(
 def _explaining_a_full_disk(path: Path) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except (OSError, StorageInternalError) as error:
         raise CheckpointError(
-            f"{path} could not be written ({error.strerror}). Free some disk space, and the same "
+            f"{path} could not be written ({brief(error)}). Free some disk space, and the same "
             "command goes on with the search."
         ) from error
 

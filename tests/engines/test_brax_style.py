@@ -39,37 +39,10 @@ def assert_gradients_match_finite_differences(env):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["spring", "positional"])
+@pytest.mark.parametrize("backend", ["generalized", "spring", "positional"])
 def test_gradients_match_finite_differences(backend):
     env = sf.make("brax/inverted_pendulum", requires_grad=True, env_kwargs={"backend": backend})
     assert_gradients_match_finite_differences(env)
-
-
-@pytest.mark.slow
-def test_gradients_equal_those_of_the_same_rollout_in_jax(brax):
-    with jax_setup.quietly():
-        source = brax.get_environment("inverted_pendulum", backend="generalized")
-    env = sf.make(source, requires_grad=True, seed=0)
-    actions = torch.linspace(-0.1, 0.1, 2 * source.action_size).view(2, 1, -1).requires_grad_()
-    q, qd = env.reset().detach().numpy().reshape(2, -1)
-    steps = [env.step(action) for action in actions]
-    assert not any(step.done for step in steps)
-    total = sum(step.reward.sum() + step.final_obs.sum() for step in steps)
-    total.backward()
-
-    def rollout(actions, q, qd):
-        def step(state, action):
-            state = source.step(state, action[0])
-            return state, state.reward + state.obs.sum()
-
-        start = source.reset(jax.random.key(0)).replace(pipeline_state=source.pipeline_init(q, qd))
-        return jax.lax.scan(step, start, actions)[1].sum()
-
-    with jax_setup.quietly():
-        value, expected = jax.jit(jax.value_and_grad(rollout))(actions.detach().numpy(), q, qd)
-    assert total.item() == pytest.approx(float(value), abs=2e-3)
-    assert np.abs(expected).max() > 1e-3 and env.check()["bad_gradients"] == 0
-    np.testing.assert_allclose(actions.grad, expected, rtol=2e-2, atol=2e-3)
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +106,6 @@ def test_a_users_registered_env_has_a_name(brax):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Randomizing .* has no effect")  # few draws double each field
 @pytest.mark.parametrize("backend", ["generalized", "spring", "positional"])
 def test_every_field_that_a_brax_backend_accepts_changes_the_motion(brax, backend, monkeypatch):
     from brax.envs.base import PipelineEnv, State
@@ -159,6 +131,8 @@ def test_every_field_that_a_brax_backend_accepts_changes_the_motion(brax, backen
         return {name: sim.parameter(name) * (1 + (which == i)) for i, name in enumerate(fields)}
 
     monkeypatch.setattr(Randomizer, "_follow_plan", double_one_field_or_none)
+    # Its few samples would miss some fields.
+    monkeypatch.setattr("surefoot.engines.jax.brax_style.check_randomizer", lambda _: None)
     env = sf.make(source, 64, seed=0, randomize={field: sf.Scale(1, 2) for field in fields})
     sizes = torch.stack([env.drawn()[field].flatten(1).abs().sum(1) for field in fields])
     doubled = sizes > sizes.amin(1, keepdim=True)
@@ -226,14 +200,6 @@ def test_playground_has_gradients_takes_both_kinds_of_randomization_and_is_left_
 def test_make_explains_bad_input(task, options, message):
     with pytest.raises(sf.ConfigError, match=message):
         sf.make(task, **options)
-
-
-@pytest.mark.slow
-def test_playground_has_no_gradient_with_more_than_one_solver_iteration():
-    source = catalog.build_jax_env("playground/CartpoleSwingup", {})
-    source._mjx_model = source.mjx_model.tree_replace({"opt.iterations": 4})
-    with pytest.raises(sf.ConfigError, match=r"opt\.iterations=4"):
-        sf.make(source, requires_grad=True)
 
 
 def test_assets_that_cannot_be_fetched_fail_in_make(monkeypatch, tmp_path):

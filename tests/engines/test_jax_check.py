@@ -122,8 +122,9 @@ def test_auto_takes_native_for_a_task_that_jax_cannot_run(options, said, jax_fir
 
 
 def test_a_model_that_enables_ipc_is_refused():
-    with pytest.raises(sf.ConfigError, match="IPC"):
-        sf.make(rail(flags='<flag ipc="enable"/>'), engine="jax")
+    ipc = '<option integrator="discrete" solver="CG"><flag ipc="enable"/></option>'
+    with pytest.raises(sf.ConfigError, match="needs what MJX or JAX does not have"):
+        sf.make(rail(more=ipc), engine="jax")
 
 
 def test_a_check_that_fails_to_run_proves_nothing_and_is_not_kept(jax_first, monkeypatch, kept):

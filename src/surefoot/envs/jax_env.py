@@ -1,12 +1,11 @@
 """The `Env` of the `jax` and `warp` engines."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -31,8 +30,9 @@ from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines.attributes import attribute
 from surefoot.engines.episodes import EpisodeCounters, bad_reset
+from surefoot.engines.jax.overrides import Overrides, as_plain
 from surefoot.engines.jax.programs import Carry, Programs
-from surefoot.engines.jax.source import Source, State, as_plain
+from surefoot.engines.jax.source import Source, State
 from surefoot.engines.jax.to_mujoco import JaxSlot
 from surefoot.engines.jax.tracing import MOTION, Context, TracedSource
 from surefoot.engines.mujoco import Camera, MujocoSlot, data_at
@@ -46,36 +46,6 @@ Program = Callable[..., Tree]
 
 _MOST_ZEROED, _FEWEST_STEPS = 0.75, 8
 """An env is refused once this share of its gradients is not finite, over at least so many steps."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Overrides:
-    """What `set_attr` has set, as a compiled step takes it. Nothing here depends on JAX.
-
-    A number or an array is an argument of the step, so later values compile nothing. Any other
-    value, or one that Python code branches on, is a constant, and each change compiles anew.
-    """
-
-    constants: Mapping[str, object]
-    arguments: Mapping[str, Array]
-
-    def may_be_argument(self, name: str, value: object) -> bool:
-        return isinstance(value, (int, float, np.ndarray)) and self.constants.get(name) is None
-
-    def fits(self, name: str, value: np.ndarray) -> bool:
-        """Whether the step already has an argument that can take this value."""
-        old = self.arguments.get(name)
-        if old is None or old.shape != value.shape:
-            return False
-        return np.can_cast(value.dtype, old.dtype, "same_kind")
-
-    def with_argument(self, name: str, value: Array) -> Self:
-        constants = {key: x for key, x in self.constants.items() if key != name}
-        return type(self)(constants, {**self.arguments, name: value})
-
-    def with_constant(self, name: str, value: object) -> Self:
-        arguments = {key: x for key, x in self.arguments.items() if key != name}
-        return type(self)({**self.constants, name: value}, arguments)
 
 
 class JaxEnv(RootEnv):
@@ -114,7 +84,8 @@ class JaxEnv(RootEnv):
         keys: Array = random.integers(2**32, size=(num_envs, 2), dtype=np.uint32)
         self._fixed = self._put(source.draw_fixed(keys))
         self._camera, self._graph = Camera(), StepGraph((0, 0), self._torch_device)
-        self._build(nothing := Overrides({}, {}), self._trace(nothing))
+        overrides = Overrides({}, {})
+        self._build(overrides, self._trace(overrides))
         self._carry = self._blank_carry()
         self._bad_gradients = self._put(np.zeros(num_envs, np.int32))
         self._gradients_taken = self._gradients_zeroed = 0

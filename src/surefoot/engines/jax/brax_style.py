@@ -23,6 +23,7 @@ from surefoot.core.tree import Tree
 from surefoot.engines import infos
 from surefoot.engines.episodes import SimStep
 from surefoot.engines.jax import to_mujoco
+from surefoot.engines.jax.overrides import like
 from surefoot.engines.jax.source import (
     Attributes,
     Fixed,
@@ -30,7 +31,6 @@ from surefoot.engines.jax.source import (
     SourceState,
     State,
     iterations_advice,
-    like,
 )
 from surefoot.tasks.randomization import FIELDS, Randomizer
 
@@ -76,6 +76,7 @@ class BraxStyleSource(Source):
         self._jax_model: Any = getattr(core, self._model_name) if self._model_name else None
         self._backend = getattr(core, "_backend", "mjx")
         self._on_brax = self._backend in _BRAX_FIELDS
+        self.copied_at_reset = ["body_mass"] if self._backend in ("spring", "positional") else []
         if problem := version_conflict(self._backend):
             raise DependencyError(problem)
         self.model = getattr(self._jax_model, "mj_model", None) or getattr(core, "mj_model", None)

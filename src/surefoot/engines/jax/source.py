@@ -4,7 +4,7 @@ import copy
 import types
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NotRequired, TypedDict, TypeGuard
+from typing import NotRequired, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from surefoot.checks.comparison import EngineCheck
 from surefoot.core.tree import Tree
 from surefoot.engines.attributes import attribute, changed_by
 from surefoot.engines.episodes import SimStep
+from surefoot.engines.jax.overrides import is_config
 from surefoot.tasks.derived import LENGTHS, Derivation
 from surefoot.tasks.model import set_fields
 from surefoot.tasks.randomization import Randomizer
@@ -58,6 +59,8 @@ class Source(ABC):
     """False where it is known to have none, so that JAX is not asked for one."""
     fixed_fields: Sequence[str] = ()
     """The model field of each array that `draw_fixed` gave."""
+    copied_at_reset: Sequence[str] = ()
+    """The model fields that a step reads from its state, where the reset has put them."""
     has_published_draws = False
     """Whether its draws are those of a benchmark, which are taken as they are."""
     carried_over: Mapping[str, jax.Array] = types.MappingProxyType({})
@@ -162,26 +165,6 @@ def iterations_advice(iterations: int) -> str | None:
     )
 
 
-def as_plain(value: object) -> object:
-    """An attribute that is a JAX array or a `ConfigDict`, as the plain data that can be saved."""
-    if isinstance(value, jax.Array) and not jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-        value = np.array(value)
-    if isinstance(value, (np.ndarray, np.generic)) and not value.ndim:
-        return value.item()
-    return value.to_dict() if _is_config(value) else value
-
-
-def like(old: object, value: object) -> object:
-    """A new value for an attribute, with `as_plain` undone."""
-    if isinstance(old, jax.Array) and isinstance(value, np.ndarray):
-        return jnp.asarray(value)
-    return type(old)(value) if _is_config(old) and isinstance(value, dict) else value
-
-
-def _is_config(value: object) -> TypeGuard[Any]:
-    return type(value).__name__ == "ConfigDict"
-
-
 def _is_container(value: object) -> bool:
     plain = isinstance(value, (dict, list, set, np.ndarray, types.SimpleNamespace))
-    return plain or _is_config(value)
+    return plain or is_config(value)

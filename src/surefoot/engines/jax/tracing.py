@@ -100,6 +100,7 @@ class TracedSource:
         read: Context = jax.tree.map(operator.or_, by_reset, by_step)
         self.unread_attributes = {name for name, flag in read.attributes.items() if not flag}
         used = _read_by(step, set(), _flags(step.result[1], True))
+        used |= {f"drawn/{field}" for field in self._source.copied_at_reset}
         randomized = dict(zip(self._source.fixed_fields, read.fixed, strict=True)) | {
             p.removeprefix("drawn/"): p in used for p in self._all_types if p.startswith("drawn/")
         }

@@ -98,8 +98,9 @@ def test_the_plot_is_drawn_in_every_tab_and_gives_each_term_a_row_with_values(ta
         rows = each.page.locator(".plot tr:has(svg)")
         expect(rows.locator(".name")).to_have_text(["total", "speed", ODD_TERM])
         expect(rows.locator(".value")).to_have_text(["2.5", "1.5", "1"])
-        line = rows.locator("polyline").first.bounding_box()
-        assert line["width"] > 10 and line["height"] > 10
+        each.page.wait_for_function(
+            "() => document.querySelector('polyline').getBoundingClientRect().width > 10"
+        )
     expect(rows.last.locator(".range span")).to_have_text(["1", "0"])
     expect(new_tab.page.locator(".plot th")).to_contain_text(["Reward a step", "last 10 s"])
 
@@ -265,8 +266,8 @@ def test_surefoot_play_follows_its_run_and_the_page_says_when_it_has_stopped(new
         assert process.communicate(timeout=60)[0] == "" and process.returncode == 0
     expect(tab.page.get_by_role("alert").filter(has_text="has stopped")).to_be_in_viewport()
     expect(tab.page).to_have_title(f"(stopped) {run} (Puck)")
-    with playing(idle, sf.make(Puck()), port, title="another"):
-        expect(tab.page).to_have_title("another")
+    with playing(idle, sf.make(Puck()), port, title="another\udcff"):  # a name that is not UTF-8
+        expect(tab.page).to_have_title("another?")
         expect(tab.page.locator(".plot .total svg")).to_be_visible()
         assert not tab.page.get_by_text("has stopped").count() and not tab.errors
 

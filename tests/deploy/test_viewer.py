@@ -150,6 +150,10 @@ def test_playing_in_the_training_env_leaves_it_as_it_was_and_a_misfit_is_refused
     assert other.call("command") == [None]
     with pytest.raises(sf.ConfigError, match="action_repeat"):
         sf.play(agent, sf.make(Puck(), action_repeat=2), port=0, newer=interrupt)
+    with pytest.raises(sf.ConfigError, match="action_repeat"):
+        sf.play(
+            agent, other, port=0, newer=lambda: small("PPO", sf.make(Puck(), 2, action_repeat=2))
+        )
 
 
 def test_a_policy_with_a_memory_is_reset_as_each_episode_begins():

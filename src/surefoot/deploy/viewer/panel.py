@@ -107,12 +107,12 @@ class Panel:
 
     def _obey_sliders(self) -> None:
         """A slider's box takes any number, until it is left."""
-        self._random.value = False
+        self._random.value = False  # type: ignore[misc]
         self._player.steer(tuple(np.clip([x.value for x in self._sliders], *self._range).tolist()))
 
     def _move_sliders(self, command: tuple[float, ...]) -> None:
         for slider, value in zip(self._sliders, command, strict=False):
-            slider.value = round(value, 2)
+            slider.value = round(value, 2)  # type: ignore[misc]
 
     def _toggle_random(self) -> None:
         if self._random.value:
@@ -121,7 +121,7 @@ class Panel:
             self._obey_sliders()
 
     def _stop(self) -> None:
-        self._random.value = False
+        self._random.value = False  # type: ignore[misc]
         self._player.steer((0.0, 0.0, 0.0))
         self._move_sliders((0.0, 0.0, 0.0))
 

@@ -39,9 +39,10 @@ def play(
 
     port = read_setting("port", port, int, at_least=0, at_most=65535)
     with staged(agent_or_policy, env) as env, contextlib.suppress(KeyboardInterrupt):
+        title = str(env.name if title is None else title).encode(errors="replace").decode()
         player = Player(agent_or_policy, env, seed)
         command = player.command
         try:
-            serve(player, host, port, env.name if title is None else title, newer)
+            serve(player, host, port, title, newer)
         finally:
             player.steer(command)  # else whatever uses the env next would have the page's

@@ -10,6 +10,7 @@ import torch
 
 from surefoot.agents.agent import Agent, AnyAgent
 from surefoot.agents.evaluation import as_policy
+from surefoot.agents.staging import require_fit
 from surefoot.bridge import host
 from surefoot.core.errors import ConfigError
 from surefoot.core.records import Step
@@ -95,6 +96,8 @@ class Player:
 
     def set_policy(self, agent_or_policy: Policy) -> None:
         """Go on with the episode under another policy."""
+        if isinstance(agent_or_policy, Agent):
+            require_fit(agent_or_policy, self.env)
         self._policy = as_policy(agent_or_policy, self.env, deterministic=True)[0]
         self._forget = restarts.reset_of(self._policy)
         self.trained_steps = agent_or_policy.steps if isinstance(agent_or_policy, Agent) else None
@@ -134,7 +137,7 @@ class Player:
         if self.command is not None:
             return self.command
         drawn = self.env._root._on_mujoco(0, lambda slot: slot.remembered("command"))
-        return tuple(map(float, np.ravel(drawn))) if np.size(drawn) == 3 else None
+        return None if drawn is None or drawn.size != 3 else tuple(map(float, drawn.flat))
 
     def push(self, forward: float, sideways: float) -> None:
         """Strike every part of the robot so that, if it is free, its velocity changes by this."""

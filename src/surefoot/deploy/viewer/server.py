@@ -105,7 +105,7 @@ class _Gate:
             for name in ("page.js", "page.css")
         )
         head = f"<title>{html.escape(title)}</title><script>{script}</script><style>{style}</style>"
-        self._head = head.encode(errors="replace")
+        self._head = head.encode()
 
     def serve(
         self,

@@ -2,6 +2,7 @@
 
 import random
 import threading
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +13,8 @@ from ledge import Ledge, Slider, always
 from legged import Dog
 from simulators import SavedWalk, Walk
 from small_agents import small
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import surefoot as sf
 from surefoot.transforms import FrameStack, MapObservation, Transform
@@ -69,6 +72,7 @@ ENVS = {
     "a task": lambda: sf.make(Slider, 2, **SHORT),
     "one env": lambda: handed_over(Ledge(climb=1)),
     "a vector env": lambda: sf.make(gym.make_vec("Pendulum-v1", 2), **SHORT),
+    "VecNormalize": lambda: sf.make(VecNormalize(DummyVecEnv([Ledge] * 2)), seed=0),
     "a simulator": lambda: sf.make(Walk(2), **SHORT),
     "a saved simulator": lambda: FrameStack(sf.make(SavedWalk(2), **SHORT), 2),
     "rough ground": lambda: sf.make(Dog(terrain="rough"), 2, **SHORT),
@@ -127,6 +131,17 @@ def test_a_training_env_that_cannot_be_copied_is_refused():
     agent = small("PPO", handed_over(locked))
     with pytest.raises(sf.ConfigError, match=r"would disturb.*Make a second env"):
         sf.evaluate(agent, agent.env)
+
+
+def test_no_second_env_overwrites_the_log_of_the_training_env():
+    with sf.make(lambda: Monitor(Ledge(), "log")) as env:
+        agent = small("PPO", env).learn(16)
+        written = Path("log.monitor.csv").read_text()
+        with pytest.raises(sf.ConfigError, match=r"would overwrite its file .*log\.monitor\.csv"):
+            sf.evaluate(agent, env)
+        with pytest.raises(sf.ConfigError, match="Pass an eval_env"):
+            sf.train(agent, 32, "run", eval_every=1)
+        assert Path("log.monitor.csv").read_text() == written
 
 
 def test_a_module_is_scored_in_evaluation_mode_and_left_in_its_own():

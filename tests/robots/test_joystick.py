@@ -1,10 +1,11 @@
 """A Joystick as a task: its commands, rewards, senses, motors and randomization."""
 
+import mujoco
 import numpy as np
 import pytest
 import torch
 from helpers import assert_same
-from legged import Dog, walker
+from legged import PAWS, Dog, quadruped, walker
 
 import surefoot as sf
 from surefoot.agents import recipe
@@ -212,3 +213,15 @@ def test_a_robot_of_a_users_own_learns_to_follow_commands():
     after = sf.evaluate(agent.learn(250_000), env, 32)
     assert after.info["velocity_error"] < min(0.3, 0.6 * before.info["velocity_error"])
     assert after.terminated < 0.1
+
+
+def test_friction_is_drawn_where_the_feet_have_contact_pairs():
+    spec = quadruped()
+    floor = next(geom for geom in spec.geoms if geom.type == mujoco.mjtGeom.mjGEOM_PLANE)
+    floor.name = "ground"
+    for paw in PAWS:
+        spec.add_pair(geomname1="ground", geomname2=paw)
+    drawn = sf.make(Dog(model=spec, physics="full"), 32, randomize=True, seed=0).drawn()
+    friction = drawn["pair_friction"][:, 0, 0]
+    assert torch.equal(friction, drawn["geom_friction"][:, 0, 0])
+    assert 0.5 <= friction.min() < 0.7 and 1.2 < friction.max() <= 1.4

@@ -55,6 +55,6 @@ def test_deepminds_package_gives_the_rest(monkeypatch):
 def test_with_no_source_the_error_gives_the_install_command(monkeypatch, capsys):
     monkeypatch.setattr(shipped, "_PACKAGES", ())
     monkeypatch.setitem(sys.modules, "mujoco_menagerie", None)
-    with pytest.raises(sf.DependencyError, match=r'pip install "\.\[robots\]"'):
+    with pytest.raises(sf.DependencyError, match=r'pip install "surefoot\[robots\]"'):
         sf.make("surefoot/Go1")
-    assert main(["list", "surefoot/Go1"]) == 0 and ".[robots]" in capsys.readouterr().err
+    assert main(["list", "surefoot/Go1"]) == 0 and "surefoot[robots]" in capsys.readouterr().err

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 import mujoco
+import numpy as np
 import pytest
 import torch
 from ledge import Far, Ledge, always, normalised
@@ -258,3 +259,20 @@ def test_a_task_that_trains_on_jax_is_scored_on_native(capsys):
     assert column("eval_info/on_numpy", "run") == {16: 1}
     assert printed(capsys, "run")["info"]["on_numpy"] == 1
     assert printed(capsys, "run", "--engine=jax")["info"]["on_numpy"] == 0
+
+
+@pytest.mark.slow
+def test_eval_keeps_to_the_trainings_terrain_unless_another_is_asked_for(capsys, monkeypatch):
+    waves, run = 0.03 * np.sin(np.arange(40) / 3) * np.ones((40, 1)), Path("run").absolute()
+    np.save("ground.npy", waves)
+    flags = ["--steps=16", "--max-episode-steps=10", "--env-kwargs", "terrain=ground.npy"]
+    assert main(["train", "ppo", "legged:Dog", "--out=run", *TINY, *flags]) == 0
+    own = printed(capsys, run, "--episodes=1")["mean"]
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    np.save("ground.npy", 2 * waves)
+    assert printed(capsys, run, "--episodes=1")["mean"] == own
+    other = printed(capsys, run, "--episodes=1", "--env-kwargs", "terrain=ground.npy")["mean"]
+    np.save("../ground.npy", 2 * waves)
+    assert main(["eval", str(run)]) == 1 and "--current-world" in capsys.readouterr().err
+    assert printed(capsys, run, "--episodes=1", "--current-world")["mean"] == other != own

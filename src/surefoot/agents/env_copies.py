@@ -3,13 +3,14 @@
 import contextlib
 import copy
 import copyreg
+import io
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from types import CellType, FunctionType
 from typing import Any
 
 import numpy as np
-from gymnasium.utils import EzPickle
 
 from surefoot.agents.agent import Agent
 from surefoot.core import tree
@@ -66,6 +67,18 @@ def memory_of(env: Env) -> list[bytes]:
     return _on_objects(env, lambda objects, _: objects.save().tobytes())
 
 
+def require_no_open_file(env: Env, cure: str) -> None:
+    """Refuse to make another like it if that would start its log afresh, as a `Monitor` does."""
+
+    def written(objects: ObjectState, _: int) -> list[str]:
+        opened = (x for x in objects._known.values() if isinstance(x, io.IOBase))
+        names = (str(getattr(x, "name", "")) for x in opened if "w" in getattr(x, "mode", ""))
+        return list(filter(os.path.isfile, names))
+
+    for names in filter(None, _on_objects(env, written)):
+        raise ConfigError(f"A second {env.name} would overwrite its file {names[0]}. {cure}")
+
+
 def shares_simulators(one: Env, other: Env) -> bool:
     """Whether stepping one would move the other. A factory may hand out the same env twice."""
     ours, theirs = (set(env._root._visit(GymSlot.identity)) for env in (one, other))
@@ -95,6 +108,7 @@ def _on_objects(env: Env, fn: Callable[[ObjectState, int], Result]) -> list[Resu
 @contextlib.contextmanager
 def _stand_in(root: RootEnv) -> Iterator[Env]:
     """A second env in the state of `root`. A simulator that was given built is lent instead."""
+    require_no_open_file(root, "Make another env for this, with a file of its own or none.")
     with _refusing(root):
         twin = _twin_of(root)
     if twin and table.ENGINES[root.engine].on_device:
@@ -110,14 +124,17 @@ def _stand_in(root: RootEnv) -> Iterator[Env]:
             root.load_state_dict(state)
             root._moves = moves  # so that no transform sees a step that it missed
     else:
-        shared = [root._spec, *_on_objects(root, lambda objects, _: objects)]
-        yield _deep_copy(root, {id(x): x for x in shared})
+        states = _on_objects(root, lambda objects, _: objects)
+        # Stable-Baselines3's wrappers each keep the members of their class in a dict.
+        held = (x for state in states for x in state._known.values())
+        members = [x for x in held if isinstance(x, dict) and "__init__" in x]
+        yield _deep_copy(root, {id(x): x for x in [root._spec, *states, *members]})
 
 
 def _twin_of(root: RootEnv) -> Env | None:
-    twin = _compiled_twins.pop(root, None)
-    if twin and description.as_set(twin) == description.as_set(root):
-        return twin
+    kept = _compiled_twins.pop(root, None)
+    if kept and description.as_set(kept) == description.as_set(root):
+        return kept
     memory = memory_of(root)
     if not root._spec.clone or shares_simulators(twin := root._spec.clone(root.num_envs), root):
         return None
@@ -149,7 +166,8 @@ def _copy_functions(functions: list[FunctionType], memo: Memo) -> None:
     for function in functions:
         copied(function, function)
     for function in unfilled:
-        twin, names = memo[id(function)], function.__globals__
+        twin: Any = memo[id(function)]
+        names = function.__globals__
         for cell in function.__closure__ or ():
             memo[id(cell)].cell_contents = copied(cell.cell_contents, function)
         for name in names.keys() & function.__code__.co_names:
@@ -162,8 +180,10 @@ def _deep_copy(env: Env, memo: Memo) -> Env:
     with _refusing(env):
         copied = copy.deepcopy(env, memo)
         for original in memo.get(id(memo), ()):  # all that was copied
-            if isinstance(original, EzPickle):  # whose copy is made from its arguments alone
-                vars(memo[id(original)]).update(copy.deepcopy(vars(original), memo))
+            # Some leave parts out, or are made again from their arguments, as MuJoCo's envs are.
+            if isinstance(getattr(type(original), "__getstate__", None), FunctionType):
+                whole = copy.deepcopy(dict(getattr(original, "__dict__", {})), memo)
+                getattr(memo[id(original)], "__dict__", {}).update(whole)
     return copied
 
 

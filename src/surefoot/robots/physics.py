@@ -107,10 +107,9 @@ def draw_fields(sim: Sim, trunk: int, height: float) -> dict[str, Array]:
     low, high = np.array([GAIN, DAMPING, STRENGTH]).T[..., None, None]
     gain, damping, strength = xp.moveaxis(uniform(low, high, (3, model.nu, 1)), 1, 0)
     is_kp = np.arange(mujoco.mjNBIAS) == 1
+    friction = uniform(*FRICTION, (1, 1))
     drawn = {
-        "geom_friction": xp.where(
-            np.arange(3) == 0, uniform(*FRICTION, (1, 1)), model.geom_friction
-        ),
+        "geom_friction": xp.where(np.arange(3) == 0, friction, model.geom_friction),
         "body_mass": model.body_mass * mass + payload * on_trunk,
         "body_inertia": model.body_inertia * mass[..., None],
         "body_ipos": model.body_ipos + shift * on_trunk[:, None],
@@ -119,6 +118,10 @@ def draw_fields(sim: Sim, trunk: int, height: float) -> dict[str, Array]:
         "actuator_forcerange": model.actuator_forcerange * strength,
         "dof_damping": model.dof_damping * uniform(*DAMPING, (model.nv,)),
     }
+    fixed = model.body_weldid[model.geom_bodyid] == 0
+    if (on_ground := fixed[model.pair_geom1] | fixed[model.pair_geom2]).any():
+        sliding = on_ground[:, None] & (np.arange(5) < 2)
+        drawn["pair_friction"] = xp.where(sliding, friction, model.pair_friction)
     if not model.dof_damping.any():
         del drawn["dof_damping"]
     # Some files give limits that a servo would reach only half a turn away from its target.

@@ -6,7 +6,7 @@ Lengths here are in metres for a Go1, and are multiplied by `scale` for another 
 import os
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import mujoco
 import numpy as np
@@ -285,7 +285,7 @@ def _require_metres(heights: np.ndarray, cell: float, scale: float) -> None:
 def _read_heights(given: Terrain) -> np.ndarray:
     try:
         stored = isinstance(given, str | os.PathLike)
-        rows = np.load(os.path.expanduser(given), mmap_mode="r") if stored else given  # type: ignore[arg-type]
+        rows: Any = np.load(os.path.expanduser(given), "r") if stored else given  # type: ignore[arg-type]
         if (count := len(rows) and len(rows) * np.size(rows[0])) > _MOST_HEIGHTS:
             raise TooLargeError(
                 f"terrain has {count:,} heights, and the most is {_MOST_HEIGHTS:,}. Give a smaller "

@@ -78,7 +78,7 @@ class Evaluator:
             self._agent.policy.load_state_dict(own["policy"])
 
     def _make_env(self) -> Env:
-        return scoring.scoring_env(self._agent.env, min(self._episodes, MOST_SLOTS))
+        return _second_env(self._agent, min(self._episodes, MOST_SLOTS))
 
     def _check(self) -> None:
         """Refuse an unfit env before training, and not hours later at the first evaluation."""
@@ -119,8 +119,13 @@ class BestPolicy:
 def film(agent: AnyAgent, evaluator: Evaluator | None, out: Path) -> None:
     notify("filming the final policy")
     with _apart_from_training(agent), contextlib.ExitStack() as stack:
-        env = evaluator.env if evaluator else stack.enter_context(scoring.scoring_env(agent.env, 1))
+        env = evaluator.env if evaluator else stack.enter_context(_second_env(agent, 1))
         record_video(agent, env, out, max_steps=_FILMED_STEPS)
+
+
+def _second_env(agent: AnyAgent, num_envs: int) -> Env:
+    env_copies.require_no_open_file(agent.env, "Pass an eval_env that has a file of its own.")
+    return scoring.scoring_env(agent.env, num_envs)
 
 
 def _with_score(content: Checkpoint, score: float) -> Checkpoint:

@@ -6,8 +6,11 @@ user's own classes and of Gymnasium's. Anything else is left as it was built.
 
 import collections
 import enum
+import functools
 import inspect
 import io
+import logging
+import os
 import pickle
 import random
 import sys
@@ -23,7 +26,8 @@ KIND = "$kind"
 CODE, FOREIGN = "code", "foreign"
 """The kinds of what is not saved: what holds no data, and other libraries' objects."""
 
-_CODE = (type, types.ModuleType, io.IOBase, gym.Space, gym.envs.registration.EnvSpec)
+_CODE: Any = (type, types.ModuleType, functools.partial, io.IOBase, os.PathLike, logging.Logger)
+_CODE += (gym.Space, gym.envs.registration.EnvSpec, np.dtype, range)
 _OPEN = ("gymnasium", "stable_baselines3", "types")
 _MOST_ELEMENTS = 2**18
 _MAPPINGS = {collections.OrderedDict: "ordered", collections.Counter: "counter"}
@@ -49,8 +53,8 @@ def snapshot(value: Any, skip: tuple[object, ...] = (), outline: bool = False) -
     def inner(x: object) -> Tree:
         return snapshot(x, (*skip, value), outline)
 
-    def tagged(name: str, content: Tree, **more: Tree) -> Tree:
-        return {KIND: name, "value": content, **more}
+    def tagged(tag: str, content: Tree, **more: Tree) -> Tree:
+        return {KIND: tag, "value": content, **more}
 
     torch = sys.modules.get("torch")  # the workers of `parallel` import none of their own
     is_skipped = any(value is x for x in skip)
@@ -157,7 +161,7 @@ def kinds(saved: Tree) -> set[str]:
 
 def is_plain(value: object) -> bool:
     """Whether its snapshot alone gives it back."""
-    return not kinds(snapshot(value)) & {CODE, FOREIGN, "object", "stateful"}
+    return not kinds(snapshot(value)) & {CODE, FOREIGN, "object", "stateful", "mapping"}
 
 
 def fingerprint(saved: Tree) -> bytes:

@@ -88,10 +88,8 @@ def test_a_known_task_has_its_recipe_however_it_is_given(task, num_envs):
     assert sf.PPO(sf.transforms.FrameStack(agent.env, 2)).config == named.config
 
 
-def test_a_batch_that_is_built_keeps_its_size_and_a_factory_is_called_once_a_slot():
+def test_a_batch_that_is_built_keeps_its_size():
     assert sf.build("ppo", gym.make_vec("CartPole-v1", 3, "sync")).num_envs == 3
-    envs = [gym.make("CartPole-v1") for _ in range(2)]
-    assert sf.build("ppo", lambda: envs.pop(), num_envs=2).config.learning_rate == 1e-3
 
 
 @pytest.mark.parametrize(
@@ -101,8 +99,8 @@ def test_a_batch_that_is_built_keeps_its_size_and_a_factory_is_called_once_a_slo
         ("PPO", "CartPole-v1", 9, {"n_steps": 32}),
         ("PPO", "CartPole-v1", 64, {"n_steps": 16}),
         ("PPO", "Acrobot-v1", 1, {"n_steps": 128}),
-        ("DQN", "Acrobot-v1", 1, {"train_freq": 4, "gradient_steps": 1}),
-        ("DQN", "CartPole-v1", 16, {"train_freq": 16, "gradient_steps": 64}),
+        ("DQN", "Acrobot-v1", 1, {"train_freq": 16, "gradient_steps": 4}),
+        ("DQN", "CartPole-v1", 16, {"train_freq": 64, "gradient_steps": 256}),
         ("SAC", "Pendulum-v1", 8, {"train_freq": 1, "gradient_steps": 8}),
     ],
 )
@@ -186,3 +184,9 @@ def test_a_named_robot_has_its_own_recipe(name, steps):
     agent = sf.PPO(sf.make(f"surefoot/{name}", 2), sf.PPOConfig(n_steps=2, n_epochs=1))
     sf.train(agent, out="run", callback=lambda _: False, progress=False)
     assert folder.read_settings(Path("run"))["steps"] == steps
+
+
+def test_a_misspelt_setting_in_a_copy_of_a_runs_config_is_refused(capsys):
+    sf.train(sf.build("ppo", "CartPole-v1", **TINY), 16, "run", progress=False)
+    Path("copy.toml").write_text("gama = 0.5\n" + Path("run/config.toml").read_text())
+    assert main(["train", "--config=copy.toml"]) == 2 and "gama" in capsys.readouterr().err

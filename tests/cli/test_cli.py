@@ -165,7 +165,7 @@ def test_every_recipe_is_valid_and_listed(capsys):
         (["train", "ppo", "Pendulum-v1", "--env-kwargs", "g=9,81"], "without commas"),
         (["train", "ppo", "elsewhere/doubles.py:Counter"], "there is no file at"),
         (["train", "ppo", "json.py:make"], "Rename the file"),
-        (["train", "ppo", "Pendulum-v1", "--env-kwargs", "g=nan"], "not NaN"),
+        (["train", "ppo", "Pendulum-v1", "--env-kwargs", "g=nan"], "must be a number"),
         ([*TRAIN, "--gamma", "2"], "gamma must be at most 1"),
         ([*TRAIN, "--device", "cuda:99"], "not available"),
         ([*TRAIN, "--num-envs", "1e11"], "GiB"),

@@ -90,8 +90,6 @@ def test_trust_runs_it_that_once_and_training_with_it_is_remembered(project, mon
     assert_refused(capsys, *EVAL, "mine/run")
     assert run("train", "--config=mine/run/config.toml", "--trust", "--quiet") == 0
     assert run(*EVAL, "mine/run") == 0
-    (project / "hook.py").write_text(MARK + HOOK)  # the next download, in the same place
-    assert_refused(capsys, *EVAL, "mine/run")
 
 
 def test_a_users_own_run_opens_after_edits_and_moves(project):
@@ -101,7 +99,6 @@ def test_a_users_own_run_opens_after_edits_and_moves(project):
     shutil.copytree(project, "copied")
     assert run(*EVAL, "copied/run") == 0
     shutil.move(project, "moved")
-    Path("moved/charts.py").write_text("print(2)")
     Path("moved/hook.py").write_text(HOOK.replace("a comment", "edited") + "def unused(): pass")
     assert run(*EVAL, "moved/run") == run("resume", "moved/run", "--steps=16", "--quiet") == 0
 

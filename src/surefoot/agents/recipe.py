@@ -1,8 +1,4 @@
-"""Recipes: the tuned settings for one algorithm on one task, which are shipped in `recipes/`.
-
-A recipe is a table like a config file's. It holds the algorithm's settings, and also the run's,
-such as `steps` and `num_envs`.
-"""
+"""Recipes: tuned settings for one algorithm on one task, with the run's, such as `steps`."""
 
 import functools
 import math
@@ -18,17 +14,6 @@ from surefoot.core.settings import field_types
 from surefoot.envs.env import Env
 
 Recipe = dict[str, Any]
-
-_RUN_SETTINGS = (
-    "steps",
-    "num_envs",
-    "max_episode_steps",
-    "action_repeat",
-    "requires_grad",
-    "env_kwargs",
-)
-_SHORTEST_ROLLOUT = 16
-"""Advantages need some steps to look ahead, however many envs there are."""
 
 
 @functools.cache
@@ -51,48 +36,34 @@ def tasks_of(algorithm: type) -> dict[str, Recipe]:
 
 def config_for(algorithm: Any, env: Env) -> AgentConfig:
     """The config of an agent that was given none."""
-    recipe = for_env(algorithm, env)
-    return algorithm.Config(**{name: x for name, x in recipe.items() if name not in _RUN_SETTINGS})
+    recipe, names = for_env(algorithm, env), field_types(algorithm.Config)
+    return algorithm.Config(**{name: x for name, x in recipe.items() if name in names})
 
 
 def for_env(algorithm: type, env: Env) -> Recipe:
-    """The recipe for an env that is already made."""
-    repeat = env._spec.arguments.get("action_repeat", 1)
-    return suited_to(env, for_task(algorithm, task_of(env), env.num_envs, repeat))
+    """The recipe of an env's task, for its size."""
+    return for_sample(algorithm, env, env.num_envs)
 
 
-def task_of(env: Env) -> str:
-    """The name of the task whose recipe an env takes, through any transforms."""
-    return env._spec.recipe or env._root.name.rpartition(":")[2]
+def for_sample(algorithm: type, env: Env, num_envs: int | None) -> Recipe:
+    """The recipe for envs like this one, less what needs something that a wrapped env may lack."""
+    recipe = for_task(algorithm, env._spec.recipe or env._root.name, num_envs)
+    entries = set(env.observation_space) if isinstance(env.observation_space, Dict) else set()
+    possible = {x: entries.issuperset(recipe.get(x, ())) for x in ("actor_keys", "critic_keys")}
+    possible |= {"her": "desired_goal" in entries, "symmetry": type(env._spec.mirror) is not str}
+    return {name: value for name, value in recipe.items() if possible.get(name, True)}
 
 
-def for_task(algorithm: Any, task: str, num_envs: int | None, action_repeat: int | None) -> Recipe:
-    """The recipe for a task's name, with these settings of the env if they are not None."""
+def for_task(algorithm: Any, task: str, num_envs: int | None) -> Recipe:
+    """The recipe for a task's name, less the defaults that a subclass's own config changes."""
     if (ancestor := _tuned_ancestor(algorithm)) is None:
         return {}
-    tasks = tasks_of(ancestor)
+    tasks, task = tasks_of(ancestor), task.rpartition(":")[2]
     recipe = tasks["default"] | tasks.get(task, {})
-    if task in tasks and num_envs:
-        recipe |= _for_size(recipe, ancestor.Config, num_envs)
-    if "action_repeat" in recipe and action_repeat:  # the same horizons, in simulated time
-        longer, gamma = action_repeat / recipe["action_repeat"], ancestor.Config.gamma
-        recipe["gamma"] = recipe.get("gamma", gamma) ** longer
-        recipe["stagger_steps"] = round(recipe.get("stagger_steps", 0) / longer)
+    if task in tasks and num_envs and not recipe.get("requires_grad"):
+        recipe |= _for_size(vars(ancestor.Config()) | recipe, num_envs)
     added = [cls for cls in algorithm.Config.__mro__ if cls not in ancestor.Config.__mro__]
-    inherited = field_types(algorithm.Config).keys() - {x for cls in added for x in vars(cls)}
-    return {name: x for name, x in recipe.items() if name in inherited or name in _RUN_SETTINGS}
-
-
-def suited_to(env: Env, recipe: Recipe) -> Recipe:
-    """Less what needs something that this env lacks, as a wrapped or a lopsided one may."""
-    entries = set(env.observation_space) if isinstance(env.observation_space, Dict) else set()
-    possible = {
-        "actor_keys": entries.issuperset(recipe.get("actor_keys", ())),
-        "critic_keys": entries.issuperset(recipe.get("critic_keys", ())),
-        "her": entries.issuperset(("achieved_goal", "desired_goal")),
-        "symmetry": not isinstance(env._spec.mirror, str),
-    }
-    return {name: value for name, value in recipe.items() if possible.get(name, True)}
+    return {name: x for name, x in recipe.items() if not any(name in vars(c) for c in added)}
 
 
 def _tuned_ancestor(algorithm: type) -> Any:
@@ -101,24 +72,11 @@ def _tuned_ancestor(algorithm: type) -> Any:
     return next((cls for cls in ours if cls.__name__.lower() in shipped()), None)
 
 
-def _for_size(recipe: Recipe, defaults: Any, num_envs: int) -> Recipe:
-    """What keeps the env steps for each update about as they were tuned, with so many envs.
-
-    Settings are only doubled and halved, so that those which must divide others still do.
-    """
-    doublings = round(math.log2(num_envs / recipe["num_envs"]))
-    if not doublings or recipe.get("requires_grad"):  # whose `n_steps` is a gradient's reach
-        return {}
-    if hasattr(defaults, "gradient_steps"):
-        names = (
-            ["train_freq", "gradient_steps"] if doublings > 0 else ["gradient_steps", "train_freq"]
-        )
-        lowered, raised = (recipe.get(name, getattr(defaults, name)) for name in names)
-        for _ in range(abs(doublings)):
-            lowered, raised = (lowered, 2 * raised) if lowered % 2 else (lowered // 2, raised)
-        return dict(zip(names, (lowered, raised), strict=True))
-    steps = recipe.get("n_steps", defaults.n_steps) * 2 ** max(0, -doublings)
-    for _ in range(doublings):
-        if steps % 2 == 0 and steps // 2 >= _SHORTEST_ROLLOUT:
-            steps //= 2
-    return {"n_steps": steps}
+def _for_size(tuned: Recipe, num_envs: int) -> Recipe:
+    """What keeps the env steps for each update about as they were tuned, with so many envs."""
+    more = 2 ** round(math.log2(num_envs / tuned["num_envs"]))
+    if "gradient_steps" not in tuned:  # advantages need some steps to look ahead
+        return {"n_steps": max(16, round(tuned["n_steps"] / more))}
+    if more < 1:
+        return {"train_freq": round(tuned["train_freq"] / more)}
+    return {"gradient_steps": tuned["gradient_steps"] * more}

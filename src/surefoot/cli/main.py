@@ -82,7 +82,7 @@ def _run(argv: list[str]) -> int:
         from surefoot.cli import commands
 
     for module in args.pop("imports", None) or ():
-        references.import_module(module, [Path.cwd()])
+        references.import_module(module, references.folder_of(module))
     return commands.COMMANDS[name](**args) or 0
 
 

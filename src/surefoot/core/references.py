@@ -1,7 +1,4 @@
-"""A user's own code, which settings name as `module:name` or `path/to/file.py:name`.
-
-All such code is imported through `load`, which takes only a name that `trust` has passed.
-"""
+"""A user's own code, which settings name as `module:name` or `path/to/file.py:name`."""
 
 import contextlib
 import importlib
@@ -23,10 +20,10 @@ _added_folders: set[str] = set()
 
 
 class Trusted(str):
-    """A name of code that this user has given, or has trained with."""
+    """A name of code that `trust` has passed. `load` takes no other."""
 
-    folders: list[Path]
-    """Where it is sought. They are fixed when it is trusted, so no other code can answer to it."""
+    folder: Path | None
+    """Where it was found then, so that no other code can answer to it later."""
 
 
 def own_path() -> list[str]:
@@ -36,20 +33,13 @@ def own_path() -> list[str]:
 
 @contextlib.contextmanager
 def without_current_folder() -> Iterator[None]:
-    """Libraries start `python -c`, which imports from the current folder. It may be anyone's.
-
-    This ends early if the user's own code is imported, whose scripts may need their folders.
-    """
+    """Libraries start `python -c`, which imports from the current folder. It may be anyone's."""
     os.environ.setdefault(_SAFE_PATH, _OURS)
     try:
         yield
     finally:
-        _allow_current_folder()
-
-
-def _allow_current_folder() -> None:
-    if os.environ.get(_SAFE_PATH) == _OURS:
-        del os.environ[_SAFE_PATH]
+        if os.environ.get(_SAFE_PATH) == _OURS:
+            del os.environ[_SAFE_PATH]
 
 
 def names_object(name: str) -> bool:
@@ -57,15 +47,22 @@ def names_object(name: str) -> bool:
     return ":" in name and name.rpartition(":")[2].isidentifier()
 
 
+def folder_of(where: str, started_in: object = None) -> Path | None:
+    """The folder that holds it, if that in which a run started or the current one leads there."""
+    for start in (Path(str(x)).absolute() for x in (started_in, ".") if x):
+        if where.endswith(".py") and (start / as_path(where)).is_file():
+            return (start / as_path(where)).parent.resolve()
+        if not where.endswith(".py") and PathFinder.find_spec(where.split(".")[0], [str(start)]):
+            return start.resolve()
+    return None
+
+
 def load(name: str) -> object:
     """The object that it names. Gymnasium's `module:id` stays text, with its module imported."""
     if not isinstance(name, Trusted):
-        raise ConfigError(
-            f"A stored file names the code {name!r}, which is not run unasked. Name the run's "
-            "folder, and add --trust (trust=True) if you trust that code."
-        )
+        raise ConfigError(f"A stored file names the code {name}. Open its run, with --trust.")
     where, _, attribute = name.rpartition(":")
-    module = import_module(where, name.folders)
+    module = import_module(where, name.folder)
     if not names_object(name):
         return f"{module.__name__}:{attribute}"
     if not hasattr(module, attribute):
@@ -74,50 +71,37 @@ def load(name: str) -> object:
     return getattr(module, attribute)
 
 
-def folder_of(where: str, folders: list[Path]) -> Path | None:
-    """The folder from which a file or a module is imported, or None if it must be installed."""
-    if where.endswith(".py"):
-        files = [folder / as_path(where) for folder in folders]
-        if file := next(filter(Path.is_file, files), None):
-            return file.parent.resolve()
-        places = " or at ".join(dict.fromkeys(map(os.path.realpath, files)))
+def import_module(where: str, folder: Path | None) -> ModuleType:
+    if os.environ.get(_SAFE_PATH) == _OURS:  # a user's own scripts may need their folders
+        del os.environ[_SAFE_PATH]
+    if not where.endswith(".py"):
+        return _import(where, folder)
+    if folder is None:
         raise ConfigError(
-            f"{where} cannot be imported: there is no file at {places}. Check its name, and run "
-            "from the folder that the path starts in."
+            f"{where} cannot be imported: there is no file at {os.path.abspath(where)}. Check its "
+            "name, and run from the folder that the path starts in."
         )
-    if not where or where.startswith(".") or "/" in where:
-        raise ConfigError(f"{where!r} is no module. Write module:name, or path/to/file.py:name.")
-    importlib.invalidate_caches()  # or a file that was written within this second may be missed
-    package = where.partition(".")[0]
-    return next((x.resolve() for x in folders if PathFinder.find_spec(package, [str(x)])), None)
-
-
-def import_module(where: str, folders: list[Path]) -> ModuleType:
-    folder = folder_of(where, folders)
-    if folder is None or not where.endswith(".py"):
-        return _import(where, folder, where)
-    path = folder / Path(where).name
-    name = path.stem
+    path, name = folder / Path(where).name, Path(where).stem
     if name in _file_modules and name in sys.modules and not _is_at(sys.modules[name], path):
         del sys.modules[name]  # another run's file of the same name
-    module = _import(name, folder, where)
+    module = _import(name, folder)
     if not _is_at(module, path):
         raise ConfigError(f"{where} has the name of another module, {module!r}. Rename the file.")
     _file_modules.add(name)
     return module
 
 
-def _import(name: str, folder: Path | None, where: str) -> ModuleType:
-    _allow_current_folder()
+def _import(name: str, folder: Path | None) -> ModuleType:
+    if not name or name.startswith(".") or "/" in name:
+        raise ConfigError(f"{name!r} is no module. Write module:name, or path/to/file.py:name.")
     if folder and name not in sys.modules:
-        entry = str(folder)
-        _added_folders.update({entry}.difference(sys.path))
-        sys.path[:] = [entry, *(other for other in sys.path if other != entry)]
+        _added_folders.update({str(folder)}.difference(sys.path))
+        sys.path[:] = [str(folder), *(other for other in sys.path if other != str(folder))]
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise ConfigError(
-            f"{where} cannot be imported: {error}. Check its name, and run from its folder."
+            f"{name} cannot be imported: {error}. Check its name, and run from its folder."
         ) from error
 
 

@@ -1,8 +1,8 @@
 """The tasks that have names: the list of all, and those of Surefoot, Brax and Playground."""
 
 import contextlib
-import functools
 import importlib
+import inspect
 import io
 import subprocess
 from collections.abc import Mapping
@@ -66,24 +66,30 @@ def shipped_task(name: str) -> type[Task]:
     return getattr(_robots(_SHIPPED[name][0]), name.removeprefix("surefoot/"))
 
 
-def maker_of(source: object) -> tuple[object, dict[str, Any]]:
-    """The function or class that takes a source's options, and the defaults that it is given."""
-    if isinstance(source, list | tuple) and source:
-        return maker_of(source[0])
-    if isinstance(source, functools.partial):
-        return source.func, dict(source.keywords)
-    if not isinstance(source, str):
-        return type(source) if isinstance(source, Task) else source, {}
-    family, _, name = source.partition("/")
-    if family == "surefoot":
-        return shipped_task(source), {}
-    if family not in ("brax", "playground"):
-        return upstream.maker_of(source)
-    _check_jax_name(source)
+def defaults_of(source: Any) -> dict[str, Any]:
+    """The defaults of a source's options, as far as it declares them."""
+    maker, registered = source[0] if isinstance(source, list | tuple) and source else source, {}
+    family, _, name = source.partition("/") if isinstance(source, str) else ("", "", "")
+    if family == "playground" and name in jax_names(family):
+        return import_simulator("mujoco_playground").registry.get_default_config(name).to_dict()
     if family == "brax":
-        return import_simulator("brax.envs")._envs[name], {}
-    config = import_simulator("mujoco_playground").registry.get_default_config(name)
-    return None, _with_dotted_names(config.to_dict())
+        maker = import_simulator("brax.envs")._envs.get(name)
+    elif family == "surefoot":
+        maker = shipped_task(source)
+    elif family not in ("", "playground") and not _gymnasium_lacks(
+        spec := upstream.gymnasium_spec(source)
+    ):
+        maker, registered = spec.entry_point, spec.kwargs
+        maker = load_env_creator(maker) if isinstance(maker, str) else maker
+    defaults = {}
+    # A class may pass its `**kwargs` on to those above it.
+    maker = type(maker) if isinstance(maker, Task) else maker
+    for function in reversed(getattr(maker, "__mro__", [maker])):
+        with contextlib.suppress(TypeError, ValueError):  # it has no signature
+            for x in inspect.signature(function).parameters.values():
+                is_text = x.annotation in (str, str | None) or "Literal" in str(x.annotation)
+                defaults[x.name] = "" if is_text else None if x.default is x.empty else x.default
+    return defaults | registered
 
 
 def jax_names(family: str) -> list[str]:
@@ -93,8 +99,11 @@ def jax_names(family: str) -> list[str]:
 
 
 def build_jax_env(source: str, env_kwargs: Mapping[str, Any]) -> Any:
-    _check_jax_name(source)
     family, _, name = source.partition("/")
+    if name not in jax_names(family):
+        known = [f"{family}/{other}" for other in jax_names(family)]
+        hint = suggest(source, known, "See `surefoot list`.")
+        raise ConfigError(f"There is no task {source!r}. {hint}")
     try:
         with quietly():
             return _brax(name, env_kwargs) if family == "brax" else _playground(name, env_kwargs)
@@ -113,19 +122,6 @@ def default_randomization(source: str) -> Any:
         return True
     with quietly():
         return import_simulator("mujoco_playground").registry.get_domain_randomizer(name) or True
-
-
-def _check_jax_name(source: str) -> None:
-    family = source.partition("/")[0]
-    if source not in (known := [f"{family}/{name}" for name in jax_names(family)]):
-        hint = suggest(source, known, "See `surefoot list`.")
-        raise ConfigError(f"There is no task {source!r}. {hint}")
-
-
-def _with_dotted_names(config: dict[str, Any]) -> dict[str, Any]:
-    """Playground takes an entry within a table by a name such as `noise_config.level`."""
-    tables = {name: _with_dotted_names(x) for name, x in config.items() if isinstance(x, dict)}
-    return config | {f"{name}.{key}": x for name in tables for key, x in tables[name].items()}
 
 
 def _menagerie() -> Path:

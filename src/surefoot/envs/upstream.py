@@ -20,7 +20,6 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from packaging.version import Version
 
 from surefoot.core.errors import ConfigError, DependencyError, brief, how_to_install, suggest
-from surefoot.core.settings import parse
 
 
 def gymnasium_spec(name: str) -> EnvSpec:
@@ -38,16 +37,6 @@ def gymnasium_spec(name: str) -> EnvSpec:
         extra = "" if robotics else f" Gymnasium-Robotics tasks need: {how_to_install('robotics')}"
         raise ConfigError(f"There is no task {name!r}. {hint}{extra}")
     return gym.registry[name]
-
-
-def maker_of(name: str) -> tuple[object, dict[str, Any]]:
-    """An id's entry point, and the options that it was registered with."""
-    spec = gymnasium_spec(name)
-    maker: object = spec.entry_point
-    if isinstance(maker, str):
-        with contextlib.suppress(gym.error.DependencyNotInstalled, ImportError):  # building tells
-            maker = load_env_creator(maker)
-    return maker, spec.kwargs
 
 
 def register_robotics() -> bool:
@@ -109,30 +98,15 @@ def build_mended(factory: Callable[[], gym.Env]) -> gym.Env:
     """A user's factory may itself be the first to import Gymnasium-Robotics."""
     mended = _mend_robotics.cache_info().currsize
     try:
-        return _without_quoted_options(factory())
+        return factory()
     except AssertionError:
         if mended or "gymnasium_robotics" not in sys.modules:
             raise
         _mend_robotics()
-        return _without_quoted_options(factory())
+        return factory()
     finally:
         if "gymnasium_robotics" in sys.modules:
             _mend_robotics()
-
-
-def _without_quoted_options(env: gym.Env) -> gym.Env:
-    """What a factory hands on to `gym.make` can be checked only once the env is there."""
-    spec = env.unwrapped.spec if isinstance(env, gym.Env) else None
-    for name, value in spec.kwargs.items() if spec else ():
-        if isinstance(value, str) and isinstance(parse(value), bool | int | float):
-            parameter = inspect.signature(type(env.unwrapped)).parameters.get(name)
-            if parameter and isinstance(parameter.default, bool | int | float):
-                env.close()
-                raise ConfigError(
-                    f"{name} is the text {value!r}, and its default is {parameter.default!r}. "
-                    f"Write {parse(value)!r}, without quotes."
-                )
-    return env
 
 
 # Each mend shows one module a library as it expects it, and no other code sees the difference.

@@ -6,7 +6,6 @@ settings that would make that agent again.
 
 import contextlib
 import dataclasses
-import inspect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,7 +29,6 @@ from surefoot.envs.env import Env
 from surefoot.envs.make import is_built_batch, make
 from surefoot.runs import config, folder
 from surefoot.runs.config import RunConfig, Settings
-from surefoot.tasks.task import Task
 
 _ALWAYS_RESOLVED = ("steps", "device", "seed", "env_seed", "max_episode_steps", "workers")
 """Resolved settings have these keys even if nobody gave them. A study's default folder is named
@@ -52,45 +50,40 @@ def build(algorithm: str | type[Agent[Any, Any]], task: object, **settings: Any)
 
 def build_agent(words: Mapping[str, Any], out: PathLike | None = None) -> AnyAgent:
     """`build`, for a run that `out` may hold already, with the recipe and weights it began with."""
-    words = config.merge(words)
-    run = RunConfig.of(_with_names(words))
-    algorithm, source, env = algorithm_of(words), source_of(words), None
-    resumes = out is not None and (as_path(out) / LATEST).exists()
-    if not (_is_stored(words) and (resumes or registry.owner_of(algorithm) == "user")):
-        _check_names(algorithm, words)
-    try:
-        # Where no recipe can change the env, it is made first, and no sample of it is needed.
-        if _has_own_size(source) or (inspect.isroutine(source) and "num_envs" in words):
-            env = _make(source, run)
-        beneath = _recipe_for(algorithm, source, words, env)
-        if out is not None and not _is_stored(words):
-            beneath = _kept_recipe(as_path(out), run, _with_names(words), beneath)
-        settings = _over_recipe(algorithm, _with_names(words), beneath)
-        run, agent_config = RunConfig.of(settings), _config(algorithm, settings)
-        env = env or _make(source, run)
+    names = {key: name_of(words[key]) for key in ("algorithm", "task") if key in words}
+    run = RunConfig.of(named := config.merge({**words, **names}))
+    algorithm, source = algorithm_of(words), source_of(words)
+    if is_built_batch(source) or isinstance(source, list | tuple):  # which has its own size
+        size = len(source) if isinstance(source, list | tuple) else getattr(source, "num_envs", 1)
+        named = {"num_envs": size} | named
+    beneath = None if _is_stored(words) else _recipe_for(algorithm, source, named)
+    if out is not None and beneath is not None:
+        distributed.join(resolve_device(run.device))
+        if machine.rank() == 0:  # the others need not even see the folder
+            beneath = folder.own_recipe(as_path(out), named, beneath)
+        beneath = distributed.from_first(beneath)
+    settings = _over_recipe(algorithm, named, beneath or {})
+    run, agent_config = RunConfig.of(settings), _config(algorithm, settings)
+    with contextlib.ExitStack() as on_error:
+        env = on_error.enter_context(_make(source, run))
         with choices.as_stored() if run.env_seed is not None else contextlib.nullcontext():
             agent = algorithm(env, agent_config, seed=run.seed)
-        if run.init is not None and not resumes:
+        if run.init is not None and not (out and (as_path(out) / LATEST).exists()):
             agent.warm_start(run.init)
-    except BaseException:
-        if env is not None:
-            env.close()
-        raise
-    state = agent._training_state
-    state.plan = {name: settings[name] for name in RunConfig.names() if name in settings}
-    state.plan["started_in"] = str(Path(run.started_in or ".").resolve())
-    state.plan["made_in_python"] = not isinstance(words["task"], str)
-    state.recipe = None if _is_stored(words) else beneath
+        on_error.pop_all()
+    state, project = agent._training_state, str(Path(run.started_in or ".").resolve())
+    state.plan = settings | {
+        "started_in": project,
+        "made_in_python": not isinstance(words["task"], str),
+    }
+    state.recipe = beneath
     return agent
 
 
 def resolve(*layers: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) -> Settings:
     """The task's shipped recipe, or else `recipe`, overridden by each layer in turn."""
-    words = config.merge(*layers)
-    RunConfig.of(words)
+    RunConfig.of(words := config.merge(*layers))
     algorithm = algorithm_of(words)
-    if not _is_stored(words):
-        _check_names(algorithm, words)
     if recipe is None:
         recipe = {} if _is_stored(words) else _recipe_for(algorithm, source_of(words), words)
     return _over_recipe(algorithm, words, recipe)
@@ -107,10 +100,11 @@ def build_env(settings: Mapping[str, Any], **changes: Any) -> Env:
 
 def read_options(settings: Mapping[str, Any], words: Sequence[str] | None) -> dict[str, Any]:
     """The words of `--env-kwargs`, as options of the settings' task."""
-    if not words:
-        return {}
-    RunConfig.of(settings)
-    return options.read_words(source_of(settings), words)
+    return (
+        options.read_words(source_of(settings) if "task" in settings else None, words)
+        if words
+        else {}
+    )
 
 
 def with_options(settings: Mapping[str, Any], words: Sequence[str] | None) -> Settings:
@@ -122,16 +116,13 @@ def _over_recipe(
 ) -> Settings:
     settings = config.merge(beneath, words)
     run = RunConfig.of(settings)
+    if run.env_seed is None:  # a stored config may be a subclass of the one that is declared
+        check_names(words, [*RunConfig.names(), *field_types(algorithm.Config)], "A run")
     settings |= {k: v for k, v in vars(run).items() if k in settings or k in _ALWAYS_RESOLVED}
     settings["algorithm_owner"] = registry.owner_of(algorithm)
     if _is_stored(words) and run.workers and "engine" in settings:
         settings["engine"] = table.with_workers(run.engine)
     return settings
-
-
-def _check_names(algorithm: type[AnyAgent], words: Settings) -> None:
-    """It is not for a stored run, whose config may be a subclass of the one that is declared."""
-    check_names(words, [*RunConfig.names(), *field_types(algorithm.Config)], "A run")
 
 
 def _config(algorithm: type[AnyAgent], settings: Mapping[str, Any]) -> AgentConfig:
@@ -195,11 +186,6 @@ def source_of(settings: Mapping[str, Any]) -> object:
     return task
 
 
-def _with_names(words: Settings) -> Settings:
-    names = {key: name_of(words[key]) for key in ("algorithm", "task") if key in words}
-    return words | names
-
-
 def _name_of(algorithm: type[AnyAgent]) -> str:
     return algorithm.__name__.lower()
 
@@ -212,46 +198,23 @@ def _check_setting_names(cls: type[AgentConfig]) -> None:
         )
 
 
-def _has_own_size(source: object) -> bool:
-    return is_built_batch(source) or isinstance(source, list | tuple)
-
-
-# Recipes.
-
-
-def _recipe_for(
-    algorithm: type[AnyAgent], source: object, words: Settings, env: Env | None = None
-) -> Settings:
+def _recipe_for(algorithm: type[AnyAgent], source: Any, words: Settings) -> Settings:
     """What `recipe.for_env` will give for the env, which needs the recipe before it is made."""
-    if _is_stored(words) or not recipe.tasks_of(algorithm):
-        return {}
-    if env is not None:
-        return recipe.for_env(algorithm, env)
-    run = RunConfig.of(_with_names(words))
-    size = [getattr(run, name) if name in words else None for name in ("num_envs", "action_repeat")]
-    if not _needs_sample(source, run):
-        name = source.rpartition(":")[2] if isinstance(source, str) else ""
-        return recipe.for_task(algorithm, name, *size)
+    run = RunConfig.of(words)
+    size = run.num_envs if "num_envs" in words else None
+    if not (recipe.tasks_of(algorithm) and _needs_sample(source, run)):
+        return recipe.for_task(algorithm, source if isinstance(source, str) else "", size)
     one = source[0] if isinstance(source, list | tuple) and source else source
     with make(one, engine=run.engine, env_kwargs=run.env_kwargs) as sample:
-        return recipe.suited_to(sample, recipe.for_task(algorithm, recipe.task_of(sample), *size))
+        return recipe.for_sample(algorithm, sample, size)
 
 
 def _needs_sample(source: object, run: RunConfig) -> bool:
     """Whether only an env of this source can tell its recipe, as for a factory or a robot."""
     if isinstance(source, str):
         return source.startswith("surefoot/") and bool(run.env_kwargs)
-    if isinstance(source, Task):
-        return bool(source.recipe)
     is_simulator = isinstance(source, type) and issubclass(source, Simulator)
     return not (is_simulator or is_built_batch(source) or hasattr(source, "action_size"))
-
-
-def _kept_recipe(path: Path, run: RunConfig, words: Settings, shipped: Settings) -> Settings:
-    distributed.join(resolve_device(run.device))
-    if machine.rank() == 0:  # the others need not even see the folder
-        shipped = folder.own_recipe(path, words, shipped)
-    return distributed.from_first(shipped)
 
 
 # From an agent to its settings.
@@ -259,10 +222,8 @@ def _kept_recipe(path: Path, run: RunConfig, words: Settings, shipped: Settings)
 
 def plan_of(agent: AnyAgent) -> RunConfig:
     """What `train` does unless it is told otherwise: as `build` was told, or else the recipe."""
-    plan = agent._training_state.plan
-    if not plan:
-        names = {"algorithm": _name_of(type(agent)), "task": agent.env.name}
-        plan = recipe.for_env(type(agent), agent.env) | names
+    names = {"algorithm": _name_of(type(agent)), "task": agent.env.name}
+    plan = agent._training_state.plan or recipe.for_env(type(agent), agent.env) | names
     run = RunConfig.of(plan)
     if run.eval_every is None and "eval_every" in plan:  # switched off, as on resuming
         run.eval_episodes = RunConfig.eval_episodes

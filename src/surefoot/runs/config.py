@@ -32,7 +32,6 @@ Role = Literal["experiment", "seed", "incidental", "watching"]
 - `watching`: the same training, evaluated or logged in another way.
 """
 
-_BESIDE_STORED = ("checkpoint.safetensors", "best.safetensors", "study.log")
 _ASSIGNMENT = r"^([ \t]*[\w-]+[ \t]*=[ \t]*)({})([ \t]*(#.*)?)$"
 _BARE_COUNT = re.compile(_ASSIGNMENT.format(r"\d[\d_.]*[kKmMbB]"), re.M)
 _DOTTED_COUNT = re.compile(_ASSIGNMENT.format(DOTTED_THOUSANDS.pattern), re.M)
@@ -158,9 +157,11 @@ def read_layer(path: Path, trust: bool = False) -> Settings:
     if "started_in" in layer:
         folder = as_path(coerce("started_in", layer["started_in"], str))
         layer["started_in"] = str((as_path(path).resolve().parent / folder).resolve())
-    is_stored = layer.keys() & {"env_seed", "started_in", "algorithm_owner"}
-    if is_stored or any((beside / name).exists() for name in _BESIDE_STORED):
-        return trusting.stored(layer, path, trust)
+    is_stored = (
+        layer.keys() & {"env_seed", "started_in"} or (beside / "checkpoint.safetensors").exists()
+    )
+    if is_stored and not trust:
+        trusting.check(layer, path)
     return trusting.given(layer)
 
 

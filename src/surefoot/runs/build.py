@@ -22,7 +22,6 @@ from surefoot.core import machine, references, trust
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.settings import check_names, coerce, field_types
-from surefoot.engines.simulator import Simulator
 from surefoot.envs import options, table
 from surefoot.envs.arguments import name_of
 from surefoot.envs.env import Env
@@ -45,103 +44,83 @@ def build(algorithm: str | type[Agent[Any, Any]], task: object, **settings: Any)
             the env's such as `num_envs`, and `seed`, `device` and `init`. `train` goes by `steps`,
             `eval_every`, `eval_episodes` and `wandb`, unless it is given others.
     """
-    return build_agent(trust.given({"algorithm": algorithm, "task": task, **settings}))
+    names = {"algorithm": _named(algorithm), "task": _named(task)}
+    return build_agent(trust.given(names | settings))
 
 
 def build_agent(words: Mapping[str, Any], out: PathLike | None = None) -> AnyAgent:
     """`build`, for a run that `out` may hold already, with the recipe and weights it began with."""
-    names = {key: name_of(words[key]) for key in ("algorithm", "task") if key in words}
-    run = RunConfig.of(named := config.merge({**words, **names}))
-    algorithm, source = algorithm_of(words), source_of(words)
-    if is_built_batch(source) or isinstance(source, list | tuple):  # which has its own size
-        size = len(source) if isinstance(source, list | tuple) else getattr(source, "num_envs", 1)
-        named = {"num_envs": size} | named
-    beneath = None if _is_stored(words) else _recipe_for(algorithm, source, named)
-    if out is not None and beneath is not None:
+    run, beneath = RunConfig.of(words), _recipe_for(words)
+    if out is not None and "env_seed" not in words:
         distributed.join(resolve_device(run.device))
         if machine.rank() == 0:  # the others need not even see the folder
-            beneath = folder.own_recipe(as_path(out), named, beneath)
+            beneath = folder.own_recipe(as_path(out), words, beneath)
         beneath = distributed.from_first(beneath)
-    settings = _over_recipe(algorithm, named, beneath or {})
-    run, agent_config = RunConfig.of(settings), _config(algorithm, settings)
+    settings = resolve(words, recipe=beneath)
+    algorithm, agent_config = algorithm_of(settings), build_config(settings)
     with contextlib.ExitStack() as on_error:
-        env = on_error.enter_context(_make(source, run))
+        env = on_error.enter_context(build_env(settings))
         with choices.as_stored() if run.env_seed is not None else contextlib.nullcontext():
             agent = algorithm(env, agent_config, seed=run.seed)
         if run.init is not None and not (out and (as_path(out) / LATEST).exists()):
             agent.warm_start(run.init)
         on_error.pop_all()
-    state, project = agent._training_state, str(Path(run.started_in or ".").resolve())
-    state.plan = settings | {
-        "started_in": project,
-        "made_in_python": not isinstance(words["task"], str),
-    }
-    state.recipe = beneath
+    state = agent._training_state
+    state.plan = settings | {"started_in": Path(run.started_in or ".").resolve()}
+    state.recipe = None if "env_seed" in words else beneath
     return agent
 
 
 def resolve(*layers: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) -> Settings:
     """The task's shipped recipe, or else `recipe`, overridden by each layer in turn."""
-    RunConfig.of(words := config.merge(*layers))
-    algorithm = algorithm_of(words)
-    if recipe is None:
-        recipe = {} if _is_stored(words) else _recipe_for(algorithm, source_of(words), words)
-    return _over_recipe(algorithm, words, recipe)
+    words = config.merge(*layers)
+    settings = config.merge(_recipe_for(words) if recipe is None else recipe, words)
+    run, algorithm = RunConfig.of(settings), algorithm_of(settings)
+    if run.env_seed is None:  # a stored config may be a subclass of the one that is declared
+        check_names(words, [*RunConfig.names(), *field_types(algorithm.Config)], "A run")
+    elif run.workers:
+        run.engine = table.with_workers(run.engine)
+    settings |= {k: v for k, v in vars(run).items() if k in settings or k in _ALWAYS_RESOLVED}
+    return settings | {"algorithm_owner": registry.owner_of(algorithm)}
 
 
 def build_config(settings: Mapping[str, Any]) -> AgentConfig:
-    return _config(algorithm_of(settings), settings)
+    values = {k: v for k, v in settings.items() if k not in RunConfig.names()}
+    return registry.stored_config(algorithm_of(settings).Config, values)
 
 
 def build_env(settings: Mapping[str, Any], **changes: Any) -> Env:
     """The env of a run, with `changes` to the arguments of `make`."""
-    return _make(source_of(settings), RunConfig.of(settings), **changes)
+    run = RunConfig.of(settings)
+    arguments = {name: getattr(run, name) for name in RunConfig.env_names()}
+    arguments |= {"seed": run.seed if run.env_seed is None else run.env_seed, "device": run.device}
+    return make(_source_of(run), **arguments | changes)
 
 
 def read_options(settings: Mapping[str, Any], words: Sequence[str] | None) -> dict[str, Any]:
     """The words of `--env-kwargs`, as options of the settings' task."""
-    return (
-        options.read_words(source_of(settings) if "task" in settings else None, words)
-        if words
-        else {}
-    )
+    return options.read_words(_source_of(RunConfig.of(settings)), words) if words else {}
 
 
 def with_options(settings: Mapping[str, Any], words: Sequence[str] | None) -> Settings:
     return config.merge(settings, {"env_kwargs": read_options(settings, words)})
 
 
-def _over_recipe(
-    algorithm: type[AnyAgent], words: Mapping[str, Any], beneath: Mapping[str, Any]
-) -> Settings:
-    settings = config.merge(beneath, words)
-    run = RunConfig.of(settings)
-    if run.env_seed is None:  # a stored config may be a subclass of the one that is declared
-        check_names(words, [*RunConfig.names(), *field_types(algorithm.Config)], "A run")
-    settings |= {k: v for k, v in vars(run).items() if k in settings or k in _ALWAYS_RESOLVED}
-    settings["algorithm_owner"] = registry.owner_of(algorithm)
-    if _is_stored(words) and run.workers and "engine" in settings:
-        settings["engine"] = table.with_workers(run.engine)
-    return settings
+# Algorithms and tasks.
 
 
-def _config(algorithm: type[AnyAgent], settings: Mapping[str, Any]) -> AgentConfig:
-    values = {k: v for k, v in settings.items() if k not in RunConfig.names()}
-    return registry.stored_config(algorithm.Config, values)
+class _Object(str):
+    """The name of an algorithm or a task that Python gave as an object."""
+
+    value: object
 
 
-def _make(source: object, run: RunConfig, **changes: Any) -> Env:
-    arguments = {name: getattr(run, name) for name in RunConfig.env_names()}
-    arguments |= {"seed": run.seed if run.env_seed is None else run.env_seed, "device": run.device}
-    return make(source, **arguments | changes)
-
-
-def _is_stored(words: Mapping[str, Any]) -> bool:
-    """A run's own settings are whole, and no recipe may add to them."""
-    return "env_seed" in words
-
-
-# Algorithms and tasks, which Python may give as objects.
+def _named(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    name = _Object(name_of(value))
+    name.value = value
+    return name
 
 
 def algorithm_of(settings: Mapping[str, Any]) -> type[AnyAgent]:
@@ -149,14 +128,13 @@ def algorithm_of(settings: Mapping[str, Any]) -> type[AnyAgent]:
 
     A bare name that both Surefoot and a user define is Surefoot's, unless its owner is recorded.
     """
-    name = found = settings["algorithm"]
+    name = coerce("algorithm", settings["algorithm"], str)
     owner = coerce("algorithm_owner", settings.get("algorithm_owner"), Owner | None)
-    if isinstance(name, str) and ":" in name:
-        found = references.load(name)
-    elif isinstance(name, str):
-        theirs = {_name_of(cls): cls for cls in registry.defined("user")}
-        known = {"surefoot": SHIPPED, "user": theirs, None: theirs | SHIPPED}[owner]
-        found = known.get(name.lower())
+    theirs = {_name_of(cls): cls for cls in registry.defined("user")}
+    known = {"surefoot": SHIPPED, "user": theirs, None: theirs | SHIPPED}[owner]
+    found = (
+        references.load(name) if ":" in name else getattr(name, "value", known.get(name.lower()))
+    )
     if found is None and owner == "user":
         raise ConfigError(
             f"This run's algorithm {name!r} is your own, and is not defined here. Name its module "
@@ -173,17 +151,14 @@ def algorithm_of(settings: Mapping[str, Any]) -> type[AnyAgent]:
     return found
 
 
-def source_of(settings: Mapping[str, Any]) -> object:
-    """The settings' task, as `make` takes it."""
-    task = settings["task"]
-    if coerce("made_in_python", settings.get("made_in_python", False), bool):
+def _source_of(run: RunConfig) -> Any:
+    """The run's task, as `make` takes it."""
+    if run.made_in_python:
         raise ConfigError(
-            f"This run's env ({task}) or networks were built in Python, so settings cannot "
+            f"This run's env ({run.task}) or networks were built in Python, so settings cannot "
             "rebuild them. Use the script that made the run: surefoot.train resumes it."
         )
-    if isinstance(task, str) and ":" in task:
-        return references.load(task)
-    return task
+    return references.load(run.task) if ":" in run.task else getattr(run.task, "value", run.task)
 
 
 def _name_of(algorithm: type[AnyAgent]) -> str:
@@ -198,23 +173,21 @@ def _check_setting_names(cls: type[AgentConfig]) -> None:
         )
 
 
-def _recipe_for(algorithm: type[AnyAgent], source: Any, words: Settings) -> Settings:
+def _recipe_for(words: Mapping[str, Any]) -> Settings:
     """What `recipe.for_env` will give for the env, which needs the recipe before it is made."""
-    run = RunConfig.of(words)
-    size = run.num_envs if "num_envs" in words else None
-    if not (recipe.tasks_of(algorithm) and _needs_sample(source, run)):
-        return recipe.for_task(algorithm, source if isinstance(source, str) else "", size)
-    one = source[0] if isinstance(source, list | tuple) and source else source
-    with make(one, engine=run.engine, env_kwargs=run.env_kwargs) as sample:
-        return recipe.for_sample(algorithm, sample, size)
-
-
-def _needs_sample(source: object, run: RunConfig) -> bool:
-    """Whether only an env of this source can tell its recipe, as for a factory or a robot."""
-    if isinstance(source, str):
-        return source.startswith("surefoot/") and bool(run.env_kwargs)
-    is_simulator = isinstance(source, type) and issubclass(source, Simulator)
-    return not (is_simulator or is_built_batch(source) or hasattr(source, "action_size"))
+    run, algorithm = RunConfig.of(words), algorithm_of(words)
+    if "env_seed" in words or not recipe.tasks_of(algorithm):  # a run's own settings are whole
+        return {}
+    source, size = _source_of(run), run.num_envs if "num_envs" in words else None
+    if isinstance(source, str) and not (source.startswith("surefoot/") and run.env_kwargs):
+        return recipe.for_task(algorithm, source, size)
+    if is_built_batch(source):
+        return recipe.for_task(algorithm, "", None) | {"num_envs": 1}  # it has its own
+    if isinstance(source, list | tuple) and source:
+        source, size = source[0], len(source)
+    # Only an env can tell which task a factory makes, or which robot's recipe suits it.
+    with make(source, engine=run.engine, env_kwargs=run.env_kwargs) as sample:
+        return recipe.for_sample(algorithm, sample, size) | ({"num_envs": size} if size else {})
 
 
 # From an agent to its settings.
@@ -238,7 +211,9 @@ def describe(agent: AnyAgent, steps: int, path: Path = Path()) -> Settings:
     exact = config.writable(arguments)
     if not exact:  # their text is still enough to tell one run from another
         arguments["env_kwargs"] = {str(k): repr(v) for k, v in arguments["env_kwargs"].items()}
-    is_named = bool(state.plan) and not run.made_in_python and not callable(run.randomize)
+    is_named = (
+        bool(state.plan) and not isinstance(run.task, _Object) and not callable(run.randomize)
+    )
     is_named &= config.writable({"env_kwargs": run.env_kwargs})
     settings = {
         "algorithm": run.algorithm if ":" in run.algorithm else _name_of(type(agent)),

@@ -22,6 +22,7 @@ from surefoot.core import machine, references, trust
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.settings import check_names, coerce, field_types
+from surefoot.engines.simulator import Simulator
 from surefoot.envs import options, table
 from surefoot.envs.arguments import name_of
 from surefoot.envs.env import Env
@@ -181,8 +182,10 @@ def _recipe_for(words: Mapping[str, Any]) -> Settings:
     source, size = _source_of(run), run.num_envs if "num_envs" in words else None
     if isinstance(source, str) and not (source.startswith("surefoot/") and run.env_kwargs):
         return recipe.for_task(algorithm, source, size)
-    if is_built_batch(source):
-        return recipe.for_task(algorithm, "", None) | {"num_envs": 1}  # it has its own
+    if is_built_batch(source):  # which keeps its own size
+        return recipe.for_task(algorithm, "", None) | {"num_envs": 1}
+    if Simulator in getattr(source, "__mro__", ()) or hasattr(source, "action_size"):
+        return recipe.for_task(algorithm, "", None)  # these have none, and are dear to build
     if isinstance(source, list | tuple) and source:
         source, size = source[0], len(source)
     # Only an env can tell which task a factory makes, or which robot's recipe suits it.

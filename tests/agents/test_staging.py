@@ -17,7 +17,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import surefoot as sf
-from surefoot.transforms import FrameStack, MapObservation, Transform
+from surefoot.transforms import FrameStack, TimeLimit, Transform
 
 
 class Careless(Ledge):
@@ -26,28 +26,12 @@ class Careless(Ledge):
         return obs, reward + random.random() + np.random.rand() + torch.rand(()).item(), *rest
 
 
-class Together(Ledge):
-    """All its instances climb one curriculum."""
-
-    level = 0
-
-    def reset(self, **options):
-        Together.level += 1
-        self.pay = -Together.level
-        return super().reset(**options)
-
-
 class Centred(Transform):
     mean = 0
 
     def observation(self, obs):
         self.mean = 0.9 * self.mean + 0.1 * obs.mean()
         return obs - self.mean
-
-
-def centred_by_a_closure(env):
-    mean = torch.zeros(())
-    return MapObservation(env, lambda obs: obs - mean.lerp_(obs.mean(), 0.1))
 
 
 def ledges(**options):
@@ -61,23 +45,18 @@ def handed_over(env, **options):
 SHORT = {"seed": 0, "max_episode_steps": 5}
 ENVS = {
     "a curriculum": ledges,
-    "a shared curriculum": lambda: setattr(Together, "level", 0) or sf.make(Together, 2, seed=0),
     "global generators": lambda: sf.make(Careless, 2, seed=0),
-    "frames": lambda: FrameStack(ledges(), 3),
+    "frames": lambda: FrameStack(TimeLimit(ledges(), 7), 3),
     "a running transform": lambda: Centred(ledges()),
-    "a closure": lambda: centred_by_a_closure(ledges()),
     "a running wrapper": lambda: sf.make(
         lambda: gym.wrappers.NormalizeObservation(Ledge(slope=1)), 2, seed=0
     ),
-    "a task": lambda: sf.make(Slider, 2, **SHORT),
+    "a task": lambda: TimeLimit(sf.make(Slider, 2, **SHORT), 4),
     "one env": lambda: handed_over(Ledge(climb=1)),
-    "a vector env": lambda: sf.make(gym.make_vec("Pendulum-v1", 2), **SHORT),
-    "VecNormalize": lambda: sf.make(VecNormalize(DummyVecEnv([Ledge] * 2)), seed=0),
-    "a simulator": lambda: sf.make(Walk(2), **SHORT),
     "a saved simulator": lambda: FrameStack(sf.make(SavedWalk(2), **SHORT), 2),
     "rough ground": lambda: sf.make(Dog(terrain="rough"), 2, **SHORT),
     "workers": lambda: ledges(workers=1),
-    "jax": lambda: sf.make(Slider, 2, engine="jax", requires_grad=True, **SHORT),
+    "jax": lambda: FrameStack(sf.make(Slider, 2, engine="jax", requires_grad=True, **SHORT), 2),
 }
 SLOW = ("rough ground", "workers", "jax")
 
@@ -115,7 +94,7 @@ def test_the_copy_has_what_training_has_made_of_the_env():
     assert sf.evaluate(agent, agent.env, 2).returns == [10 * (5 - 2)] * 2
 
 
-def test_the_copy_of_a_mujoco_env_has_its_edited_model():
+def test_an_env_that_was_handed_over_is_played_as_it_was_edited():
     def hopper():
         env = gym.make("Hopper-v5")
         env.unwrapped.model.opt.gravity[2] = -1
@@ -125,29 +104,10 @@ def test_the_copy_of_a_mujoco_env_has_its_edited_model():
     assert sf.evaluate(agent, agent.env, 1) == sf.evaluate(agent, hopper(), 1)
 
 
-def test_a_training_env_that_cannot_be_copied_is_refused():
-    locked = Ledge()
-    locked.lock = threading.Lock()
-    agent = small("PPO", handed_over(locked))
+def test_a_training_env_that_can_be_neither_copied_nor_saved_is_refused():
+    agent = small("PPO", sf.make(gym.make_vec("Pendulum-v1", 2)))
     with pytest.raises(sf.ConfigError, match=r"would disturb.*Make a second env"):
         sf.evaluate(agent, agent.env)
-
-
-def test_no_second_env_overwrites_the_log_of_the_training_env():
-    with sf.make(lambda: Monitor(Ledge(), "log")) as env:
-        agent = small("PPO", env).learn(16)
-        written = Path("log.monitor.csv").read_text()
-        with pytest.raises(sf.ConfigError, match=r"would overwrite its file .*log\.monitor\.csv"):
-            sf.evaluate(agent, env)
-        with pytest.raises(sf.ConfigError, match="Pass an eval_env"):
-            sf.train(agent, 32, "run", eval_every=1)
-        assert Path("log.monitor.csv").read_text() == written
-
-
-def test_a_module_is_scored_in_evaluation_mode_and_left_in_its_own():
-    policy = torch.nn.BatchNorm1d(1)
-    sf.evaluate(policy, ledges(), 2)
-    assert policy.training and policy.num_batches_tracked == 0
 
 
 def test_an_env_that_does_not_fit_is_refused_unless_a_session_is_given():

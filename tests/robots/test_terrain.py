@@ -286,13 +286,6 @@ def test_a_huge_gait_is_refused(option):
         Dog(**option)
 
 
-def test_what_is_built_into_a_robot_cannot_be_set():
-    env = sf.make(Dog)
-    for name, value in {"terrain": "rough", "physics": "full", "step_height": 0.1}.items():
-        with pytest.raises(sf.ConfigError, match=f"{name} is built into it"):
-            env.set_attr(name, value)
-
-
 @pytest.mark.parametrize("algorithm", ["sac", "xqc", "distill"])
 @pytest.mark.parametrize("robot", ["Go1", "Go1Rough", "BarkourVB", "G1"])
 def test_a_robots_recipe_gives_the_policy_only_what_the_robot_senses(algorithm, robot):

@@ -4,11 +4,12 @@ import json
 import math
 from pathlib import Path
 
+import gymnasium as gym
 import mujoco
 import numpy as np
 import pytest
 import torch
-from ledge import Far, Ledge, always, normalised
+from ledge import Ledge, always
 from legged import PAWS, Dog, quadruped
 from puck import Puck
 from reporters import RUN, column, train
@@ -60,9 +61,9 @@ def test_diverging_scores_below_any_sound_policy(pay, fault, count):
 
 def test_a_diverged_training_episode_counts_as_the_worst_and_as_a_failure():
     agent, seen = scripted([0], ledges(slope=1, edge=0.5, at=10))[0], []
-    for action in (-1, 0, 1):  # which return -20, return -10, and diverge
-        always(agent, action).learn(80, seen.append)
-    assert seen[-1]["episode_return"] == pytest.approx((2 * -10 + 8 * -20) / 10, abs=0.01)
+    for action, steps in [(-1, 48), (0, 32), (1, 48)]:  # two episodes span the first change
+        always(agent, action).learn(steps, seen.append)
+    assert seen[-1]["episode_return"] == pytest.approx((6 * -20 + 2 * -14 + 2 * -10) / 10, abs=0.01)
     assert seen[-1]["success_rate"] == 0
     assert agent.learn(80, seen.append) and seen[-1]["episode_return"] == -math.inf
 
@@ -175,16 +176,10 @@ def test_eval_plays_in_the_world_of_set_attr_unless_a_flag_says_otherwise(capsys
     assert printed(capsys, RUN, "--env-kwargs", "g=20")["mean"] == score(20)
 
 
-def test_gymnasiums_normalisers_are_as_training_left_them(capsys):
-    flags = ["--steps=160", "--eval-every=80", "--out=run"]
-    assert main(["train", "ppo", "ledge:normalised", *TINY, *flags]) == 0
-    env = sf.make(normalised, 2)
-    learnt = sf.load("run", env).env.call("obs_rms")[0]
-    raw = sf.make(Far, 10).reset(0).mean().item()
-    expected = pytest.approx((raw - learnt.mean[0]) / learnt.var[0] ** 0.5, abs=1e-3)
-    result = printed(capsys, "run")
-    assert result["info"]["seen"] == expected == column("eval_info/seen", "run")[160]
-    assert result["mean"] == pytest.approx(-10)
+def test_a_second_env_that_would_lack_its_normalisers_statistics_is_refused():
+    agent = small("PPO", sf.make(lambda: gym.wrappers.NormalizeObservation(Ledge()), 2))
+    with pytest.raises(sf.ConfigError, match="lack the statistics"):
+        train(agent, 16, eval_every=1)
 
 
 def test_a_checkpoint_that_is_not_the_configs_is_refused(capsys):
@@ -226,7 +221,7 @@ def test_a_robot_is_scored_in_full_physics(name, capsys):
     assert printed(capsys, "run", "--episodes=2")["mean"] == full
     assert printed(capsys, "run", "--episodes=2", "--env-kwargs", "physics=fast")["mean"] == fast
     assert main(["eval", "run", "--episodes=2", "--env-kwargs", "kp=20"]) == 0
-    assert "native, with kp=20, max_episode_steps=10, physics='full'" in capsys.readouterr().err
+    assert "on native, with {'physics': 'full', 'kp': 20" in capsys.readouterr().err
 
 
 def test_a_robot_whose_model_was_edited_is_not_silently_built_anew():
@@ -262,17 +257,14 @@ def test_a_task_that_trains_on_jax_is_scored_on_native(capsys):
 
 
 @pytest.mark.slow
-def test_eval_keeps_to_the_trainings_terrain_unless_another_is_asked_for(capsys, monkeypatch):
-    waves, run = 0.03 * np.sin(np.arange(40) / 3) * np.ones((40, 1)), Path("run").absolute()
+def test_eval_refuses_another_terrain_unless_it_is_asked_for(capsys):
+    waves, run = 0.03 * np.sin(np.arange(40) / 3) * np.ones((40, 1)), "run"
     np.save("ground.npy", waves)
     flags = ["--steps=16", "--max-episode-steps=10", "--env-kwargs", "terrain=ground.npy"]
     assert main(["train", "ppo", "legged:Dog", "--out=run", *TINY, *flags]) == 0
     own = printed(capsys, run, "--episodes=1")["mean"]
-    Path("elsewhere").mkdir()
-    monkeypatch.chdir("elsewhere")
+    np.save("other.npy", 2 * waves)
+    other = printed(capsys, run, "--episodes=1", "--env-kwargs", "terrain=other.npy")["mean"]
     np.save("ground.npy", 2 * waves)
-    assert printed(capsys, run, "--episodes=1")["mean"] == own
-    other = printed(capsys, run, "--episodes=1", "--env-kwargs", "terrain=ground.npy")["mean"]
-    np.save("../ground.npy", 2 * waves)
-    assert main(["eval", str(run)]) == 1 and "--current-world" in capsys.readouterr().err
+    assert main(["eval", run]) == 1 and "--current-world" in capsys.readouterr().err
     assert printed(capsys, run, "--episodes=1", "--current-world")["mean"] == other != own

@@ -64,24 +64,3 @@ class Slider(sf.Task):
 
     def observe(self, sim, memory):
         return sim.qpos
-
-
-class Far(Ledge):
-    """Its observations are about 100."""
-
-    observation_space = Box(-200, 200, (1,))
-
-    def reset(self, **options):
-        _, info = super().reset(**options)
-        self.obs += 100
-        return self.obs, info
-
-
-class Telling(gym.Wrapper):
-    def step(self, action):
-        obs, *rest, _ = super().step(action)
-        return obs, *rest, {"seen": float(obs[0])}
-
-
-def normalised():
-    return Telling(gym.wrappers.NormalizeReward(gym.wrappers.NormalizeObservation(Far())))

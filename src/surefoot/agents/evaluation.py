@@ -10,14 +10,7 @@ from torch import nn
 
 from surefoot.agents.acting import Session, device_of
 from surefoot.agents.agent import Agent, AnyAgent
-from surefoot.agents.metrics import (
-    REWARD,
-    Averages,
-    Episode,
-    EpisodeTracker,
-    mostly_diverged,
-    refuse_if_mostly_diverged,
-)
+from surefoot.agents.metrics import REWARD, Averages, Episode, EpisodeTracker, require_sound
 from surefoot.agents.staging import staged
 from surefoot.core import seeding
 from surefoot.core.errors import ConfigError, warn
@@ -30,7 +23,6 @@ from surefoot.nn import Policy
 from surefoot.nn.streams import Stream
 
 _SUSPICIOUSLY_LONG = 100_000
-_TRIAL_STEPS = 16
 
 
 @dataclass(frozen=True)
@@ -74,16 +66,14 @@ def evaluate(
     Each slot plays a share that is fixed beforehand. Taking the first episodes to end would favour
     short ones. Returns are the env's own, before any reward transform.
     """
-    episodes = whole_number("episodes", episodes, 1)
-    own_seed = seeding.resolve(seed)
+    episodes, own_seed = whole_number("episodes", episodes, 1), seeding.resolve(seed)
     with staged(agent_or_policy, env, own_seed) as stage:
         policy, device = as_policy(agent_or_policy, stage, deterministic)
         with Stream(seeding.derive(own_seed, "evaluation"), device):
             result = _play(policy, stage, episodes, own_seed if env._root._trains else seed)
-            if mostly_diverged(result.diverged, sum(result.lengths)):
-                # Random actions tell whether that is the policy's fault or the env's.
-                diverged = stage.rollout(_TRIAL_STEPS).info["diverged"]
-                refuse_if_mostly_diverged(int(diverged.sum()), diverged.numel())
+            if result.diverged == episodes:  # random actions tell whether the env is to blame
+                diverged = stage.rollout(16).info["diverged"]
+                require_sound(int(diverged.sum()), diverged.numel())
     return result
 
 

@@ -91,12 +91,8 @@ class Episode(NamedTuple):
     success: bool
 
 
-def mostly_diverged(diverged: int, steps: int) -> bool:
-    return diverged >= 0.9 * steps
-
-
-def refuse_if_mostly_diverged(diverged: int, steps: int) -> None:
-    if mostly_diverged(diverged, steps):
+def require_sound(diverged: int, steps: int) -> None:
+    if diverged >= 0.9 * steps:
         raise SimulatorError(
             f"The simulation diverged in {diverged:,} of {steps:,} steps, so nothing can be learnt "
             "or scored in it. Look for NaN or infinity in the env's options, observations and "
@@ -225,8 +221,6 @@ class Statistics:
         self._levels: Metrics = {}
         self._counters: Metrics = {}
         self._reported: Metrics = {}
-        self._worst: tuple[float, int] | None = None
-        """The return and the length of the worst episode that did not diverge."""
         self._steps = self._diverged = 0
         """Since it was last judged whether the env is sound."""
 
@@ -235,16 +229,14 @@ class Statistics:
     def count(self, rollout: Rollout) -> None:
         sums, episodes = self._tracker.summarize(rollout)
         self._recent.extend((episode.total_reward, episode.length) for episode in episodes)
-        if sound := [(x.total_reward, x.length) for x in episodes if not x.diverged]:
-            self._worst = min(self._worst or sound[0], *sound)
-        self._episodes += len(sound)
+        diverged = sum(episode.diverged for episode in episodes)
+        self._episodes += len(episodes) - diverged
         sums[SUCCESS_RATE] = sum(episode.success for episode in episodes), len(episodes)
         self._iteration.measured.merge(sums)
-        self._steps += rollout.done.numel()
-        self._diverged += len(episodes) - len(sound)
+        self._steps, self._diverged = self._steps + rollout.done.numel(), self._diverged + diverged
         if self._steps >= max(16, 4 * rollout.done.shape[-1]):  # too many to be so by chance
             diverged, steps, self._diverged, self._steps = self._diverged, self._steps, 0, 0
-            refuse_if_mostly_diverged(diverged, steps)
+            require_sound(diverged, steps)
 
     def log(self, name: str, value: Number) -> None:
         if not isinstance(name, str) or not name:
@@ -261,7 +253,10 @@ class Statistics:
 
     def end_iteration(self, steps: int, counters: Metrics) -> Metrics:
         """Returns the iteration's metrics."""
-        episode_return, length = self._recent_means()
+        # One that diverged counts as the worst of the others, so that the curve stays readable.
+        worst = min((x for x in self._recent if x[0] > -math.inf), default=(-math.inf, math.nan))
+        recent = [x if x[0] > -math.inf else worst for x in self._recent]
+        episode_return, length = np.mean(recent or [(math.nan, math.nan)], 0).tolist()
         self._levels = {
             "steps": steps,
             "seconds": self.seconds,
@@ -310,7 +305,6 @@ class Statistics:
             "seconds": self.seconds,
             "episodes": self._episodes,
             "recent": list(self._recent),
-            "worst": self._worst,
             "scores": list(self._tracker.monitor_returns),
             "iteration": self._iteration.sums(),
             "row": self._row.sums(),
@@ -321,20 +315,10 @@ class Statistics:
     def load_state_dict(self, state: Mapping[str, Tree]) -> None:
         self.seconds, self._episodes = state["seconds"], state["episodes"]
         self._recent = collections.deque(state["recent"], self._recent.maxlen)
-        self._worst = state.get("worst", min(self._recent, default=None))
         self._tracker.monitor_returns = collections.deque(state["scores"], self._recent.maxlen)
         self._iteration, self._row = _Period(*state["iteration"]), _Period(*state["row"])
         self._tracker.succeeding = np.array(state["succeeding"], int)
         self._tracker.reports_success = state["reports_success"]
-
-    def _recent_means(self) -> list[float]:
-        """The return and the length. An episode that diverged counts as the run's worst, so that a
-        rare one leaves the curve readable. If all diverged, the return is minus infinity."""
-        recent = np.array(self._recent or [(math.nan, math.nan)], float)
-        diverged = np.isneginf(recent[:, 0])
-        if not diverged.all():
-            recent[diverged] = self._worst or math.nan
-        return recent.mean(0).tolist()
 
     def _metrics(self, period: _Period, reports_success: bool) -> Metrics:
         measured, logged = period.measured.means(), period.logged.means()

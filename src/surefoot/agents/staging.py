@@ -1,21 +1,18 @@
 """Where a policy is scored or watched: in an env that it fits, and apart from any training."""
 
 import contextlib
+import copy
 import json
-import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
-from gymnasium import Space
 from gymnasium.spaces import Box
-from torch import nn
 
 from surefoot.agents.agent import Agent, AnyAgent
-from surefoot.agents.env_copies import copy_of
-from surefoot.core import seeding, spaces, tree
+from surefoot.core import spaces
 from surefoot.core.errors import ConfigError
-from surefoot.core.tree import Tree
+from surefoot.engines.serial import GymSlot
 from surefoot.envs import description
 from surefoot.envs.env import Env, PolicyFn
 from surefoot.nn.encoder import subspace
@@ -26,27 +23,62 @@ _HARMLESS = {"command_range"}
 
 @contextlib.contextmanager
 def staged(agent_or_policy: AnyAgent | PolicyFn | None, env: Env, seed: int = 0) -> Iterator[Env]:
-    """`env`, or a copy if an agent trains in it. Nothing that is done there reaches a training."""
-    if not isinstance(env, Env):
-        raise ConfigError(f"A policy acts in an env from surefoot.make(...), not in {env!r}.")
+    """`env`, or a stand-in if an agent trains in it. Nothing done there reaches a training."""
     if isinstance(agent_or_policy, Agent):
-        cure = f"To try the policy there all the same, pass agent.session({env.num_envs})."
-        require_fit(agent_or_policy, env, cure)
+        require_fit(agent_or_policy, env)
+    apart = stand_in if env._root._trains else contextlib.nullcontext
+    with separate_generators(seed), apart(env) as stage:
+        yield stage
+
+
+@contextlib.contextmanager
+def separate_generators(seed: int) -> Iterator[None]:
+    """An env may draw from the process's own generators. Those draws must not move training's."""
+    python, numpy = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextlib.contextmanager
+def stand_in(env: Env) -> Iterator[Env]:
+    """A second env in the state of `env`. If none can be made, `env` itself, put back after."""
+    root, clone = env._root, env._root._spec.clone
+    if not root._spec.saves_episodes and not clone:
+        raise ConfigError(
+            f"{env.name} can be neither copied nor saved, so playing in it would disturb the agent "
+            "that trains there. Make a second env for this."
+        )
+    if env.requires_grad:
+        env.detach()  # a transform's frames cannot be copied with their graph
+    state = env.state_dict()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(separate_generators(seed))
-        if isinstance(agent_or_policy, nn.Module):
-            for module in agent_or_policy.modules():
-                stack.callback(setattr, module, "training", module.training)
-                module.training = False
-        yield stack.enter_context(copy_of(env)) if env._root._trains else env
+        if clone and not shares_simulators(twin := clone(root.num_envs), root):
+            stage = copy.deepcopy(env, {id(root): stack.enter_context(twin)})  # its transforms
+            for name, value in root._attributes.items():  # a state holds only plain data
+                stage.set_attr(name, value)
+            stage.load_state_dict(state)
+        else:
+            stage = copy.deepcopy(env, {id(root): root})
+            stack.callback(env.load_state_dict, state)
+        yield stage
 
 
-def require_fit(agent: AnyAgent, env: Env, other_cure: str = "") -> None:
-    """Observations may have other bounds, as in a larger maze: they still mean the same."""
-    if not env._spec.asked_for and (found := _misfits(agent, env, _same_but_for_bounds)):
+def shares_simulators(one: Env, other: Env) -> bool:
+    """Whether stepping one would move the other. A factory may hand out the same env twice."""
+    ours, theirs = (set(env._root._visit(GymSlot.identity)) for env in (one, other))
+    return one._root is other._root or bool(ours & theirs)
+
+
+def require_fit(agent: AnyAgent, env: Env) -> None:
+    if not env._spec.asked_for and (found := misfits(agent, env)):
         raise ConfigError(
             f"{env.name} does not fit the agent: {'; '.join(found)}. Make it, and wrap it, like "
-            f"the training env. {other_cure}".rstrip()
+            f"the training env, or give sf.evaluate agent.session({env.num_envs}) to try it anyway."
         )
 
 
@@ -56,57 +88,26 @@ def misfits(agent: AnyAgent, env: Env) -> list[str]:
     It compares the observations that the actor sees, the actions, the action repeat and, where both
     tasks have one, their `deployment`: a robot's joints, gains and gait.
     """
-    return _misfits(agent, env, spaces.same)
-
-
-def _misfits(agent: AnyAgent, env: Env, same: Callable[[Space, Space], bool]) -> list[str]:
     seen = spaces.by_path(subspace(agent.observation_space, agent.config.actor_keys))
     given, found = spaces.by_path(env.observation_space), []
     for path, leaf in seen.items():
-        what = f"the observation {path!r}" if path else "the observation"
-        if path not in given:
+        what, other = f"the observation {path!r}" if path else "the observation", given.get(path)
+        if isinstance(leaf, Box) and isinstance(other, Box) and leaf.shape == other.shape:
+            continue  # other bounds, as in a larger maze, change no meaning
+        if other is None:
             entries = ", ".join(map(repr, given)) if "" not in given else "a single array"
             found.append(f"it sees {what}, and the env gives {entries}")
-        elif not same(leaf, given[path]):
-            found.append(f"it sees {what} in {leaf}, and the env's is in {given[path]}")
-    if not spaces.same(agent.action_space, env.action_space):
-        own = agent.action_space
+        elif not spaces.same(leaf, other):
+            found.append(f"it sees {what} in {leaf}, and the env's is in {other}")
+    if not spaces.same(own := agent.action_space, env.action_space):
         found.append(f"it acts in {own}, and the env takes actions in {env.action_space}")
     trained = agent._training_state.describe_env()
     then, now = (x.get("action_repeat") for x in (trained["arguments"], env._spec.arguments))
     if then != now:
         found.append(f"it was trained with action_repeat={then}, and the env has {now}")
-    then, now = json.loads(json.dumps([trained["deployment"], description.deployment(env)]))
-    keys = [key for key in then or () if now and not _alike(then[key], now.get(key))]
-    if not found and (keys := [key for key in keys if key not in _HARMLESS]):
+    both = json.dumps([trained["deployment"], description.deployment(env)])
+    then, now = json.loads(both, parse_float=lambda x: round(float(x), 4))  # machines round apart
+    keys = [key for key in then or () if now and key not in _HARMLESS and then[key] != now.get(key)]
+    if keys and not found:
         found.append(f"its task had another {', '.join(keys)}")
     return found
-
-
-def _alike(one: Tree, other: Tree) -> bool:
-    """Whether JSON values are equal, but for what another machine may round otherwise."""
-    one, other = tree.paths(one), tree.paths(other)
-    return one.keys() == other.keys() and all(
-        math.isclose(x, y, rel_tol=1e-4, abs_tol=1e-6) if type(x) is type(y) is float else x == y
-        for x, y in ((one[path], other[path]) for path in one)
-    )
-
-
-def _same_but_for_bounds(one: Space, other: Space) -> bool:
-    if isinstance(one, Box) and isinstance(other, Box):
-        return one.dtype == other.dtype and np.array_equal(one.bounded_above, other.bounded_above)
-    return spaces.same(one, other)
-
-
-@contextlib.contextmanager
-def separate_generators(seed: int) -> Iterator[None]:
-    """An env may draw from Python's and NumPy's own generators, which must not move for others."""
-    python, numpy = random.getstate(), np.random.get_state()
-    seed = seeding.derive(seed, "apart from training")
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

@@ -25,12 +25,12 @@ from surefoot.core.settings import whole_number
 from surefoot.deploy.export import export
 from surefoot.deploy.video import record_video
 from surefoot.deploy.viewer.play import play
-from surefoot.envs import catalog, description
+from surefoot.envs import catalog
 from surefoot.envs.env import Env
 from surefoot.runs import build, config, folder, plots
 from surefoot.runs.config import Settings
 from surefoot.runs.progress import printable
-from surefoot.runs.scoring import MOST_SLOTS, StoredRun, in_words, policy_file
+from surefoot.runs.scoring import MOST_SLOTS, StoredRun, policy_file
 from surefoot.runs.training import train_from_settings
 from surefoot.studies import comparison
 from surefoot.studies.seeds import read_seeds, train_seeds
@@ -145,8 +145,11 @@ def evaluate_run(
 ) -> None:
     episodes = whole_number("episodes", episodes, 1)
     stored = StoredRun.open(run, best, device, trust)
-    with _env_to_play(stored, min(episodes, MOST_SLOTS), scored=True, **world) as env:
-        notify(f"scoring in {printable(in_words(env))}")
+    with _env_to_play(stored, min(episodes, MOST_SLOTS), **world) as env:
+        made = env._spec.arguments
+        options = made["env_kwargs"] | env._root._changed_attributes()
+        options["randomize"] = bool(made["randomize"])
+        notify(printable(f"scoring in {env.name} on {env.engine}, with {options}"))
         result = evaluate(stored.agent, env, episodes, seed=seed, deterministic=not stochastic)
     if json:
         fields = {"mean": result.mean, "std": result.std, **vars(result)}
@@ -171,7 +174,7 @@ def play_run(
 ) -> None:
     require("viser", "play")  # before the slow part
     follower = Follower(run, best, trust)
-    with _env_to_play(follower.first, 1, **world) as env:
+    with _env_to_play(follower.first, 1, truest=False, **world) as env:
         serving = {"host": host, "port": port, "title": f"{run} ({env.name})"}
         play(follower.first.agent, env, seed=seed, newer=follower.newer, **serving)
 
@@ -187,7 +190,8 @@ def film_run(
     **filming: Any,
 ) -> None:
     stored, path = StoredRun.open(run, best, trust=trust), out or _beside(run, "video.mp4")
-    with _env_to_play(stored, 1, engine, env_kwargs, current_world=current_world) as env:
+    world = {"truest": False, "current_world": current_world}
+    with _env_to_play(stored, 1, engine, env_kwargs, None, **world) as env:
         print(f"Saved {record_video(stored.agent, env, path, **filming)}")
 
 
@@ -219,8 +223,6 @@ class Follower:
             for kind in ("observation_space", "action_space"):
                 if not spaces.same(getattr(first.agent, kind), getattr(newest.agent, kind)):
                     raise CheckpointError(f"{self._file} now holds a policy of another {kind}.")
-            if found := description.differences(first.world, newest.world):
-                raise CheckpointError(f"The world of {self._file} now differs in {found[0]}.")
         except (SurefootError, OSError) as error:
             warn(f"The viewer goes on with the weights that it has. {error}")
             return None
@@ -233,15 +235,14 @@ def _env_to_play(
     engine: str | None,
     env_kwargs: list[str] | None,
     randomize: bool | None = None,
-    scored: bool = False,
-    current_world: bool = False,
+    **changes: Any,
 ) -> Env:
     """The run's world, as the flags change it. `--randomize` keeps a run's own draws."""
-    changes: dict[str, Any] = {"engine": engine} if engine else {}
+    changes |= {"engine": engine} if engine else {}
     changes["env_kwargs"] = build.read_options(stored.settings, env_kwargs)
     if randomize is False or (randomize and not stored.settings.get("randomize")):
         changes["randomize"] = randomize
-    return stored.env(num_envs, scored=scored, current_world=current_world, **changes)
+    return stored.env(num_envs, **changes)
 
 
 def _within_json(number: float) -> float | None:

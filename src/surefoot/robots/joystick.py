@@ -1,7 +1,7 @@
 """`Joystick`: any robot with two or four legs, following a commanded velocity."""
 
 import copy
-import zlib
+import pickle
 from collections.abc import Callable, Sequence
 from types import MappingProxyType
 from typing import Any, Literal
@@ -39,8 +39,6 @@ _STANDING_SHARE = 0.1
 """The share of the random commands that are to stand still."""
 _COMMAND_UNITS = {"forward": "m/s", "sideways": "m/s", "yaw": "rad/s"}
 _GAIT_ENTRIES = ("easing", "settling", "tilt", "clock", "standing", "targets")
-_BUILT_IN = ("physics", "feet", "terrain", "control_period", "step_height")
-"""The arguments from which the model and the gait are made, and which are attributes too."""
 
 
 class Joystick(Task):
@@ -167,15 +165,6 @@ class Joystick(Task):
         self.max_episode_steps = round(_EPISODE / dt)
         self.action_space = Box(-1, 1, self.servos.pose.shape, np.float32)
         self._index_model(stance)
-        self._model_checksum = _checksum(self.model)
-        self._as_built = dict(vars(self))
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in _BUILT_IN and "_as_built" in vars(self):
-            raise ConfigError(
-                f"A Joystick's {name} is built into it. Make a new one, with {name} as an argument."
-            )
-        super().__setattr__(name, value)
 
     def _index_model(self, stance: Stance) -> None:
         """Find each part's indices in the compiled model."""
@@ -238,20 +227,23 @@ class Joystick(Task):
         return self._apply_motor_model if self.motor else None
 
     def with_options(self, **options: Any) -> "Joystick":
-        """The same robot, with other arguments. What has been assigned to it since is kept."""
-        if options.keys() == {"physics"} and options["physics"] == self.physics:
-            return copy.copy(self)
-        assigned = {k: x for k, x in vars(self).items() if x is not self._as_built.get(k, x)}
-        if assigned.keys() & {"model", "substeps"} or _checksum(self.model) != self._model_checksum:
+        """The same robot, with other arguments. Data that was assigned to it is kept."""
+        plain, other = copy.copy(self), copy.copy(self)
+        if options == {"physics": self.physics}:
+            return other
+        arguments: dict[str, Any] = self._arguments | {"command": self.command}
+        Joystick.__init__(plain, **arguments)
+        if pickle.dumps(plain.model) != pickle.dumps(self.model):
             raise ConfigError(
                 f"This Joystick's model was edited after it was built, so with {options} the edit "
-                "would be lost. Edit the file or the MjSpec that it is given. To score it as it "
-                f"is, pass --env-kwargs physics={self.physics}, or your own eval_env."
+                f"would be lost. Edit its file or MjSpec, or keep physics={self.physics!r}."
             )
-        other = copy.copy(self)
-        del other._as_built
-        Joystick.__init__(other, **self._arguments | options)
-        vars(other).update({k: x for k, x in assigned.items() if k.lstrip("_") not in options})
+        Joystick.__init__(other, **arguments | options)
+        for name, value in vars(self).items():
+            given = name in options or name.startswith("_")
+            is_data = isinstance(value, int | float | dict | np.ndarray)
+            if is_data and not given and not np.array_equal(value, vars(plain)[name]):
+                setattr(other, name, value)
         return other
 
     def __str__(self) -> str:
@@ -428,12 +420,6 @@ class Joystick(Task):
         kd = -sim.parameter("actuator_biasprm")[:, :count, 2]
         torque = self.motor(sim, kp * (ctrl[:, :count] - angle) - kd * speed, speed)
         return self._with_held_targets(sim, angle + (torque + kd * speed) / kp)
-
-
-def _checksum(model: mujoco.MjModel) -> int:
-    content = np.zeros(mujoco.mj_sizeModel(model), np.uint8)
-    mujoco.mj_saveModel(model, None, content)
-    return zlib.crc32(content.data)
 
 
 def _choose_mirror(

@@ -1,8 +1,6 @@
 """Evaluating never touches training, and an agent is scored only in an env that it fits."""
 
 import random
-import threading
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -11,10 +9,8 @@ import torch
 from helpers import assert_same, weights
 from ledge import Ledge, Slider, always
 from legged import Dog
-from simulators import SavedWalk, Walk
+from simulators import SavedWalk
 from small_agents import small
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import surefoot as sf
 from surefoot.transforms import FrameStack, TimeLimit, Transform

@@ -16,6 +16,7 @@ from surefoot.engines.serial import GymSlot
 from surefoot.envs import description
 from surefoot.envs.env import Env, PolicyFn
 from surefoot.nn.encoder import subspace
+from surefoot.transforms import Transform
 
 _HARMLESS = {"command_range"}
 """Entries of a task's `deployment` that change the meaning of no observation or action."""
@@ -58,14 +59,21 @@ def stand_in(env: Env) -> Iterator[Env]:
     state = env.state_dict()
     with contextlib.ExitStack() as stack:
         if clone and not shares_simulators(twin := clone(root.num_envs), root):
-            stage = copy.deepcopy(env, {id(root): stack.enter_context(twin)})  # its transforms
+            stage = _wrapped_like(env, stack.enter_context(twin))
             for name, value in root._attributes.items():  # a state holds only plain data
                 stage.set_attr(name, value)
             stage.load_state_dict(state)
         else:
-            stage = copy.deepcopy(env, {id(root): root})
+            stage = _wrapped_like(env, root)
             stack.callback(env.load_state_dict, state)
         yield stage
+
+
+def _wrapped_like(env: Env, root: Env) -> Env:
+    """`root` within copies of the transforms of `env`, which may keep running statistics."""
+    if not isinstance(env, Transform):
+        return root
+    return copy.deepcopy(env, {id(env.env): _wrapped_like(env.env, root), id(env._spec): env._spec})
 
 
 def shares_simulators(one: Env, other: Env) -> bool:

@@ -153,7 +153,7 @@ def _archive(*names):
     [
         (lambda: _archive("data", "policy.pth", "_stable_baselines3_version"), "Stable-Baselines3"),
         (lambda: _archive("run/config.toml"), "a zip archive"),
-        (lambda: torch.save({"x": torch.ones(1)}, "other"), "as torch.save writes"),
+        (lambda: torch.save({"x": torch.ones(1)}, "other"), "torch.save"),
         (lambda: Path("other").write_bytes(pickle.dumps({"x": 1})), "a pickle"),
         (lambda: Path("other").write_bytes(b"\x08\x0a\x12\x07pytorch"), "an ONNX model"),
     ],

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import random
 import shutil
-import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -17,8 +16,7 @@ from legged import Dog, quadruped
 from scripts import CART, CART_TASK, WALK, run_script
 
 import surefoot as sf
-from surefoot.envs import description
-from surefoot.envs.world import parts
+from surefoot.envs import description, world
 
 
 def described(env):
@@ -37,27 +35,24 @@ def walk(*edit, num_envs=1, **options):
 @pytest.fixture(autouse=True)
 def _files():
     np.save("late.npy", np.arange(3.0))
-    Path("levels").mkdir()
-    Path("levels/level-7.txt").write_text("1")
     Path("cart.xml").write_text(CART)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        ("PAY = 1.0", "PAY = -100.0", "the rewards"),
+        ("PAY = 1.0", "PAY = -100.0", "its behaviour in a short trial"),
         ("BONUS = 5.0", "BONUS = 6.0", "the value of BONUS"),
         ("self.goal = 900", "self.goal = 901", "the value of Walk.goal"),
         ("self.t > 500", "self.t >= 500", "the code of Walk.step"),
         ("return 2 * x", "return 3 * x", "the code of late_cost"),
         ("scale=0.5", "scale=0.25", "the value of late_cost's defaults"),
-        ("self.t = -1", "self.t = -2", "the value of Walk.t"),
         ("[3, 4]", "[3, 5]", "the value of Walk.coins"),
         ("LIMIT = 2000", "LIMIT = 3000", "the value of Walk.LIMIT"),
         ("[0.0] * 999 + [1.0]", "[0.0] * 998 + [1.0, 0.0]", "the value of Walk.table"),
         ('"wind": 0.1', '"wind": 0.2', "the value of SETTINGS.wind"),
         ("fee=3", "fee=4", "the value of ARGS.fee"),
-        ("charging(7)", "charging(8)", "the value of toll's variable 0"),
+        ("charging(7)", "charging(8)", "the value of toll's variables"),
     ],
 )
 def test_an_edit_to_an_envs_script_shows_however_late_it_acts(old, new, named):
@@ -74,18 +69,16 @@ def test_an_edit_to_an_envs_script_shows_however_late_it_acts(old, new, named):
         ("STEPS = 100", "STEPS = 200\n\ndef unused():\n    return 1"),
         ('"steps": 100', '"steps": 200'),
         ("out='a'", "out='b'"),
-        ("self.title = 'Walk'", "self.title = 'A walk'"),
     ],
 )
 def test_an_edit_that_no_episode_can_feel_does_not(edit):
     assert differences(walk(), walk(*edit)) == []
 
 
-@pytest.mark.parametrize("file", ["late.npy", "levels/level-7.txt"])
-def test_a_file_that_only_a_late_episode_reads_shows(file):
+def test_an_array_file_that_only_a_late_episode_reads_shows():
     before = described(walk())
-    Path(file).write_bytes(Path(file).read_bytes()[:-1] + b"2")
-    assert description.differences(before, described(walk())) == [f"the file {Path(file).name}"]
+    np.save("late.npy", np.ones(3))
+    assert description.differences(before, described(walk())) == ["the file late.npy"]
 
 
 def test_a_moved_project_is_the_same_world(tmp_path, monkeypatch):
@@ -153,7 +146,9 @@ def test_an_env_that_reaches_outside_is_not_made_again_and_is_known_by_content(o
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WALKS", "")
         assert differences(walk(*edit), walk(*edit)) == []
-        assert differences(walk(*edit), walk(*edit, "= 900", "= 800")) == ["the value of Walk.goal"]
+        assert differences(walk(*edit), walk(*edit, "= 900", "= 800")) == [
+            "the code of Walk.__init__"
+        ]
         assert os.environ["WALKS"] == "||||"
 
 
@@ -161,34 +156,6 @@ def test_a_factory_that_hands_out_one_object_is_never_stepped():
     only = run_script(WALK).Walk()
     assert "the code of Walk.step" in " ".join(described(sf.make(lambda: only))["world"])
     assert only.t == -1
-
-
-def test_a_list_that_earlier_envs_have_filled_does_not_count():
-    script = run_script(WALK)
-    before = described(sf.make(script.Walk))
-    script.SEEN.append(1.0)
-    assert description.differences(before, described(sf.make(script.Walk))) == []
-
-
-def test_a_module_that_a_step_imports_counts(monkeypatch):
-    monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    edit, worlds = ("self.seen.append(paid)", "import prizes; paid += prizes.pay()"), []
-    for pay in (1, 2):
-        Path("prizes.py").write_text(f"def pay(): return {pay}")
-        worlds.append(described(walk(*edit)))
-        del sys.modules["prizes"]
-    assert description.differences(*worlds) == ["the code of pay"]
-
-
-def test_a_log_that_an_env_writes_does_not_count():
-    edit = ("self.x = 0.0", "self.x = 0.0; open('log.csv', 'a').write('x')")
-    Path("log.csv").touch()
-    os.utime("log.csv", (0, 0))
-    env = walk(*edit)
-    env.reset()
-    first = described(env)
-    assert description.differences(first, described(walk(*edit))) == []
 
 
 def pendulum(g=10.0, limit=200):
@@ -225,13 +192,12 @@ def with_attribute(env, name, value):
 @pytest.mark.parametrize(
     ("make", "named"),
     [
-        (lambda x: sf.make(pendulum(g=x)), "the observations"),
+        (lambda x: sf.make(pendulum(g=x)), "its behaviour in a short trial"),
         (lambda x: sf.make(pendulum(limit=200 * x)), "the value of TimeLimit._max_episode_steps"),
-        (lambda x: sf.make([pendulum(), pendulum(g=x)]), "the value of PendulumEnv.g"),
         (lambda x: sf.make(gym.vector.SyncVectorEnv([pendulum(x)])), "the value of PendulumEnv.g"),
         (lambda x: sf.make(Drift(4, x)), "the value of Drift.gain"),
-        (rewarded, "the value of TransformReward.func's variable 0"),
-        (scaled, "the value of MapReward._fn's variable 0"),
+        (rewarded, "the value of TransformReward.func's variables"),
+        (scaled, "the value of MapReward._fn's variables"),
         (lambda x: with_attribute(sf.make("Pendulum-v1"), "g", x), "what set_attr changed"),
     ],
 )
@@ -300,8 +266,8 @@ def test_a_new_simulator_is_said_and_refused_only_if_it_behaves_otherwise(monkey
     monkeypatch.setattr(mujoco, "__version__", "9.9")
     description.enter(cart(), saved, "")
     assert version in capsys.readouterr().err
-    saved["world"]["the observations|task|trial"].sums[0] += 1
-    with pytest.raises(sf.CheckpointError, match=f"the observations .it was trained on {version}"):
+    saved["world"]["its behaviour in a short trial"][2][0] += 1
+    with pytest.raises(sf.CheckpointError, match="its behaviour"):
         description.enter(cart(), saved, "")
 
 
@@ -311,7 +277,7 @@ def test_the_trial_of_a_robot_meets_its_ground():
     before = described(sf.make(Dog(terrain="ground.npy")))
     np.save("ground.npy", heights.T)
     found = description.differences(before, described(sf.make(Dog(terrain="ground.npy"))))
-    assert {"the height field", "the file ground.npy", "the rewards"} <= set(found)
+    assert {"the height field", "its behaviour in a short trial"} <= set(found)
 
 
 @pytest.mark.slow
@@ -326,7 +292,7 @@ def test_one_height_in_a_large_field_shows_and_rounding_does_not():
     heights = np.random.default_rng(0).uniform(size=(256, 256))
     bumped = heights.copy()
     bumped[200, 3] += 0.02
-    summary = parts.summarize([heights])
-    assert parts.same(summary, parts.summarize([heights.astype(np.float32)]))
-    assert not parts.same(summary, parts.summarize([bumped]))
-    assert not parts.same(summary, parts.summarize([heights[::-1]]))
+    summary = world.summarize([heights])
+    assert world.same(summary, world.summarize([heights.astype(np.float32)]))
+    assert not world.same(summary, world.summarize([bumped]))
+    assert not world.same(summary, world.summarize([heights[::-1]]))

@@ -1,7 +1,6 @@
 """A run goes on only in the world that it began in, by every route."""
 
 import dataclasses
-import shutil
 import sys
 from pathlib import Path
 
@@ -96,10 +95,10 @@ def test_another_world_can_be_asked_for_but_not_in_the_old_folder():
     sf.train(agent, 64, "new", progress=False)
     assert sf.load("new").steps == 64 and agent.env.rollout(1).reward.mean() == 2
     worlds = map(folder.read_world, (RUN, Path("new")))
-    assert "the rewards" in description.differences(*worlds)
+    assert "the value of PAY" in description.differences(*worlds)
 
 
-def test_a_relative_file_is_found_where_the_run_began_or_refused(monkeypatch, tmp_path, capsys):
+def test_another_file_of_the_same_name_is_refused(monkeypatch, tmp_path, capsys):
     script = run_script(WALK, *READS_ITS_GOAL)
     monkeypatch.setitem(gym.registry, "Walk-v0", EnvSpec("Walk-v0", script.Walk))
     np.save("goal.npy", 900)
@@ -108,13 +107,10 @@ def test_a_relative_file_is_found_where_the_run_began_or_refused(monkeypatch, tm
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     np.save("goal.npy", 800)
-    assert main(["resume", f"../{RUN}", "--steps=32", "--quiet"]) == 0
-    loaded = sf.load(tmp_path / RUN)
-    assert loaded.steps == 32 and loaded.env.call("goal") == [900] * 2
-    shutil.copy("goal.npy", tmp_path)
-    assert main(["resume", f"../{RUN}", "--steps=48", "--quiet"]) != 0
-    assert "the file goal.npy" in capsys.readouterr().err
-    with pytest.raises(sf.CheckpointError, match="the file goal"):
+    for command in ("resume", "eval"):
+        assert main([command, f"../{RUN}"]) != 0
+        assert "the value of Walk.goal" in capsys.readouterr().err
+    with pytest.raises(sf.CheckpointError, match="goal"):
         sf.load(tmp_path / RUN).learn(1)
 
 
@@ -128,7 +124,7 @@ def test_a_file_that_an_option_names_may_move():
         np.save(f"{name}/goal.npy", goal)
     train(env("a/goal.npy"))
     assert train(env("b/goal.npy"), 64).steps == 64
-    with pytest.raises(sf.CheckpointError, match="the file goal"):
+    with pytest.raises(sf.CheckpointError, match=r"the value of Walk.goal"):
         train(env("c/goal.npy"), 96)
 
 

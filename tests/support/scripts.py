@@ -53,7 +53,6 @@ class Walk(gym.Env):
             paid += self.coins.pop() if self.coins else 0
             self.seen.append(paid)
             paid += np.load("late.npy")[0] + SETTINGS["wind"] - ARGS.fee - toll()
-            paid += float(Path(f"levels/level-{self.t // 100}.txt").read_text())
         return np.array([np.sin(self.x)], np.float32), paid, self.t > self.LIMIT, False, {}
 
     def render(self):

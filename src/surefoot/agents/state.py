@@ -13,13 +13,13 @@ from surefoot.agents.metrics import Statistics
 from surefoot.agents.watch import SettingsWatch
 from surefoot.compiling.compiler import Compiler
 from surefoot.core import machine
-from surefoot.core.errors import CheckpointError, DeviceError, warn
+from surefoot.core.errors import CheckpointError, ConfigError, DeviceError, warn
 from surefoot.core.tree import Tree
 from surefoot.envs import description
 from surefoot.envs.description import Description
 from surefoot.envs.env import Env
-from surefoot.envs.world import record
-from surefoot.envs.world.parts import World
+from surefoot.envs.make import make
+from surefoot.envs.world import World, of_values
 from surefoot.nn.streams import Stream
 
 _WORTH_THREADS = 2**23
@@ -67,9 +67,7 @@ class TrainingState:
     saved_env: Description = field(init=False)
     saved_env_state: dict[str, Tree] | None = None
     world: World = field(default_factory=dict)
-    """That of `env`, as it was built."""
-    first_set: World | None = None
-    """What `set_attr` had made of it when training began."""
+    """That of `env`, with what `set_attr` had made of it when training began."""
     memory_refusals: list[str] = field(default_factory=list)
     """Why a policy that was loaded alone cannot train on this machine."""
     is_policy_alone: bool = False
@@ -100,47 +98,49 @@ class TrainingState:
                 "that it would need to train on. Load the run's checkpoint.safetensors, or begin "
                 "a new agent from this file with agent.warm_start(path)."
             )
-        if self.first_set is None and self.env is not None:
-            self.first_set = description.as_set(self.env)
+        if self.env is not None and description.SET not in self.world:
+            self.world |= description.as_set(self.env)
 
     def describe_env(self, learns_from: Mapping[str, object] | None = None) -> Description:
         """The world of the training, with what else the agent `learns_from`."""
         if self.env is None:
             return self.saved_env
-        world = self.world | (self.first_set or description.as_set(self.env))
-        world |= record.of_values(learns_from or {})
-        return description.describe(self.env, self.device, world)
+        known = description.as_set(self.env) if description.SET not in self.world else {}
+        known |= self.world | of_values(learns_from or {})
+        return description.describe(self.env, self.device, known)
 
     def attach(self, env: Env) -> None:
         """Train in `env` from now on, from the saved state if that is of the same world."""
         if env is not self.env:
             self.world = description.as_built(env)
         if self.saved_env_state is not None:
-            if found := self._departures(env):
+            saved = self.saved_env
+            given = description.describe(env, self.device, self.world | description.as_set(env))
+            then, now = description.identity(saved), description.identity(given)
+            found = [f"its {key}" for key in now if now[key] != then.get(key)]
+            # The record is of rank 0's env, from which another rank's may rightly differ.
+            found += [] if machine.rank() else description.departures(saved, given["world"])
+            if found:
                 warn(
-                    f"{env} differs from the checkpoint's env in {found}, so training goes on "
-                    "there, from new episodes."
+                    f"{env} differs from the checkpoint's env in {', '.join(found[:5])}, so "
+                    "training goes on there, from new episodes."
                 )
             else:
                 env.load_state_dict(self.saved_env_state)
-                self.first_set = description.first_set(self.saved_env) or None
-        self.env, self.saved_env_state = env, None
-        env._root._trains = True
+                self.world |= {k: x for k, x in saved["world"].items() if description.SET in k}
+        self.env, self.saved_env_state, env._root._trains = env, None, True
 
     def rebuild_env(self) -> Env:
         """A new env of the checkpoint's world."""
         saved = self.saved_env
-        if self.saved_env_state is not None:  # which brings back what `set_attr` changed
-            saved = saved | {"attributes": {}, "unsaved": []}
-        return description.rebuild(saved, device=self.device if saved["on_agent_device"] else "cpu")
-
-    def _departures(self, env: Env) -> str:
-        given = description.describe(env, self.device, self.world | description.as_set(env))
-        then, now = description.identity(self.saved_env), description.identity(given)
-        if unequal := [key for key in now if now[key] != then.get(key)]:
-            return f"its {', '.join(unequal)}"
-        # The record is of rank 0's env, from which another rank's may rightly differ.
-        return "" if machine.rank() else description.departures(self.saved_env, given["world"])
+        if not description.can_rebuild(saved):
+            raise ConfigError(
+                f"This agent's env ({saved['name']}) was not made from a plain name, so it cannot "
+                "be rebuilt. To train on, use surefoot.load(path, env=...)."
+            )
+        env = make(**saved["arguments"], device=self.device if saved["on_agent_device"] else "cpu")
+        description.enter(env, saved, "To train in another, use surefoot.load(path, env=...).")
+        return env
 
 
 @contextlib.contextmanager

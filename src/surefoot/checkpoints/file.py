@@ -9,6 +9,7 @@ import io
 import json
 import math
 import os
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import version
@@ -22,7 +23,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from surefoot import __version__
-from surefoot.checkpoints import foreign
 from surefoot.checkpoints.migrations import FORMAT_VERSION, migrate
 from surefoot.core import tree
 from surefoot.core.errors import CheckpointError, brief
@@ -37,6 +37,11 @@ _REPLAY = "_extra_state/columns/"
 """In the names of a replay buffer's tensors, which it only ever copies into its own."""
 _PIECE = 2**21
 """The bytes of a `StoredTensor` that are read at a time."""
+_OTHER_FORMATS = {
+    b"PK\3\4": "a zip archive, such as torch.save writes",
+    b"\x80": "a pickle",
+    b"\x08": "an ONNX model",
+}
 _TYPES = {
     **{f"F{kind.itemsize * 8}": kind for kind in (torch.float16, torch.float32, torch.float64)},
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -205,7 +210,7 @@ def read(path: PathLike) -> Checkpoint:
     except CheckpointError:
         raise
     except (SafetensorError, OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise foreign.refusal(as_path(path)) or damaged(path, error) from error
+        raise _of_another_library(as_path(path)) or damaged(path, error) from error
 
 
 def peek(path: Path) -> tuple[Tree, int] | None:
@@ -232,6 +237,18 @@ def damaged(path: PathLike, error: Exception) -> CheckpointError:
         f"{path} is damaged, cut short, or not a Surefoot checkpoint ({brief(error)}). Copy it "
         "again from its source, or use an earlier checkpoint."
     )
+
+
+def _of_another_library(path: Path) -> CheckpointError | None:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        start = file.read(9)
+        kind = next((x for first, x in _OTHER_FORMATS.items() if start.startswith(first)), None)
+        if zipfile.is_zipfile(file) and "policy.pth" in zipfile.ZipFile(file).namelist():
+            kind = "a Stable-Baselines3 model"
+        if kind and not start.endswith(b"\0\0\0\0{"):  # as a safetensors file's first bytes do
+            cure = "Give a run folder, or a file that agent.save() wrote."
+            return CheckpointError(f"{path} is {kind}, not a Surefoot checkpoint. {cure}")
+    return None
 
 
 def _open(path: Path) -> tuple[dict[str, str], dict[str, Tensor | StoredTensor]]:

@@ -35,8 +35,7 @@ def _from_version_2(content: dict[str, Tree]) -> None:
     content.setdefault("run", None)
     described = content["env"]
     described.setdefault("deployment", None)
-    described |= {"attributes": {}, "unsaved": [], "begun_in": None, "relative_files": {}}
-    described["world"] = {}
+    described |= {"world": {}, "attributes": {}, "unsaved": []}
     content["config"] |= (meant := settings_meant(content))
     if meant and content["run"]:
         content["run"] = tomli_w.dumps(tomllib.loads(content["run"]) | meant)

@@ -1,26 +1,22 @@
 """An env as plain data: what a checkpoint keeps in order to recognise it, or to build it again."""
 
-import contextlib
 import json
 import os
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, TypedDict
 
 import torch
 
-from surefoot.core import references, tree
-from surefoot.core.errors import CheckpointError, ConfigError, notify
+from surefoot.core import tree
+from surefoot.core.errors import CheckpointError, notify
+from surefoot.core.snapshot import is_plain, restore, snapshot
 from surefoot.core.tree import Tree
-from surefoot.engines import attributes
-from surefoot.envs import table
+from surefoot.envs import table, trials, world
 from surefoot.envs.env import Env
-from surefoot.envs.make import make
-from surefoot.envs.world import files, parts, record
-from surefoot.envs.world.parts import World
+from surefoot.envs.world import VERSION, Content, World
 
-_SET = "what set_attr changed|"
-_OF_EVERY_ENV = ("env", "name", "engine", "requires_grad", "dt", "_expected", "_action_spaces")
+SET = "what set_attr changed|"
+"""Begins the keys of the parts of a world that `set_attr` and `call` have made."""
 
 
 class Description(TypedDict):
@@ -34,105 +30,80 @@ class Description(TypedDict):
     world: World
     """As training began. It is empty in the files of releases that kept none."""
     attributes: dict[str, Tree]
-    """What `set_attr` and `call` have changed by now, packed."""
+    """Snapshots of what `set_attr` and `call` have changed by now."""
     unsaved: list[str]
     """The names of those that are not plain data."""
-    begun_in: str | None
-    """The working folder, if the env named files relative to it."""
-    relative_files: dict[str, str]
-    """Those files' digests."""
 
 
-def describe(env: Env, agent_device: torch.device, world: World | None = None) -> Description:
-    """`world` is by default the one that `env` is now."""
-    spec, changed = env._spec, env._root._changed_attributes()
-    plain = {name: attributes.pack(x) for name, x in changed.items() if attributes.is_plain(x)}
-    relative = {x.named: x.digest for x in spec.record.files if not os.path.isabs(x.named)}
-    world = as_built(env) | as_set(env) if world is None else world
+def describe(env: Env, agent_device: torch.device, known: World | None = None) -> Description:
+    """Unless its world is `known`, that is as `env` is now."""
+    changed = env._root._changed_attributes()
     return {
         "name": env.name,
         "engine": env.engine,
         "num_envs": env.num_envs,
-        "arguments": spec.arguments,
-        "rebuildable": spec.rebuildable,
+        "arguments": env._spec.arguments,
+        "rebuildable": env._spec.rebuildable,
         "on_agent_device": env.device == agent_device,
         "deployment": deployment(env),
-        "world": spec.record.less_outputs(world),
-        "attributes": plain,
-        "unsaved": sorted((changed.keys() | env._root._unsaved) - plain.keys()),
-        "begun_in": spec.record.begun_in if relative else None,
-        "relative_files": relative,
+        "world": as_built(env) | as_set(env) if known is None else known,
+        "attributes": {name: snapshot(x) for name, x in changed.items() if is_plain(x)},
+        "unsaved": [name for name, x in changed.items() if not is_plain(x)],
     }
 
 
 def deployment(env: Env) -> Mapping[str, Any] | None:
     """The task's `deployment`, with what `set_attr` and `call` have changed."""
     spec, changed = env._spec, env._root._changed_attributes()
-    if spec.deployment and spec.deployment_with and changed:
-        return spec.deployment_with(changed)
-    return spec.deployment
+    is_stale = spec.deployment and changed
+    return spec.deployment_with(changed) if is_stale and spec.deployment_with else spec.deployment
 
 
 def as_built(env: Env) -> World:
     """The world of an env and its transforms, before any `set_attr`."""
-    layers = [env]
-    while isinstance(inner := vars(layers[0]).get("env"), Env):
-        layers.insert(0, inner)
-    own = record.of_objects("transforms", layers[1:], ignored=_OF_EVERY_ENV)
-    own.doubtful.clear()
-    return env._spec.record.world(env._root) | own.world(env)
+    transforms = Content(trials.layers_of(env)[1:], attributes=False).world()
+    return env._spec.world(env._root) | {f"{key}|transform": x for key, x in transforms.items()}
 
 
 def as_set(env: Env) -> World:
-    """The parts of its world that `set_attr` and `call` have made."""
     return _as_set(env._root._changed_attributes())
 
 
-def first_set(saved: Description) -> World:
-    """Those parts, as they were when a run began."""
-    return {key: part for key, part in saved["world"].items() if key.startswith(_SET)}
-
-
 def _as_set(changed: Mapping[str, object]) -> World:
-    named = {_SET + name: value for name, value in changed.items()}
-    return record.of_values({_SET: sorted(changed), **named})
+    return world.of_values({SET: sorted(changed)} | {SET + x: changed[x] for x in changed})
 
 
 def differences(one: Description, other: Description) -> list[str]:
     """How two runs' worlds differ, in words. The arguments of `make` are not compared."""
-    return parts.differences(one["world"], other["world"])
+    return world.differences(one["world"], other["world"])
 
 
-def departures(saved: Description, world: World) -> str:
-    """How a world is not the one in which a run goes on, in words. It is empty if it is that one.
+def departures(saved: Description, now: World) -> list[str]:
+    """How a world is not the one in which a run goes on.
 
     The run brings back what `set_attr` had changed. So an attribute may be left unset, or be set
     as it was when the run began, or as the run left it.
     """
-    began = saved["world"]
-    left = _as_set({name: attributes.unpack(x) for name, x in saved["attributes"].items()})
-    found = parts.differences(began, {x: world[x] for x in world if not x.startswith(_SET)})
-    for key in [x for x in world if x.startswith(_SET) and x != _SET and _SET in began]:
-        name = key.removeprefix(_SET)
-        is_known = any(key in x and parts.same(x[key], world[key]) for x in (began, left))
-        if not is_known and (key in began or name not in saved["unsaved"]):
-            found.append(f"what set_attr has made of {name}")
-    if not found:
-        return ""
-    listed = ", ".join(found[:4]) + (f" and {len(found) - 4} more" if found[4:] else "")
-    versions = parts.other_versions(began, world)
-    return listed + (f" (it was trained on {versions})" if versions else "")
+    began, left = saved["world"], _as_set(restore(None, saved["attributes"]))
+    found = world.differences(began, {x: now[x] for x in now if not x.startswith(SET)})
+    for key in [x for x in now if x.startswith(SET) and x != SET and SET in began]:
+        known = [x[key] for x in (began, left) if key in x]
+        is_unknown = not known and key.removeprefix(SET) in saved["unsaved"]
+        if not (is_unknown or any(world.same(part, now[key]) for part in known)):
+            found.append(f"what set_attr has made of {key.removeprefix(SET)}")
+    return found
 
 
-def require_same(saved: Description, world: World, cure: str) -> None:
+def require_same(saved: Description, now: World, cure: str) -> None:
     """Refuse another world. Of a simulator's new version, which may yet matter, say a word."""
-    if found := departures(saved, world):
+    for key, (then, *_) in saved["world"].items():
+        if key.startswith(VERSION) and key in now and then != now[key][0]:
+            notify(f"this run used {key.removeprefix(VERSION)} {then}, and this is {now[key][0]}.")
+    if found := departures(saved, now):
         raise CheckpointError(
             f"{saved['name']} is not the world that the agent was trained in. It differs in "
-            f"{found}. {cure}"
+            f"{', '.join(found[:5])}. {cure}"
         )
-    if versions := parts.other_versions(saved["world"], world):
-        notify(f"{saved['name']} was trained on {versions}. No difference was found.")
 
 
 def enter(env: Env, saved: Description, cure: str) -> None:
@@ -143,14 +114,13 @@ def enter(env: Env, saved: Description, cure: str) -> None:
 
 def set_attributes(env: Env, saved: Description) -> None:
     """Change in `env` what `set_attr` and `call` had changed in the env that was described."""
-    if lacking := set(saved["unsaved"]) - env._root._attributes.keys():
+    if saved["unsaved"]:
         raise CheckpointError(
-            f"The agent was trained with {', '.join(sorted(lacking))} set to an object, which a "
-            f"checkpoint cannot hold. Make {saved['name']} in Python, set that again, and pass "
-            "that env to surefoot.load or surefoot.evaluate."
+            f"The agent was trained with {saved['unsaved'][0]} set to an object, which a file "
+            "cannot hold. Make the env in Python, set that again, and pass the env to Surefoot."
         )
     for name, value in saved["attributes"].items():
-        env._root._restore_attr(name, attributes.unpack(value, env.device))
+        env._root._restore_attr(name, restore(None, value, env.device))
 
 
 def can_rebuild(described: Description) -> bool:
@@ -159,51 +129,16 @@ def can_rebuild(described: Description) -> bool:
     return described["rebuildable"] and ":" not in names
 
 
-def rebuild(saved: Description, **changes: Any) -> Env:
-    """A new env of the described world, with `changes` to how it runs, such as its `num_envs`."""
-    if not can_rebuild(saved):
-        raise ConfigError(
-            f"This agent's env ({saved['name']}) was not made from a plain name, so it cannot be "
-            "rebuilt. Make it in Python, and use surefoot.load(path, env=...)."
-        )
-    options, found = saved["arguments"]["env_kwargs"], saved["relative_files"]
-    if home := _home(saved):
-        options = tree.map(lambda x: os.path.join(home, x) if x in found else x, options)
-    env = make(**saved["arguments"] | {"env_kwargs": options} | changes)
-    try:
-        enter(env, saved, "Undo that, or ask for another world with surefoot.load(path, env=...).")
-    except BaseException:
-        env.close()
-        raise
-    return env
-
-
-@contextlib.contextmanager
-def where_begun(saved: Description) -> Iterator[bool]:
-    """Work in the folder that a run began in, unless the files that it read are here too.
-
-    It gives whether the working folder has changed.
-    """
-    with contextlib.ExitStack() as stack:
-        if home := _home(saved):  # the checkpoint names it, so nothing may be imported from there
-            sys.path[:] = map(os.path.abspath, sys.path)
-            stack.enter_context(references.without_current_folder())
-            stack.enter_context(contextlib.chdir(home))
-        yield home is not None
-
-
-def _home(saved: Description) -> str | None:
-    folder, wanted = saved["begun_in"], saved["relative_files"].items()
-    if not (folder and os.path.isdir(folder)) or os.path.samefile(folder, "."):
-        return None
-    are_here = all(os.path.isfile(x) and files.digest(x) == digest for x, digest in wanted)
-    return None if are_here else folder
+def without_folders(settings: Tree) -> Tree:
+    """With each absolute path cut to its last name. What it holds is part of the world."""
+    return tree.map(lambda x: os.path.basename(x) if os.path.isabs(str(x)) else x, settings)
 
 
 def identity(described: Description) -> dict[str, Any]:
-    """The arguments that two envs must share for the state of one to fit the other."""
-    text = json.dumps(described["arguments"])
-    shared = {**files.without_folders(json.loads(text)), "task": described["name"]}
+    """What two envs must share for the state of one to fit the other."""
+    shared = without_folders(json.loads(json.dumps(described["arguments"])))
     shared.update(engine=table.family(described["engine"]), num_envs=described["num_envs"])
     incidental = ("source", "seed", "workers", "timeout")
-    return {key: value for key, value in shared.items() if key not in incidental}
+    return {key: shared[key] for key in shared if key not in incidental} | {
+        "task": described["name"]
+    }

@@ -20,13 +20,14 @@ from surefoot.core.errors import CheckpointError, ConfigError, SimulatorError, w
 from surefoot.core.machine import require_memory
 from surefoot.core.records import Act, Rollout, Step
 from surefoot.core.settings import whole_number
+from surefoot.core.snapshot import is_plain, restore, snapshot
 from surefoot.core.tree import Tree
-from surefoot.engines import attributes, infos
+from surefoot.engines import infos
 from surefoot.engines.mujoco import MujocoSlot, data_at, not_on_mujoco
 from surefoot.engines.runner import Result
 from surefoot.engines.serial import GymSlot
 from surefoot.envs import actions, restarts
-from surefoot.envs.world.record import Record
+from surefoot.envs.world import World
 from surefoot.tasks.task import Reflections
 
 if TYPE_CHECKING:
@@ -62,8 +63,8 @@ class EnvSpec:
     clone: Callable[..., Env] | None = None
     """Makes an env like this one that shares no state with it, from a number of slots and any
     changes to the arguments of `make`. Its `env_kwargs` are added to the old ones."""
-    record: Record = field(default_factory=Record)
-    """What it held when it was made."""
+    world: Callable[[Env], World] = field(default=lambda env: {})
+    """Gives the world of the env beneath any transforms, as it was made."""
     recipe: str | None = None
     """The recipe that its task names."""
     scoring: Mapping[str, Any] | None = None
@@ -277,8 +278,6 @@ class RootEnv(Env):
         self._counts = dict.fromkeys(WARNINGS, 0)
         self._attributes: dict[str, object] = {}
         """What `set_attr` has set."""
-        self._unsaved = set[str]()
-        """The names of those that were not plain data, in the env whose state was loaded."""
         self._called: dict[str, Tree] = {}
         """What `call` has changed alike in all slots, packed."""
 
@@ -366,14 +365,14 @@ class RootEnv(Env):
 
     def state_dict(self) -> dict[str, Any]:
         self._require_open()
-        plain = {name: value for name, value in self._attributes.items() if _is_savable(value)}
+        plain = {name: snapshot(x) for name, x in self._attributes.items() if is_plain(x)}
         state = {
             **self._identity(),
             "seed": self._seed,
             "counts": self.check(),
             "random": self._random.bit_generator.state if self._running else None,
             "attributes": plain,
-            "unsaved": sorted((self._attributes.keys() | self._unsaved) - plain.keys()),
+            "unsaved": sorted(self._attributes.keys() - plain.keys()),
             "simulator": self._save() if self._running else None,
             "restarted": self._were_reset | host.to_host(self._ended),
         }
@@ -390,7 +389,14 @@ class RootEnv(Env):
                 f"{self._identity()}. Build the env the same way."
             )
         state = tree.map(lambda x: host.to_host(x) if torch.is_tensor(x) else x, state)
-        self._load_attributes(state)
+        not_held = self._attributes.keys() - state["attributes"].keys()
+        if unequal := not_held ^ set(state.get("unsaved", ())):
+            raise CheckpointError(
+                f"This state does not hold {', '.join(sorted(unequal))}, which set_attr changed. "
+                "Load into a new env, after setting any attribute that was an object."
+            )
+        for name, value in state["attributes"].items():
+            self._restore_attr(name, restore(None, value))
         self._seed, self._counts = state["seed"], dict(state["counts"])
         self._seeded = self._running = False
         self._moves += 1
@@ -405,32 +411,13 @@ class RootEnv(Env):
             self._closed, self._running = True, False
             self._close()
 
-    def _load_attributes(self, state: Mapping[str, Any]) -> None:
-        """A state that has `objects` brings back any attribute. Others hold only plain data."""
-        unsaved = set(state.get("unsaved", ()))
-        later = self._attributes.keys() - state["attributes"].keys() - unsaved
-        if "objects" not in state and (lacking := unsaved - self._attributes.keys()):
-            raise CheckpointError(
-                f"This state was saved with {', '.join(sorted(lacking))} set to an object, which "
-                "it cannot hold. Set that again with env.set_attr, and then load."
-            )
-        if "objects" not in state and later:
-            raise CheckpointError(
-                f"set_attr has changed {', '.join(sorted(later))}, and this state does not hold "
-                "the earlier value. Load into a new env, and set it afterwards."
-            )
-        self._attributes = {name: x for name, x in self._attributes.items() if name not in later}
-        self._unsaved = unsaved
-        for name, value in state["attributes"].items():
-            self._restore_attr(name, value)
-
     def _restore_attr(self, name: str, value: object) -> None:
         """Set what was once accepted."""
         self.set_attr(name, value)
 
     def _changed_attributes(self) -> dict[str, object]:
         """What `set_attr` and `call` have changed, as the later of the two left it."""
-        return self._attributes | {name: attributes.unpack(x) for name, x in self._called.items()}
+        return self._attributes | restore(None, self._called)
 
     def _take_step(self, action: Tree) -> Step:
         if not self._running:
@@ -474,12 +461,6 @@ class RootEnv(Env):
     def _require_open(self) -> None:
         if self._closed:
             raise SimulatorError(f"{self.name} is closed. Make a new env.")
-
-
-def _is_savable(value: object) -> bool:
-    return attributes.is_plain(value) and all(
-        isinstance(leaf, (bool, int, float, str, np.ndarray)) for leaf in tree.leaves(value)
-    )
 
 
 def stack_steps(xp: ModuleType, steps: list[Step]) -> Step:

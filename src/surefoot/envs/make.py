@@ -1,5 +1,6 @@
 """`make`: from a name, a factory or an object to an `Env` on the right engine."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -7,20 +8,21 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
+import numpy as np
 
 from surefoot.bridge.host import Device, resolve_device
-from surefoot.core import spaces
+from surefoot.core import objects, spaces
 from surefoot.core.errors import ConfigError, suggest, warn
 from surefoot.core.machine import require_memory
 from surefoot.core.settings import coerce, whole_number
 from surefoot.engines import vector
 from surefoot.engines.serial import Factory
 from surefoot.engines.simulator import Simulator
-from surefoot.envs import catalog, options, recording, table, upstream
+from surefoot.envs import catalog, options, table, trials, upstream
 from surefoot.envs.arguments import as_plain_data, name_of
 from surefoot.envs.env import Env
 from surefoot.envs.table import Engine, Kind, Randomize, Request
-from surefoot.envs.world.record import Record
+from surefoot.envs.world import Content
 from surefoot.tasks import gymnasium_v5
 from surefoot.tasks.task import Task
 
@@ -119,7 +121,6 @@ def _record(env: Env, source: object, request: Request) -> None:
     given = {**vars(request), "engine": env.engine, "num_envs": env.num_envs}
     del given["name"], given["named"], given["device"]
     arguments, exact = as_plain_data({**given, "source": request.name})
-    env._spec.record.add_files(request.env_kwargs)
     clone = functools.partial(_clone, source, given | {"device": request.device})
     env._spec = dataclasses.replace(
         env._spec,
@@ -130,22 +131,28 @@ def _record(env: Env, source: object, request: Request) -> None:
     )
 
 
-def _recorded(env: Env, record: Record) -> Env:
-    env._spec = dataclasses.replace(env._spec, record=record)
+def _with_world(env: Env, layers: list[Any], attributes: bool, **others: object) -> Env:
+    """For an env of which no copy is made: it may be hardware, or would have to be compiled."""
+    world = Content(layers, others, attributes).world()
+    env._spec = dataclasses.replace(env._spec, world=lambda _: world)
+    return env
+
+
+def _with_trial(env: Env, factory: Factory) -> Env:
+    """For Gymnasium envs, which are read and copied in whichever process runs the first."""
+    first = np.arange(env.num_envs) == 0
+    (built,) = env._visit(trials.content_of, first)
+    trial = functools.partial(trials.of_gymnasium, factory=factory, built=built)
+    env._spec = dataclasses.replace(env._spec, world=lambda env: env._visit(trial, first)[0])
     return env
 
 
 def _clone(source: object, given: dict[str, Any], num_envs: int, /, **changes: Any) -> Env:
     num_envs = len(source) if isinstance(source, (list, tuple)) else num_envs
     workers = given["workers"] and min(given["workers"], num_envs)
-    env_kwargs = {**given["env_kwargs"], **changes.get("env_kwargs", {})}
-    usual: dict[str, Any] = given | {
-        "num_envs": num_envs,
-        "workers": workers,
-        "requires_grad": False,
-    }
-    usual |= changes | {"env_kwargs": env_kwargs}
-    return make(source, **usual)
+    changes["env_kwargs"] = {**given["env_kwargs"], **changes.get("env_kwargs", {})}
+    usual: dict[str, Any] = {"num_envs": num_envs, "workers": workers, "requires_grad": False}
+    return make(source, **given | usual | changes)
 
 
 def _from_any(source: object, request: Request) -> Env:
@@ -158,10 +165,9 @@ def _from_any(source: object, request: Request) -> Env:
     source = _with_env_kwargs(source, request)
     if wrap := vector.kind_of(source):
         env = table.build(Kind.VECTOR, request, wrap(source))  # type: ignore[arg-type]
-        return _recorded(env, recording.of_vector(source))
+        return _with_world(env, trials.layers_of(getattr(source, "envs", [source])[0]), False)
     if isinstance(source, Simulator):
-        env = table.build(Kind.SIMULATOR, request, source)
-        return _recorded(env, recording.of_simulator(source, env.num_envs))
+        return _with_world(table.build(Kind.SIMULATOR, request, source), [source], False)
     if isinstance(source, Task):
         return _from_task(source, request, table.choose(Kind.TASK, request))
     if _is_jax_env(source):
@@ -170,8 +176,7 @@ def _from_any(source: object, request: Request) -> Env:
         factories = [_as_factory(each, request) for each in source]
     else:
         factories = [_as_factory(source, request)] * request.num_envs
-    env = table.build(Kind.GYMNASIUM, request, factories, None)
-    return _recorded(env, recording.of_gymnasium(env, factories))
+    return _with_trial(table.build(Kind.GYMNASIUM, request, factories, None), factories[0])
 
 
 def _with_env_kwargs(source: object, request: Request) -> object:
@@ -180,7 +185,13 @@ def _with_env_kwargs(source: object, request: Request) -> object:
         table.choose(Kind.SIMULATOR, request)  # which may refuse, before the slow part
         return _construct(source, request, num_envs=request.num_envs)
     if isinstance(source, type) and issubclass(source, Task) and hasattr(source, "with_options"):
-        return _task_with_options(source, request)
+        # The options that its constructor does not take go to `with_options`.
+        taken, given = inspect.getfullargspec(source), request.env_kwargs
+        first = {x: given[x] for x in given if taken.varkw or x in taken.args + taken.kwonlyargs}
+        source = _construct(source, dataclasses.replace(request, env_kwargs=first))
+        request = dataclasses.replace(
+            request, env_kwargs={x: given[x] for x in given if x not in first}
+        )
     if isinstance(source, type) and (issubclass(source, Task) or _is_jax_env(source)):
         return _construct(source, request)
     if request.env_kwargs and isinstance(source, Task) and hasattr(source, "with_options"):
@@ -188,20 +199,6 @@ def _with_env_kwargs(source: object, request: Request) -> object:
     if request.env_kwargs and not (callable(source) or isinstance(source, (list, tuple))):
         raise ConfigError(f"{request.name} is already built. Give env_kwargs to its constructor.")
     return source
-
-
-def _task_with_options(cls: Any, request: Request) -> object:
-    """The options that its constructor does not take go to `with_options`."""
-    taken = inspect.signature(cls).parameters
-    takes_any = any(x.kind is x.VAR_KEYWORD for x in taken.values())
-    first = {name: x for name, x in request.env_kwargs.items() if takes_any or name in taken}
-    rest = {name: x for name, x in request.env_kwargs.items() if name not in first}
-    task: Any = _construct(cls, dataclasses.replace(request, env_kwargs=first))
-    return (
-        _construct(task.with_options, dataclasses.replace(request, env_kwargs=rest))
-        if rest
-        else task
-    )
 
 
 def _from_jax_name(name: str, request: Request) -> Env:
@@ -212,8 +209,11 @@ def _from_jax_name(name: str, request: Request) -> Env:
 
 
 def _from_jax_env(source: object, request: Request, randomize: Randomize) -> Env:
-    record = recording.of_jax_env(source, randomize)  # before tracing can leave anything in it
-    return _recorded(table.build(Kind.JAX_ENV, request, source, randomize), record)
+    env = table.build(Kind.JAX_ENV, request, source, randomize)
+    model = getattr(source, "mj_model", None) or getattr(
+        getattr(source, "sys", 0), "mj_model", None
+    )
+    return _with_world(env, trials.layers_of(source), True, model=model, randomize=randomize)
 
 
 def _from_gymnasium_id(name: str, request: Request) -> Env:
@@ -228,8 +228,9 @@ def _from_gymnasium_id(name: str, request: Request) -> Env:
         if not (obstacle := engine.obstacle(task.model)):
             return _from_task(task, request, engine)
     build = table.choose(Kind.GYMNASIUM, request, obstacle).builders[Kind.GYMNASIUM]
-    env = build(request, [factory] * request.num_envs, spec.max_episode_steps)
-    return _recorded(env, recording.of_gymnasium(env, [factory]))
+    return _with_trial(
+        build(request, [factory] * request.num_envs, spec.max_episode_steps), factory
+    )
 
 
 def _from_task(task: Task, request: Request, engine: Engine) -> Env:
@@ -239,14 +240,24 @@ def _from_task(task: Task, request: Request, engine: Engine) -> Env:
     prepared = PreparedTask(task)
     _require_no_obstacle(engine, prepared.model, request)
     env = engine.builders[Kind.TASK](request, prepared, _randomizer(prepared, request, engine))
-    deployment_with = functools.partial(recording.deployment_with, prepared, request.action_repeat)
+    (as_made,) = objects.copies([prepared.task])  # which `set_attr` will not reach
+    vars(as_made)["model"] = prepared.model
+
+    def deployment_with(changed: Mapping[str, object]) -> dict[str, Any] | None:
+        twin = copy.copy(prepared)
+        (twin.task,) = objects.copies([prepared.task])
+        for name, value in changed.items():
+            setattr(twin.task, name, value)
+        found = twin.deployment()
+        return found | {"action_repeat": request.action_repeat} if found else None
+
     env._spec = dataclasses.replace(
         env._spec,
         mirror=prepared.mirror,
         carries_over=bool(prepared.recalled),
         deployment=deployment_with({}),
         deployment_with=deployment_with,
-        record=recording.of_task(prepared, make),
+        world=lambda _: trials.of_task(as_made, make),
         recipe=task.recipe,
         scoring=dict(task.scoring),
     )

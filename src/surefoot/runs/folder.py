@@ -12,8 +12,7 @@ from surefoot.core import files, machine
 from surefoot.core.errors import CheckpointError, ConfigError, notify
 from surefoot.core.settings import coerce
 from surefoot.envs import table
-from surefoot.envs.description import Description
-from surefoot.envs.world.files import without_folders
+from surefoot.envs.description import Description, without_folders
 from surefoot.runs import config, migrations
 from surefoot.runs.config import RunConfig, Settings
 

@@ -12,8 +12,7 @@ import numpy as np
 from surefoot.core.errors import CheckpointError
 from surefoot.core.settings import whole_number
 from surefoot.envs import description
-from surefoot.envs.description import Description
-from surefoot.envs.world.files import without_folders
+from surefoot.envs.description import Description, without_folders
 from surefoot.runs import folder
 from surefoot.runs.config import RunConfig, Settings
 from surefoot.runs.metrics import read_metrics

@@ -105,17 +105,8 @@ def train_from_settings(
     """Build a run and `train` it with these options. Returns its folder and the steps reached."""
     if not config.writable({"env_kwargs": settings.get("env_kwargs", {})}):
         raise ConfigError("TOML has no null, so env_kwargs cannot hold one. Leave it out.")
-    with contextlib.ExitStack() as stack:
-        # A run's own settings name files as they were found from the folder that it began in.
-        if (
-            out is not None
-            and "env_seed" in settings
-            and (saved := folder.read_world(as_path(out)))
-        ):
-            whole = as_path(out).absolute()
-            out = whole if stack.enter_context(description.where_begun(saved)) else out
-        agent = build.build_agent(settings, out)
-        stack.enter_context(agent.env)
+    agent = build.build_agent(settings, out)
+    with agent.env:
         return train(agent, out=out, **options), agent.steps
 
 

@@ -1,0 +1,113 @@
+"""An env's record: its content as it was made, and how a copy behaves under seeded actions."""
+
+import contextlib
+import copy
+import random
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from surefoot.core import tree
+from surefoot.core.snapshot import is_users, restore, snapshot
+from surefoot.engines.serial import Factory, GymSlot
+from surefoot.envs.world import Content, World, summarize
+
+_HARMLESS = {*sys.stdlib_module_names, "numpy", "scipy", "torch", "mujoco", "gymnasium", "surefoot"}
+_HARMLESS -= {"_io", "_thread", "ctypes", "itertools", "multiprocessing", "socket", "subprocess"}
+_HARMLESS -= {"datetime", "threading", "time"}
+_EFFECTS = {"write", "write_text", "save", "kill", "_exit", "getpid", "STORE_GLOBAL"}
+"""With these, or another package, an env may reach hardware, files or its twin."""
+_LENGTHS = (24, 24, 1, 1, 1, 1, 1, 1, 1, 1)
+"""Episodes are long enough to meet the ground, and too short for rounding errors to grow. The
+further starts show up an env that draws one of a few by chance, whatever its seed."""
+
+
+def of_task(task: Any, make: Callable[..., Any]) -> World:
+    """It is tried on C MuJoCo, whichever engine it trains on, so that nothing is compiled."""
+    found = Content([task]).world()
+    with _apart([]), make(task, 2, engine="native", workers=1, seed=0) as env:
+        steps = env.rollout(_LENGTHS[0])
+        seen = tree.map(np.array, (steps.final_obs, steps.reward, steps.terminated))
+        found |= _behaviour([seen])
+    return found
+
+
+def content_of(slot: GymSlot) -> tuple[World, World]:
+    """All that a new env holds, and what counts of that if no copy can show what repeats."""
+    layers = layers_of(slot.env)
+    return Content(layers).world(), Content(layers, attributes=False).world()
+
+
+def of_gymnasium(slot: GymSlot, factory: Factory, built: tuple[World, World]) -> World:
+    """What copies repeat of an env, which leaves out whatever is a matter of chance or the clock.
+
+    The env itself is never stepped, and no copy is made of one that may reach outside.
+    """
+    own = Content(layers_of(slot.env), {"": factory})
+    if slot.env.render_mode or own.packages - _HARMLESS or own.names & _EFFECTS:
+        return built[1]
+    with _apart(list(own.seen.values())):
+        first, second = (_try_copy(factory, slot.env) for _ in range(2))
+        return {
+            x: part
+            for x, part in (first | built[0]).items()
+            if first.get(x) == part == second.get(x)
+        }
+    return built[1]
+
+
+def layers_of(env: Any) -> list[Any]:
+    """An env and then its wrappers, of any library."""
+    inner = getattr(env, "__dict__", {}).get("env")
+    return [*layers_of(inner), env] if hasattr(inner, "step") else [env]
+
+
+def _try_copy(factory: Factory, original: gym.Env) -> World:
+    random.seed(0)
+    np.random.seed(0)
+    if (env := factory()).unwrapped is original.unwrapped:
+        raise ValueError("the factory has only one env")
+    found = Content(layers_of(env)).world()
+    with contextlib.closing(env), contextlib.suppress(Exception):  # such as an illegal action
+        space, seen = copy.deepcopy(env.action_space), []
+        space.seed(0)
+        for seed, length in enumerate(_LENGTHS):
+            env.reset(seed=seed)
+            for _ in range(length):
+                obs, reward, terminated, truncated, _ = env.step(space.sample())
+                seen.append(tree.map(np.array, (obs, reward, terminated or truncated)))
+                if terminated or truncated:
+                    break
+        found |= _behaviour(seen)
+    return found
+
+
+def _behaviour(steps: Sequence[Any]) -> World:
+    return {"its behaviour in a short trial": summarize(tree.leaves(steps), 1e-4)}
+
+
+@contextlib.contextmanager
+def _apart(shared: list[object]) -> Iterator[None]:
+    """A trial that fails is left out. The generators and counters that envs share are put back."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.suppress(Exception))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        if torch := sys.modules.get("torch"):
+            stack.enter_context(torch.random.fork_rng([]))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        for each in shared:
+            if isinstance(each, np.random.Generator | np.random.RandomState | random.Random):
+                stack.callback(restore, each, snapshot(each))
+            elif type(each) is list:
+                stack.callback(each.__setitem__, slice(None), each.copy())
+            elif type(each) is dict:
+                stack.callback(each.update, each.copy())
+            elif isinstance(each, type) and is_users(each):
+                for name in [x for x, y in vars(each).items() if type(y) in (int, float)]:
+                    stack.callback(setattr, each, name, vars(each)[name])
+        yield

@@ -51,6 +51,7 @@ def _files():
         ("LIMIT = 2000", "LIMIT = 3000", "the value of Walk.LIMIT"),
         ("[0.0] * 999 + [1.0]", "[0.0] * 998 + [1.0, 0.0]", "the value of Walk.table"),
         ('"wind": 0.1', '"wind": 0.2', "the value of SETTINGS.wind"),
+        ("tip: float = 0.5", "tip: float = 1.5", "the value of Walk.options.tip"),
         ("fee=3", "fee=4", "the value of ARGS.fee"),
         ("charging(7)", "charging(8)", "the value of toll's variables"),
     ],
@@ -69,6 +70,7 @@ def test_an_edit_to_an_envs_script_shows_however_late_it_acts(old, new, named):
         ("STEPS = 100", "STEPS = 200\n\ndef unused():\n    return 1"),
         ('"steps": 100', '"steps": 200'),
         ("out='a'", "out='b'"),
+        ("total: int = 100", "total: int = 200"),
     ],
 )
 def test_an_edit_that_no_episode_can_feel_does_not(edit):
@@ -286,6 +288,14 @@ def test_a_robots_paint_does_not_count():
     for geom in painted.geoms:
         geom.rgba = [1, 0, 0, 1]
     assert differences(sf.make(Dog()), sf.make(Dog(model=painted))) == []
+
+
+@pytest.mark.slow
+def test_a_robots_own_reward_term_counts_though_no_trial_earns_it():
+    def dog(pay):
+        return sf.make(Dog(rewards={"leap": lambda robot: pay * (robot.height > 5)}))
+
+    assert "leap" in " ".join(differences(dog(1.0), dog(2.0)))
 
 
 def test_one_height_in_a_large_field_shows_and_rounding_does_not():

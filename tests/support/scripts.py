@@ -5,7 +5,7 @@ import types
 from pathlib import Path
 
 WALK = """
-import argparse, os, random, socket, time
+import argparse, dataclasses, os, random, socket, time
 from pathlib import Path
 
 import gymnasium as gym
@@ -17,6 +17,11 @@ STEPS = 100
 SETTINGS = {"wind": 0.1, "steps": 100}
 ARGS = argparse.Namespace(fee=3, out='a')
 SEEN, RNG = [], np.random.default_rng(0)
+
+@dataclasses.dataclass
+class Options:
+    tip: float = 0.5
+    total: int = 100
 
 def late_cost(x, scale=0.5):
     return 2 * x * scale
@@ -35,6 +40,7 @@ class Walk(gym.Env):
         self.goal = 900
         self.table = np.array([0.0] * 999 + [1.0])
         self.title = 'Walk'
+        self.options = Options()
         self.coins, self.seen = [3, 4], SEEN
         self.t = -1
 
@@ -52,7 +58,7 @@ class Walk(gym.Env):
             paid += BONUS * (self.t == self.goal) - late_cost(self.x) + self.table[self.t % 1000]
             paid += self.coins.pop() if self.coins else 0
             self.seen.append(paid)
-            paid += np.load("late.npy")[0] + SETTINGS["wind"] - ARGS.fee - toll()
+            paid += np.load("late.npy")[0] + SETTINGS["wind"] - ARGS.fee - toll() + self.options.tip
         return np.array([np.sin(self.x)], np.float32), paid, self.t > self.LIMIT, False, {}
 
     def render(self):

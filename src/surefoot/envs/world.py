@@ -136,7 +136,7 @@ class Content:
             is_numeric = array.dtype.kind in "biuf"
             self.values[f"the value of {name}"].append(array if is_numeric else str(array.tolist()))
         elif isinstance(value, dict) and all(isinstance(key, str) for key in value):
-            self._add_members(name, value, only_used=True)
+            self._add_members(name, value, only_used=name.rpartition(".")[2] in self.names)
         elif isinstance(value, dict | list | tuple | collections.deque):
             for item in value.items() if isinstance(value, dict) else value:
                 self._add(name, item)
@@ -165,7 +165,8 @@ class Content:
     def _add_members(self, owner: str, members: Mapping[str, Any], only_used: bool = False) -> None:
         """Of a table of settings, the env may use only some, and the rest of the script others."""
         for name in sorted((only_used and members.keys() & self.names - {"__init__"}) or members):
-            if name not in _NO_PART and (name[:2] != "__" or inspect.isfunction(members[name])):
+            is_method = inspect.isfunction(members[name]) and not only_used
+            if name not in _NO_PART and (is_method or not name.startswith("__")):
                 self._add(f"{owner}.{name}", members[name])
 
     def _add_function(self, name: str, function: FunctionType) -> None:

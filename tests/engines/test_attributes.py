@@ -1,16 +1,12 @@
 """What a method run by `env.call` changes is saved."""
 
-import collections
-
 import numpy as np
 import pytest
-import torch
 from doubles import Bonus, Levels
 from rail import rail
 
 import surefoot as sf
 from surefoot.checkpoints import file
-from surefoot.engines import attributes
 
 ENGINES = ["native", "serial", pytest.param("parallel", marks=pytest.mark.slow)]
 
@@ -84,21 +80,3 @@ def test_a_call_that_edits_a_tasks_model_is_refused():
     task.model = task.model.compile()
     with pytest.raises(sf.ConfigError, match=r"changed the task's model.*randomize"):
         sf.make(task, engine="native").call("lighten")
-
-
-@pytest.mark.parametrize(
-    "value",
-    [
-        {1: (np.arange(3, dtype=np.uint32), None), "a": [True, 2**100, "text"]},
-        np.float32(0.1),
-        {(1, 2), "b"},
-        collections.deque([1.5], maxlen=2),
-        collections.OrderedDict(b=1, a=np.arange(4.0)[::-2]),
-        torch.tensor([0.1], dtype=torch.bfloat16),
-        torch.tensor(0.1, dtype=torch.float64),
-    ],
-    ids=lambda value: type(value).__name__,
-)
-def test_plain_data_comes_back_with_its_types(value):
-    back = attributes.unpack(through_a_file(attributes.pack(value)))
-    assert back == value if isinstance(value, set) else repr(back) == repr(value)

@@ -1,7 +1,5 @@
 """A user's `Simulator` gets the env rules."""
 
-import ctypes
-
 import numpy as np
 import pytest
 import torch
@@ -68,30 +66,24 @@ def test_an_agent_resumes_exactly(name):
     assert_same(weights(resumed.learn(64)), weights(agent.learn(64)))
 
 
-class Remote(Walk):
-    """It has a handle, as one whose state is in a C library."""
-
-    handle = ctypes.c_void_p()
-
-
-def test_with_state_out_of_reach_a_resume_starts_new_episodes():
-    env = sf.make(Remote, 3, seed=0)
+def test_with_no_state_dict_a_resume_starts_new_episodes():
+    env = sf.make(Walk, 3, seed=0)
     first = env.reset()
     small("PPO", env).learn(48).save("agent")
     starts = []
     for seed in (1, 2):
-        resumed = sf.load("agent", sf.make(Remote, 3, seed=seed))
+        resumed = sf.load("agent", sf.make(Walk, 3, seed=seed))
         starts.append(resumed.env.observe())
     assert torch.equal(*starts) and not torch.equal(starts[0], first)
     assert resumed.env.rollout(1).info["step_count"].tolist() == [[1] * 3]
 
 
 def test_a_state_that_is_not_plain_data_loses_no_checkpoint_and_is_refused_at_a_load():
-    members = {"state_dict": lambda self: self.handle, "load_state_dict": lambda self, state: None}
-    env = sf.make(type("Odd", (Remote,), members), 2)
+    members = {"state_dict": lambda self: object(), "load_state_dict": lambda self, state: None}
+    env = sf.make(type("Odd", (Walk,), members), 2)
     env.reset()
     state = env.state_dict()
-    with pytest.raises(sf.CheckpointError, match=r"c_void_p is not plain data.*--init"):
+    with pytest.raises(sf.CheckpointError, match=r"cannot hold.*--init"):
         env.load_state_dict(state)
 
 

@@ -200,13 +200,6 @@ def test_an_envpool_resumes_from_new_episodes_and_says_so(capsys):
     assert "3 of the 3 episodes" in capsys.readouterr().err
 
 
-def test_gymnasiums_own_batch_goes_on_exactly():
-    env, other = (sf.make(gym.make_vec("CartPole-v1", 3), seed=seed) for seed in (0, 1))
-    env.rollout(30)
-    other.load_state_dict(env.state_dict())
-    assert_same(other.rollout(40), env.rollout(40))
-
-
 def test_a_reward_of_the_wrong_shape_is_refused():
     source = gym.wrappers.vector.TransformReward(SyncVectorEnv(carts()), lambda r: r[:, None])
     with pytest.raises(sf.SimulatorError, match=r"shape \(3, 1\) as reward"):

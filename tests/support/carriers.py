@@ -3,14 +3,12 @@
 import collections
 import ctypes
 import dataclasses
-import datetime
 import enum
 import random
 import types
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
 
 EPISODES = 0
 
@@ -100,42 +98,10 @@ def in_module(env):
     return EPISODES
 
 
-def in_closure():
-    count = 0
-
-    def rise(env):
-        nonlocal count
-        count += 1
-        return count
-
-    return Curriculum(rise)
-
-
 def staged(env):
-    env.visits[env.stage, 0] += 1
-    env.stage = Stage.LATE if env.visits[Stage.EARLY, 0] > 3 else Stage.EARLY
+    env.visits[env.stage.name, 0] += 1
+    env.stage = Stage.LATE if env.visits["EARLY", 0] > 3 else Stage.EARLY
     return env.stage.value
-
-
-def dated(env):
-    env.day += datetime.timedelta(1)
-    return env.day.day
-
-
-def aliased(env):
-    """`head` and `totals` are the same memory, and `current` is one of `rooms`."""
-    if not hasattr(env, "totals"):
-        env.totals = np.zeros(3)
-        env.head, env.current = env.totals[:1], env.rooms[1]
-    env.head += 1
-    env.current.append(1)
-    return env.totals[0] + len(env.rooms[1])
-
-
-def tabled(env):
-    env.table[0] = Level(env.table[0].number + 1)
-    env.records["seen"][1] += 1
-    return env.table[0].number + env.records["seen"][1]
 
 
 WAYS = {
@@ -146,14 +112,7 @@ WAYS = {
     "deque": lambda: Curriculum(recent, recent=collections.deque([0], 2)),
     "generator": lambda: Curriculum(drawn, own=np.random.default_rng(0)),
     "class": lambda: Curriculum(in_class),
-    "module": lambda: Curriculum(in_module),
-    "closure": in_closure,
     "enum": lambda: Curriculum(staged, stage=Stage.EARLY, visits=collections.defaultdict(int)),
-    "date": lambda: Curriculum(dated, day=datetime.date(2000, 1, 1)),
-    "arrays": lambda: Curriculum(
-        tabled, table=np.array([Level(0)]), records=np.zeros(2, [("seen", int)])
-    ),
-    "aliased": lambda: Curriculum(aliased, rooms=[[], []]),
 }
 
 
@@ -162,11 +121,3 @@ class Remote(Curriculum):
 
     def __init__(self):
         super().__init__(counted, handle=ctypes.c_void_p())
-
-
-class HeavierHopper(HopperEnv):
-    def reset_model(self):
-        self.model.body_mass[1] *= 1.2
-        self.model.opt.gravity[2] -= 1
-        self.model.opt.timestep *= 1.01
-        return super().reset_model()

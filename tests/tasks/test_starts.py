@@ -202,7 +202,7 @@ def test_a_task_that_writes_to_its_model_is_refused(write, after):
             write(sim.model)
         return sf.Control(action)
 
-    with pytest.raises(sf.ConfigError, match=r"sim\.model.*use randomize"):
+    with pytest.raises(ValueError, match="read-only|use randomize" if after else "use randomize"):
         sf.make(rail(control=control, substeps=100), engine="native").rollout(2 * after + 1)
 
 

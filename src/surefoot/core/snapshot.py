@@ -25,6 +25,7 @@ from surefoot.core.tree import Tree
 KIND = "$kind"
 CODE, FOREIGN = "code", "foreign"
 """The kinds of what is not saved: what holds no data, and other libraries' objects."""
+NOT_PLAIN = {CODE, FOREIGN, "object", "stateful", "mapping"}
 
 _CODE: Any = (type, types.ModuleType, functools.partial, io.IOBase, os.PathLike, logging.Logger)
 _CODE += (gym.Space, gym.envs.registration.EnvSpec, np.dtype, range)
@@ -152,6 +153,19 @@ def restore(current: Any, saved: Tree, device: object = None) -> Any:
     return current
 
 
+class Watch:
+    """Finds the fields of an object that have changed since this was made."""
+
+    def __init__(self, owner: object, skip: tuple[object, ...] = ()) -> None:
+        self.owner, self._skip, self.values = owner, (owner, *skip), fields(owner)
+        self.before = snapshot(self.values, self._skip, outline=True)
+
+    def changed(self) -> dict[str, Any]:
+        now = snapshot(values := fields(self.owner), self._skip, outline=True)
+        same = {x for x in self.before if fingerprint(self.before[x]) == fingerprint(now.get(x))}
+        return {name: value for name, value in values.items() if name not in same}
+
+
 def kinds(saved: Tree) -> set[str]:
     """The kinds of all that a snapshot holds, beside arrays and JSON values."""
     if isinstance(saved, dict):
@@ -161,7 +175,7 @@ def kinds(saved: Tree) -> set[str]:
 
 def is_plain(value: object) -> bool:
     """Whether its snapshot alone gives it back."""
-    return not kinds(snapshot(value)) & {CODE, FOREIGN, "object", "stateful", "mapping"}
+    return not kinds(snapshot(value)) & NOT_PLAIN
 
 
 def fingerprint(saved: Tree) -> bytes:

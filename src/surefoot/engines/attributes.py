@@ -1,22 +1,19 @@
-"""What `call` and `set_attr` do to a user's object, and the plain data that a saved state keeps."""
+"""The attributes of a user's env, task or simulator: what changes them, and saving them."""
 
 import collections
 import contextlib
 import copy
-import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from surefoot.core.errors import ConfigError, suggest
-from surefoot.core.objects import CONTAINERS, Snapshot, stored
+from surefoot.core import snapshot
+from surefoot.core.errors import CheckpointError, ConfigError, suggest
 from surefoot.core.tree import Tree
 
-if TYPE_CHECKING:
-    import torch
-
-_KIND = "$kind"
+START_ANEW = "To go on from its policy, start a new run with --init (in Python, init=)."
+_UNSAVED = (snapshot.CODE, snapshot.FOREIGN)
 
 
 def attribute(owner: object, name: str) -> object:
@@ -29,136 +26,113 @@ def attribute(owner: object, name: str) -> object:
 
 def handed_out(value: object) -> object:
     """A copy of what `call` found, so that writing to it changes nothing in the env."""
-    return unpack(pack(value)) if is_plain(value) else copy.copy(value)
+    return copy.deepcopy(value) if snapshot.is_plain(value) else copy.copy(value)
 
 
-class Changes:
-    """The attributes that methods such as `set_level`, run by `call`, have changed on `owner`.
+class Attributes:
+    """Those of an object and of its wrappers, which are its `layers`, innermost first."""
 
-    Only those of plain data are kept, so that another env can be given them by `set_attr`.
-    """
+    def __init__(self, layers: Sequence[object], device: object = None) -> None:
+        self.layers, self._device = tuple(layers), device
+        self._built = [snapshot.Watch(layer, self.layers) for layer in layers]
+        self.called: list[dict[str, Tree]] = [{} for _ in layers]
+        """Snapshots of what methods that `call` ran have changed, as they left it."""
 
-    def __init__(self, owner: object, saved_elsewhere: Collection[str] = ()) -> None:
-        self.owner, self._ignored = owner, saved_elsewhere
-        self.packed: dict[str, Tree] = {}
-        """Each attribute as the method left it, in the form that a saved state holds."""
-
-    @contextlib.contextmanager
-    def watch(self, opaque: Collection[object] = ()) -> Iterator[None]:
-        """Note what the code within this changes. It does not look inside `opaque` objects."""
-        snapshot = Snapshot(self.owner, opaque)
+    def call(self, method: Callable[[], object]) -> object:
+        watches = [snapshot.Watch(layer, self.layers) for layer in self.layers]
         try:
-            yield
+            return method()
         finally:
-            for name, value in snapshot.changed().items():
-                if name in self._ignored:
-                    continue
-                self.forget(name)
-                with contextlib.suppress(NotPlainError):
-                    self.packed[name] = pack(value)
+            for called, watch in zip(self.called, watches, strict=True):
+                called |= snapshot.snapshot(watch.changed(), self.layers)
+                called.pop("_np_random", None)  # each slot has its own
 
     def forget(self, name: str) -> None:
-        self.packed.pop(name, None)
+        for called in self.called:
+            called.pop(name, None)
 
-    def restore(self, packed: Mapping[str, Tree], device: "torch.device | None" = None) -> None:
-        self.packed = dict(packed)
-        vars(self.owner).update({name: unpack(x, device) for name, x in packed.items()})
+    def save(self, only_calls: bool = False) -> dict[str, Tree]:
+        """What has not changed since they were built, such as a data set, is left out."""
+        watches = [] if only_calls else self._built
+        changed = [snapshot.snapshot(watch.changed(), self.layers) for watch in watches]
+        return {"changed": self.called[0], "wrappers": self.called[1:], "attributes": changed}
+
+    def load_calls(self, state: Mapping[str, Tree]) -> None:
+        calls = [state["changed"], *state.get("wrappers", ())]
+        for watch, own, saved in zip(self._built, self.called, calls, strict=False):
+            for name, value in saved.items():
+                is_unsaved = isinstance(value, dict) and value.get(snapshot.KIND) in _UNSAVED
+                # What took the place of None is taken for a window or a cache.
+                if is_unsaved and name not in own and watch.values.get(name) is not None:
+                    raise CheckpointError(
+                        f"A call set {name} to something that a checkpoint cannot hold. Make that "
+                        "call again on the env that you load into."
+                    )
+                self._put(watch, name, value)
+        self.called = [dict(saved) for saved in calls] + self.called[len(calls) :]
+
+    def load(self, changed: Sequence[Mapping[str, Tree]] | None) -> None:
+        """Go back to the `attributes` of a saved state. The first releases saved none."""
+        for watch, saved in zip(self._built, changed or (), strict=False):
+            since = {name: watch.before[name] for name in watch.changed().keys() & watch.before}
+            for name, value in (since | dict(saved)).items():
+                self._put(watch, name, value)
+
+    def are_whole(self) -> bool:
+        """Whether they hold no object of another library, which may have a state of its own."""
+        outlines = [snapshot.Watch(layer, self.layers).before for layer in self.layers]
+        return snapshot.FOREIGN not in snapshot.kinds(outlines)
+
+    def _put(self, built: snapshot.Watch, name: str, saved: Tree) -> None:
+        """What an attribute was built with is changed in place, since others may share it."""
+        current: Any = snapshot.fields(built.owner).get(name)
+        now = snapshot.snapshot(current, self.layers)
+        if snapshot.fingerprint(now) == snapshot.fingerprint(saved):
+            return
+        is_own = current is built.values.get(name)
+        if not is_own and isinstance(now, dict) and now.get(snapshot.KIND) == "object":
+            current = copy.copy(current)  # it may be an entry of some table
+        value = snapshot.restore(current, saved, self._device)
+        if is_own and value is not current and type(value) is type(current) is dict:
+            current.clear()
+            current.update(value)
+        elif is_own and type(value) is type(current) is list:
+            current[:] = value
+        else:
+            snapshot.set_field(built.owner, name, value)
 
 
 def changed_by(
     method: Callable[[], object], layers: Sequence[object]
 ) -> tuple[object, dict[str, object]]:
     """What `method` returns, and the attributes that it changes on an object and its wrappers."""
-    snapshots = [Snapshot(layer, layers) for layer in layers]
-    return method(), {name: x for each in snapshots for name, x in each.changed().items()}
+    watches = [snapshot.Watch(layer, tuple(layers)) for layer in layers]
+    return method(), {name.lstrip("."): x for w in watches for name, x in w.changed().items()}
 
 
 @contextlib.contextmanager
 def unshared(duplicate: object) -> Iterator[None]:
     """Within this, what a shallow copy's methods change in place leaves the original alone."""
-    own, shared = vars(duplicate), stored(duplicate)
+    own = vars(duplicate)
     containers = {
-        name: x for name, x in shared.items() if isinstance(x, CONTAINERS) and is_plain(x)
+        name.lstrip("."): x
+        for name, x in snapshot.fields(duplicate).items()
+        if isinstance(x, (dict, list, set, collections.deque, np.ndarray)) and snapshot.is_plain(x)
     }
     inherited = containers.keys() - own.keys()
     own.update(copy.deepcopy(containers))
-    snapshot = Snapshot(duplicate)
+    watch = snapshot.Watch(duplicate)
     try:
         yield
     finally:
-        for name in containers.keys() - snapshot.changed().keys():
+        for name in containers.keys() - watch.changed().keys():
             own[name] = containers[name]
             if name in inherited:
                 del own[name]
 
 
-class NotPlainError(TypeError):
-    """A value is an object, which could not be loaded without running its code."""
+pack, is_plain = snapshot.snapshot, snapshot.is_plain
 
 
-def pack(value: object) -> Tree:
-    """A copy made of arrays, JSON values, dicts, lists and tuples."""
-    try:
-        return _pack(value)
-    except RecursionError:
-        raise NotPlainError("a container that holds itself is not plain data") from None
-
-
-def _pack(value: object) -> Tree:
-    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf":
-        array = np.array(value, order="C")
-        return array if isinstance(value, np.ndarray) else {_KIND: "scalar", "value": array}
-    if value is None or isinstance(value, (bool, int, float, str)):
-        return value
-    if type(value) is collections.OrderedDict:
-        return {_KIND: "ordered", "value": _pack(dict(value))}
-    if type(value) is dict:
-        keys = [key.item() if isinstance(key, np.generic) else key for key in value]
-        _pack(keys)
-        return dict(zip(keys, map(_pack, value.values()), strict=True))
-    if isinstance(value, (list, tuple)) and type(value) in (list, tuple):
-        return type(value)(map(_pack, value))
-    if isinstance(value, set):
-        return {_KIND: "set", "value": _pack(list(value))}
-    if isinstance(value, collections.deque):
-        return {_KIND: "deque", "value": _pack(list(value)), "maxlen": value.maxlen}
-    # Workers of `parallel` import no PyTorch of their own.
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        from surefoot.bridge.host import to_host
-
-        dtype, place = str(value.dtype).removeprefix("torch."), str(value.device)
-        return {_KIND: "tensor", "value": _pack(to_host(value)), "dtype": dtype, "device": place}
-    raise NotPlainError(f"a {type(value).__name__} is not plain data")
-
-
-def is_plain(value: object) -> bool:
-    try:
-        pack(value)
-    except NotPlainError:
-        return False
-    return True
-
-
-def unpack(packed: Tree, device: "torch.device | None" = None) -> object:
-    """The inverse of `pack`. A tensor that was not on the CPU goes to `device`, if one is given."""
-    match packed:
-        case {"$kind": "scalar", "value": array}:
-            return array[()]
-        case {"$kind": "ordered", "value": items}:
-            return collections.OrderedDict({key: unpack(x, device) for key, x in items.items()})
-        case {"$kind": "set", "value": items}:
-            return {unpack(item, device) for item in items}
-        case {"$kind": "deque", "value": items, "maxlen": maxlen}:
-            return collections.deque([unpack(item, device) for item in items], maxlen)
-        case {"$kind": "tensor", "value": array, "dtype": dtype, "device": place}:
-            import torch
-
-            place = place if place == "cpu" else device or place
-            return torch.tensor(array).to(getattr(torch, dtype)).to(place)
-        case dict():
-            return {key: unpack(item, device) for key, item in packed.items()}
-        case list() | tuple():
-            return type(packed)(unpack(item, device) for item in packed)
-        case np.ndarray():
-            return packed.copy()
-    return packed
+def unpack(saved: Tree, device: object = None) -> object:
+    return snapshot.restore(None, saved, device)

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 
 import mujoco
@@ -16,7 +17,6 @@ from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos
 from surefoot.engines.episodes import SimStep
 from surefoot.engines.mujoco import MUJOCO_ALARMS, Camera, Untimed
-from surefoot.engines.objects import ObjectState
 from surefoot.engines.runner import Slots, require_fit
 from surefoot.tasks.driver import CONTROL_FIELDS, START_FIELDS, Fields, Substep
 from surefoot.tasks.model import holding_control
@@ -46,8 +46,7 @@ class TaskSlots(Slots):
         threads = min(threads or machine.cores_for_rank(), size)
         randomized = randomizer.fields if randomizer else ()
         self._simulations = Simulations(prepared, size, threads, randomized)
-        self._changes = attributes.Changes(self._task)
-        self.objects = [ObjectState([self._task])]
+        self.attributes = [attributes.Attributes([self._task])]
         self._generators = [np.random.default_rng(0) for _ in range(size)]
         self._memory = tree.map(lambda x: np.zeros((size, *x.shape), x.dtype), prepared.memory)
         self._observation_spaces = spaces.as_tree(self.observation_space)
@@ -95,8 +94,8 @@ class TaskSlots(Slots):
         value = attributes.attribute(self._task, name)
         if callable(value):
             fixed = self._prepared.fixed()
-            with attributes.unshared(self._task), self._changes.watch():
-                value = value(*args, **kwargs)
+            with attributes.unshared(self._task):
+                value = self.attributes[0].call(functools.partial(value, *args, **kwargs))
             for changed in [key for key, x in self._prepared.fixed().items() if x != fixed[key]]:
                 raise ConfigError(
                     f"{self.name}.{name} changed the task's {changed}, which is fixed once its env "
@@ -108,10 +107,7 @@ class TaskSlots(Slots):
         attributes.attribute(self._task, name)
         self._prepared.check_settable(name)
         setattr(self._task, name, copy.copy(value))
-        self._changes.forget(name)
-
-    def called(self) -> list[dict[str, Tree]]:
-        return [self._changes.packed]
+        self.attributes[0].forget(name)
 
     def drawn(self) -> dict[str, np.ndarray]:
         return self._simulations.drawn
@@ -120,7 +116,7 @@ class TaskSlots(Slots):
         return {
             **self._simulations.save(),
             "memory": self._memory,
-            "changed": self._changes.packed,
+            **self.attributes[0].save(),
             "random": [generator.bit_generator.state for generator in self._generators],
         }
 
@@ -132,9 +128,8 @@ class TaskSlots(Slots):
             given["drawn"] = self._randomizer.fill_missing(state["drawn"], own["drawn"])
         require_fit(self.name, own, given)
         self._simulations.load(given)
-        self._changes.restore(state["changed"])
-        self.objects[0].restore()
-        self.objects[0].require_restored(replayed=False)
+        self.attributes[0].load_calls(state)
+        self.attributes[0].load(state.get("attributes"))
         self._memory = tree.map(lambda _, saved: saved, self._memory, state["memory"])
         for generator, saved in zip(self._generators, state["random"], strict=True):
             generator.bit_generator.state = saved

@@ -13,9 +13,9 @@ from surefoot.core.errors import CheckpointError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import episodes
+from surefoot.engines.attributes import Attributes
 from surefoot.engines.episodes import NUMPY, EpisodeCounters, SimStep
 from surefoot.engines.mujoco import MujocoSlot, not_on_mujoco
-from surefoot.engines.objects import ObjectState
 from surefoot.tasks.task import Array
 
 Result = TypeVar("Result")
@@ -35,8 +35,8 @@ class Slots(ABC):
     observation_space: Space
     action_space: Space
     dt: float | None
-    objects: Sequence[ObjectState]
-    """The state of the user's own objects: of each slot's, or of the one that has all slots."""
+    attributes: Sequence[Attributes]
+    """Those of each slot's env, or of the one object that has all the slots."""
     first_slot = 0
     """The number that the user knows slot 0 by."""
     can_pause = False
@@ -64,12 +64,7 @@ class Slots(ABC):
 
     @abstractmethod
     def load(self, state: Tree, obs: Tree) -> np.ndarray:
-        """Go back to a state with the observations `obs`, and to what `objects` hold. Returns a
-        mask of the episodes that could not be brought back."""
-
-    @abstractmethod
-    def called(self) -> list[dict[str, Tree]]:
-        """The plain attributes that `call` has changed, packed, for each of `objects`."""
+        """Go back to a state with the observations `obs`. Returns a mask of where that failed."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -3,7 +3,9 @@
 import collections
 import contextlib
 import copy
+import functools
 import os
+import random
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,14 +14,13 @@ import cloudpickle
 import gymnasium as gym
 import numpy as np
 
-from surefoot.core import spaces, tree
-from surefoot.core.errors import ConfigError, DependencyError, SimulatorError
+from surefoot.core import snapshot, spaces, tree
+from surefoot.core.errors import CheckpointError, ConfigError, DependencyError, SimulatorError
 from surefoot.core.machine import require_memory
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos
 from surefoot.engines.episodes import SimStep
 from surefoot.engines.mujoco import MUJOCO_ALARMS, Camera, DataSlot, MujocoSlot, Untimed
-from surefoot.engines.objects import ObjectState
 from surefoot.engines.runner import Result, Slots, as_dtype
 
 if TYPE_CHECKING:
@@ -33,7 +34,6 @@ LONGEST_REPLAY = 100_000
 """A longer episode cannot be replayed: its first actions are dropped, so that memory stays flat."""
 HAS_OTHER_INFO = "_other_info"
 """A flag in a step's info that says that `take_other_info` has something to give."""
-_GENERATOR = ("_np_random", "_np_random_seed")
 
 
 class GymSlot:
@@ -41,8 +41,7 @@ class GymSlot:
 
     def __init__(self, env: gym.Env, number: int) -> None:
         self.env, self.number = env, number
-        self.layers = [attributes.Changes(layer, _GENERATOR) for layer in _layers(env)]
-        self.objects = ObjectState(_layers(env))
+        self.attributes = attributes.Attributes(_layers(env))
         self.actions = collections.deque[tuple[Tree, int]](maxlen=LONGEST_REPLAY)
         """Each step's batch of actions, and this slot's row in it."""
         self.on_mujoco = self.mujoco_data() is not None
@@ -50,7 +49,7 @@ class GymSlot:
         """A view of MuJoCo's counters of bad values in this episode."""
         self.other_info: Info | None = None
         """The entries of step infos that arrays cannot hold. None until an adapter wants them."""
-        self._start: Mapping[str, Any] = {}
+        self._start: Mapping[str, Any] = {"seed": None, "random": None}
         """The seed of this episode's reset, or else the random state before it."""
         self._reset_info: Info = {}
         self._options: Info | None = None
@@ -70,40 +69,36 @@ class GymSlot:
     def mujoco_data(self) -> "MjData | None":
         return mujoco_data(self.env)
 
-    @contextlib.contextmanager
-    def watch(self) -> Iterator[None]:
-        """Note what changes on the env and on its wrappers."""
-        owners = [layer.owner for layer in self.layers]
-        with contextlib.ExitStack() as stack:
-            for layer in self.layers:
-                stack.enter_context(layer.watch(owners))
-            yield
-
     def save(self) -> Tree:
         return {
             "start": self._start,
-            "changed": self.layers[0].packed,
-            "wrappers": [layer.packed for layer in self.layers[1:]],
+            **self.attributes.save(),
             "random": self._random_state(),
             "steps": len(self.actions) if len(self.actions) < LONGEST_REPLAY else None,
             "actions": self._stacked_actions() if self.actions else None,
         }
 
-    def prepare_replay(self, saved: Tree) -> None:
-        if self.objects.holds and not self._start:
-            self.reset(0)  # an env may start its simulator at its first reset
-        for layer, packed in zip(self.layers, [saved["changed"], *saved["wrappers"]], strict=False):
-            layer.restore(packed)
-        self.objects.restore()
-        self.set_random_state(saved["start"]["random"])
-
-    def finish_load(self, saved: Tree) -> None:
-        """Take back what the replay did beyond the episode, such as counting it once more."""
-        self.objects.restore()
+    def restore(self, saved: Tree) -> None:
+        """Give the env its saved attributes, whatever a replay has made of them."""
+        self.attributes.load(saved.get("attributes"))
         self.set_random_state(saved["random"])
-        self._start, self.alarms[:] = saved["start"], 0
-        self.actions.clear()
-        self.actions.extend((saved["actions"], step) for step in range(saved["steps"] or 0))
+        self.alarms[:] = 0
+
+    def hides_state(self, saved: Tree) -> bool:
+        """Whether two episodes of the user's env differ, from one seed and the same attributes."""
+        if not (saved.get("attributes") and snapshot.is_users(type(self.env.unwrapped))):
+            return False
+        shared, starts = (np.random.get_state(), random.getstate()), set()
+        for _ in range(2):
+            self.restore(saved)
+            first = [snapshot.snapshot(self.reset(0))]
+            if saved["steps"]:
+                with contextlib.suppress(Exception):  # the action may not be legal there
+                    first += self.env.step(_copied_rows(saved["actions"])[0])[:2]
+            starts.add(snapshot.fingerprint(snapshot.snapshot(first)))
+            np.random.set_state(shared[0])
+            random.setstate(shared[1])
+        return len(starts) > 1
 
     def attribute(self, name: str) -> object:
         """One that the env or one of its wrappers must have."""
@@ -152,7 +147,7 @@ class GymSlot:
 
     def is_wrapped(self, kinds: Collection[str]) -> bool:
         """The classes are given by name, so that a worker need not import their libraries."""
-        bases = (base for layer in self.layers[1:] for base in type(layer.owner).__mro__)
+        bases = (base for layer in _layers(self.env)[1:] for base in type(layer).__mro__)
         return any(f"{base.__module__}.{base.__qualname__}" in kinds for base in bases)
 
     def is_method(self, name: str) -> bool:
@@ -160,13 +155,13 @@ class GymSlot:
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         found = self.attribute(name)
-        with self.watch():
-            return _copied(found(*args, **kwargs) if callable(found) else found)
+        if callable(found):
+            found = self.attributes.call(functools.partial(found, *args, **kwargs))
+        return _copied(found)
 
     def set_attr(self, name: str, value: object) -> None:
         self.attribute(name)
-        with self.watch():
-            self.env.set_wrapper_attr(name, copy.copy(value))
+        self.attributes.call(lambda: self.env.set_wrapper_attr(name, copy.copy(value)))
 
 
 def mujoco_data(env: gym.Env) -> "MjData | None":
@@ -199,11 +194,7 @@ def _sendable(info: Info, reader: int) -> Info:
 
 
 class GymSlots(Slots):
-    """One env from each factory.
-
-    A load replays each episode's actions, for the sake of simulators whose state cannot be read,
-    and restores the envs' objects.
-    """
+    """One env from each factory. A load replays each episode, and then restores the attributes."""
 
     can_pause = True
 
@@ -228,7 +219,7 @@ class GymSlots(Slots):
         except BaseException:
             self.close()
             raise
-        self.objects = [slot.objects for slot in self._slots]
+        self.attributes = [slot.attributes for slot in self._slots]
         first = self._slots[0].env
         self.observation_space = spaces.as_delivered(first.observation_space)
         self.action_space = first.action_space
@@ -301,21 +292,17 @@ class GymSlots(Slots):
         for index, slot in enumerate(self._slots):
             value = slot.attribute(name)
             if callable(value):
-                with self._running_slot(index), slot.watch():
-                    value = value(*args, **kwargs)
-            results.append(value)
-        return [x.copy() if isinstance(x, np.ndarray) else x for x in results]
+                with self._running_slot(index):
+                    value = slot.attributes.call(functools.partial(value, *args, **kwargs))
+            results.append(value.copy() if isinstance(value, np.ndarray) else value)
+        return results
 
     def set_attr(self, name: str, value: object) -> None:
         for slot in self._slots:
             slot.attribute(name)
         for slot in self._slots:
             slot.env.set_wrapper_attr(name, copy.copy(value))
-            for layer in slot.layers:
-                layer.forget(name)
-
-    def called(self) -> list[dict[str, Tree]]:
-        return [{k: x for y in slot.layers for k, x in y.packed.items()} for slot in self._slots]
+            slot.attributes.forget(name)
 
     def visit(self, fn: Callable[[GymSlot], Result], mask: np.ndarray) -> list[Result]:
         results = []
@@ -328,17 +315,22 @@ class GymSlots(Slots):
         return [slot.save() for slot in self._slots]
 
     def load(self, state: Tree, obs: Tree) -> np.ndarray:
-        replayed = np.zeros(self.size, bool)
+        lost = np.zeros(self.size, bool)
         for index, (slot, saved) in enumerate(zip(self._slots, state, strict=True)):
+            slot.attributes.load_calls(saved)
             with self._running_slot(index):
-                slot.prepare_replay(saved)
-            # A replay that has gone another way may come to an action that is not legal there.
-            with contextlib.suppress(Exception):
-                replayed[index] = saved["steps"] is not None and self._replays(index, saved, obs)
-            slot.objects.require_restored(replayed[index])
+                if self._replays(index, saved, obs):
+                    continue
+                if slot.hides_state(saved):
+                    raise CheckpointError(
+                        f"{self.name} cannot go on where it stopped: it depends on something that "
+                        "is not saved, such as a global, an iterator or a clock. Keep its state in "
+                        f"attributes, and draw from self.np_random. {attributes.START_ANEW}"
+                    )
+            lost[index] = not (saved.get("attributes") and slot.attributes.are_whole())
         for slot, saved in zip(self._slots, state, strict=True):  # last, as envs may share objects
-            slot.finish_load(saved)
-        return ~(replayed | [objects.whole for objects in self.objects])
+            slot.restore(saved)
+        return lost
 
     def close(self) -> None:
         self._camera.close()
@@ -348,10 +340,14 @@ class GymSlots(Slots):
     def _replays(self, index: int, saved: Tree, expected: Tree) -> bool:
         """Take a saved episode's actions again. Returns whether they led to the same place."""
         slot, seed = self._slots[index], saved["start"]["seed"]
+        slot.set_random_state(saved["start"]["random"])
         obs = self.reset(np.array([index]), None if seed is None else np.full(self.size, seed))
-        for step in range(saved["steps"]):
+        for step in range(saved["steps"] or 0):
             action = tree.map(lambda x, t=step: x[t : t + 1], saved["actions"])
-            obs, _, terminated, truncated, *_ = self._step_each([slot], action)
+            try:
+                obs, _, terminated, truncated, *_ = self._step_each([slot], action)
+            except Exception:  # it has gone another way, where this action is not legal
+                return False
             if terminated[0] or truncated[0]:
                 return False
         return all(

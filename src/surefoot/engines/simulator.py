@@ -1,6 +1,7 @@
 """`Simulator`, a user's own batch of simulations, and the slots that check and copy its results."""
 
 import copy
+import functools
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -10,13 +11,12 @@ import torch
 from gymnasium import Space
 
 from surefoot.bridge import host
-from surefoot.core import seeding, spaces, tree
+from surefoot.core import seeding, snapshot, spaces, tree
 from surefoot.core.errors import CheckpointError, ConfigError, SimulatorError
 from surefoot.core.settings import read_setting, whole_number
 from surefoot.core.tree import Tree
 from surefoot.engines import attributes, infos
 from surefoot.engines.episodes import SimStep
-from surefoot.engines.objects import START_ANEW, ObjectState
 from surefoot.engines.runner import Slots, as_dtype
 from surefoot.tasks.task import Array
 
@@ -71,8 +71,8 @@ class Simulator(ABC):
 
     def state_dict(self) -> Tree | None:
         """All that later steps depend on, random generators included, as arrays, tensors, numbers
-        and text, in any dicts, lists and tuples. Its attributes are saved anyway, so this is for
-        what they cannot give, such as the state within another library."""
+        and text, in any dicts, lists and tuples. With None, a resume restores its
+        attributes and restarts every episode."""
         return None
 
     def load_state_dict(self, state: Tree) -> None:
@@ -114,8 +114,7 @@ class SimulatorSlots(Slots):
         self.device = None if simulator.device is None else host.resolve_device(simulator.device)
         self._observation_spaces = spaces.as_tree(self.observation_space)
         self._leaf_spaces = tree.paths(self._observation_spaces)
-        self._changes = attributes.Changes(source)
-        self.objects = [ObjectState([source], self.device)]
+        self.attributes = [attributes.Attributes([source], self.device)]
         self._seed = self._steps = 0
         """These decide the seeds of the episodes that replace those that a load has lost."""
         self._started = False
@@ -160,8 +159,7 @@ class SimulatorSlots(Slots):
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
         value = attributes.attribute(self._source, name)
         if callable(value):
-            with self._changes.watch():
-                value = value(*args, **kwargs)
+            value = self.attributes[0].call(functools.partial(value, *args, **kwargs))
         return [attributes.handed_out(value)] * self.size
 
     def set_attr(self, name: str, value: object) -> None:
@@ -175,37 +173,28 @@ class SimulatorSlots(Slots):
         else:
             value = copy.copy(value)
         setattr(self._source, name, value)
-        self._changes.forget(name)
-
-    def called(self) -> list[dict[str, Tree]]:
-        return [self._changes.packed]
+        self.attributes[0].forget(name)
 
     def save(self) -> Tree:
-        state = {"changed": self._changes.packed, "seed": self._seed, "steps": self._steps}
-        try:
-            return state | {"own": attributes.pack(self._simulator.state_dict())}
-        except attributes.NotPlainError as error:
-            return state | {"own": None, "unsaved": str(error)}
+        own = snapshot.snapshot(self._simulator.state_dict())
+        changes = self.attributes[0].save(only_calls=own is not None)
+        return {"own": own, "seed": self._seed, "steps": self._steps, **changes}
 
     def load(self, state: Tree, obs: Tree) -> np.ndarray:
-        (objects,), own = self.objects, state["own"]
-        lost = own is None and not objects.whole
-        if lost and "unsaved" in state:
+        if snapshot.FOREIGN in snapshot.kinds(own := state["own"]):
             raise CheckpointError(
-                f"{self.name}'s state could not be saved, since {state['unsaved']}. Return only "
-                f"arrays, tensors, numbers and text from its state_dict. {START_ANEW}"
+                f"{self.name}.state_dict gave an object that a checkpoint cannot hold. Return only "
+                f"arrays, tensors, numbers and text. {attributes.START_ANEW}"
             )
         self._seed, self._steps = state["seed"], state["steps"]
-        if lost or not self._started:
+        if own is None or not self._started:
             self._started = False
             self.reset(None, None)
-        self._changes.restore(state["changed"], self.device)
-        objects.restore()
-        if own is None:
-            objects.require_restored(replayed=False)
-        else:
-            self._simulator.load_state_dict(attributes.unpack(own, self.device))
-        return np.full(self.size, lost)
+        self.attributes[0].load_calls(state)
+        self.attributes[0].load(state.get("attributes"))
+        if own is not None:
+            self._simulator.load_state_dict(snapshot.restore(None, own, self.device))
+        return np.full(self.size, own is None)
 
     def close(self) -> None:
         del _IN_USE[id(self._source)]

@@ -1,6 +1,5 @@
 """Other libraries' vector envs as `Simulator`s: EnvPool's, Gymnasium's and Stable-Baselines3's."""
 
-import re
 import sys
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -14,13 +13,12 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from surefoot.bridge import host
-from surefoot.core import spaces, tree
-from surefoot.core.errors import CheckpointError, ConfigError, SimulatorError, notify
+from surefoot.core import snapshot, spaces, tree
+from surefoot.core.errors import CheckpointError, ConfigError, SimulatorError
 from surefoot.core.tree import Tree
-from surefoot.engines import attributes, infos, members
+from surefoot.engines import attributes, infos
 from surefoot.engines.episodes import NUMPY, SimStep, select
 from surefoot.engines.mujoco import MUJOCO_ALARMS
-from surefoot.engines.objects import START_ANEW
 from surefoot.engines.runner import spread
 from surefoot.engines.serial import mujoco_data
 from surefoot.engines.simulator import Simulator, SimulatorSlots
@@ -48,9 +46,6 @@ class Vector(Simulator):
     def envs_in_workers(self) -> list[str]:
         """What `str` gives for each env that runs in another process."""
         return []
-
-    def go_on_from(self, obs: Tree) -> None:
-        """The source has been restored to a state with these observations."""
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
         value = attributes.attribute(self.source, name)
@@ -80,9 +75,6 @@ class VectorSlots(SimulatorSlots):
     def __init__(self, vector: Vector, asked: int) -> None:
         super().__init__(vector, asked, vector.source)
         self.can_pause = vector.can_pause
-        self._out_of_reach = next(filter(_may_carry_state, vector.envs_in_workers()), None)
-        if self._out_of_reach:
-            notify(self._why_no_resume())
         envs = vars(getattr(vector.source, "unwrapped", vector.source)).get("envs", ())
         datas = [mujoco_data(env) for env in envs if isinstance(env, gym.Env)]
         self._alarms = [data.warning.number[MUJOCO_ALARMS] for data in datas if data is not None]
@@ -96,23 +88,22 @@ class VectorSlots(SimulatorSlots):
         return result
 
     def load(self, state: Tree, obs: Tree) -> np.ndarray:
-        if self._out_of_reach and self.objects[0].holds:
-            raise CheckpointError(f"{self._why_no_resume()} {START_ANEW}")
-        if not (lost := super().load(state, obs)).any():
-            self._simulator.go_on_from(obs)
-        return lost
+        envs = str(self._simulator.envs_in_workers())
+        classes: list[type] = [gym.Env]
+        for cls in classes:
+            classes += cls.__subclasses__()
+            if snapshot.is_users(cls) and f"<{cls.__name__}" in envs and "attributes" in state:
+                raise CheckpointError(
+                    f"This {self.name} runs {cls.__name__} in other processes, where its state "
+                    f"cannot be saved. Pass make the factories and workers. {attributes.START_ANEW}"
+                )
+        return super().load(state, obs)
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
         return self._simulator.call(name, args, kwargs)
 
     def set_attr(self, name: str, value: object) -> None:
         self._simulator.set_attr(name, value)
-
-    def _why_no_resume(self) -> str:
-        return (
-            f"A run on this {self.name} cannot be resumed: what {self._out_of_reach} keeps between "
-            "episodes is in other processes. Pass make the envs' factories and workers instead."
-        )
 
 
 class EnvPool(Vector):
@@ -206,9 +197,6 @@ class AutoresetVector(Vector):
                 )
         self._fresh = self._fresh & ~mask
         return self._obs
-
-    def go_on_from(self, obs: Tree) -> None:
-        self._obs, self._fresh = self._copied(obs), np.zeros_like(self._fresh)
 
     def _final_obs(self, done: np.ndarray, finals: list[Tree | None], before: Tree) -> Tree:
         """What a step led to, within which the source has restarted the slots of `done`.
@@ -450,19 +438,6 @@ def kind_of(source: object) -> type[EnvPool | GymnasiumVector | Sb3Vector] | Non
         return GymnasiumVector
     sb3 = sys.modules.get(_SB3_MODULE)
     return Sb3Vector if sb3 and isinstance(source, sb3.VecEnv) else None
-
-
-def _may_carry_state(env: str) -> bool:
-    """False for a library's env and wrappers, as `<TimeLimit<CartPoleEnv<CartPole-v1>>>`."""
-    *classes, name = re.findall("[^<>]+", env)
-    entry = getattr(gym.registry.get(name), "entry_point", None)
-    if not isinstance(entry, str) or members.is_users_module(entry.partition(":")[0]):
-        return True
-    wrappers: list[type] = [gym.Wrapper]
-    for wrapper in wrappers:
-        wrappers += wrapper.__subclasses__()
-    theirs = {wrapper.__name__ for wrapper in wrappers if not members.is_users(wrapper)}
-    return any(x not in theirs or x.startswith("Normalize") for x in classes[:-1])
 
 
 def _ids(mask: np.ndarray) -> np.ndarray:

@@ -1,15 +1,14 @@
 """The `Env` of the host engines: the single hand-over between NumPy and tensors."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from surefoot.bridge.host import sender, to_host
-from surefoot.core import tree
-from surefoot.core.errors import SimulatorError, notify
+from surefoot.bridge.host import sender
+from surefoot.core import snapshot, tree
+from surefoot.core.errors import notify
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines.episodes import NUMPY
@@ -39,8 +38,6 @@ class HostEnv(RootEnv):
         self.action_space = runner.action_space
         self.dt = runner.dt
         self._deliver: Callable[[Array], torch.Tensor] = sender(device)
-        self._objects: list[np.ndarray] | None = None
-        """The state of the user's objects as it was last saved or loaded."""
 
     def step(self, action: Tree) -> Step:
         action = actions.batched(action, self._action_spaces, self.num_envs)
@@ -53,16 +50,10 @@ class HostEnv(RootEnv):
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        with contextlib.suppress(SimulatorError):  # the last that is known, if workers have failed
-            self._objects = self._apply(lambda runner, _: [x.save() for x in runner.slots.objects])
-        return state | {"objects": tree.map(torch.tensor, self._objects)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._objects = tree.map(to_host, state.get("objects"))
-        super().load_state_dict(state)
-        if not self._running:
-            self._hold_objects()
-            self._apply(_restore_objects)
+        if not self._running:  # calls are otherwise saved along with the episodes
+            called = {name: snapshot.restore(None, x) for name, x in self._called.items()}
+            state["attributes"] |= called
+        return state
 
     def drawn(self) -> dict[str, torch.Tensor]:
         if not self._spec.arguments["randomize"]:
@@ -131,7 +122,6 @@ class HostEnv(RootEnv):
         return self._runner.save()
 
     def _load(self, state: Tree) -> None:
-        self._hold_objects()
         self._lost = lost = self._runner.load(state)
         self._read_changes()
         if lost.any():
@@ -139,15 +129,6 @@ class HostEnv(RootEnv):
                 f"{lost.sum()} of the {len(lost)} episodes of {self.name} start again, as their "
                 "simulator's state could not be brought back."
             )
-
-    def _hold_objects(self) -> None:
-        saved = self._objects
-
-        def hold(runner: LocalRunner, _: np.ndarray) -> None:
-            for index, objects in enumerate(runner.slots.objects, runner.slots.first_slot):
-                objects.hold(None if saved is None else saved[index])
-
-        self._apply(hold)
 
     def _close(self) -> None:
         self._runner.close()
@@ -167,20 +148,12 @@ class HostEnv(RootEnv):
         )[0]
 
     def _read_changes(self) -> None:
-        """Kept here, so that a last save after the workers have failed need not ask them."""
-        first, *others = self._apply(lambda runner, _: runner.slots.called())
+        """Note the plain attributes that `call` has changed alike in every slot."""
+        slots = self._apply(lambda runner, _: [x.called for x in runner.slots.attributes])
+        each = [{k.lstrip("."): x for layer in slot for k, x in layer.items()} for slot in slots]
         self._called = {
             name: value
-            for name, value in first.items()
-            if all(name in other and _equal(other[name], value) for other in others)
+            for name, value in each[0].items()
+            if not snapshot.kinds(value) & snapshot.NOT_PLAIN
+            and len({snapshot.fingerprint(other.get(name)) for other in each}) == 1
         }
-
-
-def _restore_objects(runner: LocalRunner, _: np.ndarray) -> None:
-    for objects in runner.slots.objects:
-        objects.restore()
-
-
-def _equal(a: Tree, b: Tree) -> bool:
-    a, b = tree.paths(a), tree.paths(b)
-    return a.keys() == b.keys() and all(np.array_equal(a[path], b[path]) for path in a)

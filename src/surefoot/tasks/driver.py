@@ -8,7 +8,6 @@ import numpy as np
 
 from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
-from surefoot.tasks.read_only import MODEL_CURE
 from surefoot.tasks.task import Array, Control, Memory, Outcome, Sim, Start, Task
 
 START_FIELDS = {name: name for name in ("qpos", "qvel", "ctrl", "act", "mocap_pos", "mocap_quat")}
@@ -64,29 +63,11 @@ class Driver:
 
     def reset(self, physics: Physics, previous: Mapping[str, Tree]) -> tuple[Memory, Tree]:
         """Start episodes. Returns their memory and their first observation."""
-        try:
-            start = self.task.reset(self._before_start(physics.sim, previous))
-            physics.start(_data_fields(start, START_FIELDS))
-            return self._observe(physics.sim, start.memory)
-        except ValueError as error:
-            self._refuse_write(error)
-            raise
+        start = self.task.reset(self._before_start(physics.sim, previous))
+        physics.start(_data_fields(start, START_FIELDS))
+        return self._observe(physics.sim, start.memory)
 
     def step(self, physics: Physics, memory: Memory, action: Array) -> Transition:
-        try:
-            return self._step(physics, memory, action)
-        except ValueError as error:
-            self._refuse_write(error)
-            raise
-
-    def _refuse_write(self, error: ValueError) -> None:
-        if "read-only" in str(error):
-            raise ConfigError(
-                f"{self.name} writes to an array of sim or of sim.model. Give the state in a Start "
-                f"or a Control, and compute on copies. {MODEL_CURE}"
-            ) from error
-
-    def _step(self, physics: Physics, memory: Memory, action: Array) -> Transition:
         task, sim = self.task, physics.sim
         inputs = _data_fields(task.control(sim, memory, action), CONTROL_FIELDS)
         inputs.setdefault("xfrc_applied", 0.0)  # a push lasts one step, and a mocap pose stays

@@ -15,8 +15,8 @@ from mujoco.batch import DATA_FIELDS, MODEL_FIELDS
 
 from surefoot.core import objects, spaces, tree
 from surefoot.core.errors import ConfigError, SurefootError, brief, suggest
-from surefoot.core.objects import Snapshot, fingerprint
 from surefoot.core.settings import whole_number
+from surefoot.core.snapshot import Watch, fingerprint, snapshot
 from surefoot.core.tree import Tree
 from surefoot.tasks.derived import Derivation
 from surefoot.tasks.driver import CONTROL_FIELDS, START_FIELDS, Driver, Fields, Substep
@@ -114,9 +114,9 @@ class PreparedTask:
         before = _fingerprints(self.model)
         with np.errstate(all="ignore"):
             few = _DryRun(self, data, 2)
-            attributes = Snapshot(self.task)  # only now, since a task may fill caches at first
+            attributes = Watch(self.task)  # only now, since a task may fill caches at first
             more = _DryRun(self, data, 5)
-        if written := ", ".join(f"self.{name}" for name in attributes.changed()):
+        if written := ", ".join(f"self.{name.lstrip('.')}" for name in attributes.changed()):
             raise ConfigError(
                 f"{self.name}'s methods change {written}, which all slots and episodes share. Keep "
                 "what an episode must remember in its memory, and read the last one's from "
@@ -255,6 +255,8 @@ class _DryRun(Task):
         except SurefootError:
             raise
         except Exception as error:
+            if "read-only" in str(error):
+                raise ConfigError(f"{where} writes to sim or sim.model. {MODEL_CURE}") from error
             raise ConfigError(
                 f"{where} failed on a trial batch of {self._size}: {brief(error)}"
             ) from error
@@ -342,10 +344,10 @@ def _never_written(model: mujoco.MjModel, fields: set[str]) -> list[str]:
     return [name for name, array in arrays.items() if (array == mark).all()]
 
 
-def _fingerprints(*models: object) -> list[bytes | int]:
+def _fingerprints(*models: object) -> list[bytes]:
     """A fingerprint of each `MjModel`, without its meshes and textures."""
     return [
-        fingerprint([np.asarray(model_field(x, name)) for name in (*MODEL_FIELDS, "hfield_data")])
+        fingerprint(snapshot([model_field(x, y) for y in (*MODEL_FIELDS, "hfield_data")]))
         for x in models
         if isinstance(x, mujoco.MjModel)
     ]

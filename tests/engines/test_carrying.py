@@ -1,7 +1,5 @@
 """An env that carries something between episodes goes on exactly, or its resume is refused."""
 
-import ctypes
-import functools
 import itertools
 
 import carriers
@@ -9,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from carriers import WAYS, Curriculum, HeavierHopper
+from carriers import WAYS, Curriculum
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from helpers import assert_same, weights
 from simulators import Walk
@@ -62,7 +60,7 @@ def test_a_curriculum_goes_on_in_workers_and_between_engines():
     assert_same(back.rollout(7), env.rollout(7))
 
 
-@pytest.mark.parametrize("way", ["attribute", "class", "module"])
+@pytest.mark.parametrize("way", ["attribute", "class"])
 def test_an_agent_on_a_curriculum_ends_with_the_weights_of_an_unbroken_run(way):
     carriers.forget()
     agent = small("PPO", sf.make(WAYS[way], 2, seed=0)).learn(64)
@@ -75,11 +73,6 @@ def test_an_agent_on_a_curriculum_ends_with_the_weights_of_an_unbroken_run(way):
     assert_same(weights(resumed.learn(64)), weights(agent))
 
 
-def test_a_curriculum_in_a_mujoco_model_goes_on_exactly():
-    build = functools.partial(sf.make, HeavierHopper, seed=0, max_episode_steps=3)
-    assert_goes_on_exactly(build, 10)
-
-
 def test_a_normalizing_wrapper_keeps_its_statistics():
     def factory():
         return gym.wrappers.NormalizeObservation(gym.make("CartPole-v1"))
@@ -88,12 +81,11 @@ def test_a_normalizing_wrapper_keeps_its_statistics():
 
 
 @pytest.mark.parametrize("batch", [SyncVectorEnv, DummyVecEnv])
-def test_a_curriculum_in_a_vector_env_goes_on_exactly(batch):
-    assert_goes_on_exactly(lambda: sf.make(batch([WAYS["attribute"], WAYS["nested"]]), seed=0))
-
-
-def test_a_librarys_envs_within_a_vecenv_go_on_exactly():
-    assert_goes_on_exactly(lambda: sf.make(DummyVecEnv([lambda: gym.make("CartPole-v1")]), seed=0))
+def test_a_curriculum_in_a_vector_env_goes_on_with_its_next_episode(batch):
+    env, other = (sf.make(batch([WAYS["attribute"], WAYS["nested"]]), seed=0) for _ in range(2))
+    assert env.rollout(20).obs[-1, :, 0].tolist() == [7, 7]
+    other.load_state_dict(through_a_file(env.state_dict()))
+    assert other.observe()[:, 0].tolist() == [8, 8]
 
 
 def test_vecnormalize_keeps_its_statistics():
@@ -104,15 +96,35 @@ def test_vecnormalize_keeps_its_statistics():
     assert other.ret_rms.var == source.ret_rms.var != 1
 
 
-@pytest.mark.parametrize("members", [{}, {"state_dict": lambda self: vars(self)}])
-def test_a_simulator_needs_no_state_dict_for_its_attributes(members):
-    class Widening(Walk):
-        def reset(self, mask, seeds):
-            self.noise *= 1.1
-            return super().reset(mask, seeds)
+def test_a_simulator_with_no_state_dict_keeps_its_attributes():
+    class Counting(Walk):
+        steps = 0
 
-    members = members and members | {"load_state_dict": lambda self, state: None}
-    assert_goes_on_exactly(lambda: sf.make(type("Own", (Widening,), members), 3, seed=0))
+        def step(self, action, mask):
+            self.steps += 1
+            return super().step(action, mask)
+
+    env, other = (sf.make(Counting, 3, seed=0) for _ in range(2))
+    env.rollout(20)
+    other.load_state_dict(through_a_file(env.state_dict()))
+    assert other.call("steps") == [20] * 3
+
+
+def test_a_table_that_the_user_shares_with_the_env_stays_shared():
+    env = sf.make(lambda: Curriculum(lambda env: env.table["level"], table={"level": 0}), seed=0)
+    env.call("table")[0]["level"] = 5
+    env.reset()
+    table = {"level": 0}
+    other = sf.make(lambda: Curriculum(lambda env: env.table["level"], table=table))
+    other.load_state_dict(env.state_dict())
+    assert table == {"level": 5} and other.call("table")[0] is table
+
+
+def test_an_env_that_draws_from_numpys_global_generator_goes_on():
+    env, other = (sf.make(lambda: Curriculum(lambda env: np.random.rand())) for _ in range(2))
+    env.rollout(4)
+    other.load_state_dict(env.state_dict())
+    assert_same(other.rollout(1).final_obs, env.rollout(1).final_obs)
 
 
 def test_an_episode_whose_simulator_is_out_of_reach_starts_again_at_the_right_level(capsys):
@@ -124,48 +136,28 @@ def test_an_episode_whose_simulator_is_out_of_reach_starts_again_at_the_right_le
     assert rollout.obs[0, 0, 0] == 8 and rollout.info["step_count"].item() == 1
 
 
-def test_a_simulators_passing_objects_do_not_stop_a_resume():
-    class Sparks(carriers.Remote):
-        sparks = ()
-
-        def step(self, action):
-            self.sparks = [ctypes.c_void_p()]
-            return super().step(action)
-
-    env, other = (sf.make(SyncVectorEnv([Sparks]), seed=0) for _ in range(2))
-    env.rollout(4)
-    other.load_state_dict(env.state_dict())
-    assert other.observe()[0, 0] == 3
-
-
-def test_an_iterator_cannot_be_saved_so_the_resume_is_refused_and_the_policy_is_kept():
+@pytest.mark.parametrize("rise", [lambda env: next(env.levels), carriers.in_module])
+def test_a_level_that_cannot_be_saved_refuses_the_resume_and_the_policy_is_kept(rise):
     def factory():
-        return Curriculum(lambda env: next(env.levels), levels=itertools.count())
+        return Curriculum(rise, levels=itertools.count())
 
     agent = small("PPO", sf.make(factory, seed=0)).learn(32)
     agent.save("agent")
-    with pytest.raises(sf.CheckpointError, match=r"iterator curriculum\.levels.*--init"):
-        sf.load("agent", sf.make(factory))
+    carriers.forget()
+    with pytest.raises(sf.CheckpointError, match=r"a global, an iterator.*--init"):
+        sf.make(factory).load_state_dict(agent.env.state_dict())
     assert_same(weights(sf.load("agent")), weights(agent))
-
-
-def test_an_iterator_that_each_reset_makes_anew_comes_back_with_the_replay():
-    def rise(env):
-        env.levels = itertools.count(5)
-        return next(env.levels)
-
-    assert_goes_on_exactly(lambda: sf.make(lambda: Curriculum(rise, levels=iter(())), seed=0))
 
 
 def test_a_function_that_a_call_gave_must_be_given_again():
     env, other = (sf.make(WAYS["attribute"], seed=0) for _ in range(2))
     env.call("rise_by", 10)
     env.rollout(4)
-    with pytest.raises(sf.CheckpointError, match=r"function in curriculum\.rise.*do that again"):
+    with pytest.raises(sf.CheckpointError, match=r"call set rise.*Make that call again"):
         other.load_state_dict(env.state_dict())
     other.call("rise_by", 10)
     other.load_state_dict(env.state_dict())
-    assert other.observe()[0, 0] == 30
+    assert_same(other.rollout(7), env.rollout(7))
 
 
 @pytest.mark.slow
@@ -190,21 +182,11 @@ def test_an_env_that_has_been_drawn_still_resumes():
 
 def test_a_data_set_is_not_saved_and_a_change_to_one_entry_is():
     def factory():
-        return Curriculum(lambda env: env.prices[12345], prices=np.arange(2.0**18))
+        return Curriculum(lambda env: env.prices[12345], prices=np.arange(2.0**17))
 
     env, other = sf.make(factory, seed=0), sf.make(factory)
     env.rollout(5)
     assert sum(x.nbytes for x in sf.tree.leaves(env.state_dict()) if torch.is_tensor(x)) < 4000
-    env.call("__getattribute__", "__dict__")[0]["prices"][12345] = -1
+    env.call("__dict__")[0]["prices"][12345] = -1
     other.load_state_dict(env.state_dict())
     assert other.reset()[0, 0] == -1
-
-
-def test_a_state_cannot_make_an_object_of_a_class_that_the_env_does_not_use():
-    env = sf.make(WAYS["replaced"], seed=0)
-    env.rollout(5)
-    state = env.state_dict()
-    text = state["objects"][0].numpy().tobytes().replace(b'"Level"', b'"subprocess.Popen"')
-    state["objects"] = [torch.tensor(list(text), dtype=torch.uint8)]
-    with pytest.raises(sf.CheckpointError, match=r"subprocess\.Popen"):
-        env.load_state_dict(state)

@@ -8,7 +8,7 @@ import torch
 
 from surefoot.bridge.host import sender
 from surefoot.core import snapshot, tree
-from surefoot.core.errors import notify
+from surefoot.core.errors import CheckpointError, notify
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines.episodes import NUMPY
@@ -54,6 +54,11 @@ class HostEnv(RootEnv):
             called = {name: snapshot.restore(None, x) for name, x in self._called.items()}
             state["attributes"] |= called
         return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("simulator") is None and self._called.keys() - state.get("attributes", {}):
+            raise CheckpointError("A call has changed this env since then. Load into a new env.")
+        super().load_state_dict(state)
 
     def drawn(self) -> dict[str, torch.Tensor]:
         if not self._spec.arguments["randomize"]:

@@ -38,10 +38,13 @@ class Attributes:
         self.called: list[dict[str, Tree]] = [{} for _ in layers]
         """Snapshots of what methods that `call` ran have changed, as they left it."""
 
-    def call(self, method: Callable[[], object]) -> object:
+    def call(self, found: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        """What a method returns. Any other attribute is given as it is."""
+        if not callable(found):
+            return found
         watches = [snapshot.Watch(layer, self.layers) for layer in self.layers]
         try:
-            return method()
+            return found(*args, **kwargs)
         finally:
             for called, watch in zip(self.called, watches, strict=True):
                 called |= snapshot.snapshot(watch.changed(), self.layers)

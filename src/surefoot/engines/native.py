@@ -2,7 +2,6 @@
 
 import copy
 import ctypes
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 
 import mujoco
@@ -95,7 +94,7 @@ class TaskSlots(Slots):
         if callable(value):
             fixed = self._prepared.fixed()
             with attributes.unshared(self._task):
-                value = self.attributes[0].call(functools.partial(value, *args, **kwargs))
+                value = self.attributes[0].call(value, args, kwargs)
             for changed in [key for key, x in self._prepared.fixed().items() if x != fixed[key]]:
                 raise ConfigError(
                     f"{self.name}.{name} changed the task's {changed}, which is fixed once its env "

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import copy
-import functools
 import os
 import random
 import sys
@@ -44,7 +43,7 @@ class GymSlot:
         self.attributes = attributes.Attributes(_layers(env))
         self.actions = collections.deque[tuple[Tree, int]](maxlen=LONGEST_REPLAY)
         """Each step's batch of actions, and this slot's row in it."""
-        self.on_mujoco = self.mujoco_data() is not None
+        self.on_mujoco = mujoco_data(env) is not None
         self.alarms = np.zeros(0, int)
         """A view of MuJoCo's counters of bad values in this episode."""
         self.other_info: Info | None = None
@@ -61,13 +60,10 @@ class GymSlot:
         self._options = None
         obs, self._reset_info = self.env.reset(seed=seed, **options)
         # Looked up each time, since some envs rebuild their data at a reset.
-        if self.on_mujoco and (data := self.mujoco_data()) is not None:
+        if self.on_mujoco and (data := mujoco_data(self.env)) is not None:
             self.alarms = data.warning.number[MUJOCO_ALARMS]
             self.alarms[:] = 0
         return obs
-
-    def mujoco_data(self) -> "MjData | None":
-        return mujoco_data(self.env)
 
     def save(self) -> Tree:
         return {
@@ -154,14 +150,11 @@ class GymSlot:
         return self.env.has_wrapper_attr(name) and callable(self.env.get_wrapper_attr(name))
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        found = self.attribute(name)
-        if callable(found):
-            found = self.attributes.call(functools.partial(found, *args, **kwargs))
-        return _copied(found)
+        return _copied(self.attributes.call(self.attribute(name), args, kwargs))
 
     def set_attr(self, name: str, value: object) -> None:
         self.attribute(name)
-        self.attributes.call(lambda: self.env.set_wrapper_attr(name, copy.copy(value)))
+        self.attributes.call(self.env.set_wrapper_attr, (name, copy.copy(value)), {})
 
 
 def mujoco_data(env: gym.Env) -> "MjData | None":
@@ -279,21 +272,19 @@ class GymSlots(Slots):
         return SimStep(self._stack(obs), reward, terminated, truncated, diverged, gathered)
 
     def render(self, slot: int) -> np.ndarray:
-        if (data := self._slots[slot].mujoco_data()) is not None:
+        if (data := mujoco_data(self._slots[slot].env)) is not None:
             return self._camera.shoot(data.model, data)
         return _picture(self._slots[slot].env)
 
     def mujoco(self, slot: int) -> MujocoSlot:
-        data = self._slots[slot].mujoco_data()
+        data = mujoco_data(self._slots[slot].env)
         return super().mujoco(slot) if data is None else DataSlot(data)
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
         results = []
         for index, slot in enumerate(self._slots):
-            value = slot.attribute(name)
-            if callable(value):
-                with self._running_slot(index):
-                    value = slot.attributes.call(functools.partial(value, *args, **kwargs))
+            with self._running_slot(index):
+                value = slot.attributes.call(slot.attribute(name), args, kwargs)
             results.append(value.copy() if isinstance(value, np.ndarray) else value)
         return results
 
@@ -358,7 +349,7 @@ class GymSlots(Slots):
         """The first env tells how much memory all will take, and the others must be like it."""
         first, newest = self._slots[0], self._slots[-1]
         if newest is first:
-            data = first.mujoco_data()
+            data = mujoco_data(first.env)
             each = 4096 + 8 * spaces.space_nbytes(first.env.observation_space)
             each += 0 if data is None else data.nbuffer + data.model.nbuffer
             require_memory(each * self.size, f"{self.size:,} envs", "Lower num_envs.")

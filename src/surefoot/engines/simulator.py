@@ -1,7 +1,6 @@
 """`Simulator`, a user's own batch of simulations, and the slots that check and copy its results."""
 
 import copy
-import functools
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -157,9 +156,7 @@ class SimulatorSlots(Slots):
         return frame
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
-        value = attributes.attribute(self._source, name)
-        if callable(value):
-            value = self.attributes[0].call(functools.partial(value, *args, **kwargs))
+        value = self.attributes[0].call(attributes.attribute(self._source, name), args, kwargs)
         return [attributes.handed_out(value)] * self.size
 
     def set_attr(self, name: str, value: object) -> None:

@@ -160,8 +160,6 @@ class AutoresetVector(Vector):
 
     cure: str
     """What to do about a source that cannot reset one slot."""
-    final_entry: str
-    """Where it reports an episode's last observation."""
 
     def __init__(self, source: Any, observation_space: Space, action_space: Space) -> None:
         super().__init__(source, observation_space, action_space)
@@ -207,7 +205,7 @@ class AutoresetVector(Vector):
         if any(final is None for final in finals):
             raise SimulatorError(
                 f"{self.name} restarted an episode and gave no final observation, which learning "
-                f"needs. Have it give that as {self.final_entry}, or pass make the envs' factories."
+                "needs. Have it give that in its info, or pass make the envs' factories."
             )
         final = self._with_rows(done, self._stacked(finals))
         if self._overwritten is not None:
@@ -255,7 +253,6 @@ class GymnasiumVector(AutoresetVector):
     """In any autoreset mode. In next-step mode, a slot that ends is reset before its dummy step."""
 
     cure = 'Pass the id to sf.make, or use gym.make_vec(..., vectorization_mode="sync").'
-    final_entry = 'info["final_obs"]'
 
     def __init__(self, source: VectorEnv) -> None:
         super().__init__(source, source.single_observation_space, source.single_action_space)
@@ -269,8 +266,6 @@ class GymnasiumVector(AutoresetVector):
                 'metadata["autoreset_mode"] to one of gymnasium.vector.AutoresetMode.'
             )
         self._same_step = AutoresetMode(mode) is AutoresetMode.SAME_STEP
-        self._takes_masks = True
-        """Until it shows otherwise."""
 
     def step(self, action: Tree, mask: np.ndarray) -> Results:
         obs, reward, terminated, truncated, info = self.source.step(action)
@@ -307,21 +302,15 @@ class GymnasiumVector(AutoresetVector):
         """Many a vector env ignores the mask, which shows in the other slots' observations."""
         if type(self.source) is CartPoleVectorEnv:
             return _reset_cart_poles(self.source, mask, self._seed(seeds))
-        if self._takes_masks:
-            try:
-                obs, _ = self.source.reset(
-                    seed=self._seed(seeds), options={"reset_mask": mask.copy()}
-                )
-            except (AssertionError, ValueError, NotImplementedError):  # as some wrappers refuse
-                if self._inner is self.source and self._has_envs:
-                    raise  # an env's own error
-            else:
-                obs = self._copied(obs)
-                pairs = zip(tree.leaves(obs), tree.leaves(self._obs), strict=True)
-                if all(a[~mask].tobytes() == b[~mask].tobytes() for a, b in pairs):
-                    return tree.map(lambda x: x[mask], obs)
-        self._takes_masks = False
-        return None
+        try:
+            obs, _ = self.source.reset(seed=self._seed(seeds), options={"reset_mask": mask.copy()})
+        except (AssertionError, ValueError, NotImplementedError):  # as some wrappers refuse
+            if self._inner is self.source and self._has_envs:
+                raise  # an env's own error
+            return None
+        pairs = zip(tree.leaves(obs := self._copied(obs)), tree.leaves(self._obs), strict=True)
+        others_stayed = all(a[~mask].tobytes() == b[~mask].tobytes() for a, b in pairs)
+        return tree.map(lambda x: x[mask], obs) if others_stayed else None
 
     def _seed(self, seeds: np.ndarray | None) -> Any:
         if seeds is None:
@@ -370,7 +359,6 @@ class Sb3Vector(AutoresetVector):
     """It restarts a slot within the step that ends it."""
 
     cure = "Pass a DummyVecEnv or a SubprocVecEnv with no VecEnvWrapper around it."
-    final_entry = 'the "terminal_observation" of its info'
     _FINAL, _TRUNCATED = "terminal_observation", "TimeLimit.truncated"
 
     def __init__(self, source: Any) -> None:

@@ -1,12 +1,15 @@
 """Reads and writes an `MjModel`: its fields, its collision filter and its position servos."""
 
 from collections.abc import Mapping
+from typing import Any, NoReturn
 
 import mujoco
 import numpy as np
 
+from surefoot.core.errors import ConfigError
 from surefoot.tasks.task import model_field
 
+MODEL_CURE = "To vary a field of the model, use randomize. To move a body, make it a mocap body."
 _GAIN, _DYNAMICS = mujoco.mjtGain, mujoco.mjtDyn
 
 
@@ -92,3 +95,45 @@ def _servo_target(model: mujoco.MjModel, data: mujoco.MjData, index: int) -> np.
     if gain == _GAIN.mjGAIN_FIXED and affine and scale and stiffness:
         return length * stiffness / scale
     return None
+
+
+def read_only(model: mujoco.MjModel) -> mujoco.MjModel:
+    """A copy that refuses writes, which no simulation would see. MuJoCo's functions take it."""
+    guarded = _Model.__new__(_Model)
+    guarded.__setstate__(model.__getstate__())
+    return guarded
+
+
+def _refuse(*_: object) -> NoReturn:
+    raise ConfigError(f"A task cannot write to sim.model. {MODEL_CURE}")
+
+
+def _guarded(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        view = value.view()
+        view.flags.writeable = False
+        return view
+    if callable(value):  # such as `model.body`
+        return lambda *args, **kwargs: _guarded(value(*args, **kwargs))
+    is_part = type(value).__module__.startswith("mujoco._structs")
+    return _Part(value) if is_part else value
+
+
+class _Part:
+    """`model.opt`, `model.body(name)` and their like."""
+
+    def __init__(self, part: object) -> None:
+        vars(self)["_part"] = part
+
+    def __getattr__(self, name: str) -> Any:
+        return _guarded(getattr(self._part, name))
+
+    __setattr__ = _refuse
+
+
+class _Model(mujoco.MjModel):
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        return value if name.startswith("_") else _guarded(value)
+
+    __setattr__ = _refuse

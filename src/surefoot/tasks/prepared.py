@@ -21,8 +21,7 @@ from surefoot.core.tree import Tree
 from surefoot.tasks.derived import Derivation
 from surefoot.tasks.driver import CONTROL_FIELDS, START_FIELDS, Driver, Fields, Substep
 from surefoot.tasks.gymnasium_v5 import V5Task
-from surefoot.tasks.model import servos_pulling_away
-from surefoot.tasks.read_only import MODEL_CURE, read_only
+from surefoot.tasks.model import MODEL_CURE, read_only, servos_pulling_away
 from surefoot.tasks.task import (
     Array,
     Control,

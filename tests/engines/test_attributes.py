@@ -53,9 +53,11 @@ def test_a_load_gives_what_calls_had_changed_by_then_even_before_a_reset(engine)
         env.reset()
         env.call("append", 10.0)
         env.call("set_on_helper", 100.0)
-        for state, reward in [(early, 3), (through_a_file(env.state_dict()), 113)]:
-            other.load_state_dict(state)
-            assert other.rollout(1).reward.item() == reward
+        other.load_state_dict(through_a_file(env.state_dict()))
+        assert other.rollout(1).reward.item() == 113
+        with make(engine) as third:
+            third.load_state_dict(early)
+            assert third.rollout(1).reward.item() == 3
         with pytest.raises(sf.CheckpointError, match="Load into a new env"):
             other.load_state_dict(early)
 

@@ -138,16 +138,11 @@ def test_a_verdict_is_paid_for_once_for_each_model_draw_set_of_fields_and_versio
     assert pays(check) and pays(check)
 
 
-@pytest.mark.parametrize(
-    ("motor", "start"),
-    [('<motor joint="x" gear="1e8"/>', {}), ('<motor joint="x"/>', {"qvel": np.full(1, 900.0)})],
-    ids=["too strong for full controls", "fast from the start"],
-)
-def test_a_violent_model_is_still_judged(motor, start):
-    model = rail(motor).model.compile()
-    idle = Float32(model, lambda model: model.actuator_gear.fill(-model.actuator_gear[0, 0]))
-    assert comparison.difference(EngineCheck(model, Float32(model), starts=[start])) is None
-    assert "qvel" in comparison.difference(EngineCheck(model, idle, starts=[start]))
+def test_a_model_that_is_fast_from_the_start_is_still_judged():
+    model, starts = rail().model.compile(), [{"qvel": np.full(1, 900.0)}]
+    backwards = Float32(model, lambda model: model.actuator_gear.fill(-1))
+    assert comparison.difference(EngineCheck(model, Float32(model), starts=starts)) is None
+    assert "qvel" in comparison.difference(EngineCheck(model, backwards, starts=starts))
 
 
 def test_a_model_that_always_diverges_proves_nothing_and_leaves_no_trace(tmp_path, capfd):

@@ -123,7 +123,7 @@ def test_auto_takes_native_for_a_task_that_jax_cannot_run(options, said, jax_fir
 
 def test_a_model_that_enables_ipc_is_refused():
     ipc = '<option integrator="discrete" solver="CG"><flag ipc="enable"/></option>'
-    with pytest.raises(sf.ConfigError, match="needs what MJX or JAX does not have"):
+    with pytest.raises(sf.SurefootError, match="integrator 4 not implemented"):
         sf.make(rail(more=ipc), engine="jax")
 
 

@@ -17,7 +17,6 @@ from small_agents import small
 import surefoot as sf
 from surefoot.checks import comparison
 from surefoot.engines.episodes import SimStep
-from surefoot.engines.jax.brax_style import BraxStyleSource
 from surefoot.engines.jax.warp import GraphMode, Overflow, WarpBuffers, WarpTaskSource
 from surefoot.tasks.prepared import PreparedTask
 from surefoot.tasks.randomization import FIELDS, Randomizer
@@ -144,8 +143,6 @@ def test_an_env_that_steps_warp_itself_moves_as_in_c_mujoco_and_restarts():
     expected = torch.tensor([*data.qpos, *data.qvel]).float()
     close(motion(env)[4::5], expected.expand(3, 2, 6), atol=1e-4, rtol=1e-4)
     sf.testing.check_env(env, steps=8)
-    check = BraxStyleSource(source, None).engine_check(())
-    assert check.engine.name == "MuJoCo Warp" and comparison.difference(check) is None
 
 
 @pytest.mark.gpu

@@ -14,8 +14,8 @@ def to_jax(tree: Any) -> Any:
     """Each tensor or NumPy array of a pytree as a JAX array, on the same GPU if it was on one.
 
     Whatever its strides and offset, the data goes into a new aligned row-major buffer that JAX
-    alone holds. Types are kept, except that with JAX's x64 mode off, 64-bit types become 32-bit
-    ones, and a value that does not fit is an error.
+    alone holds. Types are kept, except that with JAX's x64 mode off, 64-bit floats round to 32
+    bits and 64-bit integers narrow, or raise if a value does not fit.
     """
     jax = import_jax()
     from surefoot.bridge import dlpack

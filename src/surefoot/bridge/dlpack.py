@@ -41,7 +41,8 @@ def stage(tensor: Tensor) -> Tensor:
     x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
     dtype = tensor.dtype if x64 else _NARROWER.get(tensor.dtype, tensor.dtype)
     staged = torch.empty(tensor.shape, dtype=dtype, device=tensor.device).copy_(tensor)
-    if dtype != tensor.dtype and _overflowed(tensor, staged):
+    narrowed_integers = dtype != tensor.dtype and not (dtype.is_floating_point or dtype.is_complex)
+    if narrowed_integers and not torch.equal(staged.to(tensor.dtype), tensor):
         raise ConfigError(
             f"A {tensor.dtype} tensor holds a value that does not fit in JAX's {dtype}. Use "
             'smaller values, or call jax.config.update("jax_enable_x64", True).'
@@ -169,12 +170,6 @@ def jax_device(device: torch.device) -> Any:
             (d for d in jax.local_devices(backend="gpu") if torch_device(d) == device), None
         )
     return None
-
-
-def _overflowed(tensor: Tensor, narrowed: Tensor) -> bool:
-    if tensor.is_floating_point() or tensor.is_complex():
-        return not torch.equal(narrowed.isfinite(), tensor.isfinite())
-    return not torch.equal(narrowed.to(tensor.dtype), tensor)
 
 
 def _from_host(array: np.ndarray) -> Tensor:

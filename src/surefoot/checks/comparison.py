@@ -41,8 +41,6 @@ _CARRIED = ("history", "plugin_state")
 
 _INTENSITIES = (1.0, 0.3, 0.05, 0.3, 1.0, 0.05)
 """There is one trial at each of these."""
-_GENTLER = (1e-2, 1e-4)
-"""The factors by which they are lowered in turn, for a model that too few trials leave stable."""
 _CONTACT_STEPS, _CONTACT_INTENSITY = 12, 0.3
 """The single steps that are taken against each kind of fixed geom."""
 _STEPS, _MAX_STEPS = 2, 200
@@ -90,10 +88,7 @@ class Engine(Protocol):
         """Everything that its results depend on, other than the model."""
 
     def stepper(self, drawn: Fields, forces: bool) -> Step:
-        """Its step on a model with some fields redrawn, then `mj_rnePostConstraint` if `forces`.
-
-        Either function raises `NotImplementedError` for a model that the engine cannot run.
-        """
+        """Its step with some model fields redrawn, then `mj_rnePostConstraint` if `forces`."""
 
 
 @dataclass(frozen=True)
@@ -110,8 +105,6 @@ class EngineCheck:
     """Samples of the randomized model fields."""
     starts: Sequence[Pose] = ()
     """Samples of where episodes start."""
-    drawn_by: str | None = None
-    """Stands for `draws` in a kept verdict, where they differ from run to run."""
 
 
 class _Sample(NamedTuple):
@@ -136,17 +129,11 @@ class _Quantity(NamedTuple):
 
 def difference(check: EngineCheck) -> str | None:
     """What the engine gets wrong, as a clause, or None if it agrees with C MuJoCo."""
-    try:
-        with mujoco_warnings_off():
-            samples = _samples(check)
-    except NotImplementedError as error:
-        return f"it cannot run this model ({' '.join(str(error).split())[:200]})"
-    if _count_situations(samples) < _MIN_SITUATIONS:
-        raise SimulatorError("the model diverges in C MuJoCo, even under the gentlest controls")
-    model, first = check.model, samples[0]
-    for name in sorted(check.fields):
-        if name not in first.theirs or first.theirs[name].size != first.ours[name].size:
-            return f"it does not have {name}"
+    with mujoco_warnings_off():
+        samples = list(_samples(check))
+    if len({sample.situation for sample in samples}) < _MIN_SITUATIONS:
+        raise SimulatorError("the model diverges in C MuJoCo under random controls")
+    model = check.model
 
     def findings(*quantities: _Quantity) -> Iterator[str]:
         return filter(None, (_finding(check, samples, quantity) for quantity in quantities))
@@ -172,34 +159,22 @@ def _motion(model: mujoco.MjModel) -> list[_Quantity]:
     return [_Quantity("qacc"), _Quantity("act"), *loose]
 
 
-def _samples(check: EngineCheck) -> list[_Sample]:
-    situations = itertools.count()
-    samples = list(_run_trials(check, 1.0, situations))
-    for factor in _GENTLER:
-        if _count_situations(samples) < 2 * _MIN_SITUATIONS:
-            samples += _run_trials(check, factor, situations)
-    return samples
-
-
-def _count_situations(samples: Sequence[_Sample]) -> int:
-    return len({sample.situation for sample in samples})
-
-
-def _run_trials(check: EngineCheck, factor: float, situations: Iterator[int]) -> Iterator[_Sample]:
+def _samples(check: EngineCheck) -> Iterator[_Sample]:
     model = copy.copy(check.model)
     poses, draws = start_poses(model, check.starts), check.draws or [{}]
     delays = [*model.actuator_delay, *model.sensor_delay + model.sensor_interval[:, 0]]
     long = min(_STEPS + math.ceil(max(delays, default=0) / model.opt.timestep), _MAX_STEPS)
+    situations = itertools.count()
     for index, intensity in enumerate(_INTENSITIES):
         drawn = draws[index % len(draws)]
         set_fields(model, drawn)
         step = check.engine.stepper(drawn, check.forces)
-        trial = Trial(model, poses[index % len(poses)], factor * intensity, seed=index)
+        trial = Trial(model, poses[index % len(poses)], intensity, seed=index)
         for count, _ in enumerate(trial.situations()):
             steps = _STEPS if count else long  # once, for long enough that every delay runs out
             yield from _side_by_side(check, trial, step, steps, next(situations))
     for pose, seed in itertools.product(contact_poses(model, poses[0]), range(_CONTACT_STEPS)):
-        trial = Trial(model, pose, factor * _CONTACT_INTENSITY, seed)
+        trial = Trial(model, pose, _CONTACT_INTENSITY, seed)
         yield from _side_by_side(check, trial, step, 1, next(situations))
 
 
@@ -347,7 +322,7 @@ def _finding(check: EngineCheck, samples: list[_Sample], quantity: _Quantity) ->
         return None
     excess = _excess(samples, quantity)
     off = [sample for sample, row in zip(samples, excess, strict=True) if row.max() > 1]
-    if _count_situations(off) < _MIN_SITUATIONS:
+    if len({sample.situation for sample in off}) < _MIN_SITUATIONS:
         return None
     row, column = np.unravel_index(excess.argmax(), excess.shape)
     sample, index = samples[row], (part.start or 0) + int(column)

@@ -53,10 +53,9 @@ def _digest(check: EngineCheck) -> str:
     code: list[Any] = [comparison, situations, set_fields, derived]
     for part in (*code, *type(check.engine).__mro__[:-1]):
         digest.update(Path(inspect.getfile(part)).read_bytes())
-    draws = check.draws if check.drawn_by is None else ()
-    samples = [{name: x.tolist() for name, x in each.items()} for each in (*draws, *check.starts)]
+    samples = [{k: x.tolist() for k, x in each.items()} for each in (*check.draws, *check.starts)]
     versions = [mujoco.__version__, check.engine.version()]
-    asked = [sorted(check.fields), check.forces, check.drawn_by]
+    asked = [sorted(check.fields), check.forces]
     digest.update(json.dumps([versions, asked, samples, _callbacks()], sort_keys=True).encode())
     return digest.hexdigest()
 

@@ -1,11 +1,12 @@
 """The `Env` of the `jax` and `warp` engines."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -13,7 +14,6 @@ import torch
 
 from surefoot.bridge import dlpack, host
 from surefoot.bridge.jax_setup import quietly
-from surefoot.checks.comparison import EngineCheck
 from surefoot.core import machine, seeding, spaces, tree
 from surefoot.core.errors import (
     ActionError,
@@ -30,7 +30,6 @@ from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines.attributes import attribute
 from surefoot.engines.episodes import EpisodeCounters, bad_reset
-from surefoot.engines.jax.overrides import Overrides, as_plain
 from surefoot.engines.jax.programs import Carry, Programs
 from surefoot.engines.jax.source import Source, State
 from surefoot.engines.jax.to_mujoco import JaxSlot
@@ -46,6 +45,36 @@ Program = Callable[..., Tree]
 
 _MOST_ZEROED, _FEWEST_STEPS = 0.75, 8
 """An env is refused once this share of its gradients is not finite, over at least so many steps."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Overrides:
+    """What `set_attr` has set, as a compiled step takes it. Nothing here depends on JAX.
+
+    A number or an array is an argument of the step, so later values compile nothing. Any other
+    value, or one that Python code branches on, is a constant, and each change compiles anew.
+    """
+
+    constants: Mapping[str, object]
+    arguments: Mapping[str, Array]
+
+    def may_be_argument(self, name: str, value: object) -> bool:
+        return isinstance(value, (int, float, np.ndarray)) and self.constants.get(name) is None
+
+    def fits(self, name: str, value: np.ndarray) -> bool:
+        """Whether the step already has an argument that can take this value."""
+        old = self.arguments.get(name)
+        if old is None or old.shape != value.shape:
+            return False
+        return np.can_cast(value.dtype, old.dtype, "same_kind")
+
+    def with_argument(self, name: str, value: Array) -> Self:
+        constants = {key: x for key, x in self.constants.items() if key != name}
+        return type(self)(constants, {**self.arguments, name: value})
+
+    def with_constant(self, name: str, value: object) -> Self:
+        arguments = {key: x for key, x in self.arguments.items() if key != name}
+        return type(self)({**self.constants, name: value}, arguments)
 
 
 class JaxEnv(RootEnv):
@@ -130,15 +159,8 @@ class JaxEnv(RootEnv):
         self._require_open()
         result, changed = self._source.call(self._attributes, name, args, kwargs)
         for key, value in changed.items():  # a method such as set_level() must take effect
-            self._restore_attr(key, as_plain(value))
+            self._restore_attr(key, value)
         return [result] * self.num_envs
-
-    def set_attr(self, name: str, value: Any) -> None:
-        super().set_attr(name, as_plain(value))
-
-    def _engine_check(self) -> EngineCheck | None:
-        """What `make` is to hold to C MuJoCo, if this runs on MJX or Warp."""
-        return self._source.engine_check(self._fixed)
 
     def _reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
         arguments = self._put((mask, self._no_seeds if seeds is None else seeds.astype(np.int32)))
@@ -226,18 +248,23 @@ class JaxEnv(RootEnv):
         seconds = int(np.asarray(carry.counters.ticks)[slot]) * (source.dt or 0)
         return fn(JaxSlot(self.name, source, carry.state, self._fixed, slot, seconds, write))
 
-    def _set_attr(self, name: str, value: object) -> None:
+    def _set_attr(self, name: str, value: object, must_be_read: bool = True) -> None:
+        before = self._programs.traced
         overrides, traced = self._with_attribute(name, value)
-        if name in traced.unread_attributes:
+        if must_be_read and name in traced.unread_attributes:
             raise ConfigError(
                 f"Neither the reset nor the step of {self.name} reads {name}, so setting it would "
                 "change nothing. Set what they do read, or first set what makes them read it."
             )
-        self._adopt(name, overrides, traced)
+        if traced is not before:
+            self._build(overrides, traced)
+        self._overrides = overrides
+        if traced.types != before.types:
+            self._adapt_carry(name)
+        self._forget_spares()
 
     def _restore_attr(self, name: str, value: object) -> None:
-        """What a method or a saved state sets need not be read."""
-        self._adopt(name, *self._with_attribute(name, value))
+        self._set_attr(name, value, must_be_read=False)  # a method may keep a count of its own
         self._attributes[name] = value
 
     def _with_attribute(self, name: str, value: object) -> tuple[Overrides, TracedSource]:
@@ -253,22 +280,8 @@ class JaxEnv(RootEnv):
             with contextlib.suppress(SimulatorError):
                 as_argument = overrides.with_argument(name, self._put(array))
                 return as_argument, self._trace(as_argument)
-        as_constant = overrides.with_constant(name, value)
-        return as_constant, self._trace(as_constant)
-
-    def _adopt(self, name: str, overrides: Overrides, traced: TracedSource) -> None:
-        before = self._programs.traced
-        if traced.observation != before.observation:
-            raise ConfigError(
-                f"Setting {name} would change the shape or type of {self.name}'s observations. "
-                "Make a new env."
-            )
-        if traced is not before:
-            self._build(overrides, traced)
-        self._overrides = overrides
-        if traced.types != before.types:
-            self._adapt_carry(name)
-        self._forget_spares()
+        overrides = overrides.with_constant(name, value)
+        return overrides, self._trace(overrides)
 
     def _adapt_carry(self, name: str) -> None:
         """After a change of an attribute that makes the step read other parts of the state."""
@@ -325,15 +338,11 @@ class JaxEnv(RootEnv):
                 return TracedSource(self._source, overrides.constants, context)
         except SurefootError:
             raise
-        except NotImplementedError as error:
-            raise ConfigError(
-                f"{self.name} needs what MJX or JAX does not have ({brief(error)}). Change the "
-                "model, or run it as a Task on engine='native'."
-            ) from error
         except Exception as error:
             raise SimulatorError(
                 f"{self.name} cannot be traced by JAX ({brief(error)}). Its methods must be pure "
-                "functions of arrays, with no writes to them and no branches on their values."
+                "functions of arrays, with no writes to them and no branches on their values, "
+                "and its model must use only what its simulator has."
             ) from error
 
     def _build(self, overrides: Overrides, traced: TracedSource) -> None:

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 Randomize = Mapping[str, Any] | Callable[..., Any] | bool | None
 
+_PACKAGES = {"jax": ("jax", "mujoco-mjx"), "warp": ("jax", "mujoco-mjx", "warp-lang")}
 _LARGE_BATCH = 1024
 """With fewer slots, a GPU's step is mostly the launching of kernels, so `auto` keeps to the CPU."""
 
@@ -93,12 +94,10 @@ class Engine:
     """Whether `engine="auto"` may choose it."""
     same_as: str | None = None
     """An engine that gives the same results, and whose saved states fit this one."""
-    packages: tuple[str, ...] = ()
-    """The optional packages that it needs."""
 
     @property
     def installed(self) -> bool:
-        return all(map(jax_setup.installed, self.packages))
+        return all(map(jax_setup.installed, _PACKAGES.get(self.name, ())))
 
 
 def _serial(request: Request, factories: list[Factory], limit: int | None) -> Env:
@@ -216,7 +215,7 @@ def _on_jax(request: Request, source: Source, checked: bool = True) -> Env:
         request.action_repeat,
         request.requires_grad,
     )
-    check = env._engine_check() if checked else None
+    check = source.engine_check(env._fixed) if checked else None
     if check and (complaint := verdicts.complaint(check, request.name)):
         raise ConfigError(
             f"{complaint}. Take the cause out of the model, or run it as a Task on "
@@ -238,20 +237,8 @@ _ROWS = (
     Engine(
         "parallel", {Kind.GYMNASIUM: _parallel, Kind.V5: _parallel}, workers=True, same_as="serial"
     ),
-    Engine(
-        "jax",
-        {Kind.TASK: _mjx, Kind.JAX_ENV: _brax_style},
-        gradients=True,
-        packages=("jax", "mujoco-mjx"),
-        **_IN_JAX,
-    ),
-    Engine(
-        "warp",
-        {Kind.TASK: _warp},
-        automatic=False,  # until it has run on a GPU
-        packages=("jax", "mujoco-mjx", "warp-lang"),
-        **_IN_JAX,
-    ),
+    Engine("jax", {Kind.TASK: _mjx, Kind.JAX_ENV: _brax_style}, gradients=True, **_IN_JAX),
+    Engine("warp", {Kind.TASK: _warp}, automatic=False, **_IN_JAX),  # until it has run on a GPU
     Engine("batched", {Kind.SIMULATOR: _simulator, Kind.VECTOR: _vector}),
 )
 ENGINES = {engine.name: engine for engine in _ROWS}

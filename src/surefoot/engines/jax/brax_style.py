@@ -23,7 +23,6 @@ from surefoot.core.tree import Tree
 from surefoot.engines import infos
 from surefoot.engines.episodes import SimStep
 from surefoot.engines.jax import to_mujoco
-from surefoot.engines.jax.overrides import like
 from surefoot.engines.jax.source import (
     Attributes,
     Fixed,
@@ -126,12 +125,9 @@ class BraxStyleSource(Source):
         chain = objects.copies(_chain(self._env))
         for name, value in attributes.items():
             if name == self._model_name and (self.randomizer or self._randomize_fn or self._warp):
-                raise ConfigError(
-                    f"With randomize, or on Warp, an env's {name} is fixed once it is made. Make a "
-                    "new env."
-                )
-            owner = next(x for x in chain if inspect.getattr_static(x, name, x) is not x)
-            setattr(owner, name, like(getattr(owner, name), value))
+                raise ConfigError(f"With randomize, or on Warp, {name} is fixed. Make a new env.")
+            owners = [x for x in chain if inspect.getattr_static(x, name, x) is not x]
+            setattr(owners[0], name, value)
         return chain
 
     def draw_fixed(self, keys: jax.Array) -> list[jax.Array]:
@@ -158,17 +154,13 @@ class BraxStyleSource(Source):
     def engine_check(self, fixed: Fixed) -> EngineCheck | None:
         if self._on_brax or "mujoco.mjx" not in sys.modules:
             return None
-        if self._warp and self.is_as_published:  # Warp is what Playground's makers run it on
-            return None
-        from surefoot.engines.jax.check import Mjx, env_check, with_function_draws
+        from surefoot.engines.jax.check import env_check, refuse_unfelt_draws
 
         draws = self.randomizer.samples if self.randomizer else ()
-        engine = self._warp.engine if self._warp else Mjx
-        check = env_check(_chain(self._env)[::-1], [self._jax_model, self.model], draws, engine)
-        if check is None or self._randomize_fn is None or self.has_published_draws:
-            return check
-        drawn = dict(zip(self.fixed_fields, map(np.asarray, fixed), strict=True))
-        return with_function_draws(check, self._jax_model, self._randomize_fn, drawn)
+        check = env_check(_chain(self._env)[::-1], [self._jax_model, self.model], draws)
+        if check and not self.has_published_draws:
+            refuse_unfelt_draws(check, dict(zip(self.fixed_fields, fixed, strict=True)))
+        return check
 
     def model_with(self, fields: Mapping[str, np.ndarray], fixed: Fixed) -> mujoco.MjModel:
         if self._jax_model is None:

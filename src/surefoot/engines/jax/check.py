@@ -1,11 +1,10 @@
 """MJX as an engine to hold to C MuJoCo, and what to check of an env that steps MJX itself."""
 
-import dataclasses
+import contextlib
 import functools
-import hashlib
 import inspect
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import metadata
 
 import jax
@@ -18,7 +17,6 @@ from mujoco import mjx
 from surefoot.bridge.jax_setup import quietly
 from surefoot.checks.comparison import Contacts, EngineCheck, Fields, Step
 from surefoot.checks.randomization import refuse_no_effect
-from surefoot.core.errors import brief
 from surefoot.core.tree import Tree
 from surefoot.engines.jax import to_mujoco
 from surefoot.engines.jax.source import derived_fields
@@ -46,7 +44,7 @@ class Mjx:
         advance: One step of the physics.
     """
 
-    name, impl = "MJX", mjx.Impl.JAX
+    name = "MJX"
 
     def __init__(
         self, model: mujoco.MjModel, mjx_model: mjx.Model | None = None, advance: Advance = mjx.step
@@ -61,17 +59,13 @@ class Mjx:
         return repr([*packages, device, jax.enable_x64.value, matmul_precision()])
 
     def stepper(self, drawn: Fields, forces: bool) -> Step:
-        stale = drawn.keys() >= set(to_mujoco.CONSTANTS)  # as a user's function leaves them
-        derived = {} if stale else derived_fields(np, self._model, drawn)
+        derived = derived_fields(np, self._model, drawn)
         leaves, structure = jax.tree.flatten(self._mjx_model.tree_replace({**drawn, **derived}))
         leaves = jax.device_put(_in_jax_types(leaves))
 
         def step(state: Fields) -> tuple[Fields, Contacts]:
-            try:
-                with quietly(), jax.default_matmul_precision(matmul_precision()):
-                    result = self._run(structure, leaves, _in_jax_types(dict(state)), forces)
-            except (TypeError, ValueError, IndexError) as error:  # as where shapes do not fit
-                raise NotImplementedError(brief(error)) from error
+            with quietly(), jax.default_matmul_precision(matmul_precision()):
+                result = self._run(structure, leaves, _in_jax_types(dict(state)), forces)
             after, contacts, active = jax.device_get(result)
             return after, Contacts(*(x[active] for x in contacts))
 
@@ -123,7 +117,7 @@ def _in_jax_types(values: Tree) -> Tree:
 
 
 def env_check(
-    layers: Sequence[object], known: Iterable[object], draws: Sequence[Fields], engine: type[Mjx]
+    layers: Sequence[object], known: Iterable[object], draws: Sequence[Fields]
 ) -> EngineCheck | None:
     """For an env and its wrappers, if they hold an MJX model and the `MjModel` that it came from.
 
@@ -131,7 +125,7 @@ def env_check(
     """
     stored = [*known, *(x for layer in layers for x in getattr(layer, "__dict__", {}).values())]
     mjx_model = next((x for x in stored if isinstance(x, mjx.Model)), None)
-    if mjx_model is None or mjx_model.impl != engine.impl:
+    if mjx_model is None or mjx_model.impl != mjx.Impl.JAX:
         return None
     models = (x for x in stored if isinstance(x, mujoco.MjModel) and x.names == mjx_model.names)
     if (model := next(models, None)) is None:
@@ -139,33 +133,18 @@ def env_check(
     try:
         model = to_mujoco.with_edits(model, mjx_model)
     except mujoco.FatalError:  # C MuJoCo cannot take the env's edits, so both do without them
-        mjx_model = mjx.put_model(model, impl=engine.impl)
+        mjx_model = mjx.put_model(model, impl="jax")
     public = {field.name for field in mjx.Data.fields()} - {"_impl"}
     fields = frozenset(public & _names_in_classes(map(type, layers)) | {"sensordata"})
-    return EngineCheck(model, engine(model, mjx_model), fields, draws=draws[:DRAWS])
+    return EngineCheck(model, Mjx(model, mjx_model), fields, draws=draws[:DRAWS])
 
 
-def with_function_draws(
-    check: EngineCheck, mjx_model: mjx.Model, function: Callable[..., object], drawn: Fields
-) -> EngineCheck:
-    """The check where a user's function drew some fields, `[N, ...]`, and derived none.
-
-    Its draws are not known any earlier, so this is where those with no effect are refused.
-    """
-    first = {name: rows[0] for name, rows in drawn.items()}
-    names = to_mujoco.writable_fields(check.model, mjx_model, first)
-    if len(next(iter(drawn.values()), ())) >= _MIN_SLOTS:
-        samples = {name: drawn[name][:SAMPLES] for name in names if name in FIELDS}
-        refuse_no_effect(check.model, samples, read=check.fields)
-    constants = to_mujoco.constants_of(mjx_model)
-    slots = zip(*(drawn[name][:DRAWS] for name in names), strict=True)
-    code = getattr(function, "__code__", None)
-    identity = [names, code.co_code if code else type(function).__qualname__]
-    return dataclasses.replace(
-        check,
-        draws=[constants | dict(zip(names, slot, strict=True)) for slot in slots],
-        drawn_by=hashlib.sha256(repr(identity).encode()).hexdigest(),
-    )
+def refuse_unfelt_draws(check: EngineCheck, drawn: Mapping[str, jax.Array]) -> None:
+    """For the fields, `[N, ...]`, that a user's function has drawn, where C MuJoCo can try them."""
+    samples = {name: np.asarray(rows[:SAMPLES]) for name, rows in drawn.items() if name in FIELDS}
+    if any(len(rows) >= _MIN_SLOTS for rows in samples.values()):
+        with contextlib.suppress(mujoco.FatalError):
+            refuse_no_effect(check.model, samples, check.fields)
 
 
 def _names_in_classes(classes: Iterable[type]) -> set[str]:

@@ -16,7 +16,6 @@ from surefoot.checks.comparison import EngineCheck
 from surefoot.core.tree import Tree
 from surefoot.engines.attributes import attribute, changed_by
 from surefoot.engines.episodes import SimStep
-from surefoot.engines.jax.overrides import is_config
 from surefoot.tasks.derived import LENGTHS, Derivation
 from surefoot.tasks.model import set_fields
 from surefoot.tasks.randomization import Randomizer
@@ -167,4 +166,4 @@ def iterations_advice(iterations: int) -> str | None:
 
 def _is_container(value: object) -> bool:
     plain = isinstance(value, (dict, list, set, np.ndarray, types.SimpleNamespace))
-    return plain or is_config(value)
+    return plain or type(value).__name__ == "ConfigDict"

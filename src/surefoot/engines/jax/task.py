@@ -87,7 +87,7 @@ class MjxPhysics:
         start = self._with_fields(inputs), self._random.key
         (data, self._random.key), _ = jax.lax.scan(substep, start, length=substeps)
         self.data = self._with_forces(data)
-        motion = jnp.concatenate([data.qpos, data.qvel, data.qacc])
+        motion = jnp.concatenate([data.qpos, data.qvel])
         return ~(jnp.abs(motion) <= mujoco.mjMAXVAL).all()[None]  # where C MuJoCo gives up too
 
     def to_state(self, memory: Memory) -> Tree:

@@ -1,10 +1,9 @@
 """A slot's state and an MJX model, read back into C MuJoCo."""
 
-import contextlib
 import copy
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import mujoco
@@ -24,7 +23,7 @@ _STATE = (
 )
 _DATA_FIELDS = {"q": "qpos", "qd": "qvel"} | {name: name for name in _STATE}
 """The field of `MjData` for each entry of a physics state, Brax's or MJX's."""
-CONSTANTS = (
+_CONSTANTS = (
     *("body_invweight0", "dof_invweight0", "tendon_invweight0", "actuator_acc0"),
     *("tendon_length0", "eq_data", "cam_pos0", "cam_poscom0", "cam_mat0"),
 )
@@ -119,26 +118,9 @@ def with_edits(model: mujoco.MjModel, mjx_model: "mjx.Model") -> mujoco.MjModel:
             arrays[name] = np.where(edited, theirs, own)
         elif name.startswith("opt.") and edited.any():
             setattr(model.opt, name.removeprefix("opt."), theirs.item())
-    set_fields(model, constants_of(mjx_model) | arrays)  # which also renews C MuJoCo's shortcuts
+    # MJX's constants, which C MuJoCo would otherwise work out anew as it renews its shortcuts.
+    set_fields(model, {name: np.asarray(getattr(mjx_model, name)) for name in _CONSTANTS} | arrays)
     return model
-
-
-def constants_of(mjx_model: "mjx.Model") -> dict[str, np.ndarray]:
-    """The derived constants as MJX holds them, which C MuJoCo would otherwise work out anew."""
-    return {name: np.asarray(getattr(mjx_model, name)) for name in CONSTANTS}
-
-
-def writable_fields(
-    model: mujoco.MjModel, mjx_model: "mjx.Model", fields: Mapping[str, np.ndarray]
-) -> list[str]:
-    """The `fields` that C MuJoCo can take. It will not move the mass of a "simple" body, say."""
-    trial, names = copy.copy(model), []
-    for name in sorted(fields.keys() & set(_shared_fields(model, mjx_model))):
-        with contextlib.suppress(mujoco.FatalError):
-            set_fields(trial, {name: fields[name]})
-            names.append(name)
-        set_fields(trial, {name: operator.attrgetter(name)(model)})
-    return names
 
 
 def _shared_fields(model: mujoco.MjModel, mjx_model: "mjx.Model") -> Iterator[str]:

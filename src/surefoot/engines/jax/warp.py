@@ -84,10 +84,6 @@ class WarpBuffers:
         mode = GraphMode.WARP_STAGED if mode == GraphMode.WARP else mode
         return model.tree_replace({"opt._impl.warn_overflow": 0, "opt._impl.graph_mode": mode})
 
-    @property
-    def engine(self) -> type[check.Mjx]:
-        return Warp
-
 
 def overflow_cause(name: str, bits: int) -> str:
     """Why episodes of an env whose state has had these `overflow` bits count as diverged."""
@@ -152,10 +148,10 @@ class WarpTaskSource(TaskSource):
 class Warp(check.Mjx):
     """Warp as an engine to hold to C MuJoCo. Its model says whether a step works out the forces."""
 
-    name, impl = WarpPhysics.name, mjx.Impl.WARP
+    name = WarpPhysics.name
 
     def __init__(self, model: mujoco.MjModel, mjx_model: mjx.Model) -> None:
-        super().__init__(model, WarpBuffers.with_our_options(mjx_model))
+        super().__init__(model, mjx_model)
         self._buffers, self.caps_contacts = WarpBuffers(model), False
         self._jitted_step = jax.jit(self._step, static_argnums=0)
 

@@ -62,7 +62,7 @@ def _checksums(compile: bool) -> list[int]:
         cls = getattr(sf, name)
         config = cls.Config(net_arch=(32,), compile=compile, **settings)
         with sf.make(task, 4, seed=0, **options) as env:
-            teacher = {"teacher": sf.PPO(env, seed=1)} if name == "Distill" else {}
+            teacher = {"teacher": sf.PPO(env, sf.PPOConfig(), seed=1)} if name == "Distill" else {}
             weights = cls(env, config, seed=0, **teacher).learn(512).policy.state_dict()
         found.append(zlib.crc32(b"".join(x.numpy().tobytes() for x in weights.values())))
     return found

@@ -62,7 +62,7 @@ def robot(path: Path) -> EngineCheck:
     from surefoot.engines.jax.task import mjx_step
 
     model = mujoco.MjModel.from_xml_path(str(path))
-    fields = frozenset({"xpos", "xmat", "cvel", "actuator_force"})
+    fields = frozenset({"xpos", "xmat", "cvel", "actuator_force", "sensordata"})
     return EngineCheck(model, Mjx(model, advance=mjx_step), fields)
 
 
@@ -101,7 +101,7 @@ def main() -> None:
             print(f"| {name} | | Does not load: {brief(error)} |", flush=True)
             continue
         start = time.process_time()
-        found = (verdicts.difference(check, name) or "") if check else "Has no MJX model"
+        found = (verdicts.complaint(check, name) or "") if check else "Has no MJX model"
         print(f"| {name} | {time.process_time() - start:.0f} | {found} |", flush=True)
         import_jax().clear_caches()
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from surefoot.agents.agent import AnyAgent
+from surefoot.agents.recipe import shipped
 from surefoot.compiling import audit, graphs
 from surefoot.compiling.dynamo import Call, Captures
 from surefoot.core.errors import SurefootError
@@ -19,7 +20,7 @@ from surefoot.runs import build
 
 
 def recipes() -> Iterator[str]:
-    for algorithm, tasks in build.recipes().items():
+    for algorithm, tasks in shipped().items():
         yield from (f"{algorithm}:{task}" for task in tasks if task != "default")
 
 

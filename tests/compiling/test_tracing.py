@@ -8,7 +8,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from surefoot.compiling.tracing import ReadsValue, trace
 
-
 aten = torch.ops.aten
 
 

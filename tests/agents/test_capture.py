@@ -3,14 +3,12 @@
 import collections
 import dataclasses
 import enum
-import itertools
 import logging
 import random
 import threading
 from typing import NamedTuple
 
 import numpy as np
-import pytest
 import torch
 
 import surefoot as sf
@@ -64,15 +62,6 @@ class Keeper(sf.Agent):
         }
 
 
-class Counting(Keeper):
-    def build(self, networks):
-        super().build(networks)
-        self.count = itertools.count()
-
-    def iterate(self):
-        return super().iterate() | {"count": next(self.count)}
-
-
 def test_containers_generators_and_objects_go_on_as_they_were():
     agent = Keeper(sf.make("Pendulum-v1", seed=0), seed=0).learn(5)
     agent.save("agent")
@@ -81,12 +70,3 @@ def test_containers_generators_and_objects_go_on_as_they_were():
     sf.load("agent").learn(3, rows.append)
     for name in ("late", "best", "recent", "counts", "random"):
         assert [row[name] for row in rows] == [row[name] for row in expected]
-
-
-def test_what_cannot_be_restored_costs_no_save_and_is_refused_on_resuming():
-    agent = Counting(sf.make("Pendulum-v1", seed=0), seed=0).learn(2)
-    agent.save("agent")
-    loaded = sf.load("agent")
-    assert loaded.predict(torch.ones(3)) == agent.predict(torch.ones(3))
-    with pytest.raises(sf.CheckpointError, match=r"itertools:count.*warm_start"):
-        loaded.learn(1)

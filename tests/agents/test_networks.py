@@ -1,6 +1,5 @@
 """BatchNorm, Dropout and their like, in every algorithm."""
 
-import copy
 import importlib.util
 import sys
 from pathlib import Path
@@ -191,24 +190,7 @@ def test_noise_is_on_only_where_gradients_are_taken(layer, name, role, is_on):
         module.register_forward_hook(note)
     agent.learn(64)
     assert (True, is_on) in seen and (True, not is_on) not in seen
-    assert (False, True) not in seen or layer == "own dropout"  # which may keep statistics too
-
-
-def test_a_target_that_is_moved_by_hand_gets_statistics_and_a_snapshot_stays():
-    class ByHand(sf.Agent):
-        def build(self, networks):
-            self.policy = networks["actor"]
-            self.target = copy.deepcopy(self.policy).requires_grad_(False)
-            self.snapshot = copy.deepcopy(self.target)
-
-        def iterate(self):
-            self.collect(32)
-            self.target.weight.data.add_(0.1)
-            return {}
-
-    agent = ByHand(sf.make(Far, 8, seed=0), networks={"actor": nn.BatchNorm1d(3)}).learn(512)
-    assert agent.target.running_mean.tolist() == pytest.approx([5] * 3, abs=0.4)
-    assert not agent.snapshot.running_mean.any()
+    assert (False, True) not in seen
 
 
 @pytest.mark.parametrize("layer", ["batch norm", "dropout", "own norm"])

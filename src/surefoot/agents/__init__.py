@@ -1,9 +1,7 @@
 """`Agent`, and what algorithms share.
 
-Begin at `agent`. `building` makes one, `iteration` runs it, and `state` is what it keeps between
-iterations. `config` has its settings and `recipe` their tuned values. `watch` finds which are read,
-`choices` refuses those without effect, and `reconfigure` changes them. `attributes` finds what the
-algorithm keeps, `capture` saves that, and `networks` has the rule for the modes of a user's own.
-`acting`, `evaluation`, `loading` and `warm_start` are what users do with an agent. `replay` has the
-buffers, and `off_policy` builds one from a config.
+Begin at `agent`, which runs the loop. `config` has its settings and `recipe` their tuned values.
+`state` is what it keeps between iterations, `attributes` finds and saves what the algorithm keeps,
+and `networks` has the rule for modes. `acting`, `evaluation`, `loading` and `warm_start` are what
+users do with an agent. `replay` has the buffers, and `off_policy` builds one from a config.
 """

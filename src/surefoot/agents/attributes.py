@@ -1,15 +1,23 @@
-"""An algorithm's state is its attributes. This finds and moves them."""
+"""An algorithm's state is its attributes. This finds, moves, saves and restores them."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from surefoot.agents import networks
-from surefoot.core import tree
+from surefoot.bridge import host
+from surefoot.core import snapshot, tree
+from surefoot.core.errors import ConfigError
 from surefoot.core.tree import Tree
-from surefoot.nn import Encoder
+from surefoot.nn import Encoder, modes
+
+_PLAIN = (bool, int, float, str, np.generic, np.ndarray, Tensor)
+_SNAPSHOT = "surefoot snapshot"
+_ORIGIN = "_surefoot_origin"
+"""A mark on the modules of a user's network: which module each is a copy of."""
 
 
 class Inventory:
@@ -29,10 +37,12 @@ class Inventory:
             tensors += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
             tables += [module._modules, module._parameters, module._buffers]
         marks = [vars(module) for module in self.modules]
-        follows = [x.get(networks.TRAINS, True) and networks.EVALUATED not in x for x in marks]
-        self._switches = [(x, "training") for x in itertools.compress(marks, follows)]
-        self._switches += [(vars(x), networks.NOISE) for x in networks.noisy(self.modules)]
-        self._evaluated = [x for x, trains in zip(marks, follows, strict=True) if not trains]
+        evaluated = [networks.EVALUATED in x or not x.get(networks.TRAINS, True) for x in marks]
+        self._evaluated = list(itertools.compress(marks, evaluated))
+        self._switches = [
+            (x, "training") for x, off in zip(marks, evaluated, strict=True) if not off
+        ]
+        self._switches += [(x, networks.NOISE) for x in marks if networks.NOISE in x]
         self.training = False
         self.with_statistics = networks.with_statistics(self.modules)
         self.tensors = list(dict.fromkeys(tensors))
@@ -55,10 +65,6 @@ class Inventory:
             and self._requires_grad == [tensor.requires_grad for tensor in self.tensors]
         )
 
-    def parameter_writes(self) -> int:
-        """A count that grows when a parameter is changed."""
-        return sum(x._version for x in self.tensors if isinstance(x, nn.Parameter))
-
     def shared_by_ranks(self, is_new: bool) -> list[Tensor]:
         """The parameters and, in a new agent, any random constants of the user's networks."""
         parameters = [x for x in self.tensors if isinstance(x, nn.Parameter)]
@@ -74,6 +80,35 @@ class Inventory:
             table["training"] = False
 
 
+def mark_users_network(network: object) -> None:
+    """Mark the parts of a user's network that are to stay in evaluation mode, in any copy too.
+
+    An agent at rest leaves every part in that mode. So one that has trained under an agent before
+    trains again, unless its parameters have been frozen since.
+    """
+    if isinstance(network, nn.Module):
+        if modes.users_dtype.get() != torch.float32:
+            network.float()
+        for module in network.modules():
+            parameters = list(module.parameters()) or list(network.parameters())
+            learns = not parameters or any(x.requires_grad for x in parameters)
+            vars(module)[networks.TRAINS] = module.training or (
+                vars(module).get(networks.TRAINS, False) and learns
+            )
+            vars(module)[_ORIGIN] = id(module)
+
+
+def check_kept(given: Mapping[str, nn.Module], modules: Sequence[nn.Module]) -> None:
+    """Refuse a network that `build` has dropped."""
+    origins = {vars(module).get(_ORIGIN) for module in modules}
+    for name, network in given.items():
+        if isinstance(network, nn.Module) and origins.isdisjoint(map(id, network.modules())):
+            raise ConfigError(
+                f"The network {name!r} has no effect, since the algorithm has kept neither it nor "
+                "a copy. Leave it out of networks."
+            )
+
+
 def to_device(value: Tree, device: torch.device) -> Tree:
     """Move an attribute. Modules and parameters stay the objects that an optimiser knows."""
 
@@ -86,3 +121,54 @@ def to_device(value: Tree, device: torch.device) -> Tree:
 
     movable = any(isinstance(leaf, (nn.Module, Tensor)) for leaf in tree.leaves(value))
     return tree.map(move, value) if movable else value
+
+
+def capture(attributes: Mapping[str, Tree]) -> dict[str, Tree]:
+    """The attributes' state, as trees of tensors and plain values. The tensors are not copies."""
+    captured = {}
+    for name, value in attributes.items():
+        if _savable(value):
+            captured[name] = tree.map(lambda x: dict(x.state_dict()) if _stateful(x) else x, value)
+        elif not callable(value) or snapshot.is_users(type(value)):
+            captured[name] = {_SNAPSHOT: snapshot.snapshot(value)}
+    return captured
+
+
+def restore(current: Tree, saved: Tree, device: torch.device, *, resized: bool = False) -> Tree:
+    """An attribute with its saved state, loaded in place where it is a module or a tensor.
+
+    With `resized`, the number of envs has changed, and buffers that depend on it stay fresh.
+    """
+    if isinstance(saved, dict) and _SNAPSHOT in saved:
+        return snapshot.restore(current, saved[_SNAPSHOT], device)
+    if isinstance(current, nn.Module):
+        fresh = {name: x for name, x in current.named_buffers(remove_duplicate=False) if resized}
+        kept = {
+            name: x for name, x in fresh.items() if name in saved and x.shape != saved[name].shape
+        }
+        current.load_state_dict(saved | kept)
+    elif _stateful(current):
+        current.load_state_dict(saved)
+    elif isinstance(current, Tensor) and current.shape == saved.shape:
+        with torch.no_grad():
+            current.copy_(saved)
+    elif isinstance(current, Tensor) and resized:
+        pass  # its shape follows the number of envs
+    elif any(_stateful(x) or isinstance(x, nn.Parameter) for x in tree.leaves(current)):
+        if isinstance(current, Tensor):
+            raise ValueError(f"a parameter has shape {current.shape}, not {saved.shape}")
+        return tree.map(lambda a, b: restore(a, b, device, resized=resized), current, saved)
+    else:
+        return tree.map(lambda x: host.to_tensor(x, device) if torch.is_tensor(x) else x, saved)
+    return current
+
+
+def _savable(value: Tree) -> bool:
+    """Whether it is stored as it is, and not as a snapshot, which copies."""
+    if type(value) in (dict, list, tuple):
+        return all(map(_savable, value.values() if type(value) is dict else value))
+    return value is None or _stateful(value) or isinstance(value, _PLAIN)
+
+
+def _stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")

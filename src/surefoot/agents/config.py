@@ -1,31 +1,43 @@
-"""The settings that every agent has."""
+"""The settings that every agent has, and which of them an algorithm reads."""
 
+import contextlib
 import dataclasses
 import inspect
+from collections.abc import Collection, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 import torch
 
-from surefoot.agents.watch import READS
-from surefoot.agents.watch import SettingsWatch as SettingsWatch  # MOVED
 from surefoot.core import settings
-from surefoot.core.errors import ConfigError
+from surefoot.core.errors import ConfigError, warn
 from surefoot.core.settings import setting
 from surefoot.nn.encoder import ImageChannels
 from surefoot.nn.layers import Activation
 
 _DEEPEST = 100
 
+_reads: ContextVar[tuple[object, set[str]] | None] = ContextVar("reads", default=None)
+"""While an algorithm's code runs: its config, and the names that it has looked up on that."""
 
-class _SuggestsNames(type):
+
+class _ChecksNames(type):
     def __call__(cls, *args: object, **kwargs: object) -> object:
         settings.check_names(kwargs, settings.field_types(cls), cls.__name__)
+        for base in cls.__mro__[:-1]:
+            is_dataclass = "__dataclass_fields__" in vars(base)
+            declared = inspect.get_annotations(base) if is_dataclass else {}
+            if unseen := vars(base).keys() & settings.field_types(cls).keys() - declared.keys():
+                raise ConfigError(
+                    f"The {min(unseen)} in the body of {base.__name__} has no effect. Annotate it, "
+                    "and decorate the class with @dataclass(frozen=True, kw_only=True)."
+                )
         return super().__call__(*args, **kwargs)
 
 
 @dataclass(frozen=True, kw_only=True)
-class AgentConfig(metaclass=_SuggestsNames):
+class AgentConfig(metaclass=_ChecksNames):
     """Flat JSON values, checked against their annotations. Each field is also a flag.
 
     Subclass it as a `@dataclass(frozen=True, kw_only=True)`.
@@ -71,7 +83,7 @@ class AgentConfig(metaclass=_SuggestsNames):
 
         def __getattribute__(self, name: str) -> object:
             # Dynamo traces this method. It can follow `super()`, but not a context variable.
-            if not torch.compiler.is_compiling() and (reads := READS.get()) and reads[0] is self:
+            if not torch.compiler.is_compiling() and (reads := _reads.get()) and reads[0] is self:
                 reads[1].add(name)
             return super().__getattribute__(name)
 
@@ -83,11 +95,54 @@ class AgentConfig(metaclass=_SuggestsNames):
                 raise ConfigError(f"{name} has {len(sizes)} layers. Use at most {_DEEPEST}.")
 
     def unused(self) -> dict[str, str]:
-        """The settings that have no effect beside the others, each with the reason.
-
-        A new agent refuses one of these that its user has set.
-        """
+        """The settings that have no effect beside the others, each with the reason."""
         return {} if has_schedule(self) else {"schedule_steps": "without a linear schedule"}
+
+    def adjustable(self) -> set[str]:
+        """The settings that `build` reads only to check them, and that may therefore change."""
+        return {"batch_size"}
+
+
+class SettingsWatch:
+    """Notes which settings an algorithm reads as it is built, and which as it learns."""
+
+    def __init__(self, algorithm: type) -> None:
+        # A subclass's constructor runs around `Agent`'s, where nothing watches it.
+        own = [x for x in algorithm.__mro__ if not x.__module__.startswith("surefoot.agents")]
+        constructors = filter(inspect.isfunction, (vars(cls).get("__init__") for cls in own))
+        self.in_constructor = {name for x in constructors for name in x.__code__.co_names}
+        self.in_build, self.in_iterations = set(self.in_constructor), set[str]()
+        self.chosen: set[str] = set()
+        """The settings that the user of a new agent has set."""
+
+    @contextlib.contextmanager
+    def watching(self, config: AgentConfig, building: bool = False) -> Iterator[None]:
+        outer = _reads.set((config, names := set[str]()))
+        try:
+            yield
+        finally:
+            _reads.reset(outer)
+            # Code that takes the config's `__dict__` has them all.
+            read = vars(config).keys() if "__dict__" in names else vars(config).keys() & names
+            (self.in_build if building else self.in_iterations).update(read)
+
+    def warn_of_unread(self, config: AgentConfig) -> None:
+        """It cannot refuse, since a user's algorithm may read a setting only late in a run."""
+        agents_own = {"compile", "compile_after", "stagger_steps"}
+        unread, self.chosen = self.chosen - self.in_build - self.in_iterations - agents_own, set()
+        for name in sorted(unread):
+            warn(f"The algorithm has not read {name}={getattr(config, name)!r} so far.")
+
+    def check_attribute(self, config: AgentConfig, name: str) -> None:
+        """Refuse a new attribute that is meant as a setting, unless the algorithm sets it."""
+        if _reads.get() is None and name in vars(config) and name not in self.in_constructor:
+            raise ConfigError(
+                f"agent.{name} is no setting, so assigning to it has no effect. Write "
+                f"agent.config = dataclasses.replace(agent.config, {name}=...)."
+            )
+
+    def count_as_read(self, config: AgentConfig, names: Collection[str]) -> None:
+        self.in_iterations |= vars(config).keys() & names
 
 
 def has_schedule(config: AgentConfig) -> bool:
@@ -95,22 +150,14 @@ def has_schedule(config: AgentConfig) -> bool:
     return any(x == "linear" for name, x in vars(config).items() if name.endswith("schedule"))
 
 
+def changes(config: AgentConfig, *usual: Mapping[str, object]) -> list[str]:
+    """The settings whose values are in none of the `usual` tables."""
+    pairs = [(k, tuple(x) if isinstance(x, list) else x) for y in usual for k, x in y.items()]
+    return [name for name, value in vars(config).items() if (name, value) not in pairs]
+
+
 def defaults_of(config: AgentConfig) -> dict[str, object]:
     return {
         x.name: x.default if x.default_factory is dataclasses.MISSING else x.default_factory()
         for x in dataclasses.fields(config)
     }
-
-
-def check_declared(config: AgentConfig) -> None:
-    """Refuse a default that a subclass gives in a way that `dataclass` does not see."""
-    defaults = defaults_of(config)
-    for name, value in vars(config).items():
-        cls = next((cls for cls in type(config).__mro__ if name in vars(cls)), None)
-        if cls is None or value != defaults.get(name) or value == vars(cls)[name]:
-            continue
-        if "__dataclass_fields__" not in vars(cls) or name not in inspect.get_annotations(cls):
-            raise ConfigError(
-                f"The {name} in the body of {cls.__name__} has no effect, and {name} is {value!r}. "
-                "Annotate it, and decorate the class with @dataclass(frozen=True, kw_only=True)."
-            )

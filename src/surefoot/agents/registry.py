@@ -1,13 +1,11 @@
 """The algorithms that this process has defined, so that a file can name one and import nothing."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from surefoot.agents.config import AgentConfig
 from surefoot.checkpoints.file import Owner
 from surefoot.core.errors import CheckpointError
-from surefoot.core.settings import field_types
 
 _DEFINED: dict[tuple[str, str], type] = {}
 """The subclasses of `Agent` by module and name, the latest last."""
@@ -44,31 +42,15 @@ def find(name: str, owner: Owner, module: str | None) -> type | None:
 def stored_config(
     base: type[AgentConfig], values: Mapping[str, Any], name: str | None = None
 ) -> AgentConfig:
-    """The config of stored values, which may have come from a subclass of `base` of that `name`.
-
-    If this process has not defined that subclass, one is made up that has its fields.
-    """
-    extra = {key: value for key, value in values.items() if key not in field_types(base)}
-    if not extra and name in (None, base.__name__):
-        return base(**values)
-    for cls in reversed(_subclasses(base)):
-        is_named = name in (None, cls.__name__) and cls.__module__ != __name__
-        if is_named and values.keys() <= {x.name for x in dataclasses.fields(cls)}:
-            return cls(**values)
-    fields = [(key, _kind_of(value)) for key, value in extra.items()]
-    made = dataclasses.make_dataclass(
-        name or base.__name__, fields, bases=(base,), frozen=True, kw_only=True
-    )
-    made.__module__ = __name__
-    return made(**values)
+    """The config of stored values, which may have come from a subclass of `base` of that `name`."""
+    fitting = [
+        x for x in (*_subclasses(base), base) if values.keys() <= x.__dataclass_fields__.keys()
+    ]
+    if not fitting and name not in (None, base.__name__):
+        raise CheckpointError(f"This agent's config is your own {name}. Import its module first.")
+    named = [x for x in fitting if x.__name__ == name]
+    return (named or fitting or [base])[-1](**values)
 
 
-def _subclasses(cls: type) -> list[type]:
-    children: list[type] = cls.__subclasses__()
-    return [x for child in children for x in (child, *_subclasses(child))]
-
-
-def _kind_of(value: object) -> Any:
-    if isinstance(value, list | tuple):
-        return tuple[_kind_of(value[0]) if value else int, ...]  # type: ignore[misc]
-    return type(value)
+def _subclasses(cls: type[AgentConfig]) -> list[type[AgentConfig]]:
+    return [x for child in cls.__subclasses__() for x in (child, *_subclasses(child))]

@@ -64,6 +64,9 @@ class PPOConfig(sf.AgentConfig):
         }
         return super().unused() | {k: f"without {x}" for k, (x, on) in needs.items() if not on}
 
+    def adjustable(self) -> set[str]:
+        return {"batch_size"} if self.recurrent else {"batch_size", "n_steps"}
+
 
 class Batch(NamedTuple):
     """Steps to learn from, each entry `[B, ...]`, as the policy saw and valued them."""

@@ -40,6 +40,9 @@ class SHACConfig(sf.AgentConfig):
         names += ["n_epochs", "batch_size", "gae_lambda", "tau"]
         return super().unused() | dict.fromkeys([] if self.use_critic else names, "with no critic")
 
+    def adjustable(self) -> set[str]:
+        return {"critic_learning_rate"}
+
 
 def actor_loss(
     reward: Tensor,

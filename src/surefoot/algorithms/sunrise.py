@@ -1,12 +1,11 @@
 """SUNRISE (Lee et al., arXiv 2007.04938): an ensemble of SAC agents that uses its own doubt."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Box
-from torch import Tensor, nn
+from torch import Tensor
 
 import surefoot as sf
 from surefoot import Tree, setting
@@ -17,7 +16,9 @@ class SunriseConfig(sf.SACConfig):
     """SUNRISE's settings. Each member has an actor, `n_critics` critics and a temperature."""
 
     n_members: int = setting(5, "The size of the ensemble.", at_least=2)
-    n_candidates: int = setting(1, "The actions that each actor proposes at a step.", above=0)
+    n_candidates: int = setting(
+        1, "The actions that each actor proposes at a step.", above=0, at_most=1000
+    )
     ucb_lambda: float = setting(
         1.0, "The weight of the critics' spread in that choice.", at_least=0
     )
@@ -62,19 +63,6 @@ class Sunrise(sf.SAC):
 
     Config = SunriseConfig
     config: SunriseConfig
-
-    def build(self, networks: Mapping[str, nn.Module]) -> None:
-        super().build(networks)
-        config = self.config
-        candidates = config.n_members * config.n_candidates * self.num_envs
-        widths = (
-            config.n_members * config.n_critics * sum(config.critic_net_arch or config.net_arch)
-        )
-        self.require_memory(
-            candidates * (8 * widths + sf.space_nbytes(self.observation_space) + 256),
-            f"Choosing among {candidates:,} actions",
-            "Lower n_candidates or n_members.",
-        )
 
     def ensemble_size(self) -> int:
         return self.config.n_members

@@ -42,7 +42,7 @@ class Adam(nn.Module):
     ) -> None:
         super().__init__()
         self.params = list(dict.fromkeys(parameters))  # a plain list: their modules own them
-        self.eps, self.max_grad_norm = eps, max_grad_norm
+        self.eps, self.max_grad_norm, self._learning_rate = eps, max_grad_norm, lr
         size, device = sum(p.numel() for p in self.params), self.params[0].device
         self.register_buffer("lr", torch.tensor(float(lr), device=device))
         self.register_buffer("rates", torch.tensor([1 - b for b in betas], device=device), False)
@@ -51,6 +51,16 @@ class Adam(nn.Module):
             self.register_buffer(name, torch.zeros(size, device=device))
         for name in ("steps", "skipped"):
             self.register_buffer(name, torch.zeros((), dtype=torch.int64, device=device))
+
+    @property
+    def learning_rate(self) -> float:
+        """The rate that it was given, from which a schedule may have moved `lr`."""
+        return self._learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        self._learning_rate = rate
+        self.lr.fill_(rate)
 
     def minimize(self, loss: Tensor, *, when: Tensor | None = None) -> Tensor:
         """Take one step down `loss`, unless `when` is false. Returns the gradient's norm."""

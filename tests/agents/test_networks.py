@@ -1,7 +1,6 @@
 """BatchNorm, Dropout and their like, in every algorithm."""
 
-import importlib.util
-import sys
+import importlib
 from pathlib import Path
 
 import gymnasium as gym
@@ -16,6 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import surefoot as sf
+from surefoot.agents import registry
 
 
 class TwoSteps(gym.Env):
@@ -85,21 +85,18 @@ def pendulums(num_envs=4):
     return sf.make("Pendulum-v1", num_envs, seed=0)
 
 
-def example_td3():
-    path = Path(__file__).parents[2] / "examples/own_algorithm.py"
-    spec = importlib.util.spec_from_file_location("own_algorithm", path)
-    spec.loader.exec_module(
-        sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))
-    )
-    return sys.modules[spec.name].TD3
+def example_td3(monkeypatch):
+    monkeypatch.setattr(registry, "_DEFINED", dict(registry._DEFINED))
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    return importlib.import_module("own_algorithm").TD3
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["DQN", "SAC", "TD3"])
-def test_batch_norm_learns_the_best_of_two_steps(name):
+def test_batch_norm_learns_the_best_of_two_steps(name, monkeypatch):
     torch.manual_seed(0)
     own = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 32), nn.ReLU())
-    cls = example_td3() if name == "TD3" else getattr(sf, name)
+    cls = example_td3(monkeypatch) if name == "TD3" else getattr(sf, name)
     settings = {"learning_rate": 3e-3, "batch_size": 64, "learning_starts": 200, "train_freq": 1}
     settings |= {"net_arch": (32,), "normalize_observations": False, "compile": False}
     settings |= {

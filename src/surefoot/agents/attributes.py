@@ -1,6 +1,8 @@
 """An algorithm's state is its attributes. This finds, moves, saves and restores them."""
 
 import itertools
+import logging
+import os
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -10,11 +12,12 @@ from torch import Tensor, nn
 from surefoot.agents import networks
 from surefoot.bridge import host
 from surefoot.core import snapshot, tree
-from surefoot.core.errors import ConfigError
+from surefoot.core.errors import ConfigError, warn
 from surefoot.core.tree import Tree
 from surefoot.nn import Encoder, modes
 
 _PLAIN = (bool, int, float, str, np.generic, np.ndarray, Tensor)
+_CONSTANT = (torch.device, torch.dtype, os.PathLike, logging.Logger)
 _SNAPSHOT = "surefoot snapshot"
 _ORIGIN = "_surefoot_origin"
 """A mark on the modules of a user's network: which module each is a copy of."""
@@ -130,7 +133,12 @@ def capture(attributes: Mapping[str, Tree]) -> dict[str, Tree]:
         if _savable(value):
             captured[name] = tree.map(lambda x: dict(x.state_dict()) if _stateful(x) else x, value)
         elif not callable(value) or snapshot.is_users(type(value)):
-            captured[name] = {_SNAPSHOT: snapshot.snapshot(value)}
+            captured[name] = {_SNAPSHOT: (held := snapshot.snapshot(value))}
+            if snapshot.kinds(held) == {snapshot.FOREIGN} and not isinstance(value, _CONSTANT):
+                warn(
+                    f"The agent's attribute {name!r} ({type(value).__name__}) is not saved. If it "
+                    "changes as the agent learns, give it state_dict() and load_state_dict()."
+                )
     return captured
 
 

@@ -54,5 +54,12 @@ def test_a_network_is_loaded_in_place_and_code_is_left_as_it_was_built():
     assert through_a_file(saved, built) == built and built["net"].bias == saved["net"].bias
 
 
+def test_a_list_of_another_librarys_objects_is_left_as_it_is():
+    assert through_a_file({"bodies": [object()], "level": 3}, {"bodies": []}) == {
+        "bodies": [],
+        "level": 3,
+    }
+
+
 def test_a_snapshot_cannot_make_an_object_of_a_librarys_class():
     assert restore(None, snapshot(Level(3)) | {"name": "subprocess:Popen"}) is None

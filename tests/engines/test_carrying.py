@@ -169,7 +169,9 @@ def test_a_vector_env_in_other_processes_resumes_only_if_its_envs_are_a_librarys
     with sf.make(AsyncVectorEnv([lambda: gym.make("CartPole-v1")], context="fork")) as env:
         env.rollout(3)
         env.load_state_dict(env.state_dict())
-        assert env.rollout(1).info["step_count"].item() == 1
+        rollout = env.rollout(3)
+        assert rollout.info["step_count"].ravel().tolist() == [1, 2, 3]
+        assert len(rollout.obs.unique(dim=0)) == 3
 
 
 def test_an_env_that_has_been_drawn_still_resumes():

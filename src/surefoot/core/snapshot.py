@@ -83,11 +83,13 @@ def snapshot(value: Any, skip: tuple[object, ...] = (), outline: bool = False) -
         return items if kind is dict else tagged(_MAPPINGS.get(kind, "mapping"), items)
     if kind is list and len(value) > 64 and set(map(type, value)) in ({float}, {int}):
         return tagged("numbers", inner(np.array(value)))  # a log, too long for a file's header
-    if kind in (list, tuple):
-        return kind(map(inner, value))
-    if kind in (set, collections.deque):
-        return tagged(kind.__name__, inner(list(value)), maxlen=getattr(value, "maxlen", None))
-    is_open = isinstance(value, gym.Env) or kind.__module__.partition(".")[0] in _OPEN
+    if kind in (list, tuple, set, collections.deque):
+        parts = [inner(x) for x in value]
+        if any(isinstance(x, dict) and x.get(KIND) == FOREIGN for x in parts):
+            return tagged(FOREIGN, fingerprint(parts) if outline else None)
+        limit = getattr(value, "maxlen", None)
+        return kind(parts) if kind in (list, tuple) else tagged(kind.__name__, parts, maxlen=limit)
+    is_open = isinstance(value, gym.Env) or _name(kind).partition(":")[0].partition(".")[0] in _OPEN
     if is_open or is_users(kind):
         if isinstance(value, tuple):
             return tagged("record", inner(tuple(value)), name=_name(kind))
@@ -102,6 +104,9 @@ def restore(current: Any, saved: Tree, device: object = None) -> Any:
     if isinstance(saved, (list, tuple)):
         old = dict(enumerate(current)) if isinstance(current, (list, tuple)) else {}
         return type(saved)(restore(old.get(i), x, device) for i, x in enumerate(saved))
+    if isinstance(saved, np.ndarray) and _is_borrowed(current) and current.shape == saved.shape:
+        current[...] = saved
+        return current
     if not isinstance(saved, dict):
         return saved.copy() if isinstance(saved, np.ndarray) else saved
     if KIND not in saved:
@@ -215,13 +220,21 @@ def is_users(code: Any) -> bool:
     return not (is_installed or package == "surefoot" or package in sys.stdlib_module_names)
 
 
+def _is_borrowed(array: Any) -> bool:
+    """Whether it is a window onto another library's memory, which a copy would not be."""
+    if not (isinstance(array, np.ndarray) and array.flags.writeable):
+        return False
+    base = array.base
+    return _is_borrowed(base) if isinstance(base, np.ndarray) else base is not None
+
+
 def _is_key(key: object) -> bool:
     plain = type(key) in (types.NoneType, bool, int, float, str) or isinstance(key, np.number)
     return all(map(_is_key, key)) if type(key) is tuple else plain
 
 
 def _name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+    return f"{getattr(kind, '__module__', '')}:{kind.__qualname__}"
 
 
 def _defined(name: str | None) -> type | None:

@@ -99,10 +99,15 @@ class Attributes:
         if is_own and value is not current and type(value) is type(current) is dict:
             current.clear()
             current.update(value)
-        elif is_own and type(value) is type(current) is list:
+        elif is_own and (type(value) is type(current) is list or _same_layout(value, current)):
             current[:] = value
         else:
             snapshot.set_field(built.owner, name, value)
+
+
+def _same_layout(a: Any, b: Any) -> bool:
+    is_array = type(a) is type(b) and bool(getattr(a, "ndim", 0))
+    return is_array and (a.shape, a.dtype) == (b.shape, b.dtype)
 
 
 def changed_by(

@@ -20,6 +20,7 @@ class Base(CartPoleEnv):
         span=(0.0, 1.0),
         name="a",
         mode: Literal["on", "off"] | None = None,
+        maze=((1, 1), (1, 0)),
         anything=None,
     ):
         super().__init__()
@@ -43,6 +44,7 @@ class Heir(Base):
         ("name", "false", "false"),
         ("name", "1.10", "1.10"),
         ("mode", "off", "off"),
+        ("maze", [[1, "c"]], [[1, "c"]]),
         ("anything", "False", False),
     ],
 )

@@ -45,7 +45,7 @@ def _read(name: str, value: Any, default: object, typed: bool = False) -> Any:
         kind = "true or false" if isinstance(default, bool) else "a number"
         raise ConfigError(f"In env_kwargs, {name} must be {kind}, not {value!r}.")
     if type(value) in (list, tuple):
-        kinds = {type(x): x for x in default} if isinstance(default, list | tuple) else {}
-        like = None if str in kinds else next(iter(kinds.values()), None)
+        is_numbers = isinstance(default, list | tuple) and {*map(type, default)} <= {int, float}
+        like = 0.0 if is_numbers and default else None
         return type(value)(_read(name, item, like) for item in value)
     return value

@@ -19,7 +19,8 @@ from surefoot.transforms import FrameStack, TimeLimit, Transform
 class Careless(Ledge):
     def step(self, action):
         obs, reward, *rest = super().step(action)
-        return obs, reward + random.random() + np.random.rand() + torch.rand(()).item(), *rest
+        noise = random.random() + np.random.rand() + torch.rand(()).item()
+        return obs * np.float32(noise / 3), reward + noise, *rest
 
 
 class Centred(Transform):

@@ -27,7 +27,7 @@ def staged(agent_or_policy: AnyAgent | PolicyFn | None, env: Env, seed: int = 0)
     """`env`, or a stand-in if an agent trains in it. Nothing done there reaches a training."""
     if isinstance(agent_or_policy, Agent):
         require_fit(agent_or_policy, env)
-    apart = stand_in if env._root._trains else contextlib.nullcontext
+    apart = _stand_in if env._root._trains else contextlib.nullcontext
     with separate_generators(seed), apart(env) as stage:
         yield stage
 
@@ -46,7 +46,7 @@ def separate_generators(seed: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def stand_in(env: Env) -> Iterator[Env]:
+def _stand_in(env: Env) -> Iterator[Env]:
     """A second env in the state of `env`. If none can be made, `env` itself, put back after."""
     root, clone = env._root, env._root._spec.clone
     if not root._spec.saves_episodes and not clone:
@@ -56,17 +56,18 @@ def stand_in(env: Env) -> Iterator[Env]:
         )
     if env.requires_grad:
         env.detach()  # a transform's frames cannot be copied with their graph
-    state = env.state_dict()
     with contextlib.ExitStack() as stack:
         if clone and not shares_simulators(twin := clone(root.num_envs), root):
-            stage = _wrapped_like(env, stack.enter_context(twin))
-            for name, value in root._attributes.items():  # a state holds only plain data
-                stage.set_attr(name, value)
-            stage.load_state_dict(state)
+            stack.enter_context(twin).reset(0)
+            for name, value in root._changed_attributes().items():
+                twin._root._restore_attr(name, value)
+            saved = root._visit(lambda slot: slot.attributes.save()["attributes"])
+            twin._visit(lambda slot: slot.attributes.load(saved[slot.number]))
+            yield _wrapped_like(env, twin)
         else:
-            stage = _wrapped_like(env, root)
-            stack.callback(env.load_state_dict, state)
-        yield stage
+            env.observe()  # a state is whole only once episodes are under way
+            stack.callback(env.load_state_dict, env.state_dict())
+            yield _wrapped_like(env, root)
 
 
 def _wrapped_like(env: Env, root: Env) -> Env:

@@ -179,19 +179,10 @@ def play_run(
         play(follower.first.agent, env, seed=seed, newer=follower.newer, **serving)
 
 
-def film_run(
-    run: str,
-    best: bool,
-    out: str | None,
-    engine: str | None,
-    env_kwargs: list[str] | None,
-    trust: bool = False,
-    current_world: bool = False,
-    **filming: Any,
-) -> None:
+def film_run(run: str, best: bool, out: str | None, trust: bool = False, **filming: Any) -> None:
     stored, path = StoredRun.open(run, best, trust=trust), out or _beside(run, "video.mp4")
-    world = {"truest": False, "current_world": current_world}
-    with _env_to_play(stored, 1, engine, env_kwargs, None, **world) as env:
+    world = {x: filming.pop(x, None) for x in ("engine", "env_kwargs", "current_world")}
+    with _env_to_play(stored, 1, truest=False, **world) as env:
         print(f"Saved {record_video(stored.agent, env, path, **filming)}")
 
 

@@ -14,7 +14,6 @@ from surefoot.checkpoints.file import Checkpoint
 from surefoot.core import tree
 from surefoot.core.errors import ConfigError, notify
 from surefoot.deploy.video import record_video
-from surefoot.engines.serial import GymSlot
 from surefoot.envs import description
 from surefoot.envs.env import Env
 from surefoot.runs import scoring
@@ -65,14 +64,15 @@ class Evaluator:
             self.env.close()
 
     def _play(self, world: object) -> Metrics:
-        with staging.separate_generators(0), contextlib.ExitStack() as stack:
-            if self._owns_env and world != description.as_set(self.env):
-                self.env.close()
+        if self._owns_env and world != description.as_set(self.env):
+            self.env.close()
+            with staging.separate_generators(0):
                 self.env = scoring.scoring_env(self._agent.env, self.env.num_envs)
-            # A Gymnasium env may count its episodes, as a curriculum.
-            counts = self.env._root._visit(GymSlot.identity)
-            env = stack.enter_context(staging.stand_in(self.env)) if counts else self.env
-            return scoring.score(self._agent, env, self._episodes)
+        # A Gymnasium env may count its episodes, as a curriculum, so its attributes are put back.
+        before = self.env._root._visit(lambda slot: slot.attributes.save()["attributes"])
+        row = scoring.score(self._agent, self.env, self._episodes)
+        self.env._root._visit(lambda slot: slot.attributes.load(before[slot.number]))
+        return row
 
 
 class BestPolicy:

@@ -98,8 +98,9 @@ class StoredRun(NamedTuple):
         if best and not was_chosen(content):
             notify(f"{path} did not evaluate, or has no score yet, so its best policy is its last.")
             file = path / LATEST
-        # The best policy too was last judged in the world as the run left it.
-        return cls(load(file, device=device), settings, checkpoint.read(path / LATEST)["env"])
+        if best:  # it too was last judged in the world as the run left it
+            content = checkpoint.read(path / LATEST)
+        return cls(load(file, device=device), settings, content["env"])
 
     def env(self, num_envs: int, current_world: bool = False, **changes: Any) -> Env:
         """Its `scoring_env`. Unless `current_world`, a world that has changed since is refused."""

@@ -11,7 +11,7 @@ from helpers import assert_same, weights
 import surefoot as sf
 from surefoot.cli.main import main
 from surefoot.runs import folder
-from surefoot.runs.results import Run
+from surefoot.runs.metrics import Run
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 

@@ -24,7 +24,7 @@ import surefoot as sf
 from surefoot.checkpoints import file as checkpoint
 from surefoot.cli.main import main
 from surefoot.runs import plots
-from surefoot.studies import pool
+from surefoot.studies import seeds
 
 TUNE = ["tune", *OWN, "--space=space.toml", "--out=t", "--seed=0", "--eval-every=16"]
 
@@ -80,7 +80,7 @@ class HeldWorker(ThreadWorker):
 
 
 def _make_quick(patch):
-    patch.setattr(pool, "Worker", ThreadWorker)
+    patch.setattr(seeds, "Worker", ThreadWorker)
     patch.setattr(plots, "overview", lambda run, out: None)
     patch.setitem(sys.modules, "tensorboard", None)
 
@@ -170,19 +170,25 @@ def cut(data, words, more=b""):
         ("study.log", lambda x: cut(x, b"searcher", x[: x.index(b"\n") + 1] * 2)),
         ("study.log", lambda x: b""),
         ("best.toml", lambda x: bytes(len(x))),
-        ("finalists/*/*/config.toml", lambda x: b""),
-        ("finalists/*/*/checkpoint.safetensors", lambda x: x[:99]),
-        ("finalists/*/*/.metrics.jsonl", lambda x: x[:-9]),
     ],
 )
 def test_a_search_with_a_damaged_file_and_a_stale_lock_is_the_unbroken_one(file, damage, unbroken):
     shutil.copytree(unbroken, "t")
     Path("t/study.log.lock").touch()
-    for path in list(Path("t").glob(file)):
-        path.write_bytes(damage(path.read_bytes()))
+    Path("t", file).write_bytes(damage(Path("t", file).read_bytes()))
     assert main(search("t")) == 0
     assert history("t") == history(unbroken)
-    assert len(list(Path("t").glob(".set-aside/*"))) == (2 if "finalists" in file else 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", ["config.toml", "checkpoint.safetensors"])
+def test_a_damaged_finalist_is_named_and_trains_again_once_removed(file, unbroken, capsys):
+    shutil.copytree(unbroken, "t")
+    damaged = next(Path("t").glob(f"finalists/*/*/{file}"))
+    damaged.write_bytes(bytes(99))
+    assert main(search("t")) == 1 and f"If {damaged.parent} is damaged" in capsys.readouterr().err
+    shutil.rmtree(damaged.parent)
+    assert main(search("t")) == 0 and history("t") == history(unbroken)
 
 
 @pytest.mark.slow
@@ -206,8 +212,8 @@ def test_a_full_disk_stops_a_search_and_fails_no_trial(writer, unbroken, monkeyp
 def test_the_order_in_which_two_jobs_end_makes_no_difference(unbroken, monkeypatch):
     for out, first_to_end in [("one", 0), ("two", -1)]:
         shutil.copytree(unbroken, out)
-        monkeypatch.setattr(pool, "Worker", HeldWorker)
-        monkeypatch.setattr(pool, "wait", functools.partial(HeldWorker.wait, first_to_end))
+        monkeypatch.setattr(seeds, "Worker", HeldWorker)
+        monkeypatch.setattr(seeds, "wait", functools.partial(HeldWorker.wait, first_to_end))
         assert main([*search(out, 17), "--jobs=2", "--fresh-seeds=0"]) == 0
     assert history("one") == history("two") and len(history("one")[0]) == 17
 
@@ -303,8 +309,7 @@ def test_a_search_whose_world_was_edited_is_refused(capsys):
 @pytest.mark.parametrize(
     ("space", "flags", "message"),
     [
-        ("env_kwargs.size = [1, 2]", [], "could not be scored in the same world as the others"),
-        ("max_episode_steps = [2, 5]", ["--max-episode-steps=-1"], "no step limit"),
+        ("env_kwargs.size = [1, 2]", [], "All are scored in one world, but it sees"),
         ("env_kwargs.toll = [1, 2]", ["--metric=episode_return"], "is measured in training"),
         ("desired_kl = [0.1, 0.2]", [], "desired_kl has no effect"),
     ],

@@ -1,6 +1,5 @@
 """Runs: training that can be stopped and resumed.
 
 `config` holds a run's settings, `build` makes an agent of them, and `training` trains it into a
-`folder`. Its rows go to `metrics`, `loggers` and `progress`, `results` reads them back, and
-`plots` draws them.
+`folder`. Its rows go to `metrics`, `loggers` and `progress`, and `plots` draws them.
 """

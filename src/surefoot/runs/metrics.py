@@ -10,14 +10,22 @@ import csv
 import io
 import itertools
 import json
+import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Self
 
-from surefoot.core.errors import warn, warn_once
+import numpy as np
+
+from surefoot.core import tree
+from surefoot.core.errors import CheckpointError, warn, warn_once
 from surefoot.core.files import replacing
-from surefoot.runs import migrations
+from surefoot.core.settings import whole_number
+from surefoot.envs import description
+from surefoot.runs import folder, migrations
+from surefoot.runs.config import RunConfig
 from surefoot.runs.folder import METRICS, METRICS_LOG, file_version
 
 Row = dict[str, str]
@@ -197,8 +205,102 @@ def _replace(path: Path, lines: Iterable[str]) -> None:
         new.write_bytes("".join(lines).encode())
 
 
+# Reading runs back.
+
+
 def read_metrics(run: Path) -> list[dict[str, float]]:
     """A run's rows in order. Each has every column, with NaN where it has no value."""
     rows = _logged_rows(run)
     columns = _columns_of(rows)
     return [{name: float(row.get(name, "nan")) for name in columns} for row in rows]
+
+
+class Run:
+    """A run's settings and metrics, for plots, comparisons and tuning."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.settings = path, folder.read_settings(path)
+        self.task: str = self.settings["task"]
+        self.world = folder.read_world(path)
+        rows = read_metrics(path)
+        names = rows[0] if rows else ()
+        self.columns = {name: np.array([row[name] for row in rows]) for name in names}
+        self.steps = int(rows[-1]["steps"]) if rows else 0
+        self.planned_steps = whole_number("steps", self.settings.get("steps", self.steps), 0)
+
+    def curve(self, metric: str, x: str = "steps") -> np.ndarray:
+        """`[2, points]`: `x` and the metric, where that is finite or a diverged return's -inf."""
+        if x not in self.columns or metric not in self.columns:
+            return np.zeros((2, 0))
+        curve = np.array([self.columns[x], self.columns[metric]])
+        return curve[:, (curve < np.inf).all(0)]
+
+    def last(self, metric: str) -> float:
+        """The metric's latest value, which may be infinite, or NaN if it never had one."""
+        values = reversed(self.columns.get(metric, np.zeros(0)))
+        return next((float(value) for value in values if not math.isnan(value)), math.nan)
+
+    def differences(self, other: Self) -> list[str]:
+        """What makes the two runs different experiments, and not just seeds of one."""
+        ours, theirs = ({"init": "none"} | run.settings for run in (self, other))
+        found = []
+        if self.world and other.world:  # then files are known by their content, not their paths
+            found = description.differences(self.world, other.world)
+            for settings in (ours, theirs):
+                settings["task"] = settings["task"].rpartition(":")[2]
+                settings["algorithm"] = os.path.basename(settings["algorithm"])
+                settings["env_kwargs"] = tree.map(_file_name, settings.get("env_kwargs", {}))
+        return folder.differences(theirs, ours, ignored=RunConfig.names("seed")) + found
+
+    def world_differences(self, other: Self) -> list[str]:
+        """Those of `differences` that change what a policy scores."""
+        others = {"init", *self.settings} - {"task", "env_kwargs", "max_episode_steps", "randomize"}
+        return [found for found in self.differences(other) if found not in others]
+
+
+def _file_name(option: object) -> object:
+    return os.path.basename(option) if isinstance(option, str) else option
+
+
+def read_runs(path: Path) -> list[Run]:
+    """The runs at any depth within a folder, or the run that it holds itself."""
+    found = folder.runs_in(path)
+    for log in path.glob(f"*/{METRICS_LOG}"):
+        if not folder.is_run(log.parent):
+            raise CheckpointError(f"{log.parent} has lost its settings. Mend or remove that run.")
+    return list(map(Run, found))
+
+
+def group_runs(
+    runs: Iterable[Run], differ: Callable[[Run, Run], object] = Run.differences
+) -> list[list[Run]]:
+    """Gather the runs that do not `differ`, which by default are the seeds of one experiment."""
+    groups: list[list[Run]] = []
+    for run in runs:
+        if alike := [group for group in groups if not any(differ(run, x) for x in group)]:
+            alike[0].append(run)
+        else:
+            groups.append([run])
+    return groups
+
+
+def metric_names(runs: Iterable[Run]) -> list[str]:
+    return list(dict.fromkeys(name for run in runs for name in run.columns))
+
+
+def find_metric(name: str, known: list[str]) -> str | None:
+    """The column that a user means, who may name a task's entry without its `info/`."""
+    return next((column for column in (name, f"info/{name}") if column in known), None)
+
+
+def align(curves: list[np.ndarray], most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Interpolate curves where all of them have values. Returns `[points]` and `[points, curves]`.
+
+    The points are the curves' own, unless there are more than `most` of those.
+    """
+    start, end = max(curve[0, 0] for curve in curves), min(curve[0, -1] for curve in curves)
+    grid = np.unique([x for curve in curves for x in curve[0] if start <= x <= end])
+    if len(grid) > most:
+        grid = np.linspace(start, end, most)
+    values = np.stack([np.interp(grid, *curve) for curve in curves], axis=-1)
+    return grid, np.where(np.isnan(values), -np.inf, values)  # beside a diverged return

@@ -20,8 +20,8 @@ import numpy as np
 from surefoot.agents.metrics import REWARD
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.files import PathLike, as_path, replacing
+from surefoot.runs.metrics import Run, align, find_metric, group_runs, metric_names, read_runs
 from surefoot.runs.progress import headline_info, printable
-from surefoot.runs.results import Run, align, find_metric, group_runs, metric_names, read_runs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -73,8 +73,8 @@ def plot(
     """Chart metrics of one or more run folders against `"steps"` or `"seconds"`, a panel each.
 
     `metric` is a name, a pattern such as `"info/reward*"`, or a list of them. Runs that differ
-    only in their seeds, and not in their worlds, become one line: their median, in a band from the
-    lowest to the highest. The figure is saved to `out`, if that is given, and returned.
+    only in their seeds become one line, their median, in a band from the lowest to the highest.
+    The figure is saved to `out`, if that is given, and returned.
     """
     if x not in _X_LABELS:
         raise ConfigError(f"x must be 'steps' or 'seconds', not {x!r}.")
@@ -104,8 +104,7 @@ def overview(path: Path, out: Path) -> None:
 def draw_comparison(
     lines: list[Line], finals: list[FinalScores], titles: list[str], by_share: bool, out: PathLike
 ) -> None:
-    """A figure for a paper, with a title for each half. With `by_share`, the lines' `x` is the
-    share of training, not steps."""
+    """A figure for a paper. With `by_share`, the lines' `x` is the share of training, not steps."""
     from matplotlib import rc
     from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
@@ -153,12 +152,10 @@ def _matching(pattern: str, known: list[str]) -> list[str]:
 def _draw_panels(runs: list[Run], metrics: list[str], x: str, out: PathLike | None) -> Figure:
     from matplotlib.ticker import EngFormatter
 
-    groups, single = group_runs(runs, Run.differences), len(metrics) == 1
+    groups, single = group_runs(runs), len(metrics) == 1
     labels = [_label(group, runs) for group in groups]
-    labels = [  # worlds may differ where no setting does
-        label + f", as in {printable(str(group[0].path))}" * (labels.count(label) > 1)
-        for label, group in zip(labels, groups, strict=True)
-    ]
+    if len(set(labels)) < len(labels):  # worlds may differ where no setting does
+        labels = [f"{_label(x, runs)}, as in {printable(str(x[0].path))}" for x in groups]
     across = len(metrics) if len(metrics) < 4 else min(4, math.ceil(math.sqrt(len(metrics))))
     down = math.ceil(len(metrics) / across)
     size = (7, 4.2) if single else (4 * across, 2.7 * down + 0.3 * len(groups))
@@ -219,9 +216,6 @@ def _draw_line(axes: Axes, line: Line, colour: str | None = None, dashes: str = 
 def _draw_final_scores(axes: Axes, final: FinalScores, row: int, colour: str) -> None:
     """A mark at the IQM in a box for its interval, above a dot for each run."""
     height = [row - 0.2, row + 0.2]
-    if diverged := np.isneginf(final.of_each_run).sum():
-        place = axes.get_yaxis_transform()
-        axes.text(0.02, row, f"{diverged} diverged", color=colour, va="center", transform=place)
     if final.interval is not None:
         axes.fill_betweenx(height, *final.interval, color=colour, alpha=0.35, linewidth=0)
     axes.plot([final.iqm, final.iqm], height, color=colour, linewidth=2)

@@ -7,7 +7,7 @@ runs apart.
 
 import collections
 import dataclasses
-import math
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,17 +24,18 @@ from surefoot.core.errors import ConfigError
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.tree import Tree
 from surefoot.runs import folder, plots
+from surefoot.runs.metrics import Run, align, group_runs, read_runs
 from surefoot.runs.progress import printable, short
-from surefoot.runs.results import Run, align, group_runs, read_runs
-from surefoot.studies.judging import Result, judge
+from surefoot.studies.judging import last_scores
 
 Folders = PathLike | Iterable[PathLike] | Mapping[str, PathLike]
-Group = dict[str, list[Result]]
-"""A group's results, by the name of the task and its world."""
+Group = dict[str, list[Run]]
+"""A group's runs, by task."""
 Ranges = dict[str, tuple[float, float]]
 """For each task, the scores that are scaled to 0 and 1."""
 
 _ENOUGH_SEEDS = 5
+_WORLD = " (world "
 
 
 @dataclass(frozen=True)
@@ -62,29 +63,23 @@ class Comparison:
 
     def __str__(self) -> str:
         """Groups that were scored in different worlds are in different tables."""
-        by_worlds = collections.defaultdict[tuple[str, ...], list[GroupScore]](list)
-        for group in self.groups:
-            by_worlds[tuple(sorted(group.scores))].append(group)
-        tables = [self._table(groups) for groups in by_worlds.values()]
-        if len(tables) > 1:
-            titles = (f"In {printable(', '.join(worlds))}:" for worlds in by_worlds)
-            tables = [f"{title}\n{text}\n" for title, text in zip(titles, tables, strict=True)]
-        return "\n".join([*tables, *(f"Note: {printable(note)}" for note in self.notes)])
-
-    def _table(self, groups: list[GroupScore]) -> str:
-        tasks = [task for task in self.ranges or () if task in groups[0].scores]
+        tasks = list(self.ranges or ())
         metric = f"scaled {self.metric}" if tasks else self.metric
-        rows = [["Group", "Runs", f"IQM of {metric}", "95% interval", *tasks]]
-        for group in groups:
+        heads = ["Group", "Runs", f"IQM of {metric}", "95% interval", *tasks]
+        rows: dict[str, list[list[str]]] = {}
+        for group in self.groups:
             count = str(sum(map(len, group.scores.values())))
             ends = " to ".join(short(end) for end in (group.low, group.high) if end is not None)
-            by_task = [short(iqm(group.scores[task])) for task in tasks]
-            rows.append([group.name, count, short(group.iqm), ends or "-", *by_task])
-        return table(rows)
+            by_task = [short(iqm(group.scores[x])) if x in group.scores else "-" for x in tasks]
+            row = [group.name, count, short(group.iqm), ends or "-", *by_task]
+            rows.setdefault(printable(", ".join(sorted(group.scores))), [heads]).append(row)
+        tables = [f"In {x}:\n{table(rows[x])}\n" if len(rows) > 1 else table(rows[x]) for x in rows]
+        return "\n".join([*tables, *(f"Note: {printable(note)}" for note in self.notes)])
 
     def to_dict(self) -> dict[str, Tree]:
         """The same figures for JSON, which has no infinity: -inf is the lowest finite number."""
-        return _finite(dataclasses.asdict(self))
+        text = json.dumps(dataclasses.asdict(self))
+        return json.loads(text, parse_constant=lambda word: float(np.nan_to_num(float(word))))
 
 
 def compare(
@@ -99,7 +94,7 @@ def compare(
 
     Args:
         folders: Each holds a group's runs, at any depth. A dict also names them. Run folders that
-            are given one by one are grouped by their settings and their worlds.
+            are given one by one are grouped by their settings. Each world makes a group of its own.
         out: Where to save a figure: a `.pdf`, `.svg` or `.png`.
         metric: A column of `metrics.csv`. By default `eval_return`, for which each policy plays
             the same episodes, or `episode_return` if one can neither play nor has been evaluated.
@@ -107,35 +102,35 @@ def compare(
             expert's. Groups of several tasks are by default scaled from the lowest to the highest.
         trust: Import code that a run names, though someone else trained it.
     """
-    found = _apart_by_world(_read_groups(folders))
-    metric, results, notes = judge([run for runs in found.values() for run in runs], metric, trust)
-    notes += [
-        f"{x.run.path} is left out, as its last policy has no {metric}."
-        for x in results
-        if math.isnan(x.score)
-    ]
-    results = [result for result in results if not math.isnan(result.score)]
-    if not results:
-        raise ConfigError(" ".join([f"No run has a value of {metric} yet.", *notes[:1]]))
-    worlds = _name_worlds(results)
-    groups = {
-        name: {task: own for task in worlds if (own := [x for x in worlds[task] if x.run in runs])}
-        for name, runs in found.items()
-    }
-    groups = {name: group for name, group in groups.items() if group}
+    found = _read_groups(folders)
+    every = [run for runs in found.values() for run in runs]
+    worlds = group_runs(every, Run.world_differences)
+    metric, last, notes = last_scores(worlds, metric, trust)
+    notes += _number_worlds(worlds)
+    groups: dict[str, Group] = {}
+    for name, runs in found.items():
+        tasks = {run.task for run in runs}
+        is_mixed = len({x.partition(_WORLD)[0].rpartition(":")[2] for x in tasks}) < len(tasks)
+        for run in runs:
+            if np.isnan(last[run]):
+                notes.append(f"{run.path} is left out, as its last policy has no {metric}.")
+            else:
+                own = f"{name}: {run.task}" if is_mixed else name
+                groups.setdefault(own, {}).setdefault(run.task, []).append(run)
+    if not groups:
+        raise ConfigError(f"No run has a value of {metric} yet. {notes[0]}")
 
-    several_tasks = any(len(group) > 1 for group in groups.values())
-    scales = _choose_ranges(worlds, ranges) if several_tasks or ranges is not None else None
+    scales = _choose_ranges(groups, last, ranges)
     scores, finals = [], []
     for name, group in groups.items():
-        lasts = {task: [result.score for result in own] for task, own in group.items()}
+        lasts = {task: [last[run] for run in runs] for task, runs in group.items()}
         strata = [_scaled(np.array(lasts[task]), task, scales) for task in group]
         pooled, ends = np.concatenate(strata), _interval(strata)
         low, high = (None, None) if ends is None else ends.tolist()
         scores.append(GroupScore(name, iqm(pooled), low, high, lasts))
         finals.append(plots.FinalScores(iqm(pooled), ends, pooled))
         notes += _doubts_within(name, group)
-    notes += _doubts_between(list(groups.values()), worlds)
+    notes += _doubts_between(list(groups.values()))
     if scales and ranges is None:
         notes.append(
             "Each task is scaled from its lowest run here to its highest, so other runs would "
@@ -143,16 +138,11 @@ def compare(
         )
 
     if out is not None:
-        curves = metric if all(x.run.curve(metric).size for x in results) else "episode_return"
-        is_mixed = len({frozenset(group) for group in groups.values()}) > 1
-        lines = [
-            _iqm_line(
-                name + f" in {', '.join(group)}" * is_mixed, group, curves, scales, several_tasks
-            )
-            for name, group in groups.items()
-        ]
-        titles = [plots.title_of(x) + (", scaled" if scales else "") for x in (curves, metric)]
-        plots.draw_comparison(lines, finals, titles, several_tasks, out)
+        by_share = any(len(group) > 1 for group in groups.values())  # tasks differ in length
+        drawn = metric if all(run.curve(metric).size for run in every) else "episode_return"
+        lines = [_iqm_line(name, groups[name], drawn, scales, by_share) for name in groups]
+        titles = [plots.title_of(x) + (", scaled" if scales else "") for x in (drawn, metric)]
+        plots.draw_comparison(lines, finals, titles, by_share, out)
     return Comparison(metric, scores, scales, notes)
 
 
@@ -180,7 +170,7 @@ def _read_groups(folders: Folders) -> dict[str, list[Run]]:
     groups = {path: read_runs(path) for path in paths if not folder.is_run(path)}
 
     # Seeds that were given one by one are named for their parent, unless others lie in it too.
-    loose = group_runs((Run(path) for path in paths if path not in groups), Run.differences)
+    loose = group_runs(Run(path) for path in paths if path not in groups)
     taken = collections.Counter([*groups, *(runs[0].path.parent for runs in loose)])
     for runs in loose:
         parent = runs[0].path.parent
@@ -193,40 +183,34 @@ def _read_groups(folders: Folders) -> dict[str, list[Run]]:
     return by_name if len(by_name) == len(groups) else {str(x): groups[x] for x in groups}
 
 
-def _apart_by_world(groups: dict[str, list[Run]]) -> dict[str, list[Run]]:
-    """A group has one world for each task, so a folder that holds more makes more groups."""
-    apart = {}
-    for name, runs in groups.items():
-        parts = collections.defaultdict[int, list[Run]](list)
-        seen = collections.Counter[str]()
-        for world in group_runs(runs, Run.world_differences):
-            parts[seen[task := world[0].task.rpartition(":")[2]]] += world
-            seen[task] += 1
-        within = os.path.commonpath([run.path.absolute() for run in runs])
-        for part in parts.values():
-            like = part[0].path.absolute().relative_to(within).as_posix()
-            apart[name if len(parts) == 1 else f"{name} (as {like})"] = part
-    return apart
+def _number_worlds(worlds: list[list[Run]]) -> Iterator[str]:
+    """Give each world's runs one `task`, numbered if others share it. Says how those differ."""
+    for task in dict.fromkeys([world[0].task for world in worlds]):
+        alike = [world for world in worlds if world[0].task == task]
+        for number, world in enumerate(alike, 1):
+            for run in world:
+                run.task = f"{task}{_WORLD}{number})" if len(alike) > 1 else task
+            if found := world[0].world_differences(alike[0][0]):
+                yield f"{world[0].task} differs from the first in {', '.join(found[:4])}."
 
 
-def _name_worlds(results: list[Result]) -> Group:
-    """Each world has its task's name, and a number if that has several."""
-    worlds = group_runs(results, Result.world_differences)
-    tasks = [world[0].run.task for world in worlds]
-    return {
-        task + f" (world {tasks[: index + 1].count(task)})" * (tasks.count(task) > 1): worlds[index]
-        for index, task in enumerate(tasks)
-    }
-
-
-def _choose_ranges(worlds: Group, given: Mapping[str, Sequence[float]] | None) -> Ranges:
+def _choose_ranges(
+    groups: dict[str, Group], last: dict[Run, float], given: Mapping[str, Sequence[float]] | None
+) -> Ranges | None:
+    scores = collections.defaultdict[str, list[float]](list)
+    for group in groups.values():
+        for task, runs in group.items():
+            scores[task] += [last[run] for run in runs if np.isfinite(last[run])]
     if given is None:
-        sound = {k: [x.score for x in worlds[k] if math.isfinite(x.score)] or [0] for k in worlds}
-        return {task: (min(scores), max(scores)) for task, scores in sound.items()}
+        several_tasks = any(len(group) > 1 for group in groups.values())
+        return (
+            {k: (min(x or [0]), max(x or [0])) for k, x in scores.items()}
+            if several_tasks
+            else None
+        )
     ranges = {}
-    for task, (result, *_) in worlds.items():
-        written = given.get(task, given.get(result.run.task, ()))
-        ends = settings.coerce(f"The range of {task}", written, tuple[float, ...])
+    for task in scores:
+        ends = settings.coerce(f"The range of {task}", given.get(task, ()), tuple[float, ...])
         if len(ends) != 2 or ends[0] == ends[1]:
             raise ConfigError(
                 f'The ranges need two different scores for {task}: "{task}" = [0, 500]'
@@ -243,14 +227,6 @@ def _scaled(values: np.ndarray, task: str, ranges: Ranges | None) -> np.ndarray:
     return np.where(values == -np.inf, values, scaled)
 
 
-def _finite(data: Tree) -> Tree:
-    if isinstance(data, dict):
-        return {key: _finite(value) for key, value in data.items()}
-    if isinstance(data, list):
-        return list(map(_finite, data))
-    return float(np.nan_to_num(data)) if isinstance(data, float) else data
-
-
 def _pooled_iqm(*strata: np.ndarray, axis: int = -1) -> np.ndarray:
     from scipy import stats
 
@@ -259,32 +235,29 @@ def _pooled_iqm(*strata: np.ndarray, axis: int = -1) -> np.ndarray:
 
 def _interval(strata: list[np.ndarray], resamples: int = 10_000) -> np.ndarray | None:
     """`[2, ...]`: the 95% interval of the IQM of strata `[..., runs]`, each resampled apart."""
-    sizes = [stratum.shape[-1] for stratum in strata]
-    if min(sizes) < 2:
+    if min(stratum.shape[-1] for stratum in strata) < 2:
         return None
     rng = np.random.default_rng(0)
-    drawn = (
-        x[..., rng.integers(n, size=(resamples, n))] for x, n in zip(strata, sizes, strict=True)
-    )
-    # SciPy's bootstrap interpolates between resamples, which makes NaN of a diverged score.
+    drawn = (x[..., rng.integers(x.shape[-1], size=(resamples, x.shape[-1]))] for x in strata)
+    # SciPy's bootstrap interpolates between resamples, which makes NaN of a diverged return.
     return np.percentile(_pooled_iqm(*drawn), [2.5, 97.5], axis=-1, method="nearest")
 
 
 def _iqm_line(
     name: str, group: Group, metric: str, ranges: Ranges | None, by_share: bool
 ) -> plots.Line:
-    strata = []
-    for task, results in group.items():
-        if curves := [curve for x in results if (curve := x.run.curve(metric)).size]:
-            unit = min(curve[0, -1] for curve in curves) if by_share else 1
-            strata.append([np.array([x / unit, _scaled(y, task, ranges)]) for x, y in curves])
-    if not strata:
+    if not all(run.curve(metric).size for runs in group.values() for run in runs):
         return plots.Line(name, np.zeros(0), np.zeros(0))
-    grid, aligned = align([curve for stratum in strata for curve in stratum], 100)
+    curves = []
+    for task, runs in group.items():
+        unit = min(run.curve(metric)[0, -1] for run in runs) if by_share else 1
+        for steps, values in (run.curve(metric) for run in runs):
+            curves.append(np.array([steps / unit, _scaled(values, task, ranges)]))
+    grid, aligned = align(curves, 100)
     if not len(grid):
         return plots.Line(name, grid, grid)
-    by_task = np.split(aligned, np.cumsum(list(map(len, strata)))[:-1], axis=-1)
-    return plots.Line(name, grid, _pooled_iqm(aligned), _interval(by_task, 2000))
+    strata = np.split(aligned, np.cumsum([len(runs) for runs in group.values()])[:-1], axis=-1)
+    return plots.Line(name, grid, _pooled_iqm(aligned), _interval(strata, 2000))
 
 
 def _doubts_within(name: str, group: Group) -> Iterator[str]:
@@ -292,13 +265,14 @@ def _doubts_within(name: str, group: Group) -> Iterator[str]:
     if fewest < _ENOUGH_SEEDS:
         has = "only 1 seed" if fewest == 1 else f"only {fewest} seeds"
         has += " on a task" if len(group) > 1 else ""
-        effect = "there is no interval" if fewest == 1 else "its interval is too narrow"
-        yield f"{name} has {has}, which is too few: {effect}. Use {_ENOUGH_SEEDS} or more."
+        result = "there is no interval" if fewest == 1 else "its interval is too narrow"
+        yield f"{name} has {has}, which is too few: {result}. Use {_ENOUGH_SEEDS} or more."
     if fewest != most:
         yield f"{name} has more runs of some tasks than of others, so those count for more."
-    algorithms = {x.run.algorithm for results in group.values() for x in results}
-    for task, results in group.items():
-        runs = [result.run for result in results]
+    algorithms = {
+        os.path.basename(run.settings["algorithm"]) for runs in group.values() for run in runs
+    }
+    for task, runs in group.items():
         varied = [key for run in runs for key in runs[0].differences(run)]
         if len(algorithms) > 1:
             varied.append("algorithm")
@@ -312,22 +286,16 @@ def _doubts_within(name: str, group: Group) -> Iterator[str]:
             )
         elif len(seeds) < len(runs):
             yield f"{name} has the same seed twice on {task}, so its interval is too narrow."
-        for result in results:
-            if result.steps < result.run.planned_steps:
-                reached = f"{result.steps:,} of {result.run.planned_steps:,} steps"
-                yield f"{result.run.path} is unfinished: it counts at {reached}."
-            if result.score == -math.inf:
-                yield f"{result.run.path} has diverged, and counts below every other run."
+        for run in runs:
+            if run.steps < run.planned_steps:
+                reached = f"{run.steps:,} of {run.planned_steps:,} steps"
+                yield f"{run.path} is unfinished: it counts at {reached}."
 
 
-def _doubts_between(groups: list[Group], worlds: Group) -> Iterator[str]:
+def _doubts_between(groups: list[Group]) -> Iterator[str]:
     if len({frozenset(group) for group in groups}) > 1:
         yield "The groups were not trained on the same tasks and worlds, so they do not compare."
-    firsts: dict[str, str] = {}
-    for task, (result, *_) in worlds.items():
-        if (first := firsts.setdefault(result.run.task, task)) != task:
-            found = ", ".join(worlds[first][0].world_differences(result)[:4])
-            yield f"{task} differs from {first} in {found or 'some of its runs'}."
-        lengths = sorted({group[task][0].run.planned_steps for group in groups if task in group})
-        if len(lengths) > 1:
+    for task in dict.fromkeys(task for group in groups for task in group):
+        one_of_each = [group[task][0] for group in groups if task in group]
+        if len(lengths := sorted({run.planned_steps for run in one_of_each})) > 1:
             yield f"The groups train on {task} for {lengths[0]:,} to {lengths[-1]:,} steps."

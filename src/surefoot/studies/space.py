@@ -1,7 +1,6 @@
 """The space that tuning searches: a range or a list of choices for each of some settings."""
 
 import contextlib
-import functools
 import json
 import math
 import typing
@@ -21,8 +20,8 @@ from surefoot.core import settings
 from surefoot.core.errors import ConfigError, SurefootError, brief
 from surefoot.core.tree import Tree
 from surefoot.runs import build
-from surefoot.runs.config import RunConfig, merge
-from surefoot.studies.arena import Arena
+from surefoot.runs.config import RunConfig
+from surefoot.studies.seeds import env_to_score
 
 _ENV_SETTINGS: dict[str, Tree] = {
     "num_envs": int,
@@ -31,6 +30,7 @@ _ENV_SETTINGS: dict[str, Tree] = {
     "randomize": bool | None,
 }
 """Those that may be searched, with their types."""
+_OF_THE_WORLD = _ENV_SETTINGS.keys() - {"num_envs"}
 _FORMS = "Write a list of choices, or a range such as { low = 1e-4, high = 1e-2, log = true }."
 
 
@@ -49,7 +49,7 @@ class Space:
     """The entries of `table`, over the `base` settings. Errors call the table by its `source`."""
 
     def __init__(self, table: Mapping[str, Tree], source: str, base: Mapping[str, Tree]) -> None:
-        self.source, self.base = source, base
+        self.source, self._base = source, base
         named = {name: entry for name, entry in table.items() if name != "env_kwargs"}
         options = table.get("env_kwargs", {})
         if not isinstance(options, dict):
@@ -69,52 +69,44 @@ class Space:
             with self._blaming(name):
                 self._entries[name] = _read_entry(keys, written[keys], kinds.get(name))
         self.distributions = {name: entry.distribution for name, entry in self._entries.items()}
-        self._env_entries = [x for x in self.table if x not in named or x in _ENV_SETTINGS]
-        self.world_entries = [name for name in self._env_entries if name != "num_envs"]
-        """Those that change the world in which a trial trains."""
-        self._options = build.resolve(base)["env_kwargs"]
-
-    @functools.cached_property
-    def arena(self) -> Arena:
-        """The world of the base settings, in which every trial is scored."""
-        try:
-            return Arena(self.base, may_lack_limit="max_episode_steps" in self.table)
-        except Exception as error:
-            if not self.world_entries:
-                raise
-            raise ConfigError(
-                f"Every trial is scored in one world, which is made without {self.source}: "
-                f"{_why(error)} Give its {', '.join(self.world_entries)} as you would to train."
-            ) from error
+        self.world_entries = sorted(self.table.keys() - named.keys() | named.keys() & _OF_THE_WORLD)
+        self.world = build.resolve(base)
+        """The settings of the world in which every trial is scored."""
+        if "max_episode_steps" in named and not base.get("max_episode_steps"):
+            limits = self._entries["max_episode_steps"].samples
+            self.world["max_episode_steps"] = max(filter(None, limits), default=None)
 
     def settings_of(self, params: Mapping[str, Tree]) -> dict[str, Tree]:
         """The layer of settings that a trial's parameters stand for, less any without effect."""
         values = {k: json.loads(v) if self._entries[k].as_json else v for k, v in params.items()}
-        layer = self._layer(values)
-        unused = build.build_config(build.resolve(self.base, layer)).unused()
-        return {key: value for key, value in layer.items() if key not in unused}
+        unused = build.build_config(self._resolve(values)).unused()
+        return self._layer({name: x for name, x in values.items() if name not in unused})
 
     def entries_set_by(self, given: Mapping[str, Tree]) -> list[str]:
         return [name for name, entry in self._entries.items() if _holds(given, entry.keys)]
 
     def check(self) -> None:
-        """Each choice, and both ends of each range, must give an agent that can be scored, and
-        each entry must have an effect with at least one of them."""
-        arena, unused = self.arena, []
+        """Each choice, and both ends of each range, must give an agent that fits `world`."""
+        unused = []
         for name, entry in self._entries.items():
             for value in entry.samples:
                 with self._blaming(f"{name} = {value!r}"):
-                    run = merge(self.base, self._layer({name: value}))
-                    unused.append(build.build_config(build.resolve(run)).unused())
-                    if name in self._env_entries:
-                        _check_fit(run, arena)
-        for name in self.table:
-            if all(name in reasons for reasons in unused):
-                raise ConfigError(f"{self.source}: {name} has no effect. {unused[0][name]}")
+                    run = self._resolve({name: value})
+                    unused.append(build.build_config(run).unused())
+                    if name in self.world_entries or name == "num_envs":
+                        agent = build.build_agent(run)
+                        with agent.env, env_to_score(run, self.world) as env:
+                            if found := misfits(agent, env):
+                                raise ConfigError(f"All are scored in one world, but {found[0]}.")
+        if idle := [name for name in self.table if all(name in each for each in unused)]:
+            raise ConfigError(f"{self.source}: {idle[0]} has no effect. {unused[0][idle[0]]}")
+
+    def _resolve(self, values: Mapping[str, Tree]) -> dict[str, Tree]:
+        return build.resolve(self._base, self._layer(values))
 
     def _layer(self, values: Mapping[str, Tree]) -> dict[str, Tree]:
         """An option that is a table, such as of rewards, keeps what is not searched in it."""
-        layer = {"env_kwargs": self._options}
+        layer = {"env_kwargs": self.world["env_kwargs"]}
         for name, value in values.items():
             layer = _with(layer, self._entries[name].keys, value)
         return layer
@@ -124,22 +116,8 @@ class Space:
         try:
             yield
         except Exception as error:
-            message = f"{self.source}: the entry {entry} cannot work. {_why(error)}"
-            raise ConfigError(message) from error
-
-
-def _check_fit(run: Mapping[str, Tree], arena: Arena) -> None:
-    agent = build.build_agent(run)
-    with agent.env, arena.env_for(run) as env:
-        if found := misfits(agent, env):
-            raise ConfigError(
-                f"Its policy could not be scored in the same world as the others: {found[0]}. "
-                "Train each choice with --seeds instead."
-            )
-
-
-def _why(error: Exception) -> str:
-    return str(error) if isinstance(error, SurefootError) else f"{brief(error)}."
+            why = error if isinstance(error, SurefootError) else brief(error)
+            raise ConfigError(f"{self.source}: the entry {entry} cannot work. {why}") from error
 
 
 def _flatten(table: Mapping[str, Tree], keys: tuple[str, ...]) -> dict[tuple[str, ...], Tree]:

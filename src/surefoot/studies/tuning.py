@@ -1,31 +1,56 @@
-"""`tune`: search a space, score the best few on fresh seeds, and write the winner's settings."""
+"""`tune`: search a space, score the best few on fresh seeds, and write the winner's settings.
+
+The search is an Optuna study whose trials are run folders. It outlives a kill, and may be shared.
+"""
+
+from __future__ import annotations
 
 import contextlib
+import json
 import math
+import shutil
 import string
-from collections.abc import Iterator, Mapping
+import time
+import uuid
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from optuna.exceptions import StorageInternalError
+import numpy as np
+import optuna
+from filelock import BaseFileLock, FileLock
+from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from surefoot.agents.metrics import REWARD
-from surefoot.core import seeding, settings, trust
-from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, brief, notify, warn
+from surefoot.core import files, seeding, settings, trust
+from surefoot.core.errors import (
+    CheckpointError,
+    ConfigError,
+    SurefootError,
+    brief,
+    notify,
+    suggest,
+    warn,
+)
 from surefoot.core.files import PathLike, as_path, quoted
 from surefoot.core.tree import Tree
+from surefoot.envs import description
 from surefoot.runs import build
 from surefoot.runs import config as run_config
-from surefoot.runs.config import RunConfig
+from surefoot.runs.config import RunConfig, Settings
+from surefoot.runs.metrics import Run
 from surefoot.runs.scoring import SCORE
 from surefoot.studies.comparison import iqm, table
-from surefoot.studies.objective import Objective
-from surefoot.studies.pool import Pool
-from surefoot.studies.search import ENDED, ScoredJob, Search, describe, name_of
-from surefoot.studies.seeds import study_folder
+from surefoot.studies.seeds import Job, Pool, study_folder
 from surefoot.studies.space import Space
 
+_ENDED = {TrialState.COMPLETE: "finished", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
+_JOURNAL = "study.log"
+_SEARCHERS = ".searchers"
+"""Holds a file for each process that has searched here, and a lock for each trial in hand."""
+_TRIALS_BEFORE_PRUNING = 5
 _BEST = "best.toml"
 _EVALUATIONS = 10
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
@@ -43,8 +68,8 @@ class _Finalist:
         fresh = f"{iqm(self.scores):,.5g}" if self.scores else "-"
         fresh += f" ({self.failures} failed)" if self.failures else ""
         return [
-            name_of(self.trial),
-            describe(self.trial.params),
+            _name_of(self.trial),
+            _describe(self.trial.params),
             f"{self.trial.value:,.5g}",
             fresh,
         ]
@@ -91,54 +116,31 @@ def tune(
     path = study_folder(out, run, "tune", searched.table, objective)
 
     with _explaining_a_full_disk(path), contextlib.ExitStack() as stack, pool:
-        search = Search(
-            searched,
-            objective,
-            path,
-            storage=storage,
-            prune=prune,
-            seed=run["seed"],
-            jobs=pool.size,
-        )
-        stack.enter_context(search)
+        options: Settings = {"storage": storage, "prune": prune, "seed": run["seed"]}
+        search = Search(base, searched, objective, path, jobs=pool.size, **options)
+        stack.callback(search.close)
         pool.say(f"Searching in {path}")
-        pool.run(search.jobs(trials, seconds), "Trials", trials, len(search.trials(*ENDED)))
-        unfinished = search.trials(TrialState.RUNNING)
-        if any(map(search.is_in_hand, unfinished)) or not (lock := search.lock("finalists")):
+        pool.run(search.jobs(trials, seconds), "Trials", trials, len(search.trials(*_ENDED)))
+        unfinished = [_name_of(trial) for trial in search.trials(TrialState.RUNNING)]
+        if not all(map(search.take, [*unfinished, "finalists"])):
             return f"Other processes are still at work here. The last to finish writes {_BEST}."
-        stack.callback(lock.release)
         if unfinished:
             notify(f"{len(unfinished)} trials have not finished, and are left out.")
-        tally = ", ".join(f"{len(search.trials(state))} {word}" for state, word in ENDED.items())
+        tally = ", ".join(f"{len(search.trials(state))} {word}" for state, word in _ENDED.items())
         best = sorted(search.trials(TrialState.COMPLETE), key=lambda x: objective.loss(x.values[0]))
         if not best:
             raise SurefootError(f"No trial has finished ({tally}), so there is no best.")
         ranking = _rank_on_fresh_seeds(search, best[:finalists], fresh_seeds, pool)
-        winner = search.settings_of(ranking[0].trial, None)
-        if not config.get(
-            "eval_every"
-        ):  # that of the trials follows from `steps`, which may change
-            del winner["eval_every"]
-        _write_best(path, winner)
 
     if ranking[0].failures:
         warn("Every finalist failed on a fresh seed, so these settings are not stable.")
+    every_as_given = {"eval_every": run.get("eval_every")}
+    _write_best(path, search.settings_of(ranking[0].trial, None) | every_as_given)
     heads = ["Finalist", "Settings", metric, f"IQM on {fresh_seeds} fresh seeds"]
     return (
         f"Trials: {tally}\n{table([heads, *(finalist.row() for finalist in ranking)], 2)}\n"
         f"To train with the first: surefoot train --config {quoted(path / _BEST)}"
     )
-
-
-@contextlib.contextmanager
-def _explaining_a_full_disk(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, StorageInternalError) as error:
-        raise CheckpointError(
-            f"{path} could not be written ({brief(error)}). Free some disk space, and the same "
-            "command goes on with the search."
-        ) from error
 
 
 def _read_duration(text: str) -> float:
@@ -154,12 +156,21 @@ def _check_space(space: Space, flags: Mapping[str, Tree], metric: str) -> None:
         raise ConfigError(
             f"{space.source}: the entry {twice[0]} is also given as a flag. Drop one."
         )
+    space.check()
     if space.world_entries and metric.startswith(("episode_", "info/", "success_rate", REWARD)):
         raise ConfigError(
             f"{metric} is measured in training, where each trial has its own "
             f"{space.world_entries[0]}. Choose a --metric that begins with eval_, such as {SCORE}."
         )
-    space.check()
+
+
+@contextlib.contextmanager
+def _explaining_a_full_disk(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cure = "Free some disk space, and the same command goes on."
+        raise CheckpointError(f"{path} could not be written ({error.strerror}). {cure}") from error
 
 
 def _rank_on_fresh_seeds(
@@ -171,32 +182,299 @@ def _rank_on_fresh_seeds(
     """
     seeds = [seeding.derive(search.seed, "fresh seeds", index) for index in range(count)]
 
-    def job(trial: FrozenTrial, seed: int) -> ScoredJob:
-        out = search.out / "finalists" / name_of(trial) / f"seed-{seed}"
-        return ScoredJob(
-            search, f"{name_of(trial)}, seed {seed}", search.settings_of(trial, seed), out
-        )
+    def job(trial: FrozenTrial, seed: int) -> Job:
+        out = search.out / "finalists" / _name_of(trial) / f"seed-{seed}"
+        name = f"{_name_of(trial)}, seed {seed}"
+        return _ScoredJob(name, search.settings_of(trial, seed), out, search.space.world)
 
     jobs = [[job(trial, seed) for seed in seeds] for trial in trials]
     pool.run([each for row in jobs for each in row], "Fresh seeds", count * len(trials))
     finalists = []
     for trial, row in zip(trials, jobs, strict=True):
-        finite = [score for score in map(ScoredJob.score, row) if math.isfinite(score)]
+        scores = [search.objective.score(Run(each.out)) for each in row if not each.error]
+        finite = [score for score in scores if math.isfinite(score)]
         finalists.append(_Finalist(trial, finite, count - len(finite)))
     return sorted(
         finalists, key=lambda x: (x.failures, search.objective.loss(iqm(x.scores or [0])))
     )
 
 
-def _write_best(path: Path, winner: Mapping[str, Tree]) -> None:
+def _write_best(path: Path, winner: Settings) -> None:
     """With the recipe's settings, and no seed."""
     run = build.resolve(winner)
     typed = vars(build.build_config(run))
-    left_out = set(RunConfig.names("seed"))
     best = {"algorithm": run["algorithm"], "task": run["task"]}
     for key, value in run.items():
-        if key not in left_out and (key in typed or value is not None):
+        if key not in RunConfig.names("seed") and (key in typed or value is not None):
             best[key] = typed.get(key, value)
     if ":" in run["algorithm"] + run["task"]:
         best["started_in"] = run_config.seen_from(path, Path(run.get("started_in", ".")))
     run_config.write(path / _BEST, best)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What a search optimises. Its `repr` goes into the default name of the study's folder."""
+
+    metric: str
+    minimize: bool
+
+    def column(self, names: Container[str]) -> str:
+        """A task's entry may be named without its `info/`, and an evaluation's is preferred."""
+        spellings = (self.metric, f"eval_info/{self.metric}", f"info/{self.metric}")
+        return next((name for name in spellings if name in names), self.metric)
+
+    def score(self, run: Run) -> float:
+        """The run's last value, or NaN if it has diverged or is unfinished."""
+        is_sound = math.isfinite(run.columns.get(SCORE, [math.nan])[-1]) and not _is_stuck(run)
+        is_sound &= run.steps >= run.planned_steps
+        return run.last(self.column(run.columns)) if is_sound else math.nan
+
+    def loss(self, score: float) -> float:
+        """A key that sorts the best score first."""
+        return score if self.minimize else -score
+
+
+class Search:
+    """Makes jobs of a study's trials. One that is cut short is taken up again as it was.
+
+    With a `seed`, the order in which trials happen to end must not matter. So none learns from
+    the `jobs - 1` before it, and each waits for those that it does learn from.
+    """
+
+    def __init__(
+        self,
+        base: Settings,
+        space: Space,
+        objective: Objective,
+        out: Path,
+        *,
+        storage: str | None,
+        prune: bool,
+        seed: int | None,
+        jobs: int,
+    ) -> None:
+        self.base, self.space, self.objective, self.out = base, space, objective, out
+        self._id, self._is_shared = uuid.uuid4().hex, storage is not None
+        self._lag = 0 if seed is None else jobs
+        self.in_hand: dict[str, BaseFileLock] = {}
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        (out / _SEARCHERS).mkdir(parents=True, exist_ok=True)
+        (out / _SEARCHERS / self._id).touch()
+        self._open_study(storage)
+        self.seed = self._record_definition(build.resolve(base), seed)
+        first_quarter = base["steps"] // base["eval_every"] // 4
+        median = optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, first_quarter)
+        self._pruner = median if prune else optuna.pruners.NopPruner()
+
+    def close(self) -> None:
+        for lock in self.in_hand.values():
+            lock.release()
+
+    def trials(self, *states: TrialState) -> list[FrozenTrial]:
+        """Those in these states, less the first attempts at trials that were cut short."""
+        trials = self.study.get_trials(deepcopy=False)
+        continued = {trial.user_attrs.get("continues") for trial in trials}
+        return [x for x in trials if x.state in states and x.number not in continued]
+
+    def jobs(self, trials: int | None, seconds: float) -> Iterator[Job | None]:
+        """Trials that were cut short and then new ones, until there are so many or time is up."""
+        deadline, numbers = time.monotonic() + seconds, {}
+        while time.monotonic() < deadline:
+            running = filter(self._is_here, self.trials(TrialState.RUNNING))
+            if trial := next((x for x in running if self.take(_name_of(x))), None):
+                numbers[_name_of(trial)] = trial.number
+                while (
+                    self._lag and min(numbers[x] for x in self.in_hand) <= trial.number - self._lag
+                ):
+                    yield None
+                yield _TrialJob(self, self._with_params(trial))
+            elif trials and len(self.trials(*_ENDED, TrialState.RUNNING)) >= trials:
+                return
+            else:
+                self.study.ask().set_user_attr("searcher", self._id)
+
+    def take(self, name: str) -> bool:
+        """Take a part of the work in hand, unless a living process has it."""
+        if lock := files.lock(self.out / _SEARCHERS / f"{name}.lock"):
+            self.in_hand[name] = lock
+        return lock is not None
+
+    def settings_of(self, trial: FrozenTrial, seed: int | None) -> Settings:
+        return run_config.merge(self.base, self.space.settings_of(trial.params), {"seed": seed})
+
+    def prunes(self, trial: FrozenTrial) -> bool:
+        return self._pruner.prune(self._as_seen_by(trial), self.storage.get_trial(trial._trial_id))
+
+    def _is_here(self, trial: FrozenTrial) -> bool:
+        """Whether its folder is on this machine."""
+        searcher = self.out / _SEARCHERS / trial.user_attrs.get("searcher", "unknown")
+        return not self._is_shared or searcher.exists()
+
+    def _with_params(self, trial: FrozenTrial) -> FrozenTrial:
+        drawn = self._as_seen_by(trial).ask(self.space.distributions).params
+        drawn |= trial.system_attrs.get("fixed_params", {})
+        for name, kind in self.space.distributions.items():
+            if name not in trial.params:
+                value = kind.to_internal_repr(drawn[name])
+                self.storage.set_trial_param(trial._trial_id, name, value, kind)
+        self.storage.set_trial_user_attr(trial._trial_id, "name", _name_of(trial))
+        return self.storage.get_trial(trial._trial_id)
+
+    def _as_seen_by(self, trial: FrozenTrial) -> optuna.Study:
+        """A study in memory, with a seed of this trial's and the results that it learns from."""
+        seed = seeding.derive(self.seed, "settings", trial.number) % 2**32
+        sampler = optuna.samplers.TPESampler(seed=seed)
+        study = optuna.create_study(direction=self.study.direction, sampler=sampler)
+        ended = self.trials(TrialState.COMPLETE, TrialState.PRUNED)
+        study.add_trials(x for x in ended if not self._lag or x.number <= trial.number - self._lag)
+        return study
+
+    def _open_study(self, storage: str | None) -> None:
+        journal = self.out / _JOURNAL
+        try:
+            self.storage = optuna.storages.get_storage(storage or _open_journal(journal))
+            self.study = optuna.create_study(
+                storage=self.storage,
+                study_name=self.out.resolve().name if storage else "surefoot",
+                direction="minimize" if self.objective.minimize else "maximize",
+                load_if_exists=True,
+            )
+        except Exception as error:  # each database's driver has errors of its own
+            where = "The --storage given" if storage else journal
+            raise CheckpointError(
+                f"{where} cannot be opened as a study ({brief(error)})."
+            ) from error
+
+    def _record_definition(self, run: dict[str, Tree], seed: int | None) -> int:
+        """Record what is searched, or refuse to add to another search. Returns the study's seed."""
+        free = {*RunConfig.names("seed", "incidental"), "wandb", *self.space.table}
+        free -= {"steps", *self.space.world_entries}
+        settings = vars(RunConfig.of(run)) | vars(build.build_config(run))
+        wanted = {key: value for key, value in settings.items() if key not in free}
+        wanted |= {"space": self.space.table, **vars(self.objective)}
+        wanted |= {} if seed is None else {"seed": seed}
+        wanted = json.loads(json.dumps(wanted, default=str))  # as the study will give it back
+        stored = self.study.user_attrs.get("search", {"seed": seeding.resolve(seed)})
+        if not self.trials(TrialState.COMPLETE, TrialState.PRUNED):
+            stored.pop("metric", None)  # which may have been misspelt
+        for key in [key for key in wanted if stored.get(key, wanted[key]) != wanted[key]]:
+            if key in self.base or key not in {"num_envs", *vars(build.build_config(run))}:
+                raise self._different(f"its {key} is {stored[key]!r}, not {wanted[key]!r}")
+            self.base[key] = stored[key]  # its recipe may have changed
+        if "world" not in stored and stored.get("metric") == SCORE and self.space.world_entries:
+            raise self._different("each of its trials was scored in a world of its own")
+        with build.build_env(self.space.world, num_envs=1) as env:
+            world = description.describe(env, env.device)
+        if found := description.differences(stored.get("world", world), world):
+            raise self._different(f"its world differs from today's in {', '.join(found)}")
+        self.study.set_user_attr("search", wanted | {"world": world} | stored)
+        return stored["seed"]
+
+    def _different(self, why: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.out} holds a different search: {why}. Choose another folder."
+        )
+
+
+def _open_journal(path: Path) -> JournalStorage:
+    """A kill or a full disk may have left half a line. The lock dies with its process."""
+    lock: Any = FileLock(path.with_name(f".{path.name}.lock"))
+    with lock, open(path, "a+b") as file:
+        file.seek(0)
+        sound = 0
+        with contextlib.suppress(ValueError):
+            for line in file:
+                json.loads(line[: line.index(b"\n")].decode())
+                sound += len(line)
+        if file.read():  # more lines follow the damaged one, and build on it
+            shutil.copy(path, path.with_suffix(".damaged.log"))
+        file.truncate(sound)
+    return JournalStorage(JournalFileBackend(str(path), lock))
+
+
+class _ScoredJob(Job):
+    def end(self) -> str:
+        """What befalls a run's files is no verdict on its settings."""
+        if self.outcome == "blocked":
+            raise CheckpointError(
+                f"{self.error} The same command goes on with the search. If {self.out} is "
+                "damaged, remove it first, and it trains again."
+            )
+        return super().end()
+
+
+class _TrialJob(_ScoredJob):
+    def __init__(self, search: Search, trial: FrozenTrial) -> None:
+        self._search, self._trial, self._objective = search, trial, search.objective
+        self._pruned, self._diverged, self._judged = False, False, 0
+        name = _name_of(trial)
+        settings = search.settings_of(trial, seeding.derive(search.seed, name))
+        super().__init__(name, settings, search.out / name, search.space.world)
+
+    def may_go_on(self, row: Mapping[str, float]) -> bool:
+        self._diverged = _is_stuck(run := Run(self.out))
+        self._report(run)
+        return not (self._diverged or self._pruned)
+
+    def _report(self, run: Run) -> None:
+        """Judge each new evaluation in turn, even those from before a kill."""
+        values = dict(run.curve(self._objective.column(run.columns)).T)
+        for steps, score in run.curve(SCORE).T:
+            if self._judged < steps < self.settings["steps"] and not self._pruned:
+                # Trials are matched by the evaluation's number, which comes at different steps.
+                self._judged, number = steps, int(steps) // self.settings["eval_every"]
+                value = float(values.get(steps, math.nan)) if score > -math.inf else math.nan
+                self._search.storage.set_trial_intermediate_value(
+                    self._trial._trial_id, number, value
+                )
+                self._pruned = steps in values and self._search.prunes(self._trial)
+
+    def end(self) -> str:
+        super().end()
+        said = self._tell_study()
+        self._search.in_hand.pop(self.name).release()
+        return f"{said} ({_describe(self._trial.params)})"
+
+    def _tell_study(self) -> str:
+        if self.error:
+            return self._fail(self.error)
+        run, study, metric = Run(self.out), self._search.study, self._objective.metric
+        is_logged = self._objective.column(run.columns) in run.columns
+        if not is_logged and not self._search.trials(TrialState.COMPLETE):
+            raise ConfigError(f"A trial has no metric {metric!r}. {suggest(metric, run.columns)}")
+        self._report(run)
+        if self._pruned:
+            study.tell(self._trial.number, state=TrialState.PRUNED)
+            return f"pruned at {run.steps:,} steps"
+        if self._diverged or not math.isfinite(score := self._objective.score(run)):
+            return self._fail(f"it has diverged, or has no {metric}, at step {run.steps:,}.")
+        study.tell(self._trial.number, score)
+        return f"{metric} {score:,.5g}"
+
+    def _fail(self, error: str) -> str:
+        self.error = error
+        self._search.storage.set_trial_user_attr(self._trial._trial_id, "error", error)
+        self._search.study.tell(self._trial.number, state=TrialState.FAIL)
+        return f"failed: {error}"
+
+
+def _name_of(trial: FrozenTrial) -> str:
+    """The name of its folder, which a trial that continues another takes over."""
+    return trial.user_attrs.get("name", f"trial-{trial.number}")
+
+
+def _describe(params: Mapping[str, Tree]) -> str:
+    return ", ".join(
+        f"{k}={v:.3g}" if isinstance(v, float) else f"{k}={v}" for k, v in params.items()
+    )
+
+
+def _is_stuck(run: Run) -> bool:
+    """Whether its last two rows both skipped updates, and a loss was finite in neither.
+
+    Such a run may still score, with the weights that it is stuck at.
+    """
+    losses = [values[-2:] for name, values in run.columns.items() if name.endswith("loss")]
+    skips = np.diff(run.columns.get("skipped_updates", [0]), prepend=0)[-2:]
+    return (skips > 0).sum() == 2 and any(not np.isfinite(loss).any() for loss in losses)

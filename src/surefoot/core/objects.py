@@ -29,6 +29,3 @@ def copies(originals: Sequence[Any]) -> list[Any]:
         stored = getattr(twin, "__dict__", {})
         stored.update({name: redirect(value) for name, value in stored.items()})
     return list(twins.values())
-
-
-CONTAINERS = (dict, list, tuple, set)

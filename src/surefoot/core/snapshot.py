@@ -31,7 +31,7 @@ _CODE: Any = (type, types.ModuleType, functools.partial, io.IOBase, os.PathLike,
 _CODE += (gym.Space, gym.envs.registration.EnvSpec, np.dtype, range)
 _OPEN = ("gymnasium", "stable_baselines3", "types")
 _MOST_ELEMENTS = 2**18
-_MAPPINGS = {collections.OrderedDict: "ordered", collections.Counter: "counter"}
+_MAPPINGS: dict[type, str] = {collections.OrderedDict: "ordered", collections.Counter: "counter"}
 _GENERATORS: dict[type, Any] = {
     np.random.Generator: lambda x: x.bit_generator.state,
     np.random.RandomState: np.random.RandomState.get_state,
@@ -98,7 +98,7 @@ def snapshot(value: Any, skip: tuple[object, ...] = (), outline: bool = False) -
     return tagged(FOREIGN, id(value) if outline else None)
 
 
-def restore(current: Any, saved: Tree, device: object = None) -> Any:
+def restore(current: Any, saved: Tree, device: Any = None) -> Any:
     """What `saved` describes. Containers and arrays are new, and objects are `current`'s, changed
     in place. A tensor that was not on the CPU goes to `device`, if one is given."""
     if isinstance(saved, (list, tuple)):
@@ -130,7 +130,10 @@ def restore(current: Any, saved: Tree, device: object = None) -> Any:
         case "deque":
             return collections.deque(value, saved["maxlen"])
         case "ordered" | "counter" | "mapping":
-            blanks = {"ordered": collections.OrderedDict(), "counter": collections.Counter()}
+            blanks: dict[str, Any] = {
+                "ordered": collections.OrderedDict(),
+                "counter": collections.Counter(),
+            }
             mapping = blanks.get(kind, current if isinstance(current, dict) else {})
             mapping.clear()
             mapping.update(value)

@@ -137,10 +137,3 @@ def unshared(duplicate: object) -> Iterator[None]:
             own[name] = containers[name]
             if name in inherited:
                 del own[name]
-
-
-pack, is_plain = snapshot.snapshot, snapshot.is_plain
-
-
-def unpack(saved: Tree, device: object = None) -> object:
-    return snapshot.restore(None, saved, device)

@@ -262,6 +262,15 @@ def test_a_models_looks_and_rounding_errors_do_not_count(old, new):
     assert differences(cart(), cart(old, new)) == []
 
 
+def test_a_comment_in_a_model_within_the_script_does_not_count():
+    def inline(xml):
+        built = f"def __init__(self): self.model = mujoco.MjSpec.from_string({xml!r})"
+        return sf.make(run_script(CART_TASK, 'model = "cart.xml"', built).task)
+
+    assert differences(inline(CART), inline(CART.replace("<body>", "<!-- a note --><body>"))) == []
+    assert "the bodies" in differences(inline(CART), inline(CART.replace('s="1"', 's="2"')))
+
+
 def test_a_new_simulator_is_said_and_refused_only_if_it_behaves_otherwise(monkeypatch, capsys):
     saved = described(cart())
     version = f"mujoco {mujoco.__version__}, and this is 9.9"

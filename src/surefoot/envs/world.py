@@ -140,6 +140,8 @@ class Content:
         elif isinstance(value, dict | list | tuple | collections.deque):
             for item in value.items() if isinstance(value, dict) else value:
                 self._add(name, item)
+        elif isinstance(value, set | frozenset):
+            self._add(name, sorted(value, key=repr))
         elif isinstance(value, FunctionType) and is_users(value):
             self._add_function(name, value)
         elif inspect.isroutine(value) or isinstance(value, functools.partial | property):
@@ -183,7 +185,7 @@ class Content:
         """They are blind to comments, docstrings, layout and local names."""
         steps = [x for x in dis.get_instructions(code) if x.opname not in ("NOP", "EXTENDED_ARG")]
         for step in steps:
-            value = step.argval if step.opcode in dis.hasconst + dis.hasname else step.arg
+            value: Any = step.argval if step.opcode in dis.hasconst + dis.hasname else step.arg
             named += [value] * (step.opname in ("LOAD_GLOBAL", "IMPORT_NAME"))
             self.names.add(step.opname)
             if step.opcode in dis.hasjrel:
@@ -212,8 +214,9 @@ class Content:
         self.values["the physics options"] = [model.opt.timestep, model.opt.gravity]
 
     def _text(self, text: str) -> str:
-        """A file of arrays counts by what it holds, and an absolute path by nothing."""
-        if text.lower().endswith((".npy", ".npz")) and os.path.isfile(text):
+        """A file of arrays counts by what it holds. An absolute path or a model's XML does not."""
+        names_arrays = text.lower().endswith((".npy", ".npz"))
+        if names_arrays and os.path.isfile(text):
             digest = hashlib.sha256(Path(text).read_bytes()).hexdigest()
             self.values[f"the file {Path(text).name}"] = [digest]
-        return "" if os.path.isabs(text) or text.lower().endswith((".npy", ".npz")) else text
+        return "" if names_arrays or os.path.isabs(text) or "<mujoco" in text else text

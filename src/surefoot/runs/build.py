@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from surefoot.agents import choices, distributed, recipe, registry
+from surefoot.agents import distributed, recipe, registry
 from surefoot.agents.agent import Agent, AnyAgent
 from surefoot.agents.config import AgentConfig
 from surefoot.algorithms import SHIPPED
@@ -61,8 +61,7 @@ def build_agent(words: Mapping[str, Any], out: PathLike | None = None) -> AnyAge
     algorithm, agent_config = algorithm_of(settings), build_config(settings)
     with contextlib.ExitStack() as on_error:
         env = on_error.enter_context(build_env(settings))
-        with choices.as_stored() if run.env_seed is not None else contextlib.nullcontext():
-            agent = algorithm(env, agent_config, seed=run.seed)
+        agent = algorithm(env, agent_config, seed=run.seed)
         if run.init is not None and not (out and (as_path(out) / LATEST).exists()):
             agent.warm_start(run.init)
         on_error.pop_all()

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import errno
 import json
@@ -222,10 +223,10 @@ class Decaying(sf.PPO):
 
 def test_a_subclasss_own_attributes_come_back():
     agent = Decaying(sf.make("CartPole-v1", 2))
-    agent.epsilon, agent.sums, agent.last = 0.5, [torch.ones(2)], agent.collect(1)
+    agent.epsilon, agent.sums, agent.last = 0.5, [torch.ones(2)], collections.deque([1, 2], 3)
     agent.save(PATH)
     loaded = sf.load(PATH)
-    assert loaded.epsilon == 0.5 and torch.equal(loaded.last.reward, agent.last.reward)
+    assert loaded.epsilon == 0.5 and loaded.last == agent.last and loaded.last.maxlen == 3
     assert any(x is loaded.sums[0] for x in loaded._training_state.inventory.tensors)
 
 

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from surefoot.agents import capture, registry
-from surefoot.agents.agent import Agent, AnyAgent
-from surefoot.agents.building import set_up
+from surefoot.agents import attributes, registry
+from surefoot.agents.agent import Agent, AnyAgent, set_up
 from surefoot.bridge import host
 from surefoot.checkpoints import file
 from surefoot.checkpoints.file import Checkpoint, RankState
@@ -81,7 +80,7 @@ def restore(agent: AnyAgent, content: Checkpoint) -> None:
         raise ValueError(f"it holds {whose} {content['agent']}, not {cls.__module__}'s")
     agent.seed, agent.steps = content["seed"], content["steps"]
     resized = content["env"]["num_envs"] != agent.num_envs
-    capture.restore(agent.policy, content["policy"], agent.device, resized=resized)
+    attributes.restore(agent.policy, content["policy"], agent.device, resized=resized)
     state = agent._training_state
     purpose = f"learning from step {agent.steps}"
     state.stream = Stream(seeding.derive(agent.seed, purpose, machine.rank()), agent.device)
@@ -100,7 +99,7 @@ def _restore_training(agent: AnyAgent, ranks: list[RankState], resized: bool) ->
         if name in state.reserved or name.startswith("__"):
             raise ValueError(f"it sets the reserved attribute {name!r}")
         current = getattr(agent, name, None)
-        vars(agent)[name] = capture.restore(current, value, agent.device, resized=resized)
+        vars(agent)[name] = attributes.restore(current, value, agent.device, resized=resized)
     state.take_inventory(agent)
     state.compiler.load_state_dict(saved["compiler"])
     state.settings.count_as_read(agent.config, saved["settings_read"])

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from surefoot.agents.attributes import Inventory
+from surefoot.agents.config import SettingsWatch
 from surefoot.agents.metrics import Statistics
-from surefoot.agents.watch import SettingsWatch
 from surefoot.compiling.compiler import Compiler
 from surefoot.core import machine
 from surefoot.core.errors import CheckpointError, ConfigError, DeviceError, warn
@@ -50,8 +50,6 @@ class TrainingState:
     """The steps that had been taken when the latest iteration began."""
     goal: int = 0
     """The steps at which the present call of `learn` ends."""
-    networks: dict[str, nn.Module] = field(default_factory=dict)
-    """The user's own, as they were given."""
     stalls: dict[nn.Module, tuple[int, int]] = field(default_factory=dict)
     """For each optimiser: its steps, and its skipped updates, when it last stalled."""
     plan: dict[str, Any] = field(default_factory=dict)

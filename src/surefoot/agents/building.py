@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from surefoot.agents.agent import set_up as set_up

@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from surefoot.agents.attributes import restore as restore

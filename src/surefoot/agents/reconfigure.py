@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from surefoot.agents.agent import restore_config as restore_config

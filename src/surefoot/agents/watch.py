@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from surefoot.agents.config import SettingsWatch as SettingsWatch

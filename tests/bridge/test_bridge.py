@@ -179,7 +179,7 @@ def test_versions_that_cannot_work_name_those_that_can(versions, monkeypatch):
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax", None)
-    with pytest.raises(sf.DependencyError, match=r'pip install "\.\[jax\]"'):
+    with pytest.raises(sf.DependencyError, match=r'pip install "surefoot\[jax\]"'):
         sf.make("brax/hopper")
 
 

@@ -150,7 +150,6 @@ def test_a_random_command_is_shown_and_stop_stops_the_robot(tab, commands):
         until(lambda drawn=drawn: commands[-1] != drawn and commands[-1][2] > 0.25)
         drawn = commands[-1]
         tab.reads("Command", "{:z.2f}, {:z.2f} m/s, yaw {:.2f} rad/s".format(*drawn))
-        expect(tab.box(FORWARD)).to_have_value(f"{round(drawn[0], 2):g}")
         expect(tab.page.get_by_label("Random")).to_be_checked()
         tab.click("Reset")
     tab.click("Stop")
@@ -164,7 +163,7 @@ def test_the_tasks_own_push_is_shown(tab):
     tab.click("Left")
     tab.reads("Last push", "m/s")
     tab.click("Reset")
-    tab.reads("Last push", "5 N by the task")
+    tab.reads("Last push", "5 N, by the task")
 
 
 def test_a_reset_brings_the_robot_into_view_of_a_camera_that_does_not_follow(tab):
@@ -268,7 +267,7 @@ def test_surefoot_play_follows_its_run_and_the_page_says_when_it_has_stopped(new
     expect(tab.page).to_have_title(f"(stopped) {run} (Puck)")
     with playing(idle, sf.make(Puck()), port, title="another\udcff"):  # a name that is not UTF-8
         expect(tab.page).to_have_title("another?")
-        expect(tab.page.locator(".plot .total svg")).to_be_visible()
+        expect(tab.page.locator(".plot svg").first).to_be_visible()
         assert not tab.page.get_by_text("has stopped").count() and not tab.errors
 
 

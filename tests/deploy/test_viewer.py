@@ -120,7 +120,7 @@ def test_the_command_that_a_task_drew_is_known_on_each_engine(engine):
 def test_a_force_that_the_task_keeps_up_does_not_hide_a_spectators_push():
     player = player_of(Puck(command=(0.5, 0, 0)))
     run(player, 1)
-    assert player.task_push.force == pytest.approx(5)
+    assert player.task_push == pytest.approx(5)
     player.push(0, 1)
     run(player, 2)
     assert player.task_push is None and player.last_push == pytest.approx(1)
@@ -150,10 +150,6 @@ def test_playing_in_the_training_env_leaves_it_as_it_was_and_a_misfit_is_refused
     assert other.call("command") == [None]
     with pytest.raises(sf.ConfigError, match="action_repeat"):
         sf.play(agent, sf.make(Puck(), action_repeat=2), port=0, newer=interrupt)
-    with pytest.raises(sf.ConfigError, match="action_repeat"):
-        sf.play(
-            agent, other, port=0, newer=lambda: small("PPO", sf.make(Puck(), 2, action_repeat=2))
-        )
 
 
 def test_a_policy_with_a_memory_is_reset_as_each_episode_begins():

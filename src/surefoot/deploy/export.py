@@ -1,7 +1,6 @@
 """A policy as a file that runs without Surefoot."""
 
 import copy
-import io
 import json
 import os
 from pathlib import Path
@@ -19,9 +18,6 @@ from surefoot.core.tree import Tree
 from surefoot.nn import RecurrentPolicy
 from surefoot.nn.actions import in_own_types
 from surefoot.nn.encoder import subspace
-
-_NEEDED_TO_RUN = ("val", "unbacked_bindings")
-"""A traced node's other notes say where it came from, by paths and the names of modules."""
 
 
 def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
@@ -47,48 +43,40 @@ def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
     space = subspace(agent.observation_space, agent.config.actor_keys)
     obs = host.move(spaces.zeros(space, 2), host.CPU)
     states = [policy.initial_state(2)] if isinstance(policy, RecurrentPolicy) else []
+    batch = torch.export.Dim("batch")
     deployment = agent._training_state.describe_env()["deployment"]
     metadata = {"surefoot": json.dumps(deployment)} if deployment else {}
     with replacing(path) as temporary, hushed("torch.onnx"):
         if path.suffix.lower() == ".pt2":
-            temporary.write_bytes(_as_program(policy, (obs, *states), metadata))
+            shapes = tree.map(lambda _: {0: batch}, (obs, *states))
+            exported = torch.export.export(policy, (obs, *states), dynamic_shapes=shapes)
+            _forget_sources(exported.graph_module)
+            with open(temporary, "wb") as file:  # given a path, the archive would hold its name
+                torch.export.save(exported, file, extra_files=metadata)
         else:
-            temporary.write_bytes(_as_onnx(policy, (obs, *states), agent.action_space, metadata))
+            require("onnxscript", "onnx")
+            passes = require("onnx_ir.passes.common", "onnx")
+            inputs, outputs = _names(obs, agent.action_space, bool(states))
+            program = torch.onnx.export(
+                _FlatPolicy(policy, (obs, *states)).eval(),
+                (tree.leaves((obs, *states)),),
+                input_names=inputs,
+                output_names=outputs,
+                dynamic_shapes=([{0: batch} for _ in inputs],),
+                verbose=False,
+            )
+            assert program is not None
+            passes.ClearMetadataAndDocStringPass()(program.model)
+            program.model.metadata_props.update(metadata)
+            temporary.write_bytes(program.model_proto.SerializeToString())
     return path
 
 
-def _as_program(policy: nn.Module, example: tuple[Tree, ...], metadata: dict[str, str]) -> bytes:
-    batch = torch.export.Dim("batch")
-    shapes = tree.map(lambda _: {0: batch}, example)
-    program = torch.export.export(policy, example, dynamic_shapes=shapes)
-    for module in program.graph_module.modules():
+def _forget_sources(traced: nn.Module) -> None:
+    """Keep only the notes that a node needs to run. The others hold paths and modules' names."""
+    for module in traced.modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            node.meta = {key: x for key, x in node.meta.items() if key in _NEEDED_TO_RUN}
-    file = io.BytesIO()  # an archive that is saved to a path takes that name
-    torch.export.save(program, file, extra_files=metadata)
-    return file.getvalue()
-
-
-def _as_onnx(
-    policy: nn.Module, example: tuple[Tree, ...], action_space: Space, metadata: dict[str, str]
-) -> bytes:
-    require("onnxscript", "onnx")
-    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
-
-    batch = torch.export.Dim("batch")
-    inputs, outputs = _names(example[0], action_space, remembers=len(example) > 1)
-    program = torch.onnx.export(
-        _FlatPolicy(policy, example).eval(),
-        (tree.leaves(example),),
-        input_names=inputs,
-        output_names=outputs,
-        dynamic_shapes=([{0: batch} for _ in inputs],),
-        verbose=False,
-    )
-    assert program is not None
-    ClearMetadataAndDocStringPass()(program.model)
-    program.model.metadata_props.update(metadata)
-    return program.model_proto.SerializeToString()
+            node.meta = {k: x for k, x in node.meta.items() if k in ("val", "unbacked_bindings")}
 
 
 def _names(obs: Tree, action_space: Space, remembers: bool) -> tuple[list[str], list[str]]:

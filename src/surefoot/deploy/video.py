@@ -66,29 +66,26 @@ def record_video(
     width = read_setting("width", width, int | None, at_least=2, at_most=_WIDEST)
     rate = 1 / env.dt if env.dt else fps
     stride = max(math.ceil(rate / fps - 1e-6), 1)
-    with staged(agent_or_policy, env) as env:
+
+    def frames(env: Env) -> Iterator[np.ndarray]:
         policy = None if agent_or_policy is None else as_policy(agent_or_policy, env, True)[0]
-        moments = itertools.islice(
-            _moments(policy, env, slot, episodes, limit, seed), 0, None, stride
-        )
-        _encode((env.render(slot) for _ in moments), rate / stride, width, path)
+        env.reset(seed=seed)
+        forget, left = restarts.reset_of(policy), episodes
+        restarts.tell(forget, torch.ones(env.num_envs, dtype=torch.bool, device=env.device))
+        yield env.render(slot)
+        for count in range(1, limit + 1):
+            step = env.rollout(1) if policy is None else env.step(policy(env.observe()))
+            done = step.done.reshape(env.num_envs)
+            restarts.tell(forget, done)
+            left -= int(host.to_host(done)[slot])
+            if not left:
+                return
+            if count % stride == 0:
+                yield env.render(slot)
+
+    with staged(agent_or_policy, env) as env:
+        _encode(frames(env), rate / stride, width, path)
     return path
-
-
-def _moments(
-    policy: PolicyFn | None, env: Env, slot: int, episodes: int, steps: int, seed: int | None
-) -> Iterator[None]:
-    """Plays, and yields after the reset and after each step but the one that ends the film."""
-    env.reset(seed=seed)
-    forget = restarts.reset_of(policy)
-    restarts.tell(forget, torch.ones(env.num_envs, dtype=torch.bool, device=env.device))
-    yield
-    for _ in range(steps):
-        done = env.rollout(1).done[0] if policy is None else env.step(policy(env.observe())).done
-        restarts.tell(forget, done)
-        if not (episodes := episodes - int(host.to_host(done)[slot])):
-            return
-        yield
 
 
 def _encode(frames: Iterator[np.ndarray], rate: float, width: int | None, path: Path) -> None:
@@ -96,13 +93,10 @@ def _encode(frames: Iterator[np.ndarray], rate: float, width: int | None, path: 
 
     def as_bytes(frame: np.ndarray) -> bytes:
         if frame.shape != (*first.shape[:2], 3):
-            raise ConfigError(
-                f"The env drew a picture of shape {frame.shape}. For a video, its render() must "
-                "give [height, width, 3], at one size throughout."
-            )
+            raise ConfigError(f"render() must give [height, width, 3], at one size: {frame.shape}.")
         return frame.tobytes()
 
-    pictures = itertools.chain([as_bytes(first)], map(as_bytes, frames))
+    pictures = map(as_bytes, itertools.chain([first], frames))
     source = f"-f rawvideo -pix_fmt rgb24 -s {first.shape[1]}x{first.shape[0]} -r {rate} -i -"
     even = (width or first.shape[1]) // 2 * 2
     encode = [*source.split(), "-vf", f"scale={even}:-2", "-c:v", "libx264"]
@@ -128,21 +122,19 @@ def _run_ffmpeg(arguments: list[str | Path], pictures: Iterable[bytes] = ()) -> 
     program = require("imageio_ffmpeg", "video").get_ffmpeg_exe()
     command = [program, "-y", "-loglevel", "error", *map(str, arguments)]
     with tempfile.TemporaryFile() as log:
-        process, broken = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log), None
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log)
         assert process.stdin is not None
         try:
             for picture in pictures:
                 try:
                     process.stdin.write(picture)
-                except OSError as error:  # ffmpeg has gone: EPIPE, or on Windows EINVAL
-                    broken = error
+                except OSError:  # EPIPE, or on Windows EINVAL: it has failed, and its log says why
                     break
         finally:
             with contextlib.suppress(OSError):
                 process.stdin.close()
             process.wait()
-        if process.returncode or broken:
+        if process.returncode:
             log.seek(0)
             reason = " ".join(log.read(400).decode(errors="replace").split())
-            reason = reason or f"it ended with status {process.returncode}"
-            raise SurefootError(f"ffmpeg could not write the video: {reason}") from broken
+            raise SurefootError(f"ffmpeg could not write the video: {reason}")

@@ -8,8 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import viser
 
-from surefoot.deploy.viewer.player import Command, Player
-from surefoot.deploy.viewer.plot import reward_plot
+from surefoot.deploy.viewer.player import HISTORY_SECONDS, TOTAL, Player, RewardHistory
 from surefoot.deploy.viewer.scene import Scene
 
 _AXES = ("Forward, m/s", "Sideways, m/s", "Yaw, rad/s")
@@ -37,7 +36,6 @@ class Panel:
         gui.add_button("Reset").on_click(self._later(self._reset))
         self.follow = gui.add_checkbox("Camera follows", player.can_travel())
         self._sliders: list[viser.GuiSliderHandle[float]] = []
-        self._drawn: Command = None
         if player.command_range is not None:
             with gui.add_folder("Command"):
                 self._add_commands(player.command_range)
@@ -55,11 +53,7 @@ class Panel:
         """Update the readings and the plot. `pace` is the share of real time that is kept up."""
         rows = (f"<tr><td>{name}<td>{html.escape(x)}" for name, x in self._rows(pace).items())
         self._readings.content = f'<table class="readings">{"".join(rows)}</table>'
-        self._plot.content = reward_plot(self._player.rewards)
-        drawn = self._player.command_in_force() if self._player.command is None else None
-        if drawn and drawn != self._drawn:  # only as it changes, lest a spectator's move be undone
-            self._move_sliders(drawn)
-        self._drawn = drawn
+        self._plot.content = _reward_plot(self._player.rewards)
 
     def _rows(self, pace: float) -> dict[str, str]:
         player, rows = self._player, {}
@@ -68,8 +62,6 @@ class Panel:
         rows["Episode"] = f"{player.seconds:.2f} s, return {player.episode_return:,.1f}"
         if command := player.command_in_force():
             rows["Command"] = _speeds(*command)
-        elif self._sliders:
-            rows["Command"] = "the task's own"
         rows["Velocity"] = _speeds(*player.velocity())
         rows["Pace"] = "paused" if self.paused else f"{pace:.0%} of real time"
         rows["Last episode"] = rows["Last push"] = "none yet"
@@ -77,9 +69,8 @@ class Panel:
             rows["Last episode"] = (
                 f"{ending.how}, {ending.seconds:.1f} s, return {ending.episode_return:,.1f}"
             )
-        if push := player.task_push:
-            size = f"{push.force:.3g} N" if push.force else f"{push.torque:.3g} N m"
-            rows["Last push"] = f"{size} by the task, {player.clock - push.time:.0f} s ago"
+        if player.task_push is not None:
+            rows["Last push"] = f"{player.task_push:.3g} N, by the task"
         elif player.last_push is not None:
             rows["Last push"] = f"{player.last_push:.2f} m/s"
         return rows
@@ -110,10 +101,6 @@ class Panel:
         self._random.value = False  # type: ignore[misc]
         self._player.steer(tuple(np.clip([x.value for x in self._sliders], *self._range).tolist()))
 
-    def _move_sliders(self, command: tuple[float, ...]) -> None:
-        for slider, value in zip(self._sliders, command, strict=False):
-            slider.value = round(value, 2)  # type: ignore[misc]
-
     def _toggle_random(self) -> None:
         if self._random.value:
             self._player.steer(None)
@@ -123,7 +110,8 @@ class Panel:
     def _stop(self) -> None:
         self._random.value = False  # type: ignore[misc]
         self._player.steer((0.0, 0.0, 0.0))
-        self._move_sliders((0.0, 0.0, 0.0))
+        for slider in self._sliders:
+            slider.value = 0.0  # type: ignore[misc]
 
     def _toggle_pause(self) -> None:
         self.paused = not self.paused
@@ -140,3 +128,37 @@ class Panel:
 
 def _speeds(forward: float, sideways: float, yaw: float) -> str:
     return f"{forward:z.2f}, {sideways:z.2f} m/s, yaw {yaw:z.2f} rad/s"
+
+
+def _reward_plot(history: RewardHistory) -> str:
+    """A row for the reward and for each term, with a line on its own scale, and its value."""
+    times, *columns = history.columns()
+    if not len(times):
+        return ""
+    ages = times[-1] - times
+    rows = [_plot_row(name, ages, x) for name, x in zip(history.names, columns, strict=True)]
+    return (
+        '<table class="plot"><tr><th class="name">Reward a step<th class="range">'
+        f'<th>last {HISTORY_SECONDS} s<th class="value">last 1 s{"".join(rows)}</table>'
+    )
+
+
+def _plot_row(name: str, ages: np.ndarray, values: np.ndarray) -> str:
+    """The line is drawn in a unit square, whose scale always reaches to zero."""
+    low, high = min(values.min(), 0), max(values.max(), 0)
+    span = (high - low) or 1
+    across, down, zero = 1 - ages / HISTORY_SECONDS, (high - values) / span, high / span
+    points = " ".join(f"{x:.3f},{y:.3f}" for x, y in zip(across, down, strict=True))
+    label = name if name == TOTAL else html.escape(name[len("reward/") :])
+    return (
+        f'<tr><td class="name" title="{label}">{label}'
+        f'<td class="range"><div><span>{_number(high)}</span><span>{_number(low)}</span></div>'
+        '<td><svg viewBox="0 0 1 1" preserveAspectRatio="none">'
+        f'<line x2="1" y1="{zero:.3f}" y2="{zero:.3f}"/><polyline points="{points}"/></svg>'
+        f'<td class="value">{_number(values[ages < 0.99].mean())}'
+    )
+
+
+def _number(value: float) -> str:
+    """Three digits, or two where zeros or an exponent take up the room."""
+    return f"{value:z.3g}" if 0.1 <= abs(value) < 1000 else f"{value:z.2g}"

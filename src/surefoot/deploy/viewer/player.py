@@ -10,7 +10,6 @@ import torch
 
 from surefoot.agents.agent import Agent, AnyAgent
 from surefoot.agents.evaluation import as_policy
-from surefoot.agents.staging import require_fit
 from surefoot.bridge import host
 from surefoot.core.errors import ConfigError
 from surefoot.core.records import Step
@@ -30,12 +29,6 @@ class EndedEpisode(NamedTuple):
     episode_return: float
     seconds: float
     how: str
-
-
-class TaskPush(NamedTuple):
-    force: float
-    torque: float
-    time: float
 
 
 class RewardHistory:
@@ -79,10 +72,8 @@ class Player:
         self.last_episode: EndedEpisode | None = None
         self.last_push: float | None = None
         """The speed that the last `push` gave to the robot's centre of mass."""
-        self.task_push: TaskPush | None = None
-        """The task's own last push, unless a `push` came after its start."""
-        self.clock = 0.0
-        """The simulated seconds of all episodes."""
+        self.task_push: float | None = None
+        """The force of the task's own last push, unless a `push` came after its start."""
         self.reset(seed)
         self.command_range = _command_range(env)
         self.command: Command = None
@@ -96,8 +87,6 @@ class Player:
 
     def set_policy(self, agent_or_policy: Policy) -> None:
         """Go on with the episode under another policy."""
-        if isinstance(agent_or_policy, Agent):
-            require_fit(agent_or_policy, self.env)
         self._policy = as_policy(agent_or_policy, self.env, deterministic=True)[0]
         self._forget = restarts.reset_of(self._policy)
         self.trained_steps = agent_or_policy.steps if isinstance(agent_or_policy, Agent) else None
@@ -115,15 +104,14 @@ class Player:
             self.last_episode = EndedEpisode(self.episode_return, self.seconds + self.dt, how)
             self._start_episode()
         else:
-            before, was_pushed = self.data.time, self.data.xfrc_applied.any()
+            before, was_pushed = self.data.time, self.data.xfrc_applied[:, :3].any()
             self._copy_state()
-            if self.data.xfrc_applied.any() and (self.task_push or not was_pushed):
-                sizes = np.linalg.norm(self.data.xfrc_applied.reshape(-1, 2, 3), axis=2).sum(0)
-                self.task_push = TaskPush(sizes[0], sizes[1], self.clock)
+            force = float(np.linalg.norm(self.data.xfrc_applied[:, :3], axis=1).sum())
+            if force and (self.task_push or not was_pushed):
+                self.task_push = force
             # A Gymnasium env's `dt` comes from its frame rate, which need not be that of its steps.
             self.dt = self.data.time - before if self.data.time > before else self.dt
             self.seconds += self.dt
-        self.clock += self.dt
         self.rewards.add(step, self.dt)
 
     def steer(self, command: Command) -> None:

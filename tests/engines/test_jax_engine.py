@@ -416,7 +416,7 @@ def test_a_methods_change_to_a_config_like_playgrounds_takes_effect():
     env = sf.make(source)
     env.call("raise_both", 1.0, 0.5)
     assert env.rollout(1).reward.item() == 1.5 and source.wage() == 1
-    with pytest.raises(sf.CheckpointError, match="config set to an object"):
+    with pytest.raises(sf.CheckpointError, match="does not hold config"):
         sf.make(source).load_state_dict(env.state_dict())
 
 

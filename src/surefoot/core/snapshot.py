@@ -29,7 +29,7 @@ NOT_PLAIN = {CODE, FOREIGN, "object", "stateful", "mapping"}
 
 _CODE: Any = (type, types.ModuleType, functools.partial, io.IOBase, os.PathLike, logging.Logger)
 _CODE += (gym.Space, gym.envs.registration.EnvSpec, np.dtype, range)
-_OPEN = ("gymnasium", "stable_baselines3", "types")
+_OPEN = ("gymnasium", "ml_collections", "stable_baselines3", "types")
 _MOST_ELEMENTS = 2**18
 _MAPPINGS: dict[type, str] = {collections.OrderedDict: "ordered", collections.Counter: "counter"}
 _GENERATORS: dict[type, Any] = {

@@ -19,7 +19,6 @@ from typing import Self
 
 import numpy as np
 
-from surefoot.core import tree
 from surefoot.core.errors import CheckpointError, warn, warn_once
 from surefoot.core.files import replacing
 from surefoot.core.settings import whole_number
@@ -249,17 +248,13 @@ class Run:
             for settings in (ours, theirs):
                 settings["task"] = settings["task"].rpartition(":")[2]
                 settings["algorithm"] = os.path.basename(settings["algorithm"])
-                settings["env_kwargs"] = tree.map(_file_name, settings.get("env_kwargs", {}))
+                settings["env_kwargs"] = description.without_folders(settings.get("env_kwargs"))
         return folder.differences(theirs, ours, ignored=RunConfig.names("seed")) + found
 
     def world_differences(self, other: Self) -> list[str]:
         """Those of `differences` that change what a policy scores."""
         others = {"init", *self.settings} - {"task", "env_kwargs", "max_episode_steps", "randomize"}
         return [found for found in self.differences(other) if found not in others]
-
-
-def _file_name(option: object) -> object:
-    return os.path.basename(option) if isinstance(option, str) else option
 
 
 def read_runs(path: Path) -> list[Run]:

@@ -1,1 +1,1 @@
-"""Many runs at once: `seeds`, their `judging` and `comparison`, and `tuning` over a `space`."""
+"""Many runs at once: `seeds`, their `comparison`, and `tuning` over a `space`."""

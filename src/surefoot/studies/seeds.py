@@ -135,6 +135,9 @@ class Job:
 
     def end(self) -> str:
         """Called once it has finished or failed. Returns what to tell the user."""
+        if self.world and self.outcome == "blocked":  # which is no verdict on a trial's settings
+            cure = f"If {self.out} is damaged, remove it. The same command goes on with the search."
+            raise CheckpointError(f"{self.error} {cure}")
         if self.error:
             return f"failed: {self.error}"
         scores = [name for name in (SCORE, "episode_return") if name in self.last_row]

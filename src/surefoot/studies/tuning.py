@@ -25,15 +25,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from surefoot.agents.metrics import REWARD
 from surefoot.core import files, seeding, settings, trust
-from surefoot.core.errors import (
-    CheckpointError,
-    ConfigError,
-    SurefootError,
-    brief,
-    notify,
-    suggest,
-    warn,
-)
+from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, brief, notify, suggest
 from surefoot.core.files import PathLike, as_path, quoted
 from surefoot.core.tree import Tree
 from surefoot.envs import description
@@ -115,25 +107,30 @@ def tune(
     _check_space(searched, flags or {}, metric)
     path = study_folder(out, run, "tune", searched.table, objective)
 
-    with _explaining_a_full_disk(path), contextlib.ExitStack() as stack, pool:
-        options: Settings = {"storage": storage, "prune": prune, "seed": run["seed"]}
-        search = Search(base, searched, objective, path, jobs=pool.size, **options)
-        stack.callback(search.close)
-        pool.say(f"Searching in {path}")
-        pool.run(search.jobs(trials, seconds), "Trials", trials, len(search.trials(*_ENDED)))
-        unfinished = [_name_of(trial) for trial in search.trials(TrialState.RUNNING)]
-        if not all(map(search.take, [*unfinished, "finalists"])):
-            return f"Other processes are still at work here. The last to finish writes {_BEST}."
-        if unfinished:
-            notify(f"{len(unfinished)} trials have not finished, and are left out.")
-        tally = ", ".join(f"{len(search.trials(state))} {word}" for state, word in _ENDED.items())
-        best = sorted(search.trials(TrialState.COMPLETE), key=lambda x: objective.loss(x.values[0]))
-        if not best:
-            raise SurefootError(f"No trial has finished ({tally}), so there is no best.")
-        ranking = _rank_on_fresh_seeds(search, best[:finalists], fresh_seeds, pool)
+    lag = 0 if run["seed"] is None else pool.size
+    search = Search(base, searched, objective, path, storage, prune, lag)
+    try:
+        search.open(run["seed"])
+        with contextlib.closing(search), pool:
+            pool.say(f"Searching in {path}")
+            pool.run(search.jobs(trials, seconds), "Trials", trials, len(search.trials(*_ENDED)))
+            unfinished = [_name_of(trial) for trial in search.trials(TrialState.RUNNING)]
+            if not all(map(search.take, [*unfinished, "finalists"])):
+                return f"Others are still searching here. The last to finish writes {_BEST}."
+            if unfinished:
+                notify(f"{len(unfinished)} trials have not finished, and are left out.")
+            tally = ", ".join(f"{len(search.trials(x))} {word}" for x, word in _ENDED.items())
+            best = search.trials(TrialState.COMPLETE)
+            best.sort(key=lambda x: objective.loss(x.values[0]))
+            if not best:
+                raise SurefootError(f"No trial has finished ({tally}), so there is no best.")
+            ranking = _rank_on_fresh_seeds(search, best[:finalists], fresh_seeds, pool)
+    except OSError as error:
+        cure = "Free some disk space, and the same command goes on."
+        raise CheckpointError(f"{path} could not be written ({error.strerror}). {cure}") from error
 
     if ranking[0].failures:
-        warn("Every finalist failed on a fresh seed, so these settings are not stable.")
+        notify("every finalist failed on a fresh seed, so these settings are not stable.")
     every_as_given = {"eval_every": run.get("eval_every")}
     _write_best(path, search.settings_of(ranking[0].trial, None) | every_as_given)
     heads = ["Finalist", "Settings", metric, f"IQM on {fresh_seeds} fresh seeds"]
@@ -164,15 +161,6 @@ def _check_space(space: Space, flags: Mapping[str, Tree], metric: str) -> None:
         )
 
 
-@contextlib.contextmanager
-def _explaining_a_full_disk(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        cure = "Free some disk space, and the same command goes on."
-        raise CheckpointError(f"{path} could not be written ({error.strerror}). {cure}") from error
-
-
 def _rank_on_fresh_seeds(
     search: Search, trials: list[FrozenTrial], count: int, pool: Pool
 ) -> list[_Finalist]:
@@ -185,7 +173,7 @@ def _rank_on_fresh_seeds(
     def job(trial: FrozenTrial, seed: int) -> Job:
         out = search.out / "finalists" / _name_of(trial) / f"seed-{seed}"
         name = f"{_name_of(trial)}, seed {seed}"
-        return _ScoredJob(name, search.settings_of(trial, seed), out, search.space.world)
+        return Job(name, search.settings_of(trial, seed), out, search.space.world)
 
     jobs = [[job(trial, seed) for seed in seeds] for trial in trials]
     pool.run([each for row in jobs for each in row], "Fresh seeds", count * len(trials))
@@ -235,37 +223,29 @@ class Objective:
         return score if self.minimize else -score
 
 
+@dataclass
 class Search:
     """Makes jobs of a study's trials. One that is cut short is taken up again as it was.
 
-    With a `seed`, the order in which trials happen to end must not matter. So none learns from
-    the `jobs - 1` before it, and each waits for those that it does learn from.
+    With a `lag`, a trial learns only from those at least so many before it, and waits for them. So
+    the order in which trials happen to end does not matter.
     """
 
-    def __init__(
-        self,
-        base: Settings,
-        space: Space,
-        objective: Objective,
-        out: Path,
-        *,
-        storage: str | None,
-        prune: bool,
-        seed: int | None,
-        jobs: int,
-    ) -> None:
-        self.base, self.space, self.objective, self.out = base, space, objective, out
-        self._id, self._is_shared = uuid.uuid4().hex, storage is not None
-        self._lag = 0 if seed is None else jobs
-        self.in_hand: dict[str, BaseFileLock] = {}
+    base: Settings
+    space: Space
+    objective: Objective
+    out: Path
+    url: str | None
+    prune: bool
+    lag: int
+
+    def open(self, seed: int | None) -> None:
+        self._id, self.in_hand = uuid.uuid4().hex, dict[str, BaseFileLock]()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        (out / _SEARCHERS).mkdir(parents=True, exist_ok=True)
-        (out / _SEARCHERS / self._id).touch()
-        self._open_study(storage)
-        self.seed = self._record_definition(build.resolve(base), seed)
-        first_quarter = base["steps"] // base["eval_every"] // 4
-        median = optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, first_quarter)
-        self._pruner = median if prune else optuna.pruners.NopPruner()
+        (self.out / _SEARCHERS).mkdir(parents=True, exist_ok=True)
+        (self.out / _SEARCHERS / self._id).touch()
+        self._open_study(self.url)
+        self.seed = self._record_definition(build.resolve(self.base), seed)
 
     def close(self) -> None:
         for lock in self.in_hand.values():
@@ -284,9 +264,7 @@ class Search:
             running = filter(self._is_here, self.trials(TrialState.RUNNING))
             if trial := next((x for x in running if self.take(_name_of(x))), None):
                 numbers[_name_of(trial)] = trial.number
-                while (
-                    self._lag and min(numbers[x] for x in self.in_hand) <= trial.number - self._lag
-                ):
+                while 0 < self.lag <= trial.number - min(numbers[x] for x in self.in_hand):
                     yield None
                 yield _TrialJob(self, self._with_params(trial))
             elif trials and len(self.trials(*_ENDED, TrialState.RUNNING)) >= trials:
@@ -304,12 +282,15 @@ class Search:
         return run_config.merge(self.base, self.space.settings_of(trial.params), {"seed": seed})
 
     def prunes(self, trial: FrozenTrial) -> bool:
-        return self._pruner.prune(self._as_seen_by(trial), self.storage.get_trial(trial._trial_id))
+        first_quarter = self.base["steps"] // self.base["eval_every"] // 4
+        pruner = optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, first_quarter)
+        trial = self.storage.get_trial(trial._trial_id)
+        return self.prune and pruner.prune(self._as_seen_by(trial), trial)
 
     def _is_here(self, trial: FrozenTrial) -> bool:
         """Whether its folder is on this machine."""
         searcher = self.out / _SEARCHERS / trial.user_attrs.get("searcher", "unknown")
-        return not self._is_shared or searcher.exists()
+        return not self.url or searcher.exists()
 
     def _with_params(self, trial: FrozenTrial) -> FrozenTrial:
         drawn = self._as_seen_by(trial).ask(self.space.distributions).params
@@ -327,7 +308,7 @@ class Search:
         sampler = optuna.samplers.TPESampler(seed=seed)
         study = optuna.create_study(direction=self.study.direction, sampler=sampler)
         ended = self.trials(TrialState.COMPLETE, TrialState.PRUNED)
-        study.add_trials(x for x in ended if not self._lag or x.number <= trial.number - self._lag)
+        study.add_trials(x for x in ended if not self.lag or x.number <= trial.number - self.lag)
         return study
 
     def _open_study(self, storage: str | None) -> None:
@@ -372,9 +353,7 @@ class Search:
         return stored["seed"]
 
     def _different(self, why: str) -> CheckpointError:
-        return CheckpointError(
-            f"{self.out} holds a different search: {why}. Choose another folder."
-        )
+        return CheckpointError(f"{self.out} holds a different search: {why}. Use another folder.")
 
 
 def _open_journal(path: Path) -> JournalStorage:
@@ -393,70 +372,57 @@ def _open_journal(path: Path) -> JournalStorage:
     return JournalStorage(JournalFileBackend(str(path), lock))
 
 
-class _ScoredJob(Job):
-    def end(self) -> str:
-        """What befalls a run's files is no verdict on its settings."""
-        if self.outcome == "blocked":
-            raise CheckpointError(
-                f"{self.error} The same command goes on with the search. If {self.out} is "
-                "damaged, remove it first, and it trains again."
-            )
-        return super().end()
-
-
-class _TrialJob(_ScoredJob):
+class _TrialJob(Job):
     def __init__(self, search: Search, trial: FrozenTrial) -> None:
         self._search, self._trial, self._objective = search, trial, search.objective
-        self._pruned, self._diverged, self._judged = False, False, 0
+        self._pruned, self._judged = False, 0
         name = _name_of(trial)
         settings = search.settings_of(trial, seeding.derive(search.seed, name))
         super().__init__(name, settings, search.out / name, search.space.world)
 
     def may_go_on(self, row: Mapping[str, float]) -> bool:
-        self._diverged = _is_stuck(run := Run(self.out))
-        self._report(run)
-        return not (self._diverged or self._pruned)
+        self._report(run := Run(self.out))
+        return not (self._pruned or _is_stuck(run))
 
     def _report(self, run: Run) -> None:
         """Judge each new evaluation in turn, even those from before a kill."""
+        storage = self._search.storage
         values = dict(run.curve(self._objective.column(run.columns)).T)
         for steps, score in run.curve(SCORE).T:
             if self._judged < steps < self.settings["steps"] and not self._pruned:
                 # Trials are matched by the evaluation's number, which comes at different steps.
                 self._judged, number = steps, int(steps) // self.settings["eval_every"]
                 value = float(values.get(steps, math.nan)) if score > -math.inf else math.nan
-                self._search.storage.set_trial_intermediate_value(
-                    self._trial._trial_id, number, value
-                )
+                storage.set_trial_intermediate_value(self._trial._trial_id, number, value)
                 self._pruned = steps in values and self._search.prunes(self._trial)
 
     def end(self) -> str:
         super().end()
-        said = self._tell_study()
-        self._search.in_hand.pop(self.name).release()
+        search, number, score = self._search, self._trial.number, self._score()
+        if self.error:
+            search.storage.set_trial_user_attr(self._trial._trial_id, "error", self.error)
+            search.study.tell(number, state=TrialState.FAIL)
+            said = f"failed: {self.error}"
+        elif self._pruned:
+            search.study.tell(number, state=TrialState.PRUNED)
+            said = f"pruned at {self._judged:,.0f} steps"
+        else:
+            search.study.tell(number, score)
+            said = f"{self._objective.metric} {score:,.5g}"
+        search.in_hand.pop(self.name).release()
         return f"{said} ({_describe(self._trial.params)})"
 
-    def _tell_study(self) -> str:
+    def _score(self) -> float:
         if self.error:
-            return self._fail(self.error)
-        run, study, metric = Run(self.out), self._search.study, self._objective.metric
+            return math.nan
+        run, metric = Run(self.out), self._objective.metric
         is_logged = self._objective.column(run.columns) in run.columns
         if not is_logged and not self._search.trials(TrialState.COMPLETE):
             raise ConfigError(f"A trial has no metric {metric!r}. {suggest(metric, run.columns)}")
         self._report(run)
-        if self._pruned:
-            study.tell(self._trial.number, state=TrialState.PRUNED)
-            return f"pruned at {run.steps:,} steps"
-        if self._diverged or not math.isfinite(score := self._objective.score(run)):
-            return self._fail(f"it has diverged, or has no {metric}, at step {run.steps:,}.")
-        study.tell(self._trial.number, score)
-        return f"{metric} {score:,.5g}"
-
-    def _fail(self, error: str) -> str:
-        self.error = error
-        self._search.storage.set_trial_user_attr(self._trial._trial_id, "error", error)
-        self._search.study.tell(self._trial.number, state=TrialState.FAIL)
-        return f"failed: {error}"
+        if not (math.isfinite(score := self._objective.score(run)) or self._pruned):
+            self.error = f"it has diverged, or has no {metric}, at step {run.steps:,}."
+        return score
 
 
 def _name_of(trial: FrozenTrial) -> str:

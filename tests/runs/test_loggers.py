@@ -110,7 +110,7 @@ def test_tensorboard_gets_the_settings_each_row_once_and_the_video():
 def test_a_missing_client_is_an_error_before_training(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert main(["train", "ppo", "CartPole-v1", "--wandb=robots", "--out=run"]) == 1
-    assert ".[wandb]" in capsys.readouterr().err and not Path("run").exists()
+    assert "surefoot[wandb]" in capsys.readouterr().err and not Path("run").exists()
 
 
 @pytest.mark.parametrize(

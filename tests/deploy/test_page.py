@@ -190,6 +190,10 @@ def test_the_robot_is_whole_and_uncovered_in_a_window_of_any_shape(tab):
 
 
 def test_a_black_foot_stands_out_from_its_shadow_on_terrain(tab):
+    tab.click("Pause")
+    tab.click("Reset")  # as it may have left the terrain
+    tab.reads("Episode", re.compile(r"^0\.00 s"))
+    tab.click("Play")
     until(lambda: in_view(tab))
     pixels = tab.scene()
     below = pixels[np.flatnonzero(red(pixels).any(1))[-1] + 8 :].mean(-1)

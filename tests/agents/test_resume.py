@@ -1,5 +1,6 @@
 """Every agent and every engine goes on in another process exactly as it would have in this one."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -62,3 +63,34 @@ if __name__ == "__main__":
         with make(name, engine) as env:
             resumed[name, engine] = weights(sf.load(Path(f"{name}-{engine}"), env).learn(96))
     torch.save(resumed, "resumed.pt")
+
+
+class Remembering(sf.PPO):
+    def build(self, networks):
+        super().build(networks)
+        self.last = None
+
+    def _collect(self):
+        self.last = super()._collect()
+        return self.last
+
+
+class Counting(sf.PPO):
+    def build(self, networks):
+        super().build(networks)
+        self.count = itertools.count()
+
+
+def test_a_rollout_that_an_algorithm_keeps_comes_back():
+    agent = Remembering(sf.make("Pendulum-v1", 2), sf.PPOConfig(n_steps=4)).learn(8)
+    agent.save("agent")
+    assert_same(sf.load("agent").last, agent.last)
+
+
+def test_an_algorithm_that_keeps_an_iterator_predicts_and_refuses_to_go_on():
+    agent = Counting(sf.make("Pendulum-v1", 2), sf.PPOConfig(n_steps=4)).learn(8)
+    agent.save("agent")
+    loaded = sf.load("agent")
+    assert loaded.predict([0.0, 0, 0]) == agent.predict([0.0, 0, 0])
+    with pytest.raises(sf.CheckpointError, match=r"iterator count.*--init"):
+        loaded.learn(8)

@@ -23,6 +23,27 @@ class Careless(Ledge):
         return obs * np.float32(noise / 3), reward + noise, *rest
 
 
+class Counted(Ledge):
+    resets = 0
+
+    def reset(self, **options):
+        type(self).resets += 1
+        return super().reset(**options)
+
+
+class Logged(gym.Wrapper):
+    def __init__(self):
+        super().__init__(Ledge())
+        self.log = open("log.txt", "w", buffering=1)  # noqa: SIM115
+
+    def reset(self, **options):
+        self.log.write("episode\n")
+        return super().reset(**options)
+
+    def close(self):
+        self.log.close()
+
+
 class Centred(Transform):
     mean = 0
 
@@ -76,6 +97,23 @@ def test_evaluating_in_the_training_env_leaves_training_as_it_would_have_been(ki
         assert len(sf.evaluate(policy, agent.env, 3).returns) == 3
 
     assert_same(trained(evaluate), trained(lambda policy, agent: None))
+
+
+def test_a_count_in_the_class_of_the_training_env_stays():
+    agent = small("PPO", sf.make(Counted, 2)).learn(48)
+    before = Counted.resets
+    sf.evaluate(agent, agent.env, 4)
+    assert Counted.resets == before
+
+
+def test_the_log_of_the_training_env_is_not_written_over():
+    with sf.make(Logged) as env:
+        agent = small("PPO", env).learn(100)
+        with open("log.txt", "a") as log:
+            log.write(100 * " " + "a note")
+        sf.evaluate(agent, env, 1)
+    with open("log.txt") as log:
+        assert "a note" in log.read()
 
 
 def test_a_memory_is_kept_through_an_evaluation():

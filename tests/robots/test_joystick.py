@@ -225,3 +225,9 @@ def test_friction_is_drawn_where_the_feet_have_contact_pairs():
     friction = drawn["pair_friction"][:, 0, 0]
     assert torch.equal(friction, drawn["geom_friction"][:, 0, 0])
     assert 0.5 <= friction.min() < 0.7 and 1.2 < friction.max() <= 1.4
+
+
+@pytest.mark.parametrize(("name", "value"), [("physics", "full"), ("terrain", "rough")])
+def test_what_is_built_into_the_model_cannot_be_set(name, value):
+    with pytest.raises(sf.ConfigError, match="fixed once its env is made"):
+        sf.make(Dog).set_attr(name, value)

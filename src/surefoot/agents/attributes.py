@@ -3,7 +3,7 @@
 import itertools
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from surefoot.nn import Encoder, modes
 
 _PLAIN = (bool, int, float, str, np.generic, np.ndarray, Tensor)
 _CONSTANT = (torch.device, torch.dtype, os.PathLike, logging.Logger)
-_SNAPSHOT = "surefoot snapshot"
+_SNAPSHOT, _LOST = "surefoot snapshot", "surefoot lost"
 _ORIGIN = "_surefoot_origin"
 """A mark on the modules of a user's network: which module each is a copy of."""
 
@@ -134,12 +134,21 @@ def capture(attributes: Mapping[str, Tree]) -> dict[str, Tree]:
             captured[name] = tree.map(lambda x: dict(x.state_dict()) if _stateful(x) else x, value)
         elif not callable(value) or snapshot.is_users(type(value)):
             captured[name] = {_SNAPSHOT: (held := snapshot.snapshot(value))}
-            if snapshot.kinds(held) == {snapshot.FOREIGN} and not isinstance(value, _CONSTANT):
+            if snapshot.kinds(held) != {snapshot.FOREIGN} or isinstance(value, _CONSTANT):
+                continue
+            if isinstance(value, Iterator):
+                captured[name] = {_SNAPSHOT: held, _LOST: True}
+            else:
                 warn(
                     f"The agent's attribute {name!r} ({type(value).__name__}) is not saved. If it "
                     "changes as the agent learns, give it state_dict() and load_state_dict()."
                 )
     return captured
+
+
+def lost(saved: Mapping[str, Tree]) -> list[str]:
+    """The attributes whose state could not be saved, and is sure to matter."""
+    return [name for name, x in saved.items() if isinstance(x, dict) and _LOST in x]
 
 
 def restore(current: Tree, saved: Tree, device: torch.device, *, resized: bool = False) -> Tree:

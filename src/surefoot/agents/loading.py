@@ -100,6 +100,7 @@ def _restore_training(agent: AnyAgent, ranks: list[RankState], resized: bool) ->
             raise ValueError(f"it sets the reserved attribute {name!r}")
         current = getattr(agent, name, None)
         vars(agent)[name] = attributes.restore(current, value, agent.device, resized=resized)
+    state.lost_attributes = attributes.lost(saved["attributes"])
     state.take_inventory(agent)
     state.compiler.load_state_dict(saved["compiler"])
     state.settings.count_as_read(agent.config, saved["settings_read"])

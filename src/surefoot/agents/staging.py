@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from surefoot.agents.agent import Agent, AnyAgent
-from surefoot.core import spaces
+from surefoot.core import snapshot, spaces
 from surefoot.core.errors import ConfigError
 from surefoot.engines.serial import GymSlot
 from surefoot.envs import description
@@ -49,6 +49,8 @@ def separate_generators(seed: int) -> Iterator[None]:
 def _stand_in(env: Env) -> Iterator[Env]:
     """A second env in the state of `env`. If none can be made, `env` itself, put back after."""
     root, clone = env._root, env._root._spec.clone
+    if any(root._visit(lambda slot: slot.attributes.hold(snapshot.FILE))):
+        clone = None  # a second env would write over that log
     if not root._spec.saves_episodes and not clone:
         raise ConfigError(
             f"{env.name} can be neither copied nor saved, so playing in it would disturb the agent "
@@ -58,11 +60,16 @@ def _stand_in(env: Env) -> Iterator[Env]:
         env.detach()  # a transform's frames cannot be copied with their graph
     with contextlib.ExitStack() as stack:
         if clone and not shares_simulators(twin := clone(root.num_envs), root):
+            saved = root._visit(lambda slot: slot.attributes.save()["attributes"])
+
+            def put_back(slot: GymSlot) -> None:
+                slot.attributes.load(saved[slot.number])
+
+            stack.callback(root._visit, put_back)  # the two share their classes' attributes
             stack.enter_context(twin).reset(0)
             for name, value in root._changed_attributes().items():
                 twin._root._restore_attr(name, value)
-            saved = root._visit(lambda slot: slot.attributes.save()["attributes"])
-            twin._visit(lambda slot: slot.attributes.load(saved[slot.number]))
+            twin._visit(put_back)
             yield _wrapped_like(env, twin)
         else:
             env.observe()  # a state is whole only once episodes are under way

@@ -70,6 +70,8 @@ class TrainingState:
     """Why a policy that was loaded alone cannot train on this machine."""
     is_policy_alone: bool = False
     """It was loaded from a checkpoint that holds nothing to train on with."""
+    lost_attributes: list[str] = field(default_factory=list)
+    """The algorithm's iterators, whose places its checkpoint could not hold."""
 
     def attributes(self, agent: object) -> dict[str, Tree]:
         """The attributes that the algorithm has set, from `build` onward."""
@@ -95,6 +97,12 @@ class TrainingState:
                 "This agent was loaded from a policy alone, without the critics and optimisers "
                 "that it would need to train on. Load the run's checkpoint.safetensors, or begin "
                 "a new agent from this file with agent.warm_start(path)."
+            )
+        if self.lost_attributes:
+            raise CheckpointError(
+                f"This agent cannot go on as it was, since a checkpoint cannot hold the iterator "
+                f"{self.lost_attributes[0]}. Count in a number instead, and begin a new run from "
+                "this one with --init or agent.warm_start(path)."
             )
         if self.env is not None and description.SET not in self.world:
             self.world |= description.as_set(self.env)

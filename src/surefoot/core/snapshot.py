@@ -23,9 +23,9 @@ import numpy as np
 from surefoot.core.tree import Tree
 
 KIND = "$kind"
-CODE, FOREIGN = "code", "foreign"
-"""The kinds of what is not saved: what holds no data, and other libraries' objects."""
-NOT_PLAIN = {CODE, FOREIGN, "object", "stateful", "mapping"}
+CODE, FILE, FOREIGN = UNSAVED = "code", "file", "foreign"
+"""The kinds of what is not saved: what holds no data, open files, and other libraries' objects."""
+NOT_PLAIN = {*UNSAVED, "object", "stateful", "mapping"}
 
 _CODE: Any = (type, types.ModuleType, functools.partial, io.IOBase, os.PathLike, logging.Logger)
 _CODE += (gym.Space, gym.envs.registration.EnvSpec, np.dtype, range)
@@ -60,7 +60,9 @@ def snapshot(value: Any, skip: tuple[object, ...] = (), outline: bool = False) -
     torch = sys.modules.get("torch")  # the workers of `parallel` import none of their own
     is_skipped = any(value is x for x in skip)
     if is_skipped or isinstance(value, _CODE) or inspect.isroutine(value):
-        return tagged(CODE, id(value) if outline else None)
+        return tagged(
+            FILE if isinstance(value, io.IOBase) else CODE, id(value) if outline else None
+        )
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf":
         if outline and value.size > _MOST_ELEMENTS:
             return tagged(CODE, value.flat[:: value.size // _MOST_ELEMENTS + 1])
@@ -90,7 +92,7 @@ def snapshot(value: Any, skip: tuple[object, ...] = (), outline: bool = False) -
         limit = getattr(value, "maxlen", None)
         return kind(parts) if kind in (list, tuple) else tagged(kind.__name__, parts, maxlen=limit)
     is_open = isinstance(value, gym.Env) or _name(kind).partition(":")[0].partition(".")[0] in _OPEN
-    if is_open or is_users(kind):
+    if is_open or _can_be_made(kind):
         if isinstance(value, tuple):
             return tagged("record", inner(tuple(value)), name=_name(kind))
         if own := fields(value):
@@ -244,5 +246,10 @@ def _defined(name: str | None) -> type | None:
     """A class of the user's, by its name. Nothing is imported."""
     module, _, inner = (name or "").partition(":")
     found = getattr(sys.modules.get(module), inner, None)
-    is_allowed = found is types.SimpleNamespace or is_users(found)
-    return found if isinstance(found, type) and is_allowed else None
+    return found if isinstance(found, type) and _can_be_made(found) else None
+
+
+def _can_be_made(kind: type) -> bool:
+    """Whether `restore` may make one: the user's own classes, and records such as `Rollout`."""
+    is_record = kind is types.SimpleNamespace or kind.__module__ == "surefoot.core.records"
+    return is_record or is_users(kind)

@@ -13,7 +13,6 @@ from surefoot.core.errors import CheckpointError, ConfigError, suggest
 from surefoot.core.tree import Tree
 
 START_ANEW = "To go on from its policy, start a new run with --init (in Python, init=)."
-_UNSAVED = (snapshot.CODE, snapshot.FOREIGN)
 
 
 def attribute(owner: object, name: str) -> object:
@@ -64,7 +63,9 @@ class Attributes:
         calls = [state["changed"], *state.get("wrappers", ())]
         for watch, own, saved in zip(self._built, self.called, calls, strict=False):
             for name, value in saved.items():
-                is_unsaved = isinstance(value, dict) and value.get(snapshot.KIND) in _UNSAVED
+                is_unsaved = (
+                    isinstance(value, dict) and value.get(snapshot.KIND) in snapshot.UNSAVED
+                )
                 # What took the place of None is taken for a window or a cache.
                 if is_unsaved and name not in own and watch.values.get(name) is not None:
                     raise CheckpointError(
@@ -81,10 +82,10 @@ class Attributes:
             for name, value in (since | dict(saved)).items():
                 self._put(watch, name, value)
 
-    def are_whole(self) -> bool:
-        """Whether they hold no object of another library, which may have a state of its own."""
+    def hold(self, kind: str) -> bool:
+        """Whether they hold such a thing as an open file, or another library's object."""
         outlines = [snapshot.Watch(layer, self.layers).before for layer in self.layers]
-        return snapshot.FOREIGN not in snapshot.kinds(outlines)
+        return kind in snapshot.kinds(outlines)
 
     def _put(self, built: snapshot.Watch, name: str, saved: Tree) -> None:
         """What an attribute was built with is changed in place, since others may share it."""

@@ -318,7 +318,7 @@ class GymSlots(Slots):
                         "is not saved, such as a global, an iterator or a clock. Keep its state in "
                         f"attributes, and draw from self.np_random. {attributes.START_ANEW}"
                     )
-            lost[index] = not (saved.get("attributes") and slot.attributes.are_whole())
+            lost[index] = not saved.get("attributes") or slot.attributes.hold(snapshot.FOREIGN)
         for slot, saved in zip(self._slots, state, strict=True):  # last, as envs may share objects
             slot.restore(saved)
         return lost

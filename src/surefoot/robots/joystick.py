@@ -124,7 +124,7 @@ class Joystick(Task):
             bounds = bounds or {"above": 0}
             return default if given is None else read_setting(name, given, float, **bounds)
 
-        self.physics = read_setting("physics", physics, Literal["fast", "full"])
+        self._physics = read_setting("physics", physics, Literal["fast", "full"])
         self.feet = read_setting("feet", feet, tuple[str, ...])
         motors = read_setting("motors", motors, tuple[str, ...] | None)
         anatomy = Anatomy(model, self.feet, trunk, motors, max_torque)
@@ -148,7 +148,6 @@ class Joystick(Task):
         self.push = number("push", scales.push, at_least=0)
         self.latency = number("latency", 0.0, at_least=0, at_most=dt)
         self.encoder_offset = number("encoder_offset", 0.0, at_least=0)
-        self.terrain = terrain
         self.ground = ground = make_ground(
             terrain, terrain_level, terrain_seed, terrain_cell, stance, scales.terrain
         )
@@ -225,6 +224,14 @@ class Joystick(Task):
     @property
     def substep_control(self) -> Callable[[Sim, Memory, Array], Array] | None:  # type: ignore[override]
         return self._apply_motor_model if self.motor else None
+
+    @property
+    def physics(self) -> Literal["fast", "full"]:
+        return self._physics
+
+    @property
+    def terrain(self) -> Terrain:
+        return self._arguments["terrain"]
 
     def with_options(self, **options: Any) -> "Joystick":
         """The same robot, with other arguments. Data that was assigned to it is kept."""

@@ -105,7 +105,9 @@ class PreparedTask:
         return values | {"model": _fingerprints(self.task.model)}
 
     def check_settable(self, name: str) -> None:
-        if name in (*_FIXED, "randomization", "mirror", "_frame_skip", "_xml_file"):
+        declared = getattr(type(self.task), name, None)
+        is_read_only = isinstance(declared, property) and declared.fset is None
+        if is_read_only or name in (*_FIXED, "randomization", "mirror", "_frame_skip", "_xml_file"):
             raise ConfigError(f"A task's {name} is fixed once its env is made. Make a new env.")
 
     def _try_methods(self, data: mujoco.MjData) -> "_DryRun":

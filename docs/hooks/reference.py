@@ -59,7 +59,8 @@ def settings() -> Iterator[str]:
     yield (
         "Each setting is an argument of its config class, a key of a config file, and a flag of "
         "`surefoot train` and `surefoot tune`: `n_steps` is `--n-steps`. A task's "
-        "[recipe](../runs.md#settings-and-recipes) overrides these defaults, unless an agent is given a config."
+        "[recipe](../runs.md#settings-and-recipes) overrides these defaults, unless an agent is "
+        "given a config."
     )
     shared = [sf.AgentConfig, sf.OffPolicyConfig]
     for config in [*shared, *(algorithm.Config for algorithm in SHIPPED.values())]:

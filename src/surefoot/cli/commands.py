@@ -20,7 +20,7 @@ from surefoot.algorithms import SHIPPED
 from surefoot.cli.doctor import doctor
 from surefoot.core import machine, spaces, tree
 from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, notify, require, warn
-from surefoot.core.files import as_path
+from surefoot.core.files import as_path, quoted
 from surefoot.core.settings import whole_number
 from surefoot.deploy.export import export
 from surefoot.deploy.video import record_video
@@ -57,7 +57,7 @@ def train(
     options = {"jobs": 1 if jobs is None else jobs, "save_every": save_every, "progress": not quiet}
     path = train_seeds(settings, read_seeds(seeds), out, **options)
     if not quiet:
-        print(f"Saved {path}. For its score: surefoot compare {path}")
+        print(f"Saved {path}. For its score: surefoot compare {quoted(path)}")
 
 
 def resume(

@@ -262,7 +262,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
 
     add = command("compare", "Give each group's interquartile mean, with an interval.")
     add("folders", "FOLDER", "each holds a group's runs", nargs="+")
-    add("--metric", "METRIC", "a column of metrics.csv (eval_return, if all have it)")
+    add("--metric", "METRIC", "a column of metrics.csv (eval_return)")
     add("--json", None, "print JSON in place of the table")
     add("--out", "FILE", "also draw a figure: a .pdf, .svg or .png")
     add("--ranges", "FILE", 'TOML lines like "Ant-v5" = [0, 6000]')

@@ -5,10 +5,9 @@ import dataclasses
 import functools
 import numbers
 import os
-import time
 import typing
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, Self, cast
 
 import numpy as np
@@ -20,8 +19,10 @@ from typing_extensions import TypeVar
 from surefoot.agents import acting, attributes, distributed, recipe, registry
 from surefoot.agents import networks as users_networks
 from surefoot.agents.acting import Session
-from surefoot.agents.config import AgentConfig, SettingsWatch, changes, defaults_of, has_schedule
-from surefoot.agents.metrics import AXES, Metrics, Number, Statistics
+from surefoot.agents.config import AgentConfig, SettingsWatch
+from surefoot.agents.iteration import run_iteration, share_left, stagger
+from surefoot.agents.metrics import Metrics, Number, Statistics
+from surefoot.agents.reconfigure import change_config, check_settings
 from surefoot.agents.state import TrainingState, threads_for
 from surefoot.agents.warm_start import warm_start
 from surefoot.bridge import host
@@ -29,22 +30,17 @@ from surefoot.checkpoints import file
 from surefoot.checkpoints.file import Checkpoint, RankState
 from surefoot.compiling.compiler import Compiler
 from surefoot.core import machine, seeding, settings, spaces, tree
-from surefoot.core.errors import ConfigError, TooLargeError, warn_once
+from surefoot.core.errors import ConfigError, TooLargeError
 from surefoot.core.files import PathLike
 from surefoot.core.records import Rollout
 from surefoot.core.tree import Tree
 from surefoot.envs.env import Env, PolicyFn
 from surefoot.envs.restarts import OnDevice, reset_of
-from surefoot.nn import Adam, Policy, across_ranks, modes
+from surefoot.nn import Policy, across_ranks, modes
 from surefoot.nn.actions import check_reachable
 from surefoot.nn.encoder import check_encoders, without_privileged
 from surefoot.nn.streams import Stream
 from surefoot.nn.symmetry import Symmetry, set_mirror
-
-_MOST_SKIPS = 50
-"""So many updates in a row may be left out for gradients that are not finite."""
-_HELD_BY_PARTS = ("learning_rate", "gamma", "max_grad_norm")
-"""Settings that optimisers, buffers and normalisers keep under the same names."""
 
 Function = TypeVar("Function", bound=Callable[..., Tree])
 ConfigT = TypeVar("ConfigT", bound=AgentConfig, default=AgentConfig, covariant=True)
@@ -145,7 +141,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
 
         def __setattr__(self, name: str, value: object) -> None:
             if name == "config" and "_training_state" in self.__dict__:
-                value = _change_config(self, value)
+                value = change_config(self, value)
             elif "_training_state" in self.__dict__ and not hasattr(self, name):
                 self._training_state.settings.check_attribute(self.config, name)
             super().__setattr__(name, value)
@@ -190,7 +186,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         state, env = self._training_state, self.env
         if policy is not None and env.device != self.device:
             policy = OnDevice(policy, reset_of(policy), self.device)
-        _stagger(self, steps)
+        stagger(self, steps)
         mode = contextlib.nullcontext() if grad else self.inference()
         with mode, threads_for(state.inventory.multiplications * env.num_envs // 2):
             rollout = env.rollout(steps, policy)
@@ -228,7 +224,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         Steps beyond that still learn. The value rises to at least half of `start`, and falls to 0
         again at the end of those steps.
         """
-        return start * _share_left(self) if schedule == "linear" else start
+        return start * share_left(self) if schedule == "linear" else start
 
     def scheduled_rate(self) -> float:
         """The learning rate that the config's schedule gives at `self.steps`."""
@@ -267,7 +263,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         state.goal = target
         with distributed.learning():
             while self.steps < target:
-                metrics = _run_iteration(self)
+                metrics = run_iteration(self)
                 if callback is not None and distributed.anywhere(says_stop(callback(metrics)))[0]:
                     break
         if self.steps > start and state.has_learnt:
@@ -380,24 +376,6 @@ def set_up(
             agent._observation_sample = users_networks.ObservationSample(observation_space, device)
 
 
-def check_settings(agent: AnyAgent) -> None:
-    """Refuse what has no effect on a new agent. A default or a recipe's value is never refused."""
-    config, state, env = agent.config, agent._training_state, agent.env
-    tuned = recipe.for_env(type(agent), env), state.recipe or {}
-    state.settings.chosen = set(changes(config, defaults_of(config), *tuned))
-    _check_used(agent, config, state.settings.chosen)
-    if config.symmetry and isinstance(why := env._spec.mirror, str):
-        raise ConfigError(f"symmetry has no effect on {env.name}: {why}. Leave it out.")
-
-
-def restore_config(agent: AnyAgent, config: AgentConfig) -> None:
-    """Give an agent a changed config, unchecked, and pass the changes on to its parts."""
-    for name in changes(config, vars(agent.config)):
-        for part in _holders(agent, name):
-            setattr(part, name, getattr(config, name))
-    vars(agent)["config"] = config
-
-
 def join_ranks(agent: AnyAgent) -> None:
     """Under `torchrun`, take on rank 0's weights and seed. This waits until they are needed, so
     that a rank can load an agent and predict by itself."""
@@ -450,128 +428,3 @@ def _rank_state(agent: AnyAgent) -> RankState:
     if across_ranks.processes() > 1:  # a pickle takes a view's whole storage, on its device
         own = tree.map(lambda x: x.cpu().clone() if isinstance(x, Tensor) else x, own)
     return own
-
-
-def _check_used(agent: AnyAgent, config: AgentConfig, names: Collection[str]) -> None:
-    """Only our own algorithms are held to `unused`, since a subclass may have other uses."""
-    unused = config.unused() if registry.owner_of(type(agent)) == "surefoot" else {}
-    unused |= {"stagger_steps": "with one env"} if agent.num_envs == 1 else {}
-    if name := min(unused.keys() & names, default=None):
-        value = getattr(config, name)
-        raise ConfigError(f"{name}={value!r} has no effect {unused[name]}. Leave it out.")
-
-
-def _holders(agent: AnyAgent, name: str) -> list[nn.Module]:
-    """The parts that hold this setting's present value, and can take another."""
-    modules = agent._training_state.inventory.modules if name in _HELD_BY_PARTS else []
-    value = getattr(agent.config, name, None)
-    return [x for x in modules if hasattr(x, name) and getattr(x, name) == value]
-
-
-def _change_config(agent: AnyAgent, config: AgentConfig) -> AgentConfig:
-    """Give effect to an assigned config. What `build` has read can change only in its parts."""
-    old = agent.config
-    if not isinstance(config, agent.Config):
-        raise ConfigError(f"agent.config must be a {agent.Config.__name__}, not {config!r}.")
-    # The agent has filled these in, so a config that lacks them asks for no change.
-    filled = ["actor_keys", *["schedule_steps"] * has_schedule(config)]
-    kept = {name: getattr(old, name) for name in filled if getattr(config, name) is None}
-    config = dataclasses.replace(config, **kept)
-    _check_used(agent, config, changes(config, vars(old), defaults_of(config)))
-    built_in = agent._training_state.settings.in_build - old.adjustable()
-    for name in changes(config, vars(old)):
-        if name in built_in and not _holders(agent, name):
-            raise ConfigError(
-                f"{name} cannot change, since this agent was built with {getattr(old, name)!r}. "
-                "Make a new agent, and begin it from this one's checkpoint with warm_start."
-            )
-    restore_config(agent, config)
-    return config
-
-
-def _run_iteration(agent: AnyAgent) -> Metrics:
-    """Call `iterate` with the agent's random stream, its threads and training mode."""
-    state, env = agent._training_state, agent.env
-    state.begin_iteration()
-    if agent.config.schedule_steps is None and has_schedule(agent.config):
-        # For an agent that has learnt without a schedule, this fall is a further one.
-        end = agent.steps or state.goal
-        vars(agent)["config"] = dataclasses.replace(agent.config, schedule_steps=end)
-    config = agent.config
-    state.iteration_start, started_at = agent.steps, time.perf_counter()
-    inventory = state.take_inventory(agent)
-    work = inventory.multiplications * getattr(config, "batch_size", agent.num_envs)
-    with state.stream, modes.plain_torch():
-        state.compiler.prepare(config, agent.steps)
-        inventory.set_training(True)
-        try:
-            with threads_for(work), state.settings.watching(config):
-                diagnostics = agent.iterate()
-        finally:
-            inventory.set_training(False)
-        if encoders := inventory.with_statistics:
-            steps = agent.steps - state.iteration_start
-            with threads_for(work):
-                agent._observation_sample.teach(encoders, inventory.modules, steps)
-
-    method = f"{type(agent).__name__}.iterate"
-    if agent.steps == state.iteration_start:
-        raise ConfigError(f"{method} took no steps: call self.collect.")
-    if not isinstance(diagnostics, Mapping):
-        raise ConfigError(f"{method} must return a dict of metrics, not {diagnostics!r}.")
-    state.has_learnt |= bool(diagnostics)
-    skips = sum(x.skipped for x in inventory.modules if isinstance(x, Adam))
-    logged = state.statistics.add_diagnostics({**diagnostics, "skipped_updates": skips})
-    if skipped := logged["skipped_updates"]:
-        _check_optimizers(agent)
-        warn_once(
-            state,
-            "An update was left out because its gradient was not finite (see the metric "
-            "skipped_updates). If that goes on, lower the learning rate or reward_scale.",
-        )
-    state.statistics.seconds += time.perf_counter() - started_at
-    counters = {"skipped_updates": skipped, **env.check()}
-    counters["compile_seconds"] = state.compiler.seconds
-    if taken := sorted(diagnostics.keys() & {*AXES, *counters}):
-        raise ConfigError(f"{method} returns {taken[0]!r}, which Surefoot counts. Rename yours.")
-    return state.statistics.end_iteration(agent.steps, counters)
-
-
-def _check_optimizers(agent: AnyAgent) -> None:
-    state = agent._training_state
-    for adam in (x for x in state.inventory.modules if isinstance(x, Adam)):
-        steps, skipped = int(adam.steps), int(adam.skipped)
-        if state.stalls.get(adam, (None, 0))[0] != steps:
-            state.stalls[adam] = steps, skipped
-        if skipped - state.stalls[adam][1] >= _MOST_SKIPS:
-            raise ConfigError(
-                f"{_MOST_SKIPS} updates in a row had gradients that were not finite. Lower the "
-                "learning rate or reward_scale, and see that your own networks give finite numbers."
-            )
-
-
-def _share_left(agent: AnyAgent) -> float:
-    """How much of its first value a linear schedule has left."""
-    state, end = agent._training_state, agent.config.schedule_steps or 0
-    now = state.iteration_start
-    if now < end:
-        # Off-policy agents ask after they have collected, but a lone iteration must learn too.
-        return max(0.0, 1 - agent.steps / end) if now or agent.steps < end else 1.0
-    start, end = vars(agent).get("_further_fall", (0, 0))
-    if not start <= now < end:
-        if state.goal <= now:  # no call of `learn` has given it an end yet
-            return 1.0
-        start, end = agent._further_fall = [now, state.goal]
-    return max(0.5, 1 - start / end) * (end - now) / (end - start)
-
-
-def _stagger(agent: AnyAgent, steps: int) -> None:
-    """Episodes of one length stay in step, so a short rollout sees only one phase of them and
-    the policy forgets the others. Restart the slots whose turn comes in the next `steps`."""
-    span = agent.config.stagger_steps if agent.num_envs > 1 else 0
-    taken = agent.steps // (agent.num_envs * across_ranks.processes())
-    if 0 < taken < span:
-        turns = np.arange(agent.num_envs) * span // agent.num_envs
-        due = (taken <= turns) & (turns < taken + steps)
-        if due.any():
-            agent.env.reset(mask=due)

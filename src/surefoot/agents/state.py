@@ -3,13 +3,13 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import nn
 
 from surefoot.agents.attributes import Inventory
-from surefoot.agents.config import SettingsWatch
+from surefoot.agents.config import AgentConfig, SettingsWatch
 from surefoot.agents.metrics import Statistics
 from surefoot.compiling.compiler import Compiler
 from surefoot.core import machine
@@ -147,6 +147,23 @@ class TrainingState:
         env = make(**saved["arguments"], device=self.device if saved["on_agent_device"] else "cpu")
         description.enter(env, saved, "To train in another, use surefoot.load(path, env=...).")
         return env
+
+
+class Learner(Protocol):
+    """What the functions that serve an `Agent` need of it."""
+
+    Config: ClassVar[type[AgentConfig]]
+    steps: int
+    num_envs: int
+    _training_state: TrainingState
+
+    @property
+    def config(self) -> AgentConfig: ...
+
+    @property
+    def env(self) -> Env: ...
+
+    def iterate(self) -> Mapping[str, torch.Tensor | float]: ...
 
 
 @contextlib.contextmanager

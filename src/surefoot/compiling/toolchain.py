@@ -123,7 +123,7 @@ def source_of(module: fx.GraphModule, examples: Sequence[Tensor], options: objec
     modes = (
         torch.get_num_threads(),
         torch.get_default_dtype(),
-        *[x.fp32_precision for x in (torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv)],
+        *[getattr(torch.backends.mkldnn, x).fp32_precision for x in ("matmul", "conv")],
         torch.are_deterministic_algorithms_enabled(),
     )
     return repr((module.code, constants, layouts, options, modes))

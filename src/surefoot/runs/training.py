@@ -12,17 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.agents import distributed
-from surefoot.agents.agent import (
-    Agent,
-    AnyAgent,
-    check_settings,
-    join_ranks,
-    restore_config,
-    says_stop,
-)
+from surefoot.agents.agent import Agent, AnyAgent, join_ranks, says_stop
 from surefoot.agents.config import AgentConfig
 from surefoot.agents.loading import restore
 from surefoot.agents.metrics import Metrics
+from surefoot.agents.reconfigure import check_settings, restore_config
 from surefoot.checkpoints.file import LATEST, Checkpoint
 from surefoot.core import files, machine, signals
 from surefoot.core.errors import (

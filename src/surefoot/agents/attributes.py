@@ -14,6 +14,7 @@ from surefoot.bridge import host
 from surefoot.core import snapshot, tree
 from surefoot.core.errors import ConfigError, warn
 from surefoot.core.tree import Tree
+from surefoot.core.users_code import is_users
 from surefoot.nn import Encoder, modes
 
 _PLAIN = (bool, int, float, str, np.generic, np.ndarray, Tensor)
@@ -132,7 +133,7 @@ def capture(attributes: Mapping[str, Tree]) -> dict[str, Tree]:
     for name, value in attributes.items():
         if _savable(value):
             captured[name] = tree.map(lambda x: dict(x.state_dict()) if _stateful(x) else x, value)
-        elif not callable(value) or snapshot.is_users(type(value)):
+        elif not callable(value) or is_users(type(value)):
             captured[name] = {_SNAPSHOT: (held := snapshot.snapshot(value))}
             if snapshot.kinds(held) != {snapshot.FOREIGN} or isinstance(value, _CONSTANT):
                 continue

@@ -15,12 +15,14 @@ import pickle
 import random
 import sys
 import types
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from surefoot.core.tree import Tree
+from surefoot.core.users_code import Globals, is_users
 
 KIND = "$kind"
 CODE, FILE, FOREIGN = UNSAVED = "code", "file", "foreign"
@@ -29,7 +31,7 @@ NOT_PLAIN = {*UNSAVED, "object", "stateful", "mapping"}
 
 _CODE: Any = (type, types.ModuleType, functools.partial, io.IOBase, os.PathLike, logging.Logger)
 _CODE += (gym.Space, gym.envs.registration.EnvSpec, np.dtype, range)
-_OPEN = ("gymnasium", "ml_collections", "stable_baselines3", "types")
+_OPEN = ("argparse", "gymnasium", "ml_collections", "stable_baselines3", "types")
 _MOST_ELEMENTS = 2**18
 _MAPPINGS: dict[type, str] = {collections.OrderedDict: "ordered", collections.Counter: "counter"}
 _GENERATORS: dict[type, Any] = {
@@ -118,6 +120,7 @@ def restore(current: Any, saved: Tree, device: Any = None) -> Any:
     cls: Any = type(current) if _name(type(current)) == name else _defined(name)
     if kind == "object" and cls:
         current = current if type(current) is cls else object.__new__(cls)
+        unshadow(current, saved["value"])
         for key, value in restore(fields(current), saved["value"], device).items():
             set_field(current, key, value)
         return current
@@ -198,6 +201,8 @@ def fingerprint(saved: Tree) -> bytes:
 
 def fields(owner: object) -> dict[str, Any]:
     """An object's attributes, and under names like `.count` the data of the user's classes."""
+    if isinstance(owner, Globals):
+        return {name: vars(owner)[name] for name in owner.names if name in vars(owner)}
     found = {}
     for base in filter(is_users, reversed(type(owner).__mro__)):
         for name, value in vars(base).items():
@@ -215,14 +220,11 @@ def set_field(owner: object, name: str, value: object) -> None:
         setattr(base, name[1:], value)
 
 
-def is_users(code: Any) -> bool:
-    """Whether a class or a function is the user's own, and not an installed library's."""
-    module = getattr(code, "__module__", None) or "builtins"
-    if module in ("__main__", "abc"):  # where `type` puts the subclass of an abstract class
-        return True
-    is_installed = "-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
-    package = module.partition(".")[0]
-    return not (is_installed or package == "surefoot" or package in sys.stdlib_module_names)
+def unshadow(owner: object, saved: Mapping[str, Tree]) -> None:
+    """Remove the attributes that have since come to hide their class's, as by `self.count += 1`."""
+    for name in getattr(owner, "__dict__", {}).keys() - saved.keys():
+        if f".{name}" in saved:
+            object.__delattr__(owner, name)
 
 
 def _is_borrowed(array: Any) -> bool:

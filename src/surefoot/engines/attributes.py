@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -78,6 +79,7 @@ class Attributes:
     def load(self, changed: Sequence[Mapping[str, Tree]] | None) -> None:
         """Go back to the `attributes` of a saved state. The first releases saved none."""
         for watch, saved in zip(self._built, changed or (), strict=False):
+            snapshot.unshadow(watch.owner, {**watch.before, **saved})
             since = {name: watch.before[name] for name in watch.changed().keys() & watch.before}
             for name, value in (since | dict(saved)).items():
                 self._put(watch, name, value)
@@ -86,6 +88,15 @@ class Attributes:
         """Whether they hold such a thing as an open file, or another library's object."""
         outlines = [snapshot.Watch(layer, self.layers).before for layer in self.layers]
         return kind in snapshot.kinds(outlines)
+
+    def keep_an_iterator(self) -> bool:
+        """Whether one that they were built with is still there, whose place no state holds."""
+        return any(
+            isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+            for watch in self._built
+            for name, value in snapshot.fields(watch.owner).items()
+            if value is watch.values.get(name)
+        )
 
     def _put(self, built: snapshot.Watch, name: str, saved: Tree) -> None:
         """What an attribute was built with is changed in place, since others may share it."""

@@ -13,7 +13,7 @@ import cloudpickle
 import gymnasium as gym
 import numpy as np
 
-from surefoot.core import snapshot, spaces, tree
+from surefoot.core import snapshot, spaces, tree, users_code
 from surefoot.core.errors import CheckpointError, ConfigError, DependencyError, SimulatorError
 from surefoot.core.machine import require_memory
 from surefoot.core.tree import Tree
@@ -40,7 +40,9 @@ class GymSlot:
 
     def __init__(self, env: gym.Env, number: int) -> None:
         self.env, self.number = env, number
-        self.attributes = attributes.Attributes(_layers(env))
+        self.attributes = attributes.Attributes(
+            [*_layers(env), *users_code.globals_of(_layers(env))]
+        )
         self.actions = collections.deque[tuple[Tree, int]](maxlen=LONGEST_REPLAY)
         """Each step's batch of actions, and this slot's row in it."""
         self.on_mujoco = mujoco_data(env) is not None
@@ -81,8 +83,10 @@ class GymSlot:
         self.alarms[:] = 0
 
     def hides_state(self, saved: Tree) -> bool:
-        """Whether two episodes of the user's env differ, from one seed and the same attributes."""
-        if not (saved.get("attributes") and snapshot.is_users(type(self.env.unwrapped))):
+        """Whether two episodes of the user's env differ, from one seed and the same attributes,
+        and not by chance."""
+        is_users = users_code.is_users(type(self.env.unwrapped))
+        if not (saved.get("attributes") and is_users) or users_code.uses_chance(_layers(self.env)):
             return False
         shared, starts = (np.random.get_state(), random.getstate()), set()
         for _ in range(2):
@@ -310,15 +314,16 @@ class GymSlots(Slots):
         for index, (slot, saved) in enumerate(zip(self._slots, state, strict=True)):
             slot.attributes.load_calls(saved)
             with self._running_slot(index):
-                if self._replays(index, saved, obs):
-                    continue
-                if slot.hides_state(saved):
+                is_back = self._replays(index, saved, obs)
+                has_iterator = saved.get("attributes") and slot.attributes.keep_an_iterator()
+                if has_iterator or (not is_back and slot.hides_state(saved)):
                     raise CheckpointError(
                         f"{self.name} cannot go on where it stopped: it depends on something that "
-                        "is not saved, such as a global, an iterator or a clock. Keep its state in "
+                        "is not saved, such as an iterator or a closure. Keep its state in "
                         f"attributes, and draw from self.np_random. {attributes.START_ANEW}"
                     )
-            lost[index] = not saved.get("attributes") or slot.attributes.hold(snapshot.FOREIGN)
+            if not is_back:
+                lost[index] = not saved.get("attributes") or slot.attributes.hold(snapshot.FOREIGN)
         for slot, saved in zip(self._slots, state, strict=True):  # last, as envs may share objects
             slot.restore(saved)
         return lost

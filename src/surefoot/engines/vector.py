@@ -13,9 +13,10 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from surefoot.bridge import host
-from surefoot.core import snapshot, spaces, tree
+from surefoot.core import spaces, tree
 from surefoot.core.errors import CheckpointError, ConfigError, SimulatorError
 from surefoot.core.tree import Tree
+from surefoot.core.users_code import is_users
 from surefoot.engines import attributes, infos
 from surefoot.engines.episodes import NUMPY, SimStep, select
 from surefoot.engines.mujoco import MUJOCO_ALARMS
@@ -92,7 +93,7 @@ class VectorSlots(SimulatorSlots):
         classes: list[type] = [gym.Env]
         for cls in classes:
             classes += cls.__subclasses__()
-            if snapshot.is_users(cls) and f"<{cls.__name__}" in envs and "attributes" in state:
+            if is_users(cls) and f"<{cls.__name__}" in envs and "attributes" in state:
                 raise CheckpointError(
                     f"This {self.name} runs {cls.__name__} in other processes, where its state "
                     f"cannot be saved. Pass make the factories and workers. {attributes.START_ANEW}"

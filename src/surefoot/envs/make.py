@@ -22,7 +22,7 @@ from surefoot.envs import catalog, options, table, trials, upstream
 from surefoot.envs.arguments import as_plain_data, name_of
 from surefoot.envs.env import Env
 from surefoot.envs.table import Engine, Kind, Randomize, Request
-from surefoot.envs.world import Content
+from surefoot.envs.world import Content, World
 from surefoot.tasks import gymnasium_v5
 from surefoot.tasks.task import Task
 
@@ -138,12 +138,17 @@ def _with_world(env: Env, layers: list[Any], attributes: bool, **others: object)
     return env
 
 
-def _with_trial(env: Env, factory: Factory) -> Env:
+def _with_trial(env: Env, factory: Factory, is_list: bool = False) -> Env:
     """For Gymnasium envs, which are read and copied in whichever process runs the first."""
     first = np.arange(env.num_envs) == 0
-    (built,) = env._visit(trials.content_of, first)
-    trial = functools.partial(trials.of_gymnasium, factory=factory, built=built)
-    env._spec = dataclasses.replace(env._spec, world=lambda env: env._visit(trial, first)[0])
+    built = env._visit(trials.content_of, first | is_list)
+    trial = functools.partial(trials.of_gymnasium, factory=factory, built=built[0])
+
+    def world(env: Env) -> World:
+        (found,) = env._visit(trial, first)
+        return found | trials.of_other_slots([whole for whole, _ in built], found)
+
+    env._spec = dataclasses.replace(env._spec, world=world)
     return env
 
 
@@ -176,7 +181,8 @@ def _from_any(source: object, request: Request) -> Env:
         factories = [_as_factory(each, request) for each in source]
     else:
         factories = [_as_factory(source, request)] * request.num_envs
-    return _with_trial(table.build(Kind.GYMNASIUM, request, factories, None), factories[0])
+    env = table.build(Kind.GYMNASIUM, request, factories, None)
+    return _with_trial(env, factories[0], is_list=isinstance(source, (list, tuple)))
 
 
 def _with_env_kwargs(source: object, request: Request) -> object:

@@ -12,14 +12,16 @@ import gymnasium as gym
 import numpy as np
 
 from surefoot.core import tree
-from surefoot.core.snapshot import is_users, restore, snapshot
+from surefoot.core.snapshot import restore, snapshot
+from surefoot.core.users_code import globals_of, is_users, uses_chance
+from surefoot.engines.attributes import Attributes
 from surefoot.engines.serial import Factory, GymSlot
 from surefoot.envs.world import Content, World, summarize
 
 _HARMLESS = {*sys.stdlib_module_names, "numpy", "scipy", "torch", "mujoco", "gymnasium", "surefoot"}
-_HARMLESS -= {"_io", "_thread", "ctypes", "itertools", "multiprocessing", "socket", "subprocess"}
-_HARMLESS -= {"datetime", "threading", "time"}
-_EFFECTS = {"write", "write_text", "save", "kill", "_exit", "getpid", "STORE_GLOBAL"}
+_HARMLESS |= {"Box2D", "PIL", "cv2", "matplotlib", "pandas", "pygame", "yaml"}
+_HARMLESS -= {"_io", "_thread", "ctypes", "multiprocessing", "socket", "subprocess", "threading"}
+_EFFECTS = {"write", "write_text", "save", "kill", "_exit", "getpid", "sleep", "next"}
 """With these, or another package, an env may reach hardware, files or its twin."""
 _LENGTHS = (24, 24, 1, 1, 1, 1, 1, 1, 1, 1)
 """Episodes are long enough to meet the ground, and too short for rounding errors to grow. The
@@ -28,7 +30,7 @@ further starts show up an env that draws one of a few by chance, whatever its se
 
 def of_task(task: Any, make: Callable[..., Any]) -> World:
     """It is tried on C MuJoCo, whichever engine it trains on, so that nothing is compiled."""
-    found = Content([task]).world()
+    found = Content([task], attributes=not uses_chance([task])).world()
     with _apart([]), make(task, 2, engine="native", workers=1, seed=0) as env:
         steps = env.rollout(_LENGTHS[0])
         seen = tree.map(np.array, (steps.final_obs, steps.reward, steps.terminated))
@@ -58,6 +60,16 @@ def of_gymnasium(slot: GymSlot, factory: Factory, built: tuple[World, World]) ->
             if first.get(x) == part == second.get(x)
         }
     return built[1]
+
+
+def of_other_slots(built: Sequence[World], first: World) -> World:
+    """What a list of factories has built beside the first, in the parts that count of that one."""
+    return {
+        f"{key}|slot {slot}": part
+        for slot, world in enumerate(built[1:], 1)
+        for key, part in world.items()
+        if key in first
+    }
 
 
 def layers_of(env: Any) -> list[Any]:
@@ -100,6 +112,9 @@ def _apart(shared: list[object]) -> Iterator[None]:
             stack.enter_context(torch.random.fork_rng([]))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
+        users = [x for x in shared if is_users(type(x)) and not isinstance(x, type)]
+        built = Attributes([*users, *globals_of(users)])
+        stack.callback(built.load, [{}] * len(built.layers))
         for each in shared:
             if isinstance(each, np.random.Generator | np.random.RandomState | random.Random):
                 stack.callback(restore, each, snapshot(each))
@@ -107,7 +122,4 @@ def _apart(shared: list[object]) -> Iterator[None]:
                 stack.callback(each.__setitem__, slice(None), each.copy())
             elif type(each) is dict:
                 stack.callback(each.update, each.copy())
-            elif isinstance(each, type) and is_users(each):
-                for name in [x for x, y in vars(each).items() if type(y) in (int, float)]:
-                    stack.callback(setattr, each, name, vars(each)[name])
         yield

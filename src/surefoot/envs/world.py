@@ -11,16 +11,18 @@ import dis
 import functools
 import hashlib
 import inspect
+import itertools
+import logging
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from surefoot.core.snapshot import is_users
+from surefoot.core.users_code import is_users, uses_chance
 
 Part = tuple[str, float, list[float]]
 """A digest of its text and shapes, a tolerance, and weighted sums of its numbers."""
@@ -36,6 +38,7 @@ _MODEL = {
     "the bodies": "body_ parentid pos quat ipos mass inertia gravcomp",
     "the joints": "jnt_ type pos axis range stiffness actfrcrange",
     "the joints|dofs": "dof_ armature damping frictionloss",
+    "the sites": "site_ pos",
     "the keyframes": "key_ qpos",
     "the contact pairs": "pair_ friction solref solimp",
     "the colliding shapes": "geom_ type contype conaffinity condim friction solref solimp size pos",
@@ -84,11 +87,12 @@ class Content:
     Args:
         layers: The env and its wrappers.
         others: More values, by name.
-        attributes: If not, only its model counts, and those named as its constructor's arguments.
+        attributes: If not, the ones that count are its model, its constructor's arguments, and the
+            real numbers in a user's single env that draws nothing by chance.
 
     Attributes:
         values: Text and numbers, by the keys of their parts.
-        names: What the user's code mentions, and the names of its instructions.
+        names: What the user's code mentions.
         packages: The libraries that it uses, or that the envs hold objects of.
         seen: The objects that were met, by id.
     """
@@ -96,8 +100,8 @@ class Content:
     def __init__(
         self, layers: Sequence[Any], others: Mapping[str, object] = {}, attributes: bool = True
     ) -> None:
-        self.names = set[str]()
-        for _ in range(2):  # the code tells which entries of a table of settings it uses
+        self.names, self._entries, known = {"reset", "step"}, set[str](), 0
+        while known < (known := len(self.names) + len(self._entries)):  # code leads to more code
             self.values = collections.defaultdict[str, list[object]](list)
             self.packages, self.seen = set[str](), {id(layer): layer for layer in layers}
             for name, value in others.items():
@@ -105,7 +109,14 @@ class Content:
             for layer in layers:
                 cls, own = type(layer), getattr(layer, "__dict__", {})
                 given = getattr(getattr(cls.__init__, "__code__", None), "co_varnames", ())
-                kept = {x: own[x] for x in own if attributes or x.lstrip("_") in (*given, "model")}
+                reals = is_users(cls) and not (uses_chance([layer]) or hasattr(layer, "num_envs"))
+                kept = {
+                    name: x
+                    for name, x in own.items()
+                    if attributes
+                    or name.lstrip("_") in (*given, "model")
+                    or (reals and _is_real(x))
+                }
                 self._add_members(cls.__name__, kept)
                 self._add(cls.__name__, cls)
         if layers:
@@ -120,7 +131,8 @@ class Content:
     def _add(self, name: str, value: Any) -> None:
         key = f"the value of {name}"
         if isinstance(value, str | os.PathLike):
-            self.values[key].append(self._text(os.fspath(value)))
+            text = self._text(os.fspath(value))
+            self.values[key].append("" if os.sep in text else text)  # such as a log's dated folder
         elif isinstance(value, int | float):
             self.values[key].append(float(value) if abs(value) < 1e4 else f"{value:.12g}")
         elif isinstance(value, tuple | np.generic) or (
@@ -136,7 +148,8 @@ class Content:
             is_numeric = array.dtype.kind in "biuf"
             self.values[f"the value of {name}"].append(array if is_numeric else str(array.tolist()))
         elif isinstance(value, dict) and all(isinstance(key, str) for key in value):
-            self._add_members(name, value, only_used=name.rpartition(".")[2] in self.names)
+            is_settings = name.rpartition(".")[2] in self.names
+            self._add_members(name, value, self._entries if is_settings else set())
         elif isinstance(value, dict | list | tuple | collections.deque):
             for item in value.items() if isinstance(value, dict) else value:
                 self._add(name, item)
@@ -149,10 +162,7 @@ class Content:
             for part in ("func", "args", "keywords", "__func__", "fget", "__wrapped__"):
                 self._add(name, getattr(value, part, None))
         elif isinstance(value, type):
-            is_settings = dataclasses.is_dataclass(value) and not hasattr(value, "reset")
-            for base in value.__mro__:
-                self._uses(base)
-                self._add_members(value.__name__, vars(base) if is_users(base) else {}, is_settings)
+            self._add_class(value)
         elif isinstance(value, ModuleType):
             self._uses(home := SimpleNamespace(__module__=value.__name__))
             used = vars(value).keys() & self.names if is_users(home) else ()
@@ -161,41 +171,66 @@ class Content:
             self._add_model(value)
         else:
             self._add(type(value).__name__, type(value))
-            if is_users(type(value)) or type(value).__name__.endswith("Namespace"):
-                self._add_members(name, getattr(value, "__dict__", {}), only_used=True)
+            cls, own = type(value), getattr(value, "__dict__", {})
+            if cls.__module__ == "surefoot.tasks.draws":
+                self._add_members(name, own)
+            elif cls.__name__.endswith("Namespace"):
+                self._add_members(name, own, self._entries)
+            elif is_users(cls):
+                self._add_members(name, own, self.names)
 
-    def _add_members(self, owner: str, members: Mapping[str, Any], only_used: bool = False) -> None:
+    def _add_class(self, cls: type) -> None:
+        """Of its methods, those count that a library or the user's code may call."""
+        libraries = [base for base in cls.__mro__ if not is_users(base)]
+        called = self.names.union(*map(vars, libraries), *map(inspect.get_annotations, libraries))
+        is_settings = dataclasses.is_dataclass(cls) and not hasattr(cls, "reset")
+        for base in cls.__mro__:
+            self._uses(base)
+            members = {
+                name: x
+                for name, x in (vars(base) if is_users(base) else {}).items()
+                if not inspect.isfunction(x) or name[:2] == "__" or called & {name, "getattr"}
+            }
+            self._add_members(cls.__name__, members, self.names if is_settings else set())
+
+    def _add_members(
+        self, owner: str, members: Mapping[str, Any], used: Set[str] = frozenset()
+    ) -> None:
         """Of a table of settings, the env may use only some, and the rest of the script others."""
-        for name in sorted((only_used and members.keys() & self.names - {"__init__"}) or members):
-            is_method = inspect.isfunction(members[name]) and not only_used
+        for name in sorted(members.keys() & used - {"__init__", "reset", "step"} or members):
+            is_method = inspect.isfunction(members[name]) and not used
             if name not in _NO_PART and (is_method or not name.startswith("__")):
                 self._add(f"{owner}.{name}", members[name])
 
     def _add_function(self, name: str, function: FunctionType) -> None:
         named: list[str] = []
         key = f"the code of {name}|{sys.implementation.cache_tag}"
-        self.values[key] += self._instructions(function.__code__, named)
+        self.values[key] += self._instructions(function.__code__, function.__globals__, named)
         self._add(f"{name}'s defaults", (function.__defaults__, function.__kwdefaults__))
         for cell in function.__closure__ or ():
             self._add(f"{name}'s variables", cell.cell_contents)
         for each in dict.fromkeys(named):
             self._add(each, function.__globals__.get(each, sys.modules.get(each)))
 
-    def _instructions(self, code: CodeType, named: list[str]) -> Iterable[str]:
-        """They are blind to comments, docstrings, layout and local names."""
-        steps = [x for x in dis.get_instructions(code) if x.opname not in ("NOP", "EXTENDED_ARG")]
-        for step in steps:
+    def _instructions(
+        self, code: CodeType, namespace: Mapping[str, Any], named: list[str]
+    ) -> Iterable[str]:
+        """They are blind to comments, docstrings, layout, local names and messages."""
+        steps = list(_without_messages(code, namespace))
+        for before, step in itertools.pairwise([steps[0], *steps]):
             value: Any = step.argval if step.opcode in dis.hasconst + dis.hasname else step.arg
             named += [value] * (step.opname in ("LOAD_GLOBAL", "IMPORT_NAME"))
-            self.names.add(step.opname)
             if step.opcode in dis.hasjrel:
                 value = bisect.bisect_left(steps, step.argval, key=lambda x: x.offset)
             elif isinstance(value, CodeType):
-                value = list(self._instructions(value, named))
+                value = list(self._instructions(value, namespace, named))
             elif isinstance(value, frozenset):
                 value = sorted(map(repr, value))
             elif isinstance(value, str):
                 self.names.add(value)
+                is_own = before.argval == "self" or before.opname in ("COPY", "SWAP")
+                if not is_own:  # so it may be an entry of some table of settings
+                    self._entries.add(value)
                 value = self._text(value)
             yield f"{step.opname} {value!r}"
 
@@ -220,3 +255,21 @@ class Content:
             digest = hashlib.sha256(Path(text).read_bytes()).hexdigest()
             self.values[f"the file {Path(text).name}"] = [digest]
         return "" if names_arrays or os.path.isabs(text) or "<mujoco" in text else text
+
+
+def _without_messages(code: CodeType, namespace: Mapping[str, Any]) -> Iterator[dis.Instruction]:
+    """Its instructions, less the statements that print or log."""
+    is_message = False
+    for step in dis.get_instructions(code):
+        if step.opname == "LOAD_GLOBAL":
+            is_logger = isinstance(namespace.get(step.argval), logging.Logger)
+            is_message |= is_logger or step.argval in ("print", "logging")
+        if step.opname.startswith(("STORE_", "POP_JUMP", "RETURN")):  # its result is of use
+            is_message = False
+        if not (is_message or step.opname in ("NOP", "EXTENDED_ARG")):
+            yield step
+        is_message &= step.opname != "POP_TOP"
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, float) or (isinstance(value, np.ndarray) and value.dtype.kind == "f")

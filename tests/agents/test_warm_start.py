@@ -138,3 +138,12 @@ def test_a_fine_tuned_run_resumes_without_its_source_and_overwrites_no_other(cap
     assert main(["resume", "tuned", "--steps=32", "--quiet"]) == 0
     assert sf.load("tuned").policy.normalizer.moments[0].count == 64 + 32
     assert tomllib.loads(Path("tuned/config.toml").read_text())["init"] == "base"
+
+
+def test_nothing_of_soaps_state_is_taken():
+    def soap():
+        return small("PPO", sf.make("Pendulum-v1", 2, seed=0), optimizer="soap")
+
+    soap().learn(64).save("old")
+    new, fresh = soap().warm_start("old"), soap()
+    torch.testing.assert_close(new.optimizer.state_dict(), fresh.optimizer.state_dict())

@@ -99,7 +99,9 @@ def _learnt_tensors(parts: Mapping[str, object]) -> Tensors:
     for path, part in parts.items():
         if isinstance(part, nn.Parameter) and part.requires_grad:  # a fixed one is a setting
             found.setdefault(part, path)
-        for prefix, module in part.named_modules() if isinstance(part, nn.Module) else ():
+        if not isinstance(part, nn.Module) or isinstance(part, Adam):  # SOAP's has parts
+            continue
+        for prefix, module in part.named_modules():
             if isinstance(module, (Adam, Recurrence, ReplayBuffer, RewardNormalizer)):
                 continue  # these hold the state of a run; a normaliser's moments come as a child
             tensors = dict(module.named_parameters(prefix, recurse=False))

@@ -149,7 +149,7 @@ def evaluate_run(
         made = env._spec.arguments
         options = made["env_kwargs"] | env._root._changed_attributes()
         options["randomize"] = bool(made["randomize"])
-        notify(printable(f"scoring in {env.name} on {env.engine}, with {options}"))
+        notify(printable(f"scoring in {env.name} on the {env.engine} engine, with {options}"))
         result = evaluate(stored.agent, env, episodes, seed=seed, deterministic=not stochastic)
     if json:
         fields = {"mean": result.mean, "std": result.std, **vars(result)}
@@ -183,6 +183,7 @@ def film_run(run: str, best: bool, out: str | None, trust: bool = False, **filmi
     stored, path = StoredRun.open(run, best, trust=trust), out or _beside(run, "video.mp4")
     world = {x: filming.pop(x, None) for x in ("engine", "env_kwargs", "current_world")}
     with _env_to_play(stored, 1, truest=False, **world) as env:
+        notify(f"filming {env.name}, which can take minutes without a GPU")
         print(f"Saved {record_video(stored.agent, env, path, **filming)}")
 
 

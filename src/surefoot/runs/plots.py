@@ -125,7 +125,7 @@ def draw_comparison(
         left.xaxis.set_major_formatter(PercentFormatter(1) if by_share else EngFormatter(sep=""))
         left.legend(left.lines, labels, frameon=False)
 
-        right.set_title("At the end, with each run", loc="left", fontsize="medium")
+        right.set_title("Last scores, 95% interval", loc="left", fontsize="medium")
         right.set(xlabel=title, ylim=(len(lines) - 0.4, -0.6))
         right.xaxis.set_major_locator(MaxNLocator(4))
         right.set_yticks(range(len(lines)), labels)

@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 
 import gymnasium as gym
-import jax.numpy as jnp
 import psutil
 import pytest
 from doubles import Counter, faulty
@@ -63,6 +62,8 @@ def test_lambdas_and_envs_registered_at_run_time_work_after_jax_has_run():
     class Local(Counter):
         def threads(self):
             return os.environ["OMP_NUM_THREADS"], "torch" in sys.modules
+
+    import jax.numpy as jnp
 
     assert jnp.ones(3).sum() == 3
     gym.register("Local-v0", entry_point=Local, max_episode_steps=2, kwargs={"slot": 7})

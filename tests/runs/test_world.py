@@ -193,7 +193,7 @@ def test_a_config_that_a_callback_replaced_comes_back(route):
     assert_same(weights(sf.load(RUN)), weights(unbroken))
 
 
-def test_a_policy_alone_and_another_number_of_processes_are_not_resumed():
+def test_a_policy_alone_and_fewer_processes_are_not_resumed():
     train(pendulum())
     with pytest.raises(sf.CheckpointError, match="warm_start"):
         sf.load(RUN / "best.safetensors").learn(1)

@@ -1,12 +1,20 @@
 """Small JAX envs in Brax's style, which compile in a moment."""
 
 import dataclasses
+from importlib.util import find_spec
 
-import jax
-import jax.numpy as jnp
+import lazy_loader
+
+if find_spec("jax"):
+    import jax
+    import jax.numpy as jnp
+    from jax.tree_util import register_dataclass
+else:  # so that under `make newest` a module's other tests still run
+    jax = jnp = lazy_loader.load("jax")
+    register_dataclass = lambda cls: cls  # noqa: E731
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclasses.dataclass
 class State:
     pipeline_state: dict

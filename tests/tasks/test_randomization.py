@@ -1,6 +1,5 @@
 """Domain randomization, on `native` and on MJX."""
 
-import jax
 import pytest
 import torch
 from helpers import assert_same
@@ -89,6 +88,8 @@ def test_draws_are_fresh_for_each_slot_and_episode_and_resume_exactly(engine):
     task = carts()
     task.model.actuators[1].name = "second"
     env, other = make(0), make(1)
+    import jax
+
     with jax.checking_leaks():
         masses = env.rollout(14).obs["mass"]
     assert len(masses[..., 0].unique()) == 3 * 4 and (masses[0] == masses[3]).all()

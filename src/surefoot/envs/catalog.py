@@ -5,6 +5,7 @@ import importlib
 import inspect
 import io
 import subprocess
+import typing
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -88,7 +89,8 @@ def defaults_of(source: Any) -> dict[str, Any]:
         with contextlib.suppress(TypeError, ValueError):  # it has no signature
             for x in inspect.signature(function).parameters.values():
                 is_text = x.annotation in (str, str | None) or "Literal" in str(x.annotation)
-                defaults[x.name] = "" if is_text else None if x.default is x.empty else x.default
+                is_open = x.default is x.empty or str in typing.get_args(x.annotation)
+                defaults[x.name] = "" if is_text else None if is_open else x.default
     return defaults | registered
 
 

@@ -86,7 +86,9 @@ def resolve(*layers: Mapping[str, Any], recipe: Mapping[str, Any] | None = None)
 
 def build_config(settings: Mapping[str, Any]) -> AgentConfig:
     values = {k: v for k, v in settings.items() if k not in RunConfig.names()}
-    return registry.stored_config(algorithm_of(settings).Config, values)
+    return registry.stored_config(
+        algorithm_of(settings).Config, values, settings.get("config_class")
+    )
 
 
 def build_env(settings: Mapping[str, Any], **changes: Any) -> Env:

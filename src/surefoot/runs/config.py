@@ -59,6 +59,8 @@ class RunConfig:
     task: str
     algorithm_owner: Literal["surefoot", "user"] | None = None
     """Tells a user's class from a shipped one of the same name."""
+    config_class: str | None = None
+    """The name of the config's class, where that is a subclass of the algorithm's own."""
     made_in_python: bool = False
     """The env or the networks were objects, which these settings cannot rebuild."""
     started_in: str | None = _field(None, role="incidental")

@@ -197,11 +197,14 @@ def _check_ranks(path: Path, content: Checkpoint) -> None:
             f"{path / LATEST} holds a policy alone, which cannot be resumed. Put the run's own "
             f"checkpoint back, or start a new run from it with --init {files.quoted(path)}"
         )
-    if (ranks := len(content["training"])) != machine.world_size():
+    ranks, now = len(content["training"]), machine.world_size()
+    if ranks > now:
         raise CheckpointError(
-            f"{path} was trained by {ranks} process{'es' * (ranks > 1)}, and cannot go on as the "
-            f"same run with {machine.world_size()}. Use as many as before, or {ways_on(path)}"
+            f"{path} was trained by {ranks} processes, and with {now} the state of the others "
+            f"would be lost. Use as many as before, or {ways_on(path)}"
         )
+    if ranks < now:
+        notify(f"{path} goes on with {now} processes in place of {ranks}, and so larger batches.")
 
 
 def _check_best(path: Path, run: Mapping[str, Any]) -> None:

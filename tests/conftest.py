@@ -25,7 +25,7 @@ torch.set_num_threads(1)  # two test processes share the machine
 gc.set_threshold(50_000, 20, 100)  # tracing and compiling make millions of objects
 
 
-NO_JAX = r"No module named '(jax|brax|mujoco_playground|mujoco.mjx)"
+NO_JAX = r"No module named '(jax|brax|mujoco_playground|mujoco.mjx)|DependencyError.*\[jax\]"
 
 
 def pytest_addoption(parser):

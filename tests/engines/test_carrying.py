@@ -144,7 +144,7 @@ def test_a_level_that_cannot_be_saved_refuses_the_resume_and_the_policy_is_kept(
     agent = small("PPO", sf.make(factory, seed=0)).learn(32)
     agent.save("agent")
     carriers.forget()
-    with pytest.raises(sf.CheckpointError, match=r"a global, an iterator.*--init"):
+    with pytest.raises(sf.CheckpointError, match=r"an iterator or a closure.*--init"):
         sf.make(factory).load_state_dict(agent.env.state_dict())
     assert_same(weights(sf.load("agent")), weights(agent))
 

@@ -14,8 +14,6 @@ import surefoot as sf
 from surefoot.tasks.randomization import FIELDS
 from surefoot.tasks.task import model_field
 
-pytestmark = pytest.mark.filterwarnings("ignore:Randomizing .* has no effect")
-
 SEEDS = st.integers(0, 2**16)
 _EMPTY = mujoco.MjModel.from_xml_string("<mujoco/>")
 PARAMETERS = [
@@ -29,6 +27,7 @@ READINGS = sorted(
     {x for x in DATA_FIELDS if np.asarray(getattr(_DATA, x)).dtype == np.float64}
     - {"qfrc_inverse", "subtree_linvel", "subtree_angmom", "energy"}  # which a task cannot read
     - {"qH", "qHDiagInv", "qDeriv", "qLU", "solver_fwdinv"}  # scratch space
+    - {"ten_tref"}  # of MuJoCo 4, which computes it only for tendons with capstan friction
 )
 ON_MJX = ["qpos", "qvel", "act", "sensordata", "actuator_force", "cam_xpos", "subtree_com", "cacc"]
 

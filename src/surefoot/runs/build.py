@@ -234,6 +234,8 @@ def describe(agent: AnyAgent, steps: int, path: Path = Path()) -> Settings:
     if ":" in settings["algorithm"] + settings["task"]:
         trust.remember(settings)
         settings["started_in"] = config.seen_from(path, Path(run.started_in or "."))
+    if type(agent.config) is not agent.Config:
+        settings["config_class"] = type(agent.config).__name__
     optional = {"init": run.init or state.started_from, "wandb": run.wandb}
     settings |= {name: value for name, value in optional.items() if value is not None}
     return settings | dataclasses.asdict(agent.config)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 
 from benchmarks.harness import Contestant, Work
-from surefoot.core.machine import cores
 
 Tunings = dict[str, Contestant]
 
@@ -24,7 +23,7 @@ def on_threads(set_up: Callable[..., Work], *args: object) -> Tunings:
         "one thread" if threads == 1 else f"{threads} threads": partial(
             _with_threads, threads, partial(set_up, *args)
         )
-        for threads in sorted({1, cores()})
+        for threads in sorted({1, _cores()})
     }
 
 
@@ -36,3 +35,9 @@ def _with_threads(threads: int, contestant: Contestant) -> Work:
     torch.set_num_threads(threads)
     torch.distributions.Distribution.set_default_validate_args(False)  # checks that cost peers time
     return contestant()
+
+
+def _cores() -> int:
+    from surefoot.core.machine import cores  # late, so that `against` can choose the version
+
+    return cores()

@@ -183,14 +183,9 @@ def test_a_reset_brings_the_robot_into_view_of_a_camera_that_does_not_follow(tab
     until(lambda: in_view(tab))
 
 
-def test_the_robot_is_whole_and_uncovered_in_a_window_of_any_shape(tab):
-    for width, height in [(1100, 680), (640, 360), (600, 900), (390, 700), WINDOW.values()]:
-        tab.page.set_viewport_size({"width": width, "height": height})
-        until(lambda: in_view(tab))
-
-
 def test_a_black_foot_stands_out_from_its_shadow_on_terrain(tab):
     tab.click("Pause")
+    tab.reads("Pace", "paused")
     tab.click("Reset")  # as it may have left the terrain
     tab.reads("Episode", re.compile(r"^0\.00 s"))
     tab.click("Play")
@@ -201,6 +196,13 @@ def test_a_black_foot_stands_out_from_its_shadow_on_terrain(tab):
     shadow = np.median(below[(below > foot + 60) & (below < ground - 10)])
     assert foot < 80 and 0.6 * ground < shadow < 0.9 * ground
     assert (below < foot + 60).mean() < 0.03  # nothing but the foot is that dark
+
+
+def test_the_robot_is_whole_and_uncovered_in_a_window_of_any_shape(tab):
+    """It follows the tests that click, since the panel is made anew for a narrow window."""
+    for width, height in [(1100, 680), (640, 360), (600, 900), (390, 700), WINDOW.values()]:
+        tab.page.set_viewport_size({"width": width, "height": height})
+        until(lambda: in_view(tab))
 
 
 def test_the_users_text_stays_text_in_the_tab_and_the_page(tab):

@@ -221,7 +221,7 @@ def test_a_robot_is_scored_in_full_physics(name, capsys):
     assert printed(capsys, "run", "--episodes=2")["mean"] == full
     assert printed(capsys, "run", "--episodes=2", "--env-kwargs", "physics=fast")["mean"] == fast
     assert main(["eval", "run", "--episodes=2", "--env-kwargs", "kp=20"]) == 0
-    assert "on native, with {'physics': 'full', 'kp': 20" in capsys.readouterr().err
+    assert "on the native engine, with {'physics': 'full', 'kp': 20" in capsys.readouterr().err
 
 
 def test_a_robot_whose_model_was_edited_is_not_silently_built_anew():

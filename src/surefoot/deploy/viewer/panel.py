@@ -30,10 +30,10 @@ class Panel:
         gui.set_panel_label(title)
         gui.main_panel.dock_right()  # beside the scene, so that it covers none of it
         gui.main_panel.set_width(330)
-        self._readings = gui.add_html("")
         self._pause = gui.add_button("Pause")
         self._pause.on_click(self._later(self._toggle_pause))
         gui.add_button("Reset").on_click(self._later(self._reset))
+        self._readings = gui.add_html("")  # below those, which its changing height would move
         self.follow = gui.add_checkbox("Camera follows", player.can_travel())
         self._sliders: list[viser.GuiSliderHandle[float]] = []
         if player.command_range is not None:

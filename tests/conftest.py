@@ -11,6 +11,7 @@ from hypothesis import settings
 
 import surefoot as sf
 from surefoot.checks import verdicts
+from surefoot.envs import table
 
 sf.testing.simulated_accelerator()  # before any backward pass, which fixes the list of devices
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # tests compile much and run little
@@ -30,6 +31,7 @@ NO_JAX = r"No module named '(jax|brax|mujoco_playground|mujoco.mjx)|DependencyEr
 
 def pytest_addoption(parser):
     parser.addoption("--without-jax", action="store_true", help="leave out the tests that need JAX")
+    parser.addoption("--simd", action="store_true", help="let every module's tasks take simd")
 
 
 def _leave_out_if_it_needs_jax(node, report):
@@ -85,9 +87,14 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _mjx_is_checked_only_in_marked_modules(request):
-    """The check costs a JAX compilation for each model."""
+def _dear_steps_only_in_marked_modules(request):
+    """MJX's check, and `simd`, each cost a compilation for each model."""
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("checks_mjx"):
-            patch.setattr(verdicts, "complaint", lambda subject, name: None)
+            real = verdicts.complaint
+            patch.setattr(
+                verdicts, "complaint", lambda x, name: x.engine.name == "simd" and real(x, name)
+            )
+        if not (request.node.get_closest_marker("takes_simd") or request.config.getoption("simd")):
+            patch.setitem(vars(table.ENGINES["simd"]), "automatic", False)
         yield

@@ -2,7 +2,7 @@
 
 import copy
 import ctypes
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import mujoco
 import numpy as np
@@ -44,7 +44,7 @@ class TaskSlots(Slots):
         self._randomizer, self._recalled = randomizer, prepared.recalled
         threads = min(threads or machine.cores_for_rank(), size)
         randomized = randomizer.fields if randomizer else ()
-        self._simulations = Simulations(prepared, size, threads, randomized)
+        self._simulations = self._simulate(threads, randomized)
         self.attributes = [attributes.Attributes([self._task])]
         self._generators = [np.random.default_rng(0) for _ in range(size)]
         self._memory = tree.map(lambda x: np.zeros((size, *x.shape), x.dtype), prepared.memory)
@@ -68,11 +68,15 @@ class TaskSlots(Slots):
             return self._store(ids, memory, obs)
 
     def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
+        random = None if ids is None else self._random(ids)
+        physics = NativePhysics(self._simulations, ids, random) if random else self._all_physics
+        return self._step(physics, ids, action)
+
+    def _step(self, physics: "NativePhysics", ids: np.ndarray | None, action: Tree) -> SimStep:
         if ids is None:
             # The task may write to its action, which an action repeat gives it again.
-            physics, memory, action = self._all_physics, dict(self._memory), action.copy()
+            memory, action = dict(self._memory), action.copy()
         else:
-            physics = NativePhysics(self._simulations, ids, self._random(ids))
             memory, action = tree.map(lambda x: x[ids], (self._memory, action))
         with np.errstate(all="ignore"):
             memory, obs, outcome, failed = self._driver.step(physics, memory, action)
@@ -137,6 +141,9 @@ class TaskSlots(Slots):
     def close(self) -> None:
         self._camera.close()
         del self._simulations, self._all_physics  # which ends the threads
+
+    def _simulate(self, threads: int, randomized: Iterable[str]) -> "Simulations":
+        return Simulations(self._prepared, self.size, threads, randomized)
 
     def _random(self, ids: np.ndarray) -> SlotRandom:
         return SlotRandom([self._generators[index] for index in ids])
@@ -290,8 +297,10 @@ class DelayLines:
 class NativeSlot:
     """The `MujocoSlot` of one simulation of a batch."""
 
-    def __init__(self, batch: Batch, slot: int, memory: Memory) -> None:
-        self._batch, self._slot, self._memory = batch, slot, memory
+    def __init__(
+        self, batch: Batch, slot: int, memory: Memory, kicked: Callable[[], None] = lambda: None
+    ) -> None:
+        self._batch, self._slot, self._memory, self._kicked = batch, slot, memory, kicked
 
     def model(self) -> mujoco.MjModel:
         return self._batch.get_model(self._slot)
@@ -301,6 +310,7 @@ class NativeSlot:
 
     def kick(self, change: np.ndarray) -> None:
         self._batch.bind("qvel")[self._slot] += change
+        self._kicked()
 
     def remembered(self, name: str) -> np.ndarray | None:
         rows = self._memory.get(name)

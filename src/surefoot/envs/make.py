@@ -56,19 +56,20 @@ def make(
             a `Task`; a `Simulator`, or its class, which is given `num_envs`; a Gymnasium
             `VectorEnv`, an EnvPool pool or a Stable-Baselines3 `VecEnv`.
         num_envs: The number of slots. A list of factories, or a batch that is built, has its own.
-        engine: `"serial"`, `"parallel"`, `"native"`, `"jax"`, `"warp"`, `"batched"`, or `"auto"`
-            to choose by rule.
+        engine: `"serial"`, `"parallel"`, `"simd"`, `"native"`, `"jax"`, `"warp"`, `"batched"`,
+            or `"auto"` to choose by rule. `"fastest"` is `"auto"`, but takes `"simd"` for v5 tasks too.
         device: Where the tensors arrive, wherever the simulator runs.
         seed: Seeds the first `reset`. Every slot gets its own stream.
         max_episode_steps: Replaces the source's limit, in simulator steps. -1 removes it.
         action_repeat: The simulator steps that one `step` takes, with their rewards summed.
         randomize: Model fields to redraw at every reset, or `True` for a task's own.
         requires_grad: Let observations and rewards carry gradients to earlier actions.
-        workers: The processes of `parallel`, or the threads of `native`. By default one a core.
+        workers: The processes of `parallel`, or the threads of `simd` and `native`. By default
+            one a core.
         env_kwargs: Options for the simulator.
         timeout: The seconds that a worker of `parallel` may take to answer.
     """
-    if engine not in (engines := ["auto", *table.ENGINES]):
+    if engine not in (engines := [*table.CHOOSERS, *table.ENGINES]):
         raise ConfigError(f"There is no engine {engine!r}. {suggest(engine, engines)}")
     if (timeout := coerce("timeout", timeout, float)) <= 0:
         raise ConfigError(f"timeout must be above 0 seconds, not {timeout}.")
@@ -245,7 +246,7 @@ def _from_task(task: Task, request: Request, engine: Engine) -> Env:
     _require_no_obstacle(engine, None, request)  # MuJoCo may not even compile the model
     prepared = PreparedTask(task)
     _require_no_obstacle(engine, prepared.model, request)
-    env = engine.builders[Kind.TASK](request, prepared, _randomizer(prepared, request, engine))
+    env = table.build_task(engine, request, prepared, _randomizer(prepared, request, engine))
     (as_made,) = objects.copies([prepared.task])  # which `set_attr` will not reach
     vars(as_made)["model"] = prepared.model
 

@@ -15,7 +15,7 @@ import torch
 
 from surefoot.bridge import jax_setup
 from surefoot.bridge.jax_setup import jax_has_gpu
-from surefoot.core.errors import ConfigError, SurefootError, notify
+from surefoot.core.errors import ConfigError, DependencyError, SurefootError, notify
 from surefoot.engines.parallel import WorkerPool
 from surefoot.engines.runner import LocalRunner, Slots
 from surefoot.engines.serial import Factory, GymSlots
@@ -35,6 +35,10 @@ if TYPE_CHECKING:
 Randomize = Mapping[str, Any] | Callable[..., Any] | bool | None
 
 _PACKAGES = {"jax": ("jax", "mujoco-mjx"), "warp": ("jax", "mujoco-mjx", "warp-lang")}
+_PACKAGES |= {"simd": ("llvmlite",)}
+CHOOSERS = ("auto", "fastest")
+"""`engine` may name one of these rules. Unlike `auto`, `fastest` lets a v5 task differ from
+Gymnasium's own by rounding."""
 _LARGE_BATCH = 1024
 """With fewer slots, a GPU's step is mostly the launching of kernels, so `auto` keeps to the CPU."""
 
@@ -93,7 +97,9 @@ class Engine:
     automatic: bool = True
     """Whether `engine="auto"` may choose it."""
     same_as: str | None = None
-    """An engine that gives the same results, and whose saved states fit this one."""
+    """An engine that gives the same results but for rounding, and whose saved states fit this."""
+    is_exact: bool = True
+    """False if it steps a `Task` otherwise than by C MuJoCo, which then gives the scores."""
 
     @property
     def installed(self) -> bool:
@@ -121,6 +127,18 @@ def _native_obstacle(model: MjModel | None) -> str | None:
     from surefoot.engines import native
 
     return native.obstacle(model)
+
+
+def _simd(request: Request, task: PreparedTask, randomizer: Randomizer | None) -> Env:
+    if not ENGINES["simd"].installed:
+        raise DependencyError("The 'simd' engine needs llvmlite. Install it, or use 'native'.")
+    from surefoot.engines.simd.build import proven_slots
+
+    slots = proven_slots(task, request.num_envs, request.workers, randomizer, request.name)
+    if request.engine in CHOOSERS and slots.left_to_mujoco > 0.5:
+        slots.close()
+        raise ConfigError("most of its steps have contacts that only C MuJoCo can find.")
+    return _in_this_process(request, "simd", slots, task.task.max_episode_steps)
 
 
 def _simulator(request: Request, simulator: Simulator) -> Env:
@@ -168,19 +186,10 @@ def _brax_style(request: Request, env: object, randomize: Randomize) -> Env:
 
 
 def _mjx(request: Request, task: PreparedTask, randomizer: Randomizer | None) -> Env:
-    """If MJX cannot run the task as C MuJoCo does, `auto` takes the next engine that can."""
-    try:
-        jax_setup.import_simulator("mujoco.mjx")
-        from surefoot.engines.jax.task import TaskSource
+    jax_setup.import_simulator("mujoco.mjx")
+    from surefoot.engines.jax.task import TaskSource
 
-        return _on_jax(request, TaskSource(task, randomizer))
-    except SurefootError as refusal:
-        others = _able(Kind.TASK, request)[1:] if request.engine == "auto" else []
-        fallback = next((other for other in others if not other.obstacle(task.model)), None)
-        if fallback is None:
-            raise
-        notify(f"{request.name} runs on {fallback.name!r}, as 'jax' refused it: {refusal}")
-    return fallback.builders[Kind.TASK](request, task, randomizer)
+    return _on_jax(request, TaskSource(task, randomizer))
 
 
 def _warp(request: Request, task: PreparedTask, randomizer: Randomizer | None) -> Env:
@@ -225,7 +234,17 @@ def _on_jax(request: Request, source: Source, checked: bool = True) -> Env:
 
 
 _IN_JAX: dict[str, Any] = {"randomizes": True, "fixed_constraints": True, "on_device": True}
+_IN_JAX |= {"is_exact": False}
 _ROWS = (
+    Engine(
+        "simd",
+        {Kind.TASK: _simd, Kind.V5: _simd},
+        _native_obstacle,
+        randomizes=True,
+        workers=True,
+        same_as="native",
+        is_exact=False,
+    ),
     Engine(
         "native",
         {Kind.TASK: _native, Kind.V5: _native},
@@ -246,7 +265,9 @@ ENGINES = {engine.name: engine for engine in _ROWS}
 
 
 def running(kind: Kind) -> list[Engine]:
-    return [engine for engine in _ROWS if kind in engine.builders]
+    """A v5 task has Gymnasium's results bit for bit, unless another engine is asked for."""
+    engines = [engine for engine in _ROWS if kind in engine.builders]
+    return sorted(engines, key=lambda engine: kind is Kind.V5 and not engine.is_exact)
 
 
 def family(name: str) -> str:
@@ -256,16 +277,36 @@ def family(name: str) -> str:
 
 def with_workers(name: str) -> str:
     """The engine that takes `workers` and gives the results of this one, if there is one."""
-    return next((x.name for x in _ROWS if x.workers and family(x.name) == family(name)), name)
+    able = [x.name for x in _ROWS if x.workers and family(x.name) == family(name)]
+    return name if name in able or not able else able[0]
 
 
 def build(kind: Kind, request: Request, *source: object) -> Env:
     return choose(kind, request).builders[kind](request, *source)
 
 
+def build_task(
+    engine: Engine, request: Request, task: PreparedTask, randomizer: Randomizer | None
+) -> Env:
+    """If an engine that nobody named refuses the task, C MuJoCo runs it."""
+    try:
+        return engine.builders[Kind.TASK](request, task, randomizer)
+    except SurefootError as refusal:
+        plain = ENGINES["native"]
+        if (
+            engine is plain
+            or request.engine not in CHOOSERS
+            or _refusals(plain, request)
+            or plain.obstacle(task.model)
+        ):
+            raise
+        notify(f"{request.name} runs on 'native', as {engine.name!r} refused it: {refusal}")
+    return _native(request, task, randomizer)
+
+
 def choose(kind: Kind, request: Request, why: str | None = None) -> Engine:
     """The engine for a kind of source. `why` says why the source is of no better kind."""
-    engine = _able(kind, request)[0] if request.engine == "auto" else ENGINES[request.engine]
+    engine = _able(kind, request)[0] if request.engine in CHOOSERS else ENGINES[request.engine]
     if kind not in engine.builders:
         raise ConfigError(
             f"{request.name} cannot run on the {request.engine!r} engine"
@@ -278,7 +319,9 @@ def choose(kind: Kind, request: Request, why: str | None = None) -> Engine:
 
 def _able(kind: Kind, request: Request) -> list[Engine]:
     """Those that can do what is asked, or else the nearest. A GPU's leads where it pays."""
-    possible = [engine for engine in running(kind) if engine.automatic]
+    ranked = _ROWS if request.engine == "fastest" else running(kind)
+    possible = [x for x in ranked if kind in x.builders and x.automatic]
+    possible = [x for x in possible if x.installed or x.on_device]  # whose builder says what lacks
     able = [engine for engine in possible if not _refusals(engine, request)]
     pays = request.device.type == "cuda" and request.num_envs >= _LARGE_BATCH
     if pays and len(able) > 1 and any(engine.on_device for engine in able) and jax_has_gpu():

@@ -17,8 +17,6 @@ STANDING = "standing"
 
 _FAST_TIMESTEP = 0.007
 """The longest time step of fast physics. At 10 ms, a Barkour runs a tenth too slowly."""
-_MAX_IMPRATIO = 10.0
-"""At this `impratio` a Go1 grips in a pyramidal cone as it does at 100 in an elliptic one."""
 _WAIST_LOAD = 0.3
 """The share of the robot's mass that a joint must carry to count as a waist."""
 _LIMB_RADIUS = 0.035
@@ -66,9 +64,7 @@ def build_model(
         # A loose tolerance is as quick as a few iterations, and never leaves a wild force.
         spec.option.iterations, spec.option.ls_iterations, spec.option.tolerance = 20, 20, 1e-3
         spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
-        spec.option.solver, spec.option.cone = mujoco.mjtSolver.mjSOL_NEWTON, 0
-        spec.option.impratio = min(spec.option.impratio, _MAX_IMPRATIO)
-        spec.option.noslip_iterations = 0
+        spec.option.solver, spec.option.noslip_iterations = mujoco.mjtSolver.mjSOL_NEWTON, 0
     ground.add_to_spec(stance)
     for key in list(spec.keys):
         spec.delete(key)
@@ -167,7 +163,6 @@ def _collide_soles_alone(stance: Stance) -> None:
                 mujoco.mjtGeom.mjGEOM_SPHERE,
                 radius,
                 pos=stance.in_body(leg.body, centre),
-                condim=3,
                 priority=floor.priority + 1,
                 **contact,
             )
@@ -175,9 +170,8 @@ def _collide_soles_alone(stance: Stance) -> None:
 
 def _add_collider(body: mujoco.MjsBody, kind: mujoco.mjtGeom, radius: float, **more: Any) -> None:
     """Add an unseen geom with no mass, which touches the ground alone."""
-    body.add_geom(
-        type=kind, size=[radius, 0, 0], mass=0, group=3, contype=1, conaffinity=0, margin=0, **more
-    )
+    more = {"margin": 0} | more
+    body.add_geom(type=kind, size=[radius, 0, 0], mass=0, group=3, contype=1, conaffinity=0, **more)
 
 
 def _collide_limbs(stance: Stance) -> None:
@@ -206,8 +200,8 @@ def _collide_limbs(stance: Stance) -> None:
             capsule(leg.body, ends + np.array([0, 0, radius / 3]), sole.radii.min())
 
 
-def _floor_contact(stance: Stance, index: int) -> dict[str, list[float]]:
-    """The friction and the softness that MuJoCo mixes for a foot on the file's floor."""
+def _floor_contact(stance: Stance, index: int) -> dict[str, Any]:
+    """The contact that MuJoCo mixes for a foot on the file's floor."""
     anatomy, model = stance.anatomy, stance.model
     data, geoms = mujoco.MjData(model), foot_geoms(anatomy, anatomy.legs[index])
     data.qpos = stance.data.qpos
@@ -219,7 +213,8 @@ def _floor_contact(stance: Stance, index: int) -> dict[str, list[float]]:
         raise ConfigError("The robot has no way to stand: its file has contacts switched off.")
     contact = min(on_floor, key=lambda contact: contact.dist)
     mixed = {"friction": contact.friction[1:4], "solref": contact.solref, "solimp": contact.solimp}
-    return {name: values.tolist() for name, values in mixed.items()}
+    scalars = {"condim": contact.dim, "margin": contact.includemargin}
+    return {name: values.tolist() for name, values in mixed.items()} | scalars
 
 
 def _welded_joints(anatomy: Anatomy) -> list[int]:

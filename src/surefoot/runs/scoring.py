@@ -53,7 +53,7 @@ def scoring_env(env: Env, num_envs: int, truest: bool = True, **changes: Any) ->
     asked = changes.get("env_kwargs", {})
     if (options := env._spec.scoring) is not None:
         changes["env_kwargs"] = {**(options if truest else {}), **asked}
-        if table.ENGINES[env.engine].on_device:
+        if not table.ENGINES[env.engine].is_exact:
             changes.setdefault("engine", "native")
     made = env._spec.clone(num_envs, **changes)
     made._spec = dataclasses.replace(made._spec, asked_for=bool(asked))
@@ -105,8 +105,8 @@ class StoredRun(NamedTuple):
     def env(self, num_envs: int, current_world: bool = False, **changes: Any) -> Env:
         """Its `scoring_env`. Unless `current_world`, a world that has changed since is refused."""
         here: dict[str, Any] = {"device": "cpu", "requires_grad": False, "workers": None}
-        if table.ENGINES[self.world["engine"]].on_device:  # which this machine may not have
-            here["engine"] = "auto"
+        if not table.ENGINES[self.world["engine"]].is_exact:  # this machine may not even have it
+            here["engine"] = "native" if self.world["engine"] == "simd" else "auto"
         if current_world:
             settings = config.merge(self.settings, {"env_kwargs": changes.get("env_kwargs", {})})
             with build.build_env(settings, num_envs=1, **here) as env:

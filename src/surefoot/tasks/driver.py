@@ -68,15 +68,21 @@ class Driver:
         return self._observe(physics.sim, start.memory)
 
     def step(self, physics: Physics, memory: Memory, action: Array) -> Transition:
-        task, sim = self.task, physics.sim
-        inputs = _data_fields(task.control(sim, memory, action), CONTROL_FIELDS)
-        inputs.setdefault("xfrc_applied", 0.0)  # a push lasts one step, and a mocap pose stays
-        per_substep = task.substep_control
+        sim, per_substep = physics.sim, self.task.substep_control
+        inputs = self.control(sim, memory, action)
         each = (lambda: {"ctrl": per_substep(sim, memory, inputs["ctrl"])}) if per_substep else None
         failed = physics.advance(inputs, self.substeps, each)
-        outcome = task.reward(sim, memory, action)
-        memory, obs = self._observe(sim, memory if outcome.memory is None else outcome.memory)
-        return Transition(memory, obs, outcome, failed)
+        return Transition(*self.judge(sim, memory, action), failed)
+
+    def control(self, sim: Sim, memory: Memory, action: Array) -> Fields:
+        """What comes before the physics. A push lasts one step, and a mocap pose stays."""
+        control = self.task.control(sim, memory, action)
+        return {"xfrc_applied": 0.0} | _data_fields(control, CONTROL_FIELDS)
+
+    def judge(self, sim: Sim, memory: Memory, action: Array) -> tuple[Memory, Tree, Outcome]:
+        """What comes after it: the new memory, the observation, and how the step went."""
+        outcome = self.task.reward(sim, memory, action)
+        return *self._observe(sim, memory if outcome.memory is None else outcome.memory), outcome
 
     def _observe(self, sim: Sim, memory: Memory) -> tuple[Memory, Tree]:
         memory = self.task.remember(sim, memory)

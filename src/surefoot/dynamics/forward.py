@@ -1,0 +1,166 @@
+"""MuJoCo's step: the stages in their order, and the integrators."""
+
+import dataclasses
+from collections.abc import Collection
+
+import mujoco
+import numpy as np
+
+from surefoot.dynamics import actuation, algebra, collision, constraint, fields, sensor, smooth
+from surefoot.dynamics.algebra import Array, Factors, cross, quat_exp, quat_product, unit
+from surefoot.dynamics.data import BALL, FREE, SINCE_4, Data, Model, State
+from surefoot.dynamics.passive import passive
+from surefoot.dynamics.solver import solve
+from surefoot.lanes.functions import equal, fabs, negation
+from surefoot.lanes.program import Program, Scalar
+from surefoot.lanes.tables import Table, Variable, zeros
+
+_INTEGRATOR = mujoco.mjtIntegrator
+_RUNGE_KUTTA = [(0.5, 1 / 6), (0.5, 1 / 3), (1.0, 1 / 3), (0.0, 1 / 6)]
+"""For each stage, how far it puts the next one into the step, and its weight in the result."""
+
+Derived = dict[str, Array]
+
+
+def forward(m: Model, program: Program, state: State) -> Data:
+    d = Data(program, state)
+    smooth.kinematics(m, d)
+    smooth.com_pos(m, d)
+    smooth.tendon(m, d)
+    smooth.crb(m, d)
+    collision.collision(m, d)
+    constraint.make_constraint(m, d)
+    actuation.transmission(m, d)
+    smooth.com_vel(m, d)
+    passive(m, d)
+    smooth.rne(m, d)
+    actuation.actuation(m, d)
+    applied = smooth.joint_forces(m, d, dict(enumerate(sensor.applied_wrenches(d))))
+    d.qfrc_smooth = d.qfrc_passive - d.qfrc_bias + d.qfrc_actuator + applied
+    solve(m, d)
+    return d
+
+
+def steps(
+    m: Model, program: Program, state: State, count: Scalar, names: Collection[str]
+) -> tuple[State, Derived]:
+    """The state after some steps, and fields of `MjData` as the last one leaves them."""
+    changing = ("ticks", "qpos", "qvel", "act", "qacc_warmstart")
+    carried = {name: Variable(program, getattr(state, name)) for name in changing}
+    gave_up = Variable(program, False)
+    with program.count(count):
+        state = dataclasses.replace(state, **{name: x.get() for name, x in carried.items()})
+        if m.opt.integrator == _INTEGRATOR.mjINT_RK4.value:
+            d, rates, sensed = _runge_kutta(m, program, state, "sensordata" in names)
+            state = _advance(m, state, *rates)
+        else:
+            d, sensed = forward(m, program, state), None
+            qvel = d.qvel + _implicit_acceleration(m, d) * m.timestep
+            state = _advance(m, state, qvel, qvel, d.act_dot)
+        state.qacc_warmstart = d.qacc
+        for name, variable in carried.items():
+            variable.set(getattr(state, name))
+        sane = (
+            fabs(np.concatenate([state.qpos, state.qvel, d.qacc, d.ctrl])).sum() < mujoco.mjMAXVAL
+        )
+        gave_up.add(d.gave_up | negation(sane))
+    program.gave_up |= gave_up.get()
+    derived = {name: fields.FIELDS[name](m, d) for name in sorted(names) if name != "sensordata"}
+    if "sensordata" in names:
+        derived["sensordata"] = sensor.sensors(m, d) if sensed is None else sensed
+    return state, derived
+
+
+def _advance(m: Model, state: State, motion: Array, qvel: Array, act_dot: Array) -> State:
+    qpos = _moved(m, state.qpos, motion * m.timestep)
+    act = actuation.next_activation(m, state.act, act_dot)
+    return dataclasses.replace(state, ticks=state.ticks + 1, qpos=qpos, qvel=qvel, act=act)
+
+
+def _moved(m: Model, qpos: Array, change: Array) -> Array:
+    """`qpos` after a change in the coordinates of `qvel`."""
+    parts = []
+    for kind, first, dof in zip(m.jnt_type, m.jnt_qposadr, m.jnt_dofadr, strict=True):
+        lengths = {FREE: 3, BALL: 0}.get(kind, 1)
+        parts.append(qpos[first:][:lengths] + change[dof:][:lengths])
+        if kind in (FREE, BALL):
+            turn = quat_exp(change[dof + lengths :][:3])
+            parts.append(quat_product(unit(qpos[first + lengths :][:4]), turn))
+    return np.concatenate(parts)
+
+
+def _implicit_acceleration(m: Model, d: Data) -> Array:
+    """With the forces that depend on velocity taken at the end of the step, which is stabler.
+
+    Euler takes only the joints' damping so. Neither integrator couples branches of a tree.
+    """
+    is_euler = m.opt.integrator == _INTEGRATOR.mjINT_EULER.value
+    drag = np.diag(m.dof_damping) * (m.enabled("eulerdamp") or not is_euler) + zeros(m.nv, m.nv)
+    tendons = zip(m.tendon_damping, d.ten_J, strict=True)
+    for weight, way in (
+        () if is_euler else (*tendons, *zip(d.actuator_drag, d.actuator_moment, strict=True))
+    ):
+        own = [dof for dof, entry in enumerate(way) if entry != 0]
+        related = [
+            [i in m.chain(m.dof_bodyid[j]) or j in m.chain(m.dof_bodyid[i]) for i in own]
+            for j in own
+        ]
+        if own and (np.all(related) or not SINCE_4):
+            drag[np.ix_(own, own)] += np.outer(way[own] * weight, way[own]) * related
+    heavier, force = d.M + drag * m.timestep, d.qfrc_smooth + d.qfrc_constraint
+    qacc = Factors(heavier).solve(force) if (drag != 0).any() else d.qacc.copy()
+    for body in [] if is_euler else m.jnt_bodyid[m.jnt_type == FREE]:
+        if m.tree_dofnum[m.body_treeid[body]] == 6:
+            own = m.dofs(body)
+            block = heavier[np.ix_(own, own)] + _gyroscopic(m, d, body) * m.timestep
+            qacc[own] = algebra.eliminate(block, force[own])
+    return qacc
+
+
+def _gyroscopic(m: Model, d: Data, body: int) -> Array:
+    """The derivative of a rigid free body's bias by its velocity. Without it a spin gains energy."""
+    inertia, axes = smooth.subtree_sums(m, dict(enumerate(d.cinert)))[body], d.cdof[m.dofs(body)]
+    spin, columns = np.concatenate([d.cvel[body, :3], zeros(3)]), zeros(6, 6)
+    for k, axis in enumerate(axes[3:], 3):
+        change = algebra.cross_force(axis, inertia @ spin) + algebra.cross_force(
+            spin, inertia @ axis
+        )
+        columns[:, k] = axes @ change
+    return columns
+
+
+def _runge_kutta(
+    m: Model, program: Program, state: State, senses: bool
+) -> tuple[Data, tuple[Array, Array, Array], Array | None]:
+    """The last stage, the arguments of `_advance`, and what the sensors read in the first."""
+    start = np.concatenate([zeros(m.nv), state.qvel, state.act])
+    offset, total = Variable(program, start * 0.0), Variable(program, start * 0.0)
+    guess, gave_up = Variable(program, state.qacc_warmstart), Variable(program, False)
+    sensed, stages = Variable(program, zeros(m.nsensordata)), Table(program, _RUNGE_KUTTA)
+    with program.count(4) as stage:
+        travel, qvel, act = np.split(start + offset.get(), [m.nv, 2 * m.nv])
+        now = {"qpos": _moved(m, state.qpos, travel), "qvel": qvel, "act": act}
+        d = forward(m, program, dataclasses.replace(state, **now, qacc_warmstart=guess.get()))
+        if senses:
+            with program.when(equal(stage, 0)):
+                sensed.set(sensor.sensors(m, d))
+        rates = np.concatenate([_travel_rate(m, travel, qvel), d.qacc, d.act_dot])
+        reach, weight = stages[stage]
+        offset.set(rates * (reach * m.timestep))
+        total.add(rates * weight)
+        guess.set(d.qacc)
+        gave_up.add(d.gave_up)
+    d.gave_up = gave_up.get()
+    motion, qacc, act_dot = np.split(total.get(), [m.nv, 2 * m.nv])
+    return d, (motion, state.qvel + qacc * m.timestep, act_dot), sensed.get()
+
+
+def _travel_rate(m: Model, travel: Array, qvel: Array) -> Array:
+    """A rotation vector does not quite grow at the angular velocity (Munthe-Kaas, 1999)."""
+    rate = qvel.copy()
+    for kind, dof in zip(m.jnt_type, m.jnt_dofadr, strict=True):
+        if SINCE_4 and kind in (FREE, BALL):
+            own = np.arange(3) + dof + 3 * (kind == FREE)
+            once = cross(travel[own], qvel[own])
+            rate[own] += once / 2 + cross(travel[own], once) / 12
+    return rate

@@ -1,0 +1,110 @@
+"""Finds the accelerations, by Newton's method on MuJoCo's convex cost.
+
+That cost is `(qacc - free)' M (qacc - free) / 2` plus the constraints'. So it curves at least as M
+does, and the gradient `g` bounds the error: `error' M error <= g' inv(M) g`. A lane stops on that
+bound alone. The size of a Newton step bounds nothing, since it is tiny beside a stiff contact that
+is about to let go.
+
+A lane that has stopped takes steps of length 0, so it does not depend on its neighbours.
+"""
+
+import numpy as np
+
+from surefoot.dynamics.algebra import Array, Factors
+from surefoot.dynamics.cone import Cost, row_cost
+from surefoot.dynamics.contacts import ContactCosts, CoupledCosts, GroundedCosts
+from surefoot.dynamics.data import Data, Model
+from surefoot.lanes.functions import fabs, negation, where
+from surefoot.lanes.program import Scalar
+from surefoot.lanes.tables import Variable
+
+_ITERATIONS, _LINE_ITERATIONS = 40, 16
+_TOLERANCE = 1e-8
+"""The cost that may remain, for each dof of the model's mean inertia. It is MuJoCo's default."""
+_RELATIVE_TOLERANCE = 5e-5
+"""The share of the constraints' force that the gradient may be as well, since float32 rounds."""
+_LINE_TOLERANCE = 0.02
+
+
+def solve(m: Model, d: Data) -> None:
+    program = d.program
+    grounded = d.grounded and GroundedCosts(m, d, d.grounded)
+    coupled = d.coupled and CoupledCosts(m, d, d.coupled)
+    contacts: list[ContactCosts] = [costs for costs in (grounded, coupled) if costs]
+    if not (contacts or d.rows):
+        d.qacc, d.qfrc_constraint = d.M_factors.solve(d.qfrc_smooth), d.qfrc_smooth * 0.0
+        return
+    guess = np.array([d.qacc_warmstart, d.M @ d.qacc_warmstart - d.qfrc_smooth])
+    estimate, iteration = Variable(program, guess), Variable(program, 0)
+    with program.loop() as again_if:
+        d.qacc, d.qfrc_constraint = estimate.get()
+        rows = [(x.jacobian[None], row_cost(x, x.jacobian @ d.qacc - x.aref)) for x in d.rows]
+        gradient = sum((cost.slope @ jacobian for jacobian, cost in rows), d.qfrc_constraint)
+        gradient = sum((costs.gradient() for costs in contacts), gradient)
+        allowed = 2 * _TOLERANCE * m.nv * m.stat.meaninertia
+        allowed += _RELATIVE_TOLERANCE**2 * d.M_factors.inverse_form(d.qfrc_constraint)
+        error = d.M_factors.inverse_form(gradient)
+        unsolved = (error > allowed) & (iteration.get() < _ITERATIONS)
+        with program.when(unsolved):
+            way = where(unsolved, _direction(d, rows, grounded, coupled, gradient, unsolved), 0.0)
+            change = np.array([way, d.M @ way])
+            for costs in contacts:
+                costs.aim(way)
+            step = _line_search(d, contacts, change, -gradient @ way, unsolved)
+            for costs in contacts:
+                costs.move(step)
+            estimate.add(change * step)
+            iteration.add(1)
+        again_if(unsolved)
+    d.gave_up |= negation(error <= allowed)
+
+
+def _direction(
+    d: Data,
+    rows: list[tuple[Array, Cost]],
+    grounded: GroundedCosts | None,
+    coupled: CoupledCosts | None,
+    gradient: Array,
+    unsolved: Scalar,
+) -> Array:
+    """Newton's. Only lanes in which two moving bodies touch need the dearer, fuller factors."""
+    hessian = d.M + grounded.hessian() if grounded else d.M.copy()
+    for jacobian, cost in rows:
+        own = [dof for dof, entry in enumerate(jacobian[0]) if entry != 0]
+        hessian[np.ix_(own, own)] += cost.hessian(jacobian[:, own])
+    way = Factors(hessian).solve(-gradient)
+    if coupled is None:
+        return way
+    chosen = Variable(d.program, way)
+    with d.program.when(coupled.touching & unsolved):
+        fuller = Factors(hessian + coupled.hessian()).solve(-gradient)
+        chosen.set(where(coupled.touching, fuller, chosen.get()))
+    return chosen.get()
+
+
+def _line_search(
+    d: Data, contacts: list[ContactCosts], change: Array, descent: Scalar, unsolved: Scalar
+) -> Scalar:
+    """How far to go for the least cost. Newton's method again, kept within a bracket."""
+    way, pushed = change
+    search = Variable(d.program, np.array([1.0, 0.0, np.inf]))
+    iteration = Variable(d.program, 0)
+    with d.program.loop() as again_if:
+        step, short, long = search.get()
+        own = np.array([way @ d.qfrc_constraint + step * (way @ pushed), way @ pushed], object)
+        for row in d.rows:
+            rate = row.jacobian[None] @ way
+            own += row_cost(row, row.jacobian @ d.qacc - row.aref + step * rate[0]).along(rate)
+        derivatives = Variable(d.program, own)
+        for costs in contacts:
+            costs.add_along(derivatives, step)
+        slope, curvature = derivatives.get()
+        searching = unsolved & (fabs(slope) > _LINE_TOLERANCE * descent)
+        searching &= iteration.get() < _LINE_ITERATIONS
+        short, long = where(slope < 0, step, short), where(slope < 0, long, step)
+        newton = step - slope / curvature
+        better = where((short < newton) & (newton < long), newton, (short + long) / 2)
+        search.set(np.array([where(searching, better, step), short, long]))
+        iteration.add(1)
+        again_if(searching)
+    return step

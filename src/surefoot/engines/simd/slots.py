@@ -1,0 +1,208 @@
+"""The slots of a task on `simd`. The lanes hold their state, and `native` borrows it as needed."""
+
+import contextlib
+import copy
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from surefoot.core import tree, users_code
+from surefoot.core.errors import brief, notify
+from surefoot.core.snapshot import Watch
+from surefoot.core.tree import Tree
+from surefoot.engines.episodes import SimStep
+from surefoot.engines.native import NativePhysics, NativeSlot, TaskSlots
+from surefoot.engines.simd.physics import CompiledPhysics
+from surefoot.engines.simd.random import HashRandom, key_of
+from surefoot.engines.simd.simulations import LaneSimulations
+from surefoot.engines.simd.task import CompiledTask
+from surefoot.tasks.prepared import PreparedTask
+from surefoot.tasks.randomization import Randomizer
+
+_AUDIT_SLOTS, _AUDIT_STEPS = 16, 12
+_AUDIT_TOLERANCE, _AUDIT_OUTLIERS = 2e-3, 0.05
+"""How far a traced result may be from NumPy's, as a share of its usual size, and the share of the
+steps in which it may be further, since rounding decides a comparison that is nearly even."""
+_WATCHING = 0.03
+"""The share of the time that may go on looking for changes to a task that nobody announced."""
+
+
+class SimdSlots(TaskSlots):
+    """Steps a task's compiled methods, or else runs them in NumPy over the compiled physics."""
+
+    _simulations: LaneSimulations
+
+    def __init__(
+        self,
+        prepared: PreparedTask,
+        size: int,
+        threads: int | None,
+        randomizer: Randomizer | None,
+        physics: CompiledPhysics,
+    ) -> None:
+        self._physics = physics
+        super().__init__(prepared, size, threads, randomizer)
+        self._everyone, self._keys = self._simulations.everyone, np.zeros((size, 2), np.int32)
+        self._compiled: CompiledTask | None = None
+        self._audited, self._is_stale = set[tuple[str, ...]](), True
+        self._watches, self._next_look = list[Watch](), time.monotonic() - 30
+        self.left_to_mujoco = 0.0
+        """The share of the audit's steps in which the kernel gave up."""
+
+    def compile(self) -> None:
+        """Trace the task as it is now. New code must first agree with NumPy."""
+        was_tried = self._compiled is None and bool(self._watches)
+        try:
+            compiled: CompiledTask | None = self._traced()
+        except Exception as error:  # whatever it is, NumPy will raise it too or get by
+            if not was_tried:
+                notify(f"{self.name}'s methods run in NumPy, which is slower: {brief(error)}")
+            compiled = None
+        self._use(compiled)
+        owners = [self._task, *users_code.globals_of([self._task])]
+        self._watches, self._is_stale = [Watch(owner) for owner in owners], False
+
+    def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
+        with self._on_host(ids):
+            obs = super().reset(ids, seeds)
+            if seeds is not None:
+                self._keys[ids] = [key_of(self._generators[index]) for index in ids]
+        return obs
+
+    def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
+        if self._is_stale or self._has_changed_unannounced():
+            self.compile()
+        chosen = self._everyone if ids is None else ids
+        if self._compiled is None:
+            return self._step_in_numpy(chosen, action)
+        result, left = self._step_compiled(self._compiled, ids, action)
+        if len(left):
+            with self._on_host(left):
+                rows = self._step_in_numpy(left, action, tries_lanes=False)
+            places = np.searchsorted(chosen, left)
+            result = result._replace(diverged=result.diverged.copy())
+            tree.map(lambda whole, part: whole.__setitem__(places, part), result, rows)
+        return result
+
+    def render(self, slot: int) -> np.ndarray:
+        self._fetch(np.array([slot]))
+        return super().render(slot)
+
+    def mujoco(self, slot: int) -> NativeSlot:
+        self._fetch(ids := np.array([slot]))
+        return NativeSlot(self._simulations.batch, slot, self._memory, lambda: self._send(ids))
+
+    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+        try:
+            return super().call(name, args, kwargs)
+        finally:
+            self._is_stale |= any(watch.changed() for watch in self._watches)
+
+    def set_attr(self, name: str, value: object) -> None:
+        super().set_attr(name, value)
+        self._is_stale = True
+
+    def save(self) -> Tree:
+        self._fetch(self._everyone)
+        return super().save() | {"keys": self._keys}
+
+    def load(self, state: Tree, obs: Tree) -> np.ndarray:
+        lost = super().load(state, obs)
+        self._keys[:] = state["keys"] if "keys" in state else [*map(key_of, self._generators)]
+        self._send(self._everyone)
+        self._is_stale |= any(watch.changed() for watch in self._watches)
+        return lost
+
+    def close(self) -> None:
+        super().close()
+        vars(self).pop("_plan", None)  # which ends its threads
+
+    def _simulate(self, threads: int, randomized: Iterable[str]) -> LaneSimulations:
+        return LaneSimulations(self._prepared, self.size, threads, randomized, self._physics)
+
+    def _use(self, compiled: CompiledTask | None) -> None:
+        with self._on_host(self._everyone):
+            self._compiled = compiled
+            self._simulations.allocate()
+            if compiled is not None:
+                self._simulations.state.fill("substeps", compiled.substeps)
+                self._plan = self._simulations.plan(compiled.kernels)
+
+    def _step_compiled(
+        self, compiled: CompiledTask, ids: np.ndarray | None, action: np.ndarray
+    ) -> tuple[SimStep, np.ndarray]:
+        """The step, and the slots that have not taken it."""
+        state = self._simulations.state
+        state.write({"action": action})
+        left = self._plan.run(self._everyone if ids is None else ids)
+        rows = state.read(compiled.dtypes, ids)
+        outputs = [rows[name].astype(dtype, copy=False) for name, dtype in compiled.dtypes.items()]
+        obs, reward, terminated, info = tree.unflatten(compiled.outputs, outputs)
+        never = np.zeros(len(reward), bool)
+        return SimStep(obs, reward, terminated, never, never, info), left
+
+    def _step_in_numpy(self, ids: np.ndarray, action: Tree, tries_lanes: bool = True) -> SimStep:
+        self._simulations.tries_lanes, keys = tries_lanes, self._keys[ids]
+        result = self._step(NativePhysics(self._simulations, ids, HashRandom(keys)), ids, action)
+        self._keys[ids] = keys
+        return result
+
+    @contextlib.contextmanager
+    def _on_host(self, ids: np.ndarray) -> Iterator[None]:
+        """Within, `native` has these slots' state, and may change it."""
+        self._fetch(ids)
+        yield
+        self._send(ids)
+
+    def _fetch(self, ids: np.ndarray) -> None:
+        if self._compiled is not None:
+            self._simulations.fetch(ids, self._own_arrays())
+
+    def _send(self, ids: np.ndarray) -> None:
+        if self._compiled is not None:
+            self._simulations.send(ids, self._own_arrays())
+
+    def _own_arrays(self) -> dict[str, np.ndarray]:
+        return tree.paths({"key": self._keys, "memory": self._memory})
+
+    def _has_changed_unannounced(self) -> bool:
+        """A task's methods may read a dict or a global that its user changes, as NumPy would see."""
+        if self._compiled is None or (start := time.monotonic()) < self._next_look:
+            return False
+        changed = any(watch.changed() for watch in self._watches)
+        self._next_look = max(self._next_look, start - 30) + (time.monotonic() - start) / _WATCHING
+        return changed
+
+    def _traced(self) -> CompiledTask:
+        compiled = CompiledTask(self._prepared, self._physics)
+        if (code := tuple(kernel.code.digest for kernel in compiled.kernels)) not in self._audited:
+            twin = SimdSlots(self._prepared, _AUDIT_SLOTS, 1, self._randomizer, self._physics)
+            with contextlib.closing(twin):
+                self.left_to_mujoco = twin._audit(compiled)
+            self._audited.add(code)
+        return compiled
+
+    def _audit(self, compiled: CompiledTask) -> float:
+        """Take each of some random steps both ways. Returns the share that the kernel gave up."""
+        ids, space, samples = self._everyone, copy.deepcopy(self.action_space), []
+        space.seed(0)
+        self._use(compiled)
+        self.reset(ids, ids)
+        for _ in range(_AUDIT_STEPS):
+            action, memory = np.array([space.sample() for _ in ids]), {"memory": self._memory}
+            with self._on_host(ids):
+                self._simulations.state.fill("substeps", compiled.substeps)
+                ours, left = self._step_compiled(compiled, None, action)
+                ours = ours._asdict() | self._simulations.state.read(tree.paths(memory))
+                theirs = self._step_in_numpy(ids, action)._asdict() | tree.paths(memory)
+            kept = np.setdiff1d(ids, left)
+            samples.append(tree.map(lambda a, b: np.array([a[kept], b[kept]], float), ours, theirs))
+        joined = tree.map(lambda *parts: np.concatenate(parts, 1), *samples)
+        for name, (ours, theirs) in tree.paths(joined).items():
+            size = np.abs(np.nan_to_num(theirs)).mean(0) if len(theirs) else 0
+            allowed = _AUDIT_TOLERANCE * size + 1e-5
+            off = ~np.isclose(ours, theirs, _AUDIT_TOLERANCE, allowed, equal_nan=True)
+            if off.any(tuple(range(1, off.ndim))).sum() > _AUDIT_OUTLIERS * len(off):
+                raise ValueError(f"traced, it gives another {name}")
+        return 1 - len(joined["reward"][0]) / (_AUDIT_SLOTS * _AUDIT_STEPS)

@@ -4,7 +4,7 @@ import dis
 import functools
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -34,7 +34,7 @@ def is_users(code: Any) -> bool:
 def globals_of(objects: Iterable[object]) -> list[Globals]:
     """The variables that their methods use, for each of the user's modules."""
     found: dict[int, tuple[dict[str, Any], set[str]]] = {}
-    for function in _functions_of(objects):
+    for function in _functions_of(objects, is_users):
         _, names = found.setdefault(id(function.__globals__), (function.__globals__, set()))
         names.update(_names(function.__code__, "_GLOBAL"))
     return [Globals(*each) for each in found.values()]
@@ -42,24 +42,43 @@ def globals_of(objects: Iterable[object]) -> list[Globals]:
 
 def uses_chance(objects: Iterable[object]) -> bool:
     """Whether their methods seem to read a clock, or to draw numbers that no seed decides."""
-    codes = [function.__code__ for function in _functions_of(objects)]
+    codes = [function.__code__ for function in _functions_of(objects, is_users)]
     return any(_CHANCE.intersection(_names(code, "")) for code in codes)
 
 
-def _functions_of(objects: Iterable[object]) -> Iterator[FunctionType]:
-    """The methods of the user's classes among them, and the user's functions that those name."""
-    bases = [base for x in objects for base in type(x).__mro__ if is_users(base)]
-    reached = [member for base in bases for member in vars(base).values()]
-    for index, function in enumerate(reached):  # which grows
-        is_new = not any(function is earlier for earlier in reached[:index])
-        if inspect.isfunction(function) and is_users(function) and is_new:
-            reached += map(function.__globals__.get, _names(function.__code__, "_GLOBAL"))
-            yield function
+def mentions(objects: Iterable[object], counts: Callable[[Any], bool]) -> set[str]:
+    """The names and the strings in their methods. `counts` says whose code to read."""
+    codes = [function.__code__ for function in _functions_of(objects, counts)]
+    return {name for code in codes for name in _names(code, "", strings=True)}
+
+
+def _functions_of(
+    objects: Iterable[object], counts: Callable[[Any], bool]
+) -> Iterator[FunctionType]:
+    """Their methods and properties, and the functions that those name, as far as they count."""
+    bases = [base for x in objects for base in type(x).__mro__ if counts(base)]
+    reached, seen = [member for base in bases for member in vars(base).values()], set()
+    for each in reached:  # which grows
+        if isinstance(each, property | staticmethod | classmethod):
+            reached.append(each.fget if isinstance(each, property) else each.__func__)
+        elif callable(each) and "__wrapped__" in getattr(each, "__dict__", ()):
+            reached.append(each.__wrapped__)
+        if inspect.isfunction(each) and each not in seen and counts(each):
+            seen.add(each)
+            named = [each.__globals__.get(name) for name in _names(each.__code__, "_GLOBAL")]
+            modules = [vars(x) for x in named if inspect.ismodule(x)]
+            reached += named + [x.get(name) for x in modules for name in _names(each.__code__, "")]
+            yield each
 
 
 @functools.cache
-def _names(code: CodeType, ending: str) -> list[str]:
-    """The names in those of its instructions whose own names end so."""
+def _names(code: CodeType, ending: str, strings: bool = False) -> list[str]:
+    """The names in those of its instructions whose own names end so, and perhaps its strings."""
     steps = [x for x in dis.get_instructions(code) if x.opcode in dis.hasname]
-    inner = [name for x in code.co_consts if isinstance(x, CodeType) for name in _names(x, ending)]
-    return [step.argval for step in steps if step.opname.endswith(ending)] + inner
+    found = [step.argval for step in steps if step.opname.endswith(ending)]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            found += _names(constant, ending, strings)
+        elif strings and isinstance(constant, str):
+            found.append(constant)
+    return found

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import inspect
-import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import metadata
 
@@ -18,6 +16,7 @@ from surefoot.bridge.jax_setup import quietly
 from surefoot.checks.comparison import Contacts, EngineCheck, Fields, Step
 from surefoot.checks.randomization import refuse_no_effect
 from surefoot.core.tree import Tree
+from surefoot.core.users_code import mentions
 from surefoot.engines.jax import to_mujoco
 from surefoot.engines.jax.source import derived_fields
 from surefoot.engines.jax.tracing import matmul_precision
@@ -29,7 +28,6 @@ _MIN_SLOTS = 8
 """With fewer, a draw that matters only now and then could be taken for one that never does."""
 _CONTACT_CAPS = ("max_contact_points", "max_geom_pairs")
 _LIBRARIES = {"builtins", "flax", "jax", "mujoco", "numpy"}
-"""Their code reads fields for its own ends, not for an env's."""
 
 Advance = Callable[[mjx.Model, mjx.Data], mjx.Data]
 Result = tuple[dict[str, jax.Array], tuple[jax.Array, ...], jax.Array]
@@ -49,7 +47,8 @@ class Mjx:
     def __init__(
         self, model: mujoco.MjModel, mjx_model: mjx.Model | None = None, advance: Advance = mjx.step
     ) -> None:
-        self._model, self._given, self._advance = model, mjx_model, advance
+        self._model, self._given = model, mjx_model
+        self._run: Callable[..., Result] = functools.partial(_step, advance)
         numerics = map(model.numeric, range(model.nnumeric))
         self.caps_contacts = any(x.name in _CONTACT_CAPS and x.data[0] >= 0 for x in numerics)
 
@@ -70,11 +69,6 @@ class Mjx:
             return after, Contacts(*(x[active] for x in contacts))
 
         return step
-
-    def _run(
-        self, structure: PyTreeDef, leaves: Sequence[jax.Array], state: Fields, forces: bool
-    ) -> Result:
-        return _step(self._advance, structure, leaves, state, forces)
 
     @functools.cached_property
     def _mjx_model(self) -> mjx.Model:
@@ -134,8 +128,10 @@ def env_check(
         model = to_mujoco.with_edits(model, mjx_model)
     except mujoco.FatalError:  # C MuJoCo cannot take the env's edits, so both do without them
         mjx_model = mjx.put_model(model, impl="jax")
+    # MJX leaves some fields at 0, which matters only to an env that reads them. An env steps its
+    # own physics, so unlike a task it cannot be watched as it reads the result.
     public = {field.name for field in mjx.Data.fields()} - {"_impl"}
-    fields = frozenset(public & _names_in_classes(map(type, layers)) | {"sensordata"})
+    fields = frozenset(public & mentions(layers, _is_envs_code) | {"sensordata"})
     return EngineCheck(model, Mjx(model, mjx_model), fields, draws=draws[:DRAWS])
 
 
@@ -147,29 +143,6 @@ def refuse_unfelt_draws(check: EngineCheck, drawn: Mapping[str, jax.Array]) -> N
             refuse_no_effect(check.model, samples, check.fields)
 
 
-def _names_in_classes(classes: Iterable[type]) -> set[str]:
-    """The attribute names and strings in some classes' methods, and in the functions they call.
-
-    MJX leaves some fields at 0, which matters only to an env that reads them. An env steps its own
-    physics, so unlike a task it cannot be watched as it reads the result.
-    """
-    pending = [x for cls in classes for base in cls.__mro__ for x in vars(base).values()]
-    names, seen = set[str](), set[types.FunctionType]()
-    while pending:
-        value = pending.pop()
-        function = value.fget if isinstance(value, property) else value
-        function = inspect.unwrap(function) if callable(function) else function
-        if not inspect.isfunction(function) or function in seen:
-            continue
-        if (function.__module__ or "").partition(".")[0] in _LIBRARIES:
-            continue
-        seen.add(function)
-        names |= (own := _names_in_code(function.__code__))
-        for called in map(function.__globals__.get, own):
-            pending += map(vars(called).get, own) if inspect.ismodule(called) else [called]
-    return names
-
-
-def _names_in_code(code: types.CodeType) -> set[str]:
-    inner = (_names_in_code(x) for x in code.co_consts if isinstance(x, types.CodeType))
-    return {*code.co_names, *(x for x in code.co_consts if isinstance(x, str))}.union(*inner)
+def _is_envs_code(code: object) -> bool:
+    """The libraries beneath an env read fields for their own ends."""
+    return (code.__module__ or "").partition(".")[0] not in _LIBRARIES

@@ -153,18 +153,13 @@ class Warp(check.Mjx):
     def __init__(self, model: mujoco.MjModel, mjx_model: mjx.Model) -> None:
         super().__init__(model, mjx_model)
         self._buffers, self.caps_contacts = WarpBuffers(model), False
-        self._jitted_step = jax.jit(self._step, static_argnums=0)
+        self._run = jax.jit(self._step, static_argnums=(0, 3))
 
     def version(self) -> str:
         return f"{super().version()} warp {metadata.version('warp-lang')}"
 
-    def _run(
-        self, structure: PyTreeDef, leaves: Sequence[jax.Array], state: Fields, forces: bool
-    ) -> check.Result:
-        return self._jitted_step(structure, leaves, state)
-
     def _step(
-        self, structure: PyTreeDef, leaves: Sequence[jax.Array], state: Fields
+        self, structure: PyTreeDef, leaves: Sequence[jax.Array], state: Fields, forces: bool
     ) -> check.Result:
         room = 8 * _CONTACTS  # the check's trials press a model harder than its task does
         data = self._buffers.make_data(room, None, room * _ROWS_PER_CONTACT, None)

@@ -1,4 +1,4 @@
-"""Copies of a user's objects, to work on."""
+"""The wrappers of a user's env, and copies of a user's objects to work on."""
 
 import copy
 import functools
@@ -6,6 +6,12 @@ import inspect
 import types
 from collections.abc import Sequence
 from typing import Any
+
+
+def layers_of(env: Any) -> list[Any]:
+    """An env and then its wrappers, of any library."""
+    inner = getattr(env, "__dict__", {}).get("env")
+    return [*layers_of(inner), env] if hasattr(inner, "step") else [env]
 
 
 def copies(originals: Sequence[Any]) -> list[Any]:

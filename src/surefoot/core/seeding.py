@@ -1,7 +1,10 @@
 """Independent random streams from one seed."""
 
+import contextlib
+import random
 import secrets
 import zlib
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -22,3 +25,16 @@ def derive(seed: int, purpose: str, rank: int = 0) -> int:
 def slot_seeds(seed: int, count: int, rank: int = 0) -> np.ndarray:
     """One seed a slot. Unlike `seed + slot`, runs 0 and 1 do not share all but one of them."""
     return (derive(seed, "slots", rank) + np.arange(count)) % 2**31
+
+
+@contextlib.contextmanager
+def separate_generators(seed: int) -> Iterator[None]:
+    """An env may draw from the process's own generators. Those draws must not move training's."""
+    python, numpy = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import copy
 import io
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -120,14 +120,6 @@ class Attributes:
 def _same_layout(a: Any, b: Any) -> bool:
     is_array = type(a) is type(b) and bool(getattr(a, "ndim", 0))
     return is_array and (a.shape, a.dtype) == (b.shape, b.dtype)
-
-
-def changed_by(
-    method: Callable[[], object], layers: Sequence[object]
-) -> tuple[object, dict[str, object]]:
-    """What `method` returns, and the attributes that it changes on an object and its wrappers."""
-    watches = [snapshot.Watch(layer, tuple(layers)) for layer in layers]
-    return method(), {name.lstrip("."): x for w in watches for name, x in w.changed().items()}
 
 
 @contextlib.contextmanager

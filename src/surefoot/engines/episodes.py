@@ -44,23 +44,17 @@ class EpisodeCounters(NamedTuple):
 
 
 class Ops:
-    """Control flow on NumPy, where a mask can be read to skip work. JAX has its own."""
+    """Control flow that reads no mask, and so neither waits for a device nor stops a trace."""
 
-    xp: ModuleType = np
+    xp: ModuleType
 
     def maybe(self, mask: Array) -> bool:
         """False only if no entry is set."""
-        return b"\1" in mask.tobytes()  # on a small batch, several times quicker than any()
+        return True
 
     def surely(self, mask: Array) -> bool:
         """True only if every entry is set."""
-        return b"\0" not in mask.tobytes()
-
-    def cleared(self, column: Array, mask: Array) -> Array:
-        """A copy with zeros where `mask` is set."""
-        column = column.copy()
-        column[mask] = 0
-        return column
+        return False
 
     def is_float(self, values: Array) -> bool:
         return values.dtype.kind == "f"
@@ -71,7 +65,19 @@ class Ops:
         return carry
 
 
-NUMPY = Ops()
+class NumpyOps(Ops):
+    """On the host, a mask can be read to skip work."""
+
+    xp = np
+
+    def maybe(self, mask: Array) -> bool:
+        return b"\1" in mask.tobytes()  # on a small batch, several times quicker than any()
+
+    def surely(self, mask: Array) -> bool:
+        return b"\0" not in mask.tobytes()
+
+
+NUMPY: Ops = NumpyOps()
 
 Simulate = Callable[[Carried, Array | None], tuple[Carried, SimStep]]
 """Steps a state. Slots outside the mask have ended: what it gives for them is ignored."""
@@ -121,7 +127,7 @@ def advance(
 
 def restart(ops: Ops, counters: EpisodeCounters, mask: Array, obs: Tree) -> EpisodeCounters:
     """The counters with new episodes in the slots of `mask`. `obs` is every slot's from now on."""
-    return EpisodeCounters(obs, *[ops.cleared(column, mask) for column in counters[1:]])
+    return EpisodeCounters(obs, *[ops.xp.where(mask, 0, column) for column in counters[1:]])
 
 
 def bad_reset(slot: object) -> SimulatorError:

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import copy
 import os
-import random
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ import cloudpickle
 import gymnasium as gym
 import numpy as np
 
-from surefoot.core import snapshot, spaces, tree, users_code
+from surefoot.core import seeding, snapshot, spaces, tree, users_code
 from surefoot.core.errors import CheckpointError, ConfigError, DependencyError, SimulatorError
 from surefoot.core.machine import require_memory
 from surefoot.core.tree import Tree
@@ -88,17 +87,17 @@ class GymSlot:
         is_users = users_code.is_users(type(self.env.unwrapped))
         if not (saved.get("attributes") and is_users) or users_code.uses_chance(_layers(self.env)):
             return False
-        shared, starts = (np.random.get_state(), random.getstate()), set()
-        for _ in range(2):
-            self.restore(saved)
-            first = [snapshot.snapshot(self.reset(0))]
-            if saved["steps"]:
-                with contextlib.suppress(Exception):  # the action may not be legal there
-                    first += self.env.step(_copied_rows(saved["actions"])[0])[:2]
-            starts.add(snapshot.fingerprint(snapshot.snapshot(first)))
-            np.random.set_state(shared[0])
-            random.setstate(shared[1])
-        return len(starts) > 1
+        return self._start_from(saved) != self._start_from(saved)
+
+    @seeding.separate_generators(0)
+    def _start_from(self, saved: Tree) -> bytes:
+        """A fingerprint of how an episode begins, from the saved attributes."""
+        self.restore(saved)
+        first = [snapshot.snapshot(self.reset(0))]
+        if saved["steps"]:
+            with contextlib.suppress(Exception):  # the action may not be legal there
+                first += self.env.step(_copied_rows(saved["actions"])[0])[:2]
+        return snapshot.fingerprint(snapshot.snapshot(first))
 
     def attribute(self, name: str) -> object:
         """One that the env or one of its wrappers must have."""
@@ -230,14 +229,9 @@ class GymSlots(Slots):
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
         observations = []
         for index in ids.tolist():
-            self._position[0] = self.first_slot + index
-            try:
-                observations.append(
-                    self._slots[index].reset(None if seeds is None else int(seeds[index]))
-                )
-            except Exception as error:
-                self._name_slot(error)
-                raise
+            seed = None if seeds is None else int(seeds[index])
+            with self._running_slot(index):
+                observations.append(self._slots[index].reset(seed))
         return self._stack(observations)
 
     def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
@@ -285,12 +279,11 @@ class GymSlots(Slots):
         return super().mujoco(slot) if data is None else DataSlot(data)
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
-        results = []
-        for index, slot in enumerate(self._slots):
-            with self._running_slot(index):
-                value = slot.attributes.call(slot.attribute(name), args, kwargs)
-            results.append(value.copy() if isinstance(value, np.ndarray) else value)
-        return results
+        def call_one(slot: GymSlot) -> object:
+            value = slot.attributes.call(slot.attribute(name), args, kwargs)
+            return value.copy() if isinstance(value, np.ndarray) else value
+
+        return self.visit(call_one, np.ones(self.size, bool))
 
     def set_attr(self, name: str, value: object) -> None:
         for slot in self._slots:
@@ -302,8 +295,8 @@ class GymSlots(Slots):
     def visit(self, fn: Callable[[GymSlot], Result], mask: np.ndarray) -> list[Result]:
         results = []
         for index in mask.nonzero()[0].tolist():
-            self._position[0] = self.first_slot + index
-            results.append(fn(self._slots[index]))
+            with self._running_slot(index):
+                results.append(fn(self._slots[index]))
         return results
 
     def save(self) -> Tree:

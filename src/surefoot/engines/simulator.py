@@ -212,11 +212,7 @@ class SimulatorSlots(Slots):
 
     def _numbers(self, value: object) -> Array | None:
         """An array of real numbers, which may be no copy, or None if `value` is something else."""
-        try:
-            array = host.to_host(value) if isinstance(value, torch.Tensor) else np.asarray(value)
-        except (ValueError, TypeError, RuntimeError):
-            return None
-        return array if array.dtype.kind in "biuf" else None
+        return infos.numeric(host.to_host(value) if isinstance(value, torch.Tensor) else value)
 
     def _observation(self, method: str, obs: Tree, ids: Array | None) -> Tree:
         found = tree.paths(obs)

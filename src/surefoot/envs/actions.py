@@ -13,11 +13,6 @@ from surefoot.core.tree import Tree
 from surefoot.engines import infos
 from surefoot.engines.episodes import NUMPY
 
-NON_FINITE = (
-    "The action for slot {slot} holds NaN or infinity. Look for the cause in the policy: its "
-    "inputs, its weights or a learning rate that is too high."
-)
-
 
 def batched(action: Tree, space: Tree, num_envs: int) -> Tree:
     """The action with a batch axis, checked against a tree of spaces. Reads no values."""
@@ -67,7 +62,10 @@ def checked(space: Any, action: Any) -> np.ndarray:
                 values = _widened(space, values) if wider else values.astype(space.dtype)
         finite = np.isfinite(values)
         if not NUMPY.surely(finite):
-            raise ActionError(NON_FINITE.format(slot=np.argwhere(~finite)[0, 0]))
+            raise ActionError(
+                f"The action for slot {np.argwhere(~finite)[0, 0]} holds NaN or infinity. Look for "
+                "the cause in the policy: its inputs, its weights or too high a learning rate."
+            )
         return values
     if values.dtype.kind == "f" and not isinstance(space, MultiBinary):
         raise ActionError(

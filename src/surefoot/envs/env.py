@@ -16,19 +16,19 @@ from gymnasium.vector.utils import batch_space
 
 from surefoot.bridge import host
 from surefoot.core import machine, seeding, spaces, tree
-from surefoot.core.errors import CheckpointError, ConfigError, SimulatorError, warn
+from surefoot.core.errors import ActionError, CheckpointError, ConfigError, SimulatorError, warn
 from surefoot.core.machine import require_memory
 from surefoot.core.records import Act, Rollout, Step
 from surefoot.core.settings import whole_number
 from surefoot.core.snapshot import is_plain, restore, snapshot
 from surefoot.core.tree import Tree
-from surefoot.engines import infos
+from surefoot.engines import episodes, infos
 from surefoot.engines.mujoco import MujocoSlot, data_at, not_on_mujoco
 from surefoot.engines.runner import Result
 from surefoot.engines.serial import GymSlot
 from surefoot.envs import actions, restarts
 from surefoot.envs.world import World
-from surefoot.tasks.task import Reflections
+from surefoot.tasks.task import Array, Reflections
 
 if TYPE_CHECKING:
     from mujoco import MjData, MjModel
@@ -105,7 +105,6 @@ class Env(ABC):
     """The simulated seconds that a step takes, where the simulator says."""
 
     _spec = EnvSpec()
-    _sampler: Space | None = None
     _trains = False
     """An agent trains in it, so an evaluation plays in a copy."""
 
@@ -208,6 +207,10 @@ class Env(ABC):
     def _action_spaces(self) -> Tree:
         return spaces.as_tree(self.action_space)
 
+    @functools.cached_property
+    def _sampler(self) -> Space:
+        return batch_space(self.action_space, self.num_envs)
+
     @property
     def _root(self) -> RootEnv:
         """The env beneath any transforms."""
@@ -244,8 +247,6 @@ class Env(ABC):
         return kept.clone() if kept is value else kept
 
     def _random_action(self) -> Tree:
-        if self._sampler is None:
-            self._sampler = batch_space(self.action_space, self.num_envs)
         # Seeded anew from the root's stream, so that its state is saved along with the env's.
         self._sampler.seed(int(self._root._random.integers(2**63)))
         return self._sampler.sample()
@@ -282,7 +283,8 @@ class RootEnv(Env):
         """What `call` has changed alike in all slots, packed."""
 
     @abstractmethod
-    def _reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None: ...
+    def _reset(self, seeds: np.ndarray | None, mask: Array) -> None:
+        """The mask is in NumPy, except that an env which `_defers` also takes a tensor, unread."""
 
     @abstractmethod
     def _step(self, action: Tree) -> Step: ...
@@ -333,6 +335,7 @@ class RootEnv(Env):
                 )
         self._running = False
         self._reset(seeds, chosen)
+        self.check()
         self._seeded = self._running = True
         self._moves += 1
         self._were_reset |= chosen
@@ -365,14 +368,16 @@ class RootEnv(Env):
 
     def state_dict(self) -> dict[str, Any]:
         self._require_open()
-        plain = {name: snapshot(x) for name, x in self._attributes.items() if is_plain(x)}
+        # What calls have changed is saved along with the episodes, if there are any.
+        changed = self._attributes if self._running else self._changed_attributes()
+        plain = {name: snapshot(x) for name, x in changed.items() if is_plain(x)}
         state = {
             **self._identity(),
             "seed": self._seed,
             "counts": self.check(),
             "random": self._random.bit_generator.state if self._running else None,
             "attributes": plain,
-            "unsaved": sorted(self._attributes.keys() - plain.keys()),
+            "unsaved": sorted(changed.keys() - plain.keys()),
             "simulator": self._save() if self._running else None,
             "restarted": self._were_reset | host.to_host(self._ended),
         }
@@ -389,11 +394,12 @@ class RootEnv(Env):
                 f"{self._identity()}. Build the env the same way."
             )
         state = tree.map(lambda x: host.to_host(x) if torch.is_tensor(x) else x, state)
-        not_held = self._attributes.keys() - state["attributes"].keys()
+        changed = self._changed_attributes() if state["simulator"] is None else self._attributes
+        not_held = changed.keys() - state["attributes"].keys()
         if unequal := not_held ^ set(state.get("unsaved", ())):
             raise CheckpointError(
-                f"This state does not hold {', '.join(sorted(unequal))}, which set_attr changed. "
-                "Load into a new env, after setting any attribute that was an object."
+                f"This state does not hold {', '.join(sorted(unequal))}, which set_attr or a call "
+                "changed. Load into a new env, after setting any attribute that was an object."
             )
         for name, value in state["attributes"].items():
             self._restore_attr(name, restore(None, value))
@@ -433,6 +439,14 @@ class RootEnv(Env):
             self.check()
         return step
 
+    def _restart(self, mask: torch.Tensor, obs: Tree) -> Tree:
+        if not self._defers:
+            return super()._restart(mask, obs)
+        self._reset(None, mask)
+        self._moves += 1
+        self._ended = self._ended | mask
+        return self._observe()
+
     def _take_restarts(self, device: torch.device) -> torch.Tensor:
         """A mask of the slots that have restarted since this was last asked."""
         ended, were_reset = self._ended, self._were_reset
@@ -448,6 +462,18 @@ class RootEnv(Env):
         self._counts[kind] += int(per_slot.sum())
         if first and self._counts[kind]:
             warn(WARNINGS[kind].format(name=self.name, slot=np.flatnonzero(per_slot)[0]))
+
+    def _raise_deferred(self, bad_resets: np.ndarray, bad_actions: np.ndarray) -> None:
+        """For faults that an engine has counted on its device, for each slot."""
+        if bad_resets.any():
+            self._running = False
+            raise episodes.bad_reset(bad_resets.argmax())
+        if bad_actions.any():
+            raise ActionError(
+                f"An action for slot {bad_actions.argmax()} since the last check held NaN, "
+                f"infinity or an integer outside {self.action_space}, and was taken as 0 or the "
+                "nearest in it. Look for the cause in the policy."
+            )
 
     def _identity(self) -> dict[str, str | int]:
         return {"engine": self._spec.family, "num_envs": self.num_envs}

@@ -8,7 +8,7 @@ import torch
 
 from surefoot.bridge.host import sender
 from surefoot.core import snapshot, tree
-from surefoot.core.errors import CheckpointError, notify
+from surefoot.core.errors import notify
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines.episodes import NUMPY
@@ -40,25 +40,12 @@ class HostEnv(RootEnv):
         self._deliver: Callable[[Array], torch.Tensor] = sender(device)
 
     def step(self, action: Tree) -> Step:
-        action = actions.batched(action, self._action_spaces, self.num_envs)
-        return self._hand_over(self._take_step(action))
+        return self._hand_over(super().step(action))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         results = self._apply(lambda runner, _: runner.slots.call(name, args, kwargs))
         self._read_changes()
         return results
-
-    def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict()
-        if not self._running:  # calls are otherwise saved along with the episodes
-            called = {name: snapshot.restore(None, x) for name, x in self._called.items()}
-            state["attributes"] |= called
-        return state
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("simulator") is None and self._called.keys() - state.get("attributes", {}):
-            raise CheckpointError("A call has changed this env since then. Load into a new env.")
-        super().load_state_dict(state)
 
     def drawn(self) -> dict[str, torch.Tensor]:
         if not self._spec.arguments["randomize"]:
@@ -67,7 +54,7 @@ class HostEnv(RootEnv):
         parts = self._apply(lambda runner, _: [runner.slots.drawn()])
         return tree.map(lambda *rows: self._deliver(np.concatenate(rows)), *parts)
 
-    def _reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
+    def _reset(self, seeds: np.ndarray | None, mask: Array) -> None:
         self._runner.reset(seeds, mask)
 
     def _step(self, action: Tree) -> Step:

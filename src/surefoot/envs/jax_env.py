@@ -1,12 +1,11 @@
 """The `Env` of the `jax` and `warp` engines."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +15,6 @@ from surefoot.bridge import dlpack, host
 from surefoot.bridge.jax_setup import quietly
 from surefoot.core import machine, seeding, spaces, tree
 from surefoot.core.errors import (
-    ActionError,
     CheckpointError,
     ConfigError,
     SimulatorError,
@@ -29,9 +27,9 @@ from surefoot.core.errors import (
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines.attributes import attribute
-from surefoot.engines.episodes import EpisodeCounters, bad_reset
+from surefoot.engines.episodes import EpisodeCounters
 from surefoot.engines.jax.programs import Carry, Programs
-from surefoot.engines.jax.source import Source, State
+from surefoot.engines.jax.source import Attributes, Source, State
 from surefoot.engines.jax.to_mujoco import JaxSlot
 from surefoot.engines.jax.tracing import MOTION, Context, TracedSource
 from surefoot.engines.mujoco import Camera, MujocoSlot, data_at
@@ -47,40 +45,8 @@ _MOST_ZEROED, _FEWEST_STEPS = 0.75, 8
 """An env is refused once this share of its gradients is not finite, over at least so many steps."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Overrides:
-    """What `set_attr` has set, as a compiled step takes it. Nothing here depends on JAX.
-
-    A number or an array is an argument of the step, so later values compile nothing. Any other
-    value, or one that Python code branches on, is a constant, and each change compiles anew.
-    """
-
-    constants: Mapping[str, object]
-    arguments: Mapping[str, Array]
-
-    def may_be_argument(self, name: str, value: object) -> bool:
-        return isinstance(value, (int, float, np.ndarray)) and self.constants.get(name) is None
-
-    def fits(self, name: str, value: np.ndarray) -> bool:
-        """Whether the step already has an argument that can take this value."""
-        old = self.arguments.get(name)
-        if old is None or old.shape != value.shape:
-            return False
-        return np.can_cast(value.dtype, old.dtype, "same_kind")
-
-    def with_argument(self, name: str, value: Array) -> Self:
-        constants = {key: x for key, x in self.constants.items() if key != name}
-        return type(self)(constants, {**self.arguments, name: value})
-
-    def with_constant(self, name: str, value: object) -> Self:
-        arguments = {key: x for key, x in self.arguments.items() if key != name}
-        return type(self)({**self.constants, name: value}, arguments)
-
-
 class JaxEnv(RootEnv):
     """Physics state stays in JAX. Only actions, observations, rewards and flags cross."""
-
-    _overrides: Overrides
 
     def __init__(
         self,
@@ -113,8 +79,9 @@ class JaxEnv(RootEnv):
         keys: Array = random.integers(2**32, size=(num_envs, 2), dtype=np.uint32)
         self._fixed = self._put(source.draw_fixed(keys))
         self._camera, self._graph = Camera(), StepGraph((0, 0), self._torch_device)
-        overrides = Overrides({}, {})
-        self._build(overrides, self._trace(overrides))
+        self._arguments: State = {}
+        """The numbers and arrays that `set_attr` has set."""
+        self._build(self._trace({}, {}), {})
         self._carry = self._blank_carry()
         self._bad_gradients = self._put(np.zeros(num_envs, np.int32))
         self._gradients_taken = self._gradients_zeroed = 0
@@ -137,12 +104,7 @@ class JaxEnv(RootEnv):
             diverged, bad_actions, bad_resets = faults.T
             self._count("diverged", diverged)
             self._count("bad_gradients", bad_gradients)
-            if bad_resets.any():
-                self._running = False
-                raise bad_reset(bad_resets.argmax())
-            if bad_actions.any():
-                message = actions.NON_FINITE.format(slot=bad_actions.argmax())
-                raise ActionError(f"{message} It came since the last check, and was taken as 0.")
+            self._raise_deferred(bad_resets, bad_actions)
             if bad_gradients.any():
                 self._require_finite_gradients(int(bad_gradients.sum()))
         return super().check()
@@ -162,24 +124,15 @@ class JaxEnv(RootEnv):
             self._restore_attr(key, value)
         return [result] * self.num_envs
 
-    def _reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
-        arguments = self._put((mask, self._no_seeds if seeds is None else seeds.astype(np.int32)))
-        self._carry = self._run_reset(self._context, self._carry, *arguments)
-        if mask.all():
+    def _reset(self, seeds: np.ndarray | None, mask: Array) -> None:
+        on_host = isinstance(mask, np.ndarray)
+        given = self._put(mask) if on_host else dlpack.to_jax(mask)
+        new_seeds = self._no_seeds if seeds is None else self._put(seeds.astype(np.int32))
+        self._carry = self._run_reset(self._context, self._carry, given, new_seeds)
+        if on_host and mask.all():
             self._graph.cut()
         else:
             self._graph.restart(host.to_tensor(mask, self.device), self._detached_obs())
-        self.check()
-
-    def _restart(self, mask: torch.Tensor, obs: Tree) -> Tree:
-        if not self._defers:
-            return super()._restart(mask, obs)
-        given = dlpack.to_jax(mask)
-        self._carry = self._run_reset(self._context, self._carry, given, self._no_seeds)
-        self._graph.restart(mask, self._detached_obs())
-        self._moves += 1
-        self._ended = self._ended | mask
-        return self._observe()
 
     def _step(self, action: Tree) -> Step:
         if self._defers and isinstance(action, torch.Tensor) and action.is_cuda:
@@ -250,15 +203,15 @@ class JaxEnv(RootEnv):
 
     def _set_attr(self, name: str, value: object, must_be_read: bool = True) -> None:
         before = self._programs.traced
-        overrides, traced = self._with_attribute(name, value)
+        arguments, traced = self._with_attribute(name, value)
         if must_be_read and name in traced.unread_attributes:
             raise ConfigError(
                 f"Neither the reset nor the step of {self.name} reads {name}, so setting it would "
                 "change nothing. Set what they do read, or first set what makes them read it."
             )
         if traced is not before:
-            self._build(overrides, traced)
-        self._overrides = overrides
+            self._build(traced, arguments)
+        self._arguments = arguments
         if traced.types != before.types:
             self._adapt_carry(name)
         self._forget_spares()
@@ -267,21 +220,24 @@ class JaxEnv(RootEnv):
         self._set_attr(name, value, must_be_read=False)  # a method may keep a count of its own
         self._attributes[name] = value
 
-    def _with_attribute(self, name: str, value: object) -> tuple[Overrides, TracedSource]:
-        """The overrides with one more, and the source under them. The env is left as it is."""
+    def _with_attribute(self, name: str, value: object) -> tuple[State, TracedSource]:
+        """The step's arguments and its trace, with one more attribute set. The env stays as it is.
+
+        A number or an array is an argument of the step, so later values compile nothing. Any other
+        value, or one that Python code branches on, is a constant, and each change compiles anew.
+        """
         attribute(self._source.layers({})[0], name)  # it must exist,
         self._source.layers({name: value})  # and be one that can be set
-        overrides = self._overrides
-        if overrides.may_be_argument(name, value):
+        traced, others = self._programs.traced, dict(self._arguments)
+        old = others.pop(name, None)
+        if isinstance(value, (int, float, np.ndarray)) and traced.constants.get(name) is None:
             array = np.asarray(dlpack.to_jax(np.asarray(value)))  # which must fit in JAX's types
-            if overrides.fits(name, array):
-                array = array.astype(overrides.arguments[name].dtype)
-                return overrides.with_argument(name, self._put(array)), self._programs.traced
+            if old is not None and _fits(array, old):
+                return others | {name: self._put(array.astype(old.dtype))}, traced
             with contextlib.suppress(SimulatorError):
-                as_argument = overrides.with_argument(name, self._put(array))
-                return as_argument, self._trace(as_argument)
-        overrides = overrides.with_constant(name, value)
-        return overrides, self._trace(overrides)
+                arguments = others | {name: self._put(array)}
+                return arguments, self._trace(traced.constants, arguments)
+        return others, self._trace({**traced.constants, name: value}, others)
 
     def _adapt_carry(self, name: str) -> None:
         """After a change of an attribute that makes the step read other parts of the state."""
@@ -330,12 +286,11 @@ class JaxEnv(RootEnv):
         self._graph.cut()
         self._camera.close()
 
-    def _trace(self, overrides: Overrides) -> TracedSource:
+    def _trace(self, constants: Attributes, arguments: State) -> TracedSource:
         """This compiles and runs nothing."""
-        context = Context(overrides.arguments, self._fixed)
         try:
             with quietly():
-                return TracedSource(self._source, overrides.constants, context)
+                return TracedSource(self._source, constants, Context(arguments, self._fixed))
         except SurefootError:
             raise
         except Exception as error:
@@ -345,13 +300,13 @@ class JaxEnv(RootEnv):
                 "and its model must use only what its simulator has."
             ) from error
 
-    def _build(self, overrides: Overrides, traced: TracedSource) -> None:
+    def _build(self, traced: TracedSource, arguments: State) -> None:
         self._require_memory(traced)
         programs = Programs(traced, self._limit, self._repeat, self._on_cpu)
         backward = jax.jit(programs.backward)
         if self.requires_grad:
-            self._require_gradient(backward, programs, Context(overrides.arguments, self._fixed))
-        self._programs, self._overrides = programs, overrides
+            self._require_gradient(backward, programs, Context(arguments, self._fixed))
+        self._programs = programs
         self._run_reset = _announced(jax.jit(programs.reset), f"the reset of {self.name}")
         self._run_step = _announced(jax.jit(programs.step), f"the step of {self.name}")
         self._run_backward = _announced(backward, f"the gradient of {self.name}")
@@ -377,7 +332,7 @@ class JaxEnv(RootEnv):
 
     @property
     def _context(self) -> Context:
-        return Context(self._overrides.arguments, self._fixed)
+        return Context(self._arguments, self._fixed)
 
     def _blank_carry(self) -> Carry:
         return self._put(jax.jit(self._programs.blank, static_argnums=0)(self.num_envs))
@@ -389,6 +344,10 @@ class JaxEnv(RootEnv):
     def _put(self, values: Tree) -> Tree:
         """Arrays committed to the engine's device, so that each program compiles only once."""
         return jax.device_put(values, self._jax_device)
+
+
+def _fits(new: np.ndarray, argument: jax.Array) -> bool:
+    return new.shape == argument.shape and np.can_cast(new.dtype, argument.dtype, "same_kind")
 
 
 def _copy_to(target: "jax.Device", via: torch.device, tensor: torch.Tensor) -> jax.Array:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
-from surefoot.core.errors import ActionError, SimulatorError
+from surefoot.core.errors import SimulatorError
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
 from surefoot.engines import episodes
@@ -28,15 +28,6 @@ from surefoot.tasks.task import Array
 
 class TorchOps(episodes.Ops):
     xp = torch
-
-    def maybe(self, mask: Tensor) -> bool:
-        return True
-
-    def surely(self, mask: Tensor) -> bool:
-        return False
-
-    def cleared(self, column: Tensor, mask: Tensor) -> Tensor:
-        return column.masked_fill(mask, 0)
 
     def is_float(self, values: Tensor) -> bool:
         return values.is_floating_point()
@@ -135,28 +126,8 @@ class TensorEnv(HostEnv):
         self._diverged = self._bad_actions = torch.zeros_like(self._diverged)
         runner.bad_resets = torch.zeros_like(runner.bad_resets)
         self._count("diverged", diverged)
-        if bad_resets.any():
-            self._running = False
-            raise episodes.bad_reset(bad_resets.argmax())
-        if bad_actions.any():
-            raise ActionError(
-                f"An action for slot {bad_actions.argmax()} since the last check held NaN, "
-                f"infinity or a value outside {self.action_space}, and was taken as 0 or the "
-                "nearest in it. Look for the cause in the policy."
-            )
+        self._raise_deferred(bad_resets, bad_actions)
         return super().check()
-
-    def _reset(self, seeds: np.ndarray | None, mask: np.ndarray) -> None:
-        super()._reset(seeds, mask)
-        self.check()
-
-    def _restart(self, mask: Tensor, obs: Tree) -> Tree:
-        if not self._defers:
-            return super()._restart(mask, obs)
-        self._runner.reset(None, mask)
-        self._moves += 1
-        self._ended = self._ended | mask
-        return self._observe()
 
     def _step(self, action: Tree) -> Step:
         action = tree.map(self._accept, self._action_spaces, action)

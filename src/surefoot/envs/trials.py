@@ -12,6 +12,8 @@ import gymnasium as gym
 import numpy as np
 
 from surefoot.core import tree
+from surefoot.core.objects import layers_of
+from surefoot.core.seeding import separate_generators
 from surefoot.core.snapshot import restore, snapshot
 from surefoot.core.users_code import globals_of, is_users, uses_chance
 from surefoot.engines.attributes import Attributes
@@ -72,15 +74,8 @@ def of_other_slots(built: Sequence[World], first: World) -> World:
     }
 
 
-def layers_of(env: Any) -> list[Any]:
-    """An env and then its wrappers, of any library."""
-    inner = getattr(env, "__dict__", {}).get("env")
-    return [*layers_of(inner), env] if hasattr(inner, "step") else [env]
-
-
+@separate_generators(0)
 def _try_copy(factory: Factory, original: gym.Env) -> World:
-    random.seed(0)
-    np.random.seed(0)
     if (env := factory()).unwrapped is original.unwrapped:
         raise ValueError("the factory has only one env")
     found = Content(layers_of(env)).world()
@@ -110,8 +105,7 @@ def _apart(shared: list[object]) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         if torch := sys.modules.get("torch"):
             stack.enter_context(torch.random.fork_rng([]))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(separate_generators(0))
         users = [x for x in shared if is_users(type(x)) and not isinstance(x, type)]
         built = Attributes([*users, *globals_of(users)])
         stack.callback(built.load, [{}] * len(built.layers))

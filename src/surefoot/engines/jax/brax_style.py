@@ -70,7 +70,7 @@ class BraxStyleSource(Source):
 
     def __init__(self, env: Any, randomize: Any) -> None:
         self._env, self.limit = _without_training_wrappers(env)
-        core = _chain(self._env)[-1]
+        core = objects.layers_of(self._env)[0]
         self._model_name = next((name for name in ("sys", "_mjx_model") if hasattr(core, name)), "")
         self._jax_model: Any = getattr(core, self._model_name) if self._model_name else None
         self._backend = getattr(core, "_backend", "mjx")
@@ -122,7 +122,7 @@ class BraxStyleSource(Source):
         return self._warp.after_step(state, result) if self._warp else (state, result)
 
     def layers(self, attributes: Attributes) -> list[Any]:
-        chain = objects.copies(_chain(self._env))
+        chain = objects.copies(objects.layers_of(self._env)[::-1])
         for name, value in attributes.items():
             if name == self._model_name and (self.randomizer or self._randomize_fn or self._warp):
                 raise ConfigError(f"With randomize, or on Warp, {name} is fixed. Make a new env.")
@@ -157,7 +157,7 @@ class BraxStyleSource(Source):
         from surefoot.engines.jax.check import env_check, refuse_unfelt_draws
 
         draws = self.randomizer.samples if self.randomizer else ()
-        check = env_check(_chain(self._env)[::-1], [self._jax_model, self.model], draws)
+        check = env_check(objects.layers_of(self._env), [self._jax_model, self.model], draws)
         if check and not self.has_published_draws:
             refuse_unfelt_draws(check, dict(zip(self.fixed_fields, fixed, strict=True)))
         return check
@@ -237,26 +237,20 @@ class BraxStyleSource(Source):
         return sorted(fields)
 
 
-def _chain(env: Any) -> list[Any]:
-    """An env's wrappers, outermost first, and then the env itself."""
-    inner = getattr(env, "__dict__", {}).get("env")
-    return [env, *_chain(inner)] if hasattr(inner, "step") else [env]
-
-
 def _is_published(value: object) -> bool:
     return (getattr(value, "__module__", None) or "").startswith(_PUBLISHERS)
 
 
 def _without_training_wrappers(env: Any) -> tuple[Any, int]:
     """Limits, restarts and batching are ours, so those of `brax.envs.create` come off."""
-    config = getattr(_chain(env)[-1], "_config", None)
+    config = getattr(objects.layers_of(env)[0], "_config", None)
     limit = int(getattr(config, "episode_length", _DEFAULT_LIMIT))
     removable = ("AutoResetWrapper", "BraxAutoResetWrapper", "VmapWrapper", "EpisodeWrapper")
     while type(env).__module__ in _TRAINING_MODULES and type(env).__name__ in removable:
         if vars(env).get("action_repeat", 1) != 1:
             break
         limit, env = vars(env).get("episode_length", limit), env.env
-    for layer in _chain(env):
+    for layer in reversed(objects.layers_of(env)):
         if type(layer).__module__ in _TRAINING_MODULES and type(layer).__name__ != "Wrapper":
             raise ConfigError(
                 f"This env is wrapped in {type(layer).__name__}, whose work Surefoot does itself. "

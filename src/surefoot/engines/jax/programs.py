@@ -36,18 +36,7 @@ class Carry(NamedTuple):
 
 
 class JaxOps(episodes.Ops):
-    """Control flow within a trace, where no mask can be read."""
-
     xp = jnp
-
-    def maybe(self, mask: jax.Array) -> bool:
-        return True
-
-    def surely(self, mask: jax.Array) -> bool:
-        return False
-
-    def cleared(self, column: jax.Array, mask: jax.Array) -> jax.Array:
-        return jnp.where(mask, 0, column)
 
     def repeat(self, times: int, body: Callable[[Carried], Carried], carry: Carried) -> Carried:
         return jax.lax.scan(lambda carry, _: (body(carry), None), carry, length=times)[0]

@@ -13,8 +13,9 @@ from gymnasium.spaces import Box
 from mujoco import MjModel
 
 from surefoot.checks.comparison import EngineCheck
+from surefoot.core.snapshot import Watch
 from surefoot.core.tree import Tree
-from surefoot.engines.attributes import attribute, changed_by
+from surefoot.engines.attributes import attribute
 from surefoot.engines.episodes import SimStep
 from surefoot.tasks.derived import LENGTHS, Derivation
 from surefoot.tasks.model import set_fields
@@ -101,7 +102,9 @@ class Source(ABC):
             return found, {}
         for own in map(vars, layers):  # what the method changes in place must not be the user's
             own.update({key: copy.deepcopy(x) for key, x in own.items() if _is_container(x)})
-        return changed_by(lambda: found(*args, **kwargs), layers)
+        watches = [Watch(layer, tuple(layers)) for layer in layers]
+        result = found(*args, **kwargs)
+        return result, {key.lstrip("."): x for w in watches for key, x in w.changed().items()}
 
     def model_with(self, fields: Mapping[str, np.ndarray], fixed: Fixed) -> MjModel:
         """A copy of `model` with the values of one slot, which has drawn and derived `fields`."""

@@ -50,7 +50,7 @@ class TracedSource:
     unread_attributes: set[str]
 
     def __init__(self, source: Source, constants: Attributes, context: Context) -> None:
-        self._source, self._constants = source, constants
+        self._source, self.constants = source, constants
         self.carried_over = dict(source.carried_over)
         rows: Tree = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in context.fixed]
         context = context._replace(fixed=rows)
@@ -118,13 +118,13 @@ class TracedSource:
         }
 
     def _flat_reset(self, context: Context, key: jax.Array, previous: State) -> tuple[State, Tree]:
-        attributes = {**self._constants, **context.attributes}
+        attributes = {**self.constants, **context.attributes}
         state, obs = self._source.reset(attributes, context.fixed, key, previous)
         flat, self._unflatten = _flatten(state)
         return flat, tree.map(_with_float32, obs)
 
     def _flat_step(self, context: Context, flat: State, action: jax.Array) -> tuple[State, SimStep]:
-        attributes = {**self._constants, **context.attributes}
+        attributes = {**self.constants, **context.attributes}
         state, result = self._source.step(attributes, context.fixed, self._unflatten(flat), action)
         new, _ = _flatten(state)
         if odd := sorted(p for p in new.keys() ^ flat.keys() if p in flat or "/metrics/" not in p):

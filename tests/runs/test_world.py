@@ -16,7 +16,6 @@ import surefoot as sf
 from surefoot.checkpoints import file as checkpoint
 from surefoot.cli.main import main
 from surefoot.envs import description
-from surefoot.runs import folder
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 RUN = Path("run")
@@ -94,7 +93,7 @@ def test_another_world_can_be_asked_for_but_not_in_the_old_folder():
         sf.train(agent, 64, RUN, progress=False)
     sf.train(agent, 64, "new", progress=False)
     assert sf.load("new").steps == 64 and agent.env.rollout(1).reward.mean() == 2
-    worlds = map(folder.read_world, (RUN, Path("new")))
+    worlds = (checkpoint.read_env(Path(x, checkpoint.LATEST)) for x in (RUN, "new"))
     assert "the value of PAY" in description.differences(*worlds)
 
 

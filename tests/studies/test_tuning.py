@@ -67,7 +67,7 @@ class HeldWorker(ThreadWorker):
 
     def _receive(self):
         message = self.connection.recv()
-        if message[0] not in ("row", "evaluation"):
+        if message[0] != "row":
             HeldWorker.running = None
         return message
 

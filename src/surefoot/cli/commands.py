@@ -1,15 +1,15 @@
-"""What each command does.
+"""What each command does. `surefoot NAME` calls `do_NAME` with the arguments that `main` declares.
 
-`given` holds the settings that were given as flags, and `env_kwargs` the words of `--env-kwargs`.
+Among those, `given` holds the run's settings that were given as flags.
 """
 
 import collections
 import functools
-import json as json_format
+import json
 import math
 import sys
 import time
-from collections.abc import Callable, Sequence
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -32,96 +32,79 @@ from surefoot.runs.config import Settings
 from surefoot.runs.progress import printable
 from surefoot.runs.scoring import MOST_SLOTS, StoredRun, policy_file
 from surefoot.runs.training import train_from_settings
-from surefoot.studies import comparison
-from surefoot.studies.seeds import read_seeds, train_seeds
+from surefoot.studies.comparison import compare
+from surefoot.studies.seeds import train_seeds
 
 
-def train(
-    given: Settings,
-    config_file: str | None = None,
-    env_kwargs: Sequence[str] = (),
-    out: str | None = None,
-    seeds: list[str] | None = None,
-    jobs: Any = None,
-    save_every: Any = 60,
-    quiet: bool = False,
-    trust: bool = False,
-) -> None:
-    settings = build.with_options(_over_file(given, config_file, trust), env_kwargs)
-    if seeds is None:
-        if jobs is not None:
+def do_train(args: Namespace) -> None:
+    settings = _settings(args)
+    if args.seeds is None:
+        if args.jobs is not None:
             raise ConfigError("--jobs is how many seeds train at a time. Add --seeds 0-4.")
-        return _train_one(settings, out, save_every, quiet)
-    if "seed" in given:
+        return _train_one(settings, args.out, args)
+    if "seed" in args.given:
         raise ConfigError("Give --seed or --seeds, not both.")
-    options = {"jobs": 1 if jobs is None else jobs, "save_every": save_every, "progress": not quiet}
-    path = train_seeds(settings, read_seeds(seeds), out, **options)
-    if not quiet:
+    options = _options(args, "jobs", "save_every", "progress")
+    path = train_seeds(settings, args.seeds, args.out, **options)
+    if args.progress:
         print(f"Saved {path}. For its score: surefoot compare {quoted(path)}")
 
 
-def resume(
-    given: Settings, run: str, save_every: Any = 60, quiet: bool = False, trust: bool = False
-) -> None:
-    _train_one(config.merge(folder.read_layer(as_path(run), trust), given), run, save_every, quiet)
+def do_resume(args: Namespace) -> None:
+    stored = folder.read_layer(as_path(args.run), args.trust)
+    _train_one(config.merge(stored, args.given), args.run, args)
 
 
-def tune(
-    given: Settings,
-    space: str,
-    config_file: str | None = None,
-    env_kwargs: Sequence[str] = (),
-    out: str | None = None,
-    quiet: bool = False,
-    trust: bool = False,
-    **options: Any,
-) -> None:
+def do_tune(args: Namespace) -> None:
     from surefoot.studies import tuning  # which imports Optuna
 
-    settings = _over_file(given, config_file, trust)
-    flags = config.merge(given, {"env_kwargs": build.read_options(settings, env_kwargs)})
-    settings = config.merge(settings, flags)
-    print(tuning.tune(settings, space, out, flags=flags, progress=not quiet, **options))
+    options = _options(args, "trials", "budget", "metric", "minimize", "prune", "storage")
+    options |= _options(args, "finalists", "fresh_seeds", "jobs", "save_every", "progress")
+    print(tuning.tune(_settings(args), args.space, args.out, flags=args.given, **options))
 
 
-def _over_file(given: Settings, file: str | None, trust: bool) -> Settings:
-    return config.merge({} if file is None else config.read_layer(Path(file), trust), given)
+def _settings(args: Namespace) -> Settings:
+    """The flags over the `--config` file."""
+    file = {} if args.config is None else config.read_layer(Path(args.config), args.trust)
+    return build.with_options(config.merge(file, args.given), args.env_kwargs)
 
 
-def _train_one(given: Settings, out: str | None, save_every: Any, quiet: bool) -> None:
-    path, steps = train_from_settings(given, out, save_every=save_every, progress=not quiet)
-    if not quiet and machine.rank() == 0:
+def _options(args: Namespace, *names: str) -> dict[str, Any]:
+    """Those of these that have a value, so that a function's own defaults serve for the rest."""
+    return {name: vars(args)[name] for name in names if vars(args)[name] is not None}
+
+
+def _train_one(settings: Settings, out: str | None, args: Namespace) -> None:
+    path, steps = train_from_settings(settings, out, **_options(args, "save_every", "progress"))
+    if args.progress and machine.rank() == 0:
         print(f"Saved {path} at {steps:,} steps. Its learning curve is {path / folder.CURVE}")
 
 
-def compare(
-    folders: list[str],
-    metric: str | None,
-    json: bool,
-    out: str | None,
-    ranges: str | None,
-    trust: bool = False,
-) -> None:
-    scales = None if ranges is None else config.read_as_written(Path(ranges))
-    result = comparison.compare(folders, out, metric=metric, ranges=scales, trust=trust)
-    print(json_format.dumps(result.to_dict()) if json else result)
-    if out is not None and not json:
-        print(f"Saved {out}")
+def do_compare(args: Namespace) -> None:
+    ranges = None if args.ranges is None else config.read_as_written(Path(args.ranges))
+    result = compare(args.folders, args.out, metric=args.metric, ranges=ranges, trust=args.trust)
+    print(json.dumps(result.to_dict()) if args.json else result)
+    if args.out is not None and not args.json:
+        print(f"Saved {args.out}")
 
 
-def plot(runs: list[str], out: str, metric: str | list[str], x: str) -> None:
-    plots.plot(runs, out, metric=metric, x=x)
-    print(f"Saved {out}")
+def do_plot(args: Namespace) -> None:
+    plots.plot(args.runs, args.out, **_options(args, "metric", "x"))
+    print(f"Saved {args.out}")
 
 
-def list_tasks(pattern: str) -> None:
+def do_doctor(args: Namespace) -> int:
+    return doctor()
+
+
+def do_list(args: Namespace) -> None:
     print(f"Algorithms: {', '.join(SHIPPED)}\n")
     print(f"{'Task':<44}{'Engines':<27}Recipes")
     hidden = collections.defaultdict[str, list[str]](list)
     for name, (engines, lacks) in catalog.entries().items():
-        if pattern.lower() in name.lower() and lacks:
+        if args.pattern.lower() in name.lower() and lacks:
             hidden[lacks].append(name)
-        elif pattern.lower() in name.lower():
+        elif args.pattern.lower() in name.lower():
             tuned = [x for x, cls in SHIPPED.items() if name in recipe.tasks_of(cls)]
             print(f"{name:<43} {', '.join(engines):<27}{', '.join(tuned)}".rstrip())
     for lacks, names in hidden.items():
@@ -132,28 +115,18 @@ def list_tasks(pattern: str) -> None:
 # The commands that take a trained policy.
 
 
-def evaluate_run(
-    run: str,
-    best: bool,
-    device: str,
-    episodes: Any,
-    json: bool,
-    stochastic: bool,
-    seed: Any,
-    trust: bool = False,
-    **world: Any,
-) -> None:
-    episodes = whole_number("episodes", episodes, 1)
-    stored = StoredRun.open(run, best, device, trust)
-    with _env_to_play(stored, min(episodes, MOST_SLOTS), **world) as env:
+def do_eval(args: Namespace) -> None:
+    episodes, deterministic = whole_number("episodes", args.episodes, 1), not args.stochastic
+    stored = StoredRun.open(args.run, args.best, args.device, args.trust)
+    with _env_to_play(stored, args, min(episodes, MOST_SLOTS), truest=True) as env:
         made = env._spec.arguments
         options = made["env_kwargs"] | env._root._changed_attributes()
         options["randomize"] = bool(made["randomize"])
         notify(printable(f"scoring in {env.name} on the {env.engine} engine, with {options}"))
-        result = evaluate(stored.agent, env, episodes, seed=seed, deterministic=not stochastic)
-    if json:
+        result = evaluate(stored.agent, env, episodes, seed=args.seed, deterministic=deterministic)
+    if args.json:
         fields = {"mean": result.mean, "std": result.std, **vars(result)}
-        print(json_format.dumps(tree.map(_within_json, fields)))
+        print(json.dumps(tree.map(_within_json, fields)))
         return
     length = sum(result.lengths) / episodes
     print(
@@ -169,27 +142,25 @@ def evaluate_run(
         print(f"  {name:<{max(map(len, lines))}}  {value}")
 
 
-def play_run(
-    run: str, best: bool, host: str, port: Any, seed: Any, trust: bool = False, **world: Any
-) -> None:
+def do_play(args: Namespace) -> None:
     require("viser", "play")  # before the slow part
-    follower = Follower(run, best, trust)
-    with _env_to_play(follower.first, 1, truest=False, **world) as env:
-        serving = {"host": host, "port": port, "title": f"{run} ({env.name})"}
-        play(follower.first.agent, env, seed=seed, newer=follower.newer, **serving)
+    follower = Follower(args.run, args.best, args.trust)
+    with _env_to_play(follower.first, args) as env:
+        title, options = f"{args.run} ({env.name})", _options(args, "host", "port", "seed")
+        play(follower.first.agent, env, title=title, newer=follower.newer, **options)
 
 
-def film_run(run: str, best: bool, out: str | None, trust: bool = False, **filming: Any) -> None:
-    stored, path = StoredRun.open(run, best, trust=trust), out or _beside(run, "video.mp4")
-    world = {x: filming.pop(x, None) for x in ("engine", "env_kwargs", "current_world")}
-    with _env_to_play(stored, 1, truest=False, **world) as env:
+def do_video(args: Namespace) -> None:
+    stored = StoredRun.open(args.run, args.best, trust=args.trust)
+    options = _options(args, "episodes", "max_steps", "seed", "fps", "width")
+    with _env_to_play(stored, args) as env:
         notify(f"filming {env.name}, which can take minutes without a GPU")
-        print(f"Saved {record_video(stored.agent, env, path, **filming)}")
+        print(f"Saved {record_video(stored.agent, env, _out(args, 'video.mp4'), **options)}")
 
 
-def export_run(run: str, best: bool, out: str | None, trust: bool = False) -> None:
-    agent = StoredRun.open(run, best, trust=trust).agent
-    print(f"Saved {export(agent, out or _beside(run, 'policy.onnx'))}")
+def do_export(args: Namespace) -> None:
+    agent = StoredRun.open(args.run, args.best, trust=args.trust).agent
+    print(f"Saved {export(agent, _out(args, 'policy.onnx'))}")
 
 
 class Follower:
@@ -221,20 +192,13 @@ class Follower:
         return newest.agent
 
 
-def _env_to_play(
-    stored: StoredRun,
-    num_envs: int,
-    engine: str | None,
-    env_kwargs: list[str] | None,
-    randomize: bool | None = None,
-    **changes: Any,
-) -> Env:
+def _env_to_play(stored: StoredRun, args: Namespace, size: int = 1, truest: bool = False) -> Env:
     """The run's world, as the flags change it. `--randomize` keeps a run's own draws."""
-    changes |= {"engine": engine} if engine else {}
-    changes["env_kwargs"] = build.read_options(stored.settings, env_kwargs)
-    if randomize is False or (randomize and not stored.settings.get("randomize")):
-        changes["randomize"] = randomize
-    return stored.env(num_envs, **changes)
+    changes = _options(args, "engine", "randomize")
+    if args.randomize and stored.settings.get("randomize"):
+        del changes["randomize"]
+    changes["env_kwargs"] = build.read_options(stored.settings, args.env_kwargs)
+    return stored.env(size, args.current_world, truest=truest, **changes)
 
 
 def _within_json(number: float) -> float | None:
@@ -242,21 +206,7 @@ def _within_json(number: float) -> float | None:
     return None if math.isnan(number) else min(max(number, -sys.float_info.max), sys.float_info.max)
 
 
-def _beside(run: str, name: str) -> Path:
-    path = as_path(run)
-    return path / name if path.is_dir() else path.with_name(name)
-
-
-COMMANDS: dict[str, Callable[..., int | None]] = {
-    "train": train,
-    "resume": resume,
-    "tune": tune,
-    "compare": compare,
-    "eval": evaluate_run,
-    "play": play_run,
-    "video": film_run,
-    "export": export_run,
-    "doctor": doctor,
-    "plot": plot,
-    "list": list_tasks,
-}
+def _out(args: Namespace, name: str) -> Path:
+    """`--out`, or else this name in the run's folder or beside the checkpoint."""
+    run = as_path(args.run)
+    return args.out or (run / name if run.is_dir() else run.with_name(name))

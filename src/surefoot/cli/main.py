@@ -30,8 +30,6 @@ SETTING = "settings."
 Add = Callable[..., None]
 """A command's `Parser.add`."""
 
-_TRAINING = ("train", "resume", "tune")
-_SCORING_ENGINE = "by default native for a Task, else the one that it trained on"
 _NEGATIVE = re.compile(r"-\.?\d")
 _TASK = re.compile(r".+-v\d+|(brax|playground|surefoot)/[^:]+")
 
@@ -73,17 +71,23 @@ def _run(argv: list[str]) -> int:
     if name in ("train", "tune") and words not in ([], ["-h"], ["--help"]):
         _add_algorithm(parser, words)
     args = parser.parse(words)
-    given = {key.removeprefix(SETTING): args.pop(key) for key in [*args] if key.startswith(SETTING)}
-    if name in _TRAINING:  # `--net-arch 64 64` reads as `--net-arch 64,64` does
-        given = {k: " ".join(v) if isinstance(v, list) else v for k, v in given.items()}
-        args["given"] = trust.given(given)
+    args.given = trust.given(_settings_among(args))
 
     with _importing():
         from surefoot.cli import commands
 
-    for module in args.pop("imports", None) or ():
+    for module in vars(args).get("imports") or ():
         references.import_module(module, references.folder_of(module))
-    return commands.COMMANDS[name](**args) or 0
+    return getattr(commands, f"do_{name}")(args) or 0
+
+
+def _settings_among(args: argparse.Namespace) -> config.Settings:
+    """Those that were given. `--net-arch 64 64` reads as `--net-arch 64,64` does."""
+    return {
+        dest.removeprefix(SETTING): " ".join(value) if isinstance(value, list) else value
+        for dest, value in vars(args).items()
+        if dest.startswith(SETTING) and value is not None
+    }
 
 
 @contextlib.contextmanager
@@ -128,7 +132,7 @@ class Parser(argparse.ArgumentParser):
     def flag(self, word: str) -> argparse.Action | None:
         return self._option_string_actions.get(_hyphenated(word).partition("=")[0])
 
-    def parse(self, words: list[str]) -> dict[str, Any]:
+    def parse(self, words: list[str]) -> argparse.Namespace:
         flags, others = self.split(words)
         for unknown in (word for word in flags if _is_flag(word) and not self.flag(word)):
             name = settings.ours(unknown.partition("=")[0].lstrip("-").replace("-", "_"))
@@ -137,7 +141,7 @@ class Parser(argparse.ArgumentParser):
             if name in ("task", "algorithm") and self.flag("--config"):
                 hint = f"The {name} takes no flag, as in: {self.prog} ppo CartPole-v1"
             raise ConfigError(f"{self.prog} does not take {unknown!r}. {hint}")
-        return vars(self.parse_args(others + flags))
+        return self.parse_args(others + flags)
 
     def split(self, words: list[str]) -> tuple[list[str], list[str]]:
         """The flags with their values, and the other words."""
@@ -183,10 +187,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def command(name: str, summary: str, epilog: str | None = None) -> Add:
-        default = argparse.SUPPRESS if name in _TRAINING else None  # so a recipe shows through
-        return commands.add_parser(
-            name, help=summary, description=summary, epilog=epilog, argument_default=default
-        ).add
+        return commands.add_parser(name, help=summary, description=summary, epilog=epilog).add
 
     add = command(
         "train",
@@ -228,25 +229,22 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     add("--json", None, "print all the results as JSON")
     add("--stochastic", None, "sample the actions")
     add("--device", "D", "cpu, cuda, mps or auto", default="cpu")
-    add("--engine", "E", _SCORING_ENGINE)
-    _add_world(add, randomize=True)
+    _add_world(add)
 
     add = command("play", "Watch and steer a policy in a browser, even while it trains.")
     _add_policy(add)
     add("--host", "HOST", "the address to listen on (127.0.0.1)", default="127.0.0.1")
     add("--port", "N", "0 for any that is free (8080)", default=8080)
-    add("--engine", "E", "by default the best for a CPU", default="auto")
-    _add_world(add, randomize=True)
+    _add_world(add, engine="auto")
 
     add = command("video", "Film a trained policy.")
     _add_policy(add)
     add("--out", "FILE", "an .mp4 or a .gif (video.mp4 in the run)")
-    add("--episodes", "N", "how many to film (1)", default=1)
+    add("--episodes", "N", "how many to film (1)")
     add("--max-steps", "N", "stop after this many steps")
-    add("--fps", "N", "the most frames a second (30)", default=30)
+    add("--fps", "N", "the most frames a second (30)")
     add("--width", "PIXELS", "scale the picture")
-    add("--engine", "E", _SCORING_ENGINE)
-    _add_world(add, randomize=False)
+    _add_world(add)
 
     add = command("export", "Write a policy as ONNX or a torch.export program.")
     _add_policy(add)
@@ -255,10 +253,10 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     add = command("plot", "Chart runs together, with seeds as a median and a band.")
     add("runs", "RUN", "run folders", nargs="+")
     add("--out", "FILE", "the picture (plot.png)", default="plot.png")
-    add("--metric", "METRIC", "a column of metrics.csv", default="episode_return")
+    add("--metric", "METRIC", "a column of metrics.csv (episode_return)")
     doc = "several columns, or patterns such as 'info/*', in a panel each"
     add("--y", "METRIC", doc, dest="metric", nargs="+", until=os.path.isdir)
-    add("--x", "steps|seconds", "the x axis", default="steps")
+    add("--x", "steps|seconds", "the x axis (steps)")
 
     add = command("compare", "Give each group's interquartile mean, with an interval.")
     add("folders", "FOLDER", "each holds a group's runs", nargs="+")
@@ -279,7 +277,7 @@ def _add_experiment(add: Add) -> None:
     add(SETTING + "algorithm", "ALGORITHM", "one from `surefoot list`, or module:Class", nargs="?")
     add(SETTING + "task", "TASK", "a name from `surefoot list`, or module:name", nargs="?")
     add("--jobs", "N", "how many runs at a time share the cores (1)")
-    add("--config", "FILE", "a TOML file of settings", dest="config_file")
+    add("--config", "FILE", "a TOML file of settings")
     doc = "use the task's domain randomization"
     add("--randomize", None, doc, dest=SETTING + "randomize", action=argparse.BooleanOptionalAction)
     _add_env_kwargs(add, "options for the simulator, or one JSON object")
@@ -293,7 +291,7 @@ def _add_training(add: Add, names: list[str]) -> None:
             flag = _hyphenated(f"--{field.name}")
             add(flag, metavar, field.metadata["doc"], dest=SETTING + field.name)
     add("--save-every", "SECONDS", "between checkpoints (60)")
-    add("--quiet", None, "show no progress")
+    add("--quiet", None, "show no progress", dest="progress", action="store_false")
 
 
 def _add_run(add: Add, doc: str) -> None:
@@ -304,8 +302,7 @@ def _add_run(add: Add, doc: str) -> None:
 
 
 def _add_trust(add: Add) -> None:
-    doc = "run the code that a stored run names, though you have not trained with it"
-    add("--trust", None, doc, default=argparse.SUPPRESS)
+    add("--trust", None, "run the code that a stored run names, though you never trained with it")
 
 
 def _add_policy(add: Add) -> None:
@@ -313,13 +310,14 @@ def _add_policy(add: Add) -> None:
     add("--best", None, "the run's best policy, not its last")
 
 
-def _add_world(add: Add, randomize: bool) -> None:
-    if randomize:
-        doc = "domain randomization; by default as in training"
-        add("--randomize", None, doc, action=argparse.BooleanOptionalAction)
+def _add_world(add: Add, engine: str | None = None) -> None:
+    usual = "the best for a CPU" if engine else "native for a Task, else the one that it trained on"
+    add("--engine", "E", f"by default {usual}", default=engine)
+    doc = "domain randomization; by default as in training"
+    add("--randomize", None, doc, action=argparse.BooleanOptionalAction)
     _add_env_kwargs(add, "simulator options to change")
     doc = "use the task's code and files as they are today, though they have changed"
-    add("--current-world", None, doc, default=argparse.SUPPRESS)
+    add("--current-world", None, doc)
     add("--seed", "S", "seeds the episodes (0)", default=0)
 
 
@@ -360,12 +358,13 @@ def _add_algorithm(parser: Parser, words: list[str]) -> None:
                 f"{cls.__name__} has a setting named {field.name}, and `{parser.prog}` has such a "
                 "flag of its own. Rename the setting."
             )
-        kinds, dest = (kind, *typing.get_args(kind)), SETTING + field.name
+        kinds = (kind, *typing.get_args(kind))
+        common: dict[str, Any] = {"dest": SETTING + field.name, "default": None}
         options: dict[str, Any] = {"metavar": "X"}
         if bool in kinds:
             options = {"metavar": "BOOL", "nargs": "?", "const": True}
-            add(f"--no-{flag}", dest=dest, action="store_false", help=argparse.SUPPRESS)
+            add(f"--no-{flag}", action="store_false", help=argparse.SUPPRESS, **common)
         elif any(typing.get_origin(each) in (tuple, list) for each in kinds):
             options["nargs"] = "*"
         doc = f"{field.metadata.get('doc', '')} ({field.default})".replace("%", "%%")
-        add(f"--{flag}", dest=dest, help=doc, **options)
+        add(f"--{flag}", help=doc, **common, **options)

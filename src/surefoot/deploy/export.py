@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from gymnasium import Space
-from torch import Tensor, nn
+from torch import nn
 
 from surefoot.agents.agent import AnyAgent
 from surefoot.bridge import host
@@ -44,11 +44,11 @@ def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
     obs = host.move(spaces.zeros(space, 2), host.CPU)
     states = [policy.initial_state(2)] if isinstance(policy, RecurrentPolicy) else []
     batch = torch.export.Dim("batch")
+    shapes = tree.map(lambda _: {0: batch}, (obs, *states))
     deployment = agent._training_state.describe_env()["deployment"]
     metadata = {"surefoot": json.dumps(deployment)} if deployment else {}
     with replacing(path) as temporary, hushed("torch.onnx"):
         if path.suffix.lower() == ".pt2":
-            shapes = tree.map(lambda _: {0: batch}, (obs, *states))
             exported = torch.export.export(policy, (obs, *states), dynamic_shapes=shapes)
             _forget_sources(exported.graph_module)
             with open(temporary, "wb") as file:  # given a path, the archive would hold its name
@@ -56,15 +56,9 @@ def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
         else:
             require("onnxscript", "onnx")
             passes = require("onnx_ir.passes.common", "onnx")
-            inputs, outputs = _names(obs, agent.action_space, bool(states))
-            program = torch.onnx.export(
-                _FlatPolicy(policy, (obs, *states)).eval(),
-                (tree.leaves((obs, *states)),),
-                input_names=inputs,
-                output_names=outputs,
-                dynamic_shapes=([{0: batch} for _ in inputs],),
-                verbose=False,
-            )
+            options = _names(obs, agent.action_space, bool(states)) | {"dynamic_shapes": shapes}
+            inputs: Tree = (obs, *states, {})  # a dict that comes last is taken for keywords
+            program = torch.onnx.export(policy, inputs, verbose=False, **options)
             assert program is not None
             passes.ClearMetadataAndDocStringPass()(program.model)
             program.model.metadata_props.update(metadata)
@@ -79,27 +73,16 @@ def _forget_sources(traced: nn.Module) -> None:
             node.meta = {k: x for k, x in node.meta.items() if k in ("val", "unbacked_bindings")}
 
 
-def _names(obs: Tree, action_space: Space, remembers: bool) -> tuple[list[str], list[str]]:
+def _names(obs: Tree, action_space: Space, remembers: bool) -> dict[str, Tree]:
     """The names of ONNX's inputs and outputs."""
     state, next_state = (["memory"], ["next_memory"]) if remembers else ([], [])
     taken = ("action", *state, *next_state)
     inputs = [f"obs.{x}" if x in taken else x or "obs" for x in tree.paths(obs)]
     outputs = [f"action.{x}" if x else "action" for x in spaces.by_path(action_space)]
-    return inputs + state, outputs + next_state
+    return {"input_names": inputs + state, "output_names": outputs + next_state}
 
 
 def _in_own_types(policy: nn.Module, _: object, result: Tree) -> Tree:
     if isinstance(policy, RecurrentPolicy):
         return in_own_types(policy, result[0]), result[1]
     return in_own_types(policy, result)
-
-
-class _FlatPolicy(nn.Module):
-    """A policy that takes and gives flat lists of tensors, as ONNX needs."""
-
-    def __init__(self, policy: nn.Module, like: Tree) -> None:
-        super().__init__()
-        self.policy, self.like = policy, tree.map(lambda _: 0, like)
-
-    def forward(self, leaves: list[Tensor]) -> list[Tensor]:
-        return tree.leaves(self.policy(*tree.unflatten(self.like, leaves)))

@@ -15,11 +15,9 @@ import torch
 from surefoot.agents.agent import AnyAgent
 from surefoot.agents.evaluation import as_policy
 from surefoot.agents.staging import staged
-from surefoot.bridge import host
 from surefoot.core.errors import ConfigError, SurefootError, require
 from surefoot.core.files import as_path, replacing
 from surefoot.core.settings import read_setting, whole_number
-from surefoot.envs import restarts
 from surefoot.envs.env import Env, PolicyFn
 
 _LONGEST_EPISODE, _WIDEST = 100_000, 4096
@@ -70,14 +68,10 @@ def record_video(
     def frames(env: Env) -> Iterator[np.ndarray]:
         policy = None if agent_or_policy is None else as_policy(agent_or_policy, env, True)[0]
         env.reset(seed=seed)
-        forget, left = restarts.reset_of(policy), episodes
-        restarts.tell(forget, torch.ones(env.num_envs, dtype=torch.bool, device=env.device))
+        left = episodes
         yield env.render(slot)
         for count in range(1, limit + 1):
-            step = env.rollout(1) if policy is None else env.step(policy(env.observe()))
-            done = step.done.reshape(env.num_envs)
-            restarts.tell(forget, done)
-            left -= int(host.to_host(done)[slot])
+            left -= int(env.rollout(1, policy).done[0, slot])
             if not left:
                 return
             if count % stride == 0:

@@ -12,7 +12,7 @@ from surefoot.core import files, machine
 from surefoot.core.errors import CheckpointError, ConfigError, notify
 from surefoot.core.settings import coerce
 from surefoot.envs import table
-from surefoot.envs.description import Description, without_folders
+from surefoot.envs.description import without_folders
 from surefoot.runs import config, migrations
 from surefoot.runs.config import RunConfig, Settings
 
@@ -54,11 +54,6 @@ def read_layer(path: Path, trust: bool = False) -> Settings:
         raise ConfigError(f"{path / CONFIG} has no {lacking[0]}. Put that line back.")
     layer = config.read_layer(path / CONFIG, trust) | migrations.settings_meant(path / LATEST)
     return migrations.with_owner(layer)
-
-
-def read_world(path: Path) -> Description | None:
-    """What a run's latest checkpoint says of its env, if that has a record. It reads no tensor."""
-    return checkpoint.read_env(path / LATEST)
 
 
 def own_recipe(path: Path, given: Mapping[str, Any], shipped: Settings) -> Settings:
@@ -119,17 +114,22 @@ def locked(path: Path) -> Iterator[None]:
 
 def _check_empty_or_run(path: Path) -> None:
     visible = [entry for entry in path.iterdir() if not entry.name.startswith(".")]
-    if not visible or is_run(path):
-        return
-    if (path / _LOCK).exists() and not (path / CONFIG).exists():
+    if visible and not is_run(path):
         raise CheckpointError(
-            f"{path} has lost its {CONFIG}, and holds other files that starting again would "
-            "overwrite. Put the file back, or choose another folder."
+            f"{path} holds other files, such as {visible[0].name}, and no run. Choose a new or "
+            f"empty folder. If it was a run's, put back the {CONFIG} that the run wrote."
         )
-    raise CheckpointError(
-        f"{path} holds other files, such as {visible[0].name}, and no run. Choose a new or empty "
-        f"folder. (A run's {CONFIG} sets algorithm, task and env_seed.)"
-    )
+
+
+@contextlib.contextmanager
+def explaining_a_full_disk(path: Path, way_on: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"{path} could not be written ({error.strerror}). What it had saved is intact. Free "
+            f"some disk space, then {way_on}"
+        ) from error
 
 
 def find_resume(

@@ -19,6 +19,7 @@ from typing import Self
 
 import numpy as np
 
+from surefoot.checkpoints.file import LATEST, read_env
 from surefoot.core.errors import CheckpointError, warn, warn_once
 from surefoot.core.files import replacing
 from surefoot.core.settings import whole_number
@@ -220,7 +221,7 @@ class Run:
     def __init__(self, path: Path) -> None:
         self.path, self.settings = path, folder.read_settings(path)
         self.task: str = self.settings["task"]
-        self.world = folder.read_world(path)
+        self.world = read_env(path / LATEST)
         rows = read_metrics(path)
         names = rows[0] if rows else ()
         self.columns = {name: np.array([row[name] for row in rows]) for name in names}

@@ -1,13 +1,12 @@
 """`train`: learning with a run folder, which a kill at any moment leaves ready to resume."""
 
 import contextlib
-import dataclasses
 import math
 import signal
 import time
 import tomllib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -81,21 +80,20 @@ def train(
     """
     if not isinstance(agent, Agent):
         raise ConfigError(f"train takes an agent, such as surefoot.PPO(env), not {agent!r}.")
-    plan = build.plan_of(agent)
+    asked: Settings = {"eval_every": eval_every, "eval_episodes": eval_episodes}
+    plan = replace(build.plan_of(agent), **{k: x for k, x in asked.items() if x is not None})
     steps = plan.steps if steps is None else whole_number("steps", steps, 0)
     path = folder.fresh_path(plan.algorithm, plan.task) if out is None else as_path(out)
-    return _Training(
-        agent,
-        build.describe(agent, steps, path),
-        path,
-        LoggerGroup(loggers if plan.wandb is None else [WandbLogger(plan.wandb), *loggers]),
-        callback,
-        save_every,
-        log_every,
-        plan.eval_every if eval_every is None else eval_every,
-        plan.eval_episodes if eval_episodes is None else eval_episodes,
-        eval_env,
-    ).run(progress)
+    record = build.describe(agent, steps, path)
+    if plan.eval_every is not None:
+        record |= {name: getattr(plan, name) for name in asked}
+    elif eval_env is not None or plan.eval_episodes != RunConfig.eval_episodes:
+        raise ConfigError("Nothing is evaluated without eval_every (--eval-every). Set that too.")
+    group = LoggerGroup(loggers if plan.wandb is None else [WandbLogger(plan.wandb), *loggers])
+    save_every = coerce("save_every", save_every, float)
+    log_every = whole_number("log_every", log_every, 1)
+    training = _Training(agent, record, path, group, callback, save_every, log_every, eval_env)
+    return training.run(progress)
 
 
 def train_from_settings(
@@ -120,7 +118,7 @@ def _config_reached(given: AgentConfig, content: Checkpoint) -> AgentConfig:
     reached = tomllib.loads(config.dumps(content["config"]))
     changed = [x for x in vars(given) if x in began and reached.get(x, began[x]) != began[x]]
     kept = {*changed, "schedule_steps"} & content["config"].keys() - {"compile"}
-    return dataclasses.replace(given, **{name: content["config"][name] for name in kept})
+    return replace(given, **{name: content["config"][name] for name in kept})
 
 
 @dataclass(eq=False)
@@ -135,21 +133,10 @@ class _Training:
     callback: Callback | None
     save_every: float
     log_every: int
-    eval_every: int | None
-    eval_episodes: int
     eval_env: Env | None
 
     def __post_init__(self) -> None:
-        self.save_every = coerce("save_every", self.save_every, float)
-        self.log_every = whole_number("log_every", self.log_every, 1)
-        self.eval_episodes = whole_number("eval_episodes", self.eval_episodes, 1)
-        if self.eval_every is not None:
-            self.eval_every = whole_number("eval_every", self.eval_every, 1)
-            self.record |= {"eval_every": self.eval_every, "eval_episodes": self.eval_episodes}
-        elif self.eval_env is not None or self.eval_episodes != RunConfig.eval_episodes:
-            raise ConfigError(
-                "Nothing is evaluated without eval_every (--eval-every). Set that too."
-            )
+        self._eval_every: int | None = self.record.get("eval_every")
         self._total: int = self.record["steps"]
         self._evaluator: Evaluator | None = None
         self._rescued: set[Path] = set()
@@ -229,8 +216,8 @@ class _Training:
 
     def _start_writing(self, stack: contextlib.ExitStack) -> None:
         agent, path = self.agent, self.path
-        if self.eval_every:
-            self._evaluator = Evaluator(agent, self.eval_episodes, self.eval_env)
+        if self._eval_every:
+            self._evaluator = Evaluator(agent, self.record["eval_episodes"], self.eval_env)
             stack.callback(self._evaluator.close)
         self._best = BestPolicy(agent, path / folder.BEST, self._evaluator)
         stored = folder.read_settings(path) if (path / folder.CONFIG).exists() else {}
@@ -249,7 +236,7 @@ class _Training:
         evaluator, statistics = self._evaluator, self.agent._training_state.statistics
         scores, answer = {}, None
         try:
-            scores = evaluator.score() if evaluator and self._due(self.eval_every) else {}
+            scores = evaluator.score() if evaluator and self._due(self._eval_every) else {}
             metrics.update(scores)
             answer = self.callback(metrics) if self.callback is not None else None
         except SurefootError as error:  # the agent is whole, so the run is saved first
@@ -262,7 +249,7 @@ class _Training:
         if stopped and evaluator and not scores:
             metrics = {**metrics, **evaluator.score()}
         statistics.add_to_row(metrics)
-        if stopped or self._due(self.log_every) or self._due(self.eval_every):
+        if stopped or self._due(self.log_every) or self._due(self._eval_every):
             self._log(statistics.end_row())
         if interrupted and not (self._signals or self._refusal):
             self._signals.append(signal.SIGTERM)  # another rank's
@@ -346,12 +333,5 @@ class _Training:
             newest = max(videos, key=lambda x: x.stat().st_mtime)
             self.loggers.call("video", newest, self.agent.steps)
 
-    @contextlib.contextmanager
-    def _explaining_a_full_disk(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise CheckpointError(
-                f"{self.path} could not be written ({error.strerror}). Its last checkpoint is "
-                f"intact. Free some disk space, then run: surefoot resume {quoted(self.path)}"
-            ) from error
+    def _explaining_a_full_disk(self) -> contextlib.AbstractContextManager[None]:
+        return folder.explaining_a_full_disk(self.path, f"run: surefoot resume {quoted(self.path)}")

@@ -225,11 +225,11 @@ class Pool:
                     if not received_signals:  # after one, each run only says how to resume it
                         line = line.removeprefix("surefoot: ")
                         self.say(f"{job.name}: {line}", even_if_quiet=True)
-                case "row" | "evaluation" as kind, row:
+                case "row", row:
                     job.last_row = row
                     if row["steps"] < job.settings["steps"]:  # its end gets a line of its own
                         self._bars[job].show(row)
-                    if kind == "evaluation":
+                    if SCORE in row:
                         worker.send(job.may_go_on(row))
                 case outcome, _ if received_signals and outcome != "done":  # it was stopped
                     self._release(worker, reusable=False)
@@ -258,11 +258,9 @@ class _Reporter(Logger):
         self.started = True
 
     def log(self, row: Mapping[str, float]) -> None:
-        if SCORE in row and self.may_go_on:
-            self._pool.send("evaluation", row)
-            self.may_go_on = self._pool.receive()
-        else:
-            self._pool.send("row", row)
+        self._pool.send("row", row)
+        if SCORE in row:
+            self.may_go_on &= self._pool.receive()
 
 
 def _train(

@@ -23,14 +23,9 @@ from surefoot.runs import build
 from surefoot.runs.config import RunConfig
 from surefoot.studies.seeds import env_to_score
 
-_ENV_SETTINGS: dict[str, Tree] = {
-    "num_envs": int,
-    "action_repeat": int,
-    "max_episode_steps": int | None,
-    "randomize": bool | None,
-}
-"""Those that may be searched, with their types."""
-_OF_THE_WORLD = _ENV_SETTINGS.keys() - {"num_envs"}
+_OF_THE_WORLD = ("action_repeat", "max_episode_steps", "randomize")
+_ENV_SETTINGS = {x: settings.field_types(RunConfig)[x] for x in ("num_envs", *_OF_THE_WORLD)}
+"""Those of a run that may be searched, with their types."""
 _FORMS = "Write a list of choices, or a range such as { low = 1e-4, high = 1e-2, log = true }."
 
 
@@ -82,9 +77,6 @@ class Space:
         unused = build.build_config(self._resolve(values)).unused()
         return self._layer({name: x for name, x in values.items() if name not in unused})
 
-    def entries_set_by(self, given: Mapping[str, Tree]) -> list[str]:
-        return [name for name, entry in self._entries.items() if _holds(given, entry.keys)]
-
     def check(self) -> None:
         """Each choice, and both ends of each range, must give an agent that fits `world`."""
         unused = []
@@ -130,12 +122,6 @@ def _flatten(table: Mapping[str, Tree], keys: tuple[str, ...]) -> dict[tuple[str
         else:
             entries[*keys, key] = entry
     return entries
-
-
-def _holds(table: Tree, keys: Sequence[str]) -> bool:
-    if not keys:
-        return True
-    return isinstance(table, Mapping) and keys[0] in table and _holds(table[keys[0]], keys[1:])
 
 
 def _with(table: Tree, keys: Sequence[str], value: Tree) -> Tree:

@@ -29,7 +29,7 @@ from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, br
 from surefoot.core.files import PathLike, as_path, quoted
 from surefoot.core.tree import Tree
 from surefoot.envs import description
-from surefoot.runs import build
+from surefoot.runs import build, folder
 from surefoot.runs import config as run_config
 from surefoot.runs.config import RunConfig, Settings
 from surefoot.runs.metrics import Run
@@ -72,7 +72,7 @@ def tune(
     space: PathLike,
     out: PathLike | None = None,
     *,
-    flags: Mapping[str, Tree] | None = None,
+    flags: Container[str] = (),
     trials: int | None = None,
     budget: str | None = None,
     metric: str = SCORE,
@@ -87,8 +87,8 @@ def tune(
 ) -> str:
     """Search the TOML file `space` over the settings in `config`, and return a report.
 
-    The options are those of `surefoot tune`. `flags` is the part of `config` that was given by
-    name and not from a file, which the space may search only where it describes the world.
+    The options are those of `surefoot tune`. `flags` names the settings that were given by name
+    and not from a file, which the space may search only where they describe the world.
     """
     if trials is None and budget is None:
         raise ConfigError("Say when to stop, with --trials N or --budget 2h, or both.")
@@ -104,12 +104,12 @@ def tune(
     every = run.get("eval_every") or max(1, run["steps"] // _EVALUATIONS)
     base = {**config, "steps": run["steps"], "eval_every": every, "seed": None}
     searched = Space(run_config.read(as_path(space)), str(space), base)
-    _check_space(searched, flags or {}, metric)
+    _check_space(searched, flags, metric)
     path = study_folder(out, run, "tune", searched.table, objective)
 
     lag = 0 if run["seed"] is None else pool.size
     search = Search(base, searched, objective, path, storage, prune, lag)
-    try:
+    with folder.explaining_a_full_disk(path, "repeat the command."):
         search.open(run["seed"])
         with contextlib.closing(search), pool:
             pool.say(f"Searching in {path}")
@@ -125,9 +125,6 @@ def tune(
             if not best:
                 raise SurefootError(f"No trial has finished ({tally}), so there is no best.")
             ranking = _rank_on_fresh_seeds(search, best[:finalists], fresh_seeds, pool)
-    except OSError as error:
-        cure = "Free some disk space, and the same command goes on."
-        raise CheckpointError(f"{path} could not be written ({error.strerror}). {cure}") from error
 
     if ranking[0].failures:
         notify("every finalist failed on a fresh seed, so these settings are not stable.")
@@ -148,8 +145,8 @@ def _read_duration(text: str) -> float:
     return settings.read_setting("budget", number, float, above=0) * _SECONDS[unit]
 
 
-def _check_space(space: Space, flags: Mapping[str, Tree], metric: str) -> None:
-    if twice := [name for name in space.entries_set_by(flags) if name not in space.world_entries]:
+def _check_space(space: Space, flags: Container[str], metric: str) -> None:
+    if twice := [name for name in space.table if name in flags and name not in space.world_entries]:
         raise ConfigError(
             f"{space.source}: the entry {twice[0]} is also given as a flag. Drop one."
         )

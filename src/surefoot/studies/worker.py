@@ -15,15 +15,15 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
 from loky.backend import get_context
 from loky.backend.utils import kill_process_tree
 
+from surefoot.core.references import without_current_folder
+
 _TERMINATE = "terminate"
-_SAFE_PATH = "PYTHONSAFEPATH"
 
 
 class Worker:
@@ -34,7 +34,7 @@ class Worker:
         self._process = get_context("loky").Process(
             target=_serve, args=(theirs, import_path), env=environment
         )
-        with theirs, _without_current_folder():
+        with theirs, without_current_folder():  # for loky's own helper processes too
             self._process.start()
 
     def send(self, message: object) -> None:
@@ -65,19 +65,6 @@ class Worker:
         if self._process.is_alive():
             kill_process_tree(self._process)
         self.connection.close()
-
-
-@contextlib.contextmanager
-def _without_current_folder() -> Iterator[None]:
-    """A user's `random.py` must not hide Python's from a worker, nor from loky's own helpers."""
-    usual, os.environ[_SAFE_PATH] = os.environ.get(_SAFE_PATH), "1"
-    try:
-        yield
-    finally:
-        if usual is None:
-            del os.environ[_SAFE_PATH]
-        else:
-            os.environ[_SAFE_PATH] = usual
 
 
 class Parent:
@@ -130,7 +117,7 @@ def _serve(connection: Connection, import_path: list[str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets Ctrl-C too, and passes it on
     sys.path[:] = import_path
     # Any processes that a simulator starts must start as they would from the parent.
-    del os.environ[_SAFE_PATH]
+    del os.environ["PYTHONSAFEPATH"]
     multiprocessing.set_start_method(None, force=True)
     parent = Parent(connection)
     os.dup2(2, 1)  # standard output is kept for the parent's results

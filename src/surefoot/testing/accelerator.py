@@ -2,7 +2,6 @@
 
 import functools
 import math
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -38,19 +37,11 @@ def simulated_accelerator() -> torch.device:
     """
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-    backend = types.SimpleNamespace(  # what PyTorch expects to find at `torch.simulated`
-        synchronize=synchronize,
-        is_available=lambda: True,
-        is_initialized=lambda: True,
-        current_device=lambda: 0,
-        device_count=lambda: 1,
-        _is_in_bad_fork=lambda: False,
-        manual_seed_all=lambda seed: None,  # it draws from the CPU's generator
-        get_rng_state=lambda device=None: torch.get_rng_state(),
-        set_rng_state=lambda state, device=None: None,
-        get_amp_supported_dtype=lambda: [],
-    )
-    _setup_privateuseone_for_python_backend(NAME, backend)
+    _setup_privateuseone_for_python_backend(NAME)
+    backend = getattr(torch, NAME)  # PyTorch's stand-in for a module such as `torch.cuda`
+    backend.synchronize, backend.get_amp_supported_dtype = synchronize, lambda: []
+    backend.get_rng_state = lambda device=None: torch.get_rng_state()  # it draws from the CPU's
+    backend.set_rng_state = lambda state, device=None: None
     library = backend.library = torch.library.Library("aten", "IMPL")  # which must stay alive
     for op in (aten.empty.memory_format, aten.empty_strided.default, aten.arange.start_out):
         library.impl(op, functools.partial(_dispatch, op), "PrivateUse1")

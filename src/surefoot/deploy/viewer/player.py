@@ -12,7 +12,7 @@ from surefoot.agents.agent import Agent, AnyAgent
 from surefoot.agents.evaluation import as_policy
 from surefoot.bridge import host
 from surefoot.core.errors import ConfigError
-from surefoot.core.records import Step
+from surefoot.core.records import Rollout
 from surefoot.envs import restarts
 from surefoot.envs.env import Env, PolicyFn
 
@@ -40,10 +40,10 @@ class RewardHistory:
         self._sums = collections.defaultdict[str, float](float)
         self._count, self._clock, self._began = 0, 0.0, 0.0
 
-    def add(self, step: Step, seconds: float) -> None:
+    def add(self, step: Rollout, seconds: float) -> None:
         terms = {name: x for name, x in step.info.items() if name[:7] in ("reward/", "reward_")}
         for name, values in {TOTAL: step.reward, **terms}.items():
-            if values[0].numel() == 1 and math.isfinite(value := float(values[0].detach())):
+            if values[0, 0].numel() == 1 and math.isfinite(value := float(values[0, 0])):
                 self._sums[name] += value
         self.names += [name for name in self._sums if name not in self.names]
         self._count, self._clock = self._count + 1, self._clock + seconds
@@ -82,25 +82,22 @@ class Player:
 
     def reset(self, seed: int | None = None) -> None:
         self.env.reset(seed)
-        self._clear_memory()
         self._start_episode()
 
     def set_policy(self, agent_or_policy: Policy) -> None:
         """Go on with the episode under another policy."""
         self._policy = as_policy(agent_or_policy, self.env, deterministic=True)[0]
-        self._forget = restarts.reset_of(self._policy)
         self.trained_steps = agent_or_policy.steps if isinstance(agent_or_policy, Agent) else None
-        self._clear_memory()
+        every_slot = torch.ones(self.env.num_envs, dtype=torch.bool, device=self.env.device)
+        restarts.tell(restarts.reset_of(self._policy), every_slot)
 
+    @torch.no_grad()
     def step(self) -> None:
-        with torch.no_grad():
-            action = self._policy(self.env.observe())
-        step = self.env.step(action)
-        restarts.tell(self._forget, step.done)
-        self.episode_return = float(step.info["episode_return"][0])
-        if step.done[0]:
-            how = "terminated" if step.terminated[0] else "truncated"
-            how = "diverged" if step.info["diverged"][0] else how
+        step = self.env.rollout(1, self._policy)
+        self.episode_return = float(step.info["episode_return"][0, 0])
+        if step.done[0, 0]:
+            how = "terminated" if step.terminated[0, 0] else "truncated"
+            how = "diverged" if step.info["diverged"][0, 0] else how
             self.last_episode = EndedEpisode(self.episode_return, self.seconds + self.dt, how)
             self._start_episode()
         else:
@@ -150,10 +147,6 @@ class Player:
         model = self.model
         kinds, own = model.jnt_type, model.body_rootid[model.jnt_bodyid] == self.trunk
         return bool((own & ((kinds == _FREE) | (kinds == _SLIDE) & (model.jnt_limited == 0))).any())
-
-    def _clear_memory(self) -> None:
-        every_slot = torch.ones(self.env.num_envs, dtype=torch.bool, device=self.env.device)
-        restarts.tell(self._forget, every_slot)
 
     def _start_episode(self) -> None:
         self.model, self.data = self.env.mujoco()

@@ -45,7 +45,7 @@ def test_a_mismatch_is_an_error_that_names_the_tensor(changing):
 
 
 def test_under_auto_it_is_one_line_and_the_run_goes_on_eagerly(changing, monkeypatch, capsys):
-    monkeypatch.setattr(compiler, "AUTO_CALLS", 0)
+    monkeypatch.setattr(compiler, "AUTO_WARM_UP", 0)
     both_ways(unseen, changing, 30, "auto")
     compiling, line = capsys.readouterr().err.splitlines()
     assert "compiling" in compiling and "eagerly" in line and "agent.total" in line

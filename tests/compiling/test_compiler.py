@@ -83,26 +83,60 @@ def test_the_first_steps_are_eager_and_their_graph_is_the_one_that_comes_later(b
     assert [graph.code for graph in built] == [graph.code for graph in built_ahead]
 
 
-def test_nothing_is_built_for_a_run_that_is_eager_or_still_short(built_ahead, monkeypatch):
-    monkeypatch.setattr(compiler, "AUTO_CALLS", 10)
-    learner(False, compile_after=2).learn(3)
-    agent = learner("auto").learn(8)
-    assert not built_ahead
-    agent.learn(1)
+def set_auto(monkeypatch, ahead, warm_up):
+    """The thresholds of `compile="auto"`, in a `Learner`'s steps."""
+    monkeypatch.setattr(compiler, "AUTO_WORK", ahead * compiler._UPDATE_WORK)
+    monkeypatch.setattr(compiler, "AUTO_WARM_UP", warm_up * compiler._UPDATE_WORK)
+
+
+def first_compiled(agent, *calls):
+    """The first step that was compiled, over calls of `learn` of these lengths."""
+    steps = []
+
+    def note(_):
+        if agent._training_state.compiler.active:
+            steps.append(agent.steps)
+
+    for length in calls:
+        agent.learn(length, note)
+    return min(steps, default=None)
+
+
+def test_nothing_is_built_for_a_run_that_is_eager_or_too_short(built, built_ahead, monkeypatch):
+    set_auto(monkeypatch, ahead=20, warm_up=4)
+    learner(False, compile_after=2).learn(30)
+    assert first_compiled(learner("auto"), 21) is None
+    assert not built_ahead and not built
+
+
+def test_auto_compiles_early_in_a_run_that_is_planned_to_be_long(built_ahead, monkeypatch):
+    set_auto(monkeypatch, ahead=20, warm_up=4)
+    assert first_compiled(learner("auto"), 22) == 5
     assert len(built_ahead) == 1
+
+
+@pytest.mark.usefixtures("built_ahead")
+def test_auto_compiles_once_many_short_calls_of_learn_have_grown_long(monkeypatch):
+    set_auto(monkeypatch, ahead=5, warm_up=4)
+    assert first_compiled(learner("auto"), *[2] * 15) == 24
+
+
+def test_auto_leaves_a_minute_of_ppo_eager_and_compiles_an_hour_of_it(built_ahead):
+    for steps, builds in ((100_000, False), (10_000_000, True)):
+        agent = sf.PPO(sf.make("MountainCar-v0", 16, seed=0), seed=0)
+        agent.learn(steps, lambda metrics: metrics["steps"] < 8192)
+        assert bool(built_ahead) == builds
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("rounding")
 @pytest.mark.parametrize("settings", [{"compile": "auto"}, {"compile_after": 4}])
 def test_the_switch_comes_at_a_fixed_step_so_a_resumed_run_is_exact(settings, monkeypatch):
-    monkeypatch.setattr(compiler, "AUTO_CALLS", 4)
+    set_auto(monkeypatch, ahead=6, warm_up=4)
     unbroken, rows = learner(**settings), []
-    for stop in (2, 4, 6):
-        unbroken.learn(2, rows.append).save(f"at-{stop}")
-    unbroken.learn(2)
+    unbroken.learn(8, lambda row: (rows.append(row), unbroken.save(f"at-{unbroken.steps}")))
     assert rows[4]["compile_seconds"] > rows[3]["compile_seconds"]
-    for stop in (2, 4, 6):
+    for stop in (1, 2, 4, 6):
         assert_same(weights(sf.load(f"at-{stop}").learn(8 - stop)), weights(unbroken))
 
 
@@ -119,7 +153,7 @@ def test_a_signal_while_compiling_stops_at_once_and_the_resume_is_exact(
         signal.raise_signal(number)
         raise AssertionError("the compiler was waited for")
 
-    monkeypatch.setattr(compiler, "AUTO_CALLS", 3)
+    set_auto(monkeypatch, ahead=3, warm_up=3)
     monkeypatch.setattr(compiler, "_MOST_BUILT_AHEAD", 0)
     with monkeypatch.context() as patch, pytest.raises(ending):
         patch.setattr(*stage, interrupted)

@@ -73,7 +73,7 @@ class AgentConfig(metaclass=_ChecksNames):
         at_most=10**9,
     )
     compile: bool | Literal["auto"] = setting(
-        "auto", "Compile acting and updating. 'auto' does once a run has proved long."
+        "auto", "Compile acting and updating. 'auto' does if the run is long enough to gain."
     )
     compile_after: int = setting(
         0, "First env steps that are eager, while the C++ compiler works beside them.", at_least=0

@@ -36,16 +36,18 @@ def run_iteration(agent: Learner) -> Metrics:
                 diagnostics = agent.iterate()
         finally:
             inventory.set_training(False)
+        steps = agent.steps - state.iteration_start
         if encoders := inventory.with_statistics:
-            steps = agent.steps - state.iteration_start
             with threads_for(work):
                 vars(agent)["_observation_sample"].teach(encoders, inventory.modules, steps)
 
     method = f"{type(agent).__name__}.iterate"
-    if agent.steps == state.iteration_start:
+    if not steps:
         raise ConfigError(f"{method} took no steps: call self.collect.")
     if not isinstance(diagnostics, Mapping):
         raise ConfigError(f"{method} must return a dict of metrics, not {diagnostics!r}.")
+    # Many short calls of `learn` hide their total, so a run is taken to have a fifth left at least.
+    state.compiler.weigh(max(state.goal - agent.steps, agent.steps / 4) / steps)
     state.has_learnt |= bool(diagnostics)
     skips = sum(x.skipped for x in inventory.modules if isinstance(x, Adam))
     logged = state.statistics.add_diagnostics({**diagnostics, "skipped_updates": skips})

@@ -25,11 +25,13 @@ from surefoot.core.tree import Tree
 
 Mode = bool | Literal["auto"]
 
-AUTO_CALLS = 5000
-"""`compile="auto"` runs this many calls eagerly, a few seconds' worth, so that short runs never
-wait. Counting calls, not time, keeps a resumed run the same as an unbroken one."""
-_AHEAD_SHARE = 0.8
-"""After this share of those calls, the C++ compiler is already at work."""
+_UPDATE_WORK = 10
+"""A call is one unit of work, or so many if gradients are on, as a graph then saves more."""
+AUTO_WORK = 600_000
+"""`compile="auto"` needs so much work ahead, which repays a cold compile about twice over.
+Counting work, not time, keeps a resumed run the same as an unbroken one."""
+AUTO_WARM_UP = 5000
+"""It still does this much eagerly, and the C++ compiler starts halfway through."""
 _MOST_BUILT_AHEAD = 3
 _MOST_VALUES = 4
 """A function gets graphs for so many sets of the Python values that it reads."""
@@ -82,7 +84,7 @@ class Compiler:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.mode: Mode = False
-        self.calls = 0
+        self.work = self._work_weighed = self._warm_up = 0
         self.seconds_spent = {"compiling": 0.0, "auditing": 0.0}
         self.active = self._given_up = False
         self.busy = False
@@ -99,7 +101,7 @@ class Compiler:
         key = function.__func__ if own else function  # type: ignore[attr-defined]
         if key not in self._functions:
             name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
-            if self.calls and self._names[name] >= _MOST_KINDS:
+            if self.work and self._names[name] >= _MOST_KINDS:
                 if self.active:
                     cause = "it is made anew again and again. Call self.compiled once, in build."
                     self.say_once(f"running {name} eagerly, which is slower, because {cause}")
@@ -121,6 +123,12 @@ class Compiler:
                     self._give_up(reason)
         self.active = self._is_wanted(config, steps)
 
+    def weigh(self, iterations_left: float) -> None:
+        """Called after each iteration, which counts as warm-up if enough like it are to come."""
+        latest, self._work_weighed = self.work - self._work_weighed, self.work
+        if latest * iterations_left >= AUTO_WORK or 2 * self._warm_up >= AUTO_WARM_UP:
+            self._warm_up += latest
+
     def is_about_to_start(self, config: Settings, steps: int) -> bool:
         """Whether the next iteration is the first that may have to wait for a compiler."""
         return self._is_wanted(config, steps) and not self.active
@@ -128,7 +136,7 @@ class Compiler:
     @property
     def builds_ahead(self) -> bool:
         """Whether an eager call should have its graph built for later."""
-        soon = self.calls > _AHEAD_SHARE * AUTO_CALLS if self.mode == "auto" else self.mode
+        soon = 2 * self._warm_up >= AUTO_WARM_UP if self.mode == "auto" else self.mode
         return soon and self.device.type == "cpu" and not self._given_up
 
     @property
@@ -163,16 +171,16 @@ class Compiler:
 
     def state_dict(self) -> dict[str, Tree]:
         histories = {name: dataclasses.asdict(x) for name, x in self.histories.items()}
-        return {"calls": self.calls, "functions": histories}
+        return {"calls": self._warm_up, "functions": histories}
 
     def load_state_dict(self, state: Mapping[str, Tree]) -> None:
-        self.calls = state["calls"]
+        self._warm_up = state["calls"]
         self.histories.clear()
         for name, saved in state["functions"].items():
             self.histories[name] = History(saved["digests"], saved["unfit"])
 
     def _is_wanted(self, config: Settings, steps: int) -> bool:
-        asked = self.calls >= AUTO_CALLS if config.compile == "auto" else config.compile
+        asked = self._warm_up >= AUTO_WARM_UP if config.compile == "auto" else config.compile
         return asked and steps >= config.compile_after and not self._given_up
 
     def _give_up(self, reason: str) -> None:
@@ -213,7 +221,7 @@ class CompiledFunction:
             owner = () if self._agent is None else (self._agent(),)
             return self._function(*owner, *args, **kwargs)
         compiler, call = self._compiler, Call(self.__wrapped__, args, kwargs)
-        compiler.calls += 1
+        compiler.work += _UPDATE_WORK if torch.is_grad_enabled() else 1
         if not compiler.active:
             if self._builds_ahead_left and compiler.builds_ahead:
                 self._build_ahead(call)

@@ -274,7 +274,8 @@ class PPO(sf.Agent[PPOConfig, sf.nn.Policy[sf.nn.Actor]]):
 
     def _minimize(self, data: Batch, rows: Tensor, clip: Tensor | float) -> dict[str, Tensor]:
         """`rows` is `[length, B]`, with a sequence in each column. With no memory, length is 1."""
-        config, batch = self.config, sf.tree.map(lambda x: x[rows.ravel()], data)
+        config, rows = self.config, rows.ravel()
+        batch = sf.tree.map(lambda x: x.index_select(0, rows), data)
         seen = self._recurrence.recall_minibatch(batch.obs, batch.states, batch.done)
         choice = self.policy.actor(seen["actor"])
         log_prob, entropy = choice.log_prob(batch.action), choice.entropy()

@@ -27,8 +27,8 @@ Mode = bool | Literal["auto"]
 
 _UPDATE_WORK = 10
 """A call is one unit of work, or so many if gradients are on, as a graph then saves more."""
-AUTO_WORK = 600_000
-"""`compile="auto"` needs so much work ahead, which repays a cold compile about twice over.
+AUTO_WORK = 400_000
+"""`compile="auto"` needs so much work ahead, in which PPO wins back a cold compile threefold.
 Counting work, not time, keeps a resumed run the same as an unbroken one."""
 AUTO_WARM_UP = 5000
 """It still does this much eagerly, and the C++ compiler starts halfway through."""

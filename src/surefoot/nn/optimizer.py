@@ -88,7 +88,7 @@ class Adam(nn.Module):
         scale, first_rate, second_rate, second_mass, rate = torch.stack(
             [apply * clip, *(apply * self.rates), second_mass, apply * self.lr / first_mass]
         )
-        grad = torch.where(scale > 0, grad * scale, 0)
+        grad = (grad * scale).nan_to_num(0)  # all zeros, unless it is applied
         changes = self._changes(grad, first_rate, second_rate, second_mass, rate)
         for param, change in zip(self.params, changes, strict=True):
             if param.requires_grad:

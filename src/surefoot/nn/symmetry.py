@@ -36,9 +36,8 @@ class _Reflector(nn.Module):
         self.register_buffer("sign", torch.ones(math.prod(shape), dtype=torch.int8))
 
     def forward(self, x: Tensor) -> Tensor:
-        flat = x.reshape(*x.shape[: x.ndim - self.rank], len(self.source))
-        image = flat.gather(-1, self.source.expand_as(flat)) * self.sign
-        return image.to(x.dtype).reshape(x.shape)
+        rows = x.reshape(math.prod(x.shape[: x.ndim - self.rank]), self.source.shape[0])
+        return (rows.index_select(1, self.source) * self.sign).to(x.dtype).reshape(x.shape)
 
     def load(self, reflection: Reflection) -> None:
         self.source.copy_(torch.tensor(reflection.source))

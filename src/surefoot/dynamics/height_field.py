@@ -7,9 +7,9 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
-from surefoot.dynamics.algebra import Array, cross, norm, unit, vector
+from surefoot.dynamics.algebra import Array, cross, unit, vector
 from surefoot.dynamics.primitives import Meeting, nearest_points
-from surefoot.lanes.functions import clip, elementwise, floor, maximum, minimum, where
+from surefoot.lanes.functions import clip, elementwise, fabs, floor, maximum, minimum, where
 from surefoot.lanes.program import Scalar, cast
 from surefoot.lanes.tables import Table, Variable
 
@@ -88,7 +88,8 @@ class _Prism:
     def nearest(self, ends: list[Array], faces: list[Parting]) -> Parting:
         """The signed distance of two convex shapes is their widest gap in any direction.
 
-        That direction is a face's normal, or the way from an edge to the segment's nearest point.
+        That direction is a face's normal, or the way from an edge to the segment's nearest point,
+        if neither shape reaches further that way than those two points do.
         """
         middle, half = (ends[0] + ends[-1]) / 2, (ends[0] - ends[-1]) / 2
         down = vector(0.0, 0.0, -1.0)
@@ -97,10 +98,10 @@ class _Prism:
         for start, way in [*self.edges, *uprights]:
             on_edge, point = nearest_points(start + way / 2, way / 2, middle, half)
             for normal in (unit(point - on_edge), unit(on_edge - point))[: len(ends)]:
+                gap = (point - on_edge) @ normal
                 furthest = functools.reduce(maximum, self.corners @ normal)
-                gap = functools.reduce(minimum, [end @ normal for end in ends]) - furthest
-                # It must not point down, and the edge must be what the prism shows that way.
-                fits = (normal[2] > -1e-4) & (norm(point - on_edge) > 1e-7)
+                clear = functools.reduce(minimum, [end @ normal for end in ends]) - furthest
+                fits = (normal[2] > -1e-4) & (gap - clear < 1e-5) & (fabs(gap) > 1e-6)
                 partings.append(Parting(where(fits, gap - 1e-7, -math.inf), normal, point))
         return _widest(partings)
 

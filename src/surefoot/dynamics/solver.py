@@ -23,6 +23,9 @@ _TOLERANCE = 1e-8
 """The cost that may remain, for each dof of the model's mean inertia. It is MuJoCo's default."""
 _RELATIVE_TOLERANCE = 5e-5
 """The share of the constraints' force that the gradient may be as well, since float32 rounds."""
+_STALLED_TOLERANCE = 100**2
+"""Rounding in the stiffest contacts can keep the gradient above that. Once Newton's method expects
+no gain, the cost that may remain is so many times larger."""
 _LINE_TOLERANCE = 0.02
 
 
@@ -36,6 +39,7 @@ def solve(m: Model, d: Data) -> None:
         return
     guess = np.array([d.qacc_warmstart, d.M @ d.qacc_warmstart - d.qfrc_smooth])
     estimate, iteration = Variable(program, guess), Variable(program, 0)
+    stalled = Variable(program, False)
     with program.loop() as again_if:
         d.qacc, d.qfrc_constraint = estimate.get()
         rows = [(x.jacobian[None], row_cost(x, x.jacobian @ d.qacc - x.aref)) for x in d.rows]
@@ -43,14 +47,15 @@ def solve(m: Model, d: Data) -> None:
         gradient = sum((costs.gradient() for costs in contacts), gradient)
         allowed = 2 * _TOLERANCE * m.nv * m.stat.meaninertia
         allowed += _RELATIVE_TOLERANCE**2 * d.M_factors.inverse_form(d.qfrc_constraint)
-        error = d.M_factors.inverse_form(gradient)
+        error = where(stalled.get(), 1 / _STALLED_TOLERANCE, 1.0) * d.M_factors.inverse_form(gradient)
         unsolved = (error > allowed) & (iteration.get() < _ITERATIONS)
         with program.when(unsolved):
             way = where(unsolved, _direction(d, rows, grounded, coupled, gradient, unsolved), 0.0)
             change = np.array([way, d.M @ way])
             for costs in contacts:
                 costs.aim(way)
-            step = _line_search(d, contacts, change, -gradient @ way, unsolved)
+            step = _line_search(d, contacts, change, descent := -gradient @ way, unsolved)
+            stalled.add(unsolved & (descent < allowed))
             for costs in contacts:
                 costs.move(step)
             estimate.add(change * step)

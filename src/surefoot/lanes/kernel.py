@@ -143,6 +143,12 @@ class Blocks:
             part[...] = array.reshape(part.shape)
         self.words[blocks, :, lanes] = rows
 
+    def copy_slots(self, source: "Blocks", ids: np.ndarray, first: str | None = None) -> None:
+        """All their arrays, or those from `first` on."""
+        rows = slice(self._arrays[first][0].row if first else 1, None)
+        blocks, lanes = np.divmod(ids, self._lanes)
+        self.words[blocks, rows, lanes] = source.words[blocks, rows, lanes]
+
     def fill(self, name: str, value: float) -> None:
         """In every lane, even those beyond the last slot."""
         self._part(self.words, self._arrays[name][0])[...] = value

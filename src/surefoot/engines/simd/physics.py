@@ -30,9 +30,9 @@ class CompiledPhysics:
         self.varied = varied
         self.derived = sorted(set(fields) - set(STATE))
         data, program = mujoco.MjData(model), Program()
-        self.state.declare("ticks", 0)
         self.state.declare("substeps", 0)
         self.state.declare("key", [0, 0])
+        self.state.declare("ticks", 0)  # all from here on starts anew with each episode
         for name in (*STATE[1:], *self.derived):
             self.state.declare(name, getattr(data, name))
         names = [field.name for field in dataclasses.fields(State)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+import mujoco
 import numpy as np
 from mujoco.batch import MODEL_FIELDS
 
@@ -25,6 +26,7 @@ class LaneSimulations(Simulations):
         super().__init__(prepared, size, threads, randomized)
         self.physics, self.everyone, self._threads = physics, np.arange(size), threads
         self.tries_lanes = True
+        self._started_elsewhere = np.zeros(size, bool)
         self._mirrored = {name: self.batch.bind(name) for name in STATE} | self.fields
         for array in self._mirrored.values():
             array.flags.writeable = True
@@ -48,11 +50,24 @@ class LaneSimulations(Simulations):
 
     def fetch(self, ids: np.ndarray, more: Mapping[str, np.ndarray]) -> None:
         """The opposite of `send`."""
+        if len(unknown := ids[self._started_elsewhere[ids]]):
+            if self.drawn:
+                self.batch.set_const(unknown)
+            self.batch.reset(unknown, stage=mujoco.mjtStage.mjSTAGE_NONE.value)  # its warnings too
+            self._started_elsewhere[unknown] = False
         arrays = {**self._mirrored, **more}
         rows = self.state.read(["ticks", *arrays.keys() - {"time"}], ids)
         rows["time"] = rows["ticks"] * self.physics.model.opt.timestep
         for name, array in arrays.items():
             array[ids] = rows[name]
+
+    def take_starts(self, other: "LaneSimulations", ids: np.ndarray) -> None:
+        """Into the lanes. C MuJoCo learns of them only if it is ever asked."""
+        self.state.copy_slots(other.state, ids, first="ticks")
+        self._parameters.copy_slots(other._parameters, ids)
+        for name, array in self.drawn.items():
+            array[ids] = other.drawn[name][ids]
+        self._started_elsewhere[ids] = True
 
     def step(self, ids: np.ndarray | None, substeps: int) -> np.ndarray:
         left = self.everyone if ids is None else ids
@@ -69,6 +84,7 @@ class LaneSimulations(Simulations):
 
     def load(self, saved: Mapping[str, np.ndarray]) -> None:
         super().load(saved)
+        self._started_elsewhere[:] = False
         self._send_parameters(self.everyone)
 
     def _send_parameters(self, ids: np.ndarray) -> None:

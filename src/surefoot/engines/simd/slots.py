@@ -16,6 +16,7 @@ from surefoot.engines.native import NativePhysics, NativeSlot, TaskSlots
 from surefoot.engines.simd.physics import CompiledPhysics
 from surefoot.engines.simd.random import HashRandom, key_of
 from surefoot.engines.simd.simulations import LaneSimulations
+from surefoot.engines.simd.spares import Spares
 from surefoot.engines.simd.task import CompiledTask
 from surefoot.tasks.prepared import PreparedTask
 from surefoot.tasks.randomization import Randomizer
@@ -24,7 +25,7 @@ _AUDIT_SLOTS, _AUDIT_STEPS = 16, 12
 _AUDIT_TOLERANCE, _AUDIT_OUTLIERS = 2e-3, 0.05
 """How far a traced result may be from NumPy's, as a share of its usual size, and the share of the
 steps in which it may be further, since rounding decides a comparison that is nearly even."""
-_WATCHING = 0.03
+_WATCHING = 0.01
 """The share of the time that may go on looking for changes to a task that nobody announced."""
 
 
@@ -46,7 +47,9 @@ class SimdSlots(TaskSlots):
         self._everyone, self._keys = self._simulations.everyone, np.zeros((size, 2), np.int32)
         self._compiled: CompiledTask | None = None
         self._audited, self._is_stale = set[tuple[str, ...]](), True
-        self._watches, self._next_look = list[Watch](), time.monotonic() - 30
+        self._watches, self._next_look = list[Watch](), 0.0
+        self._ahead: SimdSlots | None = None
+        self._spares = Spares(self._start_ahead, self._generators)
         self.left_to_mujoco = 0.0
         """The share of the audit's steps in which the kernel gave up."""
 
@@ -64,6 +67,16 @@ class SimdSlots(TaskSlots):
         self._watches, self._is_stale = [Watch(owner) for owner in owners], False
 
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
+        if self._is_stale or self._has_changed_unannounced():
+            self.compile()
+        if seeds is None and self._compiled is not None and not self._recalled:
+            obs = self._spares.take(ids)
+            self._simulations.take_starts(self._ahead._simulations, ids)
+            return obs
+        self._spares.drop()
+        return self._reset_now(ids, seeds)
+
+    def _reset_now(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
         with self._on_host(ids):
             obs = super().reset(ids, seeds)
             if seeds is not None:
@@ -104,10 +117,12 @@ class SimdSlots(TaskSlots):
         self._is_stale = True
 
     def save(self) -> Tree:
+        self._spares.drop()
         self._fetch(self._everyone)
         return super().save() | {"keys": self._keys}
 
     def load(self, state: Tree, obs: Tree) -> np.ndarray:
+        self._spares.drop()
         lost = super().load(state, obs)
         self._keys[:] = state["keys"] if "keys" in state else [*map(key_of, self._generators)]
         self._send(self._everyone)
@@ -116,12 +131,25 @@ class SimdSlots(TaskSlots):
 
     def close(self) -> None:
         super().close()
+        self._ahead = None
         vars(self).pop("_plan", None)  # which ends its threads
 
     def _simulate(self, threads: int, randomized: Iterable[str]) -> LaneSimulations:
         return LaneSimulations(self._prepared, self.size, threads, randomized, self._physics)
 
+    def _start_ahead(self, ids: np.ndarray) -> Tree:
+        if self._ahead is None:
+            self._ahead = self._twin(self.size)
+            self._ahead._generators = self._generators
+        if self._ahead._compiled is not self._compiled:
+            self._ahead._use(self._compiled)
+        return self._ahead._reset_now(ids, None)
+
+    def _twin(self, size: int) -> "SimdSlots":
+        return SimdSlots(self._prepared, size, 1, self._randomizer, self._physics)
+
     def _use(self, compiled: CompiledTask | None) -> None:
+        self._spares.drop()
         with self._on_host(self._everyone):
             self._compiled = compiled
             self._simulations.allocate()
@@ -171,14 +199,13 @@ class SimdSlots(TaskSlots):
         if self._compiled is None or (start := time.monotonic()) < self._next_look:
             return False
         changed = any(watch.changed() for watch in self._watches)
-        self._next_look = max(self._next_look, start - 30) + (time.monotonic() - start) / _WATCHING
+        self._next_look = max(self._next_look, start - 20) + (time.monotonic() - start) / _WATCHING
         return changed
 
     def _traced(self) -> CompiledTask:
         compiled = CompiledTask(self._prepared, self._physics)
         if (code := tuple(kernel.code.digest for kernel in compiled.kernels)) not in self._audited:
-            twin = SimdSlots(self._prepared, _AUDIT_SLOTS, 1, self._randomizer, self._physics)
-            with contextlib.closing(twin):
+            with contextlib.closing(self._twin(_AUDIT_SLOTS)) as twin:
                 self.left_to_mujoco = twin._audit(compiled)
             self._audited.add(code)
         return compiled
@@ -188,7 +215,7 @@ class SimdSlots(TaskSlots):
         ids, space, samples = self._everyone, copy.deepcopy(self.action_space), []
         space.seed(0)
         self._use(compiled)
-        self.reset(ids, ids)
+        self._reset_now(ids, ids)
         for _ in range(_AUDIT_STEPS):
             action, memory = np.array([space.sample() for _ in ids]), {"memory": self._memory}
             with self._on_host(ids):

@@ -100,7 +100,10 @@ JOBS = {
         f"step-{x}-{size}": functools.partial(whole_step, x, size)
         for x, size in [("Go1", 128), *itertools.product(("Go1", "G1", "Go1Rough"), [1024])]
     },
-    **{f"envpool-{x}": functools.partial(against_envpool, f"{x}-v5") for x in ("HalfCheetah", "Ant")},
+    **{
+        f"envpool-{x}": functools.partial(against_envpool, f"{x}-v5")
+        for x in ("HalfCheetah", "Ant")
+    },
 }
 
 

@@ -37,7 +37,8 @@ def mechanism(seed):
         return f"""<geom name="{name}" type="{shape}" {size} pos="{some(-0.03, 0.03, 3)}"
             quat="{some(-1, 1, 4)}" condim="{random.choice([1, 3, 4, 6])}" {softness()}
             friction="{some(0.3, 1.2)} {some(0.002, 0.02, 2)}" priority="{random.integers(2)}"
-            contype="{3 if is_round else 1}" conaffinity="{2 * is_round}" {maybe('margin="0.004"')}/>"""
+            contype="{3 if is_round else 1}" conaffinity="{2 * is_round}"
+            {maybe('margin="0.004"')}/>"""
 
     def joint(name, kind):
         ends = "0 0.6" if kind == "ball" else f"{some(-0.3, -0.05)} {some(0.05, 0.3)}"

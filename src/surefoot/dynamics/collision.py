@@ -1,4 +1,4 @@
-"""Finds the contacts. Pairs of the same kinds share one loop, so the code does not grow with them."""
+"""Finds the contacts. Pairs of the same kinds share a loop, so the code stays small."""
 
 import functools
 import itertools
@@ -81,7 +81,7 @@ def _mixed(m: Model, a: int, b: int) -> Pair:
 
 
 def _collide(m: Model, d: Data, pairs: list[Pair]) -> Contacts | None:
-    groups, solved, capacity = defaultdict(list), list[Pair](), 0
+    groups, solved, counts = defaultdict(list), list[Pair](), list[int]()
     for pair in pairs:
         kinds, assets = m.geom_type[[*pair.geoms]], m.geom_dataid[[*pair.geoms]]
         if (key := (kinds[0], kinds[1])) not in COLLIDERS:
@@ -91,9 +91,9 @@ def _collide(m: Model, d: Data, pairs: list[Pair]) -> Contacts | None:
         assets[~np.isin(kinds, (HFIELD, MESH))] = -1
         groups[collider, *assets, *key].append((len(solved), pair))
         reach = m.geom_rbound[pair.geoms[1]] + pair.margin
-        capacity += most or height_field.most_contacts(m.nominal, assets[0], reach)
+        counts.append(most or height_field.most_contacts(m.nominal, assets[0], reach))
         solved.append(pair)
-    records, gave_up = Records(d.program, capacity), Variable(d.program, False)
+    records, gave_up = Records(d.program, sum(counts)), Variable(d.program, False)
     for (collider, *assets), group in groups.items():
         numbers = Table(d.program, [(index, pair.margin) for index, pair in group])
         sides = [_Side(m, d, [x.geoms[k] for _, x in group], assets[k]) for k in range(2)]
@@ -102,7 +102,8 @@ def _collide(m: Model, d: Data, pairs: list[Pair]) -> Contacts | None:
             (away, first), (home, second) = (side.at(index) for side in sides)
             first.pos = first.pos + (away - home)
             report = functools.partial(_report, records, pair, margin)
-            collider(Meeting(m, d.program, first, second, margin, report, gave_up.add))
+            most = max(counts, default=0)
+            collider(Meeting(m, d.program, first, second, margin, most, report, gave_up.add))
     d.gave_up |= gave_up.get()
     return Contacts(solved, records, max(x.condim for x in solved)) if solved else None
 
@@ -145,4 +146,5 @@ def _report(
         usual = unit(cross(normal, cross(tangent, normal)), otherwise=cross(usual, normal))
     with records.program.when(active := only & (dist < margin)):
         frame = np.array([normal, usual, cross(normal, usual)], object)
-        records.append(pair=pair, active=active, depth=dist - margin, pos=pos, frame=frame)
+        depth, pos = where(active, dist - margin, 0.0), where(active, pos, 0.0)  # never NaN
+        records.append(pair=pair, active=active, depth=depth, pos=pos, frame=frame)

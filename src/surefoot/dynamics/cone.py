@@ -10,7 +10,7 @@ import numpy as np
 
 from surefoot.dynamics.algebra import TINY, Array, symmetric, vector
 from surefoot.dynamics.data import Model, Row
-from surefoot.lanes.functions import clip, minimum, sqrt, where
+from surefoot.lanes.functions import clip, sqrt, where
 from surefoot.lanes.program import Scalar
 from surefoot.lanes.tables import zeros
 
@@ -41,15 +41,22 @@ def row_cost(row: Row, miss: Scalar) -> Cost:
     )
 
 
-def contact_cost(m: Model, miss: Array, weight: Scalar, friction: Array) -> Cost:
-    """The first entry of `miss` is along the normal. The rest are sliding, spinning and rolling."""
+def contact_cost(m: Model, miss: Array, weight: Scalar, friction: Array, sticks: Scalar) -> Cost:
+    """The first entry of `miss` is along the normal. The rest are sliding, spinning and rolling.
+
+    Where `sticks` is set, the contact holds whatever force that takes.
+    """
     if not len(friction):
         return row_cost(Row(zeros(0), 0.0, weight, high=0.0), miss[0])
     is_elliptic = m.opt.cone == mujoco.mjtCone.mjCONE_ELLIPTIC.value
-    return (_elliptic if is_elliptic else _pyramidal)(miss, weight, friction, m.opt.impratio)
+    return (_elliptic if is_elliptic else _pyramidal)(
+        miss, weight, friction, m.opt.impratio, sticks
+    )
 
 
-def _pyramidal(miss: Array, weight: Scalar, friction: Array, impratio: float) -> Cost:
+def _pyramidal(
+    miss: Array, weight: Scalar, friction: Array, impratio: float, sticks: Scalar
+) -> Cost:
     """Each edge of the pyramid pushes by itself. Without friction, two edges share the normal."""
     square = friction[0] * friction[0]
     weight = weight / where(square > 0, 2 / impratio * square * (1 + square), 2.0)
@@ -57,19 +64,21 @@ def _pyramidal(miss: Array, weight: Scalar, friction: Array, impratio: float) ->
     for k, mu in enumerate(friction, 1):
         own = weight if k == 1 else where(mu > 0, weight, 0.0)
         for edge in (axes[0] + axes[k] * mu, axes[0] - axes[k] * mu):
-            slope = slope + edge * (own * minimum(edge @ miss, 0.0))
-            curves.append((where(edge @ miss < 0, own, 0.0), edge))
+            curves.append((pushing := where(sticks | (edge @ miss < 0), own, 0.0), edge))
+            slope = slope + edge * (pushing * (edge @ miss))
     return Cost(slope, curves)
 
 
-def _elliptic(miss: Array, weight: Scalar, friction: Array, impratio: float) -> Cost:
+def _elliptic(
+    miss: Array, weight: Scalar, friction: Array, impratio: float, sticks: Scalar
+) -> Cost:
     """The contact sticks, slips with its force on the cone's surface, or lets go."""
     mu = where(friction[0] > 0, friction[0], 1.0) / impratio**0.5
     scales = friction / mu
     slip = miss[1:] * scales
     size = sqrt(slip @ slip + TINY)
     outward = slip * scales / size
-    sticks, excess = mu * miss[0] + size <= 0, miss[0] - mu * size
+    sticks, excess = sticks | (mu * miss[0] + size <= 0), miss[0] - mu * size
     slipping = where(excess < 0, where(sticks, 0.0, weight / (1 + mu * mu)), 0.0)
     stuck, push = where(sticks, weight, 0.0), slipping * excess
     sideways = stuck - push * mu / size  # the stiffness across the direction of the slip

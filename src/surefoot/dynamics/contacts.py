@@ -20,7 +20,7 @@ def spatial_axes(frame: Array, pos: Array, dim: int) -> Array:
 
 
 class ContactCosts(ABC):
-    """Each contact keeps what it misses of its `aref`, and how fast the solver's step changes that."""
+    """Each contact keeps what it misses of its `aref`, and the rate at which a step changes that."""
 
     def __init__(self, m: Model, d: Data, contacts: Contacts) -> None:
         self._m, self._d, self._dim, self._records = m, d, contacts.dim, contacts.records
@@ -48,12 +48,17 @@ class ContactCosts(ABC):
             miss, rate = (self._records.get(index, name) for name in ("miss", "rate"))
             self._records.set(index, miss=miss + rate * step)
 
-    @abstractmethod
-    def gradient(self) -> Array:
+    def gradient(self, all_stick: Scalar) -> Array:
         """By `qacc`. Each contact's `force` is brought up to date."""
+        self._all_stick = all_stick
+        return self._gradient()
 
     @abstractmethod
-    def hessian(self) -> Array: ...
+    def hessian(self) -> Array:
+        """Of the same costs as the last gradient."""
+
+    @abstractmethod
+    def _gradient(self) -> Array: ...
 
     @abstractmethod
     def _prepare(self) -> None: ...
@@ -62,11 +67,13 @@ class ContactCosts(ABC):
     def _times(self, rates: Array) -> Callable[[Scalar], Array]:
         """Gives a contact's Jacobian times these rates of the dofs."""
 
-    def _cost(self, index: Scalar, change: Array | float = 0.0) -> Cost:
+    def _cost(self, index: Scalar, change: Array | None = None) -> Cost:
         miss, weight, friction = (
             self._records.get(index, x) for x in ("miss", "weight", "friction")
         )
-        return cone.contact_cost(self._m, miss + change, weight, friction)
+        if change is None:
+            return cone.contact_cost(self._m, miss, weight, friction, self._all_stick)
+        return cone.contact_cost(self._m, miss + change, weight, friction, False)
 
     def _slope(self, index: Scalar) -> Array:
         slope = self._cost(index).slope
@@ -81,7 +88,7 @@ class ContactCosts(ABC):
 class GroundedCosts(ContactCosts):
     """A body's contacts add up to one 6 x 6 matrix, which passes down the tree like an inertia."""
 
-    def gradient(self) -> Array:
+    def _gradient(self) -> Array:
         sums = Variable(self._d.program, zeros(6), len(self._touching))
         with self._records.each() as index:
             sums.add(self._slope(index) @ self._axes(index), self._place(index))
@@ -114,7 +121,7 @@ class CoupledCosts(ContactCosts):
     touching: Scalar
     """The lanes that have any."""
 
-    def gradient(self) -> Array:
+    def _gradient(self) -> Array:
         total = Variable(self._d.program, zeros(self._m.nv))
         with self._records.each() as index:
             total.add(self._slope(index) @ self._records.get(index, "jacobian"))

@@ -52,12 +52,13 @@ def steps(
         state = dataclasses.replace(state, **{name: x.get() for name, x in carried.items()})
         if m.opt.integrator == _INTEGRATOR.mjINT_RK4.value:
             d, rates, sensed = _runge_kutta(m, program, state, "sensordata" in names)
-            state = _advance(m, state, *rates)
+            motion, qacc, act_dot = rates
+            state = _advance(m, state, motion, state.qvel + qacc * m.timestep, act_dot)
         else:
             d, sensed = forward(m, program, state), None
-            qvel = d.qvel + _implicit_acceleration(m, d) * m.timestep
+            qacc, qvel = d.qacc, d.qvel + _implicit_acceleration(m, d) * m.timestep
             state = _advance(m, state, qvel, qvel, d.act_dot)
-        state.qacc_warmstart = d.qacc
+        state.qacc_warmstart, d.qacc = d.qacc, qacc if SINCE_4 else d.qacc
         for name, variable in carried.items():
             variable.set(getattr(state, name))
         sane = (
@@ -118,7 +119,7 @@ def _implicit_acceleration(m: Model, d: Data) -> Array:
 
 
 def _gyroscopic(m: Model, d: Data, body: int) -> Array:
-    """The derivative of a rigid free body's bias by its velocity. Without it a spin gains energy."""
+    """The derivative of a lone free body's bias by its velocity, lest a spin gain energy."""
     inertia, axes = smooth.subtree_sums(m, dict(enumerate(d.cinert)))[body], d.cdof[m.dofs(body)]
     spin, columns = np.concatenate([d.cvel[body, :3], zeros(3)]), zeros(6, 6)
     for k, axis in enumerate(axes[3:], 3):
@@ -131,8 +132,8 @@ def _gyroscopic(m: Model, d: Data, body: int) -> Array:
 
 def _runge_kutta(
     m: Model, program: Program, state: State, senses: bool
-) -> tuple[Data, tuple[Array, Array, Array], Array | None]:
-    """The last stage, the arguments of `_advance`, and what the sensors read in the first."""
+) -> tuple[Data, list[Array], Array | None]:
+    """The last stage, the mean rates of qpos, qvel and act, and what the sensors read in the first."""
     start = np.concatenate([zeros(m.nv), state.qvel, state.act])
     offset, total = Variable(program, start * 0.0), Variable(program, start * 0.0)
     guess, gave_up = Variable(program, state.qacc_warmstart), Variable(program, False)
@@ -151,8 +152,7 @@ def _runge_kutta(
         guess.set(d.qacc)
         gave_up.add(d.gave_up)
     d.gave_up = gave_up.get()
-    motion, qacc, act_dot = np.split(total.get(), [m.nv, 2 * m.nv])
-    return d, (motion, state.qvel + qacc * m.timestep, act_dot), sensed.get()
+    return d, np.split(total.get(), [m.nv, 2 * m.nv]), sensed.get()
 
 
 def _travel_rate(m: Model, travel: Array, qvel: Array) -> Array:

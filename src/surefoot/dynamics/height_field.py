@@ -9,12 +9,27 @@ import numpy as np
 
 from surefoot.dynamics.algebra import Array, cross, unit, vector
 from surefoot.dynamics.primitives import Meeting, nearest_points
-from surefoot.lanes.functions import clip, elementwise, fabs, floor, maximum, minimum, where
+from surefoot.lanes.functions import (
+    clip,
+    elementwise,
+    equal,
+    fabs,
+    floor,
+    maximum,
+    minimum,
+    negation,
+    where,
+)
 from surefoot.lanes.program import Scalar, cast
-from surefoot.lanes.tables import Table, Variable
+from surefoot.lanes.tables import Records, Table, Variable, zeros
 
 _TRIANGLES = [[(0, 0), (1, 0), (1, 1)], [(0, 0), (1, 1), (0, 1)]]
 """The corners of a cell's two triangles, anticlockwise."""
+MERGES_TOUCHES = mujoco.mj_version() >= 4_002_000
+"""MuJoCo used to make a contact with each prism. Now it makes about one for each hollow of the
+ground. So do we, but by a simpler rule, and so not always at the same points."""
+_LEVEL, _PROBE = 2e-5, 2e-3
+"""The rise that counts as none, and the distance at which to look for one, in metres."""
 
 
 class Parting(NamedTuple):
@@ -33,42 +48,95 @@ def most_contacts(model: mujoco.MjModel, field: int, reach: float) -> int:
 
 
 def height_field_capsule(meeting: Meeting) -> None:
-    """One contact with each prism that it touches. Each lane goes over the cells beneath it."""
-    m, program, field, capsule = meeting.model, meeting.program, meeting.first, meeting.second
-    heights = (m.nominal.hfield(field.asset).data * field.size[2]).astype(np.float32)
-    cells = np.array(heights.shape[::-1]) - 1
-    cell, reach = 2 * field.size[:2] / cells, capsule.size[0] + meeting.margin
-    ends = [(end - field.pos) @ field.mat + [*field.size[:2], 0] for end in capsule.ends]
+    """Lanes touch different prisms, so each reports its own from the deepest on, with no gaps."""
+    program, field, capsule = meeting.program, meeting.first, meeting.second
+    touches, count = _touches(meeting, grid := _Grid(meeting)), Variable(program, 0)
+    with program.loop() as again_if:
+        deepest = Variable(program, vector(math.inf, *zeros(6)))
+        place = Variable(program, 0)
+        with touches.each() as index:
+            touch = touches.get(index, "touch")
+            is_deeper = touches.get(index, "waits") & (touch[0] < deepest.get()[0])
+            deepest.set(where(is_deeper, touch, deepest.get()))
+            place.set(where(is_deeper, index, place.get()))
+        (dist,), point, normal = np.split(deepest.get(), [1, 4])
+        pos = capsule.ends[0] + field.mat @ (point + normal * (dist / 2))
+        counts = found = dist < math.inf
+        if MERGES_TOUCHES:  # a seam is no edge, if the ground goes on rising toward the shape
+            beside = grid.ends[0][:2] + point[:2] + unit(normal[:2]) * _PROBE
+            rise = vector(*beside, grid.height_at(beside)) - grid.ends[0] - point
+            counts &= equal(count.get(), 0) | (rise @ normal < _LEVEL)
+        meeting.report(dist, pos, field.mat @ normal, only=counts)
+        with touches.each() as index:
+            is_done = equal(index, place.get())
+            if MERGES_TOUCHES:  # only ground that rises above this contact's can give another
+                is_done |= counts & ((touches.get(index, "touch")[1:4] - point) @ normal < _LEVEL)
+            touches.set(index, waits=touches.get(index, "waits") & negation(is_done))
+        count.add(counts)
+        again_if(found)
+    meeting.give_up(count.get() > mujoco.mjMAXCONPAIR)
+
+
+class _Grid:
+    """The heights, and the shape's `ends` from the field's first corner."""
+
+    def __init__(self, meeting: Meeting) -> None:
+        field, self._program = meeting.first, meeting.program
+        self._heights = meeting.model.nominal.hfield(field.asset).data * np.float32(field.size[2])
+        self.cells = np.array(self._heights.shape[::-1]) - 1
+        self.cell, corner = 2 * field.size[:2] / self.cells, [*field.size[:2], 0]
+        self.ends = [(end - field.pos) @ field.mat + corner for end in meeting.second.ends]
+
+    def cell_at(self, point: Array) -> Array:
+        """It may lie beyond the field."""
+        return vector(*[cast(x, int) for x in floor(point[:2] / self.cell)])
+
+    def corners(self, at: Array) -> Array:
+        """The heights `[x, y]` of a cell's four."""
+        width, heights = self._heights.shape[1], self._heights.ravel()
+        places = at[1] * width + at[0] + np.array([[0, width], [1, width + 1]])
+        return elementwise(lambda place: self._program.look_up(heights, place))(places)
+
+    def height_at(self, point: Array) -> Scalar:
+        tops = self.corners(at := clip(self.cell_at(point), 0, self.cells - 1))
+        x, y = point / self.cell - at
+        side = where(x > y, tops[1, 0], tops[0, 1])
+        return (
+            tops[0, 0] + (side - tops[0, 0]) * maximum(x, y) + (tops[1, 1] - side) * minimum(x, y)
+        )
+
+
+def _touches(meeting: Meeting, grid: _Grid) -> Records:
+    """The distance, the point and the normal of each prism that the shape touches.
+
+    Each lane goes over the cells beneath it. Points are on the prism, from the shape's first end.
+    """
+    program, field, capsule = meeting.program, meeting.first, meeting.second
+    ends, cell, reach = grid.ends, grid.cell, capsule.size[0] + meeting.margin
     low, high = minimum(ends[0], ends[-1]) - reach, maximum(ends[0], ends[-1]) + reach
-    whole = elementwise(lambda x: cast(floor(x), int))
-    first = clip(whole(low[:2] / cell), 0, cells)
-    count = clip(whole(high[:2] / cell) + 1, 0, cells) - first
+    first = clip(grid.cell_at(low), 0, grid.cells)
+    count = clip(grid.cell_at(high) + 1, 0, grid.cells) - first
     is_sane = (high - low).sum() < 8 * (capsule.size[1] + reach)  # else it might span the field
-    count, found = where(is_sane, count, 0), Variable(program, 0)
+    count, touches = where(is_sane, count, 0), Records(program, meeting.most_contacts)
     with program.count(count[1]) as row, program.count(count[0]) as column:
         inside = (row < count[1]) & (column < count[0])
-        at = minimum(first + vector(column, row), cells - 1)
+        at = minimum(first + vector(column, row), grid.cells - 1)
         corner = vector(*at * cell, 0.0)  # from which all is measured, for precision
-        near, tops = [end - corner for end in ends], np.empty((2, 2), object)
-        for x, y in np.ndindex(2, 2):
-            index = (at[1] + y) * heights.shape[1] + at[0] + x
-            tops[x, y] = program.look_up(heights.ravel(), index)
+        near, tops = [end - corner for end in ends], grid.corners(at)
         with program.when(inside & (functools.reduce(maximum, tops.flat) >= low[2])):
             both = [[(*cell * x, tops[x]) for x in triangle] for triangle in _TRIANGLES]
             triangles = Table(program, both)
             with program.count(2) as half:
                 prism = _Prism(triangles[half])
                 faces = [prism.parting(near, *face) for face in prism.faces]
-                close = inside & (_widest(faces).gap < reach)
-                with program.when(close):
+                with program.when(close := inside & (_widest(faces).gap < reach)):
                     gap, normal, point = prism.nearest(near, faces)
-                    dist = gap - capsule.size[0]
-                    point = point - normal * (capsule.size[0] + dist / 2) - near[0]
-                    place = capsule.ends[0] + field.mat @ point
-                    meeting.report(dist, place, field.mat @ normal, only=close)
-                    found.add(close & (gap < reach))
-    sunk = (count[0] > 0) & (count[1] > 0) & (low[2] + reach < -field.size[3] / 2)
-    meeting.give_up((found.get() > mujoco.mjMAXCONPAIR) | sunk)  # nearer the prisms' feet
+                    touch = vector(gap - capsule.size[0], *point - normal * gap - near[0], *normal)
+                    with program.when(waits := close & (gap < reach)):
+                        touches.append(touch=touch, waits=waits)
+    is_deep = low[2] + reach < -field.size[3] / 2  # so it may be nearer the prisms' feet
+    meeting.give_up((count[0] > 0) & (count[1] > 0) & is_deep)
+    return touches
 
 
 class _Prism:
@@ -103,7 +171,10 @@ class _Prism:
                 clear = functools.reduce(minimum, [end @ normal for end in ends]) - furthest
                 fits = (normal[2] > -1e-4) & (gap - clear < 1e-5) & (fabs(gap) > 1e-6)
                 partings.append(Parting(where(fits, gap - 1e-7, -math.inf), normal, point))
-        return _widest(partings)
+        widest = _widest(partings)
+        if MERGES_TOUCHES and len(ends) == 1:  # a sunken ball leaves by the top, and not by a wall
+            return Parting(*[where(widest.gap < 0, *x) for x in zip(faces[0], widest, strict=True)])
+        return widest
 
 
 def _widest(partings: list[Parting], least: bool = False) -> Parting:

@@ -43,6 +43,7 @@ class Meeting:
     first: Shape
     second: Shape
     margin: Scalar
+    most_contacts: int
     report: Callable[..., None]
     """Takes a contact's (dist, pos, normal), and perhaps a `tangent`, or a mask `only`."""
     give_up: Callable[[Scalar], None]

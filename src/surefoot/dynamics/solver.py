@@ -5,6 +5,9 @@ does, and the gradient `g` bounds the error: `error' M error <= g' inv(M) g`. A 
 bound alone. The size of a Newton step bounds nothing, since it is tiny beside a stiff contact that
 is about to let go.
 
+The first step supposes that every contact sticks. That shows which way each would slip, which saves
+a third of the work under elliptic cones.
+
 A lane that has stopped takes steps of length 0, so it does not depend on its neighbours.
 """
 
@@ -26,7 +29,7 @@ _RELATIVE_TOLERANCE = 5e-5
 _STALLED_TOLERANCE = 100**2
 """Rounding in the stiffest contacts can keep the gradient above that. Once Newton's method expects
 no gain, the cost that may remain is so many times larger."""
-_LINE_TOLERANCE = 0.02
+_LINE_TOLERANCE = 0.1
 
 
 def solve(m: Model, d: Data) -> None:
@@ -44,18 +47,22 @@ def solve(m: Model, d: Data) -> None:
         d.qacc, d.qfrc_constraint = estimate.get()
         rows = [(x.jacobian[None], row_cost(x, x.jacobian @ d.qacc - x.aref)) for x in d.rows]
         gradient = sum((cost.slope @ jacobian for jacobian, cost in rows), d.qfrc_constraint)
-        gradient = sum((costs.gradient() for costs in contacts), gradient)
+        first = bool(contacts) and iteration.get() < 1
+        gradient = sum((costs.gradient(first) for costs in contacts), gradient)
         allowed = 2 * _TOLERANCE * m.nv * m.stat.meaninertia
         allowed += _RELATIVE_TOLERANCE**2 * d.M_factors.inverse_form(d.qfrc_constraint)
-        error = where(stalled.get(), 1 / _STALLED_TOLERANCE, 1.0) * d.M_factors.inverse_form(gradient)
-        unsolved = (error > allowed) & (iteration.get() < _ITERATIONS)
+        error = where(stalled.get(), 1 / _STALLED_TOLERANCE, 1.0) * d.M_factors.inverse_form(
+            gradient
+        )
+        unsolved = ((error > allowed) | first) & (iteration.get() < _ITERATIONS)
         with program.when(unsolved):
             way = where(unsolved, _direction(d, rows, grounded, coupled, gradient, unsolved), 0.0)
             change = np.array([way, d.M @ way])
             for costs in contacts:
                 costs.aim(way)
-            step = _line_search(d, contacts, change, descent := -gradient @ way, unsolved)
-            stalled.add(unsolved & (descent < allowed))
+            descent, is_true = -gradient @ way, unsolved & negation(first)
+            step = _line_search(d, contacts, change, descent, is_true & (descent > allowed))
+            stalled.add(is_true & (descent < allowed))
             for costs in contacts:
                 costs.move(step)
             estimate.add(change * step)
@@ -88,9 +95,9 @@ def _direction(
 
 
 def _line_search(
-    d: Data, contacts: list[ContactCosts], change: Array, descent: Scalar, unsolved: Scalar
+    d: Data, contacts: list[ContactCosts], change: Array, descent: Scalar, wanted: Scalar
 ) -> Scalar:
-    """How far to go for the least cost. Newton's method again, kept within a bracket."""
+    """How far to go for the least cost. Newton's method again, kept within a bracket. Else 1."""
     way, pushed = change
     search = Variable(d.program, np.array([1.0, 0.0, np.inf]))
     iteration = Variable(d.program, 0)
@@ -104,7 +111,7 @@ def _line_search(
         for costs in contacts:
             costs.add_along(derivatives, step)
         slope, curvature = derivatives.get()
-        searching = unsolved & (fabs(slope) > _LINE_TOLERANCE * descent)
+        searching = wanted & (fabs(slope) > _LINE_TOLERANCE * descent)
         searching &= iteration.get() < _LINE_ITERATIONS
         short, long = where(slope < 0, step, short), where(slope < 0, long, step)
         newton = step - slope / curvature

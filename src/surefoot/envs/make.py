@@ -57,7 +57,7 @@ def make(
             `VectorEnv`, an EnvPool pool or a Stable-Baselines3 `VecEnv`.
         num_envs: The number of slots. A list of factories, or a batch that is built, has its own.
         engine: `"serial"`, `"parallel"`, `"simd"`, `"native"`, `"jax"`, `"warp"`, `"batched"`,
-            or `"auto"` to choose by rule. `"fastest"` is `"auto"`, but takes `"simd"` for v5 tasks too.
+            or `"auto"` to choose by rule. `"fastest"` takes `"simd"` for the v5 tasks too.
         device: Where the tensors arrive, wherever the simulator runs.
         seed: Seeds the first `reset`. Every slot gets its own stream.
         max_episode_steps: Replaces the source's limit, in simulator steps. -1 removes it.

@@ -16,9 +16,13 @@ from surefoot.lanes.functions import clip, equal, where
 from surefoot.lanes.program import Kind, Scalar, Value, cast, kind_of, select
 from surefoot.lanes.ufuncs import UFUNCS
 
-_MOVING = ["append", "array_split", "atleast_1d", "atleast_2d", "block", "broadcast_to", "column_stack", "concatenate", "copy", "delete", "diagonal", "dstack", "expand_dims", "flip", "hstack", "moveaxis", "ravel", "repeat", "reshape", "roll", "split", "squeeze", "stack", "swapaxes", "tile", "transpose", "unstack", "vstack"]
+_MOVING = {"append", "array_split", "atleast_1d", "atleast_2d", "block", "broadcast_to", "copy"}
+_MOVING |= {"column_stack", "concatenate", "delete", "diagonal", "dstack", "expand_dims", "flip"}
+_MOVING |= {"hstack", "moveaxis", "ravel", "repeat", "reshape", "roll", "split", "squeeze", "stack"}
+_MOVING |= {"swapaxes", "tile", "transpose", "unstack", "vstack"}
 """NumPy's functions that only move elements about."""
-_ADDING = ["cross", "cumprod", "cumsum", "diff", "dot", "einsum", "inner", "outer", "prod", "sum", "tensordot", "trace"]
+_OF_TWO = {"cross", "dot", "inner", "outer", "tensordot"}
+_ADDING = _OF_TWO | {"cumprod", "cumsum", "diff", "einsum", "prod", "sum", "trace"}
 """Those that only add and multiply them."""
 _MOST_CHOICES = 1024
 """The most elements of a traced array that a traced index may choose among."""
@@ -80,7 +84,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
                 np.asarray(getattr(ufunc, method)(*samples)).dtype,
                 np.result_type(*samples),
             )
-        given = [scalars(x, common if dtype == bool else dtype) for x in args]
+        given = [scalars(x, common if dtype.kind == "b" else dtype) for x in args]
         each = (
             ufunc
             if name == "matmul"
@@ -96,7 +100,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
             return _COMPOSED[name](*args, **options)
         if name not in _MOVING and name not in _ADDING:
             raise TypeError(f"it calls {name}")
-        dtypes = [int] * (name in _ADDING)
+        dtypes: list[Any] = [np.int8] * (name in _ADDING)  # masks add up to numbers
 
         def unwrapped(x: Any, is_data: bool = False) -> Any:
             if isinstance(x, list | tuple):
@@ -106,8 +110,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
                 return scalars(x, _dtype(x))
             return x
 
-        pairs = name in ("append", "cross", "dot", "einsum", "inner", "outer", "tensordot")
-        data = len(args) if name == "einsum" else 1 + pairs
+        data = len(args) if name == "einsum" else 1 + (name in _OF_TWO or name == "append")
         result = function(*unwrapped(args[:data], True), *args[data:], **options)
         if isinstance(result, list | tuple):
             return type(result)(_made(part, np.result_type(*dtypes)) for part in result)

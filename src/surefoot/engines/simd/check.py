@@ -1,21 +1,29 @@
 """`simd`'s physics as an engine to hold to C MuJoCo."""
 
 import copy
+import functools
 import hashlib
+from collections.abc import Callable
 
 import mujoco
 import numpy as np
 
 from surefoot.checks.comparison import Contacts, EngineCheck, Fields, Step
+from surefoot.dynamics import collision, smooth
+from surefoot.dynamics.data import Data, Model, State
+from surefoot.dynamics.height_field import MERGES_TOUCHES
 from surefoot.engines.simd.physics import STATE, CompiledPhysics
-from surefoot.lanes.kernel import Blocks, Plan
+from surefoot.lanes.functions import minimum
+from surefoot.lanes.kernel import Blocks, Kernel, Layout, Plan
+from surefoot.lanes.program import Program
+from surefoot.lanes.tables import Table
 from surefoot.tasks.derived import Derivation
 from surefoot.tasks.model import set_fields
 from surefoot.tasks.prepared import FORCES, PreparedTask
 from surefoot.tasks.randomization import Randomizer
 
 _NO_POINTS = Contacts(np.zeros((0, 2), int), np.zeros(0), np.zeros((0, 3)), np.zeros((0, 9)))
-"""C MuJoCo borrows none of our points of contact, so they must be its own."""
+_MOST_POINTS = 400
 
 
 def task_check(
@@ -56,9 +64,17 @@ class Simd:
                 "qacc": after["qacc_warmstart"],
                 "time": after["ticks"] * physics.model.opt.timestep,
             }
-            return {**before, **after}, _NO_POINTS
+            return {**before, **after}, self._own_points(before)
 
         return step
+
+    @functools.cached_property
+    def _own_points(self) -> Callable[[Fields], Contacts]:
+        """C MuJoCo borrows none of our points of contact, unless our rule for them is another."""
+        model = self._physics.model
+        return (
+            _HeightFieldPoints(model) if MERGES_TOUCHES and model.nhfield else lambda _: _NO_POINTS
+        )
 
     def _in_mujoco(self, drawn: Fields, before: Fields) -> Fields:
         """As the env does, where the kernel gives up."""
@@ -69,3 +85,38 @@ class Simd:
         mujoco.mj_step(model, data)
         mujoco.mj_rnePostConstraint(model, data)
         return {x: np.array(getattr(data, x)) for x in (*before, "qacc", *self._physics.derived)}
+
+
+class _HeightFieldPoints:
+    """Gives our contacts with height fields, from a kernel that only finds them."""
+
+    def __init__(self, model: mujoco.MjModel) -> None:
+        program, layout, data = Program(), Layout("state"), mujoco.MjData(model)
+        for name in STATE[1:]:
+            layout.declare(name, getattr(data, name))
+        layout.declare("points", np.zeros((_MOST_POINTS, 16)))
+        m, cell = Model(model, (), np.asarray), layout.arrays["points"][0]
+        d = Data(program, State(0, *[layout.load(program, name) for name in STATE[1:]]))
+        smooth.kinematics(m, d)
+        collision.collision(m, d)
+        for contacts in filter(None, [d.grounded]):
+            rows = [
+                [*x.geoms, x.margin, *d.origin[m.geom_bodyid[x.geoms[1]]]] for x in contacts.pairs
+            ]
+            pairs, get = Table(program, rows), contacts.records.get
+            with contacts.records.each() as index:
+                geoms, (margin,), origin = np.split(pairs[get(index, "pair")], [2, 3])
+                point = [get(index, "active"), *geoms, get(index, "depth") + margin]
+                point += [*origin + get(index, "pos"), *get(index, "frame").flat]
+                for k, x in enumerate(point):
+                    program.store(cell, x, minimum(index, _MOST_POINTS - 1) * 16 + k)
+        self._state, self._is_field = Blocks(layout, 1), model.geom_type == collision.HFIELD
+        self._plan = Plan([Kernel(program)], self._state, self._state, 1)
+
+    def __call__(self, before: Fields) -> Contacts:
+        self._state.write({name: before[name] for name in STATE[1:]})
+        self._state.fill("points", 0)
+        self._plan.run(np.arange(1))
+        rows = self._state.read(["points"])["points"][0].astype(float)
+        rows = rows[(rows[:, 0] > 0) & self._is_field[rows[:, 1].astype(int)]]
+        return Contacts(rows[:, 1:3].astype(int), rows[:, 3], rows[:, 4:7], rows[:, 7:])

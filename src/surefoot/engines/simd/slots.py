@@ -195,7 +195,7 @@ class SimdSlots(TaskSlots):
         return tree.paths({"key": self._keys, "memory": self._memory})
 
     def _has_changed_unannounced(self) -> bool:
-        """A task's methods may read a dict or a global that its user changes, as NumPy would see."""
+        """A task's methods may read a dict or a global that its user has changed since."""
         if self._compiled is None or (start := time.monotonic()) < self._next_look:
             return False
         changed = any(watch.changed() for watch in self._watches)
@@ -212,7 +212,7 @@ class SimdSlots(TaskSlots):
 
     def _audit(self, compiled: CompiledTask) -> float:
         """Take each of some random steps both ways. Returns the share that the kernel gave up."""
-        ids, space, samples = self._everyone, copy.deepcopy(self.action_space), []
+        ids, space, samples, kept = self._everyone, copy.deepcopy(self.action_space), [], []
         space.seed(0)
         self._use(compiled)
         self._reset_now(ids, ids)
@@ -223,13 +223,15 @@ class SimdSlots(TaskSlots):
                 ours, left = self._step_compiled(compiled, None, action)
                 ours = ours._asdict() | self._simulations.state.read(tree.paths(memory))
                 theirs = self._step_in_numpy(ids, action)._asdict() | tree.paths(memory)
-            kept = np.setdiff1d(ids, left)
-            samples.append(tree.map(lambda a, b: np.array([a[kept], b[kept]], float), ours, theirs))
-        joined = tree.map(lambda *parts: np.concatenate(parts, 1), *samples)
+            kept.append(~np.isin(ids, left))
+            samples.append(tree.map(lambda *both: np.array(both, float), ours, theirs))
+        joined = tree.map(
+            lambda *parts: np.concatenate(parts, 1)[:, np.concatenate(kept)], *samples
+        )
         for name, (ours, theirs) in tree.paths(joined).items():
             size = np.abs(np.nan_to_num(theirs)).mean(0) if len(theirs) else 0
             allowed = _AUDIT_TOLERANCE * size + 1e-5
             off = ~np.isclose(ours, theirs, _AUDIT_TOLERANCE, allowed, equal_nan=True)
             if off.any(tuple(range(1, off.ndim))).sum() > _AUDIT_OUTLIERS * len(off):
                 raise ValueError(f"traced, it gives another {name}")
-        return 1 - len(joined["reward"][0]) / (_AUDIT_SLOTS * _AUDIT_STEPS)
+        return 1 - float(np.mean(kept))

@@ -13,7 +13,7 @@ from surefoot.core.tree import Tree
 
 
 class Spares:
-    """`draw` starts some slots of a second batch, from `generators`, and gives their observations."""
+    """`draw` starts slots of a second batch from `generators`, and gives their observations."""
 
     def __init__(
         self, draw: Callable[[np.ndarray], Tree], generators: Sequence[np.random.Generator]
@@ -44,6 +44,8 @@ class Spares:
         states = {slot: self._generators[slot].bit_generator.state for slot in ids.tolist()}
         obs = self._draw(ids)
         if self._obs is None:
-            self._obs = tree.map(lambda x: np.zeros((len(self._generators), *x.shape[1:]), x.dtype), obs)
+            self._obs = tree.map(
+                lambda x: np.zeros((len(self._generators), *x.shape[1:]), x.dtype), obs
+            )
         tree.map(lambda rows, new: rows.__setitem__(ids, new), self._obs, obs)
         self._undrawn |= states

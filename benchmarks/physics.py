@@ -1,7 +1,7 @@
 """Times the `simd` engine beside its peers: `python -m benchmarks.physics [JOB ...]`.
 
 Both sides of a job run in one process and take turns, on the same model under the same random
-actions. A ratio is the median over the turns. To time the newest MuJoCo, run this in `.venv-newest`.
+actions. A ratio is the median over the turns. For the newest MuJoCo, run this in `.venv-newest`.
 """
 
 import argparse

@@ -311,8 +311,8 @@ def _add_policy(add: Add) -> None:
 
 
 def _add_world(add: Add, engine: str | None = None) -> None:
-    usual = "the best for a CPU" if engine else "native for a Task, else the one that it trained on"
-    add("--engine", "E", f"by default {usual}", default=engine)
+    usual = "the best for a CPU" if engine else "the one that it trained on"
+    add("--engine", "E", f"by default native for a Task, else {usual}", default=engine)
     doc = "domain randomization; by default as in training"
     add("--randomize", None, doc, action=argparse.BooleanOptionalAction)
     _add_env_kwargs(add, "simulator options to change")

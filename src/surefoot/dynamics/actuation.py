@@ -45,7 +45,7 @@ def actuation(m: Model, d: Data) -> None:
         ctrl = clip(ctrl, *_bounds(m.actuator_ctrllimited, m.actuator_ctrlrange))
     inputs, d.act_dot = ctrl.copy(), zeros(m.na)
     stateful = np.flatnonzero(m.actuator_actadr >= 0)
-    for act, index in enumerate(stateful):
+    for act, index in enumerate(stateful.tolist()):
         integrates = _DYNAMICS(m.actuator_dyntype[index]) == _DYNAMICS.mjDYN_INTEGRATOR
         d.act_dot[act] = ctrl[index] if integrates else (ctrl[index] - d.act[act]) / _lag(m, index)
     early = m.actuator_actearly[stateful]
@@ -68,7 +68,7 @@ def actuation(m: Model, d: Data) -> None:
 
 def next_activation(m: Model, act: Array, act_dot: Array) -> Array:
     stateful, steps = np.flatnonzero(m.actuator_actadr >= 0), np.full(m.na, m.timestep)
-    for k, index in enumerate(stateful):
+    for k, index in enumerate(stateful.tolist()):
         if _DYNAMICS(m.actuator_dyntype[index]) == _DYNAMICS.mjDYN_FILTEREXACT:
             steps[k] = -_lag(m, index) * math.expm1(-m.timestep / _lag(m, index))
     bounds = _bounds(m.actuator_actlimited[stateful], m.actuator_actrange[stateful])

@@ -1,9 +1,9 @@
 """Finds the contacts. Pairs of the same kinds share a loop, so the code stays small."""
 
 import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -30,9 +30,11 @@ COLLIDERS: dict[tuple[int, int], tuple[Collider, int]] = {
     (PLANE, MESH): (primitives.plane_mesh, 4),
     (HFIELD, SPHERE): (height_field.height_field_capsule, 0),
     (HFIELD, CAPSULE): (height_field.height_field_capsule, 0),
-    **dict.fromkeys(
-        itertools.product((SPHERE, CAPSULE), repeat=2), (primitives.capsule_capsule, 1)
-    ),
+    **{
+        (a, b): (primitives.capsule_capsule, 1)
+        for a in (SPHERE, CAPSULE)
+        for b in (SPHERE, CAPSULE)
+    },
 }
 """For the kinds of two geoms, their collider and the most contacts that it can report."""
 _MIN_FRICTION = 1e-5
@@ -81,7 +83,8 @@ def _mixed(m: Model, a: int, b: int) -> Pair:
 
 
 def _collide(m: Model, d: Data, pairs: list[Pair]) -> Contacts | None:
-    groups, solved, counts = defaultdict(list), list[Pair](), list[int]()
+    groups: dict[tuple[Any, ...], list[tuple[int, Pair]]] = defaultdict(list)
+    solved, counts = list[Pair](), list[int]()
     for pair in pairs:
         kinds, assets = m.geom_type[[*pair.geoms]], m.geom_dataid[[*pair.geoms]]
         if (key := (kinds[0], kinds[1])) not in COLLIDERS:

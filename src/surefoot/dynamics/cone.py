@@ -30,7 +30,7 @@ class Cost(NamedTuple):
     def hessian(self, jacobian: Array) -> Array:
         """In the coordinates that `jacobian` takes to the constraint's."""
         ways = [(weight, own @ jacobian) for weight, own in self.curves]
-        return symmetric(sum(np.outer(way * weight, way) for weight, way in ways))
+        return symmetric(np.sum([np.outer(way * weight, way) for weight, way in ways], 0))
 
 
 def row_cost(row: Row, miss: Scalar) -> Cost:

@@ -68,7 +68,7 @@ def _equalities(m: Model, d: Data) -> Iterator[Row]:
         at, dof = m.jnt_qposadr[index], m.jnt_dofadr[index]
         return d.qpos[at] - m.qpos0[at], np.eye(m.nv)[dof], m.dof_invweight0[dof]
 
-    for index in np.flatnonzero(m.eq_active0):
+    for index in np.flatnonzero(m.eq_active0).tolist():
         y, of_y, y_weight = measure(index, m.eq_obj1id[index])
         x, of_x, x_weight = measure(index, m.eq_obj2id[index])
         curve = np.polynomial.Polynomial(m.eq_data[index, :5])

@@ -20,7 +20,7 @@ def spatial_axes(frame: Array, pos: Array, dim: int) -> Array:
 
 
 class ContactCosts(ABC):
-    """Each contact keeps what it misses of its `aref`, and the rate at which a step changes that."""
+    """Each contact keeps what it misses of its `aref`, and how a step changes that."""
 
     def __init__(self, m: Model, d: Data, contacts: Contacts) -> None:
         self._m, self._d, self._dim, self._records = m, d, contacts.dim, contacts.records

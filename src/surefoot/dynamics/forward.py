@@ -112,7 +112,7 @@ def _implicit_acceleration(m: Model, d: Data) -> Array:
     qacc = Factors(heavier).solve(force) if (drag != 0).any() else d.qacc.copy()
     for body in [] if is_euler else m.jnt_bodyid[m.jnt_type == FREE]:
         if m.tree_dofnum[m.body_treeid[body]] == 6:
-            own = m.dofs(body)
+            own = [*m.dofs(body)]
             block = heavier[np.ix_(own, own)] + _gyroscopic(m, d, body) * m.timestep
             qacc[own] = algebra.eliminate(block, force[own])
     return qacc
@@ -133,7 +133,7 @@ def _gyroscopic(m: Model, d: Data, body: int) -> Array:
 def _runge_kutta(
     m: Model, program: Program, state: State, senses: bool
 ) -> tuple[Data, list[Array], Array | None]:
-    """The last stage, the mean rates of qpos, qvel and act, and what the sensors read in the first."""
+    """The last stage, the mean rates of qpos, qvel and act, and the first stage's readings."""
     start = np.concatenate([zeros(m.nv), state.qvel, state.act])
     offset, total = Variable(program, start * 0.0), Variable(program, start * 0.0)
     guess, gave_up = Variable(program, state.qacc_warmstart), Variable(program, False)

@@ -59,7 +59,7 @@ def com_pos(m: Model, d: Data) -> None:
     axes = []
     for joint, kind in enumerate(m.jnt_type):
         own = [d.xaxis[joint]] if kind in (SLIDE, HINGE) else d.xmat[m.jnt_bodyid[joint]].T
-        slides = np.eye(3) if kind == FREE else own if kind == SLIDE else []
+        slides = [*np.eye(3)] if kind == FREE else [*own] if kind == SLIDE else []
         axes += [vector(0.0, 0.0, 0.0, *axis) for axis in slides]
         axes += [vector(*x, *cross(d.xanchor[joint], x)) for x in own if kind != SLIDE]
     d.cdof = np.array(axes, object)

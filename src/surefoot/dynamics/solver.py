@@ -34,8 +34,8 @@ _LINE_TOLERANCE = 0.1
 
 def solve(m: Model, d: Data) -> None:
     program = d.program
-    grounded = d.grounded and GroundedCosts(m, d, d.grounded)
-    coupled = d.coupled and CoupledCosts(m, d, d.coupled)
+    grounded = GroundedCosts(m, d, d.grounded) if d.grounded else None
+    coupled = CoupledCosts(m, d, d.coupled) if d.coupled else None
     contacts: list[ContactCosts] = [costs for costs in (grounded, coupled) if costs]
     if not (contacts or d.rows):
         d.qacc, d.qfrc_constraint = d.M_factors.solve(d.qfrc_smooth), d.qfrc_smooth * 0.0

@@ -24,6 +24,8 @@ _WHOLE |= {"lshift": "shl", "rshift": "lshr", "quotient": "sdiv"}
 _CASTS = {(bool, int): "zext", (bool, float): "uitofp", (int, float): "sitofp"}
 _CASTS |= {(float, int): "fptosi"}
 _INTRINSICS = ("sqrt", "fabs", "floor", "rint")
+_PINNED = ("load", "store")
+"""These stay in the order in which they were traced."""
 
 
 class Source(NamedTuple):
@@ -53,7 +55,7 @@ def generate(program: Program, lanes: int, pooled: bool = False) -> Source:
     gather = f"@llvm.masked.gather.v{lanes}f32.v{lanes}p0"
     text += [f"declare {vector} {gather}(<{lanes} x ptr>, i32, {masks}, {vector})", *functions]
     text += [f"define void @main({ARGUMENTS}) nounwind {{", *main, "}"]
-    words = np.concatenate([*program.constants, np.float32(writer.floats).view(np.int32)])
+    words = np.concatenate([*program.constants, np.array(writer.floats, np.float32).view(np.int32)])
     return Source("\n".join(text), words, writer.scratch_rows)
 
 
@@ -83,7 +85,7 @@ def _schedule(program: Program) -> dict[Value, Segment]:
     values = sorted(_live(program), key=lambda value: value.index)
     earliest, first = dict[Value, Segment](), program.segments[0]
     for value in values:
-        after = [value.born] if value.op in ("load", "store") else map(earliest.get, _inputs(value))
+        after = [earliest[x] for x in _inputs(value)] + [value.born] * (value.op in _PINNED)
         earliest[value] = max(after, key=lambda segment: segment.index, default=first)
     placed, latest = dict[Value, Segment](), dict[Value, Segment]()
     for segment in program.segments:
@@ -96,7 +98,7 @@ def _schedule(program: Program) -> dict[Value, Segment]:
         assert path[-1] is earliest[value], "a value is used outside of its branch"
         born = value.born.index
         placed[value] = chosen = min(
-            [value.born] if value.op in ("load", "store") else path,
+            [value.born] if value.op in _PINNED else path,
             key=lambda x: (x.loops, -x.branches, abs(x.index - born)),
         )
         for argument in _inputs(value):

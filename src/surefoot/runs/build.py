@@ -29,6 +29,7 @@ from surefoot.envs.env import Env
 from surefoot.envs.make import is_built_batch, make
 from surefoot.runs import config, folder
 from surefoot.runs.config import RunConfig, Settings
+from surefoot.tasks.task import Task
 
 _ALWAYS_RESOLVED = ("steps", "device", "seed", "env_seed", "max_episode_steps", "workers")
 """Resolved settings have these keys even if nobody gave them. A study's default folder is named
@@ -190,7 +191,9 @@ def _recipe_for(words: Mapping[str, Any]) -> Settings:
     if isinstance(source, list | tuple) and source:
         source, size = source[0], len(source)
     # Only an env can tell which task a factory makes, or which robot's recipe suits it.
-    with make(source, engine=run.engine, env_kwargs=run.env_kwargs) as sample:
+    is_task = isinstance(source, str | Task) or Task in getattr(source, "__mro__", ())
+    engine = "native" if is_task and run.engine in (*table.CHOOSERS, "simd") else run.engine
+    with make(source, engine=engine, env_kwargs=run.env_kwargs) as sample:
         return recipe.for_sample(algorithm, sample, size) | ({"num_envs": size} if size else {})
 
 

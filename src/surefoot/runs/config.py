@@ -76,7 +76,9 @@ class RunConfig:
     init: str | None = _field(None, "start from this run's or file's networks", "RUN")
 
     num_envs: int = _field(1, "how many envs step together", "N", env=True)
-    engine: str = _field("auto", "auto, serial, parallel, native or jax", "E", env=True)
+    engine: str = _field(
+        "auto", "auto, fastest, simd, native, serial, parallel or jax", "E", env=True
+    )
     max_episode_steps: int | None = _field(None, "the step limit; -1 for none", "N", env=True)
     action_repeat: int = _field(1, "simulator steps an action", "N", env=True)
     randomize: bool | None = _field(None, env=True)

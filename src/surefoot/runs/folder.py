@@ -57,7 +57,7 @@ def read_layer(path: Path, trust: bool = False) -> Settings:
 
 
 def own_recipe(path: Path, given: Mapping[str, Any], shipped: Settings) -> Settings:
-    """The recipe under which the run in this folder began, if it is the one that `given` names."""
+    """The recipe and the engine of the run in this folder, if it is the one that `given` names."""
     stored = read_settings(path) if is_run(path) else {}
     if any(str(stored.get(key)).lower() != given[key].lower() for key in ("algorithm", "task")):
         return shipped
@@ -66,7 +66,7 @@ def own_recipe(path: Path, given: Mapping[str, Any], shipped: Settings) -> Setti
     elif listed := _contrast(stored, shipped, ignored=given):
         notify(f"{path} keeps its own settings where the recipe differs: {listed}.")
         shipped = migrations.recipe_of(stored, shipped)
-    return shipped | migrations.settings_meant(path / LATEST)
+    return shipped | migrations.settings_meant(path / LATEST) | {"engine": stored["engine"]}
 
 
 def fresh_path(algorithm: str, task: str) -> Path:
@@ -250,7 +250,7 @@ def _contrast(
 
 def _same(key: str, one: Any, other: Any) -> bool:
     """Whether unequal values mean the same. One may be spelt as a person would, as `"1k"`."""
-    if key == "engine":  # those of a family give the same results
+    if key == "engine":  # those of a family share their states
         return table.family(one) == table.family(other)
     for text, number in ((one, other), (other, one)):
         if isinstance(text, str) and isinstance(number, (int, float)):

@@ -53,8 +53,8 @@ def scoring_env(env: Env, num_envs: int, truest: bool = True, **changes: Any) ->
     asked = changes.get("env_kwargs", {})
     if (options := env._spec.scoring) is not None:
         changes["env_kwargs"] = {**(options if truest else {}), **asked}
-        if not table.ENGINES[env.engine].is_exact:
-            changes.setdefault("engine", "native")
+        if changes.get("engine", "auto") == "auto":
+            changes["engine"] = "native"
     made = env._spec.clone(num_envs, **changes)
     made._spec = dataclasses.replace(made._spec, asked_for=bool(asked))
     for name, value in env._root._changed_attributes().items():

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -48,7 +49,6 @@ class SimdSlots(TaskSlots):
         self._compiled: CompiledTask | None = None
         self._audited, self._is_stale = set[tuple[str, ...]](), True
         self._watches, self._next_look = list[Watch](), 0.0
-        self._ahead: SimdSlots | None = None
         self._spares = Spares(self._start_ahead, self._generators)
         self.left_to_mujoco = 0.0
         """The share of the audit's steps in which the kernel gave up."""
@@ -131,16 +131,20 @@ class SimdSlots(TaskSlots):
 
     def close(self) -> None:
         super().close()
-        self._ahead = None
-        vars(self).pop("_plan", None)  # which ends its threads
+        for name in ("_plan", "_ahead", "_spares"):  # which ends the threads, and frees the memory
+            vars(self).pop(name, None)
 
     def _simulate(self, threads: int, randomized: Iterable[str]) -> LaneSimulations:
         return LaneSimulations(self._prepared, self.size, threads, randomized, self._physics)
 
+    @functools.cached_property
+    def _ahead(self) -> "SimdSlots":
+        """A second batch, which holds the spare starts."""
+        twin = self._twin(self.size)
+        twin._generators = self._generators
+        return twin
+
     def _start_ahead(self, ids: np.ndarray) -> Tree:
-        if self._ahead is None:
-            self._ahead = self._twin(self.size)
-            self._ahead._generators = self._generators
         if self._ahead._compiled is not self._compiled:
             self._ahead._use(self._compiled)
         return self._ahead._reset_now(ids, None)
@@ -220,8 +224,8 @@ class SimdSlots(TaskSlots):
             action, memory = np.array([space.sample() for _ in ids]), {"memory": self._memory}
             with self._on_host(ids):
                 self._simulations.state.fill("substeps", compiled.substeps)
-                ours, left = self._step_compiled(compiled, None, action)
-                ours = ours._asdict() | self._simulations.state.read(tree.paths(memory))
+                result, left = self._step_compiled(compiled, None, action)
+                ours = result._asdict() | self._simulations.state.read(tree.paths(memory))
                 theirs = self._step_in_numpy(ids, action)._asdict() | tree.paths(memory)
             kept.append(~np.isin(ids, left))
             samples.append(tree.map(lambda *both: np.array(both, float), ours, theirs))

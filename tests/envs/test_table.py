@@ -40,7 +40,11 @@ def test_a_gpu_that_fails_to_start_stops_nothing_and_a_cpu_env_never_tries_it(mo
 
 def test_an_engine_is_installed_if_all_its_packages_are(monkeypatch):
     monkeypatch.setattr(jax_setup, "installed", lambda package: package != "warp-lang")
-    assert [x.name for x in table.running(table.Kind.TASK) if x.installed] == ["native", "jax"]
+    assert [x.name for x in table.running(table.Kind.TASK) if x.installed] == [
+        "simd",
+        "native",
+        "jax",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -49,9 +53,10 @@ def test_an_engine_is_installed_if_all_its_packages_are(monkeypatch):
         ("serial", "serial", "parallel"),
         ("parallel", "serial", "parallel"),
         ("native", "native", "native"),
+        ("simd", "native", "simd"),
         ("jax", "jax", "jax"),
         ("a user's", "a user's", "a user's"),
     ],
 )
-def test_only_serial_and_parallel_stand_in_for_each_other(name, family, with_workers):
+def test_the_engines_that_stand_in_for_each_other(name, family, with_workers):
     assert (table.family(name), table.with_workers(name)) == (family, with_workers)

@@ -54,6 +54,8 @@ def _findings() -> Iterator[Finding]:
     yield "ok", f"surefoot {__version__}", f"{system}, {machine.cores_for_rank()} cores"
     yield _attempt("core", partial(_imports, _CORE), "Reinstall Surefoot in a fresh environment.")
     yield _attempt("native", partial(_steps, "Hopper-v5", "native"), "Reinstall mujoco.")
+    if jax_setup.installed("llvmlite"):
+        yield _attempt("simd", partial(_steps, "Hopper-v5", "simd"), "Use engine='native'.")
     yield _attempt("parallel", partial(_steps, "CartPole-v1", "parallel"), "Use engine='serial'.")
     status, subject, text = _attempt(
         "run folders", _locks_and_replaces, "Keep runs in another folder."

@@ -150,6 +150,8 @@ class Data(State):
     coupled: Contacts | None
     """Those between two moving bodies."""
     qfrc_constraint: Array
+    qfrc_implied: Array
+    """`M @ qacc - qfrc_smooth`. It is the same force, without a stiff contact's rounding errors."""
     qacc: Array
 
     def __init__(self, program: Program, state: State) -> None:

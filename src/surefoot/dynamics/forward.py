@@ -108,7 +108,7 @@ def _implicit_acceleration(m: Model, d: Data) -> Array:
         ]
         if own and (np.all(related) or not SINCE_4):
             drag[np.ix_(own, own)] += np.outer(way[own] * weight, way[own]) * related
-    heavier, force = d.M + drag * m.timestep, d.qfrc_smooth + d.qfrc_constraint
+    heavier, force = d.M + drag * m.timestep, d.qfrc_smooth + d.qfrc_implied
     qacc = Factors(heavier).solve(force) if (drag != 0).any() else d.qacc.copy()
     for body in [] if is_euler else m.jnt_bodyid[m.jnt_type == FREE]:
         if m.tree_dofnum[m.body_treeid[body]] == 6:

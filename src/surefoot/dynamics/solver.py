@@ -19,7 +19,7 @@ from surefoot.dynamics.contacts import ContactCosts, CoupledCosts, GroundedCosts
 from surefoot.dynamics.data import Data, Model
 from surefoot.lanes.functions import fabs, negation, where
 from surefoot.lanes.program import Scalar
-from surefoot.lanes.tables import Variable
+from surefoot.lanes.tables import Variable, zeros
 
 _ITERATIONS, _LINE_ITERATIONS = 40, 16
 _TOLERANCE = 1e-8
@@ -38,19 +38,21 @@ def solve(m: Model, d: Data) -> None:
     coupled = CoupledCosts(m, d, d.coupled) if d.coupled else None
     contacts: list[ContactCosts] = [costs for costs in (grounded, coupled) if costs]
     if not (contacts or d.rows):
-        d.qacc, d.qfrc_constraint = d.M_factors.solve(d.qfrc_smooth), d.qfrc_smooth * 0.0
+        d.qacc = d.M_factors.solve(d.qfrc_smooth)
+        d.qfrc_constraint = d.qfrc_implied = zeros(m.nv)
         return
     guess = np.array([d.qacc_warmstart, d.M @ d.qacc_warmstart - d.qfrc_smooth])
     estimate, iteration = Variable(program, guess), Variable(program, 0)
     stalled = Variable(program, False)
     with program.loop() as again_if:
-        d.qacc, d.qfrc_constraint = estimate.get()
+        d.qacc, d.qfrc_implied = estimate.get()
         rows = [(x.jacobian[None], row_cost(x, x.jacobian @ d.qacc - x.aref)) for x in d.rows]
-        gradient = sum((cost.slope @ jacobian for jacobian, cost in rows), d.qfrc_constraint)
+        slopes = sum((cost.slope @ jacobian for jacobian, cost in rows), zeros(m.nv))
         first = bool(contacts) and iteration.get() < 1
-        gradient = sum((costs.gradient(first) for costs in contacts), gradient)
+        d.qfrc_constraint = -sum((costs.gradient(first) for costs in contacts), slopes)
+        gradient = d.qfrc_implied - d.qfrc_constraint
         allowed = 2 * _TOLERANCE * m.nv * m.stat.meaninertia
-        allowed += _RELATIVE_TOLERANCE**2 * d.M_factors.inverse_form(d.qfrc_constraint)
+        allowed += _RELATIVE_TOLERANCE**2 * d.M_factors.inverse_form(d.qfrc_implied)
         error = where(stalled.get(), 1 / _STALLED_TOLERANCE, 1.0) * d.M_factors.inverse_form(
             gradient
         )
@@ -103,7 +105,7 @@ def _line_search(
     iteration = Variable(d.program, 0)
     with d.program.loop() as again_if:
         step, short, long = search.get()
-        own = np.array([way @ d.qfrc_constraint + step * (way @ pushed), way @ pushed], object)
+        own = np.array([way @ d.qfrc_implied + step * (way @ pushed), way @ pushed], object)
         for row in d.rows:
             rate = row.jacobian[None] @ way
             own += row_cost(row, row.jacobian @ d.qacc - row.aref + step * rate[0]).along(rate)

@@ -90,7 +90,8 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
             if name == "matmul"
             else np.frompyfunc(UFUNCS[name], ufunc.nin, 1, identity=ufunc.identity)
         )
-        result = _made(getattr(each, method)(*given, **options), dtype)
+        with np.errstate(all="ignore"):
+            result = _made(getattr(each, method)(*given, **options), dtype)
         if out is not None:
             out[...] = result
         return result if out is None else out

@@ -112,7 +112,7 @@ def log(x: Scalar) -> Scalar:
 def power(x: Scalar, exponent: Scalar) -> Scalar:
     if not isinstance(exponent, Value) and exponent in range(-8, 9):
         product = math.prod([x] * abs(int(exponent)), start=kind_of(x)(1))
-        return product if exponent >= 0 else 1 / product
+        return product if exponent >= 0 else binary("truediv", 1.0, product)
     if exponent == 0.5:
         return sqrt(x)
     size = select(equal(exponent, 0), 1.0, exp(exponent * log(fabs(x))))

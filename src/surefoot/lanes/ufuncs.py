@@ -34,6 +34,12 @@ def _remainder(a: Scalar, b: Scalar) -> Scalar:
     return select(f.equal(b, 0), 0, a - _floor_divide(a, b) * b)
 
 
+def _power(x: Scalar, exponent: Scalar) -> Scalar:
+    if kind_of(result := f.power(x, exponent)) is not kind_of(x):
+        raise TypeError("it takes an integer to a power that is large or varies")
+    return result
+
+
 def _tanh(x: Scalar) -> Scalar:
     small = x * (1 - x * x * (1 / 3 - x * x * (2 / 15)))
     return select(f.fabs(x) < 0.06, small, 1 - 2 / (f.exp(2 * x) + 1))
@@ -69,7 +75,7 @@ UFUNCS: dict[str, Callable[..., Scalar]] = {
     "square": lambda x: x * x,
     "sqrt": f.sqrt,
     "hypot": lambda a, b: f.sqrt(a * a + b * b),
-    "power": f.power,
+    "power": _power,
     "exp": f.exp,
     "log": f.log,
     "tanh": _tanh,

@@ -20,7 +20,7 @@ def proven_slots(
     if not kernel.host().lanes:
         raise ConfigError(f"simd needs a CPU with SSE4.1 or NEON. {cure}")
     if feature := support.missing(task.model, task.fields - set(STATE)):
-        raise ConfigError(f"simd cannot simulate {name}, since it lacks {feature}. {cure}")
+        raise ConfigError(f"simd does not support {feature}, which {name} needs. {cure}")
     varied = set(task.derivation.of(np, dict.fromkeys(randomizer.fields if randomizer else ())))
     physics = CompiledPhysics(task.model, task.fields, varied)
     if complaint := verdicts.complaint(check.task_check(task, randomizer, physics), name):

@@ -6,14 +6,12 @@ those of `benchmarks.speed`, with both versions in one race.
 
 import argparse
 import multiprocessing
-import subprocess
 import sys
-import tempfile
 import zlib
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import Contestant, Work, race
+from benchmarks.harness import Contestant, Work, race, source_at
 from benchmarks.speed import workloads
 
 HERE = Path(__file__).parents[1]
@@ -89,14 +87,12 @@ def main() -> int:
     parser.add_argument("--compile", action="store_true", help="compare compiled runs' weights")
     parser.add_argument("--rounds", type=int, default=15)
     args, same = parser.parse_args(), True
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", args.commit, "src"], cwd=HERE)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    with source_at(args.commit) as folder:
         for name in args.only:
             if name == "weights":
-                same = compare_weights(Path(folder), args.compile)
+                same = compare_weights(folder, args.compile)
                 continue
-            ours, roots = workloads("cpu")[name].ours, {"now": HERE, "then": Path(folder)}
+            ours, roots = workloads("cpu")[name].ours, {"now": HERE, "then": folder}
             timings = race({k: partial(_from, x, ours) for k, x in roots.items()}, args.rounds)
             now, then = timings.values()
             rates = f"{now.rate:,.0f} against {then.rate:,.0f} a second"

@@ -4,13 +4,17 @@ Each contestant lives in its own process, so that no thread pool disturbs anothe
 turns, round after round, so that a drift in the machine's speed falls on all alike.
 """
 
+import contextlib
 import multiprocessing
 import statistics
+import subprocess
+import tempfile
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 Work = Callable[[], float]
 """Does one round of work, and returns how many units (env steps, say) that was."""
@@ -37,6 +41,16 @@ class Timing:
 def caches_in(folder: object) -> dict[str, str]:
     """Variables under which a process keeps all that it compiles in `folder`, and finds no more."""
     return dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME", "TMPDIR"), str(folder))
+
+
+@contextlib.contextmanager
+def source_at(commit: str) -> Iterator[Path]:
+    """A folder that holds an earlier commit's `src`."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["git", "archive", commit, "src"]
+        archive = subprocess.check_output(command, cwd=Path(__file__).parents[1])
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        yield Path(folder)
 
 
 def race(contestants: Mapping[str, Contestant], rounds: int) -> dict[str, Timing]:

@@ -10,7 +10,7 @@ import statistics
 from pathlib import Path
 
 import surefoot as sf
-from benchmarks.walking import barkour_seconds, timed
+from benchmarks.walking import timed
 from surefoot.robots.terrain import KINDS
 
 TASK = "surefoot/Go1Rough"
@@ -19,7 +19,7 @@ TASK = "surefoot/Go1Rough"
 def score(task: str, run: Path, episodes: int, terrain: str, level: float) -> tuple[float, float]:
     """The velocity error and the share of falls, on bumps and blocks that training never saw."""
     ground = {"physics": "full", "terrain": terrain, "terrain_level": level, "terrain_seed": 1}
-    with sf.make(task, episodes, randomize=True, env_kwargs=ground) as env:
+    with sf.make(task, episodes, engine="native", randomize=True, env_kwargs=ground) as env:
         result = sf.evaluate(sf.load(run), env, episodes, seed=10_000)
     return result.info["velocity_error"], result.terminated
 
@@ -43,10 +43,8 @@ def main() -> None:
             ["distill", TASK, f"--teacher={run('teacher', seed)}"],
             seed,
         )
-    if missing := [path for path in commands if not path.exists()]:
-        print(f"surefoot/Barkour's recipe: {barkour_seconds():.0f} s", flush=True)
-    for path in missing:
-        print(f"{path.name}: {timed(*commands[path], path):.0f} s", flush=True)
+    for path in [path for path in commands if not path.exists()]:
+        print(f"{path.name}: {timed(*commands[path], path)}", flush=True)
 
     row = "{}, {}: {:.3f} m/s, {:.1%} falls".format
     for name in ("teacher", "student") if args.episodes else ():

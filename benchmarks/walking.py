@@ -1,8 +1,8 @@
 """Trains and scores the legged robots: `python -m benchmarks.walking [ROBOT ...] [--seeds ...]`.
 
 Each run is the default `surefoot train ALGORITHM TASK --randomize`, timed as a whole command from
-an empty compilation cache, beside the time that `surefoot/Barkour`'s rate gives for PPO's recipe.
-It is scored on randomized 20 s episodes, with noise and pushes, under the file's own physics.
+an empty compilation cache. `--against COMMIT` times that commit's too, on the first seed. A run is
+scored on C MuJoCo in full physics, on randomized 20 s episodes with noise and pushes.
 """
 
 import argparse
@@ -17,8 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import surefoot as sf
-from benchmarks.harness import caches_in
-from surefoot.runs import build
+from benchmarks.harness import caches_in, source_at
 
 SHIPPED = ("Go1", "BarkourVB", "G1")
 UNTUNED = {
@@ -36,36 +35,34 @@ def __getattr__(name: str) -> sf.robots.Joystick:
     return sf.robots.Joystick(sf.robots.menagerie(UNTUNED[name][0]), UNTUNED[name][1])
 
 
-def barkour_seconds() -> float:
-    """The recipe's steps at its steady, compiled rate. Starting and compiling are left out."""
-    run = build.resolve({"algorithm": "ppo", "task": "surefoot/Barkour", "randomize": True})
-    agent = build.build_agent(run).learn(50_000)
-    before, start = agent.steps, time.perf_counter()
-    with agent.learn(300_000).env:
-        return run["steps"] * (time.perf_counter() - start) / (agent.steps - before)
-
-
-def train(algorithm: str, robot: str, seed: int, out: Path) -> float:
+def train(algorithm: str, robot: str, seed: int, out: Path, source: Path | None = None) -> str:
     task = f"surefoot/{robot}" if robot in SHIPPED else f"benchmarks.walking:{robot}"
-    return timed([algorithm, task], seed, out)
+    return timed([algorithm, task], seed, out, source)
 
 
-def timed(words: list[str], seed: int, out: Path) -> float:
+def timed(words: list[str], seed: int, out: Path, source: Path | None = None) -> str:
+    """The command's seconds and its peak memory, with this code or with that in `source`."""
     command = ["train", *words, "--randomize", f"--seed={seed}", f"--out={out}", "--quiet"]
     with tempfile.TemporaryDirectory() as cache:
-        empty = os.environ | caches_in(cache)
+        variables = os.environ | caches_in(cache)
+        variables |= {"PYTHONPATH": str(source / "src")} if source else {}
         start = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "surefoot", *command], env=empty, check=True)
-        return time.perf_counter() - start
+        process = subprocess.Popen([sys.executable, "-m", "surefoot", *command], env=variables)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command)
+        return f"{time.perf_counter() - start:.0f} s, {usage.ru_maxrss / 1024:.0f} MB"
 
 
 def score(robot: str, run: Path, episodes: int) -> tuple[float, ...]:
     """The velocity error, the yaw error, the share of falls, and the speed when told 0.8 m/s."""
     source = getattr(sf.robots, robot) if robot in SHIPPED else __getattr__(robot)
     agent, full = sf.load(run), {"physics": "full"}
-    with sf.make(source, episodes, randomize=True, env_kwargs=full) as env:
+    with sf.make(source, episodes, engine="native", randomize=True, env_kwargs=full) as env:
         result = sf.evaluate(agent, env, episodes, seed=10_000)
-    with sf.make(source, seed=0, env_kwargs=full | {"command": (0.8, 0, 0)}) as env:
+    with sf.make(
+        source, engine="native", seed=0, env_kwargs=full | {"command": (0.8, 0, 0)}
+    ) as env:
         places = []
         for _ in range(2):
             env.rollout(150, agent.predict)
@@ -81,14 +78,17 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[50, 51, 52])
     parser.add_argument("--episodes", type=int, default=200, help="0 trains and does not score")
     parser.add_argument("--out", type=Path, default="runs/walking", help="runs there are reused")
+    parser.add_argument("--against", metavar="COMMIT", help="time this commit's run as well")
     args = parser.parse_args()
     folder = args.out if args.algorithm == "ppo" else args.out / args.algorithm
     runs = {(x, seed): folder / f"{x}-{seed}" for x in args.robots for seed in args.seeds}
-    if missing := [key for key, path in runs.items() if not path.exists()]:
-        print(f"surefoot/Barkour's recipe: {barkour_seconds():.0f} s", flush=True)
-    for robot, seed in missing:
-        seconds = train(args.algorithm, robot, seed, runs[robot, seed])
-        print(f"{robot}, seed {seed}: {seconds:.0f} s", flush=True)
+    for (robot, seed), path in runs.items():
+        if args.against and seed == args.seeds[0]:
+            with source_at(args.against) as source:
+                cost = train(args.algorithm, robot, seed, source / "run", source)
+            print(f"{robot}, seed {seed}, at {args.against}: {cost}", flush=True)
+        if not path.exists():
+            print(f"{robot}, seed {seed}: {train(args.algorithm, robot, seed, path)}", flush=True)
     row = "{}, {}: {:.3f} m/s, {:.3f} rad/s, {:.1%} falls; {:.2f} m/s when told 0.8".format
     for robot in args.robots if args.episodes else ():
         scores = []

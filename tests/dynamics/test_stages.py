@@ -112,7 +112,7 @@ def test_far_from_the_origin_nothing_is_lost_but_the_last_digits_of_the_place():
 
 
 def test_stiff_elliptic_contacts_are_solved_from_any_first_guess():
-    """Beside a stiff contact that is about to let go, Newton's step is tiny and the answer far."""
+    """Some take dozens of iterations, and are far off until the last few."""
     model = sf.robots.Go1().model
     states = situations(model, 1024, every=3, intensity=0.3)
     states["qacc_warmstart"] = np.random.default_rng(0).normal(0, 1000, states["qvel"].shape)

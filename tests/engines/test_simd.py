@@ -1,7 +1,9 @@
 """`simd` gives what `native` gives but for rounding, keeps the env rules, and proves itself."""
 
 import dataclasses
+import gc
 import threading
+import weakref
 
 import mujoco
 import numpy as np
@@ -286,3 +288,16 @@ def test_closing_ends_its_threads():
     for thread in threads[-2:]:
         thread.join(10)
     assert len(threads) >= 2 and not any(thread.is_alive() for thread in threads[-2:])
+
+
+def test_a_dropped_env_is_freed_without_the_garbage_collector():
+    env = sf.make(Roller(), 4, randomize=True)
+    env.rollout(70)
+    slots = env._runner.slots
+    parts = [*map(weakref.ref, (slots, slots._ahead, slots._simulations))]
+    gc.disable()
+    try:
+        del env, slots
+        assert [part() for part in parts] == [None] * 3
+    finally:
+        gc.enable()

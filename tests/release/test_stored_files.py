@@ -19,6 +19,9 @@ from stored_agents import (
 
 import surefoot as sf
 from surefoot.cli.main import main
+from surefoot.envs import table
+from surefoot.robots import joystick
+from surefoot.robots.physics import build_model
 
 
 def stored(kind):
@@ -50,6 +53,16 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def with_the_contacts_of_then(stance, learnt, held, ground, fast, dt):
+    """The releases trained robots on a cheaper contact model. All else must go on as it did."""
+    model = build_model(stance, learnt, held, ground, fast, dt)
+    if fast:
+        model.opt.cone, model.opt.impratio = 0, min(model.opt.impratio, 10)
+        soles = (model.geom_contype != 0) & (model.geom_type == 2)
+        model.geom_condim[soles], model.geom_margin[soles], model.body_margin[:] = 3, 0, 0
+    return model
+
+
 def assert_trained_on_as_it_did(agent, expected):
     """Loosely enough for another CPU. One update at the stored rates moves an action further."""
     later = {"later_action": agent.session(2)(expected["obs"]), "later_obs": agent.env.observe()}
@@ -71,7 +84,8 @@ def test_a_checkpoint_predicts_keeps_everything_and_trains_on_as_it_did(files, c
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("files", "name", "expected"), stored("runs"))
-def test_a_run_folder_resumes_as_it_did(files, name, expected):
+def test_a_run_folder_resumes_as_it_did(files, name, expected, monkeypatch):
+    monkeypatch.setattr(joystick, "build_model", with_the_contacts_of_then)
     shutil.copytree(files / name, "run")
     rows, expected = rows_of("run"), tensors(expected)
     torch.testing.assert_close(sf.load("run").session(2)(expected["obs"]), expected["action"])
@@ -83,6 +97,21 @@ def test_a_run_folder_resumes_as_it_did(files, name, expected):
     longer = rows_of("run")
     assert len(longer) > len(rows)
     assert all(old.items() <= new.items() for old, new in zip(rows, longer, strict=False))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["go1", "rough"])
+def test_a_robots_run_goes_on_in_todays_contacts_and_keeps_its_engine(name):
+    shutil.copytree(RELEASES / "2774f38/files" / name, "run")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(vars(table.ENGINES["simd"]), "automatic", True)
+        assert main([*command_of(name, "run"), "--steps=64"]) == 0
+    resumed = sf.load("run")
+    assert (resumed.steps, resumed.env.engine, resumed.env.mujoco()[0].opt.cone) == (
+        64,
+        "native",
+        1,
+    )
 
 
 def in_each_release(name):

@@ -2,8 +2,8 @@
 
 That cost is `(qacc - free)' M (qacc - free) / 2` plus the constraints'. So it curves at least as M
 does, and the gradient `g` bounds the error: `error' M error <= g' inv(M) g`. A lane stops on that
-bound alone. The size of a Newton step bounds nothing, since it is tiny beside a stiff contact that
-is about to let go.
+bound alone. Elliptic cones now and then need dozens of iterations, and an answer that is cut short
+can be far off. So a lane that runs out of them gives up.
 
 The first step supposes that every contact sticks. That shows which way each would slip, which saves
 a third of the work under elliptic cones.

@@ -18,7 +18,7 @@ from surefoot.engines.simd.physics import CompiledPhysics
 from surefoot.engines.simd.random import HashRandom, key_of
 from surefoot.engines.simd.simulations import LaneSimulations
 from surefoot.engines.simd.spares import Spares
-from surefoot.engines.simd.task import CompiledTask
+from surefoot.engines.simd.task import CompiledTask, compile_task
 from surefoot.tasks.prepared import PreparedTask
 from surefoot.tasks.randomization import Randomizer
 
@@ -49,7 +49,7 @@ class SimdSlots(TaskSlots):
         self._compiled: CompiledTask | None = None
         self._audited, self._is_stale = set[tuple[str, ...]](), True
         self._watches, self._next_look = list[Watch](), 0.0
-        self._spares = Spares(self._start_ahead, self._generators)
+        self._spares = Spares(self._generators)
         self.left_to_mujoco = 0.0
         """The share of the audit's steps in which the kernel gave up."""
 
@@ -70,7 +70,7 @@ class SimdSlots(TaskSlots):
         if self._is_stale or self._has_changed_unannounced():
             self.compile()
         if seeds is None and self._compiled is not None and not self._recalled:
-            obs = self._spares.take(ids)
+            obs = self._spares.take(ids, self._start_ahead)
             self._simulations.take_starts(self._ahead._simulations, ids)
             return obs
         self._spares.drop()
@@ -131,7 +131,7 @@ class SimdSlots(TaskSlots):
 
     def close(self) -> None:
         super().close()
-        for name in ("_plan", "_ahead", "_spares"):  # which ends the threads, and frees the memory
+        for name in ("_plan", "_ahead"):  # which ends the threads, and frees the memory
             vars(self).pop(name, None)
 
     def _simulate(self, threads: int, randomized: Iterable[str]) -> LaneSimulations:
@@ -207,7 +207,7 @@ class SimdSlots(TaskSlots):
         return changed
 
     def _traced(self) -> CompiledTask:
-        compiled = CompiledTask(self._prepared, self._physics)
+        compiled = compile_task(self._prepared, self._physics)
         if (code := tuple(kernel.code.digest for kernel in compiled.kernels)) not in self._audited:
             with contextlib.closing(self._twin(_AUDIT_SLOTS)) as twin:
                 self.left_to_mujoco = twin._audit(compiled)

@@ -11,24 +11,23 @@ import numpy as np
 from surefoot.core import tree
 from surefoot.core.tree import Tree
 
+Draw = Callable[[np.ndarray], Tree]
+"""Starts some slots of a second batch from their generators, and gives their observations."""
+
 
 class Spares:
-    """`draw` starts slots of a second batch from `generators`, and gives their observations."""
-
-    def __init__(
-        self, draw: Callable[[np.ndarray], Tree], generators: Sequence[np.random.Generator]
-    ) -> None:
-        self._draw, self._generators = draw, generators
+    def __init__(self, generators: Sequence[np.random.Generator]) -> None:
+        self._generators = generators
         self._undrawn: dict[int, Any] = {}
         """For each slot that has a spare, the state of its generator without that."""
         self._obs: Tree = None
         self._ahead = 0
 
-    def take(self, ids: np.ndarray) -> Tree:
+    def take(self, ids: np.ndarray, draw: Draw) -> Tree:
         """Make sure that the second batch holds these slots' starts. Gives their observations."""
         if needed := [slot for slot in ids.tolist() if slot not in self._undrawn]:
             others = sorted(set(range(len(self._generators))) - {*self._undrawn, *needed})
-            self._fill(np.sort(needed + others[: self._ahead]))
+            self._fill(np.sort(needed + others[: self._ahead]), draw)
             self._ahead = min(2 * self._ahead + 4, len(self._generators))  # few, if soon dropped
         for slot in ids.tolist():
             del self._undrawn[slot]
@@ -40,9 +39,9 @@ class Spares:
             self._generators[slot].bit_generator.state = state
         self._undrawn, self._ahead = {}, 0
 
-    def _fill(self, ids: np.ndarray) -> None:
+    def _fill(self, ids: np.ndarray, draw: Draw) -> None:
         states = {slot: self._generators[slot].bit_generator.state for slot in ids.tolist()}
-        obs = self._draw(ids)
+        obs = draw(ids)
         if self._obs is None:
             self._obs = tree.map(
                 lambda x: np.zeros((len(self._generators), *x.shape[1:]), x.dtype), obs

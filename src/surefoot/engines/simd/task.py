@@ -1,11 +1,11 @@
 """A task's step as kernels, which run before, between and after those of its physics.
 
-The driver runs once, on a batch of one whose arrays are traced. Its floats are kept apart from
-its code, so after a `set_attr` it is traced again but seldom compiled again.
+The driver runs once, on a batch of one whose arrays are traced. Its floats are kept apart from its
+code, so after a `set_attr` it is traced again but seldom compiled again.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,109 +21,95 @@ from surefoot.tasks.prepared import PreparedTask
 from surefoot.tasks.task import Array, Sim
 
 
-class CompiledTask:
-    """Raises whatever the task does if it cannot be traced.
+class CompiledTask(NamedTuple):
+    kernels: list[Kernel]
+    """Those of a whole step, in order."""
+    substeps: int
+    """The steps that the physics is to take each time that it runs."""
+    outputs: Tree
+    """The names in the state of the observation, the reward, the termination and the info."""
+    dtypes: dict[str, np.dtype]
+    """The type that NumPy would give each of those."""
 
-    Attributes:
-        kernels: Those of a whole step, in order.
-        substeps: The steps that the physics is to take each time that it runs.
-        outputs: The names in the state of the observation, the reward, the end and the info.
-        dtypes: The type that NumPy would give each of those, by its name.
-    """
+
+def compile_task(prepared: PreparedTask, physics: CompiledPhysics) -> CompiledTask:
+    """Raises whatever the task does, if it cannot be traced."""
+    driver, substeps = prepared.driver, prepared.substeps
+    physics.state.declare("action", np.zeros(prepared.action_space.shape))
+    for path, like in tree.paths({"memory": prepared.memory}).items():
+        physics.state.declare(path, like)
+
+    before = _Trace(prepared, physics)
+    inputs = driver.control(before.sim(), before.memory(), before.load("action"))
+    asked = before.output("ctrl", inputs["ctrl"])
+    kernels = [before.compiled(inputs), physics.kernel]
+
+    if driver.task.substep_control is not None:
+        between = _Trace(prepared, physics)
+        ctrl = driver.task.substep_control(between.sim(), between.memory(), between.load(asked))
+        kernels[1:], substeps = [between.compiled({"ctrl": ctrl}), physics.kernel] * substeps, 1
+
+    after = _Trace(prepared, physics)
+    memory, obs, outcome = driver.judge(after.sim(), after.memory(), after.load("action"))
+    wanted = spaces.as_tree(prepared.observation_space)
+    results = (
+        tree.map(lambda space, x: x.astype(space.dtype), wanted, obs),
+        outcome.reward.astype(np.float32),
+        np.zeros(1, bool) if outcome.terminated is None else outcome.terminated.astype(bool),
+        infos.flatten(outcome.info),
+    )
+    dtypes = {after.output(path, x): x.dtype for path, x in tree.paths(results).items()}
+    kernels.append(after.compiled(tree.paths({"memory": memory})))
+    return CompiledTask(kernels, substeps, tree.unflatten(results, dtypes), dtypes)
+
+
+class _Trace(Mapping[str, Array]):
+    """One kernel in the making. As a mapping, it has the model's fields that vary between slots."""
 
     def __init__(self, prepared: PreparedTask, physics: CompiledPhysics) -> None:
         self._prepared, self._physics = prepared, physics
-        self._state = physics.state
-        self._state.declare("action", np.zeros(prepared.action_space.shape))
-        for path, like in tree.paths(prepared.memory).items():
-            self._state.declare(f"memory/{path}", like)
-        driver = prepared.driver
-
-        self._begin()
-        inputs = driver.control(self._sim, self._memory(), self._load("action"))
-        for name, value in inputs.items():
-            self._store(name, value)
-        self._output("asked", inputs["ctrl"])
-        self.kernels, self.substeps = [self._end(), physics.kernel], prepared.substeps
-
-        if driver.task.substep_control is not None:
-            self._begin()
-            self._store(
-                "ctrl", driver.task.substep_control(self._sim, self._memory(), self._load("asked"))
-            )
-            self.kernels[1:], self.substeps = [self._end(), physics.kernel] * self.substeps, 1
-
-        self._begin()
-        memory, obs, outcome = driver.judge(self._sim, self._memory(), self._load("action"))
-        for path, value in tree.paths(memory).items():
-            self._store(f"memory/{path}", value)
-        ended = np.zeros(1, bool) if outcome.terminated is None else outcome.terminated
-        obs = tree.map(
-            lambda space, x: x.astype(space.dtype), spaces.as_tree(prepared.observation_space), obs
-        )
-        results = (
-            obs,
-            outcome.reward.astype(np.float32),
-            ended.astype(bool),
-            infos.flatten(outcome.info),
-        )
-        names = [self._output(path, value) for path, value in tree.paths(results).items()]
-        self.outputs: Tree = tree.unflatten(results, names)
-        self.dtypes = dict(zip(names, [x.dtype for x in tree.leaves(results)], strict=True))
-        self.kernels.append(self._end())
-
-    def _begin(self) -> None:
-        self._program, prepared = Program(), self._prepared
+        self._program, self._state = Program(), physics.state
         self._random = HashRandom(self._state.load(self._program, "key")[None])
-        drawn = _Parameters(self._physics.varied, self._parameter)
+
+    def sim(self) -> Sim:
         xp: Any = Namespace()
-        self._sim = Sim(
-            xp, 1, self._random, prepared.read_only_model, prepared.dt, drawn, self._load
-        )
+        model, dt = self._prepared.read_only_model, self._prepared.dt
+        return Sim(xp, 1, self._random, model, dt, self, self.load)
 
-    def _end(self) -> Kernel:
-        self._state.store(self._program, "key", self._random.keys[0])
-        return Kernel(self._program, pooled=True)
+    def memory(self) -> Tree:
+        like = self._prepared.memory
+        return tree.unflatten(like, map(self.load, tree.paths({"memory": like})))
 
-    def _memory(self) -> Tree:
-        names = [f"memory/{path}" for path in tree.paths(self._prepared.memory)]
-        return tree.unflatten(self._prepared.memory, map(self._load, names))
-
-    def _parameter(self, name: str) -> Traced:
-        return Traced(self._physics.parameter(self._program, name)[None], float)
-
-    def _load(self, name: str) -> Traced:
+    def load(self, name: str) -> Traced:
         if name == "time":
-            return self._load("ticks") * self._prepared.model.opt.timestep
+            return self.load("ticks") * self._prepared.model.opt.timestep
         return Traced(self._state.load(self._program, name)[None], self._state.arrays[name][0].kind)
+
+    def output(self, name: str, value: Array) -> str:
+        """Store a result. A later trace may give it another shape, so that is part of its name."""
+        name = f"{name} {value.shape} {value.dtype}"
+        self._state.declare(name, np.zeros(value.shape[1:], value.dtype))
+        self._store(name, value)
+        return name
+
+    def compiled(self, changes: Mapping[str, Array]) -> Kernel:
+        for name, value in {**changes, "key": Traced(self._random.keys, int)}.items():
+            self._store(name, value)
+        return Kernel(self._program, pooled=True)
 
     def _store(self, name: str, value: Array) -> None:
         cell, shape = self._state.arrays[name]
         row = np.broadcast_to(scalars(value, cell.kind), (1, *shape))
         self._state.store(self._program, name, row.reshape(shape))
 
-    def _output(self, name: str, value: Array) -> str:
-        """Another trace may give an output another shape, so that is part of its name."""
-        name = name if name == "asked" else f"{name} {value.shape} {value.dtype}"
-        self._state.declare(name, np.zeros(value.shape[1:], value.dtype))
-        self._store(name, value)
-        return name
-
-
-class _Parameters(Mapping[str, Array]):
-    """The model's fields that differ between slots. Only those that are read take memory."""
-
-    def __init__(self, names: Collection[str], load: Callable[[str], Traced]) -> None:
-        self._names, self._load = names, load
-
     def __contains__(self, name: object) -> bool:
-        return name in self._names
+        return name in self._physics.varied
 
     def __getitem__(self, name: str) -> Array:
-        return self._load(name)
+        return Traced(self._physics.parameter(self._program, name)[None], float)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+        return iter(self._physics.varied)
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self._physics.varied)

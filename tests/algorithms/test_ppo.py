@@ -48,6 +48,18 @@ def test_a_truncation_bootstraps_from_the_final_observation():
     assert target[3].tolist() == pytest.approx([4 * 0.9, 0])
 
 
+@pytest.mark.parametrize("center", [False, True])
+def test_centred_values_have_their_targets_mean_without_any_learning(center):
+    config = sf.PPOConfig(n_steps=32, n_epochs=1, normalize_rewards=False, center_values=center)
+    agent = sf.PPO(sf.make("Pendulum-v1", 4, seed=0), config, seed=0)
+    agent.optimizer.lr.zero_()
+    rollout = agent._collect()
+    target = agent._training_batch(rollout).target
+    agent._learn_from(rollout, 0.2)
+    error = (agent._training_batch(rollout).value - target).mean().abs()
+    assert error < 1e-3 if center else error > 10
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("actions", "observations", "options"),

@@ -23,6 +23,7 @@ class PPOConfig(sf.AgentConfig):
     )
     gae_lambda: float = setting(0.95, "GAE's trace decay.", at_least=0, at_most=1)
     recompute_advantages: bool = setting(False, "Give each epoch the latest critic's advantages.")
+    center_values: bool = setting(False, "Solve for the critic's bias, which it is slow to learn.")
     clip_range: float = setting(0.2, "How far the probability ratio may move from 1.", above=0)
     clip_schedule: Literal["constant", "linear"] = setting(
         "constant", "'linear' lowers clip_range to 0 at schedule_steps."
@@ -217,6 +218,11 @@ class PPO(sf.Agent[PPOConfig, sf.nn.Policy[sf.nn.Actor]]):
         """Make `n_epochs` passes over the rollout, in minibatches."""
         config, data, results = self.config, self._training_batch(rollout), []
         explained_variance = 1 - data.advantage.var() / data.target.var().clamp(min=1e-8)
+        if config.center_values:  # the critic's mean error is the mean advantage
+            *_, bias = self.critic.parameters()
+            shift = sf.nn.mean_over_ranks(data.advantage.mean())
+            bias.detach().add_(shift)
+            data = data._replace(value=data.value + shift)
         self._within_kl.fill_(True)
         for epoch in range(config.n_epochs):
             if epoch and config.recompute_advantages:

@@ -80,34 +80,26 @@ class Adam(nn.Module):
         apply = finite if when is None else finite & when
         self.skipped.add_(~finite)
         self.steps.add_(apply)
-        self.mass.lerp_(torch.ones_like(self.mass), apply * self.rates)
+        self.mass.lerp_(torch.ones_like(self.mass), rates := apply * self.rates)
         first_mass, second_mass = self.mass.clamp(min=1e-12)
         limit = self.max_grad_norm
         clip = torch.ones_like(norm) if limit is None else (limit / (norm + 1e-6)).clamp(max=1)
         # Stacked, these are worked out once. Else Inductor does so again for every few weights.
-        scale, first_rate, second_rate, second_mass, rate = torch.stack(
-            [apply * clip, *(apply * self.rates), second_mass, apply * self.lr / first_mass]
-        )
+        stacked = torch.stack([*rates, apply * clip, second_mass, apply * self.lr / first_mass])
+        rates, (scale, second_mass, lr) = stacked.split([2, 3])
         grad = (grad * scale).nan_to_num(0)  # all zeros, unless it is applied
-        changes = self._changes(grad, first_rate, second_rate, second_mass, rate)
+        changes = self._changes(grad, rates, second_mass, lr)
         for param, change in zip(self.params, changes, strict=True):
             if param.requires_grad:
                 param.sub_(change.view_as(param))
         return norm
 
-    def _changes(
-        self,
-        grad: Tensor,
-        first_rate: Tensor,
-        second_rate: Tensor,
-        second_mass: Tensor,
-        rate: Tensor,
-    ) -> list[Tensor]:
+    def _changes(self, grad: Tensor, rates: Tensor, mass: Tensor, lr: Tensor) -> list[Tensor]:
         """Take `grad` into the moments, and return what to subtract from each parameter."""
-        self.first_moment.lerp_(grad, first_rate)
-        self.second_moment.lerp_(grad.square(), second_rate)
-        spread = (self.second_moment / second_mass).sqrt() + self.eps
-        return self._split(rate * self.first_moment / spread)
+        self.first_moment.lerp_(grad, rates[0])
+        self.second_moment.lerp_(grad.square(), rates[1])
+        spread = (self.second_moment / mass).sqrt() + self.eps
+        return self._split(lr * self.first_moment / spread)
 
     def _split(self, flat: Tensor) -> list[Tensor]:
         return [*flat.split([p.numel() for p in self.params])]
@@ -149,20 +141,12 @@ class Soap(Adam):
         for index, axes in self._axes_by_index().items():
             axes.realign(*(moment[index] for moment in moments))
 
-    def _changes(
-        self,
-        grad: Tensor,
-        first_rate: Tensor,
-        second_rate: Tensor,
-        second_mass: Tensor,
-        rate: Tensor,
-    ) -> list[Tensor]:
+    def _changes(self, grad: Tensor, rates: Tensor, mass: Tensor, lr: Tensor) -> list[Tensor]:
         grads = self._split(grad)
         for index, axes in self._axes_by_index().items():
-            axes.observe(grads[index], second_rate)
-            grads[index] = axes.left.T @ axes.as_matrix(grads[index]) @ axes.right
+            grads[index] = axes.take_in(grads[index], rates[1])
         turned = torch.cat([x.ravel() for x in grads])
-        changes = super()._changes(turned, first_rate, second_rate, second_mass, rate)
+        changes = super()._changes(turned, rates, mass, lr)
         for index, axes in self._axes_by_index().items():
             changes[index] = axes.left @ axes.as_matrix(changes[index]) @ axes.right.T
         return changes
@@ -186,12 +170,14 @@ class _Axes(nn.Module):
             self.register_buffer(f"{side}_spread", torch.zeros(size, size, device=weight.device))
 
     def as_matrix(self, x: Tensor) -> Tensor:
-        return x.view(len(self.left), len(self.right))
+        return x.view(self.left.shape[0], -1)
 
-    def observe(self, grad: Tensor, rate: Tensor) -> None:
+    def take_in(self, grad: Tensor, rate: Tensor) -> Tensor:
+        """Count a gradient towards the means, and return it along the axes."""
         grad = self.as_matrix(grad)
         self.left_spread.lerp_(grad @ grad.T, rate)
         self.right_spread.lerp_(grad.T @ grad, rate)
+        return self.left.T @ grad @ self.right
 
     def realign(self, first_moment: Tensor, second_moment: Tensor) -> None:
         """Find the eigenvectors anew, and carry Adam's moments over to them."""

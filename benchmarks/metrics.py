@@ -29,7 +29,7 @@ def training(out: Path | None) -> Work:
     from surefoot.runs import build
 
     run = {"algorithm": "ppo", "task": "HalfCheetah-v5", "steps": 10**7, "seed": 0}
-    agent = build.build_agent(build.resolve(run | {"compile_after": 0}))
+    agent = build.build_agent(build.resolve(run | {"compile": True}))
     go, done = queue.SimpleQueue[int](), queue.SimpleQueue[None]()
     until = 0
 

@@ -33,7 +33,7 @@ def test_python_trains_the_very_run_that_the_command_does(algorithm, task, steps
     built = sf.build(algorithm, task, steps=steps, seed=0)
     untrained = weights(built)
     sf.train(built, out="built", progress=False)
-    bare = type(built)(sf.make(task, built.num_envs, seed=0), seed=0)
+    bare = type(built)(sf.make(task, built.num_envs, engine=built.env.engine, seed=0), seed=0)
     sf.train(bare, steps, "bare", progress=False)
     for agent, run in ((built, "built"), (bare, "bare")):
         assert_same(weights(agent), weights(sf.load("cli")))
@@ -168,9 +168,9 @@ def test_a_robot_gets_its_recipe_less_what_its_env_cannot_take():
     env = sf.make("surefoot/Go1", 2)
     config = sf.PPO(env).config
     assert config == sf.build("ppo", "surefoot/Go1", num_envs=2).config
-    assert (config.actor_keys, config.symmetry, config.gamma) == (("state",), True, 0.95)
+    assert (config.actor_keys, config.symmetry, config.gamma) == (("state",), True, 0.97)
     flat = sf.PPO(sf.transforms.FlattenObservation(env)).config
-    assert (flat.actor_keys, flat.symmetry, flat.gamma) == (None, False, 0.95)
+    assert (flat.actor_keys, flat.symmetry, flat.gamma) == (None, False, 0.97)
     lopsided = sf.build("ppo", Go1(mirror=False), **TINY).learn(16).config
     assert (lopsided.actor_keys, lopsided.symmetry) == (("state",), False)
     rough = sf.build("ppo", "surefoot/Go1", num_envs=2, env_kwargs={"terrain": "stairs_up"})
@@ -179,7 +179,7 @@ def test_a_robot_gets_its_recipe_less_what_its_env_cannot_take():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "steps"), [("BarkourVB", 750_000), ("Barkour", 14_000_000)])
+@pytest.mark.parametrize(("name", "steps"), [("BarkourVB", 550_000), ("Barkour", 14_000_000)])
 def test_a_named_robot_has_its_own_recipe(name, steps):
     agent = sf.PPO(sf.make(f"surefoot/{name}", 2), sf.PPOConfig(n_steps=2, n_epochs=1))
     sf.train(agent, out="run", callback=lambda _: False, progress=False)

@@ -28,7 +28,7 @@ SPLIT = ("HalfCheetah-v5", "Ant-v5", "surefoot/Go1")
 def agent_for(settings: dict[str, Any]) -> Any:
     from surefoot.runs import build
 
-    run = build.resolve({"seed": 0, "compile_after": 0} | settings)
+    run = build.resolve({"seed": 0, "compile": True} | settings)
     return build.build_agent(run).learn(8192)
 
 

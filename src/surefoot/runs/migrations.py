@@ -42,8 +42,8 @@ def settings_meant(latest: Path) -> Settings:
 
 
 def recipe_of(stored: Settings, shipped: Settings) -> Settings:
-    """For a folder with no copy of its recipe: its own values of what the shipped one sets."""
-    return {key: stored[key] for key in shipped if key in stored}
+    """For a folder with no copy of its recipe: its own values of what recipes set or once set."""
+    return {key: stored[key] for key in (*shipped, "compile", "compile_after") if key in stored}
 
 
 def metric_rows(path: Path, read_csv: Callable[[Path], list[Row]]) -> list[Row]:

@@ -301,3 +301,9 @@ def test_a_dropped_env_is_freed_without_the_garbage_collector():
         assert [part() for part in parts] == [None] * 3
     finally:
         gc.enable()
+
+
+def test_the_output_device_changes_no_trajectory(device):
+    here, there = (sf.make(Roller(), 3, seed=0, device=x).rollout(35) for x in ("cpu", device))
+    assert there.reward.device.type == device.type
+    assert_same(here, sf.tree.map(lambda x: x.cpu(), there))

@@ -72,7 +72,7 @@ def test_fetch_runs_from_a_factory_that_imports_it():
 
 @pytest.mark.slow
 def test_only_engines_that_are_installed_are_listed(monkeypatch):
-    assert catalog.tasks()["surefoot/Go1"] == ("native", "jax", "warp")
+    assert catalog.tasks()["surefoot/Go1"] == ("simd", "native", "jax", "warp")
     installed = jax_setup.installed
     monkeypatch.setattr(jax_setup, "installed", lambda x: x != "warp-lang" and installed(x))
-    assert catalog.tasks()["surefoot/Go1"] == ("native", "jax")
+    assert catalog.tasks()["surefoot/Go1"] == ("simd", "native", "jax")

@@ -46,7 +46,7 @@ def test_the_order_of_a_limit_and_a_stack_does_not_matter():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["parallel", "native", "jax"])
+@pytest.mark.parametrize("engine", ["parallel", "native", "jax", "simd"])
 def test_a_pile_of_transforms_keeps_the_rules_on_any_engine_and_device(engine, device):
     source = Pendulum() if engine == "jax" else "InvertedPendulum-v5"
     with sf.make(source, 3, engine=engine, device=device, max_episode_steps=7) as env:

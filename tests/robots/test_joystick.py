@@ -164,7 +164,9 @@ def test_a_motor_model_runs_at_every_substep():
         return sim.xp.clip(torque, -3, 3)
 
     peak = {"peak": lambda robot: robot.xp.abs(robot.torques).max(1)}
-    env = sf.make(Dog(motor=weak, physics="full", rewards=peak), randomize=True, seed=0)
+    env = sf.make(
+        Dog(motor=weak, physics="full", rewards=peak), engine="native", randomize=True, seed=0
+    )
     env.reset(), speeds.clear()
     assert env.step(torch.ones(1, 12)).info["reward/peak"] == pytest.approx(3)
     assert len(np.unique(speeds, axis=0)) == 10

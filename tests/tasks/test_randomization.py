@@ -11,7 +11,7 @@ import surefoot as sf
 from surefoot.tasks.randomization import FIELDS
 
 close = torch.testing.assert_close
-ENGINES = ["native", "jax"]
+ENGINES = ["native", "jax", "simd"]
 
 
 def motion(env, steps=15):

@@ -8,7 +8,7 @@ from sled import Sled
 import surefoot as sf
 
 close = torch.testing.assert_close
-ENGINES = ["native", "jax"]
+ENGINES = ["native", "jax", "simd"]
 
 
 @pytest.mark.slow

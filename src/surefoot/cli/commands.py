@@ -99,14 +99,14 @@ def do_doctor(args: Namespace) -> int:
 
 def do_list(args: Namespace) -> None:
     print(f"Algorithms: {', '.join(SHIPPED)}\n")
-    print(f"{'Task':<44}{'Engines':<27}Recipes")
+    print(f"{'Task':<44}{'Engines':<32}Recipes")
     hidden = collections.defaultdict[str, list[str]](list)
     for name, (engines, lacks) in catalog.entries().items():
         if args.pattern.lower() in name.lower() and lacks:
             hidden[lacks].append(name)
         elif args.pattern.lower() in name.lower():
             tuned = [x for x, cls in SHIPPED.items() if name in recipe.tasks_of(cls)]
-            print(f"{name:<43} {', '.join(engines):<27}{', '.join(tuned)}".rstrip())
+            print(f"{name:<43} {', '.join(engines):<32}{', '.join(tuned)}".rstrip())
     for lacks, names in hidden.items():
         more = f" and {len(names) - 1} more" if names[1:] else ""
         notify(f"not listed, as they cannot start here: {names[0]}{more}. {lacks.rstrip('.')}.")

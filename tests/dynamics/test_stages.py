@@ -111,6 +111,18 @@ def test_far_from_the_origin_nothing_is_lost_but_the_last_digits_of_the_place():
     assert side_by_side(model, states, ["qacc"]).errors("qacc").max() < 1e-3
 
 
+def test_a_light_body_beside_a_heavy_one():
+    ball = '<body pos="{0} 0 {1}"><freejoint/><geom size="{1}" mass="{2}"/></body>'
+    floor, balls = (
+        '<geom type="plane" size="0 0 1"/>',
+        ball.format(0, 1, 1000) + ball.format(3, 0.01, 1e-4),
+    )
+    model = mujoco.MjModel.from_xml_string(
+        f"<mujoco><worldbody>{floor}{balls}</worldbody></mujoco>"
+    )
+    assert_as_mujoco(model, situations(model, 96), ["qacc"])
+
+
 def test_stiff_elliptic_contacts_are_solved_from_any_first_guess():
     """Some take dozens of iterations, and are far off until the last few."""
     model = sf.robots.Go1().model

@@ -5,6 +5,7 @@ import gc
 import threading
 import weakref
 
+import helpers
 import mujoco
 import numpy as np
 import pytest
@@ -193,9 +194,87 @@ def test_changes_to_a_task_take_effect_at_once_and_are_not_compiled_again():
         lambda env: env.set_attr("gain", 0.25),
     ):
         change(simd), change(native)
-        assert_close(simd.rollout(35), native.rollout(35), 0.05)
+        assert_close(simd.rollout(60), native.rollout(60), 0.05)
         codes.add(tuple(x.code.digest for x in simd._runner.slots._compiled.kernels))
     assert len(codes) == 1
+
+
+class Settings:
+    level = 1.0
+
+
+LEVELS = {"now": 1.0}
+
+
+def test_a_change_to_anything_that_the_methods_read_counts_from_the_next_step(monkeypatch):
+    enclosed, table = [1.0], np.ones(3)
+
+    def reward(self, sim, memory, action):
+        level = Settings.level * LEVELS["now"] * enclosed[0] * table[1] * helpers.level
+        return sf.Outcome(0 * sim.qpos[:, 0] + level)
+
+    monkeypatch.setattr(helpers, "level", 1.0, raising=False)
+    env = sf.make(rail(reward=reward))
+    for count, change in enumerate(
+        [
+            lambda: monkeypatch.setattr(Settings, "level", 2.0),
+            lambda: monkeypatch.setitem(LEVELS, "now", 2.0),
+            lambda: monkeypatch.setattr(helpers, "level", 2.0),
+            lambda: enclosed.__setitem__(0, 2.0),
+            lambda: table.fill(2),
+        ],
+        1,
+    ):
+        assert is_compiled(env)
+        change()
+        assert env.rollout(60).reward.unique().tolist() == [2**count]
+
+
+def test_what_control_writes_to_its_arguments_is_kept():
+    def control(self, sim, memory, action):
+        memory["energy"] -= 0.001 * action[:, 0]
+        action[:] = np.clip(action, -1, 1)
+        return sf.Control(action)
+
+    env = sf.make(
+        rail(
+            reset=lambda self, sim: sf.Start(sim.qpos, memory={"energy": np.ones(sim.size)}),
+            reward=lambda self, sim, memory, action: sf.Outcome(memory["energy"] + action[:, 0]),
+            control=control,
+        )
+    )
+    assert is_compiled(env)
+    assert env.rollout(50, lambda obs: [[4.0]]).reward[-1].item() == pytest.approx(1.8, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [
+        lambda count: np.log(np.exp(-4.0 * count)),  # which underflows in float32
+        lambda count: (count * 50_000_000) % 7,  # which overflows in int32
+        lambda count: count.astype(np.uint8) * np.uint8(9),
+    ],
+)
+def test_what_32_bits_get_wrong_is_left_to_numpy(reward):
+    task = rail(
+        reset=lambda self, sim: sf.Start(sim.qpos, memory={"count": np.zeros(sim.size, int)}),
+        reward=lambda self, sim, memory, action: sf.Outcome(
+            reward(memory["count"]), memory={"count": memory["count"] + 1}
+        ),
+    )
+    assert_close(*[env.rollout(60).reward for env in both(task, 2)], 1e-5)
+
+
+def test_slow_motion_far_from_the_origin_is_not_lost():
+    env = sf.make(rail(reset=lambda self, sim: sf.Start(sim.qpos + 1000, sim.qvel + 1e-3)))
+    held(env, 0.0, 100)
+    assert env.mujoco()[1].qpos[0] - 1000 == pytest.approx(1e-3, rel=1e-3)
+
+
+def test_a_task_too_large_to_compile_soon_runs_in_numpy(capsys):
+    weights = np.random.default_rng(0).normal(size=(2, 200, 200))
+    task = rail(observe=lambda self, sim, memory: np.tanh(sim.qpos * weights[0, 0]) @ weights[1])
+    assert not is_compiled(sf.make(task)) and "operations" in capsys.readouterr().err
 
 
 def test_a_state_saved_on_either_engine_goes_on_on_the_other():
@@ -206,11 +285,13 @@ def test_a_state_saved_on_either_engine_goes_on_on_the_other():
         assert_close(loader.rollout(20), saver.rollout(20), 0.01)
 
 
-def test_saving_changes_nothing_and_a_new_env_resumes_exactly():
+@pytest.mark.parametrize("steps", [10, 70])
+def test_saving_changes_nothing_and_a_new_env_resumes_exactly(steps):
     plain, saved, resumed = (sf.make(Roller(), 9, seed=0, randomize=True) for _ in range(3))
     for env in (plain, saved):
+        env.reset()
         env.set_attr("noise", 0.1)
-        env.rollout(45)
+        env.rollout(steps)
     resumed.load_state_dict(saved.state_dict())
     expected = plain.rollout(70)
     assert_same(saved.rollout(70), expected)

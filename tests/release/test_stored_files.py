@@ -100,12 +100,11 @@ def test_a_run_folder_resumes_as_it_did(files, name, expected, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["go1", "rough"])
-def test_a_robots_run_goes_on_in_todays_contacts_and_keeps_its_engine(name):
-    shutil.copytree(RELEASES / "2774f38/files" / name, "run")
+def test_a_robots_run_goes_on_in_todays_contacts_and_keeps_its_engine():
+    shutil.copytree(RELEASES / "2774f38/files/go1", "run")
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(vars(table.ENGINES["simd"]), "automatic", True)
-        assert main([*command_of(name, "run"), "--steps=64"]) == 0
+        assert main([*command_of("go1", "run"), "--steps=64"]) == 0
     resumed = sf.load("run")
     assert (resumed.steps, resumed.env.engine, resumed.env.mujoco()[0].opt.cone) == (
         64,

@@ -58,3 +58,18 @@ def test_with_no_source_the_error_gives_the_install_command(monkeypatch, capsys)
     with pytest.raises(sf.DependencyError, match=r'pip install "surefoot\[robots\]"'):
         sf.make("surefoot/Go1")
     assert main(["list", "surefoot/Go1"]) == 0 and "surefoot[robots]" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Go1", "BarkourVB", "G1"])
+def test_fast_physics_has_the_files_own_contact_with_the_floor(name):
+    def contact(physics):
+        model = getattr(sf.robots, name)(physics=physics).model
+        data = mujoco.MjData(model)
+        data.qpos = model.key("standing").qpos - 0.01 * np.eye(model.nq)[2]
+        mujoco.mj_forward(model, data)
+        found = min((x for x in data.contact if x.pos[2] < 0.01), key=lambda x: x.dist)
+        own = [found.dim, found.includemargin, *found.friction, *found.solref, *found.solimp]
+        return [model.opt.cone, model.opt.impratio, *own]
+
+    assert contact("fast") == pytest.approx(contact("full"))

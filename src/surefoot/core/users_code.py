@@ -22,8 +22,8 @@ class Globals:
 
 
 def is_users(code: Any) -> bool:
-    """Whether a class or a function is the user's own, and not an installed library's."""
-    module = getattr(code, "__module__", None) or "builtins"
+    """Whether a module, a class or a function is the user's own, and not a library's."""
+    module = getattr(code, "__name__" if inspect.ismodule(code) else "__module__", 0) or "builtins"
     if module in ("__main__", "abc"):  # where `type` puts the subclass of an abstract class
         return True
     is_installed = "-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
@@ -36,20 +36,20 @@ def globals_of(objects: Iterable[object]) -> list[Globals]:
     found: dict[int, tuple[dict[str, Any], set[str]]] = {}
     for function in _functions_of(objects, is_users):
         _, names = found.setdefault(id(function.__globals__), (function.__globals__, set()))
-        names.update(_names(function.__code__, "_GLOBAL"))
+        names.update(names_in(function.__code__, "_GLOBAL"))
     return [Globals(*each) for each in found.values()]
 
 
 def uses_chance(objects: Iterable[object]) -> bool:
     """Whether their methods seem to read a clock, or to draw numbers that no seed decides."""
     codes = [function.__code__ for function in _functions_of(objects, is_users)]
-    return any(_CHANCE.intersection(_names(code, "")) for code in codes)
+    return any(_CHANCE.intersection(names_in(code, "")) for code in codes)
 
 
 def mentions(objects: Iterable[object], counts: Callable[[Any], bool]) -> set[str]:
     """The names and the strings in their methods. `counts` says whose code to read."""
     codes = [function.__code__ for function in _functions_of(objects, counts)]
-    return {name for code in codes for name in _names(code, "", strings=True)}
+    return {name for code in codes for name in names_in(code, "", strings=True)}
 
 
 def _functions_of(
@@ -65,20 +65,22 @@ def _functions_of(
             reached.append(each.__wrapped__)
         if inspect.isfunction(each) and each not in seen and counts(each):
             seen.add(each)
-            named = [each.__globals__.get(name) for name in _names(each.__code__, "_GLOBAL")]
+            named = [each.__globals__.get(name) for name in names_in(each.__code__, "_GLOBAL")]
             modules = [vars(x) for x in named if inspect.ismodule(x)]
-            reached += named + [x.get(name) for x in modules for name in _names(each.__code__, "")]
+            reached += named + [
+                x.get(name) for x in modules for name in names_in(each.__code__, "")
+            ]
             yield each
 
 
 @functools.cache
-def _names(code: CodeType, ending: str, strings: bool = False) -> list[str]:
+def names_in(code: CodeType, ending: str, strings: bool = False) -> list[str]:
     """The names in those of its instructions whose own names end so, and perhaps its strings."""
     steps = [x for x in dis.get_instructions(code) if x.opcode in dis.hasname]
     found = [step.argval for step in steps if step.opname.endswith(ending)]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            found += _names(constant, ending, strings)
+            found += names_in(constant, ending, strings)
         elif strings and isinstance(constant, str):
             found.append(constant)
     return found

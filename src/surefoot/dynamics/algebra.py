@@ -50,6 +50,15 @@ def rounded(constants: Array) -> Array:
     return np.where(np.abs(constants - np.rint(constants)) < 1e-12, np.rint(constants), constants)
 
 
+def long_sum(large: Array, small: Array) -> Array:
+    """Their sum, and what rounding took from it (Kahan), as two parts of one float64."""
+    total = large + small
+    cutter = total * 2.0**-20
+    rest = (small - (total - large) + cutter) - cutter
+    nearest = total + rest
+    return np.array([nearest, rest - (nearest - total)])
+
+
 def quat_product(p: Array, q: Array) -> Array:
     return vector(p[0] * q[0] - p[1:] @ q[1:], *q[1:] * p[0] + p[1:] * q[0] + cross(p[1:], q[1:]))
 
@@ -126,10 +135,10 @@ class Factors:
             x[k + 1 :] -= self._lower[k + 1 :, k] * x[k]
         return x
 
-    def inverse_form(self, x: Array) -> Scalar:
-        """`x @ solve(x)`, for half the work."""
+    def inverse_form(self, x: Array) -> Array:
+        """Terms that add up to `x @ solve(x)`, in each tree by itself, for half the work."""
         half = self._toward_root(x)
-        return (half * self._inverse) @ half
+        return half * self._inverse * half
 
     def _toward_root(self, x: Array) -> Array:
         x = x.astype(object)

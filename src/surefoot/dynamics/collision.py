@@ -8,7 +8,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from surefoot.dynamics import height_field, primitives, smooth
+from surefoot.dynamics import height_field, mesh, primitives, smooth
 from surefoot.dynamics.algebra import Array, cross, unit
 from surefoot.dynamics.data import Contacts, Data, Model, Pair
 from surefoot.dynamics.primitives import Meeting, Shape
@@ -27,7 +27,7 @@ COLLIDERS: dict[tuple[int, int], tuple[Collider, int]] = {
     (PLANE, ELLIPSOID): (primitives.plane_ellipsoid, 1),
     (PLANE, CYLINDER): (primitives.plane_cylinder, 4),
     (PLANE, BOX): (primitives.plane_box, 8),
-    (PLANE, MESH): (primitives.plane_mesh, 4),
+    (PLANE, MESH): (mesh.plane_mesh, 4),
     (HFIELD, SPHERE): (height_field.height_field_capsule, 0),
     (HFIELD, CAPSULE): (height_field.height_field_capsule, 0),
     **{

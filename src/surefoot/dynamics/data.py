@@ -58,9 +58,12 @@ class Model:
 
 @dataclasses.dataclass
 class State:
-    """What a step takes. Time is counted in steps, since float32 would lose them."""
+    """What a step takes."""
 
     ticks: Scalar
+    """The time, in steps."""
+    qpos_rest: Array
+    """What float32 has rounded off `qpos`. Without it, slow motion far away would be lost."""
     qpos: Array
     qvel: Array
     act: Array
@@ -112,8 +115,8 @@ class Data(State):
     """A state, and what the stages have made of it.
 
     Places are given from the `origin` of their body, which is one for a whole tree and moves with
-    it. So float32 stays precise however far a robot walks. Where MuJoCo takes spatial quantities
-    about a tree's centre of mass, we take them about that origin too.
+    it. So the forces stay precise in float32, however far a robot walks. Where MuJoCo takes spatial
+    quantities about a tree's centre of mass, we take them about that origin too.
     """
 
     origin: Array

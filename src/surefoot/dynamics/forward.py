@@ -45,7 +45,7 @@ def steps(
     m: Model, program: Program, state: State, count: Scalar, names: Collection[str]
 ) -> tuple[State, Derived]:
     """The state after some steps, and fields of `MjData` as the last one leaves them."""
-    changing = ("ticks", "qpos", "qvel", "act", "qacc_warmstart")
+    changing = ("ticks", "qpos_rest", "qpos", "qvel", "act", "qacc_warmstart")
     carried = {name: Variable(program, getattr(state, name)) for name in changing}
     gave_up = Variable(program, False)
     with program.count(count):
@@ -73,21 +73,26 @@ def steps(
 
 
 def _advance(m: Model, state: State, motion: Array, qvel: Array, act_dot: Array) -> State:
-    qpos = _moved(m, state.qpos, motion * m.timestep)
-    act = actuation.next_activation(m, state.act, act_dot)
-    return dataclasses.replace(state, ticks=state.ticks + 1, qpos=qpos, qvel=qvel, act=act)
+    qpos, rest = _moved(m, state, motion * m.timestep)
+    after = {
+        "qpos": qpos,
+        "qpos_rest": rest,
+        "act": actuation.next_activation(m, state.act, act_dot),
+    }
+    return dataclasses.replace(state, ticks=state.ticks + 1, qvel=qvel, **after)
 
 
-def _moved(m: Model, qpos: Array, change: Array) -> Array:
-    """`qpos` after a change in the coordinates of `qvel`."""
-    parts = []
+def _moved(m: Model, state: State, change: Array) -> Array:
+    """`qpos` and its rest, after a change in the coordinates of `qvel`."""
+    parts, qpos = [], state.qpos
     for kind, first, dof in zip(m.jnt_type, m.jnt_qposadr, m.jnt_dofadr, strict=True):
         lengths = {FREE: 3, BALL: 0}.get(kind, 1)
-        parts.append(qpos[first:][:lengths] + change[dof:][:lengths])
+        own = slice(first, first + lengths)
+        parts.append(algebra.long_sum(qpos[own], state.qpos_rest[own] + change[dof:][:lengths]))
         if kind in (FREE, BALL):
             turn = quat_exp(change[dof + lengths :][:3])
-            parts.append(quat_product(unit(qpos[first + lengths :][:4]), turn))
-    return np.concatenate(parts)
+            parts.append(np.array([quat_product(unit(qpos[own.stop :][:4]), turn), zeros(4)]))
+    return np.hstack(parts)
 
 
 def _implicit_acceleration(m: Model, d: Data) -> Array:
@@ -140,7 +145,7 @@ def _runge_kutta(
     sensed, stages = Variable(program, zeros(m.nsensordata)), Table(program, _RUNGE_KUTTA)
     with program.count(4) as stage:
         travel, qvel, act = np.split(start + offset.get(), [m.nv, 2 * m.nv])
-        now = {"qpos": _moved(m, state.qpos, travel), "qvel": qvel, "act": act}
+        now = {"qpos": _moved(m, state, travel)[0], "qvel": qvel, "act": act}
         d = forward(m, program, dataclasses.replace(state, **now, qacc_warmstart=guess.get()))
         if senses:
             with program.when(equal(stage, 0)):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
-from surefoot.dynamics.algebra import Array, cross, unit, vector
+from surefoot.dynamics.algebra import Array, cross, norm, unit, vector
 from surefoot.dynamics.primitives import Meeting, nearest_points
 from surefoot.lanes.functions import (
     clip,
@@ -52,27 +52,27 @@ def height_field_capsule(meeting: Meeting) -> None:
     program, field, capsule = meeting.program, meeting.first, meeting.second
     touches, count = _touches(meeting, grid := _Grid(meeting)), Variable(program, 0)
     with program.loop() as again_if:
-        deepest = Variable(program, vector(math.inf, *zeros(6)))
+        deepest = Variable(program, vector(math.inf, *zeros(9)))
         place = Variable(program, 0)
         with touches.each() as index:
             touch = touches.get(index, "touch")
             is_deeper = touches.get(index, "waits") & (touch[0] < deepest.get()[0])
             deepest.set(where(is_deeper, touch, deepest.get()))
             place.set(where(is_deeper, index, place.get()))
-        (dist,), point, normal = np.split(deepest.get(), [1, 4])
-        pos = capsule.ends[0] + field.mat @ (point + normal * (dist / 2))
-        counts = found = dist < math.inf
+        (dist,), point, normal, top = np.split(deepest.get(), [1, 4, 7])
         if MERGES_TOUCHES:  # a seam is no edge, if the ground goes on rising toward the shape
             beside = grid.ends[0][:2] + point[:2] + unit(normal[:2]) * _PROBE
             rise = vector(*beside, grid.height_at(beside)) - grid.ends[0] - point
-            counts &= equal(count.get(), 0) | (rise @ normal < _LEVEL)
-        meeting.report(dist, pos, field.mat @ normal, only=counts)
+            normal = where(rise @ normal < _LEVEL, normal, top)
+        pos = capsule.ends[0] + field.mat @ (point + normal * (dist / 2))
+        meeting.report(dist, pos, field.mat @ normal)
         with touches.each() as index:
             is_done = equal(index, place.get())
-            if MERGES_TOUCHES:  # only ground that rises above this contact's can give another
-                is_done |= counts & ((touches.get(index, "touch")[1:4] - point) @ normal < _LEVEL)
+            if MERGES_TOUCHES:  # with those at the same point, and those on the same plane
+                _, other, _, other_top = np.split(touches.get(index, "touch"), [1, 4, 7])
+                is_done |= (norm(other - point) < _LEVEL) | (norm(other_top - top) < 1e-3)
             touches.set(index, waits=touches.get(index, "waits") & negation(is_done))
-        count.add(counts)
+        count.add(found := dist < math.inf)
         again_if(found)
     meeting.give_up(count.get() > mujoco.mjMAXCONPAIR)
 
@@ -107,7 +107,7 @@ class _Grid:
 
 
 def _touches(meeting: Meeting, grid: _Grid) -> Records:
-    """The distance, the point and the normal of each prism that the shape touches.
+    """The distance, the point, the normal and the top's normal, for each prism that is touched.
 
     Each lane goes over the cells beneath it. Points are on the prism, from the shape's first end.
     """
@@ -131,7 +131,12 @@ def _touches(meeting: Meeting, grid: _Grid) -> Records:
                 faces = [prism.parting(near, *face) for face in prism.faces]
                 with program.when(close := inside & (_widest(faces).gap < reach)):
                     gap, normal, point = prism.nearest(near, faces)
-                    touch = vector(gap - capsule.size[0], *point - normal * gap - near[0], *normal)
+                    touch = vector(
+                        gap - capsule.size[0],
+                        *point - normal * gap - near[0],
+                        *normal,
+                        *faces[0].normal,
+                    )
                     with program.when(waits := close & (gap < reach)):
                         touches.append(touch=touch, waits=waits)
     is_deep = low[2] + reach < -field.size[3] / 2  # so it may be nearer the prisms' feet

@@ -2,18 +2,15 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
-import mujoco
 import numpy as np
 
 from surefoot.dynamics.algebra import TINY, Array, cross, norm, unit, vector
 from surefoot.dynamics.data import Model
-from surefoot.lanes.functions import clip, fabs, maximum, minimum, where
+from surefoot.lanes.functions import clip, fabs, maximum, where
 from surefoot.lanes.program import Program, Scalar, is_zero
-from surefoot.lanes.tables import Variable
 
 
 @dataclasses.dataclass
@@ -92,75 +89,6 @@ def plane_ellipsoid(meeting: Meeting) -> None:
     shape = meeting.second
     lowest = unit(-(meeting.up @ shape.mat) * shape.size) * shape.size
     meeting.touch_plane(shape.pos + shape.mat @ lowest)
-
-
-def plane_mesh(meeting: Meeting) -> None:
-    """The lowest vertex of the hull, and up to three more of the flattest face that meets there."""
-    program, mesh = meeting.program, meeting.second
-    hull, up = Hull(meeting.model.nominal, mesh.asset), meeting.up @ mesh.mat
-
-    def rows(table: Array, index: Scalar, uniform: bool = False) -> Array:
-        return vector(*[program.look_up(column, index, uniform) for column in table.T])
-
-    def keep_least(best: tuple[Variable, Variable], value: Scalar, index: Scalar) -> None:
-        best[1].set(where(value < best[0].get(), index, best[1].get()))
-        best[0].set(minimum(best[0].get(), value))
-
-    bottom = meeting.height(mesh.pos) + mesh.aabb[:3] @ up - mesh.aabb[3:] @ fabs(up)
-    with program.when(near := bottom < meeting.margin):
-        lowest, flattest = ((Variable(program, math.inf), Variable(program, 0)) for _ in range(2))
-        with program.count(len(hull.vertices)) as index:
-            keep_least(lowest, rows(hull.vertices, index, uniform=True) @ up, index)
-        first, count = rows(hull.spans, vertex := lowest[1].get())
-        with program.count(count) as index:
-            face = first + minimum(index, count - 1)
-            keep_least(flattest, rows(hull.normals, face) @ up, face)
-        meeting.touch_plane(mesh.pos + mesh.mat @ rows(hull.vertices, vertex), only=near)
-        for other in rows(hull.others, flattest[1].get()):
-            point = rows(hull.vertices, maximum(other, 0))
-            only = near & (other >= 0) & (point @ up <= 0)
-            meeting.touch_plane(mesh.pos + mesh.mat @ point, only=only)
-
-
-class Hull:
-    """A mesh's convex hull, with a row of `normals` and `others` for each face at each vertex."""
-
-    def __init__(self, model: mujoco.MjModel, mesh: int) -> None:
-        own = slice(start := model.mesh_vertadr[mesh], start + model.mesh_vertnum[mesh])
-        points, counts = model.mesh_vert[own].astype(float), model.mesh_polymapnum[own]
-        kept, normals, others = np.flatnonzero(counts), [], []
-        for vertex in kept:
-            faces = model.mesh_polymap[model.mesh_polymapadr[start + vertex] :][: counts[vertex]]
-            for face in faces + model.mesh_polyadr[mesh]:
-                ring = model.mesh_polyvert[model.mesh_polyvertadr[face] :]
-                ring = ring[: model.mesh_polyvertnum[face]]
-                ring = np.roll(ring, -np.argmax(ring == vertex))
-                chosen = ring[_wide_quadrilateral(points[ring])] if len(ring) > 4 else ring[1:]
-                normals.append(model.mesh_polynormal[face])
-                others.append([*np.searchsorted(kept, chosen), -1][:3])
-        self.vertices, self.normals, self.others = points[kept], np.array(normals), np.array(others)
-        self.spans = np.column_stack([np.cumsum(counts[kept]) - counts[kept], counts[kept]])
-        """Each vertex's first row, and how many it has."""
-
-
-def _wide_quadrilateral(ring: Array) -> list[int]:
-    """Three corners to go with a polygon's first. Each moves on for as long as the area grows."""
-    corners = [1, 2, 3]
-
-    def area(b: int, c: int, d: int) -> float:
-        return float(np.linalg.norm(np.cross(ring[0] - ring[c], ring[b] - ring[d])))
-
-    def moves_on(corner: int) -> bool:
-        moved = [(x + (k == corner)) % len(ring) for k, x in enumerate(corners)]
-        if grows := area(*moved) > area(*corners):
-            corners[:] = moved
-        return grows
-
-    while moves_on(2):
-        for corner in (1, 0):
-            while moves_on(corner):
-                pass
-    return corners
 
 
 def capsule_capsule(meeting: Meeting) -> None:

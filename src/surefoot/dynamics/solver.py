@@ -11,19 +11,21 @@ a third of the work under elliptic cones.
 A lane that has stopped takes steps of length 0, so it does not depend on its neighbours.
 """
 
+import functools
+
 import numpy as np
 
 from surefoot.dynamics.algebra import Array, Factors
 from surefoot.dynamics.cone import Cost, row_cost
 from surefoot.dynamics.contacts import ContactCosts, CoupledCosts, GroundedCosts
 from surefoot.dynamics.data import Data, Model
-from surefoot.lanes.functions import fabs, negation, where
+from surefoot.lanes.functions import fabs, minimum, negation, where
 from surefoot.lanes.program import Scalar
 from surefoot.lanes.tables import Variable, zeros
 
 _ITERATIONS, _LINE_ITERATIONS = 40, 16
 _TOLERANCE = 1e-8
-"""The cost that may remain, for each dof of the model's mean inertia. It is MuJoCo's default."""
+"""The cost that may remain, for each dof's unit of inertia. It is MuJoCo's default."""
 _RELATIVE_TOLERANCE = 5e-5
 """The share of the constraints' force that the gradient may be as well, since float32 rounds."""
 _STALLED_TOLERANCE = 100**2
@@ -44,6 +46,7 @@ def solve(m: Model, d: Data) -> None:
     guess = np.array([d.qacc_warmstart, d.M @ d.qacc_warmstart - d.qfrc_smooth])
     estimate, iteration = Variable(program, guess), Variable(program, 0)
     stalled = Variable(program, False)
+    in_tree = 1.0 * (m.dof_treeid == np.arange(m.ntree)[:, None])  # a light one is solved as well
     with program.loop() as again_if:
         d.qacc, d.qfrc_implied = estimate.get()
         rows = [(x.jacobian[None], row_cost(x, x.jacobian @ d.qacc - x.aref)) for x in d.rows]
@@ -51,26 +54,28 @@ def solve(m: Model, d: Data) -> None:
         first = bool(contacts) and iteration.get() < 1
         d.qfrc_constraint = -sum((costs.gradient(first) for costs in contacts), slopes)
         gradient = d.qfrc_implied - d.qfrc_constraint
-        allowed = 2 * _TOLERANCE * m.nv * m.stat.meaninertia
-        allowed += _RELATIVE_TOLERANCE**2 * d.M_factors.inverse_form(d.qfrc_implied)
-        error = where(stalled.get(), 1 / _STALLED_TOLERANCE, 1.0) * d.M_factors.inverse_form(
-            gradient
+        allowed = (
+            2 * _TOLERANCE * m.nominal.dof_M0
+            + _RELATIVE_TOLERANCE** 2 * d.M_factors.inverse_form(d.qfrc_implied)
         )
-        unsolved = ((error > allowed) | first) & (iteration.get() < _ITERATIONS)
+        allowed, error = in_tree @ allowed, in_tree @ d.M_factors.inverse_form(gradient)
+        excess = (error / allowed).sum() * where(stalled.get(), 1 / _STALLED_TOLERANCE, 1.0)
+        unsolved = ((excess > 1) | first) & (iteration.get() < _ITERATIONS)
         with program.when(unsolved):
             way = where(unsolved, _direction(d, rows, grounded, coupled, gradient, unsolved), 0.0)
             change = np.array([way, d.M @ way])
             for costs in contacts:
                 costs.aim(way)
             descent, is_true = -gradient @ way, unsolved & negation(first)
-            step = _line_search(d, contacts, change, descent, is_true & (descent > allowed))
-            stalled.add(is_true & (descent < allowed))
+            gains = descent > functools.reduce(minimum, allowed)
+            step = _line_search(d, contacts, change, descent, is_true & gains)
+            stalled.add(is_true & (descent < allowed.sum()))
             for costs in contacts:
                 costs.move(step)
             estimate.add(change * step)
             iteration.add(1)
         again_if(unsolved)
-    d.gave_up |= negation(error <= allowed)
+    d.gave_up |= negation(excess <= 1)
 
 
 def _direction(

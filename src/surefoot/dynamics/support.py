@@ -10,9 +10,8 @@ from surefoot.dynamics.data import BALL
 from surefoot.dynamics.fields import FIELDS
 
 _MOST_DOFS = 100
-"""The code grows with the cube of their number."""
-_FEWEST_ITERATIONS = 5
-"""We solve to the end. A solver that is cut this short gives another physics."""
+_FEWEST_ITERATIONS = {"PGS": 50, "CG": 50, "Newton": 5}
+"""We solve to the end. A solver that is cut shorter than this gives another physics."""
 
 _MUST_BE_ZERO = {
     "flexes": ["nflex"],
@@ -90,9 +89,10 @@ def _combinations(m: mujoco.MjModel) -> Iterator[str]:
     is_implicit = m.opt.integrator == mujoco.mjtIntegrator.mjINT_IMPLICITFAST.value
     joints = m.jnt_limited & (m.jnt_type != BALL) & (np.ptp(m.jnt_range, 1) < 2 * m.jnt_margin)
     tendons = m.tendon_limited & (np.ptp(m.tendon_range, 1) < 2 * m.tendon_margin)
+    solver, fewest = list(_FEWEST_ITERATIONS.items())[m.opt.solver]
     checks = {
         f"a model with no joint, or over {_MOST_DOFS} dofs": not 0 < m.nv <= _MOST_DOFS,
-        f"a solver of under {_FEWEST_ITERATIONS} iterations": m.opt.iterations < _FEWEST_ITERATIONS,
+        f"the {solver} solver with under {fewest} iterations": m.opt.iterations < fewest,
         "a servo on a ball joint": m.actuator_biasprm[on_ball, 1].any(),
         "an actuator's refsite": (m.actuator_trnid[on_site, 1] >= 0).any(),
         "an actuator's actdim": (m.actuator_actnum > 1).any(),

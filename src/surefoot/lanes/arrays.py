@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from surefoot.lanes.functions import clip, equal, where
-from surefoot.lanes.program import Kind, Scalar, Value, cast, kind_of, select
-from surefoot.lanes.ufuncs import UFUNCS
+from surefoot.lanes.program import Kind, Scalar, Value, kind_of, select
+from surefoot.lanes.ufuncs import UFUNCS, fitting
 
 _MOVING = {"append", "array_split", "atleast_1d", "atleast_2d", "block", "broadcast_to", "copy"}
 _MOVING |= {"column_stack", "concatenate", "delete", "diagonal", "dstack", "expand_dims", "flip"}
@@ -101,21 +101,28 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
             return _COMPOSED[name](*args, **options)
         if name not in _MOVING and name not in _ADDING:
             raise TypeError(f"it calls {name}")
-        dtypes: list[Any] = [np.int8] * (name in _ADDING)  # masks add up to numbers
+        dtypes: list[Any] = []
 
         def unwrapped(x: Any, is_data: bool = False) -> Any:
             if isinstance(x, list | tuple):
                 return type(x)(unwrapped(part, is_data) for part in x)
             if isinstance(x, Traced) or (is_data and not isinstance(x, str)):
                 dtypes.append(_dtype(x))
-                return scalars(x, _dtype(x))
+                return (
+                    x.values
+                    if isinstance(x, Traced) and x.values.dtype == object
+                    else scalars(x, _dtype(x))
+                )
             return x
 
         data = len(args) if name == "einsum" else 1 + (name in _OF_TWO or name == "append")
         result = function(*unwrapped(args[:data], True), *args[data:], **options)
+        dtype = np.result_type(*dtypes)
+        dtype = np.dtype(int) if dtype.kind == "b" and name in _ADDING else dtype
+        made = Traced if name in _MOVING and len(dtypes) == 1 else _made  # a view stays a view
         if isinstance(result, list | tuple):
-            return type(result)(_made(part, np.result_type(*dtypes)) for part in result)
-        return _made(result, np.result_type(*dtypes))
+            return type(result)(made(part, dtype) for part in result)
+        return made(result, dtype)
 
 
 class Namespace:
@@ -142,11 +149,13 @@ def scalars(x: Any, dtype: Any) -> np.ndarray:
     """The elements of any array, as scalars of the kind that stands for `dtype`."""
     values, kind = x.values if isinstance(x, Traced) else np.asarray(x), _kind(dtype)
     if values.dtype == object:
-        return np.asarray(np.frompyfunc(lambda value: cast(value, kind), 1, 1)(values), object)
+        return np.asarray(np.frompyfunc(fitting(lambda value: value, kind), 1, 1)(values), object)
     return values.astype(kind).astype(object)
 
 
 def _kind(dtype: Any) -> Kind:
+    if np.dtype(dtype).kind not in "bf" and dtype not in (int, np.int32, np.int64):
+        raise TypeError(f"it computes in {np.dtype(dtype)}")
     return kind_of(np.dtype(dtype).type(0))
 
 

@@ -180,7 +180,7 @@ class _Writer:
                 self._names[x] = self._load(*source)
             return self._names[x]
         if (kind := kind_of(x)) is not float:
-            return f"splat ({_ELEMENTS[kind]} {(int(x) + 2**31) % 2**32 - 2**31})"
+            return f"splat ({_ELEMENTS[kind]} {int(x)})"
         if self._pooled:
             self.floats.append(x)
             return self._splat(float, self._tables_end + len(self.floats) - 1, "0")

@@ -114,7 +114,7 @@ class Blocks:
     """One space of memory, for `size` slots. Arrays go in and out as `[slots, ...]`."""
 
     def __init__(self, layout: Layout, size: int) -> None:
-        self._arrays, self._size, self._lanes = dict(layout.arrays), size, host().lanes
+        self.arrays, self._size, self._lanes = dict(layout.arrays), size, host().lanes
         self.words = _aligned(math.ceil(size / self._lanes), layout.rows, self._lanes)
 
     def read(self, names: Iterable[str], ids: np.ndarray | None = None) -> dict[str, np.ndarray]:
@@ -122,7 +122,7 @@ class Blocks:
         rows = None if ids is None else self.words[ids // self._lanes, :, ids % self._lanes]
         found = {}
         for name in names:
-            cell, shape = self._arrays[name]
+            cell, shape = self.arrays[name]
             if rows is None:
                 part = self._part(self.words, cell).swapaxes(1, 2).copy()
                 found[name] = part.reshape(self.words[:, 0].size, *shape)[: self._size]
@@ -133,25 +133,25 @@ class Blocks:
     def write(self, arrays: Mapping[str, np.ndarray], ids: np.ndarray | None = None) -> None:
         if ids is None and self._size % self._lanes == 0:
             for name, array in arrays.items():
-                part = self._part(self.words, self._arrays[name][0]).swapaxes(1, 2)
+                part = self._part(self.words, self.arrays[name][0]).swapaxes(1, 2)
                 part[...] = array.reshape(part.shape)
             return
         blocks, lanes = np.divmod(np.arange(self._size) if ids is None else ids, self._lanes)
         rows = self.words[blocks, :, lanes]
         for name, array in arrays.items():
-            part = self._part(rows, self._arrays[name][0])
+            part = self._part(rows, self.arrays[name][0])
             part[...] = array.reshape(part.shape)
         self.words[blocks, :, lanes] = rows
 
     def copy_slots(self, source: "Blocks", ids: np.ndarray, first: str | None = None) -> None:
         """All their arrays, or those from `first` on."""
-        rows = slice(self._arrays[first][0].row if first else 1, None)
+        rows = slice(self.arrays[first][0].row if first else 1, None)
         blocks, lanes = np.divmod(ids, self._lanes)
         self.words[blocks, rows, lanes] = source.words[blocks, rows, lanes]
 
     def fill(self, name: str, value: float) -> None:
         """In every lane, even those beyond the last slot."""
-        self._part(self.words, self._arrays[name][0])[...] = value
+        self._part(self.words, self.arrays[name][0])[...] = value
 
     @staticmethod
     def _part(words: np.ndarray, cell: Cell) -> np.ndarray:

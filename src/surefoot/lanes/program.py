@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from surefoot.core.errors import TooLargeError
+
 Scalar = Any
 """A `Value`, or a number that is the same in every lane."""
 Kind = type[bool] | type[int] | type[float]
@@ -41,6 +43,8 @@ class Value:
         self.program, self.op, self.kind, self.args = program, op, kind, args
         self.index, self.born = len(program.values), program.segments[-1]
         program.values.append(self)
+        if self.index > program.most_values:
+            raise TooLargeError(f"it takes over {program.most_values:,} operations to write out.")
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -84,6 +88,8 @@ def is_zero(x: Scalar) -> bool:
 
 def cast(x: Scalar, kind: Kind) -> Scalar:
     if not isinstance(x, Value):
+        if kind is int and abs(x) >= 2**31:
+            raise TypeError("it has integers of over 32 bits")
         return kind(x)
     if x.kind is kind:
         return x
@@ -165,7 +171,8 @@ class Cell:
 
 
 class Program:
-    def __init__(self) -> None:
+    def __init__(self, most_values: float = np.inf) -> None:
+        self.most_values = most_values
         self.values: list[Value] = []
         self.segments = [Segment(0, None, 0, 0)]
         self.constants: list[np.ndarray] = []

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 
 from surefoot.lanes import functions as f
-from surefoot.lanes.program import Scalar, Value, binary, cast, kind_of, select
+from surefoot.lanes.program import Kind, Scalar, Value, binary, cast, kind_of, select
 
 
 def _is_nan(x: Scalar) -> Scalar:
@@ -34,6 +34,18 @@ def _remainder(a: Scalar, b: Scalar) -> Scalar:
     return select(f.equal(b, 0), 0, a - _floor_divide(a, b) * b)
 
 
+def fitting(op: Callable[..., Scalar], kind: Kind | None = None) -> Callable[..., Scalar]:
+    """`op`, perhaps with a cast after it. A lane whose integer overflows is left to NumPy."""
+
+    def checked(*args: Scalar) -> Scalar:
+        result = op(*args) if kind is None else cast(op(*args), kind)
+        if isinstance(result, Value) and result.kind is int and result not in args:
+            result.program.gave_up |= f.fabs(op(*[cast(x, float) for x in args])) > 2e9
+        return result
+
+    return checked
+
+
 def _power(x: Scalar, exponent: Scalar) -> Scalar:
     if kind_of(result := f.power(x, exponent)) is not kind_of(x):
         raise TypeError("it takes an integer to a power that is large or varies")
@@ -56,9 +68,9 @@ def _logical(op: Callable[[Scalar, Scalar], Scalar]) -> Callable[..., Scalar]:
 
 
 UFUNCS: dict[str, Callable[..., Scalar]] = {
-    "add": _on_masks(operator.or_, operator.add),
-    "subtract": operator.sub,
-    "multiply": operator.mul,
+    "add": _on_masks(operator.or_, fitting(operator.add)),
+    "subtract": fitting(operator.sub),
+    "multiply": fitting(operator.mul),
     "divide": functools.partial(binary, "truediv"),
     "floor_divide": _floor_divide,
     "remainder": _remainder,
@@ -72,10 +84,10 @@ UFUNCS: dict[str, Callable[..., Scalar]] = {
     "floor": f.floor,
     "ceil": lambda x: -f.floor(-x),
     "rint": f.rint,
-    "square": lambda x: x * x,
+    "square": fitting(lambda x: x * x),
     "sqrt": f.sqrt,
     "hypot": lambda a, b: f.sqrt(a * a + b * b),
-    "power": _power,
+    "power": fitting(_power),
     "exp": f.exp,
     "log": f.log,
     "tanh": _tanh,

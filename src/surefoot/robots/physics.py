@@ -17,6 +17,12 @@ STANDING = "standing"
 
 _FAST_TIMESTEP = 0.007
 """The longest time step of fast physics. At 10 ms, a Barkour runs a tenth too slowly."""
+_FIELDS_TRAP_FEET = mujoco.mj_version() < 4_002_000
+"""Before MuJoCo 4.2, a foot whose centre sinks into a height field is caught between the walls of
+its cells. At the long step of fast physics a soft foot does so at every stride in an elliptic cone,
+and the robot never learns to walk. So there it gets a pyramidal one, which is stiffer."""
+_MAX_IMPRATIO = 10.0
+"""At this `impratio` a Go1 grips in a pyramidal cone as it does at 100 in an elliptic one."""
 _WAIST_LOAD = 0.3
 """The share of the robot's mass that a joint must carry to count as a waist."""
 _LIMB_RADIUS = 0.035
@@ -55,7 +61,10 @@ def build_model(
     welded = _welded_joints(anatomy) if fast else []
     _replace_actuators(anatomy, [learnt, held], anatomy.names(welded))
     if fast:
-        _collide_soles_alone(stance)
+        may_trap = _FIELDS_TRAP_FEET and isinstance(ground, HeightField)
+        _collide_soles_alone(stance, {"condim": 3, "margin": 0} if may_trap else {})
+        if may_trap:
+            spec.option.cone, spec.option.impratio = 0, min(spec.option.impratio, _MAX_IMPRATIO)
         if isinstance(ground, HeightField):
             _collide_limbs(stance)
             spec.option.disableflags |= _UNHELPFUL_STAGES
@@ -147,9 +156,9 @@ def _replace_actuators(anatomy: Anatomy, groups: list[Servos], welded: list[str]
     _drop_sensors(spec, _OBJECT.mjOBJ_ACTUATOR, {actuator.name for actuator in spec.actuators})
 
 
-def _collide_soles_alone(stance: Stance) -> None:
+def _collide_soles_alone(stance: Stance, changes: dict[str, Any]) -> None:
     anatomy, spec = stance.anatomy, stance.anatomy.spec
-    contacts = [_floor_contact(stance, index) for index in range(len(anatomy.legs))]
+    contacts = [_floor_contact(stance, index) | changes for index in range(len(anatomy.legs))]
     for pair in list(spec.pairs):
         spec.delete(pair)
     for geom in spec.geoms:

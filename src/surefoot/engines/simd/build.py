@@ -3,7 +3,7 @@
 import numpy as np
 
 from surefoot.checks import verdicts
-from surefoot.core.errors import ConfigError
+from surefoot.core.errors import ConfigError, TooLargeError
 from surefoot.dynamics import support
 from surefoot.engines.simd import check
 from surefoot.engines.simd.physics import STATE, CompiledPhysics
@@ -22,7 +22,10 @@ def proven_slots(
     if feature := support.missing(task.model, task.fields - set(STATE)):
         raise ConfigError(f"simd does not support {feature}, which {name} needs. {cure}")
     varied = set(task.derivation.of(np, dict.fromkeys(randomizer.fields if randomizer else ())))
-    physics = CompiledPhysics(task.model, task.fields, varied)
+    try:
+        physics = CompiledPhysics(task.model, task.fields, varied)
+    except TooLargeError as error:
+        raise ConfigError(f"{name}'s model is too large for simd, as {error} {cure}") from error
     if complaint := verdicts.complaint(check.task_check(task, randomizer, physics), name):
         raise ConfigError(f"{complaint}. {cure}")
     slots = SimdSlots(task, size, threads, randomizer, physics)

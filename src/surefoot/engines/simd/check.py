@@ -11,7 +11,6 @@ import numpy as np
 from surefoot.checks.comparison import Contacts, EngineCheck, Fields, Step
 from surefoot.dynamics import collision, smooth
 from surefoot.dynamics.data import Data, Model, State
-from surefoot.dynamics.height_field import MERGES_TOUCHES
 from surefoot.engines.simd.physics import STATE, CompiledPhysics
 from surefoot.lanes.functions import minimum
 from surefoot.lanes.kernel import Blocks, Kernel, Layout, Plan
@@ -60,21 +59,17 @@ class Simd:
             if len(plan.run(slot)):
                 return self._in_mujoco(drawn, before), _NO_POINTS
             after = {name: x[0] for name, x in state.read(physics.state.arrays).items()}
-            after |= {
-                "qacc": after["qacc_warmstart"],
-                "time": after["ticks"] * physics.model.opt.timestep,
-            }
+            after.setdefault("qacc", after["qacc_warmstart"])
+            after["time"] = after["ticks"] * physics.model.opt.timestep
             return {**before, **after}, self._own_points(before)
 
         return step
 
     @functools.cached_property
     def _own_points(self) -> Callable[[Fields], Contacts]:
-        """C MuJoCo borrows none of our points of contact, unless our rule for them is another."""
+        """C MuJoCo borrows those on a height field alone, where a shape may have no one point."""
         model = self._physics.model
-        return (
-            _HeightFieldPoints(model) if MERGES_TOUCHES and model.nhfield else lambda _: _NO_POINTS
-        )
+        return _HeightFieldPoints(model) if model.nhfield else lambda _: _NO_POINTS
 
     def _in_mujoco(self, drawn: Fields, before: Fields) -> Fields:
         """As the env does, where the kernel gives up."""
@@ -96,7 +91,9 @@ class _HeightFieldPoints:
             layout.declare(name, getattr(data, name))
         layout.declare("points", np.zeros((_MOST_POINTS, 16)))
         m, cell = Model(model, (), np.asarray), layout.arrays["points"][0]
-        d = Data(program, State(0, *[layout.load(program, name) for name in STATE[1:]]))
+        d = Data(
+            program, State(0, np.zeros(0), *[layout.load(program, name) for name in STATE[1:]])
+        )
         smooth.kinematics(m, d)
         collision.collision(m, d)
         for contacts in filter(None, [d.grounded]):

@@ -12,8 +12,10 @@ from surefoot.lanes.kernel import Kernel, Layout
 from surefoot.lanes.program import Program
 from surefoot.tasks.task import model_field
 
-STATE = ("time", *(field.name for field in dataclasses.fields(State) if field.name != "ticks"))
+STATE = ("time", *(field.name for field in dataclasses.fields(State)[2:]))
 """The fields of `MjData` that a step takes."""
+_MOST_VALUES = 120_000
+"""A larger kernel takes too long to compile. A humanoid with 29 joints has about half as many."""
 
 
 class CompiledPhysics:
@@ -29,10 +31,11 @@ class CompiledPhysics:
         self.model, self.state, self.parameters = model, Layout("state"), Layout("parameters")
         self.varied = varied
         self.derived = sorted(set(fields) - set(STATE))
-        data, program = mujoco.MjData(model), Program()
+        data, program = mujoco.MjData(model), Program(_MOST_VALUES)
         self.state.declare("substeps", 0)
         self.state.declare("key", [0, 0])
         self.state.declare("ticks", 0)  # all from here on starts anew with each episode
+        self.state.declare("qpos_rest", data.qpos)
         for name in (*STATE[1:], *self.derived):
             self.state.declare(name, getattr(data, name))
         names = [field.name for field in dataclasses.fields(State)]
@@ -53,6 +56,7 @@ class CompiledPhysics:
         return self.parameters.load(program, name)
 
     def for_lanes(self, fields: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Fields of `MjData`, with the time in steps."""
+        """Fields of `MjData`, with the time in steps and `qpos` in two parts."""
         rest = {name: value for name, value in fields.items() if name != "time"}
-        return rest | {"ticks": np.rint(fields["time"] / self.model.opt.timestep)}
+        ticks, qpos = np.rint(fields["time"] / self.model.opt.timestep), fields["qpos"]
+        return rest | {"ticks": ticks, "qpos_rest": qpos - qpos.astype(np.float32)}

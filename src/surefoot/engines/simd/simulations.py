@@ -56,8 +56,9 @@ class LaneSimulations(Simulations):
             self.batch.reset(unknown, stage=mujoco.mjtStage.mjSTAGE_NONE.value)  # its warnings too
             self._started_elsewhere[unknown] = False
         arrays = {**self._mirrored, **more}
-        rows = self.state.read(["ticks", *arrays.keys() - {"time"}], ids)
+        rows = self.state.read(["ticks", "qpos_rest", *arrays.keys() - {"time"}], ids)
         rows["time"] = rows["ticks"] * self.physics.model.opt.timestep
+        rows["qpos"] = rows["qpos"].astype(float) + rows["qpos_rest"]
         for name, array in arrays.items():
             array[ids] = rows[name]
 
@@ -92,6 +93,6 @@ class LaneSimulations(Simulations):
         derived = self.prepared.derivation.of(np, {k: x[ids] for k, x in self.drawn.items()})
         rows = {
             name: self.batch.expand(name)[ids] if name in MODEL_FIELDS else derived[name]
-            for name in self.physics.parameters.arrays
+            for name in self._parameters.arrays
         }
         self._parameters.write(rows, ids)

@@ -3,14 +3,12 @@
 import contextlib
 import copy
 import functools
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from surefoot.core import tree, users_code
+from surefoot.core import tree
 from surefoot.core.errors import brief, notify
-from surefoot.core.snapshot import Watch
 from surefoot.core.tree import Tree
 from surefoot.engines.episodes import SimStep
 from surefoot.engines.native import NativePhysics, NativeSlot, TaskSlots
@@ -19,6 +17,7 @@ from surefoot.engines.simd.random import HashRandom, key_of
 from surefoot.engines.simd.simulations import LaneSimulations
 from surefoot.engines.simd.spares import Spares
 from surefoot.engines.simd.task import CompiledTask, compile_task
+from surefoot.engines.simd.watch import Reachable
 from surefoot.tasks.prepared import PreparedTask
 from surefoot.tasks.randomization import Randomizer
 
@@ -26,8 +25,8 @@ _AUDIT_SLOTS, _AUDIT_STEPS = 16, 12
 _AUDIT_TOLERANCE, _AUDIT_OUTLIERS = 2e-3, 0.05
 """How far a traced result may be from NumPy's, as a share of its usual size, and the share of the
 steps in which it may be further, since rounding decides a comparison that is nearly even."""
-_WATCHING = 0.01
-"""The share of the time that may go on looking for changes to a task that nobody announced."""
+_PATIENCE = 48
+"""The steps for which a task must stay as it is before it is traced again. NumPy takes those."""
 
 
 class SimdSlots(TaskSlots):
@@ -47,32 +46,30 @@ class SimdSlots(TaskSlots):
         super().__init__(prepared, size, threads, randomizer)
         self._everyone, self._keys = self._simulations.everyone, np.zeros((size, 2), np.int32)
         self._compiled: CompiledTask | None = None
-        self._audited, self._is_stale = set[tuple[str, ...]](), True
-        self._watches, self._next_look = list[Watch](), 0.0
-        self._spares = Spares(self._generators)
+        self._audited, self._reasons = set[tuple[str, ...]](), set[str]()
+        self._spares, self._wait = Spares(self._generators), 0
         self.left_to_mujoco = 0.0
         """The share of the audit's steps in which the kernel gave up."""
 
     def compile(self) -> None:
         """Trace the task as it is now. New code must first agree with NumPy."""
-        was_tried = self._compiled is None and bool(self._watches)
         try:
-            compiled: CompiledTask | None = self._traced()
+            self._use(self._traced())
         except Exception as error:  # whatever it is, NumPy will raise it too or get by
-            if not was_tried:
-                notify(f"{self.name}'s methods run in NumPy, which is slower: {brief(error)}")
-            compiled = None
-        self._use(compiled)
-        owners = [self._task, *users_code.globals_of([self._task])]
-        self._watches, self._is_stale = [Watch(owner) for owner in owners], False
+            self._use_numpy(brief(error))
+        self._reachable, self._wait = Reachable(self._task), 0
+        if not self._reachable.is_whole:
+            self._use_numpy("it holds too many objects to watch them for changes")
 
     def reset(self, ids: np.ndarray, seeds: np.ndarray | None) -> Tree:
-        if self._is_stale or self._has_changed_unannounced():
+        self._notice_changes()
+        if seeds is not None and self._wait:  # so that a seed gives one result
             self.compile()
         if seeds is None and self._compiled is not None and not self._recalled:
-            obs = self._spares.take(ids, self._start_ahead)
-            self._simulations.take_starts(self._ahead._simulations, ids)
-            return obs
+            self._spares.prepare(ids, self._start_ahead)
+            if self._ahead._compiled is not None:
+                self._simulations.take_starts(self._ahead._simulations, ids)
+                return self._spares.take(ids)
         self._spares.drop()
         return self._reset_now(ids, seeds)
 
@@ -84,8 +81,10 @@ class SimdSlots(TaskSlots):
         return obs
 
     def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
-        if self._is_stale or self._has_changed_unannounced():
+        self._notice_changes()
+        if self._wait == 1:
             self.compile()
+        self._wait = max(self._wait - 1, 0)
         chosen = self._everyone if ids is None else ids
         if self._compiled is None:
             return self._step_in_numpy(chosen, action)
@@ -106,27 +105,19 @@ class SimdSlots(TaskSlots):
         self._fetch(ids := np.array([slot]))
         return NativeSlot(self._simulations.batch, slot, self._memory, lambda: self._send(ids))
 
-    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
-        try:
-            return super().call(name, args, kwargs)
-        finally:
-            self._is_stale |= any(watch.changed() for watch in self._watches)
-
-    def set_attr(self, name: str, value: object) -> None:
-        super().set_attr(name, value)
-        self._is_stale = True
-
     def save(self) -> Tree:
+        self._notice_changes()
         self._spares.drop()
         self._fetch(self._everyone)
-        return super().save() | {"keys": self._keys}
+        return super().save() | {"keys": self._keys, "wait": self._wait}
 
     def load(self, state: Tree, obs: Tree) -> np.ndarray:
-        self._spares.drop()
+        self._use(None)
         lost = super().load(state, obs)
         self._keys[:] = state["keys"] if "keys" in state else [*map(key_of, self._generators)]
-        self._send(self._everyone)
-        self._is_stale |= any(watch.changed() for watch in self._watches)
+        self._reachable, self._wait = Reachable(self._task), state.get("wait", 0)
+        if not self._wait:
+            self.compile()
         return lost
 
     def close(self) -> None:
@@ -156,10 +147,16 @@ class SimdSlots(TaskSlots):
         self._spares.drop()
         with self._on_host(self._everyone):
             self._compiled = compiled
-            self._simulations.allocate()
             if compiled is not None:
+                self._simulations.allocate()
                 self._simulations.state.fill("substeps", compiled.substeps)
                 self._plan = self._simulations.plan(compiled.kernels)
+
+    def _use_numpy(self, reason: str) -> None:
+        self._use(None)
+        if reason not in self._reasons:
+            self._reasons.add(reason)
+            notify(f"{self.name}'s methods run in NumPy, which is slower: {reason}")
 
     def _step_compiled(
         self, compiled: CompiledTask, ids: np.ndarray | None, action: np.ndarray
@@ -192,19 +189,25 @@ class SimdSlots(TaskSlots):
             self._simulations.fetch(ids, self._own_arrays())
 
     def _send(self, ids: np.ndarray) -> None:
-        if self._compiled is not None:
-            self._simulations.send(ids, self._own_arrays())
+        if self._compiled is None:
+            return
+        arrays = self._own_arrays()
+        if all(
+            np.abs(x[ids]).max(initial=0) < 2**31 for x in arrays.values() if x.dtype == np.int64
+        ):
+            self._simulations.send(ids, arrays)
+        else:  # a lane's integers are too short for this memory
+            self._fetch(np.setdiff1d(self._everyone, ids))
+            self._compiled = None
 
     def _own_arrays(self) -> dict[str, np.ndarray]:
         return tree.paths({"key": self._keys, "memory": self._memory})
 
-    def _has_changed_unannounced(self) -> bool:
-        """A task's methods may read a dict or a global that its user has changed since."""
-        if self._compiled is None or (start := time.monotonic()) < self._next_look:
-            return False
-        changed = any(watch.changed() for watch in self._watches)
-        self._next_look = max(self._next_look, start - 20) + (time.monotonic() - start) / _WATCHING
-        return changed
+    def _notice_changes(self) -> None:
+        """By `set_attr` or `call`, or to a config or a global that the task's methods read."""
+        if self._reachable.is_whole and self._reachable.changed():
+            self._reachable, self._wait = Reachable(self._task), _PATIENCE
+            self._use(None)
 
     def _traced(self) -> CompiledTask:
         compiled = compile_task(self._prepared, self._physics)
@@ -222,6 +225,8 @@ class SimdSlots(TaskSlots):
         self._reset_now(ids, ids)
         for _ in range(_AUDIT_STEPS):
             action, memory = np.array([space.sample() for _ in ids]), {"memory": self._memory}
+            if self._compiled is None:
+                raise OverflowError("its memory has integers of over 32 bits")
             with self._on_host(ids):
                 self._simulations.state.fill("substeps", compiled.substeps)
                 result, left = self._step_compiled(compiled, None, action)

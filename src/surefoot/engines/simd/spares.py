@@ -23,12 +23,15 @@ class Spares:
         self._obs: Tree = None
         self._ahead = 0
 
-    def take(self, ids: np.ndarray, draw: Draw) -> Tree:
-        """Make sure that the second batch holds these slots' starts. Gives their observations."""
+    def prepare(self, ids: np.ndarray, draw: Draw) -> None:
+        """Make sure that the second batch holds these slots' starts."""
         if needed := [slot for slot in ids.tolist() if slot not in self._undrawn]:
             others = sorted(set(range(len(self._generators))) - {*self._undrawn, *needed})
             self._fill(np.sort(needed + others[: self._ahead]), draw)
             self._ahead = min(2 * self._ahead + 4, len(self._generators))  # few, if soon dropped
+
+    def take(self, ids: np.ndarray) -> Tree:
+        """Use them up. Gives their observations."""
         for slot in ids.tolist():
             del self._undrawn[slot]
         return tree.map(lambda rows: rows[ids], self._obs)

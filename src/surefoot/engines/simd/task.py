@@ -4,7 +4,7 @@ The driver runs once, on a batch of one whose arrays are traced. Its floats are 
 code, so after a `set_attr` it is traced again but seldom compiled again.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +15,14 @@ from surefoot.engines import infos
 from surefoot.engines.simd.physics import CompiledPhysics
 from surefoot.engines.simd.random import HashRandom
 from surefoot.lanes.arrays import Namespace, Traced, scalars
+from surefoot.lanes.functions import equal, fabs, negation
 from surefoot.lanes.kernel import Kernel
-from surefoot.lanes.program import Program
+from surefoot.lanes.program import Program, Scalar
 from surefoot.tasks.prepared import PreparedTask
 from surefoot.tasks.task import Array, Sim
+
+_MOST_VALUES = 60_000
+"""A larger kernel, such as a network's, takes too long to compile."""
 
 
 class CompiledTask(NamedTuple):
@@ -40,14 +44,17 @@ def compile_task(prepared: PreparedTask, physics: CompiledPhysics) -> CompiledTa
         physics.state.declare(path, like)
 
     before = _Trace(prepared, physics)
-    inputs = driver.control(before.sim(), before.memory(), before.load("action"))
+    memory, action = before.memory(), before.load("action")  # which a method may write to
+    inputs = driver.control(before.sim(), memory, action)
     asked = before.output("ctrl", inputs["ctrl"])
-    kernels = [before.compiled(inputs), physics.kernel]
+    kernels = [before.compiled({**inputs, "memory": memory, "action": action}), physics.kernel]
 
     if driver.task.substep_control is not None:
         between = _Trace(prepared, physics)
-        ctrl = driver.task.substep_control(between.sim(), between.memory(), between.load(asked))
-        kernels[1:], substeps = [between.compiled({"ctrl": ctrl}), physics.kernel] * substeps, 1
+        memory, wish = between.memory(), between.load(asked)
+        ctrl = driver.task.substep_control(between.sim(), memory, wish)
+        kernel = between.compiled({"ctrl": ctrl, "memory": memory, asked: wish})
+        kernels[1:], substeps = [kernel, physics.kernel] * substeps, 1
 
     after = _Trace(prepared, physics)
     memory, obs, outcome = driver.judge(after.sim(), after.memory(), after.load("action"))
@@ -59,7 +66,9 @@ def compile_task(prepared: PreparedTask, physics: CompiledPhysics) -> CompiledTa
         infos.flatten(outcome.info),
     )
     dtypes = {after.output(path, x): x.dtype for path, x in tree.paths(results).items()}
-    kernels.append(after.compiled(tree.paths({"memory": memory})))
+    after.give_up_unless(lambda x: fabs(x) < np.inf, results[:2])
+    after.give_up_unless(lambda x: equal(x, x), (memory, results[3]))
+    kernels.append(after.compiled({"memory": memory}))
     return CompiledTask(kernels, substeps, tree.unflatten(results, dtypes), dtypes)
 
 
@@ -68,7 +77,7 @@ class _Trace(Mapping[str, Array]):
 
     def __init__(self, prepared: PreparedTask, physics: CompiledPhysics) -> None:
         self._prepared, self._physics = prepared, physics
-        self._program, self._state = Program(), physics.state
+        self._program, self._state = Program(_MOST_VALUES), physics.state
         self._random = HashRandom(self._state.load(self._program, "key")[None])
 
     def sim(self) -> Sim:
@@ -78,7 +87,8 @@ class _Trace(Mapping[str, Array]):
 
     def memory(self) -> Tree:
         like = self._prepared.memory
-        return tree.unflatten(like, map(self.load, tree.paths({"memory": like})))
+        loaded = tree.unflatten(like, map(self.load, tree.paths({"memory": like})))
+        return tree.map(lambda x, own: x.astype(own.dtype), loaded, like)
 
     def load(self, name: str) -> Traced:
         if name == "time":
@@ -92,8 +102,14 @@ class _Trace(Mapping[str, Array]):
         self._store(name, value)
         return name
 
+    def give_up_unless(self, holds: Callable[[Scalar], Scalar], arrays: Tree) -> None:
+        """What float32 turns into NaN or infinity may be sound in NumPy's float64."""
+        for array in [x for x in tree.leaves(arrays) if x.dtype.kind == "f"]:
+            for element in scalars(array, float).flat:
+                self._program.gave_up |= negation(holds(element))
+
     def compiled(self, changes: Mapping[str, Array]) -> Kernel:
-        for name, value in {**changes, "key": Traced(self._random.keys, int)}.items():
+        for name, value in tree.paths({**changes, "key": Traced(self._random.keys, int)}).items():
             self._store(name, value)
         return Kernel(self._program, pooled=True)
 

@@ -3,6 +3,8 @@ import types
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
+import mujoco
+import numpy as np
 import pytest
 
 import surefoot as sf

@@ -23,7 +23,9 @@ class Globals:
 
 def is_users(code: Any) -> bool:
     """Whether a module, a class or a function is the user's own, and not a library's."""
-    module = getattr(code, "__name__" if inspect.ismodule(code) else "__module__", 0) or "builtins"
+    module = (
+        code.__name__ if inspect.ismodule(code) else getattr(code, "__module__", "") or "builtins"
+    )
     if module in ("__main__", "abc"):  # where `type` puts the subclass of an abstract class
         return True
     is_installed = "-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")

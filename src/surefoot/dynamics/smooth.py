@@ -56,13 +56,13 @@ def com_pos(m: Model, d: Data) -> None:
         about_centre = (axes * m.body_inertia[body]) @ axes.T
         d.ximat[body] = axes
         d.cinert[body] = algebra.spatial_inertia(mass, d.xipos[body], about_centre)
-    axes = []
+    motions = list[Array]()
     for joint, kind in enumerate(m.jnt_type):
         own = [d.xaxis[joint]] if kind in (SLIDE, HINGE) else d.xmat[m.jnt_bodyid[joint]].T
-        slides = [*np.eye(3)] if kind == FREE else [*own] if kind == SLIDE else []
-        axes += [vector(0.0, 0.0, 0.0, *axis) for axis in slides]
-        axes += [vector(*x, *cross(d.xanchor[joint], x)) for x in own if kind != SLIDE]
-    d.cdof = np.array(axes, object)
+        slides = np.eye(3) if kind == FREE else own if kind == SLIDE else ()
+        motions += [vector(0.0, 0.0, 0.0, *axis) for axis in slides]
+        motions += [vector(*x, *cross(d.xanchor[joint], x)) for x in own if kind != SLIDE]
+    d.cdof = np.array(motions, object)
 
 
 def crb(m: Model, d: Data) -> None:

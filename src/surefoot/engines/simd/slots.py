@@ -47,7 +47,7 @@ class SimdSlots(TaskSlots):
         self._everyone, self._keys = self._simulations.everyone, np.zeros((size, 2), np.int32)
         self._compiled: CompiledTask | None = None
         self._audited, self._reasons = set[tuple[str, ...]](), set[str]()
-        self._spares, self._wait = Spares(self._generators), 0
+        self._spares = Spares(self._generators)
         self.left_to_mujoco = 0.0
         """The share of the audit's steps in which the kernel gave up."""
 
@@ -57,7 +57,7 @@ class SimdSlots(TaskSlots):
             self._use(self._traced())
         except Exception as error:  # whatever it is, NumPy will raise it too or get by
             self._use_numpy(brief(error))
-        self._reachable, self._wait = Reachable(self._task), 0
+        self._wait_for(0)
         if not self._reachable.is_whole:
             self._use_numpy("it holds too many objects to watch them for changes")
 
@@ -82,9 +82,12 @@ class SimdSlots(TaskSlots):
 
     def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
         self._notice_changes()
-        if self._wait == 1:
+        if self._wait > 1:
+            self._wait -= 1
+        elif self._wait and (self._had_changed or self._reachable.changed()):
+            self._wait_for(_PATIENCE)
+        elif self._wait:
             self.compile()
-        self._wait = max(self._wait - 1, 0)
         chosen = self._everyone if ids is None else ids
         if self._compiled is None:
             return self._step_in_numpy(chosen, action)
@@ -109,13 +112,14 @@ class SimdSlots(TaskSlots):
         self._notice_changes()
         self._spares.drop()
         self._fetch(self._everyone)
-        return super().save() | {"keys": self._keys, "wait": self._wait}
+        changed = self._had_changed or self._reachable.changed()
+        return super().save() | {"keys": self._keys, "wait": [self._wait, changed]}
 
     def load(self, state: Tree, obs: Tree) -> np.ndarray:
         self._use(None)
         lost = super().load(state, obs)
         self._keys[:] = state["keys"] if "keys" in state else [*map(key_of, self._generators)]
-        self._reachable, self._wait = Reachable(self._task), state.get("wait", 0)
+        self._wait_for(*state.get("wait", [0]))
         if not self._wait:
             self.compile()
         return lost
@@ -205,9 +209,13 @@ class SimdSlots(TaskSlots):
 
     def _notice_changes(self) -> None:
         """By `set_attr` or `call`, or to a config or a global that the task's methods read."""
-        if self._reachable.is_whole and self._reachable.changed():
-            self._reachable, self._wait = Reachable(self._task), _PATIENCE
+        if not self._wait and self._reachable.is_whole and self._reachable.changed():
+            self._wait_for(_PATIENCE)
             self._use(None)
+
+    def _wait_for(self, steps: int, had_changed: bool = False) -> None:
+        """If the task is as it is now after so many steps, it is traced then."""
+        self._reachable, self._wait, self._had_changed = Reachable(self._task), steps, had_changed
 
     def _traced(self) -> CompiledTask:
         compiled = compile_task(self._prepared, self._physics)

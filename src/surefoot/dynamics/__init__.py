@@ -1,7 +1,7 @@
 """MuJoCo's step as plain arithmetic on one env, which `lanes` traces for one model.
 
-The files are MuJoCo's stages, and `forward` puts them in order: `smooth`, `passive`, `actuation`,
-`collision` (with `primitives`, `mesh` and `height_field`), `constraint`, `solver` (with `cone` and
-`contacts`) and `sensor`. `data` holds their results, `fields` gives those as `MjData` has them, and
-`support` says what they cannot do. MuJoCo's manual has the theory, under "Computation".
+The files are MuJoCo's stages, and `forward` puts them in order: `smooth`, `collision` (with
+`primitives`, `mesh` and `height_field`), `constraint`, `passive`, `actuation` and `solver` (with
+`cone` and `contacts`). `step` integrates. `data` holds the results, `fields` and `sensor` give them
+as `MjData` has them, and `support` says what is lacking. MuJoCo's manual has the theory.
 """

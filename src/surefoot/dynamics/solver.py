@@ -46,7 +46,6 @@ def solve(m: Model, d: Data) -> None:
     guess = np.array([d.qacc_warmstart, d.M @ d.qacc_warmstart - d.qfrc_smooth])
     estimate, iteration = Variable(program, guess), Variable(program, 0)
     stalled = Variable(program, False)
-    in_tree = 1.0 * (m.dof_treeid == np.arange(m.ntree)[:, None])  # a light one is solved as well
     with program.loop() as again_if:
         d.qacc, d.qfrc_implied = estimate.get()
         rows = [(x.jacobian[None], row_cost(x, x.jacobian @ d.qacc - x.aref)) for x in d.rows]
@@ -54,11 +53,7 @@ def solve(m: Model, d: Data) -> None:
         first = bool(contacts) and iteration.get() < 1
         d.qfrc_constraint = -sum((costs.gradient(first) for costs in contacts), slopes)
         gradient = d.qfrc_implied - d.qfrc_constraint
-        allowed = (
-            2 * _TOLERANCE * m.nominal.dof_M0
-            + _RELATIVE_TOLERANCE** 2 * d.M_factors.inverse_form(d.qfrc_implied)
-        )
-        allowed, error = in_tree @ allowed, in_tree @ d.M_factors.inverse_form(gradient)
+        error, allowed = _errors(m, d, gradient)
         excess = (error / allowed).sum() * where(stalled.get(), 1 / _STALLED_TOLERANCE, 1.0)
         unsolved = ((excess > 1) | first) & (iteration.get() < _ITERATIONS)
         with program.when(unsolved):
@@ -76,6 +71,14 @@ def solve(m: Model, d: Data) -> None:
             iteration.add(1)
         again_if(unsolved)
     d.gave_up |= negation(excess <= 1)
+
+
+def _errors(m: Model, d: Data, gradient: Array) -> tuple[Array, Array]:
+    """The bound on each tree's error, and what is allowed. So a light one is solved as well."""
+    in_tree = 1.0 * (m.dof_treeid == np.arange(m.ntree)[:, None])
+    rounding = _RELATIVE_TOLERANCE**2 * d.M_factors.inverse_form(d.qfrc_implied)
+    allowed = 2 * _TOLERANCE * m.nominal.dof_M0 + rounding
+    return in_tree @ d.M_factors.inverse_form(gradient), in_tree @ allowed
 
 
 def _direction(

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 import mujoco
 import numpy as np
 
-from surefoot.dynamics import forward
 from surefoot.dynamics.data import Model, State
+from surefoot.dynamics.step import steps
 from surefoot.lanes.kernel import Kernel, Layout
 from surefoot.lanes.program import Program
 from surefoot.tasks.task import model_field
@@ -42,10 +42,8 @@ class CompiledPhysics:
         before = State(*[self.state.load(program, name)[()] for name in names])
         traced = Model(model, varied, lambda name: self.parameter(program, name))
         count = self.state.load(program, "substeps")[()]
-        after, derived = forward.steps(traced, program, before, count, self.derived)
-        changed = {
-            x: getattr(after, x) for x in names if getattr(after, x) is not getattr(before, x)
-        }
+        after, derived = steps(traced, program, before, count, self.derived)
+        changed = {name: x for name, x in vars(after).items() if x is not getattr(before, name)}
         for name, value in (changed | derived).items():
             self.state.store(program, name, np.reshape(value, self.state.arrays[name][1]))
         self.kernel = Kernel(program)

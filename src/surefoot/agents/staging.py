@@ -3,14 +3,12 @@
 import contextlib
 import copy
 import json
-import random
 from collections.abc import Iterator
 
-import numpy as np
 from gymnasium.spaces import Box
 
 from surefoot.agents.agent import Agent, AnyAgent
-from surefoot.core import snapshot, spaces
+from surefoot.core import seeding, snapshot, spaces
 from surefoot.core.errors import ConfigError
 from surefoot.engines.serial import GymSlot
 from surefoot.envs import description
@@ -28,21 +26,8 @@ def staged(agent_or_policy: AnyAgent | PolicyFn | None, env: Env, seed: int = 0)
     if isinstance(agent_or_policy, Agent):
         require_fit(agent_or_policy, env)
     apart = _stand_in if env._root._trains else contextlib.nullcontext
-    with separate_generators(seed), apart(env) as stage:
+    with seeding.separate_generators(seed), apart(env) as stage:
         yield stage
-
-
-@contextlib.contextmanager
-def separate_generators(seed: int) -> Iterator[None]:
-    """An env may draw from the process's own generators. Those draws must not move training's."""
-    python, numpy = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 @contextlib.contextmanager

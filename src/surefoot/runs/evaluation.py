@@ -11,7 +11,7 @@ from surefoot.agents.agent import AnyAgent, policy_checkpoint
 from surefoot.agents.metrics import Metrics
 from surefoot.checkpoints import file as checkpoint
 from surefoot.checkpoints.file import Checkpoint
-from surefoot.core import tree
+from surefoot.core import seeding, tree
 from surefoot.core.errors import ConfigError, notify
 from surefoot.deploy.video import record_video
 from surefoot.envs import description
@@ -29,7 +29,7 @@ class Evaluator:
         if not isinstance(env, Env | None):
             raise ConfigError(f"eval_env must be an env from surefoot.make(...), not {env!r}.")
         self._agent, self._episodes, self._owns_env = agent, episodes, env is None
-        with staging.separate_generators(0):
+        with seeding.separate_generators(0):
             self.env = env or scoring.scoring_env(agent.env, min(episodes, MOST_SLOTS))
         if staging.shares_simulators(self.env, agent.env):
             raise ConfigError(
@@ -66,7 +66,7 @@ class Evaluator:
     def _play(self, world: object) -> Metrics:
         if self._owns_env and world != description.as_set(self.env):
             self.env.close()
-            with staging.separate_generators(0):
+            with seeding.separate_generators(0):
                 self.env = scoring.scoring_env(self._agent.env, self.env.num_envs)
         # A Gymnasium env may count its episodes, as a curriculum, so its attributes are put back.
         before = self.env._root._visit(lambda slot: slot.attributes.save()["attributes"])

@@ -1,6 +1,5 @@
 """`make`: from a name, a factory or an object to an `Env` on the right engine."""
 
-import copy
 import dataclasses
 import functools
 import inspect
@@ -251,12 +250,24 @@ def _from_task(task: Task, request: Request, engine: Engine) -> Env:
     vars(as_made)["model"] = prepared.model
 
     def deployment_with(changed: Mapping[str, object]) -> dict[str, Any] | None:
-        twin = copy.copy(prepared)
-        (twin.task,) = objects.copies([prepared.task])
+        twin = prepared.with_copy_of(prepared.task)
         for name, value in changed.items():
             setattr(twin.task, name, value)
         found = twin.deployment()
         return found | {"action_repeat": request.action_repeat} if found else None
+
+    def plain_copy() -> Env:
+        plain = {
+            "num_envs": 2,
+            "workers": 1,
+            "seed": 0,
+            "action_repeat": 1,
+            "max_episode_steps": None,
+        }
+        asked = dataclasses.replace(request, device=resolve_device("cpu"), **plain)  # type: ignore[arg-type]
+        return table.ENGINES["native"].builders[Kind.TASK](
+            asked, prepared.with_copy_of(as_made), None
+        )
 
     env._spec = dataclasses.replace(
         env._spec,
@@ -264,7 +275,7 @@ def _from_task(task: Task, request: Request, engine: Engine) -> Env:
         carries_over=bool(prepared.recalled),
         deployment=deployment_with({}),
         deployment_with=deployment_with,
-        world=lambda _: trials.of_task(as_made, make),
+        world=lambda _: trials.of_task(as_made, plain_copy),
         recipe=task.recipe,
         scoring=dict(task.scoring),
     )

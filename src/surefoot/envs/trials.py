@@ -30,10 +30,10 @@ _LENGTHS = (24, 24, 1, 1, 1, 1, 1, 1, 1, 1)
 further starts show up an env that draws one of a few by chance, whatever its seed."""
 
 
-def of_task(task: Any, make: Callable[..., Any]) -> World:
+def of_task(task: Any, plain_copy: Callable[[], Any]) -> World:
     """It is tried on C MuJoCo, whichever engine it trains on, so that nothing is compiled."""
     found = Content([task], attributes=not uses_chance([task])).world()
-    with _apart([]), make(task, 2, engine="native", workers=1, seed=0) as env:
+    with _apart([]), plain_copy() as env:
         steps = env.rollout(_LENGTHS[0])
         seen = tree.map(np.array, (steps.final_obs, steps.reward, steps.terminated))
         found |= _behaviour([seen])

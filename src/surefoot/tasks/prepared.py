@@ -86,6 +86,15 @@ class PreparedTask:
                 "joint away from where it starts. Give Start the act that holds the pose."
             )
         self.deployment()
+        if isinstance(vars(self.task).get("model"), mujoco.MjModel):
+            self.task.model = self.model  # so the original, with all its meshes, can be freed
+
+    def with_copy_of(self, task: Task) -> "PreparedTask":
+        """For a task that differs only in what can be set. They share the model."""
+        twin = copy.copy(self)
+        (twin.task,) = objects.copies([task])
+        twin.driver = dataclasses.replace(self.driver, task=twin.task)
+        return twin
 
     def deployment(self) -> dict[str, Any] | None:
         """The task's `deployment` in plain JSON values, if it has one."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import Space
 
 from surefoot.core.users_code import is_users, names_in
 
@@ -77,7 +78,7 @@ class Reachable:
             return self._follow_function(x) if is_users(x) else []
         if isinstance(x, type):
             return [*self._watch(vars(x).values), *x.__bases__] if is_users(x) else []
-        if inspect.ismodule(x):
+        if inspect.ismodule(x) or isinstance(x, Space):  # whose generator is made on demand
             return []
         wrapped = next((names for kind, names in _WRAPPERS.items() if isinstance(x, kind)), ())
         slots = [name for name in getattr(type(x), "__slots__", ()) if hasattr(x, name)]

@@ -123,7 +123,8 @@ def _touches(meeting: Meeting, grid: _Grid) -> Records:
         at = minimum(first + vector(column, row), grid.cells - 1)
         corner = vector(*at * cell, 0.0)  # from which all is measured, for precision
         near, tops = [end - corner for end in ends], grid.corners(at)
-        with program.when(inside & (functools.reduce(maximum, tops.flat) >= low[2])):
+        inside &= _lowest_over(near, cell, reach) - reach < functools.reduce(maximum, tops.flat)
+        with program.when(inside):
             both = [[(*cell * x, tops[x]) for x in triangle] for triangle in _TRIANGLES]
             triangles = Table(program, both)
             with program.count(2) as half:
@@ -142,6 +143,18 @@ def _touches(meeting: Meeting, grid: _Grid) -> Records:
     is_deep = low[2] + reach < -field.size[3] / 2  # so it may be nearer the prisms' feet
     meeting.give_up((count[0] > 0) & (count[1] > 0) & is_deep)
     return touches
+
+
+def _lowest_over(ends: list[Array], cell: Array, reach: Scalar) -> Scalar:
+    """The least height of the part of a segment that comes within reach of a cell's sides."""
+    if len(ends) == 1:
+        return ends[0][2]
+    start, way = ends[0], ends[1] - ends[0]
+    rate = 1 / where(elementwise(lambda x: fabs(x) < 1e-9)(way[:2]), 1e-9, way[:2])
+    sides = (-reach - start[:2]) * rate, (cell + reach - start[:2]) * rate
+    first = functools.reduce(maximum, minimum(*sides), 0.0)
+    last = functools.reduce(minimum, maximum(*sides), 1.0)
+    return where(first <= last, start[2] + minimum(way[2] * first, way[2] * last), math.inf)
 
 
 class _Prism:

@@ -23,14 +23,15 @@ from surefoot.lanes.functions import fabs, minimum, negation, where
 from surefoot.lanes.program import Scalar
 from surefoot.lanes.tables import Variable, zeros
 
-_ITERATIONS, _LINE_ITERATIONS = 40, 16
+_ITERATIONS, _LINE_ITERATIONS = 40, 12
 _TOLERANCE = 1e-8
 """The cost that may remain, for each dof's unit of inertia. It is MuJoCo's default."""
 _RELATIVE_TOLERANCE = 5e-5
 """The share of the constraints' force that the gradient may be as well, since float32 rounds."""
-_STALLED_TOLERANCE = 100**2
-"""Rounding in the stiffest contacts can keep the gradient above that. Once Newton's method expects
-no gain, the cost that may remain is so many times larger."""
+_STALLED_GAIN, _STALLED_TOLERANCE = 1e3, 1e6
+"""Rounding in the stiffest contacts can keep the gradient above that, though the answer is as good
+as found. If Newton's method expects to gain under the first of these multiples of the tolerance,
+and then gains under one, the bound may stay at the second."""
 _LINE_TOLERANCE = 0.1
 
 
@@ -64,7 +65,8 @@ def solve(m: Model, d: Data) -> None:
             descent, is_true = -gradient @ way, unsolved & negation(first)
             gains = descent > functools.reduce(minimum, allowed)
             step = _line_search(d, contacts, change, descent, is_true & gains)
-            stalled.add(is_true & (descent < allowed.sum()))
+            expected = descent / allowed.sum()
+            stalled.add(is_true & (expected < _STALLED_GAIN) & (expected * step < 1))
             for costs in contacts:
                 costs.move(step)
             estimate.add(change * step)

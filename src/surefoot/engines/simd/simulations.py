@@ -24,7 +24,7 @@ class LaneSimulations(Simulations):
         physics: CompiledPhysics,
     ) -> None:
         super().__init__(prepared, size, threads, randomized)
-        self.physics, self.everyone, self._threads = physics, np.arange(size), threads
+        self.physics, self.everyone, self.threads = physics, np.arange(size), threads
         self.tries_lanes = True
         self._started_elsewhere = np.zeros(size, bool)
         self._mirrored = {name: self.batch.bind(name) for name in STATE} | self.fields
@@ -41,7 +41,7 @@ class LaneSimulations(Simulations):
         self._physics_alone = self.plan([self.physics.kernel])
 
     def plan(self, kernels: Sequence[Kernel]) -> Plan:
-        return Plan(kernels, self.state, self._parameters, self._threads)
+        return Plan(kernels, self.state, self._parameters, self.threads)
 
     def send(self, ids: np.ndarray, more: Mapping[str, np.ndarray]) -> None:
         """Copy these slots to the lanes, with their rows of some more arrays."""

@@ -135,7 +135,7 @@ class SimdSlots(TaskSlots):
     @functools.cached_property
     def _ahead(self) -> "SimdSlots":
         """A second batch, which holds the spare starts."""
-        twin = self._twin(self.size)
+        twin = self._twin(self.size, self._simulations.threads)
         twin._generators = self._generators
         return twin
 
@@ -144,8 +144,8 @@ class SimdSlots(TaskSlots):
             self._ahead._use(self._compiled)
         return self._ahead._reset_now(ids, None)
 
-    def _twin(self, size: int) -> "SimdSlots":
-        return SimdSlots(self._prepared, size, 1, self._randomizer, self._physics)
+    def _twin(self, size: int, threads: int = 1) -> "SimdSlots":
+        return SimdSlots(self._prepared, size, threads, self._randomizer, self._physics)
 
     def _use(self, compiled: CompiledTask | None) -> None:
         self._spares.drop()

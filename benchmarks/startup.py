@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks.harness import caches_in
 
-TRAIN = ["train", "ppo", "HalfCheetah-v5", "--steps=2048", "--seed=0", "--quiet"]
+TRAIN = ["train", "ppo", "HalfCheetah-v5", "--steps=2048", "--seed=0", "--quiet", "--engine=native"]
 TRAIN += ["--normalizer-steps=0", "--compile=true"]  # so that its one iteration is a whole one
 AHEAD = [*TRAIN, "--steps=4096", "--compile-after=2048"]
 COMMANDS = {

@@ -132,7 +132,7 @@ def test_a_check_that_fails_to_run_proves_nothing_and_is_not_kept(jax_first, mon
         raise RuntimeError("out of memory")
 
     earlier = set(kept.glob("*"))
-    monkeypatch.setattr(Mjx, "_run", fail)
+    monkeypatch.setattr("surefoot.engines.jax.check._step", fail)
     with pytest.raises(sf.ConfigError, match=r"MJX cannot be checked.*out of memory"):
         sf.make(rail(), engine="jax")
     assert sf.make(rail()).engine == "native" and set(kept.glob("*")) == earlier

@@ -134,6 +134,7 @@ def test_a_killed_run_resumes_to_the_same_weights_and_rows():
         "Hopper-v5",
         "--seed=0",
         "--steps=16k",
+        "--engine=simd",
         "--num-envs=4",
         "--n-steps=256",
         "--n-epochs=1",

@@ -68,9 +68,9 @@ class TaskSlots(Slots):
             return self._store(ids, memory, obs)
 
     def step(self, ids: np.ndarray | None, action: Tree) -> SimStep:
-        random = None if ids is None else self._random(ids)
-        physics = NativePhysics(self._simulations, ids, random) if random else self._all_physics
-        return self._step(physics, ids, action)
+        if ids is None:
+            return self._step(self._all_physics, None, action)
+        return self._step(NativePhysics(self._simulations, ids, self._random(ids)), ids, action)
 
     def _step(self, physics: "NativePhysics", ids: np.ndarray | None, action: Tree) -> SimStep:
         if ids is None:

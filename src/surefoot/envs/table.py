@@ -34,8 +34,11 @@ if TYPE_CHECKING:
 
 Randomize = Mapping[str, Any] | Callable[..., Any] | bool | None
 
-_PACKAGES = {"jax": ("jax", "mujoco-mjx"), "warp": ("jax", "mujoco-mjx", "warp-lang")}
-_PACKAGES |= {"simd": ("llvmlite",)}
+_PACKAGES = {
+    "simd": ("llvmlite",),
+    "jax": ("jax", "mujoco-mjx"),
+    "warp": ("jax", "mujoco-mjx", "warp-lang"),
+}
 CHOOSERS = ("auto", "fastest")
 """`engine` may name one of these rules. Unlike `auto`, `fastest` lets a v5 task differ from
 Gymnasium's own by rounding."""
@@ -233,8 +236,12 @@ def _on_jax(request: Request, source: Source, checked: bool = True) -> Env:
     return env
 
 
-_IN_JAX: dict[str, Any] = {"randomizes": True, "fixed_constraints": True, "on_device": True}
-_IN_JAX |= {"is_exact": False}
+_IN_JAX: dict[str, Any] = {
+    "randomizes": True,
+    "fixed_constraints": True,
+    "on_device": True,
+    "is_exact": False,
+}
 _ROWS = (
     Engine(
         "simd",

@@ -105,8 +105,9 @@ class StoredRun(NamedTuple):
     def env(self, num_envs: int, current_world: bool = False, **changes: Any) -> Env:
         """Its `scoring_env`. Unless `current_world`, a world that has changed since is refused."""
         here: dict[str, Any] = {"device": "cpu", "requires_grad": False, "workers": None}
-        if not table.ENGINES[self.world["engine"]].is_exact:  # this machine may not even have it
-            here["engine"] = "native" if self.world["engine"] == "simd" else "auto"
+        trained_on = table.ENGINES[self.world["engine"]]
+        if not trained_on.is_exact:  # and this machine may not even have it
+            here["engine"] = trained_on.same_as or "auto"
         if current_world:
             settings = config.merge(self.settings, {"env_kwargs": changes.get("env_kwargs", {})})
             with build.build_env(settings, num_envs=1, **here) as env:

@@ -85,7 +85,6 @@ class LaneSimulations(Simulations):
 
     def load(self, saved: Mapping[str, np.ndarray]) -> None:
         super().load(saved)
-        self._started_elsewhere[:] = False
         self._send_parameters(self.everyone)
 
     def _send_parameters(self, ids: np.ndarray) -> None:

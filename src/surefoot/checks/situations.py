@@ -134,16 +134,17 @@ def contact_poses(model: mujoco.MjModel, start: Pose) -> Iterator[Pose]:
     """
     same = {f"geom_{name}" for name in (*_PLACEMENT, *_APPEARANCE)}
     fields = [getattr(model, x) for x in dir(model) if x.startswith("geom_") and x not in same]
-    collides, moves = can_collide(model), model.body_treeid[model.geom_bodyid] >= 0
-    first, second = model.pair_geom1, model.pair_geom2
-    collides[first, second] = collides[second, first] = True
-    fixed = np.flatnonzero(~moves & collides[:, moves].any(1))
+    moving = np.flatnonzero(moves := model.body_treeid[model.geom_bodyid] >= 0)
+    collides = can_collide(model, moving)
+    for first, second in zip(model.pair_geom1, model.pair_geom2, strict=True):
+        collides[[first, second]] |= moving == [[second], [first]]
+    fixed = np.flatnonzero(~moves & collides.any(1))
     kinds = {b"".join(x[geom].tobytes() for x in fields): geom for geom in fixed.tolist()}
     data, far = Trial(model, start, 0.0, 0).data, _FAR * model.stat.extent
     mujoco.mj_kinematics(model, data)
     for geom in [*kinds.values()][:_MAX_KINDS]:
         with contextlib.suppress(mujoco.FatalError):  # not all shapes have a distance
-            movers = np.flatnonzero(collides[geom] & moves)
+            movers = moving[collides[geom]]
             gaps = [mujoco.mj_geomDistance(model, data, x, geom, far, None) for x in movers]
             nearest = movers[np.argsort(gaps)[:_MAX_MOVERS]]
             attempts = (_move_into_contact(model, start, mover, geom) for mover in nearest)

@@ -1,5 +1,6 @@
 """Finds the contacts. Pairs of the same kinds share a loop, so the code stays small."""
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from surefoot.dynamics import height_field, mesh, primitives, smooth
+from surefoot.dynamics import box, height_field, mesh, primitives, scenery, smooth
 from surefoot.dynamics.algebra import Array, cross, unit
 from surefoot.dynamics.data import Contacts, Data, Model, Pair
 from surefoot.dynamics.primitives import Meeting, Shape
@@ -30,6 +31,10 @@ COLLIDERS: dict[tuple[int, int], tuple[Collider, int]] = {
     (PLANE, MESH): (mesh.plane_mesh, 4),
     (HFIELD, SPHERE): (height_field.height_field_capsule, 0),
     (HFIELD, CAPSULE): (height_field.height_field_capsule, 0),
+    (BOX, SPHERE): (box.box_capsule, 1),
+    (BOX, CAPSULE): (box.box_capsule, 2),
+    (SPHERE, BOX): (box.capsule_box, 1),
+    (CAPSULE, BOX): (box.capsule_box, 2),
     **{
         (a, b): (primitives.capsule_capsule, 1)
         for a in (SPHERE, CAPSULE)
@@ -43,31 +48,34 @@ _SLIDE_SPIN_ROLL = [0, 0, 1, 2, 2]
 
 def collision(m: Model, d: Data) -> None:
     """Ground is any geom that no joint moves. Its contacts leave the mass matrix's sparsity."""
-    grounded, coupled = list[Pair](), list[Pair]()
-    for pair in pairs(m):
+    grounded, coupled, alike = list[Pair](), list[Pair](), scenery.alike_boxes(m)
+    for pair in _pairs(m, [geom for boxes in alike.values() for geom in boxes[1:]]):
         (coupled if m.moves(m.geom_bodyid[pair.geoms[0]]) else grounded).append(pair)
-    d.grounded, d.coupled = _collide(m, d, grounded), _collide(m, d, coupled)
+    d.grounded, d.coupled = _collide(m, d, grounded, alike), _collide(m, d, coupled, {})
 
 
-def pairs(m: Model) -> list[Pair]:
-    """Those that the model lists, and those that pass its filters."""
+def _pairs(m: Model, skipped: list[int]) -> list[Pair]:
+    """Those that the model lists, and those that pass its filters, less those of some geoms."""
     if not (m.enabled("constraint") and m.enabled("contact")):
         return []
-    body, meets = m.geom_bodyid, np.triu(can_collide(m.nominal))
+    geoms = np.delete(np.arange(m.ngeom), skipped)
+    body, meets = m.geom_bodyid[geoms], np.triu(can_collide(m.nominal, geoms)[geoms])
     weld = m.body_weldid[body]
     parent = m.body_weldid[m.body_parentid[weld]]
     if m.enabled("filterparent"):
         is_child = (parent[:, None] == weld) & (weld != 0)
         meets &= ~(is_child | is_child.T)
     meets &= ~np.isin((body[:, None] << 16) + body, m.exclude_signature)
-    meets[m.pair_geom1, m.pair_geom2] = meets[m.pair_geom2, m.pair_geom1] = False
+    first, second = np.searchsorted(geoms, [m.pair_geom1, m.pair_geom2])
+    meets[first, second] = meets[second, first] = False
     own = (m.pair_dim, m.pair_margin, m.pair_solref, m.pair_solimp, m.pair_friction)
     found = [*map(Pair, zip(m.pair_geom1, m.pair_geom2, strict=True), *own)]
-    found += [_mixed(m, a, b) for a, b in np.argwhere(meets)]
+    found += [_mixed(m, a, b) for a, b in geoms[np.argwhere(meets)]]
+    moves = m.body_treeid[m.geom_bodyid] >= 0
     for pair in found:
-        a, b = sorted(pair.geoms, key=lambda geom: (m.moves(body[geom]), m.geom_type[geom]))
+        a, b = sorted(pair.geoms, key=lambda geom: (moves[geom], m.geom_type[geom]))
         pair.geoms, pair.friction = (a, b), maximum(pair.friction, _MIN_FRICTION)
-    return [pair for pair in found if m.moves(body[pair.geoms[1]])]
+    return [pair for pair in found if moves[pair.geoms[1]]]
 
 
 def _mixed(m: Model, a: int, b: int) -> Pair:
@@ -82,33 +90,48 @@ def _mixed(m: Model, a: int, b: int) -> Pair:
     return Pair((a, b), m.geom_condim[both].max(), margin, solref, solimp, friction)
 
 
-def _collide(m: Model, d: Data, pairs: list[Pair]) -> Contacts | None:
+def _collide(m: Model, d: Data, pairs: list[Pair], alike: dict[int, list[int]]) -> Contacts | None:
+    """The first of some boxes that are alike stands for them all."""
     groups: dict[tuple[Any, ...], list[tuple[int, Pair]]] = defaultdict(list)
     solved, counts = list[Pair](), list[int]()
     for pair in pairs:
         kinds, assets = m.geom_type[[*pair.geoms]], m.geom_dataid[[*pair.geoms]]
+        boxes = tuple(alike.get(pair.geoms[0], ()))
         if (key := (kinds[0], kinds[1])) not in COLLIDERS:
-            groups[primitives.bounding_boxes, -1, -1].append((-1, pair))
+            groups[primitives.bounding_boxes, boxes, -1, -1].append((-1, pair))
             continue
         collider, most = COLLIDERS[key]
         assets[~np.isin(kinds, (HFIELD, MESH))] = -1
-        groups[collider, *assets, *key].append((len(solved), pair))
-        reach = m.geom_rbound[pair.geoms[1]] + pair.margin
-        counts.append(most or height_field.most_contacts(m.nominal, assets[0], reach))
+        groups[collider, boxes, *assets, *key].append((len(solved), pair))
+        most = most or height_field.most_contacts(m.nominal, assets[0], _reach(m, pair))
+        counts.append(most * (scenery.MOST_AT_ONCE if boxes else 1))
         solved.append(pair)
     records, gave_up = Records(d.program, sum(counts)), Variable(d.program, False)
-    for (collider, *assets), group in groups.items():
-        numbers = Table(d.program, [(index, pair.margin) for index, pair in group])
+    for (collider, boxes, *assets), group in groups.items():
+        numbers = Table(d.program, [(index, x.margin, _reach(m, x)) for index, x in group])
         sides = [_Side(m, d, [x.geoms[k] for _, x in group], assets[k]) for k in range(2)]
-        with d.program.count(len(group)) as index:
-            pair, margin = numbers[index]
+        with d.program.count(len(group)) as index, contextlib.ExitStack() as loops:
+            pair, margin, reach = numbers[index]
             (away, first), (home, second) = (side.at(index) for side in sides)
             first.pos = first.pos + (away - home)
+            if boxes:
+                grid = scenery.Grid(m.nominal, [*boxes], max(_reach(m, x) for _, x in group))
+                is_round = collider is box.box_capsule
+                bound = (
+                    (second.ends, second.size[0] + margin) if is_round else ([second.pos], reach)
+                )
+                first, found = loops.enter_context(grid.each_near(d.program, home, *bound, gave_up))
+                margin = where(found, margin, -np.inf)
             report = functools.partial(_report, records, pair, margin)
             most = max(counts, default=0)
             collider(Meeting(m, d.program, first, second, margin, most, report, gave_up.add))
     d.gave_up |= gave_up.get()
     return Contacts(solved, records, max(x.condim for x in solved)) if solved else None
+
+
+def _reach(m: Model, pair: Pair) -> float:
+    """How far from its centre the second geom can make a contact."""
+    return m.geom_rbound[pair.geoms[1]] + pair.margin
 
 
 class _Side:

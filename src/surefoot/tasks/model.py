@@ -35,11 +35,12 @@ def by_output(model: mujoco.MjModel, values: np.ndarray) -> np.ndarray:
     return np.repeat(values, model.actuator_outnum, axis=0)
 
 
-def can_collide(model: mujoco.MjModel) -> np.ndarray:
-    """`[ngeom, ngeom]`: whether two geoms of different bodies pass the collision bitmasks."""
-    meets = (model.geom_contype[:, None] & model.geom_conaffinity) != 0
+def can_collide(model: mujoco.MjModel, others: np.ndarray | slice = slice(None)) -> np.ndarray:
+    """`[ngeom, others]`: whether two geoms of different bodies pass the collision bitmasks."""
+    kind, affinity = model.geom_contype, model.geom_conaffinity
+    meets = (kind[:, None] & affinity[others]) | (affinity[:, None] & kind[others])
     body = model.body_weldid[model.geom_bodyid]
-    return (meets | meets.T) & (body[:, None] != body)
+    return (meets != 0) & (body[:, None] != body[others])
 
 
 def is_sliding(model: mujoco.MjModel) -> np.ndarray:

@@ -29,7 +29,7 @@ SCENE = """
   <option timestep="0.005" integrator="implicitfast"/>
   <worldbody>
     <geom name="floor" type="plane" size="0 0 1" friction="0.1"/>
-    <geom type="box" size="0.1 1 1" pos="{wall} 0 0"/>
+    <geom type="cylinder" size="1 0.1" zaxis="1 0 0" pos="{wall} 0 0"/>
     <body name="ball" pos="0 0 0.1">
       <freejoint name="free"/><geom size="0.1" mass="1"/><site name="imu"/>
       <body pos="0 0 0.1">

@@ -31,7 +31,7 @@ Add = Callable[..., None]
 """A command's `Parser.add`."""
 
 _NEGATIVE = re.compile(r"-\.?\d")
-_TASK = re.compile(r".+-v\d+|(brax|playground|surefoot)/[^:]+")
+_TASK = re.compile(r".+-v\d+|(brax|playground|surefoot)/[^:]+|.+\.(?i:urdf|xml|mjcf|xacro)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -197,7 +197,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     )
     add("--out", "RUN", "the run folder; resumes it if it exists")
     doc = "such as 0 1 2 or 0-4: a run each, in OUT/seed-N"
-    add("--seeds", "S", doc, nargs="+", until=lambda word: word[:1].isalpha() or ":" in word)
+    add("--seeds", "S", doc, nargs="+", until=lambda x: ":" in x or any(map(str.isalpha, x)))
     _add_experiment(add)
 
     add = command("resume", "Go on with a stopped run.")
@@ -275,7 +275,8 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
 
 def _add_experiment(add: Add) -> None:
     add(SETTING + "algorithm", "ALGORITHM", "one from `surefoot list`, or module:Class", nargs="?")
-    add(SETTING + "task", "TASK", "a name from `surefoot list`, or module:name", nargs="?")
+    doc = "a name from `surefoot list`, a robot's URDF or MJCF file, or module:name"
+    add(SETTING + "task", "TASK", doc, nargs="?")
     add("--jobs", "N", "how many runs at a time share the cores (1)")
     add("--config", "FILE", "a TOML file of settings")
     doc = "use the task's domain randomization"

@@ -4,10 +4,11 @@ import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
+from typing import Any, TypeGuard
 
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.files import as_path
@@ -40,6 +41,26 @@ def without_current_folder() -> Iterator[None]:
     finally:
         if os.environ.get(_SAFE_PATH) == _OURS:
             del os.environ[_SAFE_PATH]
+
+
+def names_robot(name: object) -> TypeGuard[str]:
+    """Whether a task's name is the path of a robot's file."""
+    return isinstance(name, str) and name.lower().endswith((".urdf", ".xml", ".mjcf", ".xacro"))
+
+
+def named(task: Any) -> Any:
+    """A robot's file goes by its last name, wherever it lies."""
+    return os.path.basename(task) if names_robot(task) else task
+
+
+def names_code(name: str) -> bool:
+    return ":" in name and not names_robot(name)
+
+
+def has_place(settings: Mapping[str, object]) -> bool:
+    """Whether the algorithm or the task is looked for from the folder in which the run started."""
+    names = [str(settings.get(key)) for key in ("algorithm", "task")]
+    return any(":" in name or names_robot(name) for name in names)
 
 
 def names_object(name: str) -> bool:

@@ -25,7 +25,7 @@ def given(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Settings whose code may be imported. They are the user's own words, and never a run's."""
     marked = dict(settings)
     for key in ("algorithm", "task"):
-        if type(name := settings.get(key)) is str and ":" in name:
+        if type(name := settings.get(key)) is str and references.names_code(name):
             marked[key] = Trusted(name)
             marked[key].folder = references.folder_of(
                 name.rpartition(":")[0], settings.get("started_in")

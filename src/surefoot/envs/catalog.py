@@ -6,7 +6,7 @@ import inspect
 import io
 import subprocess
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from surefoot.bridge.jax_setup import import_simulator, installed, quietly, version_conflict
 from surefoot.core.errors import ConfigError, DependencyError, brief, how_to_install, suggest
+from surefoot.core.references import names_robot
 from surefoot.envs import upstream
 from surefoot.envs.table import Kind, running
 from surefoot.tasks import gymnasium_v5
@@ -61,7 +62,9 @@ def entries() -> dict[str, Entry]:
     return found
 
 
-def shipped_task(name: str) -> type[Task]:
+def shipped_task(name: str) -> Callable[..., Task]:
+    if names_robot(name):
+        return _robots("joystick").Joystick
     if name not in _SHIPPED:
         raise ConfigError(f"There is no task {name!r}. {suggest(name, _SHIPPED)}")
     return getattr(_robots(_SHIPPED[name][0]), name.removeprefix("surefoot/"))
@@ -71,6 +74,7 @@ def defaults_of(source: Any) -> dict[str, Any]:
     """The defaults of a source's options, as far as it declares them."""
     maker, registered = source[0] if isinstance(source, list | tuple) and source else source, {}
     family, _, name = source.partition("/") if isinstance(source, str) else ("", "", "")
+    family = "surefoot" if names_robot(source) else family
     if family == "playground" and name in jax_names(family):
         return import_simulator("mujoco_playground").registry.get_default_config(name).to_dict()
     if family == "brax":

@@ -9,6 +9,7 @@ import torch
 
 from surefoot.core import tree
 from surefoot.core.errors import CheckpointError, notify
+from surefoot.core.references import named, names_code
 from surefoot.core.snapshot import is_plain, restore, snapshot
 from surefoot.core.tree import Tree
 from surefoot.envs import table, trials, world
@@ -125,13 +126,13 @@ def set_attributes(env: Env, saved: Description) -> None:
 
 def can_rebuild(described: Description) -> bool:
     """Never from `module:id`, whatever a file says: that would import code."""
-    names = described["name"] + described["arguments"].get("source", "")
-    return described["rebuildable"] and ":" not in names
+    names = described["name"], described["arguments"].get("source", "")
+    return described["rebuildable"] and not any(map(names_code, names))
 
 
 def without_folders(settings: Tree) -> Tree:
-    """With each absolute path cut to its last name. What it holds is part of the world."""
-    return tree.map(lambda x: os.path.basename(x) if os.path.isabs(str(x)) else x, settings)
+    """With each absolute path or robot's file cut to its last name. The world knows its content."""
+    return tree.map(lambda x: os.path.basename(x) if os.path.isabs(str(x)) else named(x), settings)
 
 
 def identity(described: Description) -> dict[str, Any]:

@@ -67,6 +67,8 @@ class EnvSpec:
     """Gives the world of the env beneath any transforms, as it was made."""
     recipe: str | None = None
     """The recipe that its task names."""
+    summary: str = ""
+    """What a task that defines `__str__` says of itself."""
     scoring: Mapping[str, Any] | None = None
     """For a `Task`, the `env_kwargs` with which it is scored."""
     asked_for: bool = False

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -13,6 +14,7 @@ from surefoot.bridge.host import Device, resolve_device
 from surefoot.core import objects, spaces
 from surefoot.core.errors import ConfigError, suggest, warn
 from surefoot.core.machine import require_memory
+from surefoot.core.references import named, names_robot
 from surefoot.core.settings import coerce, whole_number
 from surefoot.engines import vector
 from surefoot.engines.serial import Factory
@@ -51,9 +53,9 @@ def make(
 
     Args:
         source: A Gymnasium id; a function that returns a `gymnasium.Env`, or a list of them, one
-            a slot; `"brax/..."`, `"playground/..."` or such an env object; `"surefoot/..."` or
-            a `Task`; a `Simulator`, or its class, which is given `num_envs`; a Gymnasium
-            `VectorEnv`, an EnvPool pool or a Stable-Baselines3 `VecEnv`.
+            a slot; `"brax/..."`, `"playground/..."` or such an env object; `"surefoot/..."`, a
+            robot's URDF or MJCF file, or a `Task`; a `Simulator`, or its class, which is given
+            `num_envs`; a Gymnasium `VectorEnv`, an EnvPool pool or a Stable-Baselines3 `VecEnv`.
         num_envs: The number of slots. A list of factories, or a batch that is built, has its own.
         engine: `"serial"`, `"parallel"`, `"simd"`, `"native"`, `"jax"`, `"warp"`, `"batched"`,
             or `"auto"` to choose by rule. `"fastest"` takes `"simd"` for the v5 tasks too.
@@ -77,6 +79,8 @@ def make(
     if not (isinstance(randomize, Mapping | bool | None) or callable(randomize)):
         raise ConfigError(f"randomize must be a dict of model fields or True, not {randomize!r}.")
     num_envs = whole_number("num_envs", num_envs, 1)
+    if isinstance(source, str | os.PathLike) and names_robot(os.fspath(source)):
+        source = os.path.abspath(os.path.expanduser(source))
     if isinstance(source, (list, tuple)):
         if not source or num_envs not in (1, len(source)):
             raise ConfigError(
@@ -87,7 +91,7 @@ def make(
     if max_episode_steps not in (None, -1):
         max_episode_steps = whole_number("max_episode_steps (-1 for none)", max_episode_steps, 1)
     request = Request(
-        name=name_of(source),
+        name=named(name_of(source)),
         named=isinstance(source, str),
         num_envs=num_envs,
         engine=engine,
@@ -120,7 +124,7 @@ def _record(env: Env, source: object, request: Request) -> None:
     """Note in the env's spec how it was made."""
     given = {**vars(request), "engine": env.engine, "num_envs": env.num_envs}
     del given["name"], given["named"], given["device"]
-    arguments, exact = as_plain_data({**given, "source": request.name})
+    arguments, exact = as_plain_data({**given, "source": name_of(source)})
     clone = functools.partial(_clone, source, given | {"device": request.device})
     env._spec = dataclasses.replace(
         env._spec,
@@ -161,6 +165,9 @@ def _clone(source: object, given: dict[str, Any], num_envs: int, /, **changes: A
 
 
 def _from_any(source: object, request: Request) -> Env:
+    if names_robot(source):
+        task = _construct(functools.partial(catalog.shipped_task(source), source), request)
+        return _from_task(cast(Task, task), request, table.choose(Kind.TASK, request))
     if isinstance(source, str):
         if source.startswith(("brax/", "playground/")):
             return _from_jax_name(source, request)
@@ -277,6 +284,7 @@ def _from_task(task: Task, request: Request, engine: Engine) -> Env:
         deployment_with=deployment_with,
         world=lambda _: trials.of_task(as_made, plain_copy),
         recipe=task.recipe,
+        summary="" if type(task).__str__ is object.__str__ else str(task),
         scoring=dict(task.scoring),
     )
     return env

@@ -6,6 +6,7 @@ settings that would make that agent again.
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -119,8 +120,8 @@ class _Object(str):
 
 
 def _named(value: object) -> str:
-    if isinstance(value, str):
-        return value
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value)
     name = _Object(name_of(value))
     name.value = value
     return name
@@ -161,6 +162,13 @@ def _source_of(run: RunConfig) -> Any:
             f"This run's env ({run.task}) or networks were built in Python, so settings cannot "
             "rebuild them. Use the script that made the run: surefoot.train resumes it."
         )
+    if references.names_robot(run.task):
+        if not (file := Path(run.started_in or ".").absolute() / as_path(run.task)).is_file():
+            cure = (
+                "Put it back, or edit the run's task." if run.started_in else "Check the path."
+            )
+            raise ConfigError(f"There is no robot's file at {file}. {cure}")
+        return str(file)
     return references.load(run.task) if ":" in run.task else getattr(run.task, "value", run.task)
 
 
@@ -182,7 +190,8 @@ def _recipe_for(words: Mapping[str, Any]) -> Settings:
     if "env_seed" in words or not recipe.tasks_of(algorithm):  # a run's own settings are whole
         return {}
     source, size = _source_of(run), run.num_envs if "num_envs" in words else None
-    if isinstance(source, str) and not (source.startswith("surefoot/") and run.env_kwargs):
+    varies = references.names_robot(source) or (run.task.startswith("surefoot/") and run.env_kwargs)
+    if isinstance(source, str) and not varies:
         return recipe.for_task(algorithm, source, size)
     if is_built_batch(source):  # which keeps its own size
         return recipe.for_task(algorithm, "", None) | {"num_envs": 1}
@@ -222,10 +231,11 @@ def describe(agent: AnyAgent, steps: int, path: Path = Path()) -> Settings:
         bool(state.plan) and not isinstance(run.task, _Object) and not callable(run.randomize)
     )
     is_named &= config.writable({"env_kwargs": run.env_kwargs})
+    source = env._spec.arguments["source"] if env._spec.rebuildable else env.name
     settings = {
         "algorithm": run.algorithm if ":" in run.algorithm else _name_of(type(agent)),
         "algorithm_owner": registry.owner_of(type(agent)),
-        "task": run.task if is_named else env.name,
+        "task": run.task if is_named else source,
         "steps": steps,
         "seed": agent.seed,
         "env_seed": env._root._seed,
@@ -234,7 +244,7 @@ def describe(agent: AnyAgent, steps: int, path: Path = Path()) -> Settings:
     }
     if state.network_names or not (exact and (is_named or env._spec.rebuildable)):
         settings["made_in_python"] = True
-    if ":" in settings["algorithm"] + settings["task"]:
+    if references.has_place(settings):
         trust.remember(settings)
         settings["started_in"] = config.seen_from(path, Path(run.started_in or "."))
     if type(agent.config) is not agent.Config:

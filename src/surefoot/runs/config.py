@@ -19,6 +19,7 @@ import tomli_w
 from surefoot.core import trust as trusting
 from surefoot.core.errors import ConfigError
 from surefoot.core.files import as_path, replacing
+from surefoot.core.references import has_place
 from surefoot.core.settings import DOTTED_THOUSANDS, coerce, field_types, read_setting
 
 Settings = dict[str, Any]
@@ -139,7 +140,7 @@ def merge(*layers: Mapping[str, Any]) -> Settings:
             merged["env_seed"] = None  # a new seed is a new seed for the env too
         if "algorithm" in layer:
             merged.pop("algorithm_owner", None)
-        if any(":" in str(layer.get(key)) for key in ("algorithm", "task")):
+        if has_place(layer):
             merged.pop("started_in", None)
         merged |= {**layer, "env_kwargs": {**merged["env_kwargs"], **options}}
     return merged

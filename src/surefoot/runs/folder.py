@@ -10,6 +10,7 @@ from surefoot.checkpoints import file as checkpoint
 from surefoot.checkpoints.file import LATEST, Checkpoint
 from surefoot.core import files, machine
 from surefoot.core.errors import CheckpointError, ConfigError, notify
+from surefoot.core.references import named
 from surefoot.core.settings import coerce
 from surefoot.envs import table
 from surefoot.envs.description import without_folders
@@ -78,7 +79,8 @@ def fresh_path(algorithm: str, task: str) -> Path:
 
 
 def stem(algorithm: str, task: str) -> str:
-    return "-".join(name.rpartition(":")[2].replace("/", "-") for name in (algorithm.lower(), task))
+    names = algorithm.lower(), named(task)
+    return "-".join(name.rpartition(":")[2].replace("/", "-") for name in names)
 
 
 def file_version(file: Path) -> tuple[int, int, int] | None:

@@ -22,6 +22,7 @@ import numpy as np
 from surefoot.checkpoints.file import LATEST, read_env
 from surefoot.core.errors import CheckpointError, warn, warn_once
 from surefoot.core.files import replacing
+from surefoot.core.references import named
 from surefoot.core.settings import whole_number
 from surefoot.envs import description
 from surefoot.runs import folder, migrations
@@ -220,7 +221,7 @@ class Run:
 
     def __init__(self, path: Path) -> None:
         self.path, self.settings = path, folder.read_settings(path)
-        self.task: str = self.settings["task"]
+        self.task: str = named(self.settings["task"])
         self.world = read_env(path / LATEST)
         rows = read_metrics(path)
         names = rows[0] if rows else ()
@@ -247,7 +248,7 @@ class Run:
         if self.world and other.world:  # then files are known by their content, not their paths
             found = description.differences(self.world, other.world)
             for settings in (ours, theirs):
-                settings["task"] = settings["task"].rpartition(":")[2]
+                settings["task"] = named(settings["task"]).rpartition(":")[2]
                 settings["algorithm"] = os.path.basename(settings["algorithm"])
                 settings["env_kwargs"] = description.without_folders(settings.get("env_kwargs"))
         return folder.differences(theirs, ours, ignored=RunConfig.names("seed")) + found

@@ -13,6 +13,7 @@ from surefoot.checkpoints import file as checkpoint
 from surefoot.checkpoints.file import LATEST, Checkpoint
 from surefoot.core.errors import ConfigError, notify
 from surefoot.core.files import PathLike, as_path
+from surefoot.core.references import names_robot
 from surefoot.envs import description, table
 from surefoot.envs.env import Env
 from surefoot.runs import build, config, folder
@@ -89,7 +90,8 @@ class StoredRun(NamedTuple):
         if not path.is_dir():
             agent = load(file, device=device, trust=trust)
             saved = agent._training_state.describe_env()
-            names = {"algorithm": type(agent).__name__, "task": saved["name"]}
+            task = saved["arguments"]["source"] if names_robot(saved["name"]) else saved["name"]
+            names = {"algorithm": type(agent).__name__, "task": task}
             in_python = not description.can_rebuild(saved)
             return cls(agent, {**saved["arguments"], **names, "made_in_python": in_python}, saved)
         stored = folder.read_layer(path, trust)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import signal
+import sys
 import time
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
@@ -36,7 +37,7 @@ from surefoot.runs.config import RunConfig, Settings
 from surefoot.runs.evaluation import BestPolicy, Evaluator, film
 from surefoot.runs.loggers import Logger, LoggerGroup, WandbLogger
 from surefoot.runs.metrics import MetricsLog
-from surefoot.runs.progress import Display
+from surefoot.runs.progress import Display, printable
 
 Callback = Callable[[Metrics], object]
 
@@ -159,6 +160,8 @@ class _Training:
             start = self._previous_step = self._saved_step = agent.steps
             self._saved_at = time.monotonic()
             title = f"{type(agent).__name__} on {agent.env.name}"
+            if progress and self._is_first and not resumed and (said := agent.env._spec.summary):
+                print(*map(printable, said.splitlines()), sep="\n", file=sys.stderr)
             with Display(progress and self._is_first) as display, signals.deferred() as received:
                 self._bar, self._signals = display.add(title, start, self._total), received
                 # A signal does not wait for the compiler, so there must be a checkpoint first.

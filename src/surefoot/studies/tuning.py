@@ -27,6 +27,7 @@ from surefoot.agents.metrics import REWARD
 from surefoot.core import files, seeding, settings, trust
 from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, brief, notify, suggest
 from surefoot.core.files import PathLike, as_path, quoted
+from surefoot.core.references import has_place
 from surefoot.core.tree import Tree
 from surefoot.envs import description
 from surefoot.runs import build, folder
@@ -192,7 +193,7 @@ def _write_best(path: Path, winner: Settings) -> None:
     for key, value in run.items():
         if key not in RunConfig.names("seed") and (key in typed or value is not None):
             best[key] = typed.get(key, value)
-    if ":" in run["algorithm"] + run["task"]:
+    if has_place(run):
         best["started_in"] = run_config.seen_from(path, Path(run.get("started_in", ".")))
     run_config.write(path / _BEST, best)
 

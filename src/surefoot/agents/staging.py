@@ -16,7 +16,7 @@ from surefoot.envs.env import Env, PolicyFn
 from surefoot.nn.encoder import subspace
 from surefoot.transforms import Transform
 
-_HARMLESS = {"command_range"}
+_HARMLESS = {"command_range", "trained_on"}
 """Entries of a task's `deployment` that change the meaning of no observation or action."""
 
 

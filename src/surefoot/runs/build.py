@@ -164,9 +164,7 @@ def _source_of(run: RunConfig) -> Any:
         )
     if references.names_robot(run.task):
         if not (file := Path(run.started_in or ".").absolute() / as_path(run.task)).is_file():
-            cure = (
-                "Put it back, or edit the run's task." if run.started_in else "Check the path."
-            )
+            cure = "Put it back, or edit the run's task." if run.started_in else "Check the path."
             raise ConfigError(f"There is no robot's file at {file}. {cure}")
         return str(file)
     return references.load(run.task) if ":" in run.task else getattr(run.task, "value", run.task)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import surefoot as sf
 from benchmarks.walking import timed
-from surefoot.robots.terrain import KINDS
+from surefoot.robots.patches import KINDS
 
 TASK = "surefoot/Go1Rough"
 

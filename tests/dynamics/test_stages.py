@@ -65,10 +65,12 @@ def test_a_robot_in_full_physics_is_stepped_rightly_or_left_to_mujoco():
     assert len(result.gave_up)
 
 
-def test_rough_ground():
-    with sf.make(
-        "surefoot/Go1Rough", 48, engine="native", seed=0, env_kwargs={"terrain_level": 1}
-    ) as env:
+@pytest.mark.versions
+@pytest.mark.parametrize("on_boxes", [True, False])
+def test_rough_ground(on_boxes):
+    ramp = 0.01 * np.arange(99) * np.ones((99, 1))
+    ground = {"terrain_level": 1} if on_boxes else {"terrain": ramp}
+    with sf.make("surefoot/Go1Rough", 48, engine="native", seed=0, env_kwargs=ground) as env:
         env.rollout(12, lambda obs: np.zeros((48, 12)))
         model, states = env.mujoco()[0], [env.mujoco(slot)[1] for slot in range(48)]
     fields = situations(model, 1)
@@ -76,7 +78,8 @@ def test_rough_ground():
     result = side_by_side(model, states, ["qacc"])
     assert not len(result.gave_up) and result.contacts.mean() > 2
     # Where MuJoCo merges the contacts, our rule for that is another, which shows on curved ground.
-    assert np.quantile(result.errors("qacc"), 0.4 if MERGES_TOUCHES else 0.95) < 5e-3
+    share = 0.4 if MERGES_TOUCHES and not on_boxes else 0.95
+    assert np.quantile(result.errors("qacc"), share) < 5e-3
 
 
 @pytest.mark.parametrize("mesh", ["prism", "gem"])

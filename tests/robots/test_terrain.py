@@ -4,11 +4,11 @@ import mujoco
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, zeros
+from helpers import zeros
 from legged import PAWS, Dog, quadruped, walker
 
 import surefoot as sf
-from surefoot.robots import terrain
+from surefoot.robots import patches
 from surefoot.runs import build
 
 pytestmark = pytest.mark.checks_mjx
@@ -17,7 +17,7 @@ CALM = {"noise": 0, "push": 0, "latency": 0, "encoder_offset": 0}
 
 def by_ray(model, data, points):
     """The ground's height beneath points `[n, 2]`, as MuJoCo finds it."""
-    model.geom_group[:] = model.geom_bodyid > 0
+    model.geom_group[:] = (model.geom_bodyid > 0) | (model.geom_conaffinity == 0)
     only, down = np.uint8([1, 0, 0, 0, 0, 0]), np.array([0, 0, -1.0])
     starts = np.column_stack([points, np.full(len(points), 9.0)])
     return 9 - np.array([mujoco.mj_ray(model, data, x, down, only, 1, -1, None) for x in starts])
@@ -27,37 +27,73 @@ def still(env, steps):
     return env.rollout(steps, lambda obs: zeros(env))
 
 
-@pytest.mark.parametrize("kind", terrain.KINDS)
+def heights_of(kind, level):
+    return patches.Patches((kind,), (level,), 0).planes[..., 0]
+
+
+@pytest.mark.parametrize("kind", patches.KINDS)
 def test_the_hardest_ground_has_steps_of_12_cm_and_slopes_of_20_degrees(kind):
     def rises(level):
-        return np.abs(np.diff(terrain.patch_grid([kind], [level], 0)[:-1, :-1]))
+        return np.abs(np.diff(heights_of(kind, level)))
 
     steepest = {"slope": 0.05 * np.tan(np.radians(20)), "stairs": 0.12, "blocks": 0.12}
     highest = steepest.get(kind.split("_")[0], 0.1 / 4)
-    assert 0.9 * highest < rises(1).max() < highest + 1e-9
-    assert rises(0).max() == 0 and rises(0.5).max() == pytest.approx(highest / 2, rel=0.1)
-    middle = terrain.patch_grid([kind], [1], 0)[60]
+    assert 0.75 * highest < rises(1).max() < highest + 1e-6
+    assert rises(0).max() == 0 and rises(0.5).max() == pytest.approx(rises(1).max() / 2, rel=0.1)
+    middle = heights_of(kind, 1)[60]
     if "_" in kind:
         assert (middle[80] > middle[60]) == kind.endswith("up")
 
 
 @pytest.mark.slow
 def test_it_is_seeded_and_scaled_to_the_robot():
-    def heights(**options):
-        return Dog(terrain="rough", **options).ground.heights
+    points = np.random.default_rng(0).uniform(-20, 20, (500, 2))
+
+    def heights(size=1, **options):
+        return Dog(terrain="rough", **options).ground.height_at(np, size * points)
 
     assert np.array_equal(heights(), heights())
     assert not np.array_equal(heights(), heights(terrain_seed=1))
-    assert np.allclose(heights(model=quadruped(2)), 2 * heights(), rtol=0.06)
-    go1 = sf.robots.Go1Rough(terrain="stairs_up", terrain_level=1)
-    steps = np.diff(go1.model.hfield(0).data * go1.model.hfield(0).size[2])
-    assert np.unique(np.abs(steps).round(4)).tolist() == pytest.approx([0, 0.12])
-    assert "steps of 12 cm and slopes of 20 degrees" in str(go1)
+    size = Dog(terrain="rough", model=quadruped(2)).ground.scale / Dog(terrain="rough").ground.scale
+    assert size == pytest.approx(2, rel=0.06)
+    assert np.allclose(heights(size, model=quadruped(2)), size * heights())
 
 
-@pytest.mark.parametrize("ground", ["rough", np.random.default_rng(0).uniform(0, 0.3, (40, 70))])
-def test_the_look_up_agrees_with_mujocos_rays(ground):
-    task = Dog(terrain=ground)
+@pytest.mark.versions
+@pytest.mark.parametrize("physics", ["fast", "full"])
+def test_a_foot_meets_an_upright_step_with_the_files_own_contact(physics):
+    """The numbers are the same in every version of MuJoCo."""
+    task = sf.robots.Go1Rough(terrain="stairs_up", terrain_level=1, physics=physics)
+    assert "steps of 12 cm and slopes of 20 degrees" in str(task)
+    model, data = task.model, mujoco.MjData(task.model)
+    data.qpos = model.key("standing").qpos
+    mujoco.mj_kinematics(model, data)
+    data.qpos[:3] += [3.75 - 0.02, 3, 0.06] - data.geom("FL").xpos  # the first step is at 3.75
+    mujoco.mj_forward(model, data)
+    feet = [x for x in data.contact if x.dim == 6]
+    assert (len(feet), model.opt.cone, model.opt.impratio) == (2, 1, 100)
+    for contact in feet:
+        assert np.abs(contact.frame[:3]).tolist() == pytest.approx([1, 0, 0])
+        assert contact.dist == pytest.approx(0.02 - 0.023)
+        assert contact.friction[0] == pytest.approx(0.8)
+
+
+def test_the_look_up_on_boxes_agrees_with_mujocos_rays():
+    task = Dog(terrain="rough")
+    ground, world = task.ground, sf.make(task).mujoco()
+    points = np.random.default_rng(0).uniform(-1.1, 1.1, (2000, 2)) * ground.half
+    cell = patches.CELL * ground.scale
+    middles = (np.floor(points / cell) + 0.5) * cell
+    expected = by_ray(*world, middles)
+    assert expected.min() == pytest.approx(0) and expected.max() > 0.6
+    np.testing.assert_allclose(ground.height_at(np, middles), expected, atol=1e-5)
+    # Elsewhere it is off only in a cell that two slopes share.
+    misses = np.abs(ground.height_at(np, points) - by_ray(*world, points))
+    assert np.quantile(misses, 0.97) < 1e-5 and misses.max() < 0.02
+
+
+def test_the_look_up_on_a_users_heights_agrees_with_mujocos_rays():
+    task = Dog(terrain=np.random.default_rng(0).uniform(0, 0.3, (40, 70)))
     points = np.random.default_rng(0).uniform(-1.1, 1.1, (100, 2)) * task.ground.half
     expected = by_ray(*sf.make(task).mujoco(), points)
     assert expected.min() < 0 and expected.max() > 0.2  # beyond the field too
@@ -69,7 +105,7 @@ def test_the_scan_is_what_rays_find_about_the_trunk_and_the_feet():
     env = sf.make(task, seed=0)
     model, data = env.mujoco()
     (x, y, z), facing = data.qpos[:3], data.body("trunk").xmat[[0, 3]]
-    turn = np.array([facing, [-facing[1], facing[0]]]) * task.ground.cell / 0.05
+    turn = np.array([facing, [-facing[1], facing[0]]]) * task.ground.scale
     grid = np.mgrid[-0.4:0.6:6j, -0.4:0.4:5j].reshape(2, -1).T
     ring = np.exp(1j * np.pi / 4 * np.arange(8))
     rings = np.concatenate([[0], 0.08 * ring, 0.18 * ring]).view(float).reshape(-1, 2)
@@ -161,16 +197,22 @@ def test_fast_physics_lets_no_part_of_a_leg_through_a_step(make):
     assert set(model.geom_type[walled.contact.geom2]) == {mujoco.mjtGeom.mjGEOM_CAPSULE.value}
 
 
-def test_full_physics_keeps_the_files_contact_pairs():
+PLATEAU = {"terrain": np.pad(np.ones((10, 10)), 1), "terrain_cell": 1}
+
+
+@pytest.mark.parametrize("ground", [PLATEAU, {"terrain": "stairs_down", "terrain_level": 1}])
+def test_full_physics_keeps_the_files_contact_pairs(ground):
     spec = quadruped()
     for geom in spec.geoms:
         geom.contype = geom.conaffinity = 0
     for paw in ("FL", "FR", "HL", "HR"):
-        spec.add_pair(geomname1="floor", geomname2=paw)
-    plateau = np.pad(np.ones((10, 10)), 1)
-    task = Dog(model=spec, terrain=plateau, terrain_cell=1, physics="full", command=(0, 0, 0))
-    env = sf.make(task, seed=0)
-    assert not still(env, 30).done.any() and env.mujoco()[1].qpos[2] > 1.2
+        spec.add_pair(geomname1="floor", geomname2=paw, condim=4, friction=[0.7, 0.7, 0.1, 1, 1])
+    env = sf.make(Dog(model=spec, physics="full", command=(0, 0, 0), **ground), seed=0)
+    assert not still(env, 30).done.any()
+    model, data = env.mujoco()
+    mujoco.mj_forward(model, data)
+    assert data.qpos[2] > 1
+    assert {(x.dim, *x.friction[:3]) for x in data.contact} == {(4, 0.7, 0.7, 0.1)}
 
 
 class Carried(Dog):
@@ -218,7 +260,15 @@ def test_a_fixed_level_is_a_metric_and_the_same_everywhere():
     task = Dog(terrain="stairs_down", terrain_level=0.5)
     info = still(sf.make(task, 2, max_episode_steps=1), 3).info
     assert (info["terrain_level"] == 0.5).all()
-    assert_same(torch.tensor(task.ground.heights[:120]), torch.tensor(task.ground.heights[840:960]))
+    middles = (np.mgrid[-4:4, -4:4].T + 0.5) * task.ground.patch
+    np.testing.assert_allclose(task.ground.height_at(np, middles), 0.48 * task.ground.scale, 1e-6)
+
+
+@pytest.mark.slow
+def test_mjx_refuses_thousands_of_boxes():
+    pytest.importorskip("mujoco.mjx")
+    with pytest.raises(sf.ConfigError, match="pairs of geoms"):
+        sf.make(Dog(terrain="rough"), engine="jax")
 
 
 @pytest.mark.slow
@@ -258,8 +308,9 @@ def test_bad_ground_is_refused(options, message):
 
 
 def test_a_users_heights_come_from_a_file_and_are_scaled_by_the_level():
-    np.save("hill.npy", [[1, 1, 1], [1, 1, 1.4]])
-    field = Dog(terrain="hill.npy", terrain_cell=2, terrain_level=0.5).ground
+    with open("GROUND.NPY", "wb") as file:
+        np.save(file, [[1, 1, 1], [1, 1, 1.4]])
+    field = Dog(terrain="GROUND.NPY", terrain_cell=2, terrain_level=0.5).ground
     assert field.height_at(np, np.array([[2.0, 1], [-2, 1], [2, -1]])) == pytest.approx([0.2, 0, 0])
 
 

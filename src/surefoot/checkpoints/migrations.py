@@ -70,6 +70,8 @@ def _env_from_version_2(env: dict[str, Tree]) -> None:
     if env["engine"] == "serial":
         for episode in simulator["slots"]:
             episode.setdefault("wrappers", [])
+    if env["engine"] == "native" and "next_row" in simulator["slots"]["memory"]:
+        simulator["slots"]["lost"] = True  # they were on a height field, where there are now boxes
     if env["engine"] == "batched" and simulator["slots"] is None:  # another library's vector env
         simulator["slots"] = {"own": None, "changed": {}, "seed": env["seed"], "steps": 0}
 

@@ -186,7 +186,10 @@ def _frictions(model: mujoco.MjModel, samples: np.ndarray) -> dict[Pair, np.ndar
     mujoco.mj_kinematics(model, data)
     for sample in samples:
         model.geom_friction = sample
-        mujoco.mj_collision(model, data)
+        try:
+            mujoco.mj_collision(model, data)
+        except mujoco.FatalError:
+            return None
         used.append(data.contact.friction * (np.arange(1, 6) < data.contact.dim[:, None]))
     if data.warning.number.any():
         return None

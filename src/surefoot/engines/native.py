@@ -124,6 +124,10 @@ class TaskSlots(Slots):
         }
 
     def load(self, state: Tree, obs: Tree) -> np.ndarray:
+        for generator, saved in zip(self._generators, state["random"], strict=True):
+            generator.bit_generator.state = saved
+        if state.get("lost"):
+            return np.ones(self.size, bool)
         own = {**self._simulations.save(), "memory": self._memory}
         given = {key: state[key] for key in own}
         given["fields"] = {name: x for name, x in state["fields"].items() if name in own["fields"]}
@@ -134,8 +138,6 @@ class TaskSlots(Slots):
         self.attributes[0].load_calls(state)
         self.attributes[0].load(state.get("attributes"))
         self._memory = tree.map(lambda _, saved: saved, self._memory, state["memory"])
-        for generator, saved in zip(self._generators, state["random"], strict=True):
-            generator.bit_generator.state = saved
         return np.zeros(self.size, bool)
 
     def close(self) -> None:

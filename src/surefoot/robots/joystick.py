@@ -28,7 +28,7 @@ from surefoot.robots.anatomy import Anatomy, PerJoint, Source
 from surefoot.robots.physics import STANDING, build_model, count_substeps, draw_fields, sole_site
 from surefoot.robots.rewards import FALL, Reading, Rewards, select_terms, squares, weighted_terms
 from surefoot.robots.stance import Forward, Pose, Stance
-from surefoot.robots.terrain import HeightField, Terrain, make_ground
+from surefoot.robots.terrain import Terrain, Uneven, make_ground
 from surefoot.robots.tuning import DEAD_BAND, Gait, Scales, Servos, tune_servos
 
 Motor = Callable[[Sim, Array, Array], Array]
@@ -151,7 +151,7 @@ class Joystick(Task):
         self.ground = ground = make_ground(
             terrain, terrain_level, terrain_seed, terrain_cell, stance, scales.terrain
         )
-        flat = not isinstance(ground, HeightField)
+        flat = not isinstance(ground, Uneven)
         self.rewards, self.motor = select_terms(len(self.feet), flat, rewards), motor
         self.mirror = _choose_mirror(mirror, stance, self.servos, flat)
         if type(self).recipe is None:  # a subclass may name its own
@@ -400,7 +400,7 @@ class Joystick(Task):
         privileged = xp.concatenate([parts[name] for name in observations.PRIVILEGED], 1)
         state = privileged[:, : len(self._noise_scales)] + memory["noise"]
         obs = {"state": state, "privileged": privileged}
-        if isinstance(self.ground, HeightField):
+        if isinstance(self.ground, Uneven):
             up = np.array([0, 0, 1.0])  # from the trunk and the soles to the ground that they need
             trunk = position - (self.trunk.ground + self.height) * up
             feet = soles - np.outer(self._sole_heights, up)

@@ -9,7 +9,7 @@ import numpy as np
 from surefoot import Array, ConfigError, Sim
 from surefoot.robots.anatomy import Anatomy, ancestors
 from surefoot.robots.stance import Stance, foot_geoms
-from surefoot.robots.terrain import Ground, HeightField
+from surefoot.robots.terrain import Ground, HeightField, Uneven
 from surefoot.robots.tuning import Servos
 
 STANDING = "standing"
@@ -65,8 +65,9 @@ def build_model(
         _collide_soles_alone(stance, {"condim": 3, "margin": 0} if may_trap else {})
         if may_trap:
             spec.option.cone, spec.option.impratio = 0, min(spec.option.impratio, _MAX_IMPRATIO)
-        if isinstance(ground, HeightField):
+        if isinstance(ground, Uneven):
             _collide_limbs(stance)
+        if isinstance(ground, HeightField):
             spec.option.disableflags |= _UNHELPFUL_STAGES
         _weld(stance, welded)
         spec.option.timestep = dt / np.ceil(dt / _FAST_TIMESTEP - 1e-6)
@@ -192,9 +193,8 @@ def _collide_limbs(stance: Stance) -> None:
 
     def capsule(body: int, ends: np.ndarray, radius: float) -> None:
         fromto = np.concatenate([stance.in_body(body, end) for end in ends])
-        _add_collider(
-            anatomy.spec.bodies[body], mujoco.mjtGeom.mjGEOM_CAPSULE, radius, fromto=fromto
-        )
+        more = {"fromto": fromto, "priority": anatomy.spec.geoms[anatomy.floor].priority + 1}
+        _add_collider(anatomy.spec.bodies[body], mujoco.mjtGeom.mjGEOM_CAPSULE, radius, **more)
 
     for index, (leg, sole) in enumerate(zip(anatomy.legs, stance.soles, strict=True)):
         points = [*stance.data.xanchor[leg.joints], stance.centres[index]]

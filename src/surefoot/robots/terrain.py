@@ -4,7 +4,8 @@ Lengths here are in metres for a Go1, and are multiplied by `scale` for another 
 """
 
 import os
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,6 +13,7 @@ import mujoco
 import numpy as np
 
 from surefoot import Array, ConfigError, Memory, Sim, TooLargeError, read_setting
+from surefoot.robots.patches import CELL, KINDS, PATCH, SLOPE, STEP, patches
 from surefoot.robots.rewards import Reading, squares
 from surefoot.robots.stance import Stance
 from surefoot.robots.symmetry import Permutation
@@ -19,10 +21,13 @@ from surefoot.robots.symmetry import Permutation
 Terrain: TypeAlias = str | os.PathLike[str] | np.ndarray | Sequence[Sequence[float]]
 
 _NAME = "surefoot_terrain"
-"""The name of the height field, and of its geom."""
+_COLOUR = (0.62, 0.58, 0.5, 1)
+_GEOM = mujoco.mjtGeom
 _FLOOR_DROP = 0.03
 """The floor is lowered by this, so that a soft foot on the lowest ground does not reach it."""
-_PAIR_SETTINGS = ("condim", "friction", "solref", "solreffriction", "solimp", "margin", "gap")
+_CONTACT = ("condim", "friction", "solref", "solimp", "margin", "gap")
+_PAIRED = 1 << 30
+"""The `contype` of the geoms that the file pairs with its floor."""
 _CLIMBABLE_STEP, _HIGHEST_WALL, _ABSURD_STEP = 0.25, 3, 100
 _MOST_HEIGHTS = 10**8
 
@@ -38,23 +43,6 @@ _PLANE_POINTS = np.mgrid[-0.2:0.21:0.1, -0.15:0.16:0.1].reshape(2, -1).T
 _HARDEST_ROW, _COLUMNS = 6, 6
 """Row 0 of rough ground is flat. Robots start in this many of its columns."""
 _START_SCATTER = 0.15
-_CELL, _PATCH = 0.05, 6.0
-"""The distance between heights, and the side of a patch."""
-_STEP, _SLOPE, _BUMP = 0.12, np.radians(20), 0.10
-"""The height of a step, the angle of a slope and the height of a bump, at a difficulty of 1."""
-_TREAD, _PLATFORM, _BLOCK, _BUMP_WIDTH = 0.3, 0.6, 0.5, 0.2
-
-_CELLS = round(_PATCH / _CELL)
-_ALONG = np.arange(_CELLS) * _CELL
-_FROM_MIDDLE = np.maximum.outer(*[np.abs(_ALONG - _PATCH / 2)] * 2)
-_TO_EDGE = _PATCH / 2 - _FROM_MIDDLE
-_PEAK = np.minimum(_TO_EDGE, _PATCH / 2 - _PLATFORM)
-_CRATER = np.minimum(_TO_EDGE, np.maximum(_FROM_MIDDLE - _PLATFORM, 0))
-"""How far each point is from the low ground. Robots start on a platform in the middle: on top of a
-peak, or within a crater. Every edge is low, so that any two patches fit together."""
-
-Shape = Callable[[float, np.random.Generator], np.ndarray]
-"""From a difficulty to the heights of one patch."""
 
 
 class GroundBeneath(NamedTuple):
@@ -94,67 +82,25 @@ class Ground:
         return GroundBeneath(0.0, axes[:, 2], 0.0)
 
 
-class HeightField(Ground):
-    """Heights `[y, x]` that are `cell` apart, about the origin. Beyond them lies the floor.
+class Uneven(Ground, ABC):
+    """Ground that a robot scans. `scale` is the robot's size, where a Go1's is 1."""
 
-    `scale` is the robot's size, where a Go1's is 1. Robots start anywhere in the middle half.
-    """
-
-    def __init__(self, heights: np.ndarray, cell: float, stance: Stance, scale: float) -> None:
-        self.heights, self.cell = (heights - heights.min()).astype(np.float32), cell
-        self._max_height = max(float(self.heights.max()), 1e-3)
-        self.half = (np.array(heights.shape[::-1]) - 1) * cell / 2
-        self.summary = "your own, {:.3g} by {:.3g} m, and {:.3g} m high".format(
-            *2 * self.half, self.heights.max()
-        )
+    def __init__(self, stance: Stance, scale: float) -> None:
         self._trunk_scan, self._foot_scan = _TRUNK_SCAN * scale, _FOOT_SCAN * scale
         self._plane_points = points = _PLANE_POINTS * scale
         self._plane_fit = np.linalg.pinv(np.column_stack([np.ones(len(points)), points])).T
-        self._outside = -_FLOOR_DROP * scale
         corners = np.concatenate([sole.centres[:, :2] for sole in stance.soles])
         reach = np.linalg.norm(corners, axis=1).max() + 0.1 * scale
         self._footprint = np.mgrid[-reach:reach:15j, -reach:reach:15j].reshape(2, -1).T
 
-    def add_to_spec(self, stance: Stance) -> None:
-        spec, (rows, columns) = stance.anatomy.spec, self.heights.shape
-        floor, size = spec.geoms[stance.anatomy.floor], [*self.half, self._max_height, 1.0]
-        blank = np.zeros(rows * columns)
-        spec.add_hfield(name=_NAME, size=size, nrow=rows, ncol=columns, userdata=blank)
-        geom = spec.worldbody.add_geom(name=_NAME, type=mujoco.mjtGeom.mjGEOM_HFIELD)
-        geom.hfieldname, geom.pos, geom.rgba = _NAME, [0, 0, stance.ground], [0.62, 0.58, 0.5, 1]
-        for name in ("contype", "conaffinity", "priority", "solmix", *_PAIR_SETTINGS):
-            if hasattr(floor, name):
-                setattr(geom, name, getattr(floor, name))
-        for pair in [x for x in spec.pairs if floor.name in (x.geomname1, x.geomname2)]:
-            other = pair.geomname2 if pair.geomname1 == floor.name else pair.geomname1
-            settings = {name: getattr(pair, name) for name in _PAIR_SETTINGS}
-            spec.add_pair(geomname1=_NAME, geomname2=other, **settings)
-        floor.pos[2] += self._outside
-        spec.stat.extent = stance.model.stat.extent  # which sets a camera's nearest distance
-
-    def fill_model(self, model: mujoco.MjModel) -> None:
-        model.hfield(_NAME).data[:] = self.heights / self._max_height
-
-    def start(self, sim: Sim) -> tuple[Array, Memory]:
-        return self._standing_at(sim.xp, sim.random.uniform(-0.5, 0.5, (2,)) * self.half), {}
+    @abstractmethod
+    def height_at(self, xp: ModuleType, points: Array) -> Array:
+        """The height at points `[..., 2]`."""
 
     def _standing_at(self, xp: ModuleType, place: Array) -> Array:
         """`place` with the height at which no foot is in the ground, whichever way it faces."""
         highest = self.height_at(xp, place[:, None] + self._footprint).max(1)
         return xp.concatenate([place, highest[:, None]], 1)
-
-    def height_at(self, xp: ModuleType, points: Array) -> Array:
-        """The height at points `[..., 2]`, on the very triangles that MuJoCo makes."""
-        rows, columns = self.heights.shape
-        x, y = ((points[..., axis] + self.half[axis]) / self.cell for axis in (0, 1))
-        inside = (x >= 0) & (x <= columns - 1) & (y >= 0) & (y <= rows - 1)
-        column, row = xp.clip(x.astype(int), 0, columns - 2), xp.clip(y.astype(int), 0, rows - 2)
-        x, y, first = x - column, y - row, row * columns + column
-        table = xp.asarray(self.heights.ravel())
-        near, far = table[first], table[first + columns + 1]
-        side = table[first + xp.where(x > y, 1, columns)]
-        height = near + (side - near) * xp.maximum(x, y) + (far - side) * xp.minimum(x, y)
-        return xp.where(inside, height, self._outside)
 
     def beneath(self, xp: ModuleType, trunk: Array, axes: Array, soles: Array) -> GroundBeneath:
         heading, count = _heading(xp, axes), len(self._plane_points)
@@ -173,7 +119,55 @@ class HeightField(Ground):
         return xp.concatenate([grid, (rings - soles[..., 2:]).reshape(len(grid), -1)], 1)
 
 
-class Rough(HeightField):
+class HeightField(Uneven):
+    """Heights `[y, x]` that are `cell` apart, about the origin. Beyond them lies the floor.
+
+    Robots start anywhere in the middle half.
+    """
+
+    def __init__(self, heights: np.ndarray, cell: float, stance: Stance, scale: float) -> None:
+        super().__init__(stance, scale)
+        self.heights, self.cell = (heights - heights.min()).astype(np.float32), cell
+        self._max_height, self._outside = max(float(self.heights.max()), 1e-3), -_FLOOR_DROP * scale
+        self.half = (np.array(heights.shape[::-1]) - 1) * cell / 2
+        self.summary = "your own, {:.3g} by {:.3g} m, and {:.3g} m high".format(
+            *2 * self.half, self.heights.max()
+        )
+
+    def add_to_spec(self, stance: Stance) -> None:
+        spec, (rows, columns) = stance.anatomy.spec, self.heights.shape
+        floor, size = spec.geoms[stance.anatomy.floor], [*self.half, self._max_height, 1.0]
+        blank = np.zeros(rows * columns)
+        spec.add_hfield(name=_NAME, size=size, nrow=rows, ncol=columns, userdata=blank)
+        geom = spec.worldbody.add_geom(name=_NAME, type=_GEOM.mjGEOM_HFIELD, **_contact_of(floor))
+        geom.hfieldname, geom.pos, geom.rgba = _NAME, [0, 0, stance.ground], _COLOUR
+        for pair, other in _pairs_with(spec, floor):
+            settings = {name: getattr(pair, name) for name in (*_CONTACT, "solreffriction")}
+            spec.add_pair(geomname1=_NAME, geomname2=other.name, **settings)
+        floor.pos[2] += self._outside
+        spec.stat.extent = stance.model.stat.extent  # which sets a camera's nearest distance
+
+    def fill_model(self, model: mujoco.MjModel) -> None:
+        model.hfield(_NAME).data[:] = self.heights / self._max_height
+
+    def start(self, sim: Sim) -> tuple[Array, Memory]:
+        return self._standing_at(sim.xp, sim.random.uniform(-0.5, 0.5, (2,)) * self.half), {}
+
+    def height_at(self, xp: ModuleType, points: Array) -> Array:
+        """On the very triangles that MuJoCo makes."""
+        rows, columns = self.heights.shape
+        x, y = ((points[..., axis] + self.half[axis]) / self.cell for axis in (0, 1))
+        inside = (x >= 0) & (x <= columns - 1) & (y >= 0) & (y <= rows - 1)
+        column, row = xp.clip(x.astype(int), 0, columns - 2), xp.clip(y.astype(int), 0, rows - 2)
+        x, y, first = x - column, y - row, row * columns + column
+        table = xp.asarray(self.heights.ravel())
+        near, far = table[first], table[first + columns + 1]
+        side = table[first + xp.where(x > y, 1, columns)]
+        height = near + (side - near) * xp.maximum(x, y) + (far - side) * xp.minimum(x, y)
+        return xp.where(inside, height, self._outside)
+
+
+class Rough(Uneven):
     """Patches in rows of rising difficulty, or else all at one `level`.
 
     No robot starts in the outermost patches, except in the flat row. So few walk off the field.
@@ -182,19 +176,51 @@ class Rough(HeightField):
     def __init__(
         self, kinds: Sequence[str], level: float | None, seed: int, stance: Stance, scale: float
     ) -> None:
-        columns = [kinds[column % len(kinds)] for column in range(-1, _COLUMNS + 1)]
-        rising = [min(row / _HARDEST_ROW, 1) for row in range(_HARDEST_ROW + 2)]
-        heights = scale * patch_grid(
-            columns, rising if level is None else [level] * len(rising), seed
-        )
-        super().__init__(heights, scale * _CELL, stance, scale)
-        self.level, self.patch, self._scatter = level, scale * _PATCH, scale * _START_SCATTER
+        super().__init__(stance, scale)
+        columns = tuple(kinds[column % len(kinds)] for column in range(-1, _COLUMNS + 1))
+        rising = tuple(min(row / _HARDEST_ROW, 1) for row in range(_HARDEST_ROW + 2))
+        self._patches = patches(columns, rising if level is None else (level,) * len(rising), seed)
+        self.level, self.scale, self.patch = level, scale, scale * PATCH
+        self.half = np.array([len(columns), len(rising)]) * self.patch / 2
         hardest = 1 if level is None else level
         self.summary = (
             f"{', '.join(kinds)}, {'rising to' if level is None else 'with'} steps of "
-            f"{100 * scale * _STEP * hardest:.3g} cm and slopes of "
-            f"{np.degrees(_SLOPE) * hardest:.3g} degrees"
+            f"{100 * scale * STEP * hardest:.3g} cm and slopes of "
+            f"{np.degrees(SLOPE) * hardest:.3g} degrees"
         )
+
+    def add_to_spec(self, stance: Stance) -> None:
+        """The boxes are drawn as one mesh, which is many times quicker."""
+        spec, boxes, quat = stance.anatomy.spec, self._patches, np.zeros(4)
+        floor, corner = spec.geoms[stance.anatomy.floor], [*-self.half, stance.ground]
+        contact = _contact_of(floor) | {"type": _GEOM.mjGEOM_BOX, "group": 4}
+        for pair, other in _pairs_with(spec, floor):  # one for each box would be too many
+            contact["conaffinity"] |= _PAIRED
+            other.contype, other.priority = other.contype | _PAIRED, floor.priority + 1
+            for name in _CONTACT:
+                value = getattr(pair, name)
+                setattr(other, name, value[1:4] if name == "friction" else value)
+        for pos, axes, size in zip(boxes.pos, boxes.axes, boxes.size, strict=True):
+            mujoco.mju_mat2Quat(quat, axes.T.ravel())
+            place = {"pos": corner + pos * self.scale, "quat": quat, "size": size * self.scale}
+            spec.worldbody.add_geom(**place, **contact)
+        if len(boxes.pos):
+            vertices, faces = boxes.surface()
+            mesh = spec.add_mesh(name=_NAME, uservert=vertices.ravel(), userface=faces.ravel())
+            mesh.scale, mesh.inertia = [self.scale] * 3, mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL
+            geom = spec.worldbody.add_geom(type=_GEOM.mjGEOM_MESH, contype=0, conaffinity=0)
+            geom.meshname, geom.pos, geom.rgba, geom.group = _NAME, corner, _COLOUR, 0
+        spec.stat.extent = stance.model.stat.extent
+
+    def height_at(self, xp: ModuleType, points: Array) -> Array:
+        """On the highest box in the middle of the cell that each point is in."""
+        (rows, columns, _), table = self._patches.planes.shape, self._patches.planes.ravel()
+        x, y = ((points[..., axis] + self.half[axis]) / (CELL * self.scale) for axis in (0, 1))
+        column, row = xp.clip(x.astype(int), 0, columns - 1), xp.clip(y.astype(int), 0, rows - 1)
+        first = 3 * (row * columns + column)
+        height, along_x, along_y = (xp.asarray(table)[first + k] for k in range(3))
+        height = height + CELL * (along_x * (x - column - 0.5) + along_y * (y - row - 0.5))
+        return xp.where((x >= 0) & (x < columns) & (y >= 0) & (y < rows), height * self.scale, 0.0)
 
     def start(self, sim: Sim) -> tuple[Array, Memory]:
         """A slot's first row is drawn, so that a short run sees the hard ground too."""
@@ -203,7 +229,7 @@ class Rough(HeightField):
         if self.level is None:
             row = xp.where(sim.previous["placed"] > 0, sim.previous["next_row"], row)
         middle = (xp.stack([column, row], 1) + 0.5) * self.patch - self.half
-        place = self._standing_at(xp, middle + (2 * draws[:, 2:] - 1) * self._scatter)
+        place = self._standing_at(xp, middle + (2 * draws[:, 2:] - 1) * _START_SCATTER * self.scale)
         progress = dict.fromkeys(("reached", "asked", "covered"), zeros)
         progress |= {"placed": zeros + 1, "row": row, "next_row": row, "middle": middle}
         return place, progress
@@ -231,6 +257,19 @@ class Rough(HeightField):
         return progress, {"terrain_level": row / _HARDEST_ROW}
 
 
+def _contact_of(floor: mujoco.MjsGeom) -> dict[str, Any]:
+    names = ("contype", "conaffinity", "priority", "solmix", *_CONTACT)
+    return {name: getattr(floor, name) for name in names if hasattr(floor, name)}
+
+
+def _pairs_with(
+    spec: mujoco.MjSpec, floor: mujoco.MjsGeom
+) -> list[tuple[mujoco.MjsPair, mujoco.MjsGeom]]:
+    """Each `<pair>` of the floor's, and its other geom."""
+    others = [(pair, {pair.geomname1, pair.geomname2} - {floor.name}) for pair in spec.pairs]
+    return [(pair, spec.geom(*names)) for pair, names in others if len(names) == 1]
+
+
 def make_ground(
     terrain: Terrain,
     level: float | None,
@@ -243,7 +282,7 @@ def make_ground(
     level = read_setting("terrain_level", level, float | None, at_least=0, at_most=1)
     seed = read_setting("terrain_seed", seed, int | None, at_least=0)
     cell = read_setting("terrain_cell", cell, float | None, above=0)
-    name = terrain if isinstance(terrain, str) and not terrain.endswith(".npy") else None
+    name = terrain if isinstance(terrain, str) and not terrain.lower().endswith(".npy") else None
     if name not in (None, "flat", "rough", *KINDS):
         raise ConfigError(
             f"There is no terrain {name!r}. Choose flat, rough, {', '.join(KINDS)}, or "
@@ -262,8 +301,8 @@ def make_ground(
         return Ground()
     if name is None:
         heights = _read_heights(terrain) * (1 if level is None else level)
-        _require_metres(heights, cell or _CELL, scale)
-        return HeightField(heights, cell or _CELL, stance, scale)
+        _require_metres(heights, cell or CELL, scale)
+        return HeightField(heights, cell or CELL, stance, scale)
     return Rough([*KINDS] if name == "rough" else [name], level, seed or 0, stance, scale)
 
 
@@ -306,7 +345,7 @@ def _read_heights(given: Terrain) -> np.ndarray:
 
 
 def scan_mirror(feet: Permutation) -> Permutation:
-    """The mirror of `HeightField.scan`, given that of the feet."""
+    """The mirror of `Uneven.scan`, given that of the feet."""
 
     def images(points: np.ndarray) -> np.ndarray:
         return np.linalg.norm(points[:, None] * [1, -1] - points, axis=-1).argmin(1)
@@ -321,39 +360,3 @@ def _heading(xp: ModuleType, axes: Array) -> Array:
     yaw = xp.arctan2(axes[:, 1, 0], axes[:, 0, 0])
     cos, sin = xp.cos(yaw), xp.sin(yaw)
     return xp.stack([cos, sin, -sin, cos], 1).reshape(-1, 2, 2)
-
-
-def _slope(distance: np.ndarray) -> Shape:
-    return lambda difficulty, _: np.tan(_SLOPE * difficulty) * distance
-
-
-def _stairs(distance: np.ndarray) -> Shape:
-    return lambda difficulty, _: _STEP * difficulty * np.floor(distance / _TREAD + 0.501)
-
-
-def _bumps(difficulty: float, random: np.random.Generator) -> np.ndarray:
-    knots = np.arange(round(_PATCH / _BUMP_WIDTH) + 1) * _BUMP_WIDTH
-    blend = np.maximum(1 - np.abs(_ALONG[:, None] - knots) / _BUMP_WIDTH, 0)
-    return blend @ random.uniform(0, _BUMP * difficulty, (len(knots), len(knots))) @ blend.T
-
-
-def _blocks(difficulty: float, random: np.random.Generator) -> np.ndarray:
-    tops = random.uniform(0, _STEP * difficulty, [round(_PATCH / _BLOCK)] * 2)
-    return np.kron(tops, np.ones([round(_BLOCK / _CELL)] * 2))
-
-
-KINDS: dict[str, Shape] = {
-    "slope_up": _slope(_CRATER),
-    "slope_down": _slope(_PEAK),
-    "stairs_up": _stairs(_CRATER),
-    "stairs_down": _stairs(_PEAK),
-    "bumps": _bumps,
-    "blocks": _blocks,
-}
-
-
-def patch_grid(kinds: Sequence[str], difficulties: Sequence[float], seed: int) -> np.ndarray:
-    """Heights `[y, x]`, with a column of patches for each kind and a row for each difficulty."""
-    random = np.random.default_rng(seed)
-    patches = [[KINDS[kind](level, random) for kind in kinds] for level in difficulties]
-    return np.pad(np.block(patches), (0, 1))

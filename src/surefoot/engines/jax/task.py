@@ -26,12 +26,15 @@ from surefoot.engines.jax.source import (
     iterations_advice,
 )
 from surefoot.tasks.driver import Driver, Fields, Substep
+from surefoot.tasks.model import can_collide
 from surefoot.tasks.prepared import FORCES, PreparedTask
 from surefoot.tasks.randomization import Randomizer
 from surefoot.tasks.task import Memory, Sim, Task
 
 _MEMORY = "inner/memory/"
 """How the paths of a task's memory start in a slot's state."""
+_MOST_PAIRS = 10_000
+"""MJX has no broad phase, and each slot would need tens of megabytes for more."""
 
 
 def mjx_step(model: mjx.Model, data: mjx.Data) -> mjx.Data:
@@ -176,6 +179,8 @@ class TaskSource(Source):
         return iterations_advice(self._prepared.model.opt.iterations)
 
     def _put_model(self) -> mjx.Model:
+        if (pairs := can_collide(self.model).sum() // 2) > _MOST_PAIRS:
+            raise NotImplementedError(f"it would try {pairs:,} pairs of geoms at every step")
         return mjx.put_model(self.model, impl="jax")
 
     def _make_data(self) -> mjx.Data:

@@ -20,7 +20,7 @@ from stored_agents import (
 import surefoot as sf
 from surefoot.cli.main import main
 from surefoot.envs import table
-from surefoot.robots import joystick
+from surefoot.robots import robot
 from surefoot.robots.physics import build_model
 
 
@@ -53,14 +53,14 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def with_the_contacts_of_then(stance, learnt, held, ground, fast, dt):
+def with_the_contacts_of_then(stance, learnt, held, dt, fast, edit):
     """The releases trained robots on a cheaper contact model. All else must go on as it did."""
-    model = build_model(stance, learnt, held, ground, fast, dt)
+    model, drive = build_model(stance, learnt, held, dt, fast, edit)
     if fast:
         model.opt.cone, model.opt.impratio = 0, min(model.opt.impratio, 10)
         soles = (model.geom_contype != 0) & (model.geom_type == 2)
         model.geom_condim[soles], model.geom_margin[soles], model.body_margin[:] = 3, 0, 0
-    return model
+    return model, drive
 
 
 def assert_trained_on_as_it_did(agent, expected):
@@ -85,7 +85,8 @@ def test_a_checkpoint_predicts_keeps_everything_and_trains_on_as_it_did(files, c
 @pytest.mark.slow
 @pytest.mark.parametrize(("files", "name", "expected"), stored("runs"))
 def test_a_run_folder_resumes_as_it_did(files, name, expected, monkeypatch):
-    monkeypatch.setattr(joystick, "build_model", with_the_contacts_of_then)
+    monkeypatch.setattr(robot, "build_model", with_the_contacts_of_then)
+    monkeypatch.setitem(robot.Robot.__init__.__wrapped__.__kwdefaults__, "latency", 0.01)
     shutil.copytree(files / name, "run")
     rows, expected = rows_of("run"), tensors(expected)
     torch.testing.assert_close(sf.load("run").session(2)(expected["obs"]), expected["action"])

@@ -1,6 +1,5 @@
 """What a Joystick works out from a model, and what it says when it cannot."""
 
-import legged
 import mujoco
 import numpy as np
 import pytest
@@ -34,7 +33,7 @@ def test_straight_legs_are_bent_into_a_stance_that_holds():
 
 
 def test_torque_motors_and_position_servos_are_driven_alike():
-    motors, servos = (Dog(model=quadruped(actuator=kind)) for kind in ("motor", "servo"))
+    motors, servos = (Dog(model=quadruped(actuator=x), kp="estimate") for x in ("motor", "servo"))
     assert motors.servos.max_torque.tolist() == [25] * 12
     assert_same(idle(motors).obs, idle(servos).obs)
 
@@ -105,33 +104,17 @@ def test_what_is_given_wins():
     assert "a stride of 0.40 s" in str(dog) and "FL_knee" in str(dog)
 
 
-@pytest.mark.slow
-def test_a_urdf_says_what_it_lacks_and_then_stands():
-    path = legged.urdf("pup.urdf")
-    with pytest.raises(sf.ConfigError, match=r"no free joint.*Pass trunk='base'"):
-        Joystick(path, PAWS)
-    with pytest.raises(sf.ConfigError, match=r"no motors.*Pass max_torque"):
-        Joystick(path, PAWS, trunk="base")
-    for physics in ("fast", "full"):
-        pup = Joystick(path, PAWS, trunk="base", max_torque=30, command=(0, 0, 0), physics=physics)
-        assert pup.servos.max_torque.tolist() == [20] * 12  # the file's effort
-        assert isinstance(pup.mirror, sf.Mirror)
-        rollout = idle(pup, 100)
-        assert not rollout.done.any() and rollout.info["velocity_error"][-1].max() < 0.02
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"feet": ["FL", "FR", "HL", "RR"]}, "no geom, site or body 'RR'.*FL, FR, HL, HR, FL_shin"),
-        ({"feet": PAWS[:3]}, "two or four feet, not 3"),
+        ({"feet": PAWS[:3]}, "two, four or six feet, not on 3"),
         ({"feet": ["FL", "FL_shin"]}, "one foot on each leg"),
         ({"feet": ["FL", "floor"]}, "not on one robot"),
         ({"feet": ["FL", "FR"]}, "no way to stand"),
-        ({"model": quadruped(root="")}, "no free joint.*trunk='trunk'"),
         ({"model": quadruped(root='<joint type="slide"/>')}, "no free joint: other joints"),
         ({"model": quadruped(actuator=None)}, "no motors.*max_torque"),
-        ({"model": "missing.xml"}, "cannot load missing.xml"),
+        ({"model": "missing.xml"}, "Cannot load missing.xml"),
         ({"model": quadruped().compile()}, "not MjModel"),
         ({"trunk": "FL_thigh"}, "carries the feet is 'trunk'"),
         ({"pose": {"FL_hip": 1.5}}, "no way to stand.*differ in height.*pose="),
@@ -147,8 +130,8 @@ def test_a_urdf_says_what_it_lacks_and_then_stands():
         ({"command": (1, 0)}, r"\(forward, sideways, yaw\)"),
         ({"command_range": [[1, 0, 0], [0, 0, 0]]}, "lowest"),
         ({"physics": "slow"}, "'fast' or 'full'"),
-        ({"physics": "full", "control_period": 0.015}, "Pass control_period=0.016"),
-        ({"latency": 0.5}, "latency must be at most 0.02"),
+        ({"latency": 20}, "latency must be at most 10"),
+        ({"latency": (0.04, 0.02)}, "the lowest and the highest"),
     ],
 )
 def test_what_cannot_work_is_refused_with_a_cure(options, message):

@@ -51,7 +51,7 @@ def uneven(change):
             lambda spec: spec.body("trunk").add_geom(size=[0.05, 0, 0], pos=[0, 0.15, 0], mass=2),
             "the trunk",
         ),
-        (lambda spec: setattr(spec.geom("FL"), "mass", 0.2), "forces that differ.*'F"),
+        (lambda spec: setattr(spec.geom("FL"), "mass", 0.8), "forces that differ at"),
         (lambda spec: setattr(spec.body("HL_thigh"), "pos", [-0.18, 0.14, 0]), "'H[LR]' moves"),
         (lambda spec: setattr(spec.joint("FR_roll"), "range", [-0.2, 0.8]), "differ in range"),
         (lambda spec: setattr(spec.actuators[1], "ctrlrange", [-1, 1]), "'FL_hip' and 'FR_hip'"),

@@ -10,7 +10,11 @@ PAWS = ["FL", "FR", "HL", "HR"]
 _HIPS = dict(zip(PAWS, [(1, 1), (1, -1), (-1, 1), (-1, -1)], strict=True))
 
 
-def quadruped(size=1.0, actuator="motor", root="<freejoint/>", turn=0):
+def quadruped(**options):
+    return mujoco.MjSpec.from_string(quadruped_xml(**options))
+
+
+def quadruped_xml(size=1.0, actuator="motor", root="<freejoint/>", turn=0):
     def leg(name, x, y):
         return f"""<body name="{name}_thigh" pos="{0.18 * size * x} {0.11 * size * y} 0">
           <joint name="{name}_roll" axis="1 0 0" range="-0.8 0.8"/>
@@ -29,14 +33,14 @@ def quadruped(size=1.0, actuator="motor", root="<freejoint/>", turn=0):
         None: "",
     }[actuator]
     joints = [f"{name}_{joint}" for name in PAWS for joint in ("roll", "hip", "knee")]
-    return mujoco.MjSpec.from_string(f"""<mujoco model="dog"><compiler angle="radian"/>
+    return f"""<mujoco model="dog"><compiler angle="radian"/>
       <default><joint armature="{0.01 * size**5}" damping="{0.1 * size**4.5}"/></default>
       <worldbody><geom name="floor" type="plane" size="0 0 1"/>
         <body name="trunk" pos="0 0 {0.5 * size}" euler="0 0 {turn}">{root}
           <geom type="box" size="{0.2 * size} {0.07 * size} {0.05 * size}" density="600"/>
           {"".join(leg(name, *place) for name, place in _HIPS.items())}
         </body></worldbody>
-      <actuator>{"".join(map(drive.format, joints))}</actuator></mujoco>""")
+      <actuator>{"".join(map(drive.format, joints))}</actuator></mujoco>"""
 
 
 def biped():

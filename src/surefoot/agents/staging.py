@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import json
 from collections.abc import Iterator
 
 from gymnasium.spaces import Box
@@ -15,9 +14,6 @@ from surefoot.envs import description
 from surefoot.envs.env import Env, PolicyFn
 from surefoot.nn.encoder import subspace
 from surefoot.transforms import Transform
-
-_HARMLESS = {"command_range", "trained_on"}
-"""Entries of a task's `deployment` that change the meaning of no observation or action."""
 
 
 @contextlib.contextmanager
@@ -106,9 +102,6 @@ def misfits(agent: AnyAgent, env: Env) -> list[str]:
     then, now = (x.get("action_repeat") for x in (trained["arguments"], env._spec.arguments))
     if then != now:
         found.append(f"it was trained with action_repeat={then}, and the env has {now}")
-    both = json.dumps([trained["deployment"], description.deployment(env)])
-    then, now = json.loads(both, parse_float=lambda x: round(float(x), 4))  # machines round apart
-    keys = [key for key in then or () if now and key not in _HARMLESS and then[key] != now.get(key)]
-    if keys and not found:
+    if not found and (keys := description.other_controls(trained, env)):
         found.append(f"its task had another {', '.join(keys)}")
     return found

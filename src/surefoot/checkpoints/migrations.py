@@ -4,6 +4,7 @@ All that knows an older format is here, but for two things that need more than t
 `fill_missing` in `tasks/` needs the model, and `runs/migrations.py` needs the run's folder.
 """
 
+import itertools
 import tomllib
 
 import tomli_w
@@ -15,6 +16,7 @@ from surefoot.core.tree import Tree
 
 FIRST_ALGORITHMS = ("PPO", "SAC", "Sunrise", "SHAC")
 """Those of the first release, which refused these names to users' classes."""
+_UNCHANGED_ROBOTS = ("surefoot/Go1", "surefoot/BarkourVB", "surefoot/G1")
 
 
 def _from_version_1(content: dict[str, Tree]) -> None:
@@ -36,7 +38,10 @@ def _from_version_2(content: dict[str, Tree]) -> None:
     described = content["env"]
     described.setdefault("deployment", None)
     described |= {"world": {}, "attributes": {}, "unsaved": []}
-    content["config"] |= (meant := settings_meant(content))
+    described["uncompared"] = ["kd", "held"]  # which left out the joints' own damping
+    meant = settings_meant(content)
+    for name, value in meant.items():
+        (described["arguments"] if name == "env_kwargs" else content["config"])[name] = value
     if meant and content["run"]:
         content["run"] = tomli_w.dumps(tomllib.loads(content["run"]) | meant)
     for rank in content["training"] or ():
@@ -60,7 +65,24 @@ def settings_meant(content: dict[str, Tree]) -> dict[str, Tree]:
         is_plain = first < max(8, min(second, last)) or second == last != first
         if config.get("image_channels", "auto") == "auto" and last >= 8 and not is_plain:
             meant["image_channels"] = "first"
+    if options := _robot_meant(content):
+        meant["env_kwargs"] = options
     return meant
+
+
+def _robot_meant(content: dict[str, Tree]) -> dict[str, Tree]:
+    """The options with which a `Joystick` gets the servos and the gait that it got in version 2."""
+    described, run = content["env"], tomllib.loads(content.get("run") or "")
+    robot, given = described.get("deployment") or {}, described["arguments"].get("env_kwargs", {})
+    is_named = not run.get("made_in_python") if run else described["rebuildable"]
+    if "dead_band" not in robot or not is_named or described["name"] in _UNCHANGED_ROBOTS:
+        return {}
+    entries = {"pose": "default_pose", "kp": "kp", "kd": "kd", "max_torque": "max_torque"}
+    options = {name: robot[name] for name in ("action_scale", "height", "command_range", "gait")}
+    for name, entry in entries.items():
+        pairs = (zip(x["joints"], x[entry], strict=True) for x in (robot, robot["held"]))
+        options[name] = dict(itertools.chain(*pairs))
+    return given | options | {"motors": robot["joints"]}
 
 
 def _env_from_version_2(env: dict[str, Tree]) -> None:

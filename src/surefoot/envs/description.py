@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 
@@ -18,6 +18,8 @@ from surefoot.envs.world import VERSION, Content, World
 
 SET = "what set_attr changed|"
 """Begins the keys of the parts of a world that `set_attr` and `call` have made."""
+_HARMLESS = ("command_range", "trained_on")
+"""Entries of a task's `deployment` that change the meaning of no observation or action."""
 
 
 class Description(TypedDict):
@@ -28,6 +30,8 @@ class Description(TypedDict):
     rebuildable: bool
     on_agent_device: bool
     deployment: Mapping[str, Any] | None
+    uncompared: NotRequired[list[str]]
+    """Entries of it that meant something else in the release that wrote the file."""
     world: World
     """As training began. It is empty in the files of releases that kept none."""
     attributes: dict[str, Tree]
@@ -58,6 +62,14 @@ def deployment(env: Env) -> Mapping[str, Any] | None:
     spec, changed = env._spec, env._root._changed_attributes()
     is_stale = spec.deployment and changed
     return spec.deployment_with(changed) if is_stale and spec.deployment_with else spec.deployment
+
+
+def other_controls(saved: Description, env: Env) -> list[str]:
+    """The entries in which the tasks' `deployment` differs, if both have one."""
+    both = json.dumps([saved["deployment"], deployment(env)])
+    then, now = json.loads(both, parse_float=lambda x: round(float(x), 4))  # machines round apart
+    ignored = (*_HARMLESS, *saved.get("uncompared", ()))
+    return [key for key in then or () if now and key not in ignored and then[key] != now.get(key)]
 
 
 def as_built(env: Env) -> World:

@@ -1,75 +1,95 @@
-"""A robot's trunk, legs and motors, as found in its file from the names of its feet."""
+"""A robot's motors as its file has them: what each one turns, and how hard and how fast it can."""
 
-import os
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import mujoco
 import numpy as np
 
 from surefoot import ConfigError
+from surefoot.robots.arguments import PerJoint, per_joint
+from surefoot.robots.files import RobotFile
 
-Source: TypeAlias = str | os.PathLike[str] | mujoco.MjSpec
-PerJoint = float | Mapping[str, float]
-"""One value for every joint, or values by a joint's name."""
+HINGE, SLIDE = int(mujoco.mjtJoint.mjJNT_HINGE), int(mujoco.mjtJoint.mjJNT_SLIDE)
+FAR = 1e6
+"""A control or a distance at which any actuator has reached whatever limit it has."""
+_TRN, _GAIN = mujoco.mjtTrn, mujoco.mjtGain
+_ON_A_JOINT = (int(_TRN.mjTRN_JOINT), int(_TRN.mjTRN_JOINTINPARENT))
+_MOTOR_GAINS = (int(_GAIN.mjGAIN_FIXED), int(_GAIN.mjGAIN_DCMOTOR))
+_SPEEDS = np.geomspace(0.01, 100, 120)
+"""The speeds at which actuators are tried. No leg reaches a limit above the last."""
 
-_FREE, _HINGE = int(mujoco.mjtJoint.mjJNT_FREE), int(mujoco.mjtJoint.mjJNT_HINGE)
-_SLIDE = int(mujoco.mjtJoint.mjJNT_SLIDE)
-_ON_A_JOINT = (int(mujoco.mjtTrn.mjTRN_JOINT), int(mujoco.mjtTrn.mjTRN_JOINTINPARENT))
 
+class Motor(NamedTuple):
+    """All the actuators on one joint, or on one fixed tendon, whose length is then its angle."""
 
-class Leg(NamedTuple):
-    foot: str
-    body: int
-    """The body that the foot is on."""
-    joints: list[int]
-    """The joints that have motors, from the hip down."""
+    name: str
+    """That of the joint or the tendon."""
+    tendon: int | None
+    gearing: np.ndarray
+    """`[nv]`: how far its angle moves with each degree of freedom."""
+    actuators: list[int]
+    """With those of disabled groups."""
+    low: float = -np.inf
+    high: float = np.inf
+    """The limits of its torque."""
+    is_given: bool = False
+    """Whether those limits are the user's."""
+    kp: float = 0.0
+    kd: float = 0.0
+    """The gains of the file's position servo, if it is one."""
+    max_speed: float = np.inf
+    fade: float = 0.0
+    """The torque that it loses for each rad/s on the way to that speed, where the file says."""
+
+    @property
+    def dof(self) -> int:
+        """The degree of freedom that it has most to do with."""
+        return int(np.abs(self.gearing).argmax())
 
 
 class Anatomy:
-    """A robot's parts, as ids in `model`, which was compiled from `spec`."""
+    """A robot's parts, as ids in `model`, which is its file in plain MuJoCo.
 
-    def __init__(
-        self,
-        source: Source,
-        feet: Sequence[str],
-        trunk: str | None,
-        motors: Sequence[str] | None,
-        max_torque: PerJoint | None,
-    ) -> None:
-        self.spec, self.model = spec, model = _load(source, trunk)
-        if len(feet) not in (2, 4):
-            raise ConfigError(
-                f"feet must name two or four feet, not {len(feet)}. {_possible_feet(model)}"
-            )
-        bodies = [_foot_body(model, foot) for foot in feet]
-        self.floor = next(geom.id for geom in spec.geoms if _is_floor(geom))
-        self.trunk = _trunk(model, feet, bodies, trunk)
-        self.root = int(model.body_jntadr[self.trunk])
-        """The trunk's free joint."""
-        self.name, self.mass = str(spec.modelname), float(model.body_subtreemass[self.trunk])
+    Attributes:
+        root: The body that carries the rest.
+        joints: Its hinges and slides.
+        gearing: `[motors, nv]`
+        repairs: A phrase for each thing that is not as the file has it.
+        questions: A sentence for each thing that only the user can say.
+    """
 
-        on_robot = model.body_rootid[model.jnt_bodyid] == self.trunk
-        own = np.flatnonzero(on_robot & np.isin(model.jnt_type, (_HINGE, _SLIDE))).tolist()
-        self.max_torque = limits = {k: x for k, x in _torque_limits(model).items() if k in own}
-        """The limit of each joint that has a motor. It is infinite where nothing limits it."""
-        for joint, torque in per_joint("max_torque", max_torque, model, own).items():
-            limits[joint] = min(torque, _joint_limit(model, joint))
-        paths = [ancestors(model, body) for body in bodies]
-        self.legs: list[Leg] = []
-        for foot, body, path in zip(feet, bodies, paths, strict=True):
-            alone = [part for part in path if sum(part in other for other in paths) == 1]
-            joints = [joint for joint in own if model.jnt_bodyid[joint] in alone]
-            self.legs.append(Leg(foot, body, [joint for joint in joints if joint in limits]))
-            _require_motors(model, self.legs[-1], joints)
-        self.learnt = [joint for joint in limits if any(joint in leg.joints for leg in self.legs)]
-        """The joints that actions move, in the actions' order."""
-        if motors is not None:
-            self.learnt = _named_motors(model, motors, list(limits))
-        self.held = [joint for joint in limits if joint not in self.learnt]
+    def __init__(self, file: RobotFile, root: int, max_torque: PerJoint | None) -> None:
+        self.spec, self.repairs, self.questions = file.spec, file.repairs, file.questions
+        self.model = model = file.spec.compile()
+        self.root, self.name = root, str(file.spec.modelname)
+        self.mass = float(model.body_subtreemass[root])
+        on_robot = model.body_rootid[model.jnt_bodyid] == root
+        self.joints = np.flatnonzero(on_robot & np.isin(model.jnt_type, (HINGE, SLIDE))).tolist()
+        motors = {x.name: x for x in _measured(model, _motors_in(model, self.joints))}
+        for joint in self._lacking_motors(list(motors.values())) if max_torque is not None else ():
+            name = model.joint(joint).name
+            if not isinstance(max_torque, dict) or name in max_torque:
+                motors[name] = Motor(name, None, np.eye(model.nv)[model.jnt_dofadr[joint]], [])
+        for name, limit in per_joint("max_torque", max_torque, list(motors)).items():
+            motors[name] = motors[name]._replace(low=-limit, high=limit, is_given=True)
+        self.motors = [_within_limits(model, x, file.max_speed) for x in motors.values()]
+        self.gearing = np.reshape([motor.gearing for motor in self.motors], (-1, model.nv))
 
-    def names(self, joints: Sequence[int]) -> list[str]:
-        return [self.model.joint(joint).name for joint in joints]
+    def ask(self) -> None:
+        """Put all the questions so far in one error."""
+        if self.questions:
+            raise ConfigError("\n".join(self.questions))
+
+    def _lacking_motors(self, motors: list[Motor]) -> list[int]:
+        """The joints that no motor moves, and that follow no other joint."""
+        model = self.model
+        taken = {int(model.dof_jntid[dof]) for x in motors for dof in np.flatnonzero(x.gearing)}
+        couples = (model.eq_type == int(mujoco.mjtEq.mjEQ_JOINT)) & model.eq_active0
+        for follower, leader in zip(
+            model.eq_obj1id[couples], model.eq_obj2id[couples], strict=True
+        ):
+            taken |= {leader if follower in taken else follower}
+        return [joint for joint in self.joints if joint not in taken]
 
 
 def ancestors(model: mujoco.MjModel, body: int) -> list[int]:
@@ -77,142 +97,102 @@ def ancestors(model: mujoco.MjModel, body: int) -> list[int]:
     return [body, *ancestors(model, int(model.body_parentid[body]))] if body else []
 
 
-def per_joint(
-    what: str, given: PerJoint | None, model: mujoco.MjModel, joints: Sequence[int]
-) -> dict[int, float]:
-    """An argument's values for some of `joints`, by id."""
-    ids = {model.joint(joint).name: joint for joint in joints}
-    if given is None:
-        return {}
-    values = given if isinstance(given, Mapping) else dict.fromkeys(ids, given)
-    for name, value in values.items():
-        if name not in ids:
-            raise ConfigError(f"{what} names {name!r}. Choose from the joints {', '.join(ids)}.")
-        number = isinstance(value, int | float | np.integer | np.floating)
-        if isinstance(value, bool) or not number or not np.isfinite(value):
-            raise ConfigError(f"{what} must be a number, or numbers by joint name, not {value!r}.")
-        if value < 0 and what != "pose":
-            raise ConfigError(f"{what} must not be negative, and is {value} for {name!r}.")
-    return {ids[name]: float(value) for name, value in values.items()}
+def main_root(model: mujoco.MjModel) -> int:
+    """The top body of the tree that has the most joints. The others are scenery."""
+    if not model.njnt:
+        raise ConfigError("The model has no joints, so there is no robot in it.")
+    return int(np.bincount(model.body_rootid[model.jnt_bodyid]).argmax())
 
 
-def _load(source: Source, trunk: str | None) -> tuple[mujoco.MjSpec, mujoco.MjModel]:
-    """A copy of the model that has a floor, a name for each joint, and `trunk` free."""
-    if not isinstance(source, (str, os.PathLike, mujoco.MjSpec)):
-        raise ConfigError(
-            f"Joystick edits a copy of its model, so it takes the path of an MJCF or URDF file, "
-            f"or an MjSpec, and not {type(source).__name__}."
-        )
-    try:
-        if isinstance(source, (str, os.PathLike)):
-            spec = mujoco.MjSpec.from_file(os.path.expanduser(source))
-        else:
-            spec = source.copy()
-        spec.compiler.fusestatic = False  # which would merge a URDF's feet into its shins
-        if not any(map(_is_floor, spec.geoms)):
-            plane = mujoco.mjtGeom.mjGEOM_PLANE
-            spec.worldbody.add_geom(type=plane, size=[0, 0, 0.05], contype=-1, conaffinity=-1)
-            spec.worldbody.add_light(pos=[0, 0, 3], type=mujoco.mjtLightType.mjLIGHT_DIRECTIONAL)
-        for body in spec.worldbody.bodies:
-            if body.name == trunk and not body.joints:
-                body.add_freejoint()
-                for key in list(spec.keys):  # which no longer fit
-                    spec.delete(key)
-        for index, joint in enumerate(spec.joints):
-            joint.name = joint.name or f"joint_{index}"
-        return spec, spec.compile()
-    except ValueError as error:
-        where = "the MjSpec" if isinstance(source, mujoco.MjSpec) else str(source)[:200]
-        raise ConfigError(f"MuJoCo cannot load {where}: {' '.join(str(error).split())}") from error
+def tendon_joints(model: mujoco.MjModel, tendon: int) -> dict[int, float]:
+    """A fixed tendon's joints, with their coefficients. A spatial one has none."""
+    wraps = model.tendon_adr[tendon] + np.arange(model.tendon_num[tendon])
+    wraps = wraps[model.wrap_type[wraps] == int(mujoco.mjtWrap.mjWRAP_JOINT)]
+    return dict(zip(model.wrap_objid[wraps].tolist(), model.wrap_prm[wraps], strict=True))
 
 
-def _is_floor(geom: mujoco.MjsGeom) -> bool:
-    return bool(geom.type == mujoco.mjtGeom.mjGEOM_PLANE)
+def is_enabled(model: mujoco.MjModel) -> np.ndarray:
+    """A mask of the actuators that are in no disabled group."""
+    return (model.opt.disableactuator >> model.actuator_group.clip(0, 31)) % 2 == 0
 
 
-def _foot_body(model: mujoco.MjModel, foot: str) -> int:
-    for kind in ("geom", "site", "body"):
-        index = mujoco.mj_name2id(model, mujoco.mju_str2Type(kind), foot)
-        if foot and index >= 0:
-            return int(index if kind == "body" else getattr(model, f"{kind}_bodyid")[index])
-    raise ConfigError(f"The model has no geom, site or body {foot!r}. {_possible_feet(model)}")
+def is_servo(model: mujoco.MjModel) -> np.ndarray:
+    """A mask of the actuators that pull towards a position."""
+    is_affine = model.actuator_biastype == int(mujoco.mjtBias.mjBIAS_AFFINE)
+    return is_affine & (model.actuator_biasprm[:, 1] < 0)
 
 
-def _possible_feet(model: mujoco.MjModel) -> str:
-    """A sentence with the names of what lies beyond the last joint of each limb."""
-    weld = model.body_weldid
-    carrying = {
-        weld[model.body_parentid[body]] for body in range(model.nbody) if weld[body] == body
-    }
-    ends = [body for body in range(model.nbody) if weld[body] not in carrying]
-    names = [model.geom(i).name for i in range(model.ngeom) if model.geom_bodyid[i] in ends]
-    names += [model.site(i).name for i in range(model.nsite) if model.site_bodyid[i] in ends]
-    names += [model.body(body).name for body in ends]
-    return f"The ends of its limbs have: {', '.join(dict.fromkeys(filter(None, names)))}."
+def gears(model: mujoco.MjModel) -> np.ndarray:
+    return model.actuator_gear[model.actuator_outadr, 0]
 
 
-def _trunk(model: mujoco.MjModel, feet: Sequence[str], bodies: list[int], given: str | None) -> int:
-    root, *others = {int(model.body_rootid[body]) for body in bodies}
-    name = model.body(root).name
-    if others or not root:
-        raise ConfigError(f"The feet {list(feet)} are not on one robot. {_possible_feet(model)}")
-    if given not in (None, name):
-        raise ConfigError(f"trunk is {given!r}, but the body that carries the feet is {name!r}.")
-    if model.body_jntnum[root] == 0:
-        raise ConfigError(
-            f"The robot has no free joint, so it is fixed to the world. Pass trunk={name!r} to "
-            "give that body one."
-        )
-    if model.jnt_type[model.body_jntadr[root]] != _FREE:
-        raise ConfigError(
-            f"The robot has no free joint: other joints tie {name!r} to the world. Put a "
-            f"<freejoint/> in their place, or remove them and pass trunk={name!r}."
-        )
-    return root
+def actuate(model: mujoco.MjModel, data: mujoco.MjData, ctrl: np.ndarray) -> None:
+    """Compute the forces of one control for each actuator, once any lag is over."""
+    data.ctrl[model.actuator_ctrladr] = ctrl
+    lags = model.actuator_actnum > 0
+    is_dc = model.actuator_gaintype == int(_GAIN.mjGAIN_DCMOTOR)
+    ends = model.actuator_ctrlrange[model.actuator_ctrladr].T
+    limited = model.actuator_ctrllimited[model.actuator_ctrladr] & ~is_servo(model)
+    settled = np.where(limited, ctrl.clip(*ends), ctrl) * ~is_dc
+    data.act[:], data.act[model.actuator_actadr[lags]] = 0, settled[lags]
+    for _ in range(50 if (lags & is_dc).any() else 0):  # for the current to rise
+        mujoco.mj_fwdActuation(model, data)
+        data.act += model.opt.timestep * data.act_dot * np.repeat(is_dc, model.actuator_actnum)
+    mujoco.mj_fwdActuation(model, data)
 
 
-def _torque_limits(model: mujoco.MjModel) -> dict[int, float]:
-    """The most torque on each joint that an actuator drives, in the actuators' order."""
-    limits: dict[int, float] = {}
-    for index in np.flatnonzero(np.isin(model.actuator_trntype, _ON_A_JOINT)):
-        joint, force = int(model.actuator_trnid[index, 0]), np.inf
-        control = model.actuator_ctrladr[index]
-        if model.actuator_forcelimited[index]:
-            force = np.abs(model.actuator_forcerange[index]).max()
-        is_motor = not (model.actuator_biastype[index] or model.actuator_gaintype[index])
-        if is_motor and model.actuator_ctrllimited[control]:
-            drive = model.actuator_ctrlrange[control] * model.actuator_gainprm[index, 0]
-            force = min(force, np.abs(drive).max())
-        torque = force * abs(model.actuator_gear[model.actuator_outadr[index], 0])
-        limits[joint] = float(min(limits.get(joint, 0) + torque, _joint_limit(model, joint)))
-    return limits
+def _motors_in(model: mujoco.MjModel, joints: list[int]) -> list[Motor]:
+    """In the order of the file's actuators. Muscles, thrusters and the like are not motors."""
+    motors: dict[str, Motor] = {}
+    is_plain = np.isin(model.actuator_gaintype, _MOTOR_GAINS) & (model.actuator_ctrlnum == 1)
+    for index in np.flatnonzero(is_plain).tolist():
+        kind, target = model.actuator_trntype[index], int(model.actuator_trnid[index, 0])
+        tendon = target if kind == int(_TRN.mjTRN_TENDON) else None
+        turned = {target: 1.0} if kind in _ON_A_JOINT else {}
+        turned = turned if tendon is None else tendon_joints(model, tendon)
+        if turned and turned.keys() <= set(joints):
+            name = (model.joint if tendon is None else model.tendon)(target).name
+            gearing = np.zeros(model.nv)
+            gearing[model.jnt_dofadr[list(turned)]] = list(turned.values())
+            motors.setdefault(name, Motor(name, tendon, gearing, [])).actuators.append(index)
+    return [motor for motor in motors.values() if is_enabled(model)[motor.actuators].any()]
 
 
-def _joint_limit(model: mujoco.MjModel, joint: int) -> float:
-    """A joint's own limit on its torque, such as a URDF's `effort`."""
-    limited = model.jnt_actfrclimited[joint]
-    return float(np.abs(model.jnt_actfrcrange[joint]).max()) if limited else np.inf
+def _measured(model: mujoco.MjModel, motors: list[Motor]) -> list[Motor]:
+    """With the torques that MuJoCo gives them at full command, at rest and at speed."""
+    data, gear, enabled = mujoco.MjData(model), gears(model), is_enabled(model)
+    servo = is_servo(model) & enabled
+    forwards = np.sign(gear * model.actuator_gainprm[:, 0])
+
+    def torques(side: int, speed: float) -> np.ndarray:
+        data.actuator_length[model.actuator_outadr] = -side * FAR * gear
+        data.actuator_velocity[model.actuator_outadr] = speed * gear
+        actuate(model, data, side * FAR * forwards)
+        return gear * data.actuator_force[model.actuator_outadr]
+
+    lowest, highest = torques(-1, 0), torques(1, 0)
+    curves = np.array([torques(1, speed) for speed in _SPEEDS])
+    kp, kd = -model.actuator_biasprm[:, 1:3].T * gear**2 * servo
+    found = []
+    for motor in motors:
+        low, high, *gains = (float(x[motor.actuators].sum()) for x in (lowest, highest, kp, kd))
+        low, high = (x if abs(x) < FAR / 100 else np.sign(x) * np.inf for x in (low, high))
+        motor = motor._replace(low=low, high=high, kp=gains[0], kd=gains[1])
+        curve = curves[:, motor.actuators].sum(1)
+        if stops := int(np.argmax(curve <= 0)):
+            fade = (curve[stops - 1] - curve[stops]) / (_SPEEDS[stops] - _SPEEDS[stops - 1])
+            motor = motor._replace(max_speed=_SPEEDS[stops] + curve[stops] / fade, fade=fade)
+        found.append(motor)
+    return found
 
 
-def _require_motors(model: mujoco.MjModel, leg: Leg, joints: list[int]) -> None:
-    if len(joints) < 2:
-        raise ConfigError(
-            f"The foot {leg.foot!r} has {len(joints)} joints of its own, and a leg needs two. Name "
-            f"one foot on each leg. {_possible_feet(model)}"
-        )
-    if len(leg.joints) < 2:
-        raise ConfigError(
-            f"The leg of {leg.foot!r} has no motors on its joints, or too few. Pass max_torque, in "
-            "N m, to give every joint one, or give it by joint, as in "
-            f"max_torque={{{model.joint(joints[0]).name!r}: 20.0, ...}}."
-        )
-
-
-def _named_motors(model: mujoco.MjModel, names: Sequence[str], driven: list[int]) -> list[int]:
-    joints = {model.joint(joint).name: joint for joint in driven}
-    if not names or len(set(names)) < len(names) or not joints.keys() >= set(names):
-        raise ConfigError(
-            f"motors is {list(names)}. It must name joints that have motors, once each. Choose "
-            f"from: {', '.join(joints)}."
-        )
-    return [joints[name] for name in names]
+def _within_limits(model: mujoco.MjModel, motor: Motor, speeds: dict[str, float]) -> Motor:
+    """With the limits of its joint or its tendon, such as a URDF's `effort` and `velocity`."""
+    kind, index = ("jnt", model.dof_jntid[motor.dof])
+    if motor.tendon is not None:
+        kind, index = "tendon", motor.tendon
+    if getattr(model, f"{kind}_actfrclimited")[index]:
+        low, high = np.clip([motor.low, motor.high], *getattr(model, f"{kind}_actfrcrange")[index])
+        motor = motor._replace(low=float(low), high=float(high))
+    stated = speeds.get(motor.name, np.inf)
+    return motor._replace(max_speed=stated) if stated <= _SPEEDS[-1] else motor

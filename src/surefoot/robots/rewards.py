@@ -1,66 +1,15 @@
-"""A `Joystick`'s reward. Each term is a function from a `Reading` to `[size]` values."""
+"""A robot's reward. Each term is a function from a `Reading` to `[size]` values."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from types import ModuleType
-from typing import Any
+from collections.abc import Mapping
 
-from surefoot import Array, ConfigError, Sim, read_setting
+from surefoot import Array, ConfigError, read_setting
+from surefoot.robots.reading import Reading, Term, squares
 
-
-@dataclass
-class Reading:
-    """The robots after a step, as they truly are. Arrays are `[size, ...]`, in SI units.
-
-    Vectors are in the trunk's frame, with x forward, y to the left and z up. Joints are in the
-    order of the actions, and feet in the order that they were named in.
-    """
-
-    task: Any
-    """The `Joystick` itself."""
-    sim: Sim
-    xp: ModuleType
-    command: Array
-    """Forward speed, sideways speed and rate of turn."""
-    moving: Array
-    """1, or 0 where the legs are to stand still."""
-    velocity: Array
-    spin: Array
-    """The trunk's angular velocity."""
-    down: Array
-    """The direction of gravity."""
-    ground_normal: Array
-    """The normal of the plane that best fits the ground beneath the trunk."""
-    height: Array
-    """The trunk's height above that plane."""
-    velocity_error: Array
-    yaw_error: Array
-    angles: Array
-    """The joints' angles, less those of the standing pose."""
-    speeds: Array
-    torques: Array
-    action: Array
-    last_action: Array
-    foot_places: Array
-    """`[size, feet, 3]`, from the trunk."""
-    foot_heights: Array
-    """Each foot's height above the ground beneath it."""
-    wanted_foot_heights: Array
-    """The heights that the gait asks of the feet."""
-    foot_velocities: Array
-    """`[size, feet, 3]`, in the world's frame."""
-
-
-Term = Callable[[Reading], Array]
 Rewards = Mapping[str, float | Term | tuple[float, Term]]
 
 
-def squares(x: Array) -> Array:
-    return (x * x).sum(-1)
-
-
 def alive(robot: Reading) -> Array:
-    return robot.xp.ones_like(robot.height)
+    return robot.xp.ones(robot.sim.size)
 
 
 def tracking(robot: Reading) -> Array:
@@ -137,8 +86,8 @@ def fidget(robot: Reading) -> Array:
     return speeds.mean(-1) * (1 - robot.moving) / robot.task.pace
 
 
-WEIGHTS: dict[Term, tuple[float, float]] = {
-    # term: (for two legs, for four)
+WALKING: dict[Term, tuple[float, float]] = {
+    # term: (for two legs, for more)
     alive: (5.0, 10.0),
     tracking: (1.5, 1.5),
     velocity_error: (-2.0, -6.0),
@@ -166,10 +115,10 @@ Otherwise nothing tells the robot there that it is about to roll over.
 """
 
 
-def select_terms(legs: int, flat: bool, given: Rewards | None) -> dict[str, tuple[float, Term]]:
-    """Our terms and the user's, by name, without those of weight 0."""
-    weights = {term: both[legs == 4] for term, both in WEIGHTS.items()}
-    weights |= ON_TERRAIN if legs == 4 and not flat else {}
+def select_terms(
+    weights: Mapping[Term, float], given: Rewards | None
+) -> dict[str, tuple[float, Term]]:
+    """A task's terms and the user's, by name, without those of weight 0."""
     terms = {term.__name__: (weight, term) for term, weight in weights.items()}
     if not isinstance(given, Mapping | None):
         raise ConfigError(f"rewards must be a dict of weights and terms by name, not {given!r}.")

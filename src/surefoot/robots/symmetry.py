@@ -6,13 +6,15 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
-from surefoot.robots.anatomy import ancestors
-from surefoot.robots.stance import Stance
-from surefoot.robots.tuning import Servos
+from surefoot.robots.anatomy import HINGE, ancestors
+from surefoot.robots.posture import Posture
+from surefoot.robots.servos import Servos
 
-_FLIP = np.array([1.0, -1.0, 1.0])
+FLIP = np.array([1.0, -1.0, 1.0])
 _TOLERANCE = 0.1
-"""Real robots are a little uneven: a battery sits to one side, and parts are weighed apart."""
+_UNEVEN_FORCES = (0.15, 0.05)
+"""At the trunk and at a joint, as shares of what is usual for the robot's weight. Real robots are a
+little uneven, as a battery sits to one side, and so are randomized ones."""
 
 
 @dataclass(frozen=True)
@@ -43,89 +45,99 @@ class Symmetry(NamedTuple):
     feet: Permutation
 
 
-def find(stance: Stance, servos: Servos) -> Symmetry | str:
+def find(posture: Posture, servos: Servos) -> Symmetry | str:
     """The robot's mirror, or how it is not symmetric."""
-    nearest = np.linalg.norm(stance.centres[:, None] * _FLIP - stance.centres, axis=-1).argmin(1)
-    sides = Symmetry(_pair_joints(stance), Permutation(nearest, np.ones(len(nearest))))
-    feet = [leg.foot for leg in stance.anatomy.legs]
-    for swap, names in ((sides.joints, servos.joints), (sides.feet, feet)):
+    tips = posture.tips()
+    places = np.reshape([place for _, place in tips.values()], (-1, 3))
+    nearest = np.array([np.linalg.norm(x * FLIP - places, axis=1).argmin() for x in places], int)
+    sides = Symmetry(_pair_joints(posture), Permutation(nearest, np.ones(len(nearest))))
+    for swap, names in ((sides.joints, servos.joints), (sides.feet, list(tips))):
         order = 1 + np.arange(len(names))
         if (unpaired := np.flatnonzero(swap(swap(order)) != order)).size:
             return f"nothing on the other side matches {names[unpaired[0]]!r}"
     return (
-        _servo_asymmetry(stance, servos, sides.joints) or _physics_asymmetry(stance, sides) or sides
+        _servo_asymmetry(posture, servos, sides.joints)
+        or _physics_asymmetry(posture, servos, sides)
+        or sides
     )
 
 
-def _pair_joints(stance: Stance) -> Permutation:
+def _directions(posture: Posture) -> np.ndarray:
+    """For each learnt motor, 1 if its joint turns the way that it does, and otherwise -1."""
+    motors = [posture.anatomy.motors[index] for index in posture.learnt]
+    return np.sign([motor.gearing[motor.dof] for motor in motors])
+
+
+def _pair_joints(posture: Posture) -> Permutation:
     """Pairs each joint with the one that lies where its image does, and points that way."""
-    model, data, joints = stance.model, stance.data, stance.anatomy.learnt
-    anchors, axes = data.xanchor[joints], data.xaxis[joints]
-    turns = model.jnt_type[joints] == int(mujoco.mjtJoint.mjJNT_HINGE)
-    alike = (axes * _FLIP * np.where(turns, -1, 1)[:, None]) @ axes.T
+    model, data, joints = posture.model, posture.data, posture.joints[posture.learnt]
+    anchors = data.xanchor[joints] - data.xpos[posture.anatomy.root]
+    axes = data.xaxis[joints] * _directions(posture)[:, None]
+    alike = (axes * FLIP * np.where(model.jnt_type[joints] == HINGE, -1, 1)[:, None]) @ axes.T
     depth = np.array([len(ancestors(model, body)) for body in model.jnt_bodyid[joints]])
-    distance = np.linalg.norm(anchors[:, None] * _FLIP - anchors, axis=-1) / stance.leg_length
+    distance = np.linalg.norm(anchors[:, None] * FLIP - anchors, axis=-1) / posture.size
     source = (distance + (1 - np.abs(alike)) + 0.1 * (depth[:, None] != depth)).argmin(1)
-    return Permutation(source, np.sign(alike[np.arange(len(joints)), source]))
+    return Permutation(source, np.where(alike[np.arange(len(joints)), source] < 0, -1.0, 1.0))
 
 
-def _servo_asymmetry(stance: Stance, servos: Servos, swap: Permutation) -> str | None:
-    model, joints = stance.model, stance.anatomy.learnt
-    limited = model.jnt_limited[joints, None] != 0
-    room = np.where(limited, model.jnt_range[joints] - servos.pose[:, None], [-9, 9]).clip(-1, 1)
-    unequal = np.abs(np.sort(swap(room.T), 0) - room.T).max(0) > _TOLERANCE
-    found = {"range": unequal}
-    for name in ("kp", "max_torque"):
-        values = getattr(servos, name)
-        found[name] = ~np.isclose(values, values[swap.source], rtol=_TOLERANCE)
-    for name, unequal in found.items():
-        if unequal.any():
-            a, b = (servos.joints[i] for i in (unequal.argmax(), swap.source[unequal.argmax()]))
+def _servo_asymmetry(posture: Posture, servos: Servos, swap: Permutation) -> str | None:
+    model, joints = posture.model, posture.joints[posture.learnt]
+    room = model.jnt_range[joints].T - posture.data.qpos[model.jnt_qposadr[joints]]
+    room = np.where(model.jnt_limited[joints], room / posture.units[posture.learnt], [[-1], [1]])
+    room = np.sort(room.clip(-1, 1) * _directions(posture), 0)
+    limits = np.array([servos.min_torque, servos.max_torque])
+    alike = {
+        "range": np.isclose(np.sort(swap(room), 0), room, 0, _TOLERANCE).all(0),
+        "max_torque": np.isclose(np.sort(swap(limits), 0), limits, _TOLERANCE).all(0),
+        "kp": np.isclose(servos.kp, servos.kp[swap.source], _TOLERANCE),
+    }
+    for name, same in alike.items():
+        if not same.all():
+            a, b = (servos.joints[i] for i in (same.argmin(), swap.source[same.argmin()]))
             return f"{a!r} and {b!r} differ in {name}"
     return None
 
 
-def _physics_asymmetry(stance: Stance, sides: Symmetry) -> str | None:
+def _physics_asymmetry(posture: Posture, servos: Servos, sides: Symmetry) -> str | None:
     """Put the robot through some motions and through their mirror images.
 
     The feet should go to mirrored places, and the motions should take mirrored forces.
     """
-    anatomy, model, count = stance.anatomy, stance.model, len(stance.anatomy.learnt)
-    random = np.random.default_rng(0)
-    swap = Permutation.joined([Permutation.in_place(*_FLIP, *-_FLIP), sides.joints])
+    swap = Permutation.joined([Permutation.in_place(*FLIP, *-FLIP), sides.joints])
     spread = np.array([[0.3], [1.0], [10.0]])  # of angles, speeds and accelerations
+    units = np.append(np.ones(6), posture.units[posture.learnt])
     feet, forces = [], []
-    for motion in spread * random.standard_normal((12, 3, 6 + count)):
-        here, force = _inverse_dynamics(stance, motion)
-        there, image = _inverse_dynamics(stance, swap(motion))
-        feet.append(np.linalg.norm(here[sides.feet.source] * _FLIP - there, axis=1))
-        forces.append([swap(force), image])
-    if (miss := np.max(feet, 0)).max() > 0.3 * _TOLERANCE * stance.leg_length:
-        foot = anatomy.legs[miss.argmax()].foot
+    for motion in spread * units * np.random.default_rng(0).standard_normal((12, 3, len(units))):
+        here, force = _inverse_dynamics(posture, motion)
+        there, image = _inverse_dynamics(posture, swap(motion))
+        feet.append(np.linalg.norm(here[sides.feet.source] * FLIP - there, axis=1))
+        forces.append([swap(force * units), image * units])
+    if (miss := np.max(feet, 0)).max(initial=0) > 0.3 * _TOLERANCE * posture.size:
+        foot = list(posture.tips())[miss.argmax()]
         return f"{foot!r} moves up to {miss.max():.3f} m away from its mirror image"
-    expected, found = np.swapaxes(forces, 0, 1)
-    size = np.sqrt(np.square(expected).mean(0))
-    error = np.sqrt(np.square(expected - found).mean(0)) / (size + 0.008 * size.max())
-    if error.max() > _TOLERANCE:
-        part = ["the trunk"] * 6 + [repr(model.joint(joint).name) for joint in anatomy.learnt]
-        worst = f"{error.max():.0%} at {part[error.argmax()]}"
-        return f"mirrored motions take forces that differ by {worst}"
+    error = np.sqrt(np.square(np.diff(forces, axis=1)).mean((0, 1)))
+    usual = np.repeat([posture.weight, posture.torque], [3, len(units) - 3])
+    excess = error / usual / np.repeat(_UNEVEN_FORCES, [6, len(units) - 6])
+    if excess.max() > 1:
+        part = ["the trunk"] * 6 + list(map(repr, servos.joints))
+        return f"mirrored motions take forces that differ at {part[excess.argmax()]}"
     return None
 
 
-def _inverse_dynamics(stance: Stance, motion: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where the soles are, and the forces that a motion takes.
+def _inverse_dynamics(posture: Posture, motion: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where the feet are, and the forces that a motion takes.
 
-    Its rows are angles, speeds and accelerations: of the trunk in the world's axes, and then of
-    the learnt joints.
+    Its rows are angles, speeds and accelerations: of a free trunk in the world's axes, and then of
+    the learnt motors.
     """
-    anatomy, model, data = stance.anatomy, stance.model, mujoco.MjData(stance.model)
-    own = np.eye(6 + len(anatomy.learnt))
-    own[3:6, 3:6] = stance.data.xmat[anatomy.trunk].reshape(3, 3)  # a free joint turns in its frame
-    dofs = [*(model.jnt_dofadr[anatomy.root] + np.arange(6)), *model.jnt_dofadr[anatomy.learnt]]
-    data.qpos = stance.data.qpos
-    data.qpos[model.jnt_qposadr[anatomy.learnt]] += motion[0, 6:]
-    data.qvel[dofs], data.qacc[dofs] = motion[1:] @ own
+    model, data, root = posture.model, mujoco.MjData(posture.model), posture.anatomy.root
+    moves = np.vstack([np.zeros((6, model.nv)), posture.motion[:, posture.learnt].T])
+    if model.body_dofnum[root] == 6:
+        own = moves[:6, model.body_dofadr[root] :]
+        own[:3, :3], own[3:, 3:6] = np.eye(3), posture.data.xmat[root].reshape(3, 3)
+    data.qpos = posture.data.qpos
+    mujoco.mj_integratePos(model, data.qpos, motion[0, 6:] @ moves[6:], 1)
+    data.qvel, data.qacc = motion[1:] @ moves
     mujoco.mj_kinematics(model, data)
     mujoco.mj_comPos(model, data)
     mujoco.mj_tendon(model, data)
@@ -134,7 +146,7 @@ def _inverse_dynamics(stance: Stance, motion: np.ndarray) -> tuple[np.ndarray, n
     mujoco.mj_rne(model, data, 1, force)
     force += model.dof_armature * data.qacc - data.qfrc_passive
     places = [
-        data.xpos[foot] + data.xmat[foot].reshape(3, 3) @ stance.in_body(foot, centre)
-        for (_, foot, _), centre in zip(anatomy.legs, stance.centres, strict=True)
+        data.xpos[foot] + data.xmat[foot].reshape(3, 3) @ posture.in_body(foot, place)
+        for foot, place in posture.tips().values()
     ]
-    return np.array(places), own @ force[dofs]
+    return np.reshape(places, (-1, 3)), moves @ force

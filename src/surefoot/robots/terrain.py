@@ -1,4 +1,4 @@
-"""The ground beneath a robot: the file's flat floor, or a field of heights with a curriculum.
+"""The ground beneath a robot: a field of heights with a curriculum.
 
 Lengths here are in metres for a Go1, and are multiplied by `scale` for another robot.
 """
@@ -7,14 +7,15 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import mujoco
 import numpy as np
 
 from surefoot import Array, ConfigError, Memory, Sim, TooLargeError, read_setting
+from surefoot.robots.ground import Ground, GroundBeneath
 from surefoot.robots.patches import CELL, KINDS, PATCH, SLOPE, STEP, patches
-from surefoot.robots.rewards import Reading, squares
+from surefoot.robots.reading import Reading, squares
 from surefoot.robots.stance import Stance
 from surefoot.robots.symmetry import Permutation
 
@@ -43,43 +44,6 @@ _PLANE_POINTS = np.mgrid[-0.2:0.21:0.1, -0.15:0.16:0.1].reshape(2, -1).T
 _HARDEST_ROW, _COLUMNS = 6, 6
 """Row 0 of rough ground is flat. Robots start in this many of its columns."""
 _START_SCATTER = 0.15
-
-
-class GroundBeneath(NamedTuple):
-    """Heights are measured from the file's floor."""
-
-    trunk: Array
-    """`[size]`: the height of the plane that best fits the ground beneath the trunk."""
-    normal: Array
-    """`[size, 3]`: that plane's normal, in the trunk's frame."""
-    feet: Array
-    """`[size, feet]`: the height of the ground beneath each foot."""
-
-
-class Ground:
-    """A flat floor. A `Joystick` asks all that depends on the ground of one of these."""
-
-    summary = "flat"
-
-    def add_to_spec(self, stance: Stance) -> None:
-        """Add the ground to the robot's `MjSpec`."""
-
-    def fill_model(self, model: mujoco.MjModel) -> None:
-        """Write the ground's heights into the compiled model."""
-
-    def start(self, sim: Sim) -> tuple[Array, Memory]:
-        """Where an episode starts, as `[size, 3]` from the origin, and what it must remember."""
-        return sim.xp.zeros((sim.size, 3)), {}
-
-    def track_progress(
-        self, memory: Memory, robot: Reading, fell: Array
-    ) -> tuple[Memory, dict[str, Array]]:
-        """After a step, the changes to that memory, and entries for `info`."""
-        return {}, {}
-
-    def beneath(self, xp: ModuleType, trunk: Array, axes: Array, soles: Array) -> GroundBeneath:
-        """The ground beneath a trunk at `[size, 3]` with axes `[size, 3, 3]`, and its soles."""
-        return GroundBeneath(0.0, axes[:, 2], 0.0)
 
 
 class Uneven(Ground, ABC):
@@ -136,7 +100,7 @@ class HeightField(Uneven):
 
     def add_to_spec(self, stance: Stance) -> None:
         spec, (rows, columns) = stance.anatomy.spec, self.heights.shape
-        floor, size = spec.geoms[stance.anatomy.floor], [*self.half, self._max_height, 1.0]
+        floor, size = spec.geoms[stance.survey.floor], [*self.half, self._max_height, 1.0]
         blank = np.zeros(rows * columns)
         spec.add_hfield(name=_NAME, size=size, nrow=rows, ncol=columns, userdata=blank)
         geom = spec.worldbody.add_geom(name=_NAME, type=_GEOM.mjGEOM_HFIELD, **_contact_of(floor))
@@ -192,7 +156,7 @@ class Rough(Uneven):
     def add_to_spec(self, stance: Stance) -> None:
         """The boxes are drawn as one mesh, which is many times quicker."""
         spec, boxes, quat = stance.anatomy.spec, self._patches, np.zeros(4)
-        floor, corner = spec.geoms[stance.anatomy.floor], [*-self.half, stance.ground]
+        floor, corner = spec.geoms[stance.survey.floor], [*-self.half, stance.ground]
         contact = _contact_of(floor) | {"type": _GEOM.mjGEOM_BOX, "group": 4}
         for pair, other in _pairs_with(spec, floor):  # one for each box would be too many
             contact["conaffinity"] |= _PAIRED
@@ -276,7 +240,7 @@ def make_ground(
     seed: int | None,
     cell: float | None,
     stance: Stance,
-    scale: float,
+    own: Ground,
 ) -> Ground:
     """The ground for `Joystick`'s arguments of those names. Any that would go unused is refused."""
     level = read_setting("terrain_level", level, float | None, at_least=0, at_most=1)
@@ -298,7 +262,13 @@ def make_ground(
             on = f"terrain={name!r}" if name else "your own heights"
             raise ConfigError(f"{argument} has no effect on {on}. Leave it out, or change terrain.")
     if name == "flat":
-        return Ground()
+        return own
+    if type(own) is not Ground:
+        raise ConfigError(
+            "terrain is laid on a level floor, and the robot's file has other ground. Give the "
+            "file of the robot alone, or leave terrain out."
+        )
+    scale = stance.scales.terrain
     if name is None:
         heights = _read_heights(terrain) * (1 if level is None else level)
         _require_metres(heights, cell or CELL, scale)

@@ -199,6 +199,8 @@ class _Training:
                 world = state.describe_env(agent.learns_from())["world"]
                 cure = f"Undo that, or {folder.ways_on(self.path)}"
                 description.require_same(content["env"], world, cure)
+                if keys := description.other_controls(content["env"], agent.env):
+                    raise CheckpointError(f"The run's task had another {', '.join(keys)}. {cure}")
             state.run = config.dumps(self.record)
             if content and agent.steps and agent.steps >= content["steps"]:
                 content = None

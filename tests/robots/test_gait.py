@@ -27,7 +27,7 @@ def test_the_legs_step_to_a_halt_with_all_feet_down(robot, walked):
     moved = run(gait, memory, 3 * stride)
     assert stride < moved.index(False) == sum(moved) <= 2 * stride
     assert not gait.heights[memory["phase"] - 1].any()
-    np.testing.assert_array_equal(gait.offsets(np, memory), [gait.standing])
+    assert not gait.offsets(np, memory).any()
 
 
 def test_a_standing_robot_that_leans_steps_to_catch_itself():

@@ -7,16 +7,20 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import mujoco
 import numpy as np
 import pytest
 import torch
+import trimesh
 from legged import PAWS, urdf, walker
 
 import surefoot as sf
 
 EXAMPLE = Path(__file__).parents[2] / "examples/deploy.py"
+RELEASED = Path(__file__).parents[1] / "release/2774f38/deploy.py"
+"""That release's example, which follows its manual."""
 COMMAND = np.array([0.6, -0.1, 0.3])
 
 
@@ -79,12 +83,67 @@ def test_the_example_needs_neither_surefoot_nor_pytorch(go1):
 
 
 @pytest.mark.slow
-def test_the_example_stands_a_urdf_on_a_floor():
-    task = sf.robots.Joystick(urdf("pup.urdf"), PAWS, trunk="base", max_torque=20)
-    robot = runpy.run_path(str(EXAMPLE))["Robot"]("pup.urdf", task.deployment)
+def test_the_program_of_a_release_runs_todays_export(go1):
+    (_, path), spec = go1(None), mujoco.MjSpec.from_file(str(sf.robots.menagerie("unitree_go1")))
+    then, now = (runpy.run_path(str(file)) for file in (RELEASED, EXAMPLE))
+    theirs, ours = then["Controller"](path), now["Controller"](path)
+    for joint in spec.joints:  # like a real one, it leaves the damping to its servos
+        joint.damping[0] = 0
+    with mock.patch.object(mujoco.MjSpec, "from_file", lambda _: spec):
+        robot = then["Robot"]("go1.xml", theirs.about)
+    for command in [COMMAND] * 40 + [np.zeros(3)] * 60:
+        targets = theirs.targets(command, *robot.sense())
+        np.testing.assert_allclose(targets, ours.targets(command, *robot.sense()), atol=1e-6)
+        robot.drive(targets)
+    assert robot.data.qpos[0] > 0.1
+    assert robot.data.qpos[2] == pytest.approx(theirs.about["height"], rel=0.2)
+
+
+def pup(latency=0.0, **changes):
+    """The example's robot, from a URDF with the flaws of a published one."""
+    Path("pup/urdf").mkdir(parents=True, exist_ok=True)
+    trimesh.creation.box([0.4, 0.12, 0.08]).export("pup/trunk.stl")
+    flaws = """<link name="root"><inertial><mass value="1e-6"/>
+        <inertia ixx="1e-6" iyy="1e-6" izz="1e-6" ixy="1e-6" ixz="1e-6" iyz="1e-6"/></inertial>
+        <visual><geometry><mesh filename="package://pup/gone.dae"/></geometry></visual></link>
+      <link name="bag"><collision><geometry><mesh filename="package://pup/trunk.stl"/></geometry>
+        </collision></link>
+      <joint name="a" type="fixed"><parent link="root"/><child link="base"/></joint>
+      <joint name="b" type="fixed"><parent link="base"/><child link="bag"/></joint></robot>"""
+    about = sf.robots.Joystick(file := urdf(Path("pup/urdf/pup.urdf"))).deployment
+    file.write_text(file.read_text().replace("</robot>", flaws))
+    about |= {name: [value] * 12 for name, value in changes.items()}
+    return runpy.run_path(str(EXAMPLE))["Robot"](str(file), about, latency), about
+
+
+def test_the_example_stands_a_makers_urdf_on_a_floor():
+    robot, about = pup()
     for _ in range(50):
-        robot.drive(task.servos.pose + task.gait.standing)
-    assert robot.trunk.qpos[2] == pytest.approx(task.height, rel=0.1)
+        robot.drive(np.add(about["default_pose"], about["gait"]["standing"]))
+    assert robot.model.body_mass.sum() == pytest.approx(10.4, abs=1e-3)
+    assert robot.model.dof_armature[robot.speeds].tolist() == about["armature"]
+    assert robot.trunk.qpos[2] == pytest.approx(about["height"], rel=0.1)
+
+
+def test_the_examples_targets_arrive_late():
+    (robot, about), torques = pup(latency=0.03, kp=10, kd=0, armature=1e6), []
+    for _ in range(2):
+        robot.drive(np.add(about["default_pose"], 0.5))
+        torques.append(robot.data.qfrc_applied[robot.speeds])
+    np.testing.assert_allclose(torques, [[0] * 12, [5] * 12], atol=1e-3)
+    speeds = robot.data.qvel[robot.speeds]  # after 10 ms of that torque, in free fall or not
+    assert np.median(speeds) == pytest.approx(5 * 0.01 / 1e6, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("error", "speed", "max_speed", "torque"),
+    [(1, 0, 4, 6), (-1, 0, 4, -2), (1, 5, 4, 0), (-1, 5, 4, -2), (1, 5, None, 6)],
+)
+def test_the_examples_servos_keep_their_limits(error, speed, max_speed, torque):
+    robot, about = pup(kp=50, kd=0, armature=1e6, min_torque=-2, max_torque=6, max_speed=max_speed)
+    robot.data.qvel[robot.speeds] = speed
+    robot.drive(np.add(about["default_pose"], error))
+    assert robot.data.qfrc_applied[robot.speeds].tolist() == [torque] * 12
 
 
 @pytest.mark.slow

@@ -33,6 +33,7 @@ from surefoot.runs.progress import printable
 from surefoot.runs.scoring import MOST_SLOTS, StoredRun, policy_file
 from surefoot.runs.training import train_from_settings
 from surefoot.studies.comparison import compare
+from surefoot.studies.margins import Margins
 from surefoot.studies.seeds import train_seeds
 
 
@@ -140,6 +141,13 @@ def do_eval(args: Namespace) -> None:
     lines |= {f"info/{printable(name)}": f"{x:.4g}" for name, x in result.info.items()}
     for name, value in lines.items():
         print(f"  {name:<{max(map(len, lines))}}  {value}")
+
+
+def do_margins(args: Namespace) -> None:
+    stored = StoredRun.open(args.run, args.best, trust=args.trust)
+    print(margins := Margins(stored, args.episodes, args.seed, args.current_world))
+    margins.draw(out := _out(args, "margins.png"))
+    print(f"Saved {out}")
 
 
 def do_play(args: Namespace) -> None:

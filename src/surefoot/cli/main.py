@@ -231,6 +231,12 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     add("--device", "D", "cpu, cuda, mps or auto", default="cpu")
     _add_world(add)
 
+    add = command("margins", "Show how much delay, load and the like a robot's policy can stand.")
+    _add_policy(add)
+    add("--episodes", "N", "how many to play at each point (16)", default=16)
+    add("--out", "FILE", "the picture (margins.png in the run)")
+    _add_episodes(add)
+
     add = command("play", "Watch and steer a policy in a browser, even while it trains.")
     _add_policy(add)
     add("--host", "HOST", "the address to listen on (127.0.0.1)", default="127.0.0.1")
@@ -317,6 +323,10 @@ def _add_world(add: Add, engine: str | None = None) -> None:
     doc = "domain randomization; by default as in training"
     add("--randomize", None, doc, action=argparse.BooleanOptionalAction)
     _add_env_kwargs(add, "simulator options to change")
+    _add_episodes(add)
+
+
+def _add_episodes(add: Add) -> None:
     doc = "use the task's code and files as they are today, though they have changed"
     add("--current-world", None, doc)
     add("--seed", "S", "seeds the episodes (0)", default=0)

@@ -110,7 +110,7 @@ def draw_comparison(
 
     of_curves, title = (textwrap.fill(title, 34) for title in titles)
     labels = [textwrap.fill(printable(line.label), 24) for line in lines]
-    with _figure(out, size=(7, max(2.7, 0.3 * len(lines) + 0.8)), dpi=200) as figure:
+    with new_figure(out, size=(7, max(2.7, 0.3 * len(lines) + 0.8)), dpi=200) as figure:
         rc("font", size=9)
         left, right = figure.subplots(1, 2, width_ratios=(3, 2))
         styles = zip(itertools.cycle(_COLOURS), itertools.cycle(_DASHES))
@@ -159,7 +159,7 @@ def _draw_panels(runs: list[Run], metrics: list[str], x: str, out: PathLike | No
     across = len(metrics) if len(metrics) < 4 else min(4, math.ceil(math.sqrt(len(metrics))))
     down = math.ceil(len(metrics) / across)
     size = (7, 4.2) if single else (4 * across, 2.7 * down + 0.3 * len(groups))
-    with _figure(out, size, dpi=120) as figure:
+    with new_figure(out, size, dpi=120) as figure:
         for place, metric in enumerate(metrics):
             shared = figure.axes[0] if place else None
             axes = figure.add_subplot(down, across, place + 1, sharex=shared)
@@ -224,7 +224,7 @@ def _draw_final_scores(axes: Axes, final: FinalScores, row: int, colour: str) ->
 
 
 @contextlib.contextmanager
-def _figure(out: PathLike | None, size: tuple[float, float], dpi: int) -> Iterator[Figure]:
+def new_figure(out: PathLike | None, size: tuple[float, float], dpi: int) -> Iterator[Figure]:
     """A figure to draw on, in which a user's names are plain text. It is saved afterwards."""
     from matplotlib import rc, rc_context
     from matplotlib.figure import Figure

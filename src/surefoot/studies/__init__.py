@@ -1,1 +1,1 @@
-"""Many runs at once: `seeds`, their `comparison`, and `tuning` over a `space`."""
+"""Many runs or scores: `seeds`, their `comparison`, `tuning` over a `space`, and `margins`."""

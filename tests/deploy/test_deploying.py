@@ -127,11 +127,12 @@ def test_the_example_stands_a_makers_urdf_on_a_floor():
 
 def test_the_examples_targets_arrive_late():
     (robot, about), torques = pup(latency=0.03, kp=10, kd=0, armature=1e6), []
+    robot.trunk.qpos[2] += 1  # in free fall, where nothing else turns a joint
     for _ in range(2):
         robot.drive(np.add(about["default_pose"], 0.5))
         torques.append(robot.data.qfrc_applied[robot.speeds])
     np.testing.assert_allclose(torques, [[0] * 12, [5] * 12], atol=1e-3)
-    speeds = robot.data.qvel[robot.speeds]  # after 10 ms of that torque, in free fall or not
+    speeds = robot.data.qvel[robot.speeds]  # after 10 ms of that torque
     assert np.median(speeds) == pytest.approx(5 * 0.01 / 1e6, rel=0.01)
 
 

@@ -63,10 +63,11 @@ def with_the_contacts_of_then(stance, learnt, held, dt, fast, edit):
     return model, drive
 
 
-def assert_trained_on_as_it_did(agent, expected):
+def assert_trained_on_as_it_did(agent, expected, slots=slice(None)):
     """Loosely enough for another CPU. One update at the stored rates moves an action further."""
     later = {"later_action": agent.session(2)(expected["obs"]), "later_obs": agent.env.observe()}
-    torch.testing.assert_close(later, {key: expected[key] for key in later}, atol=2e-3, rtol=2e-3)
+    both = [sf.tree.map(lambda x: x[slots], {x: y[x] for x in later}) for y in (later, expected)]
+    torch.testing.assert_close(*both, atol=2e-3, rtol=2e-3)
 
 
 @pytest.mark.parametrize(("files", "case", "expected"), stored("agents"))
@@ -86,7 +87,6 @@ def test_a_checkpoint_predicts_keeps_everything_and_trains_on_as_it_did(files, c
 @pytest.mark.parametrize(("files", "name", "expected"), stored("runs"))
 def test_a_run_folder_resumes_as_it_did(files, name, expected, monkeypatch):
     monkeypatch.setattr(robot, "build_model", with_the_contacts_of_then)
-    monkeypatch.setitem(robot.Robot.__init__.__wrapped__.__kwdefaults__, "latency", 0.01)
     shutil.copytree(files / name, "run")
     rows, expected = rows_of("run"), tensors(expected)
     torch.testing.assert_close(sf.load("run").session(2)(expected["obs"]), expected["action"])
@@ -94,7 +94,9 @@ def test_a_run_folder_resumes_as_it_did(files, name, expected, monkeypatch):
     assert main(["eval", "run", "--best", "--episodes=1"]) == 0
     resumed = sf.load("run")
     assert resumed.steps == 64
-    if name != "rough":  # whose ground was a height field, so its episodes start again
+    if name == "go1":  # whose first slot begins an episode, which draws one of today's delays
+        assert_trained_on_as_it_did(resumed, expected, 1)
+    elif name != "rough":  # whose ground was a height field, so its episodes start again
         assert_trained_on_as_it_did(resumed, expected)
     longer = rows_of("run")
     assert len(longer) > len(rows)

@@ -8,7 +8,7 @@ from helpers import zeros
 from legged import PAWS, Dog, quadruped, walker
 
 import surefoot as sf
-from surefoot.robots import patches
+from surefoot.robots import Reading, patches
 from surefoot.runs import build
 
 pytestmark = pytest.mark.checks_mjx
@@ -54,9 +54,12 @@ def test_it_is_seeded_and_scaled_to_the_robot():
 
     assert np.array_equal(heights(), heights())
     assert not np.array_equal(heights(), heights(terrain_seed=1))
-    size = Dog(terrain="rough", model=quadruped(2)).ground.scale / Dog(terrain="rough").ground.scale
+    size = (
+        Dog(terrain="rough", model=quadruped(size=2)).ground.scale
+        / Dog(terrain="rough").ground.scale
+    )
     assert size == pytest.approx(2, rel=0.06)
-    assert np.allclose(heights(size, model=quadruped(2)), size * heights())
+    assert np.allclose(heights(size, model=quadruped(size=2)), size * heights())
 
 
 @pytest.mark.versions
@@ -223,7 +226,7 @@ class Carried(Dog):
         self.shares, self.away, self.falls = np.zeros((3, 2))
 
     def reward(self, sim, memory, action):
-        outcome, robot = super().reward(sim, memory, action), self.reading(sim, memory, action)
+        outcome, robot = super().reward(sim, memory, action), Reading(self, sim, memory, action)
         shares, away, falls = (np.resize(x, sim.size) for x in (self.shares, self.away, self.falls))
         robot.velocity = robot.command * shares[:, None]
         moved = memory | {"reached": away * self.ground.patch}

@@ -1,7 +1,7 @@
 """The ground that a robot's own file has: a floor, which may slope, and any scenery on it."""
 
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
@@ -9,10 +9,6 @@ import numpy as np
 from surefoot import Array, Memory, Sim
 from surefoot.robots.files import RobotFile
 from surefoot.robots.shapes import UP
-
-if TYPE_CHECKING:
-    from surefoot.robots.reading import Reading
-    from surefoot.robots.stance import Stance
 
 _PLANE = int(mujoco.mjtGeom.mjGEOM_PLANE)
 _SKY = 1e3
@@ -37,8 +33,10 @@ class Ground:
     summary = "flat"
     slope = 0.0
     """The sine of the angle at which the whole of it slopes."""
+    any_heading = True
+    """Whether an episode may start facing any way."""
 
-    def add_to_spec(self, stance: "Stance") -> None:
+    def add_to_spec(self, stance: Any) -> None:
         """Add the ground to the robot's `MjSpec`."""
 
     def fill_model(self, model: mujoco.MjModel) -> None:
@@ -49,7 +47,7 @@ class Ground:
         return sim.xp.zeros((sim.size, 3)), {}
 
     def track_progress(
-        self, memory: Memory, robot: "Reading", fell: Array
+        self, memory: Memory, robot: Any, fell: Array
     ) -> tuple[Memory, dict[str, Array]]:
         """After a step, the changes to that memory, and entries for `info`."""
         return {}, {}
@@ -121,7 +119,7 @@ class Survey:
 class Scenery(Ground):
     """A plane, which is `base` high at the origin, and above it a map `[x, y]` of heights."""
 
-    summary = "the file's own"
+    summary, any_heading = "the file's own", False
 
     def __init__(
         self,

@@ -130,7 +130,7 @@ class Legged(Robot):
     def reset(self, sim: Sim) -> Start:
         xp, start = sim.xp, super().reset(sim)
         heading, (place, progress) = sim.random.uniform(-np.pi, np.pi), self.ground.start(sim)
-        start.qpos = self.trunk.placed(xp, start.qpos, place, heading)
+        start.qpos = self.trunk.placed(xp, start.qpos, place, heading * self.ground.any_heading)
         start.memory |= progress | {"push": xp.zeros((sim.size, 3))}
         start.memory["soles"] = xp.zeros((sim.size, len(self.feet), 3))
         return start

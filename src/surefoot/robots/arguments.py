@@ -29,7 +29,7 @@ def keeps_arguments(init: _Init) -> _Init:
         inspect.signature(init).bind(task, *values, **named)
         given = dict(zip((first, *others), values, strict=False)) | named
         if inherited := getattr(given[first], "arguments", None):
-            taken = [inspect.signature(cls.__init__).parameters for cls in type(task).__mro__]
+            taken = [inspect.signature(cls).parameters for cls in type(task).__mro__[:-1]]
             given[first], *_ = inherited.values()
             given = {x: y for x, y in inherited.items() if any(x in z for z in taken)} | given
         init(task, **given)

@@ -14,7 +14,7 @@ _ADDED = "what the task's own observe() puts here"
 def describe_loop(task: Any) -> dict[str, Any]:
     """The parts of `state`, and how an action becomes targets. docs/deploying.md has each entry."""
     probe, parts = Probe(task), PARTS | task.observations
-    key = next((x for x in ("state", "") if np.ndim(probe.obs.get(x)) == 2), None)
+    key = next((x for x in ("state", "") if np.ndim(probe.obs.get(x, 0)) == 2), None)
     observation = [
         {"name": name or "own", "size": size, "meaning": parts[name].meaning if name else _ADDED}
         for name, size in ([] if key is None else probe.layout(key))

@@ -19,6 +19,8 @@ from surefoot.robots.terrain import Terrain, Uneven, make_ground, scan_mirror
 
 _STANDING_SHARE = 0.1
 """The share of the random commands that are to stand still."""
+_SPLAY = 0.15
+"""On rough ground a quadruped stands wider, by these radians, so that it does not roll over."""
 _COMMAND_UNITS = {"forward": "m/s", "sideways": "m/s", "yaw": "rad/s"}
 
 
@@ -67,6 +69,7 @@ class Joystick(Legged):
         self.command = command
         self._gait = _read_commands(command_range), stride, step_height, gait
         self._terrain = terrain, terrain_level, terrain_seed, terrain_cell
+        self.splay = 0.0 if isinstance(terrain, str) and terrain == "flat" else _SPLAY
         super().__init__(model, feet, **options)
         self._lean_noise = self.selector("down")[:, :2]
         if type(self).recipe is None:  # a subclass may name its own
@@ -74,17 +77,17 @@ class Joystick(Legged):
             self.recipe = "surefoot/G1" if len(self.feet) == 2 else many
 
     def build(self, posture: Stance) -> None:
-        scales, dt, (commands, stride, lift, given) = (
-            posture.scales,
-            self.control_period,
-            self._gait,
-        )
+        scales, dt = posture.scales, self.control_period
+        commands, stride, lift, given = self._gait
         self.ground = make_ground(*self._terrain, posture, self.ground)
         slow = slowing(posture, self.servos, dt)
         usual = scales.commands / slow * [1, posture.can_sidestep(), 1] + 0.0  # no negative zero
         self.command_range = usual if commands is None else commands
-        self.step_height = positive("step_height", lift, scales.step_height / slow)
-        stride = positive("stride", stride, scales.stride * slow, above=0, at_most=EPISODE)
+        usual_stride, usual_lift = scales.stride * slow, scales.step_height / slow
+        if isinstance(self.ground, Uneven) and len(self.feet) > 2:
+            usual_stride, usual_lift = max(usual_stride, scales.rough_stride), scales.rough_lift
+        self.step_height = positive("step_height", lift, usual_lift)
+        stride = positive("stride", stride, usual_stride, above=0, at_most=EPISODE)
         stride = len(given["clock"]) * dt if given else min(stride, EPISODE)
         self.gait = Gait(posture, self.servos, stride, self.step_height, dt)
         self.gait.tilt += self.ground.slope

@@ -42,6 +42,8 @@ class Legged(Robot):
 
     sensed = ("spin", "down", *Robot.sensed)
     privileged = ("velocity", "height", "foot_heights", "push", "friction", "mass")
+    splay = 0.0
+    """The radians by which a quadruped's legs are spread, unless it is given a pose."""
     ground: Ground
 
     @keeps_arguments
@@ -78,7 +80,8 @@ class Legged(Robot):
     ) -> Stance:
         feet, trunk, forward, height, push = self._given
         lay_floor(file, root := free_trunk(file, feet, trunk))
-        stance = Stance(Anatomy(file, root, max_torque), pose, motors, feet, forward, height)
+        anatomy = Anatomy(file, root, max_torque)
+        stance = Stance(anatomy, pose, motors, feet, forward, height, self.splay)
         self.feet = tuple(leg.foot for leg in stance.legs)
         self.height, self.pace = height or stance.height, stance.scales.pace
         self.push = positive("push", push, stance.scales.push, at_least=0)

@@ -122,7 +122,7 @@ def _lowest_ends(posture: Posture, touching: np.ndarray) -> list[str]:
     """For each limb that reaches the ground, the name of the body that has its lowest geom."""
     model, lowest = posture.model, {}
     for end in _limb_ends(model):
-        geoms = np.flatnonzero(touching & (model.body_weldid[model.geom_bodyid] == end))
+        geoms = np.flatnonzero(touching & (model.body_weldid[model.geom_bodyid] == end)).tolist()
         shapes = [hull(model, posture.data, [geom]) for geom in geoms]
         outward = posture.data.xpos[end] - posture.data.xpos[posture.anatomy.root]
         # Of a leg that lies level, the foot is the outermost part.

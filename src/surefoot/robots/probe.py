@@ -80,7 +80,7 @@ class Probe:
         self.parts |= {x: columns(x, robot) for x in task.privileged if x not in self.parts}
 
     def layout(self, key: str) -> Layout:
-        values, found, at = self.obs[key], Layout(), 0  # type: ignore[misc]
+        values, found, at = self.obs[key], Layout(), 0
         left = dict(self.parts)
         while at < values.shape[1]:
             fits = (

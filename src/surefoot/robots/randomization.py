@@ -35,7 +35,7 @@ def draw_fields(
     }
     if cargo:
         carries = np.arange(model.nbody) == cargo.body
-        drawn["body_mass"] = drawn["body_mass"] + uniform(*cargo.mass, (1,)) * carries
+        drawn["body_mass"] = drawn["body_mass"] + uniform(cargo.mass[0], cargo.mass[1], (1,)) * carries
         shift = uniform(-1, 1, (1, 3)) * cargo.shift
         drawn["body_ipos"] = model.body_ipos + shift * carries[:, None]
 
@@ -49,7 +49,7 @@ def draw_fields(
     if (model.actuator_forcerange[:, 1] < np.pi * model.actuator_gainprm[:, 0])[servo].any():
         drawn["actuator_forcerange"] = model.actuator_forcerange * strong
 
-    sliding = uniform(*friction, (1, 1))
+    sliding = uniform(friction[0], friction[1], (1, 1))
     solid = model.geom_bodyid[(model.geom_contype | model.geom_conaffinity) != 0]
     if model.npair or len(set(model.body_rootid[solid])) > 1:  # there is something to touch
         drawn["geom_friction"] = xp.where(np.arange(3) == 0, sliding, model.geom_friction)

@@ -137,7 +137,7 @@ class Robot(Task):
         )
 
         motors = read_setting("motors", motors, tuple[str, ...] | None)
-        posture = self.stand(read(model, packages), pose, motors, max_torque)  # type: ignore[arg-type]
+        posture = self.stand(read(model, packages), pose, motors, max_torque)
         self.robot, self.mass = posture.anatomy.name, posture.anatomy.mass
         self.servos, self.held = tune(posture, kp, kd, armature)
         self.units = posture.units[posture.learnt]

@@ -32,5 +32,7 @@ class Scales:
         """How much of a lifted leg's load the gait moves to the others."""
         self.terrain = max(0.1, round(tuned(1 / 0.44, 1.3 / 0.64) * leg_length, 1))
         """The size of rough ground, where a Go1's is 1."""
+        self.rough_stride, self.rough_lift = 0.32 * pace, 0.11 * self.terrain
+        """A quadruped's stride and step height on such ground."""
         self.commands = np.array([pace, pace, 1 / pace]) * tuned(GO1_COMMANDS, G1_COMMANDS)
         """`[2, 3]`: the lowest and the highest (forward, sideways, yaw)."""

@@ -24,9 +24,6 @@ _HOW_TO_GET_MORE = (
 # The gains in these robots' files are far stiffer than those that they are run with.
 _QUADRUPED: dict[str, Any] = {"kp": "estimate", "command_range": GO1_COMMANDS, "push": 60}
 _BIPED: dict[str, Any] = {"kp": "estimate", "command_range": G1_COMMANDS, "push": 100}
-_WIDE_STANCE = {
-    f"{leg}_hip_joint": 0.15 if leg[1] == "L" else -0.15 for leg in ("FL", "FR", "RL", "RR")
-}
 
 
 class Go1(Joystick):
@@ -38,11 +35,10 @@ class Go1(Joystick):
 
 
 class Go1Rough(Go1):
-    """The Go1 on rough ground, with a wider stance and a slower and higher gait."""
+    """The Go1 on rough ground."""
 
     def __init__(self, **options: Any) -> None:
-        rough = {"terrain": "rough", "pose": _WIDE_STANCE, "stride": 0.32, "step_height": 0.11}
-        super().__init__(**rough | options)
+        super().__init__(**{"terrain": "rough"} | options)
 
 
 class BarkourVB(Joystick):

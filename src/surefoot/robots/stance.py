@@ -48,6 +48,7 @@ class Stance(Posture):
         feet: Sequence[str] | None,
         forward: Forward | None,
         height: float | None,
+        splay: float = 0.0,
     ) -> None:
         super().__init__(anatomy, pose)
         model, data = self.model, self.data
@@ -76,6 +77,8 @@ class Stance(Posture):
         telescopes = any(model.jnt_type[self._knee(leg)] == SLIDE for leg in legs)
         if pose is None and not (is_bent or telescopes):
             self._crouch()
+        if splay and pose is None and len(legs) > 2 and not self.is_sprawled:
+            self._spread_feet(splay)
         self._set_down()
         self._require_standing()
         size = _CROUCHES[0] * self.leg_length if self.is_sprawled else height or self.height
@@ -148,6 +151,13 @@ class Stance(Posture):
                 or (np.abs(self.load()) <= _STANDING_EFFORT * np.array(limits)).all()
             ):
                 return
+
+    def _spread_feet(self, splay: float) -> None:
+        """Move each foot outward, as far as a turn of its leg by `splay` radians would."""
+        sides = np.sign(self.centres[:, 1] - self.centres[:, 1].mean())
+        shifts = splay * sides * (self._trunk_qpos[2] - self.centres[:, 2])
+        for index, goal in enumerate(self.centres + np.outer(shifts, [0, 1, 0])):
+            self._move_sole(index, goal)
 
     def _bend_to(self, share: float) -> None:
         """With the feet under the hips, or out from them, and on average under the weight."""
@@ -271,7 +281,7 @@ class Stance(Posture):
 
     def _require_standing(self) -> None:
         model, size = self.model, self.leg_length
-        others = set(np.flatnonzero(self.survey.touching)).difference(*(x.geoms for x in self.legs))
+        others = set(np.flatnonzero(self.survey.touching).tolist()).difference(*(x.geoms for x in self.legs))
         lowest = {x: hull(model, self.data, [x]).bottoms.min() - self.ground for x in others}
         corners = np.concatenate([sole.centres[:, :2] for sole in self.soles])
         weight = self.data.subtree_com[self.anatomy.root, :2]

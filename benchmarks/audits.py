@@ -21,7 +21,8 @@ from surefoot.runs import build
 
 def recipes() -> Iterator[str]:
     for algorithm, tasks in shipped().items():
-        yield from (f"{algorithm}:{task}" for task in tasks if task != "default")
+        runnable = set(tasks) - {"default", "any biped", "any quadruped", "surefoot/G1Imitate"}
+        yield from (f"{algorithm}:{task}" for task in tasks if task in runnable)
 
 
 def settings_of(recipe: str, **changes: object) -> dict[str, object]:

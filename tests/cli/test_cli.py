@@ -139,9 +139,9 @@ def test_every_recipe_is_valid_and_listed(capsys):
     listed = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line}
     for algorithm, cls in SHIPPED.items():
         for task in recipe.tasks_of(cls).keys() - {"default"}:
-            run = build.resolve({"algorithm": algorithm, "task": task})
+            run = recipe.for_task(cls, task, None) | {"algorithm": algorithm, "task": task}
             build.build_config(run)
-            assert algorithm in listed[task]
+            assert task.startswith("any ") or algorithm in listed[task]
 
 
 @pytest.mark.parametrize(

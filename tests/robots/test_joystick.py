@@ -195,7 +195,7 @@ def test_it_is_the_same_task_on_mjx():
 def test_any_joystick_gets_the_recipe_for_its_legs_and_takes_env_kwargs(capsys):
     with open("mine.py", "w") as file:
         file.write("from legged import Dog, walker\nbiped = walker()\n")
-    assert [Dog().recipe, Dog(terrain="bumps").recipe] == ["surefoot/Go1", "surefoot/Go1Rough"]
+    assert [Dog().recipe, Dog(terrain="bumps").recipe] == ["any quadruped", "surefoot/Go1Rough"]
     assert Dog().with_options(terrain="bumps").recipe == "surefoot/Go1Rough"
     for name, like in [("Dog", "Go1"), ("biped", "G1")]:
         config, tuned = sf.build("ppo", f"mine.py:{name}").config, recipe.shipped()["ppo"]

@@ -83,9 +83,8 @@ class TaskSlots(Slots):
             # Copies, since these may be views of arrays that are about to change.
             reward = outcome.reward.astype(np.float32)
             info = {key: value.copy() for key, value in infos.flatten(outcome.info).items()}
-            never = np.zeros(len(reward), bool)
-            terminated = never if outcome.terminated is None else outcome.terminated.astype(bool)
-            return SimStep(self._store(ids, memory, obs), reward, terminated, never, failed, info)
+            endings = outcome.endings(np.zeros(len(reward), bool))
+            return SimStep(self._store(ids, memory, obs), reward, *endings, failed, info)
 
     def render(self, slot: int) -> np.ndarray:
         return self._camera.shoot(self._prepared.model, self._simulations.posed(slot))

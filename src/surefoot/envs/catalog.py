@@ -27,8 +27,11 @@ _SHIPPED = {
     "surefoot/Barkour": ("barkour_v0", None),
     "surefoot/BarkourVB": ("shipped", "google_barkour_vb"),
     "surefoot/G1": ("shipped", "unitree_g1"),
+    "surefoot/G1Imitate": ("shipped", "unitree_g1"),
     "surefoot/Go1": ("shipped", "unitree_go1"),
+    "surefoot/Go1GetUp": ("shipped", "unitree_go1"),
     "surefoot/Go1Rough": ("shipped", "unitree_go1"),
+    "surefoot/PandaLift": ("shipped", "franka_emika_panda"),
 }
 BRAX_BACKENDS = ("generalized", "spring", "positional", "mjx")
 

@@ -30,8 +30,8 @@ def keeps_arguments(init: _Init) -> _Init:
         given = dict(zip((first, *others), values, strict=False)) | named
         if inherited := getattr(given[first], "arguments", None):
             taken = [inspect.signature(cls).parameters for cls in type(task).__mro__[:-1]]
-            given[first], *_ = inherited.values()
-            given = {x: y for x, y in inherited.items() if any(x in z for z in taken)} | given
+            (_, given[first]), *rest = inherited.items()
+            given = {x: y for x, y in rest if any(x in z for z in taken)} | given
         init(task, **given)
         task.arguments, task.builder = {first: given[first]} | given, build
 

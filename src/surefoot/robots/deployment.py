@@ -24,12 +24,17 @@ def describe_loop(task: Any) -> dict[str, Any]:
 
 def _control(probe: Probe, gait: Gait | None) -> dict[str, Any]:
     """Nothing, if the targets are no sum of a pose, a gait's row and a multiple of the action."""
-    still, memory = {"moving": 0} if gait else {}, probe.memory
+    memory, pose = probe.memory, probe.task.servos.pose
+    if memory["action"].shape[1] != len(pose):
+        return {}
+    still = ({"moving": 0} if gait else {}) | ({"measured": pose} if probe.task.relative else {})
     rest = probe.targets(0, **still)[0]
     scale = (probe.targets(1, **still)[0] - rest).round(12)
-    standing = (rest - probe.task.servos.pose).round(12)
+    standing = (rest - pose).round(12)
     found: dict[str, Any] = {"action_scale": scale[0] if np.ptp(scale) < 1e-9 else scale}
     expected = rest + scale * (action := np.roll(memory["action"], 1, 0))
+    if probe.task.relative:
+        found["relative"], expected = True, expected + memory["measured"] - pose
     if gait:
         commands, rows = np.eye(4)[:, 1:], range(len(gait.clock))
         table = np.array(

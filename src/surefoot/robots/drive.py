@@ -5,7 +5,7 @@ from collections.abc import Callable
 import mujoco
 import numpy as np
 
-from surefoot import Array, Sim
+from surefoot import Array, Sim, Start
 from surefoot.robots.anatomy import FAR
 from surefoot.robots.posture import Posture
 from surefoot.robots.servos import Servos
@@ -25,6 +25,7 @@ class Drive:
     Attributes:
         actuators: The servos' ids.
         controls: Their places in `ctrl`.
+        dofs: Each degree of freedom's index in the robot's plain model.
         gearing: `[joints, nv]`: how far each motor turns with each degree of freedom.
         motion: `[joints, nv]`: how far each of those moves with each motor.
     """
@@ -34,6 +35,10 @@ class Drive:
     ) -> None:
         self.actuators, self.controls = np.array(actuators), model.actuator_ctrladr[actuators]
         self._forces, dofs = model.actuator_outadr[actuators], plain_dofs(model, posture.model)
+        self.dofs, plain = dofs, posture.model
+        first = np.array([plain.joint(model.joint(x).name).qposadr[0] for x in range(model.njnt)])
+        sizes = np.diff(model.jnt_qposadr, append=model.nq)
+        self._plain_qpos = np.arange(model.nq) + np.repeat(first - model.jnt_qposadr, sizes)
         self.gearing = posture.anatomy.gearing[posture.learnt][:, dofs]
         self.motion = posture.motion[dofs][:, posture.learnt].T
         is_single = np.bincount(model.dof_jntid)[model.dof_jntid] == 1
@@ -46,7 +51,11 @@ class Drive:
         self._fade = np.where(limited, servos.fade, 0)
         self._stall = np.where(limited, self._fade * servos.max_speed.clip(max=FAR), FAR)
 
-    def angles(self, sim: Sim) -> Array:
+    def from_plain(self, qpos: np.ndarray) -> np.ndarray:
+        """Rows of the plain model's `qpos` as this one's, in which some joints may be fixed."""
+        return qpos[:, self._plain_qpos]
+
+    def angles(self, sim: Sim | Start) -> Array:
         return sim.qpos @ self._to_angles
 
     def speeds(self, sim: Sim) -> Array:

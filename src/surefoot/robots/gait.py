@@ -122,6 +122,8 @@ def slowing(stance: Stance, servos: Servos, dt: float) -> float:
     torques = inertias(stance)[0][stance.learnt] * speeds * 2 * np.pi / scales.stride
     by_speed = (speeds / (_SPEED_SHARE * servos.max_speed)).max()
     by_torque = (torques / (_TORQUE_SHARE * servos.max_torque)).max() ** 0.5
+    if len(stance.legs) == 2:  # which tips over in a slow step, and lets its legs swing freely
+        by_torque = 1
     return float(np.clip(max(by_speed, by_torque), 1, _SLOWEST))
 
 

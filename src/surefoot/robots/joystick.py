@@ -19,7 +19,7 @@ from surefoot.robots.terrain import Terrain, Uneven, make_ground, scan_mirror
 
 _STANDING_SHARE = 0.1
 """The share of the random commands that are to stand still."""
-_SPLAY = 0.15
+_SPLAY = 0.25
 """On rough ground a quadruped stands wider, by these radians, so that it does not roll over."""
 _COMMAND_UNITS = {"forward": "m/s", "sideways": "m/s", "yaw": "rad/s"}
 
@@ -46,8 +46,8 @@ class Joystick(Legged):
     """
 
     sensed = ("command", "gait_command", "clock", *Legged.sensed)
-    flat_recipe = "surefoot/Go1"
-    """The `recipe` on flat ground, with more than two legs."""
+    flat_recipe: str | None = None
+    """The `recipe` on flat ground, for a robot that has its own."""
 
     @keeps_arguments
     def __init__(
@@ -73,8 +73,10 @@ class Joystick(Legged):
         super().__init__(model, feet, **options)
         self._lean_noise = self.selector("down")[:, :2]
         if type(self).recipe is None:  # a subclass may name its own
-            many = "surefoot/Go1Rough" if isinstance(self.ground, Uneven) else self.flat_recipe
-            self.recipe = "surefoot/G1" if len(self.feet) == 2 else many
+            is_biped = len(self.feet) == 2
+            flat = self.flat_recipe or ("any biped" if is_biped else "any quadruped")
+            is_rough = isinstance(self.ground, Uneven) and not is_biped
+            self.recipe = "surefoot/Go1Rough" if is_rough else flat
 
     def build(self, posture: Stance) -> None:
         scales, dt = posture.scales, self.control_period

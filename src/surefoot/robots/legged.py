@@ -1,7 +1,7 @@
 """`Legged`: a robot that stands on two, four or six feet, and can be pushed and fall."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -42,6 +42,8 @@ class Legged(Robot):
 
     sensed = ("spin", "down", *Robot.sensed)
     privileged = ("velocity", "height", "foot_heights", "push", "friction", "mass")
+    whole_body: ClassVar[bool] = False
+    """Whether actions move all motors unless `motors` names some, and not just those of the legs."""
     splay = 0.0
     """The radians by which a quadruped's legs are spread, unless it is given a pose."""
     ground: Ground
@@ -81,6 +83,8 @@ class Legged(Robot):
         feet, trunk, forward, height, push = self._given
         lay_floor(file, root := free_trunk(file, feet, trunk))
         anatomy = Anatomy(file, root, max_torque)
+        if motors is None and self.whole_body:
+            motors = [motor.name for motor in anatomy.motors] or None
         stance = Stance(anatomy, pose, motors, feet, forward, height, self.splay)
         self.feet = tuple(leg.foot for leg in stance.legs)
         self.height, self.pace = height or stance.height, stance.scales.pace
@@ -109,8 +113,12 @@ class Legged(Robot):
 
     def edit(self, posture: Stance) -> None:
         if self.physics == "fast":
-            simplify(posture, self.ground)
+            simplify(posture, self.ground, self.grounded(posture))
         self.ground.add_to_spec(posture)
+
+    def grounded(self, posture: Stance) -> Sequence[int]:
+        """The bodies besides the feet that can touch the ground in fast physics."""
+        return ()
 
     def reward_weights(self) -> Mapping[Term, float]:
         kept = (terms.alive, terms.height, terms.tilt, terms.action_rate, terms.torque)

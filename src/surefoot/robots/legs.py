@@ -121,7 +121,7 @@ def _own_joints(posture: Posture, bodies: Sequence[int]) -> list[list[int]]:
 def _lowest_ends(posture: Posture, touching: np.ndarray) -> list[str]:
     """For each limb that reaches the ground, the name of the body that has its lowest geom."""
     model, lowest = posture.model, {}
-    for end in _limb_ends(model):
+    for end in limb_ends(model):
         geoms = np.flatnonzero(touching & (model.body_weldid[model.geom_bodyid] == end)).tolist()
         shapes = [hull(model, posture.data, [geom]) for geom in geoms]
         outward = posture.data.xpos[end] - posture.data.xpos[posture.anatomy.root]
@@ -136,7 +136,7 @@ def _lowest_ends(posture: Posture, touching: np.ndarray) -> list[str]:
     return [model.body(body).name for body, x in zip(low, own, strict=True) if len(x) > 1]
 
 
-def _limb_ends(model: mujoco.MjModel) -> list[int]:
+def limb_ends(model: mujoco.MjModel) -> list[int]:
     """The bodies that have a joint, and carry no other that has one."""
     moving = np.unique(model.body_weldid)[1:]
     return np.setdiff1d(moving, model.body_weldid[model.body_parentid[moving]]).tolist()
@@ -152,7 +152,7 @@ def _foot_body(model: mujoco.MjModel, foot: str) -> int:
 
 def _ends(model: mujoco.MjModel) -> str:
     """A sentence with the names of what lies beyond the last joint of each limb."""
-    ends = np.flatnonzero(np.isin(model.body_weldid, _limb_ends(model)))
+    ends = np.flatnonzero(np.isin(model.body_weldid, limb_ends(model)))
     names = [model.geom(i).name for i in range(model.ngeom) if model.geom_bodyid[i] in ends]
     names += [model.site(i).name for i in range(model.nsite) if model.site_bodyid[i] in ends]
     names += [model.body(body).name for body in ends]

@@ -41,7 +41,9 @@ class Posture:
         self.weight = anatomy.mass * _GRAVITY
         self.joints = model.dof_jntid[[motor.dof for motor in anatomy.motors]]
         """The joint that each motor has most to do with."""
-        self.units = np.where(model.jnt_type[self.joints] == SLIDE, _LEVER * self.size, 1)
+        travel = np.where(model.jnt_limited, np.ptp(model.jnt_range, 1), np.inf)[self.joints]
+        slides = model.jnt_type[self.joints] == SLIDE
+        self.units = np.where(slides, np.minimum(travel, _LEVER * self.size), 1)
         self.learnt = list(range(len(anatomy.motors)))
 
     @property

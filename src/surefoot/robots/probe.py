@@ -20,6 +20,8 @@ from surefoot.robots.symmetry import FLIP, Permutation, Symmetry
 
 _SAMPLES = 16
 _TOLERANCE = 0.1
+_STEP = 10_007
+"""Well into an episode, and a prime, so that nothing periodic is due."""
 _REMEMBERED = {"action": "joints", "command": "command", "gait_command": "command"}
 """The entries of a task's memory whose mirror is known. The rest are drawn anew for an image."""
 
@@ -70,7 +72,7 @@ class Probe:
             rows = len(task.gait.clock)
             memory["phase"] = (np.arange(_SAMPLES) + bool(sides) * rows // 2) % rows
         memory |= {name: 0 * memory[name] for name in ("offsets", "delay")}
-        memory["step"] = np.ones(_SAMPLES, int)
+        memory["step"] = np.full(_SAMPLES, _STEP)
         self.memory = task.remember(self.sim, task.remember(earlier, memory))
         obs = task.observe(self.sim, self.memory)
         self.obs = obs if isinstance(obs, Mapping) else {"": obs}

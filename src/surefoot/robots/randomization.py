@@ -35,7 +35,9 @@ def draw_fields(
     }
     if cargo:
         carries = np.arange(model.nbody) == cargo.body
-        drawn["body_mass"] = drawn["body_mass"] + uniform(cargo.mass[0], cargo.mass[1], (1,)) * carries
+        drawn["body_mass"] = (
+            drawn["body_mass"] + uniform(cargo.mass[0], cargo.mass[1], (1,)) * carries
+        )
         shift = uniform(-1, 1, (1, 3)) * cargo.shift
         drawn["body_ipos"] = model.body_ipos + shift * carries[:, None]
 

@@ -88,10 +88,15 @@ class Robot(Task):
     """
 
     scoring = MappingProxyType({"physics": "full"})
+    episode: ClassVar[float] = EPISODE
+    """The seconds that an episode may last."""
     sensed: ClassVar[tuple[str, ...]] = ("angles", "speeds", "last_action")
     """The parts of `state`, which is all that the real robot knows."""
     privileged: ClassVar[tuple[str, ...]] = ()
     """What a critic knows besides."""
+    relative: ClassVar[bool] = False
+    """Whether actions move the targets about the joints' present angles, and not about the pose."""
+    action_space: Box
     cargo: Cargo | None = None
     arguments: dict[str, Any]
     builder: Callable[..., None]
@@ -123,7 +128,7 @@ class Robot(Task):
     ) -> None:
         self._physics = read_setting("physics", physics, Literal["fast", "full"])
         dt = positive("control_period", control_period, 0.02, at_least=1e-4, at_most=LONGEST_PERIOD)
-        self.control_period, self.max_episode_steps = dt, round(EPISODE / dt)
+        self.control_period, self.max_episode_steps = dt, round(self.episode / dt)
         longest = read_range("latency", latency, 0, at_least=0, at_most=_MOST_DELAYED_STEPS * dt)[1]
         self._queue = max(1, math.ceil(longest / dt - 1e-6))
         self.latency, self.motor = latency, motor
@@ -151,7 +156,7 @@ class Robot(Task):
         self.rewards = terms.select_terms(self.reward_weights(), rewards)
         self._sides = symmetry.find(posture, self.servos)
         self._noise_scales = np.concatenate([PARTS[x].noise * self.entries(x) for x in self.sensed])
-        self._offsets_to_state = self.selector("angles").T
+        self._angles_in_state = self.selector("angles")
 
     # What a subclass may change of how it is built.
 
@@ -290,24 +295,29 @@ class Robot(Task):
         jitter, offsets = draws[:, :count] * self.units, draws[:, count:-1] * self.units
         shortest, longest = self.latency if np.ndim(self.latency) else (0, self.latency)
         delay = shortest + (longest - shortest) * (draws[:, -1] + 1) / 2 * sim.randomized
-        pose = xp.tile(xp.asarray(self.servos.pose + self.standing), (size, 1))
         memory = {
             "step": xp.zeros(size, int),
-            "action": xp.zeros((size, count)),
-            "target": pose,
+            "action": xp.zeros((size, *self.action_space.shape)),
             "noise": xp.zeros((size, len(self._noise_scales))),
             "offsets": offsets * self.encoder_offset * sim.randomized,
             "delay": delay / sim.dt,
         }
-        if self._queue > 1:
-            memory["older"] = xp.stack([pose] * (self._queue - 1), 1)
         qpos = self.drive.turned(sim.model.key_qpos[0], 0.05 * jitter)
         act = xp.tile(xp.asarray(sim.model.key_act[0]), (size, 1)) if sim.model.na else None
-        return Start(qpos, memory=memory, ctrl=self.drive.ctrl(pose), act=act)
+        pose = xp.tile(xp.asarray(self.servos.pose + self.standing), (size, 1))
+        return self.holding(sim, Start(qpos, memory=memory, act=act), pose)
+
+    def holding(self, sim: Sim, start: Start, targets: Array) -> Start:
+        """The start, with servos that have had these targets for as long as any delay."""
+        start.ctrl, start.memory["target"] = self.drive.ctrl(targets), targets
+        if self._queue > 1:
+            start.memory["older"] = sim.xp.stack([targets] * (self._queue - 1), 1)
+        return start
 
     def target(self, sim: Sim, memory: Memory, action: Array) -> Array:
         """What the servos are sent for an action."""
-        return self.servos.pose + self.standing + self.action_scale * self.units * action
+        rest = memory["measured"] if self.relative else self.servos.pose
+        return rest + self.standing + self.action_scale * self.units * action
 
     def control(self, sim: Sim, memory: Memory, action: Array) -> Control:
         """A target that arrives within a step shares it with the one before, in proportion."""
@@ -322,10 +332,8 @@ class Robot(Task):
         return self._deliver if self.motor or self.drive.limits_speed else None
 
     def reward(self, sim: Sim, memory: Memory, action: Array) -> Outcome:
-        outcome, sent = (
-            self.judge(Reading(self, sim, memory, action)),
-            self._sent(sim, memory, action),
-        )
+        outcome = self.judge(Reading(self, sim, memory, action))
+        sent = self._sent(sim, memory, action)
         changes = {"step": memory["step"] + 1, "action": action, "target": sent[:, 0]}
         older = {"older": sent[:, 1:-1]} if self._queue > 1 else {}
         outcome.memory = (outcome.memory or memory) | changes | older
@@ -338,10 +346,11 @@ class Robot(Task):
 
     def update(self, sim: Sim, memory: Memory) -> Memory:
         """Bring the memory up to date, before the terms of `observations` read it."""
-        noise = (
-            sim.random.uniform(-1, 1, self._noise_scales.shape) * self.noise * self._noise_scales
-        )
-        return memory | {"noise": noise + memory["offsets"] @ self._offsets_to_state}
+        scales, angles = self.noise * self._noise_scales, self._angles_in_state
+        noise = sim.random.uniform(-1, 1, self._noise_scales.shape) * scales
+        noise = noise + memory["offsets"] @ angles.T if angles.size else noise
+        measured = {"measured": self.drive.angles(sim) + noise @ angles} if self.relative else {}
+        return memory | measured | {"noise": noise}
 
     def remember(self, sim: Sim, memory: Memory) -> Memory:
         now = self.update(sim, memory)
@@ -367,6 +376,8 @@ class Robot(Task):
 
     def entries(self, part: str) -> np.ndarray:
         """For each entry of a part of `state`, its unit."""
+        if part == "last_action":
+            return np.ones(self.action_space.shape)
         kind = str(PARTS[part].kind)
         return self.units if kind == "joints" else np.ones(len(MIRRORS[kind].sign))
 

@@ -114,12 +114,18 @@ def tune(
 
 
 def action_scale_for(posture: Posture, kp: Stiffness | None) -> float:
-    """The file's own servos may be much stiffer than ours, and then do as much with less."""
+    """The file's own servos do more with less if they are stiffer than ours, and less if slower."""
     if not (gains := posture.gains()):
         return _ACTION_SCALE
-    filed = [posture.anatomy.motors[x].kp * posture.units[x] ** 2 for x in posture.learnt]
-    stiffer = np.median(filed) / gains.stiffness if kp is None else 1
-    return float(gains.action_scale / max(1, stiffer) ** 0.5)
+    motors, units = (
+        [posture.anatomy.motors[x] for x in posture.learnt],
+        posture.units[posture.learnt],
+    )
+    stiffness, damping = np.median([(x.kp, x.kd) for x in motors] * units[:, None] ** 2, 0)
+    if kp is not None or stiffness <= gains.stiffness:
+        return gains.action_scale
+    slower = max(1, damping / stiffness / gains.damping)
+    return float(gains.action_scale * (slower * gains.stiffness / stiffness) ** 0.5)
 
 
 def inertias(posture: Posture) -> tuple[np.ndarray, np.ndarray]:

@@ -24,7 +24,7 @@ class Spheres(NamedTuple):
 
     @property
     def bottoms(self) -> np.ndarray:
-        return self.centres[:, 2] - self.radii
+        return self.centres[..., 2] - self.radii
 
     def reach(self, directions: np.ndarray) -> np.ndarray:
         """How far the shape goes from the origin along each of these unit vectors."""
@@ -52,6 +52,27 @@ def fit_sole(foot: Spheres, size: float) -> Spheres:
     centres, radii = centres[corners], radii[corners].clip(min=0.005 * size)
     centres[:, 2] = foot.bottoms.min() + radii
     return Spheres(centres, radii)
+
+
+def capsules(model: mujoco.MjModel, data: mujoco.MjData, geoms: np.ndarray) -> dict[int, Spheres]:
+    """For each rigid part that has any of a mask of geoms, a capsule that about fills them."""
+    owners, found = model.body_weldid[model.geom_bodyid], {}
+    for body in np.unique(owners[geoms]).tolist():
+        shape = hull(model, data, np.flatnonzero(geoms & (owners == body)).tolist())
+        axes = data.ximat[body].reshape(3, 3).T
+        high, low = shape.reach(axes), -shape.reach(-axes)
+        order = np.argsort((halves := (high - low) / 2).round(6), kind="stable")
+        radius = np.sqrt(halves[order[:2]].prod())
+        half = axes[order[2]] * max(halves[order[2]] - radius, 1e-3)
+        found[body] = Spheres((high + low) / 2 @ axes + [-half, half], np.full(2, radius))
+    return found
+
+
+def gap(one: Spheres, other: Spheres) -> float:
+    """The least distance between two capsules. With centres `[n, 2, 3]`, that of any of n times."""
+    along = np.linspace([1, 0], [0, 1], 8)
+    apart = (along @ one.centres)[..., None, :] - (along @ other.centres)[..., None, :, :]
+    return float(np.linalg.norm(apart, axis=-1).min() - one.radii[0] - other.radii[0])
 
 
 def _fit_sphere(foot: Spheres, size: float) -> Spheres:

@@ -1,6 +1,7 @@
 """Fast physics for a robot that walks: balls for its soles, and the rest of it fixed in place."""
 
 import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mujoco
@@ -9,6 +10,7 @@ import numpy as np
 from surefoot.robots.anatomy import ancestors, tendon_joints
 from surefoot.robots.ground import Ground
 from surefoot.robots.servos import drop_sensors
+from surefoot.robots.shapes import capsules, gap, hull
 from surefoot.robots.stance import Stance
 from surefoot.robots.terrain import HeightField
 
@@ -26,14 +28,18 @@ _UNHELPFUL_STAGES = (
     mujoco.mjtDisableBit.mjDSBL_MIDPHASE.value | mujoco.mjtDisableBit.mjDSBL_ISLAND.value
 )
 """With one robot on one height field, these cost a fifth of a step and save nothing."""
+_SOLE = 0.002
 _OBJECT = mujoco.mjtObj
 
 
-def simplify(stance: Stance, ground: Ground) -> None:
-    """Edit the robot's spec."""
+def simplify(stance: Stance, ground: Ground, grounded: Sequence[int]) -> None:
+    """Edit the robot's spec. The `grounded` bodies keep their own shapes against the ground."""
     option, is_field = stance.anatomy.spec.option, isinstance(ground, HeightField)
-    may_trap = _FIELDS_TRAP_FEET and is_field
-    _collide_soles_alone(stance, {"condim": 3, "margin": 0} if may_trap else {})
+    model, may_trap = stance.model, _FIELDS_TRAP_FEET and is_field
+    kept = stance.survey.touching & np.isin(model.body_weldid[model.geom_bodyid], grounded)
+    for geom in np.flatnonzero(kept):  # what the robot stands on is left to the soles
+        kept[geom] = hull(model, stance.data, [geom]).bottoms.min() > stance.ground + _SOLE
+    _collide_soles(stance, kept, {"condim": 3, "margin": 0} if may_trap else {})
     if may_trap:
         option.cone, option.impratio = 0, min(option.impratio, _MAX_IMPRATIO)
     if type(ground) is not Ground:
@@ -43,16 +49,17 @@ def simplify(stance: Stance, ground: Ground) -> None:
     _weld(stance, _welded_joints(stance))
 
 
-def _collide_soles_alone(stance: Stance, changes: dict[str, Any]) -> None:
+def _collide_soles(stance: Stance, kept: np.ndarray, changes: dict[str, Any]) -> None:
     spec, fixed = stance.anatomy.spec, stance.survey.fixed
     for pair in list(spec.pairs):
         spec.delete(pair)
-    for geom, is_ground in zip(spec.geoms, fixed, strict=True):
-        geom.contype, geom.conaffinity, geom.margin = 0, int(is_ground), 0
+    for geom, is_ground, is_kept in zip(spec.geoms, fixed, kept, strict=True):
+        geom.contype, geom.conaffinity = int(is_kept), int(is_ground)
+        geom.margin *= is_kept
     for leg, sole in zip(stance.legs, stance.soles, strict=True):
         contact = _floor_contact(stance, leg.geoms) | changes
         for centre, radius in zip(*sole, strict=True):
-            _add_collider(
+            add_collider(
                 spec.bodies[leg.body],
                 mujoco.mjtGeom.mjGEOM_SPHERE,
                 radius,
@@ -67,10 +74,24 @@ def _priority(stance: Stance) -> int:
     return int(stance.model.geom_priority[stance.survey.fixed].max()) + 1
 
 
-def _add_collider(body: mujoco.MjsBody, kind: mujoco.mjtGeom, radius: float, **more: Any) -> None:
+def add_collider(body: mujoco.MjsBody, kind: mujoco.mjtGeom, radius: float, **more: Any) -> None:
     """Add an unseen geom with no mass, which touches the ground alone."""
-    more = {"margin": 0, "fromto": [np.nan] * 6} | more  # whatever the file's defaults have
-    body.add_geom(type=kind, size=[radius, 0, 0], mass=0, group=3, contype=1, conaffinity=0, **more)
+    plain = {"margin": 0, "fromto": [np.nan] * 6, "contype": 1, "conaffinity": 0}
+    body.add_geom(type=kind, size=[radius, 0, 0], mass=0, group=3, **plain | more)
+
+
+def collide_parts(stance: Stance, may_meet: Callable[[int, int], bool]) -> None:
+    """Keep the robot's rigid parts out of each other, each as one capsule with no friction."""
+    spec, model = stance.anatomy.spec, stance.model
+    shapes = capsules(model, stance.data, stance.survey.touching)
+    for body, (ends, radii) in shapes.items():
+        fromto = np.concatenate([stance.in_body(body, end) for end in ends])
+        more = {"name": f"around part {body}", "fromto": fromto, "contype": 0}
+        add_collider(spec.bodies[body], mujoco.mjtGeom.mjGEOM_CAPSULE, radii[0], **more)
+    for a, b in itertools.combinations(shapes, 2):
+        is_parent = model.body_weldid[model.body_parentid[b]] == a
+        if not is_parent and gap(shapes[a], shapes[b]) > 0 and may_meet(a, b):
+            spec.add_pair(geomname1=f"around part {a}", geomname2=f"around part {b}", condim=1)
 
 
 def _collide_limbs(stance: Stance) -> None:
@@ -83,7 +104,7 @@ def _collide_limbs(stance: Stance) -> None:
     def capsule(body: int, ends: np.ndarray, radius: float) -> None:
         fromto = np.concatenate([stance.in_body(body, end) for end in ends])
         more = {"fromto": fromto, "priority": _priority(stance)}
-        _add_collider(anatomy.spec.bodies[body], mujoco.mjtGeom.mjGEOM_CAPSULE, radius, **more)
+        add_collider(anatomy.spec.bodies[body], mujoco.mjtGeom.mjGEOM_CAPSULE, radius, **more)
 
     for index, (leg, sole) in enumerate(zip(stance.legs, stance.soles, strict=True)):
         points = [*stance.data.xanchor[leg.joints], stance.centres[index]]
@@ -116,6 +137,11 @@ def _floor_contact(stance: Stance, geoms: list[int]) -> dict[str, Any]:
     return {}  # there is a hole beneath it
 
 
+def waist_joints(stance: Stance) -> list[int]:
+    carried = stance.model.body_subtreemass[stance.model.jnt_bodyid] / stance.anatomy.mass
+    return [joint for joint in stance.anatomy.joints if carried[joint] > _WAIST_LOAD]
+
+
 def _welded_joints(stance: Stance) -> list[int]:
     """Every joint but the trunk's, those that actions move, those within the legs, and a waist.
 
@@ -124,8 +150,7 @@ def _welded_joints(stance: Stance) -> list[int]:
     model, anatomy = stance.model, stance.anatomy
     hips = {model.jnt_bodyid[leg.joints[0]] for leg in stance.legs}
     kept = [j for j in range(model.njnt) if hips & set(ancestors(model, model.jnt_bodyid[j]))]
-    carried = model.body_subtreemass[model.jnt_bodyid] / anatomy.mass
-    kept += [stance.free_joint, *(j for j in anatomy.joints if carried[j] > _WAIST_LOAD)]
+    kept += [stance.free_joint, *waist_joints(stance)]
     moved = stance.motion[:, stance.learnt].any(1) | anatomy.gearing[stance.learnt].any(0)
     bodies = set(model.jnt_bodyid[[*kept, *model.dof_jntid[moved]]])
     return [joint for joint in range(model.njnt) if model.jnt_bodyid[joint] not in bodies]

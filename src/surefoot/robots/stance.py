@@ -281,7 +281,9 @@ class Stance(Posture):
 
     def _require_standing(self) -> None:
         model, size = self.model, self.leg_length
-        others = set(np.flatnonzero(self.survey.touching).tolist()).difference(*(x.geoms for x in self.legs))
+        others = set(np.flatnonzero(self.survey.touching).tolist()).difference(
+            *(x.geoms for x in self.legs)
+        )
         lowest = {x: hull(model, self.data, [x]).bottoms.min() - self.ground for x in others}
         corners = np.concatenate([sole.centres[:, :2] for sole in self.soles])
         weight = self.data.subtree_com[self.anatomy.root, :2]

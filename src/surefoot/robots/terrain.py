@@ -187,15 +187,18 @@ class Rough(Uneven):
         return xp.where((x >= 0) & (x < columns) & (y >= 0) & (y < rows), height * self.scale, 0.0)
 
     def start(self, sim: Sim) -> tuple[Array, Memory]:
-        """A slot's first row is drawn, so that a short run sees the hard ground too."""
+        """A slot's first row is one of the harder half, and after a fall it keeps its column."""
         xp, draws, zeros = sim.xp, sim.random.uniform(0, 1, (4,)), sim.xp.zeros(sim.size)
         column, row = 1 + xp.floor(draws[:, :2] * np.array([_COLUMNS, _HARDEST_ROW])).T
         if self.level is None:
-            row = xp.where(sim.previous["placed"] > 0, sim.previous["next_row"], row)
+            before, first = sim.previous, xp.ceil((row + _HARDEST_ROW) / 2)
+            row = xp.where(before["placed"] > 0, before["next_row"], first)
+            column = xp.where(before["retried"] > 0, before["retried"], column)
         middle = (xp.stack([column, row], 1) + 0.5) * self.patch - self.half
         place = self._standing_at(xp, middle + (2 * draws[:, 2:] - 1) * _START_SCATTER * self.scale)
         progress = dict.fromkeys(("reached", "asked", "covered"), zeros)
         progress |= {"placed": zeros + 1, "row": row, "next_row": row, "middle": middle}
+        progress |= {"column": column, "retried": zeros}
         return place, progress
 
     def track_progress(
@@ -218,6 +221,7 @@ class Rough(Uneven):
         move = xp.where(slow | (fell & ~left), -1, left & ~fell)
         next_row = xp.clip(row + move, 0, _HARDEST_ROW)
         progress = {"reached": reached, "asked": asked, "covered": covered, "next_row": next_row}
+        progress["retried"] = memory["column"] * fell
         return progress, {"terrain_level": row / _HARDEST_ROW}
 
 

@@ -231,8 +231,9 @@ class _DryRun(Task):
     def reward(self, sim: Sim, memory: Memory, action: Array) -> Outcome:
         outcome = self._call("reward", Outcome, sim, memory, action)
         self._expect("reward", "reward", outcome.reward, ())
-        if outcome.terminated is not None:
-            self._expect("reward", "terminated", outcome.terminated, ())
+        for name in ("terminated", "truncated"):
+            if (ending := getattr(outcome, name)) is not None:
+                self._expect("reward", name, ending, ())
         self._expect_rows("reward", "info", outcome.info)
         self.returned = vars(outcome) | self.returned
         return outcome

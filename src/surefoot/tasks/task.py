@@ -165,6 +165,14 @@ class Outcome:
     info: dict[str, Array] = field(default_factory=dict)
     memory: Memory | None = None
     """The new memory, if the step changed it."""
+    _: KW_ONLY
+    truncated: Array | None = None
+    """Where the episode is over with no failure, as it is at a time limit."""
+
+    def endings(self, never: Array) -> tuple[Array, Array]:
+        """`terminated` and `truncated` as masks. `never` is a mask of nothing."""
+        terminated = never if self.terminated is None else self.terminated != 0
+        return terminated, never if self.truncated is None else (self.truncated != 0) & ~terminated
 
 
 @dataclass(frozen=True)

@@ -160,9 +160,8 @@ class TaskSource(Source):
         model = self._mjx_model.tree_replace(drawn | state["derived"])
         physics = self.physics(self._prepared, model, inner["data"], KeyRandom(inner["key"]), drawn)
         memory, obs, outcome, failed = driver.step(physics, inner["memory"], action[None])
-        never = jnp.zeros(1, bool)
-        terminated = never if outcome.terminated is None else outcome.terminated != 0
-        step = SimStep(obs, outcome.reward, terminated, never, failed, infos.flatten(outcome.info))
+        endings = outcome.endings(jnp.zeros(1, bool))
+        step = SimStep(obs, outcome.reward, *endings, failed, infos.flatten(outcome.info))
         return {**state, "inner": physics.to_state(memory)}, _row(step)
 
     def layers(self, attributes: Attributes) -> list[Task]:

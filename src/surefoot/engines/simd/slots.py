@@ -171,9 +171,8 @@ class SimdSlots(TaskSlots):
         left = self._plan.run(self._everyone if ids is None else ids)
         rows = state.read(compiled.dtypes, ids)
         outputs = [rows[name].astype(dtype, copy=False) for name, dtype in compiled.dtypes.items()]
-        obs, reward, terminated, info = tree.unflatten(compiled.outputs, outputs)
-        never = np.zeros(len(reward), bool)
-        return SimStep(obs, reward, terminated, never, never, info), left
+        obs, reward, endings, info = tree.unflatten(compiled.outputs, outputs)
+        return SimStep(obs, reward, endings[0], endings[1], np.zeros(len(reward), bool), info), left
 
     def _step_in_numpy(self, ids: np.ndarray, action: Tree, tries_lanes: bool = True) -> SimStep:
         self._simulations.tries_lanes, keys = tries_lanes, self._keys[ids]

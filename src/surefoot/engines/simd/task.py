@@ -31,7 +31,7 @@ class CompiledTask(NamedTuple):
     substeps: int
     """The steps that the physics is to take each time that it runs."""
     outputs: Tree
-    """The names in the state of the observation, the reward, the termination and the info."""
+    """The names in the state of the observation, the reward, the endings and the info."""
     dtypes: dict[str, np.dtype]
     """The type that NumPy would give each of those."""
 
@@ -62,7 +62,7 @@ def compile_task(prepared: PreparedTask, physics: CompiledPhysics) -> CompiledTa
     results = (
         tree.map(lambda space, x: x.astype(space.dtype), wanted, obs),
         outcome.reward.astype(np.float32),
-        np.zeros(1, bool) if outcome.terminated is None else outcome.terminated.astype(bool),
+        outcome.endings(np.zeros(1, bool)),
         infos.flatten(outcome.info),
     )
     dtypes = {after.output(path, x): x.dtype for path, x in tree.paths(results).items()}

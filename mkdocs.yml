@@ -55,6 +55,9 @@ nav:
   - Robots:
       - walking.md
       - terrain.md
+      - imitating.md
+      - getting-up.md
+      - lifting.md
       - viewer.md
       - deploying.md
       - own-task.md

@@ -74,7 +74,10 @@ class Controller:
             action, *memory = self.policy.run(None, {"state": np.float32([state]), **self.memory})
             self.action, self.memory = action[0], dict(zip(self.memory, memory, strict=True))
         self.steps += 1
-        return self.pose + offsets + about["action_scale"] * self.action
+        rest = angles if about.get("relative") else self.pose
+        lead = np.array(about.get("max_lead", np.inf))
+        targets = rest + offsets + about["action_scale"] * self.action
+        return targets.clip(angles - lead, angles + lead)
 
 
 def load(scene: str) -> mujoco.MjSpec:

@@ -23,10 +23,9 @@ EXAMPLES = {
     "study.py": (["--steps=64", "--seeds=2", "--jobs=1"], r"(?s)gSDE +2 +-\d.* to -\d.*study\.pdf"),
     "own_algorithm.py": (["--steps=6000"], r"Return: -1\d\d\n"),
 }
-
-
-SCRIPTS = sorted({*ROOT.glob("examples/*.py")} - {ROOT / "examples/deploy.py"})
-"""tests/deploy runs the last one, on an exported policy."""
+EXPORTS = ("deploy", "play_clip")
+"""Other tests run these, on exported policies."""
+SCRIPTS = sorted({*ROOT.glob("examples/*.py")} - {ROOT / f"examples/{x}.py" for x in EXPORTS})
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import mujoco
+import numpy as np
 
 import surefoot as sf
 
@@ -116,3 +117,12 @@ class Dog(sf.robots.Joystick):
 
 def walker(**options):
     return sf.robots.Joystick(biped(), ["left", "right"], **options)
+
+
+def rocking():
+    """Two seconds of the quadruped's `qpos` at 30 frames a second: it bobs, and turns a little."""
+    wave, qpos = np.sin(np.linspace(0, 4 * np.pi, 61))[:, None], np.zeros((61, 19))
+    turn = 0.3 + 0.05 * wave[:, 0]
+    qpos[:, 2], qpos[:, 3], qpos[:, 6] = 0.32, np.cos(turn), np.sin(turn)
+    qpos[:, 7:] = np.tile([0, 0.7, -1.4], 4) * (1 + 0.25 * wave)
+    return qpos

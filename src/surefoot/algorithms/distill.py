@@ -27,11 +27,12 @@ class DistillConfig(sf.AgentConfig):
     """Distill's settings. `actor_keys` chooses what the student sees."""
 
     teacher: str | None = setting(None, "The teacher's run folder or checkpoint.")
-    learning_rate: float = setting(1e-3, "Adam's step size, at the start of any schedule.", above=0)
+    learning_rate: float = setting(1e-3, "The step size, at the start of any schedule.", above=0)
     activation: sf.nn.Activation = setting("elu", "The hidden layers' activation.")
     n_steps: int = setting(32, "Steps that each slot takes in an iteration.", above=0)
     batch_size: int = setting(256, "Steps in a minibatch, or all if there are fewer.", above=0)
     n_epochs: int = setting(2, "Passes over an iteration's steps.", above=0)
+    optimizer: Literal["adam", "soap"] = setting("adam", "SOAP learns more from each step.")
     max_grad_norm: float | None = setting(1.0, "Gradients are scaled down to this norm.", above=0)
     log_std_init: float = setting(-1.5, "The starting log std, where ±1 spans the action bounds.")
     recurrent: Literal["gru", "lstm"] | None = setting(None, "Give the student a memory.")
@@ -201,7 +202,7 @@ class Distill(sf.Agent[DistillConfig, sf.nn.Policy[sf.nn.Actor]]):
         sf.nn.init_orthogonal(actor.head, 0.01)
         self.recurrence = sf.nn.Recurrence({"actor": actor}, self.num_envs, config.n_steps, length)
         self.teacher = Teacher(self.num_envs, self.device)
-        self.optimizer = sf.nn.Adam(
+        self.optimizer = (sf.nn.Soap if config.optimizer == "soap" else sf.nn.Adam)(
             actor.parameters(), config.learning_rate, max_grad_norm=config.max_grad_norm
         )
         self._act, self._update = self.compiled(self._explore), self.compiled(self._minimize)
@@ -218,6 +219,8 @@ class Distill(sf.Agent[DistillConfig, sf.nn.Policy[sf.nn.Actor]]):
         for _ in range(config.n_epochs):
             parts = self.recurrence.minibatches(rollout.done, config.batch_size)
             results += [self._update(data, rows) for rows in parts]
+        if isinstance(self.optimizer, sf.nn.Soap):
+            self.optimizer.realign()
         if not first:
             self.policy.normalizer.update(rollout.obs, valid)
         return sf.tree.map(lambda *values: torch.stack(values), *results)

@@ -1,153 +1,117 @@
 """A motion fitted to a robot: checked, resampled, set on the ground, and tabled for each step."""
 
-import mujoco
+from typing import NamedTuple
+
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from surefoot import ConfigError
+from surefoot.robots import footing
 from surefoot.robots.anatomy import HINGE
 from surefoot.robots.motion import Frames
+from surefoot.robots.poses import Poses, windows
 from surefoot.robots.servos import Servos
 from surefoot.robots.shapes import Spheres, capsules
 from surefoot.robots.stance import Stance
 
 _BEYOND = 0.5
 """The radians by which a joint may be past its range, and is brought back to it."""
-_LONGEST_JUMP = 0.8
-"""In seconds. A robot that is off the ground for longer floats by mistake."""
-_HOVER = 0.025
-"""The share of the robot's height up to which a foot counts as on the ground."""
+_FREE_FALL, _BRIEF = -5.0, 0.04
+"""A robot is in the air while it accelerates so, in m/s², for twice these seconds."""
 _TONES, _AHEAD = 10, 0.2
 """The sines that tell the time within the clip, and the seconds that the policy sees ahead."""
 
 
-class Clip:
-    """Tables with a row for each control step. Bodies and `qpos` are those of the plain model.
+class Clip(NamedTuple):
+    """Tables with a row for each control step. Bodies and `qpos` are those of the plain model."""
 
-    Attributes:
-        qpos, qvel: The whole state.
-        xpos, xquat: Each body's pose.
-        axes: `[rows, 3, 3]`: the trunk's forward, left and up, as columns.
-        angles: The learnt motors'.
-        targets: The servos' targets that would take the robot to the next row, if it kept upright.
-        cues: What the policy is told of the clip.
-        parts: Each rigid part as a capsule, whose centres are `[rows, 2, 3]`.
-    """
+    xpos: np.ndarray
+    xquat: np.ndarray
+    """Each body's pose, as the motion has it. All the rest is of the motion once it is steadied."""
+    qpos: np.ndarray
+    qvel: np.ndarray
+    shares: np.ndarray
+    feet: np.ndarray
+    """Each leg's share of the weight, and the way from the trunk to its sole in the world's axes."""
+    axes: np.ndarray
+    """`[rows, 3, 3]`: the trunk's forward, left and up, as columns."""
+    velocity: np.ndarray
+    spin: np.ndarray
+    """The trunk's: in the world's axes, and in its own."""
+    angles: np.ndarray
+    targets: np.ndarray
+    """The servos' targets that would take the robot to the next row, if it kept its balance."""
+    cues: np.ndarray
+    """What the policy is told of the clip."""
+    parts: dict[int, Spheres]
+    """Each rigid part as a capsule, whose centres are `[rows, 2, 3]`."""
 
-    def __init__(self, frames: Frames, stance: Stance, servos: Servos, dt: float) -> None:
-        self._stance, model = stance, stance.model
-        self._root = root = model.jnt_qposadr[stance.free_joint]
-        self._pose(_resampled(_within_ranges(frames.rows, stance), frames.fps, dt))
-        self._require_planted(frames.order, dt)
-        self.qpos[:, root : root + 2] -= self.qpos[0, root : root + 2]
-        self.qpos[:, root + 2] += stance.ground - _sunk(self._bottoms(), stance.height, dt)
-        self._pose(self._rows())
 
-        self.qvel = np.zeros((len(self.qpos), model.nv))
-        for row, qvel in enumerate(self.qvel):
-            before, after = max(row - 1, 0), min(row + 1, len(self.qpos) - 1)
-            span = (after - before) * dt
-            mujoco.mj_differentiatePos(model, qvel, span, self.qpos[before], self.qpos[after])
-        frame = stance.data.xmat[stance.anatomy.root].reshape(3, 3)
-        self.axes = self._xmat[:, stance.anatomy.root] @ frame.T
-        free = self.qvel[:, model.jnt_dofadr[stance.free_joint] :]
-        self.velocity, self.spin = free[:, :3], free[:, 3:6] @ frame.T
-        gearing = stance.anatomy.gearing[stance.learnt]
-        self.angles = self.qpos[:, model.jnt_qposadr[model.dof_jntid]] @ gearing.T
-        drag = (servos.kd + servos.damping) * (self.qvel @ gearing.T)
-        torques = (drag + self._loads()).clip(servos.min_torque, servos.max_torque)
-        self.targets = _later(self.angles + torques / servos.kp, 1)
-        self.cues = self._cues(dt)
+def fit_clip(frames: Frames, stance: Stance, servos: Servos, dt: float) -> Clip:
+    rows = _resampled(_within_ranges(frames.rows, stance), frames.fps, dt)
+    floor = _floor_beneath(_upright(rows, frames.order, stance, dt))
+    rows[:, :2] -= rows[0, :2]
+    rows[:, 2] += stance.ground - floor
+    given = _posed(rows, stance, dt)
+    poses, model, root = footing.steadied(given), stance.model, stance.anatomy.root
+    qvel, angles, frame = poses.velocities(), poses.angles(), stance.data.xmat[root].reshape(3, 3)
+    axes, free = poses.xmat[:, root] @ frame.T, qvel[:, model.body_dofadr[root] :]
+    velocity, spin = free[:, :3], free[:, 3:6] @ frame.T
+    drag = (servos.kd + servos.damping) * np.gradient(angles, dt, axis=0)
+    torques = (drag + footing.loads(poses)).clip(servos.min_torque, servos.max_torque)
+    targets = _later(angles + torques / servos.kp, 1)
 
-    def _pose(self, rows: np.ndarray) -> None:
-        """Set the tables of positions."""
-        stance, model, data = self._stance, self._stance.model, mujoco.MjData(self._stance.model)
-        self.qpos = np.tile(stance.data.qpos, (len(rows), 1))
-        self.qpos[:, self._columns()] = rows
-        self.xpos, self.xquat, xmat = (np.zeros((len(rows), model.nbody, n)) for n in (3, 4, 9))
-        for row, data.qpos in enumerate(self.qpos):
-            mujoco.mj_kinematics(model, data)
-            self.xpos[row], self.xquat[row], xmat[row] = data.xpos, data.xquat, data.xmat
-        self._xmat = xmat.reshape(len(rows), -1, 3, 3)
-        shapes = capsules(model, stance.data, stance.survey.touching)
-        self.parts = {body: self._carried(body, shape) for body, shape in shapes.items()}
-        self._soles = [
-            self._carried(x.body, y) for x, y in zip(stance.legs, stance.soles, strict=True)
-        ]
+    shares, feet = footing.standing(poses)[1], poses.feet - poses.xpos[:, root, None]
+    places = (feet @ axes).reshape(len(rows), -1)
+    now = [(velocity[:, None] @ axes)[:, 0], spin, poses.feet[..., 2] - stance.ground, places, shares]
+    cues = _cues(np.hstack(now), dt)
+    state = poses.qpos, qvel, shares, feet, axes, velocity, spin, angles
+    return Clip(given.xpos, given.xquat, *state, targets, cues, _parts(poses))
 
-    def _columns(self) -> np.ndarray:
-        joints = self._stance.model.jnt_qposadr[self._stance.anatomy.joints]
-        return np.append(self._root + np.arange(7), joints)
 
-    def _rows(self) -> np.ndarray:
-        return self.qpos[:, self._columns()]
+def _posed(rows: np.ndarray, stance: Stance, dt: float) -> Poses:
+    qpos, at = np.tile(stance.data.qpos, (len(rows), 1)), stance.model.jnt_qposadr
+    qpos[:, np.append(at[stance.free_joint] + np.arange(7), at[stance.anatomy.joints])] = rows
+    return Poses(stance, qpos, dt)
 
-    def _carried(self, body: int, shape: Spheres) -> Spheres:
-        """Where a shape of the standing robot is in each row."""
-        local = np.array([self._stance.in_body(body, centre) for centre in shape.centres])
-        moved = self.xpos[:, body, None] + local @ self._xmat[:, body].swapaxes(1, 2)
-        return Spheres(moved, shape.radii)
 
-    def _bottoms(self) -> np.ndarray:
-        """The height of the robot's lowest point in each row."""
-        feet = {self._stance.model.body_weldid[leg.body] for leg in self._stance.legs}
-        shapes = self._soles + [shape for body, shape in self.parts.items() if body not in feet]
-        return np.min([shape.bottoms.min(1) for shape in shapes], 0)
+def _parts(poses: Poses) -> dict[int, Spheres]:
+    shapes = capsules(poses.stance.model, poses.stance.data, poses.stance.survey.touching)
+    return {body: poses.carried(body, shape) for body, shape in shapes.items()}
 
-    def _require_planted(self, order: str, dt: float) -> None:
-        """Read rightly, a clip has its feet near the ground, and one of them about still."""
 
-        def looseness() -> float:
-            soles = np.stack([sole.centres.mean(1) for sole in self._soles], 1)
-            speeds = np.linalg.norm(np.diff(soles, axis=0), axis=2).min(1) / dt
-            return float(np.abs(soles[..., 2].min(1)).mean() + 0.3 * speeds.mean())
+def _bottoms(poses: Poses) -> np.ndarray:
+    """The height of the robot's lowest point in each row."""
+    feet = poses.stance.model.body_weldid[[leg.body for leg in poses.stance.legs]]
+    shapes = poses.soles + [shape for body, shape in _parts(poses).items() if body not in feet]
+    return np.min([shape.bottoms.min(1) for shape in shapes], 0)
 
-        rows, height, found = self._rows(), self._stance.height, looseness()
-        other = rows.copy()
-        other[:, 3:7] = np.roll(rows[:, 3:7], -1 if order == "xyzw" else 1, 1)
-        self._pose(other)
-        if looseness() < 0.5 * found - 0.02 * height:
-            raise ConfigError(
-                f"The motion's quaternions seem to be in the other order: as {order}, its feet do "
-                "not stand on the ground. A CSV file has them as xyzw, and all else as wxyz."
-            )
-        self._pose(rows)
-        if abs(off := np.median(self._bottoms())) > 0.5 * height:
-            raise ConfigError(
-                f"The motion has the robot's lowest point about {off:.3g} m above the ground. Give "
-                "its positions in metres, with z up and the ground at 0."
-            )
 
-    def _loads(self) -> np.ndarray:
-        """The learnt motors' torques that bear the weight, on the feet that are down and near."""
-        stance, model, data = self._stance, self._stance.model, mujoco.MjData(self._stance.model)
-        loads, rates = np.zeros((len(self.qpos), model.nv)), np.zeros((3, model.nv))
-        heights = np.stack([sole.bottoms.min(1) for sole in self._soles], 1) - stance.ground
-        down = np.exp(-((heights / (_HOVER * stance.height)) ** 2))
-        soles = np.stack([sole.centres.mean(1) for sole in self._soles], 1)
-        for row, data.qpos in enumerate(self.qpos):
-            mujoco.mj_kinematics(model, data)
-            mujoco.mj_comPos(model, data)
-            mujoco.mj_rne(model, data, 0, loads[row])
-            away = np.linalg.norm(
-                (soles[row] - data.subtree_com[stance.anatomy.root])[:, :2], axis=1
-            )
-            shares = down[row] / (away + 0.01)
-            for leg, sole, share in zip(stance.legs, soles[row], shares, strict=True):
-                mujoco.mj_jac(model, data, rates, None, sole, leg.body)
-                loads[row] -= share / (shares.sum() + 1e-9) * stance.weight * rates[2]
-            loads[row] *= down[row].max()
-        return _windows(loads @ stance.motion[:, stance.learnt], 3).mean(-1)
+def _upright(rows: np.ndarray, order: str, stance: Stance, dt: float) -> Poses:
+    """Read rightly, a clip has its feet near the ground, and one of them about still."""
 
-    def _cues(self, dt: float) -> np.ndarray:
-        stance, rows = self._stance, len(self.qpos)
-        soles = np.stack([sole.centres.mean(1) for sole in self._soles], 1)
-        places = (soles - self.xpos[:, stance.anatomy.root, None]) @ self.axes
-        moving = [(self.velocity[:, None] @ self.axes)[:, 0], self.spin]
-        now = np.hstack([*moving, soles[..., 2] - stance.ground, places.reshape(rows, -1)])
-        turns = np.outer(np.arange(rows) * dt, np.geomspace(0.5 / (rows * dt), 2, _TONES))
-        tones = np.sin(2 * np.pi * turns), np.cos(2 * np.pi * turns)
-        return np.hstack([now, _later(now, round(_AHEAD / dt)) - now, *tones])
+    def looseness(poses: Poses) -> float:
+        speeds = np.linalg.norm(np.diff(poses.feet, axis=0), axis=2).min(1) / dt
+        return float(np.abs(poses.feet[..., 2].min(1)).mean() + 0.3 * speeds.mean())
+
+    poses, other = _posed(rows, stance, dt), rows.copy()
+    other[:, 3:7] = np.roll(rows[:, 3:7], -1 if order == "xyzw" else 1, 1)
+    if looseness(_posed(other, stance, dt)) < 0.5 * looseness(poses) - 0.02 * stance.height:
+        raise ConfigError(
+            f"The motion's quaternions seem to be in the other order: as {order}, its feet do "
+            "not stand on the ground. A CSV file has them as xyzw, and all else as wxyz."
+        )
+    if abs(off := np.median(_bottoms(poses))) > 0.5 * stance.height:
+        raise ConfigError(
+            f"The motion has the robot's lowest point about {off:.3g} m above the ground. Give "
+            "its positions in metres, with z up and the ground at 0."
+        )
+    return poses
+
+
+def _cues(now: np.ndarray, dt: float) -> np.ndarray:
+    rates = np.geomspace(0.5 / (len(now) * dt), 2, _TONES)
+    turns = 2 * np.pi * np.outer(np.arange(len(now)) * dt, rates)
+    return np.hstack([now, _later(now, round(_AHEAD / dt)) - now, np.sin(turns), np.cos(turns)])
 
 
 def _within_ranges(rows: np.ndarray, stance: Stance) -> np.ndarray:
@@ -186,17 +150,13 @@ def _resampled(rows: np.ndarray, fps: float, dt: float) -> np.ndarray:
     return rows
 
 
-def _sunk(bottoms: np.ndarray, height: float, dt: float) -> np.ndarray:
-    """How far to lower each row, so that the robot is on the ground except when it jumps."""
-    half = round(_LONGEST_JUMP / dt / 2)
-    ground = _windows(_windows(bottoms, half).min(-1), half).max(-1)
-    return np.minimum(bottoms, ground + _HOVER * height)
-
-
-def _windows(values: np.ndarray, half: int) -> np.ndarray:
-    """Each row with its neighbours on both sides, along a new last axis."""
-    padded = np.pad(values, [(half, half)] + [(0, 0)] * (values.ndim - 1), "edge")
-    return sliding_window_view(padded, 2 * half + 1, 0)
+def _floor_beneath(poses: Poses) -> np.ndarray:
+    """Where the ground is in each row. The robot is on it, unless its weight is falling freely."""
+    bottoms, rows = _bottoms(poses), np.arange(len(poses.com))
+    change = np.gradient(np.gradient(poses.com[:, 2], poses.dt), poses.dt)
+    falls = windows(change, round(_BRIEF / poses.dt)).mean(-1) < _FREE_FALL
+    grounded = ~falls | (rows == bottoms.argmin())
+    return np.minimum(bottoms, np.interp(rows, rows[grounded], bottoms[grounded]))
 
 
 def _later(table: np.ndarray, rows: int) -> np.ndarray:

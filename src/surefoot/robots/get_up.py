@@ -55,6 +55,8 @@ def spin(robot: Reading) -> Array:
 class GetUp(Legged):
     """Starts from a random fall, and has 3 s to stand. Its whole body collides, and moves.
 
+    An action of 1 stands for as far as the joint can go from its pose, times `action_scale`.
+
     Args:
         robot: The path of an MJCF or URDF file, an `MjSpec`, or another robot. The other arguments
             are those of `Legged` and of `Robot`.
@@ -64,7 +66,7 @@ class GetUp(Legged):
 
     @keeps_arguments
     def __init__(self, robot: Source | Robot, **options: Any) -> None:
-        super().__init__(robot, **{"action_scale": 2.0} | options)
+        super().__init__(robot, **{"action_scale": 1.0} | options)
 
     def grounded(self, posture: Stance) -> Sequence[int]:
         return range(posture.model.nbody)
@@ -76,6 +78,9 @@ class GetUp(Legged):
 
     def build(self, posture: Stance) -> None:
         super().build(posture)
+        model, joints = posture.model, posture.joints[posture.learnt]
+        room = np.abs(model.jnt_range[joints].T - self.servos.pose).max(0)
+        self._reach = np.where(model.jnt_limited[joints], room, np.pi).clip(0, np.pi * self.units)
         self._falls = self.drive.from_plain(_poses_in_the_air(posture))
 
     def reward_weights(self) -> Mapping[Term, float]:
@@ -89,12 +94,12 @@ class GetUp(Legged):
 
     def target(self, sim: Sim, memory: Memory, action: Array) -> Array:
         is_awake = (memory["step"] >= round(_LIMP / self.control_period))[:, None]
-        wanted = self.servos.pose + self.standing + self.action_scale * self.units * action
+        wanted = self.servos.pose + self.standing + self.action_scale * self._reach * action
         lead = sim.xp.clip(wanted - memory["measured"], -_LEAD * self.units, _LEAD * self.units)
         return memory["measured"] + lead * is_awake
 
     def describe(self) -> dict[str, Any]:
-        rule = {"action_scale": self.action_scale * self.units, "standing": self.standing}
+        rule = {"action_scale": self.action_scale * self._reach, "standing": self.standing}
         return super().describe() | rule | {"max_lead": _LEAD * self.units}
 
     def has_fallen(self, robot: Reading) -> Array:

@@ -24,6 +24,8 @@ class Gripper:
 
     Attributes:
         axes: `[3, 3]`: as rows, across a finger, from the first to the second, and along them.
+        quat: The same, as a quaternion.
+        shutting: `[motors]`: the turn that closes the fingers on the object.
         point: Where the middle of a grasped object should be.
         width: The gap between the fingers.
         closing: `[motors]`: the metres by which each finger closes, as each motor turns by one.
@@ -64,6 +66,9 @@ class Gripper:
                 f"The fingers are {max(self.width, 0):.3f} m apart, which is too little for a cube "
                 f"of {side} m. Pass a pose in which the gripper is open, and points down."
             )
+        self.shutting = (self.width - side) / 2 * self.closing / (self.closing @ self.closing)
+        mujoco.mju_mat2Quat(quat := np.zeros(4), self.axes.T.ravel())
+        self.quat = quat
         tip = first.reach(along[None])[0] - side / 4
         self.point = np.array([self.axes[0] @ middles.mean(0), np.mean(faces), tip]) @ self.axes
 

@@ -10,7 +10,7 @@ from surefoot import Array, ConfigError, Control, Memory, Outcome, Sim, Start, T
 from surefoot.robots import rewards as terms
 from surefoot.robots.anatomy import ancestors
 from surefoot.robots.arguments import keeps_arguments
-from surefoot.robots.clip import Clip
+from surefoot.robots.clip import fit_clip
 from surefoot.robots.files import Source
 from surefoot.robots.ghost import add_ghost, visible_geoms
 from surefoot.robots.legged import Legged
@@ -25,7 +25,7 @@ from surefoot.robots.stance import Stance
 _OFF_IN_HEIGHT, _OFF_IN_ANGLE = 0.25, 0.8
 _RETRIES, _RUN_UP = 0.6, (0.4, 2.0)
 """The share of the failures that are tried again, from these seconds before."""
-_NEAR = 0.05
+_NEAR = 0.03
 """In fast physics a part can touch only what it comes within these metres of in the clip."""
 
 
@@ -69,6 +69,17 @@ def _alike(robot: Reading) -> Array:
 
 def _lag(robot: Reading) -> Array:
     return row(robot, robot.task.clip.velocity) - robot.task.trunk.velocity(robot.sim)
+
+
+def _toppling(robot: Reading) -> Array:
+    """How much further than in the clip the trunk would go past the standing feet, if unchecked."""
+    clip, feet = robot.task.clip, robot.soles - robot.position[:, None]
+    lean = (row(robot, clip.shares)[..., None] * (row(robot, clip.feet) - feet)).sum(1)
+    return lean - _lag(robot) * np.sqrt(robot.task.height / 9.81)
+
+
+def balance(robot: Reading) -> Array:
+    return 1 / (1 + squares(_toppling(robot)) / (0.1 * robot.task.height) ** 2)
 
 
 def bodies(robot: Reading) -> Array:
@@ -136,7 +147,7 @@ class Imitate(Legged):
     def build(self, posture: Stance) -> None:
         plain, root = posture.model, posture.anatomy.root
         frames = read_motion(*self._motion, [plain.joint(x).name for x in posture.anatomy.joints])
-        self.clip = clip = Clip(frames, posture, self.servos, self.control_period)
+        self.clip = clip = fit_clip(frames, posture, self.servos, self.control_period)
         self._parts = np.unique(plain.body_weldid[plain.body_rootid == root])
         self._ends = np.flatnonzero(np.isin(self._parts, [root, *limb_ends(plain)]))
         bearing = [leg.body for leg in posture.legs] + list(self.grounded(posture))
@@ -149,24 +160,30 @@ class Imitate(Legged):
         super().build(posture)
         self.parts = np.array([self.model.body(plain.body(x).name).id for x in self._parts])
         self._qpos, self._qvel = self.drive.from_plain(clip.qpos), clip.qvel[:, self.drive.dofs]
-        self._ghost = np.concatenate([clip.xpos, clip.xquat], 2)[:, self._parts]
+        self._ghost = np.concatenate([x[:, self._parts] for x in (clip.xpos, clip.xquat)], 2)
         places = self._ghost[..., :3] - self._ghost[:, :1, :3]
         # A simulation's bodies are one substep behind it.
         self.places = places - np.diff(places, axis=0, prepend=places[:1]) / self.substeps
         """`[rows, parts, 3]`: where the clip has the bodies `parts`, from the trunk."""
+        for table in (*clip[:-1], self._qpos, self._qvel, self._ghost, self.places):
+            table.flags.writeable = False  # so that no engine has to watch it for changes
 
     def grounded(self, posture: Stance) -> Sequence[int]:
         return [x for x, y in self.clip.parts.items() if y.bottoms.min() < posture.ground + _NEAR]
 
     def edit(self, posture: Stance) -> None:
         seen, parts = visible_geoms(posture), self.clip.parts
+
+        def may_meet(a: int, b: int) -> bool:
+            return a not in ancestors(posture.model, b) and gap(parts[a], parts[b]) < _NEAR
+
         super().edit(posture)
         if self.physics == "fast":
-            collide_parts(posture, lambda a, b: gap(parts[a], parts[b]) < _NEAR / 5)
+            collide_parts(posture, may_meet)
         add_ghost(posture, self._parts.tolist(), seen)
 
     def reward_weights(self) -> Mapping[Term, float]:
-        alike = {bodies: 2.0, joints: 0.5, facing: 0.5, velocity: 1.0, spin: 0.25}
+        alike = {bodies: 1.5, balance: 2.0, joints: 0.25, facing: 0.5, velocity: 0.25, spin: 0.25}
         return {terms.alive: 1.0} | alike | {terms.action_rate: -0.2, terms.torque: -0.02}
 
     def facts(self) -> dict[str, str]:
@@ -176,6 +193,7 @@ class Imitate(Legged):
         names = ("angles", "targets", "axes", "cues")
         clip = {name: getattr(self.clip, name).round(5) for name in names}
         scale, clip["corrected"] = self.action_scale * self.units[self.corrected], self.corrected
+        clip["height"] = self.trunk.position(Start(self._qpos))[0, 2] - self.trunk.ground
         return super().describe() | {"action_scale": scale, "clip": clip}
 
     def reset(self, sim: Sim) -> Start:
@@ -223,7 +241,7 @@ class Imitate(Legged):
     def observe(self, sim: Sim, memory: Memory) -> Tree:
         """A critic also knows how far the ends of the limbs and the velocity are off."""
         obs, robot = super().observe(sim, memory), Reading(self, sim, memory)
-        off = sim.xp.concatenate([_lag(robot)[:, None], _misses(robot)[:, self._ends[1:]]], 1)
+        off = sim.xp.concatenate([_lag(robot)[:, None], _toppling(robot)[:, None], _misses(robot)[:, self._ends[1:]]], 1)
         more = [obs["privileged"], (off @ robot.axes).reshape(sim.size, -1)]
         return obs | {"privileged": sim.xp.concatenate(more, 1)}
 
@@ -234,7 +252,7 @@ class Imitate(Legged):
         """The poses of the mocap bodies, with the ghost beside a robot that has `state.qpos`."""
         xp, ghost, count = sim.xp, sim.xp.asarray(self._ghost)[frame], len(self.parts)
         shift = (self.trunk.position(state) - ghost[:, 0, :3]) * [1, 1, 0] + [
-            1.2 * self.height,
+            self.height,
             0,
             0,
         ]

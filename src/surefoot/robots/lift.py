@@ -89,9 +89,11 @@ class Lift(Robot):
             are those of `Robot`.
         fingers: The names of the two bodies that close on the cube.
         centre: The (x, y) of the middle of that square. By default it is beneath the gripper.
+        practice: The share of the episodes that start with the cube in the gripper. Scoring has none.
     """
 
     episode, relative, recipe = 4.0, True, "surefoot/PandaLift"
+    scoring = Robot.scoring | {"practice": 0}
 
     @keeps_arguments
     def __init__(
@@ -100,8 +102,10 @@ class Lift(Robot):
         fingers: Sequence[str] | None = None,
         *,
         centre: Sequence[float] | None = None,
+        practice: float = 0.25,
         **options: Any,
     ) -> None:
+        self.practice = read_setting("practice", practice, float, at_least=0, at_most=1)
         self._fingers = read_setting("fingers", fingers, tuple[str, ...] | None)
         self._centre = read_setting("centre", centre, tuple[float, ...] | None)
         if self._centre is not None and len(self._centre) != 2:
@@ -154,6 +158,10 @@ class Lift(Robot):
         super().build(posture)
         self.cube, self.grasp = self.model.body(_CUBE).id, self.model.site(_GRASP).id
         self._at, self._marker = self.model.joint(_CUBE).qposadr[0], self.model.body(_GOAL).mocapid
+        self._in_hand = self.drive.turned(
+            self.model.key_qpos[0], self.gripper.shutting[posture.learnt]
+        )
+        self._in_hand[self._at :][:7] = [*self.gripper.point, *self.gripper.quat]
 
     def edit(self, posture: Posture) -> None:
         spec = posture.anatomy.spec
@@ -167,20 +175,21 @@ class Lift(Robot):
         marker.add_geom(type=mujoco.mjtGeom.mjGEOM_SPHERE, size=[NEAR, 0, 0], **ghost)
 
     def reward_weights(self) -> Mapping[Term, float]:
-        gentle = {terms.action_rate: -0.05, joint_speed: -0.02}
+        gentle = {terms.action_rate: -0.05, joint_speed: -0.02, terms.torque: -0.05}
         return {reaching: 2.0, aligned: 1.0, gripping: 1.0, carrying: 6.0} | gentle
 
     def reset(self, sim: Sim) -> Start:
-        xp, start, draws = sim.xp, super().reset(sim), sim.random.uniform(-0.5, 0.5, (6,))
+        xp, start, draws = sim.xp, super().reset(sim), sim.random.uniform(-0.5, 0.5, (7,))
         place = self.centre + draws[:, :3] * [AREA, AREA, 0]
         turn = xp.stack([xp.cos(np.pi * draws[:, 2]), xp.sin(np.pi * draws[:, 2])], 1)
         before, after = start.qpos[:, : self._at], start.qpos[:, self._at + 7 :]
         start.qpos = xp.concatenate([before, place, turn @ np.eye(4)[::3], after], 1)
+        start.qpos = xp.where(draws[:, 6:] + 0.5 < self.practice, self._in_hand, start.qpos)
         middle = self.centre + np.array([0, 0, np.mean(GOALS)])
-        start.memory["goal"] = goal = middle + draws[:, 3:] * [AREA, AREA, np.ptp(GOALS)]
+        start.memory["goal"] = goal = middle + draws[:, 3:6] * [AREA, AREA, np.ptp(GOALS)]
         is_marker = (np.arange(sim.model.nmocap) == self._marker)[:, None]
         start.mocap_pos = xp.where(is_marker, goal[:, None], sim.mocap_pos)
-        return start
+        return self.holding(sim, start, self.drive.angles(start))
 
     def target(self, sim: Sim, memory: Memory, action: Array) -> Array:
         return super().target(sim, memory, action * self._boost)

@@ -58,8 +58,9 @@ def capsules(model: mujoco.MjModel, data: mujoco.MjData, geoms: np.ndarray) -> d
     """For each rigid part that has any of a mask of geoms, a capsule that about fills them."""
     owners, found = model.body_weldid[model.geom_bodyid], {}
     for body in np.unique(owners[geoms]).tolist():
-        shape = hull(model, data, np.flatnonzero(geoms & (owners == body)).tolist())
-        axes = data.ximat[body].reshape(3, 3).T
+        shape = hull(model, data, own := np.flatnonzero(geoms & (owners == body)).tolist())
+        frames = data.ximat[model.geom_bodyid[own]].reshape(-1, 3, 3).swapaxes(1, 2)
+        axes = frames[np.argmin([(shape.reach(x) + shape.reach(-x)).prod() for x in frames])]
         high, low = shape.reach(axes), -shape.reach(-axes)
         order = np.argsort((halves := (high - low) / 2).round(6), kind="stable")
         radius = np.sqrt(halves[order[:2]].prod())

@@ -6,7 +6,7 @@ from types import ModuleType
 import mujoco
 import numpy as np
 
-from surefoot import Array, Sim
+from surefoot import Array, Sim, Start
 from surefoot.robots.stance import Stance
 
 
@@ -41,7 +41,7 @@ class Trunk:
     def spin(self, sim: Sim) -> Array:
         return sim.qvel[:, self._qvel + 3 : self._qvel + 6] @ self.frame.T
 
-    def position(self, sim: Sim) -> Array:
+    def position(self, sim: Sim | Start) -> Array:
         return sim.qpos[:, self._qpos : self._qpos + 3]
 
     def height(self, sim: Sim) -> Array:

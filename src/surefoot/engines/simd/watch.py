@@ -68,7 +68,8 @@ class Reachable:
         if isinstance(x, np.ndarray | torch.Tensor):
             array = x if isinstance(x, np.ndarray) else x.detach().numpy()
             spacing = 1 + array.size // _MOST_ELEMENTS
-            self._arrays.append(array if spacing == 1 else array.reshape(-1)[::spacing])
+            if array.flags.writeable or not array.flags.owndata:
+                self._arrays.append(array if spacing == 1 else array.reshape(-1)[::spacing])
             return []
         if isinstance(x, dict | list | set | collections.deque):
             return self._watch(x.values if isinstance(x, dict) else x.__iter__)

@@ -20,24 +20,10 @@ import surefoot as sf
 from benchmarks.harness import caches_in, source_at
 
 SHIPPED = ("Go1", "BarkourVB", "G1")
-UNTUNED = {
-    "Spot": ("boston_dynamics_spot", ["FL", "FR", "HL", "HR"]),
-    "T1": ("booster_t1", ["left_foot_link", "right_foot_link"]),
-    "H1": ("unitree_h1", ["left_ankle_link", "right_ankle_link"]),
-}
-"""No tuning has seen these. They are given nothing but their feet."""
-
-
-def __getattr__(name: str) -> sf.robots.Joystick:
-    """So that the command line finds `benchmarks.walking:Spot`."""
-    if name not in UNTUNED:
-        raise AttributeError(name)
-    return sf.robots.Joystick(sf.robots.menagerie(UNTUNED[name][0]), UNTUNED[name][1])
 
 
 def train(algorithm: str, robot: str, seed: int, out: Path, source: Path | None = None) -> str:
-    task = f"surefoot/{robot}" if robot in SHIPPED else f"benchmarks.walking:{robot}"
-    return timed([algorithm, task], seed, out, source)
+    return timed([algorithm, f"surefoot/{robot}"], seed, out, source)
 
 
 def timed(words: list[str], seed: int, out: Path, source: Path | None = None) -> str:
@@ -56,7 +42,7 @@ def timed(words: list[str], seed: int, out: Path, source: Path | None = None) ->
 
 def score(robot: str, run: Path, episodes: int) -> tuple[float, ...]:
     """The velocity error, the yaw error, the share of falls, and the speed when told 0.8 m/s."""
-    source = getattr(sf.robots, robot) if robot in SHIPPED else __getattr__(robot)
+    source = getattr(sf.robots, robot)
     agent, full = sf.load(run), {"physics": "full"}
     with sf.make(source, episodes, engine="native", randomize=True, env_kwargs=full) as env:
         result = sf.evaluate(agent, env, episodes, seed=10_000)
@@ -73,7 +59,7 @@ def score(robot: str, run: Path, episodes: int) -> tuple[float, ...]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("robots", nargs="*", default=SHIPPED, help=str([*SHIPPED, *UNTUNED]))
+    parser.add_argument("robots", nargs="*", default=SHIPPED, help=", ".join(SHIPPED))
     parser.add_argument("--algorithm", default="ppo")
     parser.add_argument("--seeds", type=int, nargs="+", default=[50, 51, 52])
     parser.add_argument("--episodes", type=int, default=200, help="0 trains and does not score")

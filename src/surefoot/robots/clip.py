@@ -31,12 +31,12 @@ class Clip(NamedTuple):
     qvel: np.ndarray
     shares: np.ndarray
     feet: np.ndarray
-    """Each leg's share of the weight, and the way from the trunk to its sole in the world's axes."""
-    axes: np.ndarray
-    """`[rows, 3, 3]`: the trunk's forward, left and up, as columns."""
+    """Each leg's share of the weight, and the way from the trunk to its sole in the world."""
     velocity: np.ndarray
     spin: np.ndarray
     """The trunk's: in the world's axes, and in its own."""
+    axes: np.ndarray
+    """`[rows, 3, 3]`: the trunk's forward, left and up, as columns."""
     angles: np.ndarray
     targets: np.ndarray
     """The servos' targets that would take the robot to the next row, if it kept its balance."""
@@ -62,10 +62,11 @@ def fit_clip(frames: Frames, stance: Stance, servos: Servos, dt: float) -> Clip:
 
     shares, feet = footing.standing(poses)[1], poses.feet - poses.xpos[:, root, None]
     places = (feet @ axes).reshape(len(rows), -1)
-    now = [(velocity[:, None] @ axes)[:, 0], spin, poses.feet[..., 2] - stance.ground, places, shares]
-    cues = _cues(np.hstack(now), dt)
-    state = poses.qpos, qvel, shares, feet, axes, velocity, spin, angles
-    return Clip(given.xpos, given.xquat, *state, targets, cues, _parts(poses))
+    moving, heights = (velocity[:, None] @ axes)[:, 0], poses.feet[..., 2] - stance.ground
+    cues = _cues(np.hstack([moving, spin, heights, places, shares]), dt)
+    exported = (table.round(5) for table in (axes, angles, targets, cues))
+    state = poses.qpos, qvel, shares, feet, velocity, spin
+    return Clip(given.xpos, given.xquat, *state, *exported, _parts(poses))
 
 
 def _posed(rows: np.ndarray, stance: Stance, dt: float) -> Poses:
@@ -91,11 +92,11 @@ def _upright(rows: np.ndarray, order: str, stance: Stance, dt: float) -> Poses:
 
     def looseness(poses: Poses) -> float:
         speeds = np.linalg.norm(np.diff(poses.feet, axis=0), axis=2).min(1) / dt
-        return float(np.abs(poses.feet[..., 2].min(1)).mean() + 0.3 * speeds.mean())
+        return float(np.abs(poses.feet[..., 2]).mean() + 0.05 * speeds.mean())
 
     poses, other = _posed(rows, stance, dt), rows.copy()
     other[:, 3:7] = np.roll(rows[:, 3:7], -1 if order == "xyzw" else 1, 1)
-    if looseness(_posed(other, stance, dt)) < 0.5 * looseness(poses) - 0.02 * stance.height:
+    if looseness(_posed(other, stance, dt)) < 0.6 * looseness(poses) - 0.01 * stance.height:
         raise ConfigError(
             f"The motion's quaternions seem to be in the other order: as {order}, its feet do "
             "not stand on the ground. A CSV file has them as xyzw, and all else as wxyz."
@@ -133,7 +134,7 @@ def _within_ranges(rows: np.ndarray, stance: Stance) -> np.ndarray:
             + (
                 "Its angles seem to be in degrees. Give them in radians."
                 if in_degrees
-                else "Give a clip that was made for this robot, with its joints in the model's order."
+                else "Give a clip for this robot, with its joints in the model's order."
             )
         )
     return np.hstack([rows[:, :7], angles.clip(low, high)])
@@ -154,7 +155,8 @@ def _floor_beneath(poses: Poses) -> np.ndarray:
     """Where the ground is in each row. The robot is on it, unless its weight is falling freely."""
     bottoms, rows = _bottoms(poses), np.arange(len(poses.com))
     change = np.gradient(np.gradient(poses.com[:, 2], poses.dt), poses.dt)
-    falls = windows(change, round(_BRIEF / poses.dt)).mean(-1) < _FREE_FALL
+    half = round(_BRIEF / poses.dt)
+    falls = windows(windows(change, half).mean(-1) < _FREE_FALL, half + 2).any(-1)
     grounded = ~falls | (rows == bottoms.argmin())
     return np.minimum(bottoms, np.interp(rows, rows[grounded], bottoms[grounded]))
 

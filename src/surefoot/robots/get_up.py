@@ -20,6 +20,8 @@ _LIMP = 0.4
 """The seconds for which the robot falls, before its actions have any effect."""
 _LEAD = 0.5
 """The radians by which a target may be ahead of its joint. That bounds torques and speeds."""
+_DAMPER = 2.2
+"""Estimated servos have this many times the damping that they have for walking."""
 _FALLS, _TWIST = 2000, 1.2
 """How many poses it may fall from, and the radians by which their joints are off at most."""
 
@@ -30,7 +32,7 @@ def upright(robot: Reading) -> Array:
 
 
 def level(robot: Reading) -> Array:
-    return robot.xp.exp(-8 * (1 + robot.down[:, 2]))
+    return robot.xp.exp(-3 * (1 + robot.down[:, 2]))
 
 
 def risen(robot: Reading) -> Array:
@@ -39,9 +41,8 @@ def risen(robot: Reading) -> Array:
 
 def posed(robot: Reading) -> Array:
     """Near 1 in the standing pose, once it is level."""
-    return level(robot) / (
-        1 + 10 * squares(robot.angles / robot.task.units) / len(robot.task.units)
-    )
+    off = robot.xp.abs(robot.angles / robot.task.units).mean(1)
+    return level(robot) * robot.xp.exp(-1.5 * off)
 
 
 def joint_speed(robot: Reading) -> Array:
@@ -68,6 +69,11 @@ class GetUp(Legged):
     def __init__(self, robot: Source | Robot, **options: Any) -> None:
         super().__init__(robot, **{"action_scale": 1.0} | options)
 
+    def stand(self, *given: Any, **named: Any) -> Stance:
+        stance = super().stand(*given, **named)
+        stance.scales.damping *= _DAMPER
+        return stance
+
     def grounded(self, posture: Stance) -> Sequence[int]:
         return range(posture.model.nbody)
 
@@ -85,7 +91,7 @@ class GetUp(Legged):
 
     def reward_weights(self) -> Mapping[Term, float]:
         gentle = {terms.torque: -0.1, joint_speed: -0.01, spin: -0.01, terms.action_rate: -0.05}
-        return {terms.alive: 1.0, upright: 3.0, risen: 2.0, posed: 2.0} | gentle
+        return {terms.alive: 1.0, upright: 3.0, risen: 3.0, posed: 4.0} | gentle
 
     def reset(self, sim: Sim) -> Start:
         start, row = super().reset(sim), sim.random.uniform(0, _FALLS - 1).astype(int)

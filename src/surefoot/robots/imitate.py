@@ -133,9 +133,7 @@ class Imitate(Legged):
         self._motion = motion, fps
         self.start = read_setting("start", start, float | None, at_least=0)
         if options.get("motors") or options.get("mirror"):
-            raise ConfigError(
-                "A clip moves every motor, and has no mirror. Leave those options out."
-            )
+            raise ConfigError("A clip moves every motor, and has no mirror. Leave those out.")
         seen = {"clip_error": (0.01, clip_error), "corrected_speeds": (1.0, corrected_speeds)}
         seen |= {"turn": (0.03, turn), "cues": cues}
         options["observations"] = seen | (options.get("observations") or {})
@@ -183,15 +181,15 @@ class Imitate(Legged):
         add_ghost(posture, self._parts.tolist(), seen)
 
     def reward_weights(self) -> Mapping[Term, float]:
-        alike = {bodies: 1.5, balance: 2.0, joints: 0.25, facing: 0.5, velocity: 0.25, spin: 0.25}
-        return {terms.alive: 1.0} | alike | {terms.action_rate: -0.2, terms.torque: -0.02}
+        alike = {bodies: 1.5, balance: 0.75, joints: 0.25, facing: 0.5, velocity: 0.5, spin: 0.25}
+        return {terms.alive: 3.0} | alike | {terms.action_rate: -0.2, terms.torque: -0.02}
 
     def facts(self) -> dict[str, str]:
         return super().facts() | {"Clip": f"{self._last * self.control_period:.2f} s"}
 
     def describe(self) -> dict[str, Any]:
         names = ("angles", "targets", "axes", "cues")
-        clip = {name: getattr(self.clip, name).round(5) for name in names}
+        clip = {name: getattr(self.clip, name) for name in names}
         scale, clip["corrected"] = self.action_scale * self.units[self.corrected], self.corrected
         clip["height"] = self.trunk.position(Start(self._qpos))[0, 2] - self.trunk.ground
         return super().describe() | {"action_scale": scale, "clip": clip}
@@ -232,16 +230,15 @@ class Imitate(Legged):
         return outcome
 
     def has_fallen(self, robot: Reading) -> Array:
-        too_low = (
-            row(robot, self._ghost[:, self._ends, 2]) - robot.sim.xpos[:, self.parts[self._ends], 2]
-        )
-        is_off = robot.xp.abs(too_low).max(1) > _OFF_IN_HEIGHT
+        heights = robot.sim.xpos[:, self.parts, 2] - row(robot, self._ghost)[..., 2]
+        is_off = robot.xp.abs(heights[:, self._ends]).max(1) > _OFF_IN_HEIGHT
         return is_off | (_alike(robot) < np.cos(_OFF_IN_ANGLE))
 
     def observe(self, sim: Sim, memory: Memory) -> Tree:
         """A critic also knows how far the ends of the limbs and the velocity are off."""
         obs, robot = super().observe(sim, memory), Reading(self, sim, memory)
-        off = sim.xp.concatenate([_lag(robot)[:, None], _toppling(robot)[:, None], _misses(robot)[:, self._ends[1:]]], 1)
+        trunk = sim.xp.stack([_lag(robot), _toppling(robot)], 1)
+        off = sim.xp.concatenate([trunk, _misses(robot)[:, self._ends[1:]]], 1)
         more = [obs["privileged"], (off @ robot.axes).reshape(sim.size, -1)]
         return obs | {"privileged": sim.xp.concatenate(more, 1)}
 
@@ -251,12 +248,8 @@ class Imitate(Legged):
     def _beside(self, sim: Sim, frame: Array, state: Any) -> tuple[Array, Array]:
         """The poses of the mocap bodies, with the ghost beside a robot that has `state.qpos`."""
         xp, ghost, count = sim.xp, sim.xp.asarray(self._ghost)[frame], len(self.parts)
-        shift = (self.trunk.position(state) - ghost[:, 0, :3]) * [1, 1, 0] + [
-            self.height,
-            0,
-            0,
-        ]
-        places = [sim.mocap_pos[:, :-count], ghost[..., :3] + shift[:, None]]
-        return xp.concatenate(places, 1), xp.concatenate(
-            [sim.mocap_quat[:, :-count], ghost[..., 3:]], 1
-        )
+        shift = (self.trunk.position(state) - ghost[:, 0, :3]) * np.array([1, 1, 0])
+        places = ghost[..., :3] + shift[:, None] + np.array([self.height, 0, 0])
+        poses = (sim.mocap_pos, places), (sim.mocap_quat, ghost[..., 3:])
+        pos, quat = (xp.concatenate([own[:, :-count], x], 1) for own, x in poses)
+        return pos, quat

@@ -19,7 +19,7 @@ from surefoot.robots.terrain import Terrain, Uneven, make_ground, scan_mirror
 
 _STANDING_SHARE = 0.1
 """The share of the random commands that are to stand still."""
-_SPLAY = 0.36
+_SPLAY = 0.3
 """On rough ground a quadruped stands wider, by these radians, so that it does not roll over."""
 _COMMAND_UNITS = {"forward": "m/s", "sideways": "m/s", "yaw": "rad/s"}
 

@@ -43,7 +43,7 @@ class Legged(Robot):
     sensed = ("spin", "down", *Robot.sensed)
     privileged = ("velocity", "height", "foot_heights", "push", "friction", "mass")
     whole_body: ClassVar[bool] = False
-    """Whether actions move all motors unless `motors` names some, and not just those of the legs."""
+    """Whether actions move all motors by default, and not just those of the legs."""
     splay = 0.0
     """The radians by which a quadruped's legs are spread, unless it is given a pose."""
     ground: Ground

@@ -89,7 +89,7 @@ class Lift(Robot):
             are those of `Robot`.
         fingers: The names of the two bodies that close on the cube.
         centre: The (x, y) of the middle of that square. By default it is beneath the gripper.
-        practice: The share of the episodes that start with the cube in the gripper. Scoring has none.
+        practice: The share of the training's episodes that start with the cube in the gripper.
     """
 
     episode, relative, recipe = 4.0, True, "surefoot/PandaLift"
@@ -128,10 +128,7 @@ class Lift(Robot):
         solid = {"contype": -1, "conaffinity": -1, "density": 1000, "group": 0}
         shape = {"type": mujoco.mjtGeom.mjGEOM_BOX, "size": [SIDE / 2] * 3}
         cube.add_geom(name=_CUBE, rgba=[0.84, 0.37, 0, 1], **shape, **solid)
-        file.spec.compile()
-        alone = super().stand(
-            file._replace(spec=file.spec.copy(), repairs=[]), pose, motors, max_torque
-        )
+        alone = super().stand(file, pose, motors, max_torque)  # to find where the cube should lie
         x, y = self._centre or Gripper(alone, self._fingers, SIDE).point[:2]
         corners = [x, y] + AREA / 2 * np.array([[-1, -1], [-1, 1], [1, -1], [1, 1]])
         heights = Survey(alone.model, alone.anatomy.root).heights(corners)
@@ -158,9 +155,8 @@ class Lift(Robot):
         super().build(posture)
         self.cube, self.grasp = self.model.body(_CUBE).id, self.model.site(_GRASP).id
         self._at, self._marker = self.model.joint(_CUBE).qposadr[0], self.model.body(_GOAL).mocapid
-        self._in_hand = self.drive.turned(
-            self.model.key_qpos[0], self.gripper.shutting[posture.learnt]
-        )
+        shutting = self.gripper.shutting[posture.learnt]
+        self._in_hand = self.drive.turned(self.model.key_qpos[0], shutting)
         self._in_hand[self._at :][:7] = [*self.gripper.point, *self.gripper.quat]
 
     def edit(self, posture: Posture) -> None:

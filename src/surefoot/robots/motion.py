@@ -51,8 +51,8 @@ def read_motion(motion: Motion | None, fps: float | None, joints: Sequence[str])
         raise ConfigError(f"Pass fps, the frames a second of {name}. It is usually 30 or 60.")
     if (seconds := (len(rows) - 1) / fps) > LONGEST:
         raise TooLargeError(
-            f"{name} lasts {seconds:.0f} s at {fps:g} fps, and the longest clip is {LONGEST:.0f} s. "
-            "Check fps, or give a part of it."
+            f"{name} lasts {seconds:.0f} s at {fps:g} fps, and the longest clip is "
+            f"{LONGEST:.0f} s. Check fps, or give a part of it."
         )
     return Frames(rows, fps, order)
 
@@ -64,8 +64,8 @@ def _within_size(path: Path) -> Path:
             size = sum(entry.file_size for entry in archive.infolist())
     if size > _MOST_BYTES:
         raise TooLargeError(
-            f"{path.name} has {size / 1e6:,.0f} MB, and the longest clip is {LONGEST:.0f} s. Give a "
-            "part of it."
+            f"{path.name} has {size / 1e6:,.0f} MB, and the longest clip is {LONGEST:.0f} s. "
+            "Give a part of it."
         )
     return path
 
@@ -76,7 +76,7 @@ def _require_shape(rows: np.ndarray, joints: Sequence[str]) -> None:
     if rows.shape[1] != 7 + len(joints):
         raise ValueError(
             f"it has {rows.shape[1] - 7} joints after the 7 numbers of the trunk's position and "
-            f"quaternion, and the robot has {len(joints)}. Give a clip that was made for this robot."
+            f"quaternion, and the robot has {len(joints)}. Give a clip for this robot."
         )
     if (bad := ~np.isfinite(rows).all(1)).any():
         raise ValueError(f"frame {bad.argmax() + 1} has a value that is not finite.")

@@ -64,7 +64,7 @@ def fit_clip(frames: Frames, stance: Stance, servos: Servos, dt: float) -> Clip:
     places = (feet @ axes).reshape(len(rows), -1)
     moving, heights = (velocity[:, None] @ axes)[:, 0], poses.feet[..., 2] - stance.ground
     cues = _cues(np.hstack([moving, spin, heights, places, shares]), dt)
-    exported = (table.round(5) for table in (axes, angles, targets, cues))
+    exported = axes.round(5), angles.round(5), targets.round(5), cues.round(5)
     state = poses.qpos, qvel, shares, feet, velocity, spin
     return Clip(given.xpos, given.xquat, *state, *exported, _parts(poses))
 

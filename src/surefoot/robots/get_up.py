@@ -67,7 +67,8 @@ class GetUp(Legged):
 
     @keeps_arguments
     def __init__(self, robot: Source | Robot, **options: Any) -> None:
-        super().__init__(robot, **{"action_scale": 1.0} | options)
+        options.setdefault("action_scale", 1.0)
+        super().__init__(robot, **options)
 
     def stand(self, *given: Any, **named: Any) -> Stance:
         stance = super().stand(*given, **named)
@@ -90,8 +91,13 @@ class GetUp(Legged):
         self._falls = self.drive.from_plain(_poses_in_the_air(posture))
 
     def reward_weights(self) -> Mapping[Term, float]:
-        gentle = {terms.torque: -0.1, joint_speed: -0.01, spin: -0.01, terms.action_rate: -0.05}
-        return {terms.alive: 1.0, upright: 3.0, risen: 3.0, posed: 4.0} | gentle
+        gains: dict[Term, float] = {terms.alive: 1.0, upright: 3.0, risen: 3.0, posed: 4.0}
+        return gains | {
+            terms.torque: -0.1,
+            joint_speed: -0.01,
+            spin: -0.01,
+            terms.action_rate: -0.05,
+        }
 
     def reset(self, sim: Sim) -> Start:
         start, row = super().reset(sim), sim.random.uniform(0, _FALLS - 1).astype(int)

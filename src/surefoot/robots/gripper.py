@@ -38,13 +38,13 @@ class Gripper:
         self._solid = np.isin(model.geom_bodyid, list(known.values()))
         self._solid &= (model.geom_contype | model.geom_conaffinity) != 0
         self._fingers = [int(model.body_weldid[known[x]]) for x in names if x in known]
-        shapes = [self._shape(posture, body) for body in self._fingers]
-        if len(names) != 2 or len(set(self._fingers)) != 2 or None in shapes:
+        collide = np.isin(self._fingers, model.body_weldid[model.geom_bodyid[self._solid]])
+        if len(names) != 2 or len(set(self._fingers)) != 2 or not collide.all():
             raise ConfigError(
-                f"A gripper needs two fingers that move and collide, and these are not: "
+                "A gripper needs two fingers that move and collide, and these are not: "
                 f"{', '.join(names)}. Pass two of these bodies as fingers: {', '.join(known)}."
             )
-        first, second = shapes
+        first, second = shapes = [self._shape(posture, body) for body in self._fingers]
         paths = [ancestors(model, body) for body in self._fingers]
         self._hand = hand = next(body for body in paths[0] if body in paths[1])
         middles = np.array([(x.centres.min(0) + x.centres.max(0)) / 2 for x in shapes])
@@ -105,10 +105,10 @@ class Gripper:
             fromto = np.concatenate([posture.in_body(body, end) for end in ends])
             add_collider(spec.bodies[body], mujoco.mjtGeom.mjGEOM_CAPSULE, radii[0], fromto=fromto)
 
-    def _shape(self, posture: Posture, body: int) -> Spheres | None:
+    def _shape(self, posture: Posture, body: int) -> Spheres:
         model = posture.model
         geoms = np.flatnonzero(self._solid & (model.body_weldid[model.geom_bodyid] == body))
-        return hull(model, posture.data, geoms.tolist()) if geoms.size else None
+        return hull(model, posture.data, geoms.tolist())
 
 
 def _unit(vector: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """`Imitate`: any legged robot, copying a motion clip."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -116,7 +117,7 @@ class Imitate(Legged):
             and more often just before a failure.
     """
 
-    scoring = Legged.scoring | {"start": 0}
+    scoring = MappingProxyType({**Legged.scoring, "start": 0})
     sensed = ("spin", "down", "last_action")
     whole_body, recipe = True, "surefoot/G1Imitate"
 
@@ -135,9 +136,10 @@ class Imitate(Legged):
         if options.get("motors") or options.get("mirror"):
             raise ConfigError("A clip moves every motor, and has no mirror. Leave those out.")
         seen = {"clip_error": (0.01, clip_error), "corrected_speeds": (1.0, corrected_speeds)}
-        seen |= {"turn": (0.03, turn), "cues": cues}
+        seen |= {"turn": (0.03, turn), "cues": (0.0, cues)}
         options["observations"] = seen | (options.get("observations") or {})
-        super().__init__(robot, **{"mirror": False} | options)
+        options["mirror"] = False
+        super().__init__(robot, **options)
         self.max_episode_steps = self._last = len(self._qpos) - 1
         if (self.start or 0) >= (seconds := self._last * self.control_period):
             raise ConfigError(f"start is in seconds, and the clip lasts only {seconds:.3g}.")
@@ -223,10 +225,11 @@ class Imitate(Legged):
         xp, frame = robot.xp, self._next(robot.sim, robot.memory)
         robot.memory = robot.memory | {"frame": frame}
         outcome = super().judge(robot)
-        outcome.truncated = (frame == self._last) & ~outcome.terminated
+        failed = self.has_fallen(robot)
+        outcome.truncated = (frame == self._last) & ~failed
         error = xp.sqrt(squares(_misses(robot)[:, 1:]) + 1e-12).mean(1)
         outcome.info = {"body_error": error, "success": outcome.truncated} | outcome.info
-        outcome.memory = robot.memory | {"failed": 1.0 * outcome.terminated}
+        outcome.memory = robot.memory | {"failed": 1.0 * failed}
         return outcome
 
     def has_fallen(self, robot: Reading) -> Array:

@@ -1,6 +1,7 @@
 """`Lift`: an arm with a two-fingered gripper, lifting a cube to a goal."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import mujoco
@@ -93,7 +94,7 @@ class Lift(Robot):
     """
 
     episode, relative, recipe = 4.0, True, "surefoot/PandaLift"
-    scoring = Robot.scoring | {"practice": 0}
+    scoring = MappingProxyType({**Robot.scoring, "practice": 0})
 
     @keeps_arguments
     def __init__(
@@ -113,8 +114,8 @@ class Lift(Robot):
         seen = {"to_cube": (0.003, to_cube), "to_goal": (0.003, to_goal)}
         seen |= {"pointing": (0.02, pointing), "twist": (0.05, twist)}
         options["observations"] = seen | (options.get("observations") or {})
-        usual = {"control_period": 0.04, "action_scale": 0.12, "mirror": False}
-        super().__init__(robot, **usual | options)
+        options = {"control_period": 0.04, "action_scale": 0.12, "mirror": False} | options
+        super().__init__(robot, **options)
 
     def stand(
         self,
@@ -171,8 +172,12 @@ class Lift(Robot):
         marker.add_geom(type=mujoco.mjtGeom.mjGEOM_SPHERE, size=[NEAR, 0, 0], **ghost)
 
     def reward_weights(self) -> Mapping[Term, float]:
-        gentle = {terms.action_rate: -0.05, joint_speed: -0.02, terms.torque: -0.05}
-        return {reaching: 2.0, aligned: 1.0, gripping: 1.0, carrying: 6.0} | gentle
+        gentle: dict[Term, float] = {
+            terms.action_rate: -0.05,
+            joint_speed: -0.02,
+            terms.torque: -0.05,
+        }
+        return {reaching: 2.0, aligned: 1.0, gripping: 1.0, carrying: 6.0, **gentle}
 
     def reset(self, sim: Sim) -> Start:
         xp, start, draws = sim.xp, super().reset(sim), sim.random.uniform(-0.5, 0.5, (7,))

@@ -87,7 +87,7 @@ class Robot(Task):
         strength: Likewise, as factors on each motor's torque.
     """
 
-    scoring = MappingProxyType({"physics": "full"})
+    scoring: Mapping[str, Any] = MappingProxyType({"physics": "full"})
     episode: ClassVar[float] = EPISODE
     """The seconds that an episode may last."""
     sensed: ClassVar[tuple[str, ...]] = ("angles", "speeds", "last_action")

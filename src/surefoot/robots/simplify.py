@@ -37,7 +37,7 @@ def simplify(stance: Stance, ground: Ground, grounded: Sequence[int]) -> None:
     option, is_field = stance.anatomy.spec.option, isinstance(ground, HeightField)
     model, may_trap = stance.model, _FIELDS_TRAP_FEET and is_field
     kept = stance.survey.touching & np.isin(model.body_weldid[model.geom_bodyid], grounded)
-    for geom in np.flatnonzero(kept):  # what the robot stands on is left to the soles
+    for geom in np.flatnonzero(kept).tolist():  # what the robot stands on is left to the soles
         kept[geom] = hull(model, stance.data, [geom]).bottoms.min() > stance.ground + _SOLE
     _collide_soles(stance, kept, {"condim": 3, "margin": 0} if may_trap else {})
     if may_trap:

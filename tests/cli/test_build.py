@@ -174,7 +174,7 @@ def test_a_robot_gets_its_recipe_less_what_its_env_cannot_take():
     lopsided = sf.build("ppo", Go1(mirror=False), **TINY).learn(16).config
     assert (lopsided.actor_keys, lopsided.symmetry) == (("state",), False)
     rough = sf.build("ppo", "surefoot/Go1", num_envs=2, env_kwargs={"terrain": "stairs_up"})
-    assert rough.config.gamma == 0.98
+    assert rough.config.gamma == 0.985
     assert sf.Sunrise(env).config.gamma == sf.XQC(env).config.gamma == 0.96
 
 

@@ -140,6 +140,8 @@ def test_the_scans_mirror_is_the_scan_of_the_mirrored_ground():
 def test_rewards_falls_and_starts_are_the_same_on_a_plateau(physics):
     plateau = np.pad(np.full((10, 10), 2.0), 1)
     options = {"physics": physics, "command": (0, 0, 0), **CALM}
+    options["pose"] = {f"{paw}_{x}": y for paw in PAWS for x, y in (("hip", 0.7), ("knee", -1.4))}
+    options |= {"stride": 0.32, "step_height": 0.08}  # which would otherwise suit the ground
     high, low = (
         still(sf.make(Dog(**options, **more), 4, seed=0), 40)
         for more in ({"terrain": plateau, "terrain_cell": 1}, {})
@@ -345,3 +347,10 @@ def test_a_huge_gait_is_refused(option):
 def test_a_robots_recipe_gives_the_policy_only_what_the_robot_senses(algorithm, robot):
     run = build.resolve({"algorithm": algorithm, "task": f"surefoot/{robot}"})
     assert run["actor_keys"] == ["state"]
+
+
+def test_any_quadruped_stands_wider_and_steps_higher_on_rough_ground():
+    flat, rough = (Dog(model=quadruped(size=1.5), terrain=x) for x in ("flat", "stairs_up"))
+    assert rough.step_height == pytest.approx(0.11 * rough.ground.scale)
+    assert rough.step_height > 1.5 * flat.step_height
+    assert (np.abs(rough.foot_sides) > 1.5 * np.abs(flat.foot_sides)).all()

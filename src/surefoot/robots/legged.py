@@ -174,5 +174,6 @@ class Legged(Robot):
         return (memory["step"] % round(BOUT / self.control_period) == 0)[:, None]
 
     def current_push(self, memory: Memory) -> Array:
+        """`[size, 3]`: the force on the trunk during this step, in the world's axes."""
         period, length = (round(seconds / self.control_period) for seconds in (BOUT, _PUSH))
         return memory["push"] * ((memory["step"] + period // 2) % period < length)[:, None]

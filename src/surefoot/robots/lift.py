@@ -181,13 +181,13 @@ class Lift(Robot):
 
     def reset(self, sim: Sim) -> Start:
         xp, start, draws = sim.xp, super().reset(sim), sim.random.uniform(-0.5, 0.5, (7,))
-        place = self.centre + draws[:, :3] * [AREA, AREA, 0]
+        place = self.centre + draws[:, :3] * np.array([AREA, AREA, 0])
         turn = xp.stack([xp.cos(np.pi * draws[:, 2]), xp.sin(np.pi * draws[:, 2])], 1)
         before, after = start.qpos[:, : self._at], start.qpos[:, self._at + 7 :]
         start.qpos = xp.concatenate([before, place, turn @ np.eye(4)[::3], after], 1)
         start.qpos = xp.where(draws[:, 6:] + 0.5 < self.practice, self._in_hand, start.qpos)
         middle = self.centre + np.array([0, 0, np.mean(GOALS)])
-        start.memory["goal"] = goal = middle + draws[:, 3:6] * [AREA, AREA, np.ptp(GOALS)]
+        start.memory["goal"] = goal = middle + draws[:, 3:6] * np.array([AREA, AREA, np.ptp(GOALS)])
         is_marker = (np.arange(sim.model.nmocap) == self._marker)[:, None]
         start.mocap_pos = xp.where(is_marker, goal[:, None], sim.mocap_pos)
         return self.holding(sim, start, self.drive.angles(start))

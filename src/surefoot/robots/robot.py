@@ -185,6 +185,7 @@ class Robot(Task):
         """Change `posture.anatomy.spec` before it is compiled, as by adding scenery."""
 
     def reward_weights(self) -> Mapping[Term, float]:
+        """The terms of the reward, with their weights, before the argument `rewards`."""
         return {terms.action_rate: -0.05, terms.torque: -0.05}
 
     # What it says of itself.
@@ -234,6 +235,7 @@ class Robot(Task):
         return json.loads(json.dumps(described, default=lambda array: array.tolist()))
 
     def describe(self) -> dict[str, Any]:
+        """The entries of an export's description that cannot be found by trying the task."""
         ranges = {"latency": self.latency, "friction": self._friction, "strength": self._strength}
         return {
             "robot": self.robot,

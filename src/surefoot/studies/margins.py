@@ -45,6 +45,7 @@ class Point(NamedTuple):
     error: float
     """NaN for a task that follows no velocity."""
     falls: float
+    """For a task that can succeed, every episode that does not."""
 
     def gives_way(self, usual: "Point") -> bool:
         return self.falls > usual.falls + 0.2 or self.error > 1.5 * usual.error
@@ -69,7 +70,8 @@ class Margins:
             slots = min(episodes, MOST_SLOTS)
             with scoring_env(world, slots, randomize=True, env_kwargs=options) as env:
                 result = evaluate(run.agent, env, episodes, seed=seed)
-            return Point(result.info.get("velocity_error", np.nan), result.terminated)
+            falls = result.terminated if result.success_rate is None else 1 - result.success_rate
+            return Point(result.info.get("velocity_error", np.nan), falls)
 
         with run.env(1, current_world) as world:
             ranges = (deployment(world) or {}).get("trained_on", {})

@@ -151,7 +151,20 @@ def lay_floor(file: RobotFile, root: int) -> None:
     """Give the file a floor and a light, unless it has something for the robot to stand on."""
     spec = file.spec
     if Survey(spec.compile(), root).floor < 0:
-        floor = spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 0.05])
-        floor.contype = floor.conaffinity = -1
-        spec.worldbody.add_light(pos=[0, 0, 3], type=mujoco.mjtLightType.mjLIGHT_DIRECTIONAL)
+        add_floor(spec, 0)
         file.repairs.append("laid a floor")
+
+
+def add_floor(spec: mujoco.MjSpec, height: float) -> None:
+    """With a light, and with squares by which a video shows the robot's travel."""
+    name, tiles = "Surefoot's floor", {"rgb1": [0.3, 0.42, 0.55], "rgb2": [0.38, 0.5, 0.62]}
+    texture = spec.add_texture(name=name, width=256, height=256, **tiles)
+    texture.type, texture.builtin = (
+        mujoco.mjtTexture.mjTEXTURE_2D,
+        mujoco.mjtBuiltin.mjBUILTIN_CHECKER,
+    )
+    material = spec.add_material(name=name, texrepeat=[3, 3], texuniform=True)
+    material.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = name
+    floor = spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 0.05])
+    floor.pos[2], floor.material, floor.contype, floor.conaffinity = height, name, -1, -1
+    spec.worldbody.add_light(pos=[0, 0, 3], type=mujoco.mjtLightType.mjLIGHT_DIRECTIONAL)

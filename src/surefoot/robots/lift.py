@@ -12,7 +12,7 @@ from surefoot.robots import rewards as terms
 from surefoot.robots.arguments import PerJoint, keeps_arguments
 from surefoot.robots.files import RobotFile, Source
 from surefoot.robots.gripper import Gripper
-from surefoot.robots.ground import Survey
+from surefoot.robots.ground import Survey, add_floor
 from surefoot.robots.posture import Pose, Posture
 from surefoot.robots.reading import Reading, Term, squares
 from surefoot.robots.robot import Robot
@@ -22,7 +22,7 @@ SIDE, AREA, GOALS, NEAR = 0.04, 0.3, (0.1, 0.3), 0.05
 _CUBE, _GOAL, _GRASP = "cube to lift", "goal of the cube", "between the fingers"
 _SQUEEZE = 8.0
 """The newtons with which a full action closes the fingers on the cube."""
-_LONGEST_STEP = 0.004
+_MASS, _LONGEST_STEP = 0.064, 0.004
 
 
 def to_cube(robot: Reading) -> Array:
@@ -126,7 +126,9 @@ class Lift(Robot):
     ) -> Posture:
         cube = file.spec.worldbody.add_body(name=_CUBE, pos=[0, 0, 100])
         cube.add_freejoint(name=_CUBE)
-        solid = {"contype": -1, "conaffinity": -1, "density": 1000, "group": 0}
+        cube.mass, cube.inertia = _MASS, [_MASS * SIDE**2 / 6] * 3
+        cube.ipos, cube.explicitinertial = [0, 0, 0], True  # as a URDF takes none from a shape
+        solid = {"contype": -1, "conaffinity": -1, "group": 0}
         shape = {"type": mujoco.mjtGeom.mjGEOM_BOX, "size": [SIDE / 2] * 3}
         cube.add_geom(name=_CUBE, rgba=[0.84, 0.37, 0, 1], **shape, **solid)
         alone = super().stand(file, pose, motors, max_torque)  # to find where the cube should lie
@@ -135,7 +137,7 @@ class Lift(Robot):
         heights = Survey(alone.model, alone.anatomy.root).heights(corners)
         if np.isnan(heights).all():
             heights[:] = alone.data.xpos[alone.anatomy.root, 2]
-            _add_table(file.spec, heights[0], -1)
+            add_floor(file.spec, heights[0])
             file.repairs.append("laid a table")
         if not np.ptp(heights) < 1e-3:
             raise ConfigError(
@@ -165,7 +167,10 @@ class Lift(Robot):
         self.gripper.mark(posture, _GRASP)
         if self.physics == "fast":
             self.gripper.simplify(posture, spec.geom(_CUBE))
-            _add_table(spec, self.centre[2] - SIDE / 2, 1).group = 3
+            table = spec.worldbody.add_geom(
+                type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], group=3
+            )
+            table.pos[2], table.contype, table.conaffinity = self.centre[2] - SIDE / 2, 1, 1
             spec.option.timestep /= np.ceil(spec.option.timestep / _LONGEST_STEP - 1e-6)
         ghost = {"rgba": [0, 0.62, 0.45, 0.35], "contype": 0, "conaffinity": 0, "group": 0}
         marker = spec.worldbody.add_body(name=_GOAL, mocap=True)
@@ -200,8 +205,3 @@ class Lift(Robot):
         is_held = squares(to_cube(robot)) < SIDE**2
         outcome.info = outcome.info | {"goal_error": miss, "success": is_held & (miss < NEAR)}
         return outcome
-
-
-def _add_table(spec: mujoco.MjSpec, height: float, bits: int) -> mujoco.MjsGeom:
-    plane = {"type": mujoco.mjtGeom.mjGEOM_PLANE, "size": [0, 0, 0.05], "pos": [0, 0, height]}
-    return spec.worldbody.add_geom(**plane, contype=bits, conaffinity=bits)

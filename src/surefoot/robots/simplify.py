@@ -28,18 +28,16 @@ _UNHELPFUL_STAGES = (
     mujoco.mjtDisableBit.mjDSBL_MIDPHASE.value | mujoco.mjtDisableBit.mjDSBL_ISLAND.value
 )
 """With one robot on one height field, these cost a fifth of a step and save nothing."""
-_SOLE = 0.002
+_SOLE, _SINKING = 0.002, 0.7
+"""A sole is this near to the ground. It may sink by this share of its `solimp`'s width."""
 _OBJECT = mujoco.mjtObj
 
 
 def simplify(stance: Stance, ground: Ground, grounded: Sequence[int]) -> None:
     """Edit the robot's spec. The `grounded` bodies keep their own shapes against the ground."""
     option, is_field = stance.anatomy.spec.option, isinstance(ground, HeightField)
-    model, may_trap = stance.model, _FIELDS_TRAP_FEET and is_field
-    kept = stance.survey.touching & np.isin(model.body_weldid[model.geom_bodyid], grounded)
-    for geom in np.flatnonzero(kept).tolist():  # what the robot stands on is left to the soles
-        kept[geom] = hull(model, stance.data, [geom]).bottoms.min() > stance.ground + _SOLE
-    _collide_soles(stance, kept, {"condim": 3, "margin": 0} if may_trap else {})
+    may_trap = _FIELDS_TRAP_FEET and is_field
+    _collide_soles(stance, _kept(stance, grounded), {"condim": 3, "margin": 0} if may_trap else {})
     if may_trap:
         option.cone, option.impratio = 0, min(option.impratio, _MAX_IMPRATIO)
     if type(ground) is not Ground:
@@ -47,6 +45,20 @@ def simplify(stance: Stance, ground: Ground, grounded: Sequence[int]) -> None:
     if is_field:
         option.disableflags |= _UNHELPFUL_STAGES
     _weld(stance, _welded_joints(stance))
+
+
+def _kept(stance: Stance, grounded: Sequence[int]) -> np.ndarray:
+    """A mask of the geoms that still collide. A shin does if its soft foot sinks in that far."""
+    model, solid = stance.model, stance.survey.touching
+    reach = np.where(np.isin(model.body_weldid[model.geom_bodyid], grounded), np.inf, 0)
+    for leg in stance.legs:
+        width = _floor_contact(stance, leg.geoms).get("solimp", [0] * 3)[2]
+        reach[leg.geoms] = reach[leg.geoms].clip(_SINKING * width)
+    kept = solid & (reach > _SOLE)
+    for geom in np.flatnonzero(kept).tolist():
+        height = hull(model, stance.data, [geom]).bottoms.min() - stance.ground
+        kept[geom] = _SOLE < height < reach[geom]
+    return kept
 
 
 def _collide_soles(stance: Stance, kept: np.ndarray, changes: dict[str, Any]) -> None:

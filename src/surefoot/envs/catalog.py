@@ -95,7 +95,8 @@ def defaults_of(source: Any) -> dict[str, Any]:
     for function in reversed(getattr(maker, "__mro__", [maker])):
         with contextlib.suppress(TypeError, ValueError):  # it has no signature
             for x in inspect.signature(function).parameters.values():
-                is_text = x.annotation in (str, str | None) or "Literal" in str(x.annotation)
+                is_choice = "Literal" in str(x.annotation) and "float" not in str(x.annotation)
+                is_text = x.annotation in (str, str | None) or is_choice
                 is_open = x.default is x.empty or str in typing.get_args(x.annotation)
                 defaults[x.name] = "" if is_text else None if is_open else x.default
     return defaults | registered

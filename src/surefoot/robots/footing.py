@@ -8,6 +8,7 @@ import mujoco
 import numpy as np
 
 from surefoot.robots.poses import Poses, windows
+from surefoot.robots.posture import GRAVITY
 from surefoot.robots.shapes import UP
 
 _HOVER, _CREEP = 0.04, 0.4
@@ -16,7 +17,6 @@ _MOST_TILT, _MOST_SHIFT = 0.25, 0.12
 """The radians by which a foot is levelled, and the share of its height that the weight moves."""
 _FREE = 0.1
 """How much it counts that a foot in the air stays where it was, and does not follow the trunk."""
-_GRAVITY = 9.81
 
 
 def standing(poses: Poses) -> tuple[np.ndarray, np.ndarray]:
@@ -39,8 +39,6 @@ def steadied(poses: Poses) -> Poses:
     motors = [motor for leg in stance.legs for motor in leg.motors]
     slides = np.eye(model.nv)[:, model.body_dofadr[root] :][:, :3]
     moves = np.hstack([slides, stance.motion[:, motors]])
-    joints = [joint for joint in stance.anatomy.joints if model.jnt_limited[joint]]
-    limited, ranges = model.jnt_qposadr[joints], model.jnt_range[joints].T
     places, tilts = _footholds(poses, firm)
     centres, qpos = _balanced(poses, shares), poses.qpos.copy()
     rates, damping = np.zeros((6, model.nv)), np.diag([0, 0, 2e-2] + [1e-3] * len(motors))
@@ -64,7 +62,7 @@ def steadied(poses: Poses) -> Poses:
             slopes, misses = np.vstack(a), np.concatenate(b)
             step = np.linalg.solve(slopes.T @ slopes + damping, slopes.T @ misses)
             mujoco.mj_integratePos(model, data.qpos, moves @ step, 1)
-            data.qpos[limited] = data.qpos[limited].clip(*ranges)
+            stance.clip_to_ranges(data.qpos)
         qpos[row] = data.qpos
     return Poses(stance, poses.qpos + windows(qpos - poses.qpos, 2).mean(-1), poses.dt)
 
@@ -85,7 +83,7 @@ def _balanced(poses: Poses, shares: np.ndarray) -> np.ndarray:
     """The path of an inverted pendulum's mass, whose pivot moves among the feet by those shares."""
     height = poses.stance.height
     pivots = poses.com + (shares[..., None] * (poses.feet - poses.com[:, None])).sum(1)
-    half = round(4 * (steps := np.sqrt(height / _GRAVITY) / poses.dt))
+    half = round(4 * (steps := np.sqrt(height / GRAVITY) / poses.dt))
     kernel = np.exp(-np.abs(np.arange(-half, half + 1)) / steps)
     shift = (windows(pivots, half) @ kernel / kernel.sum() - poses.com) * [1, 1, 0]
     most = _MOST_SHIFT * height

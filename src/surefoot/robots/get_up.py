@@ -132,8 +132,7 @@ def _poses_in_the_air(stance: Stance) -> np.ndarray:
     """`[falls, nq]`: turned any way, just above the ground, and with no part within another."""
     model, data, random = stance.model, mujoco.MjData(stance.model), np.random.default_rng(0)
     trunk, found = data.joint(stance.free_joint).qpos, list[np.ndarray]()
-    own, rest = stance.survey.touching, stance.data.qpos.copy()
-    solid = np.flatnonzero(own)
+    solid, rest = np.flatnonzero(stance.survey.touching), stance.data.qpos.copy()
 
     def overlaps() -> set[tuple[int, ...]]:
         mujoco.mj_kinematics(model, data)
@@ -143,14 +142,13 @@ def _poses_in_the_air(stance: Stance) -> np.ndarray:
     data.qpos = rest
     trunk[2] += 9 * stance.size
     allowed = overlaps()
-    joints = [x for x in stance.anatomy.joints if model.jnt_limited[x]]
+    at = model.jnt_qposadr[[x for x in stance.anatomy.joints if model.jnt_limited[x]]]
     while len(found) < _FALLS:
         change = random.uniform(-_TWIST, _TWIST, len(stance.units)) * stance.units
         data.qpos = rest
         trunk[2], trunk[3:] = trunk[2] + 9 * stance.size, random.standard_normal(4)
         mujoco.mj_integratePos(model, data.qpos, stance.motion @ change, 1)
-        at = model.jnt_qposadr[joints]
-        data.qpos[at] = data.qpos[at].clip(*model.jnt_range[joints].T)
+        stance.clip_to_ranges(data.qpos)
         while not overlaps() <= allowed:
             data.qpos[at] += 0.2 * (rest[at] - data.qpos[at])
         sizes, up = model.geom_aabb[solid], data.geom_xmat[solid, 6:]

@@ -17,6 +17,7 @@ from surefoot.robots.ghost import add_ghost, visible_geoms
 from surefoot.robots.legged import Legged
 from surefoot.robots.legs import limb_ends
 from surefoot.robots.motion import Motion, read_motion
+from surefoot.robots.posture import GRAVITY
 from surefoot.robots.reading import Reading, Term, squares
 from surefoot.robots.robot import Robot
 from surefoot.robots.shapes import gap
@@ -76,7 +77,7 @@ def _toppling(robot: Reading) -> Array:
     """How much further than in the clip the trunk would go past the standing feet, if unchecked."""
     clip, feet = robot.task.clip, robot.soles - robot.position[:, None]
     lean = (row(robot, clip.shares)[..., None] * (row(robot, clip.feet) - feet)).sum(1)
-    return lean - _lag(robot) * np.sqrt(robot.task.height / 9.81)
+    return lean - _lag(robot) * np.sqrt(robot.task.height / GRAVITY)
 
 
 def balance(robot: Reading) -> Array:

@@ -13,7 +13,7 @@ from surefoot.robots.scales import Scales
 Pose = str | Mapping[str, float]
 
 _KEYFRAMES = ("home", "standing", "stand")
-_GRAVITY = 9.81
+GRAVITY = 9.81
 _LEVER = 0.35
 """As a share of the robot's size, the distance of a slide that counts as one radian of a hinge."""
 _ABSURD_TORQUE = 15
@@ -38,7 +38,7 @@ class Posture:
         places = self.data.geom_xpos[model.body_rootid[model.geom_bodyid] == anatomy.root]
         places = np.vstack([places, self.data.xanchor[anatomy.joints]])
         self.size = float(np.linalg.norm(places - self.data.xpos[anatomy.root], axis=1).max())
-        self.weight = anatomy.mass * _GRAVITY
+        self.weight = anatomy.mass * GRAVITY
         self.joints = model.dof_jntid[[motor.dof for motor in anatomy.motors]]
         """The joint that each motor has most to do with."""
         travel = np.where(model.jnt_limited, np.ptp(model.jnt_range, 1), np.inf)[self.joints]
@@ -100,7 +100,7 @@ class Posture:
     def turn(self, change: np.ndarray) -> None:
         """Turn the motors by `[motors]`, as far as the joints' ranges allow."""
         mujoco.mj_integratePos(self.model, self.data.qpos, self.motion @ change, 1)
-        self._clip_to_ranges()
+        self.clip_to_ranges(self.data.qpos)
         self._settle(np.zeros(self.model.nv, bool))
 
     def forward_kinematics(self) -> None:
@@ -129,13 +129,14 @@ class Posture:
                     "in radians."
                 )
             data.joint(name).qpos = angle
-        self._clip_to_ranges()
+        self.clip_to_ranges(self.data.qpos)
         self.motion = np.linalg.pinv(self.anatomy.gearing)
         self._settle((data.qpos != model.qpos0)[model.jnt_qposadr[model.dof_jntid]])
         return bool(usual)
 
-    def _clip_to_ranges(self) -> None:
-        model, qpos = self.model, self.data.qpos
+    def clip_to_ranges(self, qpos: np.ndarray) -> None:
+        """Bring the robot's joints within their ranges, in place."""
+        model = self.model
         joints = [joint for joint in self.anatomy.joints if model.jnt_limited[joint]]
         places = model.jnt_qposadr[joints]
         qpos[places] = qpos[places].clip(*model.jnt_range[joints].T)

@@ -37,7 +37,9 @@ def simplify(stance: Stance, ground: Ground, grounded: Sequence[int]) -> None:
     """Edit the robot's spec. The `grounded` bodies keep their own shapes against the ground."""
     option, is_field = stance.anatomy.spec.option, isinstance(ground, HeightField)
     may_trap = _FIELDS_TRAP_FEET and is_field
-    _collide_soles(stance, _kept(stance, grounded), {"condim": 3, "margin": 0} if may_trap else {})
+    changes = {"condim": 3, "margin": 0} if may_trap else {}
+    contacts = [_floor_contact(stance, leg.geoms) | changes for leg in stance.legs]
+    _collide_soles(stance, _kept(stance, grounded, contacts), contacts)
     if may_trap:
         option.cone, option.impratio = 0, min(option.impratio, _MAX_IMPRATIO)
     if type(ground) is not Ground:
@@ -47,12 +49,12 @@ def simplify(stance: Stance, ground: Ground, grounded: Sequence[int]) -> None:
     _weld(stance, _welded_joints(stance))
 
 
-def _kept(stance: Stance, grounded: Sequence[int]) -> np.ndarray:
+def _kept(stance: Stance, grounded: Sequence[int], contacts: list[dict[str, Any]]) -> np.ndarray:
     """A mask of the geoms that still collide. A shin does if its soft foot sinks in that far."""
     model, solid = stance.model, stance.survey.touching
     reach = np.where(np.isin(model.body_weldid[model.geom_bodyid], grounded), np.inf, 0)
-    for leg in stance.legs:
-        width = _floor_contact(stance, leg.geoms).get("solimp", [0] * 3)[2]
+    for leg, contact in zip(stance.legs, contacts, strict=True):
+        width = contact.get("solimp", [0] * 3)[2]
         reach[leg.geoms] = reach[leg.geoms].clip(_SINKING * width)
     kept = solid & (reach > _SOLE)
     for geom in np.flatnonzero(kept).tolist():
@@ -61,15 +63,14 @@ def _kept(stance: Stance, grounded: Sequence[int]) -> np.ndarray:
     return kept
 
 
-def _collide_soles(stance: Stance, kept: np.ndarray, changes: dict[str, Any]) -> None:
+def _collide_soles(stance: Stance, kept: np.ndarray, contacts: list[dict[str, Any]]) -> None:
     spec, fixed = stance.anatomy.spec, stance.survey.fixed
     for pair in list(spec.pairs):
         spec.delete(pair)
     for geom, is_ground, is_kept in zip(spec.geoms, fixed, kept, strict=True):
         geom.contype, geom.conaffinity = int(is_kept), int(is_ground)
         geom.margin *= is_kept
-    for leg, sole in zip(stance.legs, stance.soles, strict=True):
-        contact = _floor_contact(stance, leg.geoms) | changes
+    for leg, sole, contact in zip(stance.legs, stance.soles, contacts, strict=True):
         for centre, radius in zip(*sole, strict=True):
             add_collider(
                 spec.bodies[leg.body],

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import zeros
-from legged import Dog, quadruped, quadruped_xml, rocking
+from legged import Dog, biped, quadruped, quadruped_xml, rocking
 
 import surefoot as sf
 from surefoot.cli.main import main
@@ -190,3 +190,9 @@ def test_an_arm_that_cannot_lift_the_cube_is_refused(cause, robot, options):
 def test_an_arm_learns_to_lift():
     before, after = learnt(Lift(gantry()), 800_000)
     assert after.success_rate > 0.3 and before.success_rate == 0
+
+
+def test_a_robot_whose_joints_have_no_ranges_falls_with_no_part_within_another():
+    env = sf.make(GetUp(biped(), physics="full"), 32, engine="native", seed=0)
+    env.reset()
+    assert all(env.mujoco(slot)[1].contact.dist.min(initial=0) > -0.002 for slot in range(32))

@@ -142,7 +142,7 @@ def _poses_in_the_air(stance: Stance) -> np.ndarray:
     data.qpos = rest
     trunk[2] += 9 * stance.size
     allowed = overlaps()
-    at = model.jnt_qposadr[[x for x in stance.anatomy.joints if model.jnt_limited[x]]]
+    at = model.jnt_qposadr[stance.anatomy.joints]
     while len(found) < _FALLS:
         change = random.uniform(-_TWIST, _TWIST, len(stance.units)) * stance.units
         data.qpos = rest

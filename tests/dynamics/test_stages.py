@@ -73,10 +73,13 @@ def test_rough_ground(on_boxes):
     with sf.make("surefoot/Go1Rough", 48, engine="native", seed=0, env_kwargs=ground) as env:
         env.rollout(12, lambda obs: np.zeros((48, 12)))
         model, states = env.mujoco()[0], [env.mujoco(slot)[1] for slot in range(48)]
+    if not on_boxes:
+        # A foot that has sunk between two cells' walls has no one point of contact with either.
+        states = [x for x in states if not (abs(x.contact.frame[:, 2]) < 1e-3).any()]
     fields = situations(model, 1)
     states = {x: np.float32([getattr(data, x) for data in states]).astype(float) for x in fields}
     result = side_by_side(model, states, ["qacc"])
-    assert not len(result.gave_up) and result.contacts.mean() > 2
+    assert not len(result.gave_up) and result.contacts.mean() > 2 and len(result.contacts) >= 24
     # Where MuJoCo merges the contacts, our rule for that is another, which shows on curved ground.
     share = 0.4 if MERGES_TOUCHES and not on_boxes else 0.95
     assert np.quantile(result.errors("qacc"), share) < 5e-3

@@ -27,8 +27,9 @@ from surefoot.robots.stance import Stance
 _OFF_IN_HEIGHT, _OFF_IN_ANGLE = 0.25, 0.8
 _RETRIES, _RUN_UP = 0.6, (0.4, 2.0)
 """The share of the failures that are tried again, from these seconds before."""
-_NEAR = 0.03
-"""In fast physics a part can touch only what it comes within these metres of in the clip."""
+_NEAR, _NEAR_LEGS = 0.03, 0.08
+"""In fast physics a part can touch only what it comes within these metres of in the clip. Legs
+stray further from it, to keep their balance."""
 
 
 def row(robot: Reading, table: np.ndarray) -> Array:
@@ -173,10 +174,12 @@ class Imitate(Legged):
         return [x for x, y in self.clip.parts.items() if y.bottoms.min() < posture.ground + _NEAR]
 
     def edit(self, posture: Stance) -> None:
-        seen, parts = visible_geoms(posture), self.clip.parts
+        seen, parts, model = visible_geoms(posture), self.clip.parts, posture.model
+        legs = {x for leg in posture.legs for x in model.jnt_bodyid[leg.joints]}
 
         def may_meet(a: int, b: int) -> bool:
-            return a not in ancestors(posture.model, b) and gap(parts[a], parts[b]) < _NEAR
+            near = _NEAR_LEGS if {a, b} <= legs else _NEAR
+            return a not in ancestors(model, b) and gap(parts[a], parts[b]) < near
 
         super().edit(posture)
         if self.physics == "fast":

@@ -30,7 +30,7 @@ NEWEST := .venv-newest/bin
 newest:
 	$(PYTHON) -m venv .venv-newest
 	$(NEWEST)/python -m pip install --quiet --upgrade --upgrade-strategy eager \
-		--editable ".[robots,robotics,play,video,tensorboard,wandb,onnx,sb3,torchrl,dev]"
+		--editable ".[robots,robotics,play,video,tensorboard,wandb,onnx,sb3,torchrl,minari,dev]"
 	$(NEWEST)/pytest --numprocesses 2 --dist worksteal -m "not slow or versions" --without-jax
 
 setup: .venv/.dev browser

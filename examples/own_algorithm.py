@@ -56,7 +56,7 @@ class TD3(sf.Agent[TD3Config]):
         rollout = self.collect(config.train_freq, self.explore)
         self.replay.add(rollout, rollout.extras["unscaled"])
         for obs in self.replay.to_normalize(rollout):
-            self.policy.normalizer.update(obs, ~rollout.info["diverged"])
+            self.policy.normalizer.update(obs, rollout.valid)
         if self.steps <= config.learning_starts:
             return {}
         for optimizer in (self.actor_optimizer, self.critic_optimizer):

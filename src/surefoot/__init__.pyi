@@ -4,13 +4,16 @@ from . import adapters, bridge, nn, robots, testing, transforms, tree
 from .agents.acting import Session
 from .agents.agent import Agent
 from .agents.config import AgentConfig
+from .agents.demonstrated import LearnsFromDemonstrations
+from .agents.demonstrations import Demonstrations
 from .agents.evaluation import Evaluation, evaluate
 from .agents.loading import load
-from .agents.off_policy import OffPolicyConfig, replay_for
+from .agents.off_policy import OffPolicyAgent, OffPolicyConfig, replay_for
 from .agents.replay.buffer import ReplayBuffer, Transitions
 from .agents.replay.frames import FrameBuffer
 from .agents.replay.hindsight import HindsightBuffer
 from .agents.staging import misfits
+from .algorithms.bc import BC, BCConfig
 from .algorithms.distill import Distill, DistillConfig
 from .algorithms.dqn import DQN, DQNConfig
 from .algorithms.ppo import PPO, PPOConfig
@@ -47,12 +50,14 @@ from .runs.plots import plot
 from .runs.training import train
 from .studies.comparison import Comparison, compare
 from .studies.seeds import train_seeds
+from .studies.tuning import Tuning, tune
 from .tasks.draws import Offset, Scale, Uniform
 from .tasks.task import Array, Control, Memory, Mirror, Outcome, Sim, Start, Task
 
 __version__: str
 
 __all__ = [
+    "BC",
     "DQN",
     "PPO",
     "SAC",
@@ -63,11 +68,13 @@ __all__ = [
     "Agent",
     "AgentConfig",
     "Array",
+    "BCConfig",
     "CheckpointError",
     "Comparison",
     "ConfigError",
     "Control",
     "DQNConfig",
+    "Demonstrations",
     "DependencyError",
     "DeviceError",
     "Distill",
@@ -76,9 +83,11 @@ __all__ = [
     "Evaluation",
     "FrameBuffer",
     "HindsightBuffer",
+    "LearnsFromDemonstrations",
     "Logger",
     "Memory",
     "Mirror",
+    "OffPolicyAgent",
     "OffPolicyConfig",
     "Offset",
     "Outcome",
@@ -103,6 +112,7 @@ __all__ = [
     "TooLargeError",
     "Transitions",
     "Tree",
+    "Tuning",
     "Uniform",
     "WandbLogger",
     "XQCConfig",
@@ -131,4 +141,5 @@ __all__ = [
     "train_seeds",
     "transforms",
     "tree",
+    "tune",
 ]

@@ -51,8 +51,8 @@ class Transform(Env):
         self.env, self.name = env, f"{type(self).__name__}({env.name})"
         self.num_envs, self.device, self.engine = env.num_envs, env.device, env.engine
         self.observation_space, self.action_space = env.observation_space, env.action_space
-        self.requires_grad, self.dt = env.requires_grad, env.dt
-        self._spec = dataclasses.replace(env._spec, rebuildable=False, clone=None)
+        self.requires_grad, self.dt, self.group_size = env.requires_grad, env.dt, env.group_size
+        self._spec = dataclasses.replace(env._spec, rebuildable=False, clone=None, code=None)
         if not isinstance(self, (TimeLimit, MapReward)):  # which change no observation or action
             why_not = f"no mirror passes through {type(self).__name__}"
             self._spec = dataclasses.replace(self._spec, mirror=why_not, deployment=None)
@@ -78,6 +78,8 @@ class Transform(Env):
             action = self.action(tree.map(self._accept, self._action_spaces, batch))
         step = self.env.step(action)
         obs, final_obs = self.observation(step.obs), self.observation(step.final_obs)
+        if not self._root._masked_choices:  # then any mask is this transform's
+            self._require_choice(obs)
         reward = self.reward(step.reward)
         if reward is not step.reward:
             reward = torch.where(step.info["diverged"], 0, reward)

@@ -30,6 +30,10 @@ class SlotView:
     def __init__(self, env: Env) -> None:
         if not isinstance(env, Env):
             raise ConfigError(f"An adapter takes an env from surefoot.make(...), not {env!r}.")
+        if env.group_size > 1:
+            raise ConfigError(
+                "Other libraries' vector envs cannot restart a group of agents as one."
+            )
         self.env, self.everyone = env, np.ones(env.num_envs, bool)
         self._visit = env._root._visit
         self.separate = bool(self._visit(GymSlot.keep_other_info))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from surefoot.agents.config import AgentConfig
 from surefoot.bridge import host
-from surefoot.core import spaces, tree
+from surefoot.core import masks, spaces, tree
 from surefoot.core.errors import ConfigError
 from surefoot.core.settings import whole_number
 from surefoot.core.tree import Tree
@@ -27,6 +27,7 @@ class Predictor(Protocol):
     """What acting needs of an `Agent`."""
 
     observation_space: Space
+    action_space: Space
 
     @property
     def config(self) -> AgentConfig: ...
@@ -82,12 +83,20 @@ class Session:
         return action
 
 
+def seen_space(agent: Predictor) -> Space:
+    """The observation's entries that the policy reads."""
+    keys = agent.config.actor_keys
+    if keys and getattr(agent.policy, "masked", False) and masks.MASK not in keys:
+        keys = (*keys, masks.MASK)
+    return subspace(agent.observation_space, keys)
+
+
 def predict(agent: Predictor, act: Callable[[Tree], Tree], obs: Tree, deterministic: bool) -> Tree:
     """Actions in the form of `obs`: tensors or NumPy, with its batch axes.
 
     `act` runs the agent's policy on rows. Entries that the actor does not see may be missing.
     """
-    space = subspace(agent.observation_space, agent.config.actor_keys)
+    space = seen_space(agent)
     layout, device = spaces.as_tree(space), device_of(agent.policy)
     given: list[Tree] = []
     try:
@@ -104,6 +113,8 @@ def predict(agent: Predictor, act: Callable[[Tree], Tree], obs: Tree, determinis
         if not is_image(leaf):
             _check_values(host.to_host(entry), leaf)
     rows = tree.unflatten(layout, [x.reshape(batch.numel(), *leaf.shape) for x, leaf in entries])
+    if getattr(agent.policy, "masked", False):
+        masks.require_choice(host.to_host(rows[masks.MASK]), masks.choices_of(agent.action_space))
     # Random actions use the default generator, which another thread's agent may have.
     with contextlib.nullcontext() if deterministic else GENERATOR_LOCK, agent.inference():
         action = act(rows)

@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, Self, cast
 
+import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import Space
@@ -29,12 +30,14 @@ from surefoot.bridge import host
 from surefoot.checkpoints import file
 from surefoot.checkpoints.file import Checkpoint, RankState
 from surefoot.compiling.compiler import Compiler
-from surefoot.core import machine, seeding, settings, spaces, tree
+from surefoot.core import machine, references, seeding, settings, spaces, tree
 from surefoot.core.errors import ConfigError, TooLargeError
 from surefoot.core.files import PathLike
 from surefoot.core.records import Rollout
 from surefoot.core.tree import Tree
 from surefoot.envs.env import Env, PolicyFn
+from surefoot.envs.given import is_built_env
+from surefoot.envs.make import make
 from surefoot.envs.restarts import OnDevice, reset_of
 from surefoot.nn import Policy, across_ranks, modes
 from surefoot.nn.actions import check_reachable
@@ -54,7 +57,8 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
     the type of `policy`, if that is no `surefoot.nn.Policy`.
 
     Args:
-        env: Where to learn.
+        env: Where to learn. A Gymnasium or PettingZoo env gets one slot, or with no `config`, as
+            many copies as the recipe has slots.
         config: The algorithm's settings. By default the recipe of the env's task.
         networks: Your own modules, under the names `"actor"` and `"critic"`. Each takes a batch of
             normalised observations and returns `[B, features]`, and `net_arch` follows it.
@@ -95,7 +99,7 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
 
     def __init__(
         self,
-        env: Env,
+        env: Env | gym.Env,
         config: ConfigT | None = None,
         *,
         networks: Mapping[str, nn.Module] | None = None,
@@ -103,8 +107,16 @@ class Agent(ABC, Generic[ConfigT, PolicyT]):
         seed: int | None = None,
     ) -> None:
         name = type(self).__name__
+        references.require_main()
+        if is_built_env(env):
+            plan = recipe.for_source(type(self), env, None if config is None else 1)
+            size, masked = plan.get("num_envs", 1), plan.get("action_mask", False)
+            env = make(env, size, action_mask=masked, seed=seed)
         if not isinstance(env, Env):
-            raise ConfigError(f"{name} takes an env from surefoot.make(...), not {env!r}.")
+            raise ConfigError(
+                f"{name} takes an env from surefoot.make(...) or a gymnasium.Env, not {env!r}. "
+                "surefoot.build takes names, classes and functions too."
+            )
         config = cast(ConfigT, recipe.config_for(type(self), env)) if config is None else config
         if not isinstance(config, self.Config):
             raise ConfigError(

@@ -66,6 +66,7 @@ class AgentConfig(metaclass=_ChecksNames):
         "auto", "Where images have their channels. 'auto' tells by their shape."
     )
     symmetry: bool = setting(False, "Treat left and right alike, by the task's mirror.")
+    mask_actions: bool = setting(True, "Choose among what the entry 'action_mask' allows.")
     stagger_steps: int = setting(
         0,
         "Restart each slot once within its first so many steps, to spread episodes' phases.",

@@ -55,7 +55,7 @@ class Evaluation:
 @torch.no_grad()
 def evaluate(
     agent_or_policy: AnyAgent | PolicyFn,
-    env: Env,
+    env: object,
     episodes: int = 10,
     *,
     seed: int | None = 0,
@@ -64,13 +64,14 @@ def evaluate(
     """Reset `env` and run `episodes` whole episodes. If an agent trains in it, a copy plays them.
 
     Each slot plays a share that is fixed beforehand. Taking the first episodes to end would favour
-    short ones. Returns are the env's own, before any reward transform.
+    short ones. Returns are the env's own, before any reward transform. With many agents, an episode
+    is one agent's. In place of an `Env`, anything that `make` takes will do.
     """
     episodes, own_seed = whole_number("episodes", episodes, 1), seeding.resolve(seed)
     with staged(agent_or_policy, env, own_seed) as stage:
         policy, device = as_policy(agent_or_policy, stage, deterministic)
         with Stream(seeding.derive(own_seed, "evaluation"), device):
-            result = _play(policy, stage, episodes, own_seed if env._root._trains else seed)
+            result = _play(policy, stage, episodes, seed if stage is env else own_seed)
             if result.diverged == episodes:  # random actions tell whether the env is to blame
                 diverged = stage.rollout(16).info["diverged"]
                 require_sound(int(diverged.sum()), diverged.numel())

@@ -87,7 +87,8 @@ def stagger(agent: Learner, steps: int) -> None:
     span = agent.config.stagger_steps if agent.num_envs > 1 else 0
     taken = agent.steps // (agent.num_envs * across_ranks.processes())
     if 0 < taken < span:
-        turns = np.arange(agent.num_envs) * span // agent.num_envs
+        slots = np.arange(agent.num_envs)
+        turns = (slots - slots % agent.env.group_size) * span // agent.num_envs
         due = (taken <= turns) & (turns < taken + steps)
         if due.any():
             agent.env.reset(mask=due)

@@ -3,6 +3,7 @@
 import importlib
 import tomllib
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,13 +18,15 @@ from surefoot.core.errors import CheckpointError, brief
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.trust import import_algorithm
 from surefoot.envs.env import Env
+from surefoot.envs.given import can_multiply, is_built_env
+from surefoot.envs.make import make
 from surefoot.nn import modes
 from surefoot.nn.streams import Stream
 
 
 def load(
     path: PathLike,
-    env: Env | None = None,
+    env: Any = None,
     *,
     networks: Mapping[str, nn.Module] | None = None,
     device: host.Device | None = None,
@@ -33,17 +36,19 @@ def load(
 
     Args:
         path: The file, or a run folder.
-        env: The env to train on in. Prediction needs none, and one that was made from a name is
-            rebuilt when it is needed, and refused if it is no longer the world of the training. In
-            an env of another world, training goes on from new episodes.
+        env: The env to train on in, or anything that `make` takes. Prediction needs none, and one
+            that was made from a name is rebuilt when it is needed, and refused if it is no longer
+            the world of the training. In another world, training goes on from new episodes.
         networks: Modules like those that the agent was built with, if it had any.
         device: By default the env's, or the CPU.
         trust: Import the algorithm that the run's settings name, wherever they came from.
     """
     path = file.locate(path)
-    device = host.resolve_device(device or (env.device if env else "cpu"))
+    device = host.resolve_device(device or (env.device if isinstance(env, Env) else "cpu"))
     with modes.plain_torch():
         content = file.read(path)
+    if not isinstance(env, Env | None):
+        env = _as_in_training(env, content["env"]["arguments"])
     if trust and content["run"]:
         import_algorithm(tomllib.loads(content["run"]), as_path(path).parent)
     try:
@@ -109,6 +114,12 @@ def _restore_training(agent: AnyAgent, ranks: list[RankState], resized: bool) ->
         state.saved_env_state = saved["env"]
         for kind in state.stream.states.keys() & saved["random"].keys():
             state.stream.states[kind] = saved["random"][kind]
+
+
+def _as_in_training(source: object, trained: Mapping[str, Any]) -> Env:
+    names = ["action_mask", "action_repeat", "max_episode_steps", "seed"]
+    names += ["num_envs"] * (not is_built_env(source) or can_multiply(source))
+    return make(source, **{name: trained[name] for name in names if name in trained})
 
 
 def _find_class(path: PathLike, content: Checkpoint) -> type[Agent]:

@@ -17,7 +17,7 @@ from torch import Tensor
 from surefoot.agents import distributed
 from surefoot.bridge import host
 from surefoot.core.errors import ConfigError, SimulatorError, warn_once
-from surefoot.core.records import Rollout, Step
+from surefoot.core.records import IDLE, Rollout, Step
 from surefoot.core.tree import Tree
 from surefoot.engines.episodes import Array
 from surefoot.engines.infos import RESERVED
@@ -115,7 +115,7 @@ class EpisodeTracker:
     ) -> tuple[Sums, list[Episode]]:
         """The sums of the reward and of each `info/NAME`, and the episodes that ended, in order.
 
-        The sums leave out steps that diverged. Only the `slots` of this mask count, if it is given.
+        The sums leave out steps that diverged or were idle. Given `slots`, only those count.
         """
         size, device = steps.done.numel(), steps.done.device
         xp = np if device.type == "cpu" else torch  # NumPy is far quicker on a few numbers
@@ -131,7 +131,7 @@ class EpisodeTracker:
             for name, x in info.items()
             if name not in RESERVED and not (name[:1] == "_" and name[1:] in steps.info)
         }
-        done, counted = grid(steps.done), ~info["diverged"]
+        done, counted = grid(steps.done), ~(info["diverged"] | info.get(IDLE, False))
         if slots is not None:
             chosen = grid(host.to_tensor(slots, device))
             done, counted = done & chosen, counted & chosen

@@ -66,7 +66,7 @@ class ObservationSample:
     @torch.no_grad()
     def add(self, rollout: Rollout) -> None:
         """Reservoir sampling, with random numbers of its own."""
-        valid = np.flatnonzero(host.to_host(~rollout.info["diverged"]))
+        valid = np.flatnonzero(host.to_host(rollout.valid))
         order = self._seen + np.arange(len(valid))
         drawn = np.random.default_rng(self._seen).integers(order + 1)
         places = np.where(order < _ROWS, order, drawn)

@@ -7,12 +7,17 @@ import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, MultiDiscrete
 
+from surefoot.agents.agent import ConfigT, PolicyT
 from surefoot.agents.config import AgentConfig
+from surefoot.agents.demonstrated import LearnsFromDemonstrations
+from surefoot.agents.demonstrations import Demonstrations
 from surefoot.agents.replay.buffer import ReplayBuffer
 from surefoot.agents.replay.frames import FrameBuffer
 from surefoot.agents.replay.hindsight import HindsightBuffer
+from surefoot.bridge import host
 from surefoot.core.errors import ConfigError
 from surefoot.core.settings import setting
+from surefoot.envs.env import Env
 from surefoot.nn import Policy
 
 
@@ -30,6 +35,10 @@ class OffPolicyConfig(AgentConfig):
     n_steps: int = setting(1, "The rewards that a target sums.", above=0, at_most=100)
     her: bool = setting(False, "Also learn as if what was achieved had been the goal.")
     her_goals: int = setting(4, "Such transitions in a batch, for each real one.", above=0)
+    demonstrations: str | None = setting(None, "A file of Demonstrations, or minari:ID.")
+    demonstration_share: float = setting(
+        0.25, "The share of each batch that is drawn from demonstrations.", above=0, at_most=1
+    )
 
     def unused(self) -> dict[str, str]:
         return super().unused() | ({} if self.her else {"her_goals": "without her"})
@@ -37,6 +46,26 @@ class OffPolicyConfig(AgentConfig):
     def updates_after(self, env_steps: int) -> int:
         """How many updates follow an iteration that has collected `env_steps`."""
         return self.gradient_steps if self.gradient_steps >= 0 else env_steps
+
+
+class OffPolicyAgent(LearnsFromDemonstrations[ConfigT, PolicyT]):
+    """An `Agent` with an `OffPolicyConfig`, whose `build` sets `self.replay` by `replay_for`.
+
+    Its `demonstrations` stay in that buffer for good, and fill a share of every batch.
+    """
+
+    replay: ReplayBuffer
+
+    def accept(self, env: Env) -> None:
+        if self.config.her:  # type: ignore[attr-defined]
+            HindsightBuffer.accept(env)
+
+    def take_in(self, demonstrations: Demonstrations | None) -> None:
+        if demonstrations is not None:
+            steps = demonstrations.fitted(self.observation_space, self.action_space)
+            self._training_state.settings.in_build.add("demonstration_share")
+            self.replay.keep(steps, vars(self.config)["demonstration_share"])
+            self.policy.normalizer.update(host.move(steps.obs, self.device))  # type: ignore[union-attr, operator]
 
 
 def replay_for(

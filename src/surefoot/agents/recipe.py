@@ -10,10 +10,25 @@ from gymnasium.spaces import Dict
 
 from surefoot.agents import registry
 from surefoot.agents.config import AgentConfig
+from surefoot.core import spaces
+from surefoot.core.references import names_robot
+from surefoot.core.seeding import separate_generators
 from surefoot.core.settings import field_types
+from surefoot.engines.simulator import Simulator
+from surefoot.envs import table
 from surefoot.envs.env import Env
+from surefoot.envs.factories import offers_mask
+from surefoot.envs.given import can_multiply, copies_of, is_built_env
+from surefoot.envs.make import borrowed, is_built_batch
+from surefoot.nn.encoder import is_image
+from surefoot.tasks.task import Task
 
 Recipe = dict[str, Any]
+
+_OTHER, _IMAGES = "any other", "any with images"
+"""The recipes of the tasks that have none of their own."""
+_OF_THE_POLICY = ["net_arch", "activation", "normalize_observations", "actor_keys", "symmetry"]
+_OF_THE_POLICY += ["action_repeat", "max_episode_steps"]
 
 
 @functools.cache
@@ -25,6 +40,8 @@ def shipped() -> dict[str, dict[str, Recipe]]:
         for task, recipe in tasks.items():
             if like := recipe.pop("like", None):  # an earlier task, whose settings lie beneath
                 tasks[task] = tasks[like] | recipe
+    for task, recipe in recipes["ppo"].items():  # so that PPO can go on from a cloned policy
+        recipes["bc"].setdefault(task, {x: recipe[x] for x in _OF_THE_POLICY if x in recipe})
     return recipes
 
 
@@ -42,12 +59,46 @@ def config_for(algorithm: Any, env: Env) -> AgentConfig:
 
 def for_env(algorithm: type, env: Env) -> Recipe:
     """The recipe of an env's task, for its size."""
-    return for_sample(algorithm, env, env.num_envs)
+    return _for_sample(algorithm, env, env.num_envs)
 
 
-def for_sample(algorithm: type, env: Env, num_envs: int | None) -> Recipe:
+def for_source(algorithm: type, source: Any, size: int | None, **arguments: Any) -> Recipe:
+    """What `for_env` will give for an env of this source and size, which is yet to be made with
+    these arguments of `make`. It also says whether to make it with `action_mask`."""
+    if isinstance(source, Env):
+        return for_env(algorithm, source)
+    if not (tasks := tasks_of(algorithm)):
+        return {}
+    if is_built_batch(source):  # which keeps its own size
+        return for_task(algorithm, "", getattr(source, "num_envs", None)) | {"num_envs": 1}
+    if Simulator in getattr(source, "__mro__", ()) or hasattr(source, "action_size"):
+        return for_task(algorithm, "", size)  # these have none, and are dear to build
+    is_task = isinstance(source, Task) or Task in getattr(source, "__mro__", ())
+    if isinstance(source, str):
+        is_task = names_robot(source) or source.startswith("surefoot/")
+        varies = names_robot(source) or (is_task and arguments.get("env_kwargs"))
+        is_known = is_task or source in tasks or source.startswith(("brax/", "playground/"))
+        if is_known and not varies:
+            return for_task(algorithm, source, size)
+        arguments["engine"] = arguments.get("engine", "auto") if is_task else "serial"
+    elif isinstance(source, list | tuple) and source:
+        source, size = source[0], len(source)
+    elif is_built_env(source):
+        size, source = size or (None if can_multiply(source) else 1), copies_of(source) or source
+    if is_task and arguments.get("engine", "auto") in (*table.CHOOSERS, "simd"):
+        arguments["engine"] = "native"
+    # Only an env can tell which task a factory makes, or which robot's recipe suits it.
+    with separate_generators(0), borrowed(source, **arguments) as sample:
+        recipe = _for_sample(algorithm, sample, size) | ({"num_envs": size} if size else {})
+        return recipe | ({"action_mask": True} if any(sample._visit(offers_mask)) else {})
+
+
+def _for_sample(algorithm: type, env: Env, num_envs: int | None) -> Recipe:
     """The recipe for envs like this one, less what needs something that a wrapped env may lack."""
-    recipe = for_task(algorithm, env._spec.recipe or env._root.name, num_envs)
+    task, tasks = (env._spec.recipe or env._root.name).rpartition(":")[2], tasks_of(algorithm)
+    if task not in tasks and any(map(is_image, spaces.by_path(env.observation_space).values())):
+        task = _IMAGES
+    recipe = for_task(algorithm, task, num_envs)
     entries = set(env.observation_space) if isinstance(env.observation_space, Dict) else set()
     possible = {x: entries.issuperset(recipe.get(x, ())) for x in ("actor_keys", "critic_keys")}
     possible |= {"her": "desired_goal" in entries, "symmetry": type(env._spec.mirror) is not str}
@@ -58,9 +109,10 @@ def for_task(algorithm: Any, task: str, num_envs: int | None) -> Recipe:
     """The recipe for a task's name, less the defaults that a subclass's own config changes."""
     if (ancestor := _tuned_ancestor(algorithm)) is None:
         return {}
-    tasks, task = tasks_of(ancestor), task.rpartition(":")[2]
-    recipe = tasks["default"] | tasks.get(task, {})
-    if task in tasks and num_envs and not recipe.get("requires_grad"):
+    tasks = tasks_of(ancestor)
+    own = tasks.get(task, tasks.get(_OTHER))
+    recipe = tasks["default"] | (own or {})
+    if own and num_envs and "num_envs" in recipe and not recipe.get("requires_grad"):
         recipe |= _for_size(vars(ancestor.Config()) | recipe, num_envs)
     added = [cls for cls in algorithm.Config.__mro__ if cls not in ancestor.Config.__mro__]
     return {name: x for name, x in recipe.items() if not any(name in vars(c) for c in added)}

@@ -6,24 +6,39 @@ from collections.abc import Iterator
 
 from gymnasium.spaces import Box
 
+from surefoot.agents.acting import seen_space
 from surefoot.agents.agent import Agent, AnyAgent
 from surefoot.core import seeding, snapshot, spaces
 from surefoot.core.errors import ConfigError
 from surefoot.engines.serial import GymSlot
 from surefoot.envs import description
 from surefoot.envs.env import Env, PolicyFn
-from surefoot.nn.encoder import subspace
+from surefoot.envs.factories import env_that_steps
+from surefoot.envs.make import borrowed
 from surefoot.transforms import Transform
 
 
 @contextlib.contextmanager
-def staged(agent_or_policy: AnyAgent | PolicyFn | None, env: Env, seed: int = 0) -> Iterator[Env]:
-    """`env`, or a stand-in if an agent trains in it. Nothing done there reaches a training."""
-    if isinstance(agent_or_policy, Agent):
-        require_fit(agent_or_policy, env)
-    apart = _stand_in if env._root._trains else contextlib.nullcontext
-    with seeding.separate_generators(seed), apart(env) as stage:
-        yield stage
+def staged(
+    agent_or_policy: AnyAgent | PolicyFn | None, source: object, seed: int = 0
+) -> Iterator[Env]:
+    """The env, or a stand-in if an agent trains in it. Nothing done there reaches a training."""
+    with seeding.separate_generators(seed), contextlib.ExitStack() as stack:
+        env = source if isinstance(source, Env) else env_that_steps(source)
+        env = env or stack.enter_context(made_for(agent_or_policy, source))
+        if isinstance(agent_or_policy, Agent):
+            require_fit(agent_or_policy, env)
+        yield stack.enter_context(_stand_in(env)) if env._root._trains else env
+
+
+@contextlib.contextmanager
+def made_for(agent_or_policy: AnyAgent | PolicyFn | None, source: object) -> Iterator[Env]:
+    """An env of one slot, which an agent drives and sees as it did in training."""
+    state = agent_or_policy._training_state if isinstance(agent_or_policy, Agent) else None
+    trained = state.describe_env()["arguments"] if state else {}
+    alike = {name: trained[name] for name in ("action_mask", "action_repeat") if name in trained}
+    with borrowed(source, **alike) as env:
+        yield state.transform(env) if state and state.transform else env
 
 
 @contextlib.contextmanager
@@ -85,7 +100,7 @@ def misfits(agent: AnyAgent, env: Env) -> list[str]:
     It compares the observations that the actor sees, the actions, the action repeat and, where both
     tasks have one, their `deployment`: a robot's joints, gains and gait.
     """
-    seen = spaces.by_path(subspace(agent.observation_space, agent.config.actor_keys))
+    seen = spaces.by_path(seen_space(agent))
     given, found = spaces.by_path(env.observation_space), []
     for path, leaf in seen.items():
         what, other = f"the observation {path!r}" if path else "the observation", given.get(path)

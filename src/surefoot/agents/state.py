@@ -1,7 +1,7 @@
 """`TrainingState`: what `Agent` keeps between iterations, beside the algorithm's attributes."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
@@ -56,6 +56,8 @@ class TrainingState:
     """The run's settings, if `build` made the agent."""
     recipe: dict[str, Any] | None = None
     """The recipe beneath them."""
+    transform: Callable[[Env], Env] | None = None
+    """What `build` was given to wrap its envs in."""
     started_from: str | None = None
     """The path of its warm start."""
     run: str | None = None

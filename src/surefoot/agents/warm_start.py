@@ -19,7 +19,7 @@ from surefoot.nn import Actor, Adam, Normalizer, Policy, Recurrence, RewardNorma
 
 Tensors = dict[str, Tensor]
 
-_CHANGE_MEANING = ("activation", "normalize_observations")
+_CHANGE_MEANING = ("activation", "normalize_observations", "mask_actions")
 """Settings that change what a policy's weights do, though they keep their shapes."""
 _REWARD_MEMORY = 10_000
 """The old rewards' spread counts for no more steps than this, so that new rewards outweigh it."""

@@ -1,6 +1,7 @@
 """The algorithms that come with Surefoot: one file each, written with public names alone."""
 
 from surefoot.agents.agent import AnyAgent
+from surefoot.algorithms.bc import BC
 from surefoot.algorithms.distill import Distill
 from surefoot.algorithms.dqn import DQN
 from surefoot.algorithms.ppo import PPO
@@ -17,4 +18,5 @@ SHIPPED: dict[str, type[AnyAgent]] = {
     "xqc": XQC,
     "dqn": DQN,
     "distill": Distill,
+    "bc": BC,
 }

@@ -51,12 +51,14 @@ class DistillConfig(sf.AgentConfig):
 
 class Teacher:
     """A frozen copy of an agent. Its checkpoint is part of the student's saved state, so a resumed
-    student has the same teacher, even if the teacher's own files have gone."""
+    student has the same teacher, even if the teacher's own files have gone. Or a function,
+    which no file can hold."""
 
     def __init__(self, num_envs: int, device: torch.device) -> None:
         self._num_envs, self._device = num_envs, device
         self._given: sf.Agent[Any, Any] | None = None
         self._session: sf.Session | None = None
+        self.function: Callable[[Tree], Tree] | None = None
         self._file: Any = None
         """The bytes of its checkpoint, as a tensor."""
         self._memory: Tensor | None = None
@@ -68,7 +70,9 @@ class Teacher:
             self._file = torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8)
         self._given, self._session = agent, None
 
-    def session(self) -> sf.Session:
+    def session(self) -> Any:
+        if self.function:
+            return self.function
         if self._session is None:
             self._session = sf.Session(self._agent(), self._num_envs)
             fresh, saved = self._session.state, self._memory
@@ -123,12 +127,15 @@ class _LabelledPolicy:
         self._act, self._student, self._teacher = act, student, teacher.session()
 
     def __call__(self, obs: Tree) -> sf.Act:
-        label, act = self._teacher(obs), self._act(obs)
+        act = self._act(obs)  # first, as a function may write to what it is given
+        label = self._teacher(obs)
+        label = label.action if isinstance(label, sf.Act) else label
         return sf.Act(act.action, {**act.extras, "label": label})
 
     def reset(self, mask: Tensor) -> None:
         self._student.reset(mask)
-        self._teacher.reset(mask)
+        if hasattr(self._teacher, "reset"):
+            self._teacher.reset(mask)
 
 
 class Batch(NamedTuple):
@@ -146,8 +153,9 @@ class Batch(NamedTuple):
 class Distill(sf.Agent[DistillConfig, sf.nn.Policy[sf.nn.Actor]]):
     """Trains a student to do as a teacher would, in the states that the student itself gets into.
 
-    It takes `Agent`'s arguments, and `teacher`: an agent, or the path of its run folder or
-    checkpoint. The student maximises the likelihood of the teacher's deterministic actions.
+    It takes `Agent`'s arguments, and `teacher`: an agent, the path of its run folder or checkpoint,
+    or a function from a batch of observations to the env's actions, which may have a `reset(mask)`.
+    The student maximises the likelihood of the teacher's deterministic actions.
     """
 
     network_names = ("actor",)
@@ -155,10 +163,10 @@ class Distill(sf.Agent[DistillConfig, sf.nn.Policy[sf.nn.Actor]]):
 
     def __init__(
         self,
-        env: sf.Env,
+        env: Any,
         config: DistillConfig | None = None,
         *,
-        teacher: sf.Agent[Any, Any] | str | os.PathLike[str] | None = None,
+        teacher: sf.Agent[Any, Any] | str | os.PathLike[str] | Callable[[Tree], Tree] | None = None,
         **arguments: Any,
     ) -> None:
         super().__init__(env, config, **arguments)
@@ -166,20 +174,24 @@ class Distill(sf.Agent[DistillConfig, sf.nn.Policy[sf.nn.Actor]]):
         if isinstance(teacher, str | os.PathLike):
             teacher = sf.load(path := os.path.abspath(os.path.expanduser(teacher)))
         vars(self)["config"] = replace(self.config, teacher=path)  # an assignment would be refused
+        if callable(teacher):
+            self.teacher.function = teacher
+            return
         if not isinstance(teacher, sf.Agent):
             raise sf.ConfigError(
-                f"Distill needs a teacher, not {teacher!r}. Pass teacher= an agent or the path of "
-                "its run, or on the command line, --teacher RUN."
+                f"Distill needs a teacher, not {teacher!r}. Pass teacher= an agent, a function or "
+                "the path of a run, or on the command line, --teacher RUN."
             )
-        if differences := sf.misfits(teacher, env):
+        if differences := sf.misfits(teacher, self.env):
             raise sf.ConfigError(
-                f"The teacher does not fit {env.name}: {'; '.join(differences)}. Make the env as "
-                "the teacher's was made, and choose what the student sees with actor_keys."
+                f"The teacher does not fit {self.env.name}: {'; '.join(differences)}. Make the "
+                "env as the teacher's was made, and choose what the student sees with actor_keys."
             )
         self.teacher.copy_from(teacher)
 
     def learns_from(self) -> Mapping[str, object]:
-        return {"the teacher": digest} if (digest := self.teacher.digest()) else {}
+        known_by = self.teacher.function or self.teacher.digest()
+        return {"the teacher": known_by} if known_by else {}
 
     def build(self, networks: Mapping[str, nn.Module]) -> None:
         config, space = self.config, self.observation_space
@@ -212,7 +224,7 @@ class Distill(sf.Agent[DistillConfig, sf.nn.Policy[sf.nn.Actor]]):
         self.optimizer.lr.fill_(self.scheduled_rate())
         policy = _LabelledPolicy(self._act, self.recurrence, self.teacher)
         rollout = self.collect(config.n_steps, policy)
-        valid, results = ~rollout.info["diverged"], []
+        valid, results = rollout.valid, []
         if first:  # or the first update would learn from observations of another scale
             self.policy.normalizer.update(rollout.obs, valid)
         data = self._training_batch(rollout)
@@ -231,11 +243,23 @@ class Distill(sf.Agent[DistillConfig, sf.nn.Policy[sf.nn.Actor]]):
         return sf.Act(self.policy.to_env(action), {"states": states})
 
     def _training_batch(self, rollout: sf.Rollout) -> Batch:
-        valid, extras = ~rollout.info["diverged"], rollout.extras
+        valid, extras = rollout.valid, rollout.extras
+        if self.teacher.function or self.policy.masked:
+            extras["label"] = self._checked(rollout.obs, extras["label"], valid)
         label = self.policy.to_env.inverse(extras["label"]).masked_fill(~valid[..., None], 0)
         obs = self.policy.normalizer.as_batch(rollout.obs, valid)
         rest = (label, valid, rollout.done, extras["states"])
         return Batch(obs, *sf.tree.map(lambda x: x.flatten(0, 1), rest))
+
+    def _checked(self, obs: Tree, label: Tree, valid: Tensor) -> Tree:
+        """A teacher's actions `[T, N, ...]` in the form of the env's, which they must be."""
+        try:
+            obs, action = sf.tree.map(lambda x: x.flatten(0, 1), (obs, label))
+            steps = sf.Demonstrations(obs=obs, action=action)
+            action = steps.fitted(self.observation_space, self.action_space).action
+        except (sf.ConfigError, IndexError) as error:
+            raise sf.ConfigError(f"The teacher's actions do not fit the env. {error}") from error
+        return sf.tree.map(lambda x: x.to(self.device).unflatten(0, valid.shape), action)
 
     def _minimize(self, data: Batch, rows: Tensor) -> dict[str, Tensor]:
         batch = sf.tree.map(lambda x: x[rows.ravel()], data)

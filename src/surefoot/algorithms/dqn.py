@@ -2,6 +2,7 @@
 (arXiv 1511.06581) and n-step returns."""
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -57,9 +58,12 @@ class QNetwork(nn.Module):
 
     epsilon: Tensor
 
-    def __init__(self, encoder: sf.nn.Encoder, actions: int, config: DQNConfig) -> None:
+    def __init__(
+        self, encoder: sf.nn.Encoder, actions: int, config: DQNConfig, masked: bool = False
+    ) -> None:
         super().__init__()
         self.encoder, self.actions, self.dueling = encoder, actions, config.dueling
+        self.masked = masked
         outputs = actions + config.dueling
         self.body = sf.nn.mlp(
             encoder.features, config.net_arch, outputs, activation=config.activation
@@ -73,23 +77,25 @@ class QNetwork(nn.Module):
         advantages, value = output.split(self.actions, 1)
         return value + advantages - advantages.mean(1, keepdim=True)
 
-    def forward(self, obs: Tree) -> sf.nn.Categorical:
+    def legal_values(self, obs: Tree) -> Tensor:
+        """The values to choose by, in which an illegal action's is minus infinity."""
         q = self.values(obs)
+        return q.where(sf.nn.legal_actions(obs, self.actions), -math.inf) if self.masked else q
+
+    def forward(self, obs: Tree) -> sf.nn.Categorical:
+        q = self.legal_values(obs)
+        legal = q != -math.inf
         greedy = q.argmax(1, keepdim=True) == torch.arange(self.actions, device=q.device)
         epsilon = self.epsilon.clamp(1e-30, 0.9999)  # so that the mode is always the greedy action
-        chances = epsilon / self.actions + (1 - epsilon) * greedy
-        return sf.nn.Categorical(chances.log(), [self.actions])
+        chances = epsilon / legal.sum(1, keepdim=True) + (1 - epsilon) * greedy
+        return sf.nn.Categorical(chances.log(), [self.actions], legal)
 
 
-class DQN(sf.Agent[DQNConfig, sf.nn.Policy[QNetwork]]):
+class DQN(sf.OffPolicyAgent[DQNConfig, sf.nn.Policy[QNetwork]]):
     """Off-policy learning for one discrete choice. Its one network is named `"actor"`."""
 
     network_names = ("actor",)
     dropout_in_policy = True
-
-    def accept(self, env: sf.Env) -> None:
-        if self.config.her:
-            sf.HindsightBuffer.accept(env)
 
     def build(self, networks: Mapping[str, nn.Module]) -> None:
         config, space = self.config, self.observation_space
@@ -105,7 +111,8 @@ class DQN(sf.Agent[DQNConfig, sf.nn.Policy[QNetwork]]):
             "Lower batch_size.",
         )
         encoder = sf.nn.encoder_for(config, space, networks, "actor")
-        q = QNetwork(encoder, actions.choices[0], config)
+        masked = config.mask_actions and sf.nn.has_mask(space, self.action_space)
+        q = QNetwork(encoder, actions.choices[0], config, masked)
         self.policy = sf.nn.Policy(
             space, self.action_space, q, normalize_observations=config.normalize_observations
         )
@@ -129,7 +136,7 @@ class DQN(sf.Agent[DQNConfig, sf.nn.Policy[QNetwork]]):
         rollout = self.collect(config.train_freq, self._act)
         replay.add(rollout, rollout.extras["action"])
         for obs in replay.to_normalize(rollout):
-            self.policy.normalizer.update(obs, ~rollout.info["diverged"])
+            self.policy.normalizer.update(obs, rollout.valid)
         if self.steps // config.target_update_interval > before // config.target_update_interval:
             sf.nn.soft_update(self.target, self.policy.actor, config.tau)
         if self.steps <= config.learning_starts:
@@ -141,17 +148,20 @@ class DQN(sf.Agent[DQNConfig, sf.nn.Policy[QNetwork]]):
         return {**metrics, "epsilon": epsilon}
 
     def _explore(self, obs: Tree) -> sf.Act:
-        """With the chance epsilon, a slot draws an action, and holds it for k steps with a chance
-        that falls as 1 / k² (arXiv 2006.01782). Otherwise it is greedy."""
+        """With the chance epsilon, a slot draws a legal action, and holds it for k steps with a
+        chance that falls as 1 / k² (arXiv 2006.01782). Otherwise it is greedy."""
         actor = self.policy.actor
+        q = actor.legal_values(self.policy.normalizer(obs))
+        legal = q != -math.inf
         whether, which, how_long = torch.rand(3, self.num_envs, 1, device=self.device)
         odds = torch.arange(1.0, self.config.noise_repeat + 1, device=self.device).pow(-2).cumsum(0)
         length = 1 + (how_long * odds[-1] > odds).sum(1, keepdim=True)
         starts = (self.held_for <= 1) & (whether < actor.epsilon)
-        self.held.copy_(torch.where(starts, (which * actor.actions).long(), self.held))
+        drawn = (legal.cumsum(1) <= which * legal.sum(1, keepdim=True)).sum(1, keepdim=True)
+        self.held.copy_(torch.where(starts, drawn, self.held))
         self.held_for.copy_(torch.where(starts, length, (self.held_for - 1).clamp(min=0)))
-        greedy = actor.values(self.policy.normalizer(obs)).argmax(1, keepdim=True)
-        action = torch.where(self.held_for > 0, self.held, greedy)
+        holds = (self.held_for > 0) & legal.gather(1, self.held)
+        action = torch.where(holds, self.held, q.argmax(1, keepdim=True))
         return sf.Act(self.policy.to_env(action), {"action": action})
 
     def _minimize(self, batch: sf.Transitions | None = None) -> dict[str, Tensor]:
@@ -161,8 +171,8 @@ class DQN(sf.Agent[DQNConfig, sf.nn.Policy[QNetwork]]):
         batch = replace(batch, reward=batch.reward * config.reward_scale)
         obs, next_obs = self.policy.normalizer(batch.obs), self.policy.normalizer(batch.next_obs)
         with torch.no_grad():
-            next_q = self.target.values(next_obs)
-            target = td_target(batch, next_q, online.values(next_obs) if config.double else next_q)
+            chooser_q = (online if config.double else self.target).legal_values(next_obs)
+            target = td_target(batch, self.target.values(next_obs), chooser_q)
         # A comparison in place of a gather: its gradient is no scatter, so it fuses.
         taken = batch.action == torch.arange(online.actions, device=self.device)
         q = (online.values(obs) * taken).sum(1)

@@ -1,8 +1,10 @@
 """Proximal policy optimisation (Schulman et al., arXiv 1707.06347)."""
 
+import copy
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -175,27 +177,43 @@ class PPO(sf.Agent[PPOConfig, sf.nn.Policy[sf.nn.Actor]]):
             max_grad_norm=config.max_grad_norm,
         )
         self._within_kl = torch.ones((), dtype=torch.bool)  # false once target_kl is passed
+        self.actor_waits_until = 0
         self._act, self._update = self.compiled(self._explore), self.compiled(self._minimize)
         self._estimate = self.compiled(self._log_prob_and_values)
 
+    def warm_start(self, path: str | os.PathLike[str]) -> Self:
+        """As `Agent.warm_start`. If the file has no critic, as after cloning, the actor waits for
+        a few horizons, since an untaught critic's advice would undo what it knows."""
+        *_, weight, _ = self.critic.parameters()
+        before, config = weight.detach().clone(), self.config
+        super().warm_start(path)
+        if weight.equal(before):
+            horizon = 1 / max(1 - config.gamma, 2e-3)
+            self.actor_waits_until = round(max(4 * horizon, 4 * config.n_steps) * self.num_envs)
+        return self
+
     def iterate(self) -> dict[str, Tensor]:
-        config, start, normalizer = self.config, self.steps, self.policy.normalizer
+        config, start = self.config, self.steps
+        actor, normalizer = self.policy.actor, self.policy.normalizer
         if config.lr_schedule != "adaptive":
             self.optimizer.lr.fill_(self.scheduled_rate())
         clip = self.scheduled(config.clip_range, config.clip_schedule)
         rollout = self._collect()
-        valid = ~rollout.info["diverged"]
+        valid = rollout.valid
         if start < config.normalizer_steps:  # these steps only fill the normalisers
             normalizer.update(rollout.obs, valid)
             self.reward_normalizer.update(rollout)
             return {}
         if config.normalize_rewards:
             self.reward_normalizer.update(rollout)
+        held = copy.deepcopy(actor.state_dict()) if start < self.actor_waits_until else None
         if config.clip_schedule == "constant":
             metrics = self._learn_from(rollout, clip)
         else:  # as a tensor, so that one compiled update serves for all its values
             falling = torch.full((), clip, device=self.device)
             metrics = self._learn_from(rollout, falling) | {"clip_range": falling}
+        if held:
+            actor.load_state_dict(held)
 
         # The normaliser moves last, so that the update saw what the acting policy did.
         freeze = config.freeze_normalizer_after if config.normalize_observations else None
@@ -242,7 +260,7 @@ class PPO(sf.Agent[PPOConfig, sf.nn.Policy[sf.nn.Actor]]):
 
     def _training_batch(self, rollout: sf.Rollout) -> Batch:
         """Add log-probabilities, values and advantages, in large batches and not step by step."""
-        config, reward, valid = self.config, rollout.reward, ~rollout.info["diverged"]
+        config, reward, valid = self.config, rollout.reward, rollout.valid
         if config.normalize_rewards:
             reward = self.reward_normalizer(reward)
         obs = self.policy.normalizer.as_batch(rollout.obs, valid)

@@ -91,14 +91,10 @@ def temperature_loss(
     return -(weight * log_alpha * (log_prob.detach() + target_entropy)).sum()
 
 
-class SAC(sf.Agent[SACConfig, sf.nn.Policy[sf.nn.Actor]]):
+class SAC(sf.OffPolicyAgent[SACConfig, sf.nn.Policy[sf.nn.Actor]]):
     """Off-policy learning for bounded Box actions, or dicts and tuples of them."""
 
     dropout_in_policy = True
-
-    def accept(self, env: sf.Env) -> None:
-        if self.config.her:
-            sf.HindsightBuffer.accept(env)
 
     def build(self, networks: Mapping[str, nn.Module]) -> None:
         config, space, members = self.config, self.observation_space, self.ensemble_size()
@@ -190,7 +186,7 @@ class SAC(sf.Agent[SACConfig, sf.nn.Policy[sf.nn.Actor]]):
         rollout = self.collect(steps, act)
         self.replay.add(rollout, rollout.extras["action"])
         for obs in self.replay.to_normalize(rollout):
-            self.policy.normalizer.update(obs, ~rollout.info["diverged"])
+            self.policy.normalizer.update(obs, rollout.valid)
         if self.config.normalize_rewards:
             self._reward_normalizer.update(rollout)
         return rollout

@@ -101,7 +101,7 @@ class SHAC(sf.Agent[SHACConfig, sf.nn.Policy[sf.nn.Actor]]):
         self.env.detach()  # the graph is cut between windows, and the state goes on
         rollout = self.collect(config.n_steps, partial(policy, deterministic=False), grad=True)
         self.env.detach()
-        reward, valid = rollout.reward * config.reward_scale, ~rollout.info["diverged"]
+        reward, valid = rollout.reward * config.reward_scale, rollout.valid
         final_value = torch.zeros_like(reward)
         if config.use_critic:
             final_obs = policy.normalizer.as_batch(rollout.final_obs)

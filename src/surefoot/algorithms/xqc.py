@@ -134,14 +134,10 @@ class SoftActor(nn.Module):
         return sf.nn.SquashedGaussian(mean, low + (high - low) * (1 + spread.tanh()) / 2)
 
 
-class XQC(sf.Agent[XQCConfig, sf.nn.Policy[SoftActor]]):
+class XQC(sf.OffPolicyAgent[XQCConfig, sf.nn.Policy[SoftActor]]):
     """Off-policy learning for bounded Box actions, or dicts and tuples of them."""
 
     dropout_in_policy = True
-
-    def accept(self, env: sf.Env) -> None:
-        if self.config.her:
-            sf.HindsightBuffer.accept(env)
 
     def build(self, networks: Mapping[str, nn.Module]) -> None:
         config, space = self.config, self.observation_space
@@ -223,7 +219,7 @@ class XQC(sf.Agent[XQCConfig, sf.nn.Policy[SoftActor]]):
     def _store(self, rollout: sf.Rollout) -> None:
         self.replay.add(rollout, rollout.extras["action"])
         for obs in self.replay.to_normalize(rollout):
-            self.policy.normalizer.update(obs, ~rollout.info["diverged"])
+            self.policy.normalizer.update(obs, rollout.valid)
         self.returns.update(rollout)
         if self.config.fit_returns:
             largest = torch.cat([self.returns.running_return, rollout.reward.ravel()]).abs().max()

@@ -38,6 +38,7 @@ def _from_version_2(content: dict[str, Tree]) -> None:
     described = content["env"]
     described.setdefault("deployment", None)
     described |= {"world": {}, "attributes": {}, "unsaved": []}
+    described["arguments"].setdefault("action_mask", False)
     described["uncompared"] = ["kd", "held"]  # which left out the joints' own damping
     meant = settings_meant(content)
     for name, value in meant.items():
@@ -60,6 +61,8 @@ def settings_meant(content: dict[str, Tree]) -> dict[str, Tree]:
     keys = list(space.keys()) if isinstance(space, Dict) else []
     if config.get("actor_keys") is None and {"privileged", "privileged_state"}.intersection(keys):
         meant["actor_keys"] = keys
+    if "action_mask" in keys:
+        meant["mask_actions"] = False
     shapes = [x.shape or () for x in spaces.by_path(space).values() if x.dtype == "uint8"]
     for first, second, last in (shape[-3:] for shape in shapes if len(shape) >= 3):
         is_plain = first < max(8, min(second, last)) or second == last != first

@@ -61,7 +61,7 @@ def do_tune(args: Namespace) -> None:
 
     options = _options(args, "trials", "budget", "metric", "minimize", "prune", "storage")
     options |= _options(args, "finalists", "fresh_seeds", "jobs", "save_every", "progress")
-    print(tuning.tune(_settings(args), args.space, args.out, flags=args.given, **options))
+    print(tuning.search_for(_settings(args), args.space, args.out, args.given, **options))
 
 
 def _settings(args: Namespace) -> Settings:

@@ -10,6 +10,9 @@ from surefoot.core.tree import Tree
 if TYPE_CHECKING:
     from torch import Tensor
 
+IDLE = "agent_idle"
+"""With many agents, this entry of `info` marks those that took no part in a step."""
+
 
 @dataclass(eq=False)
 class Step:
@@ -25,6 +28,7 @@ class Step:
     truncated: Tensor
     """The episode was cut short, by a limit or by divergence."""
     done: Tensor
+    """The slot has restarted. That is at once, unless its agent must wait for its group."""
     info: dict[str, Tensor]
     """`step_count`, `episode_return`, `diverged` and the simulator's entries, before any reset."""
 
@@ -45,6 +49,12 @@ class Rollout:
     info: dict[str, Tensor]
     extras: dict[str, Tree]
     """What the policy returned beside its actions."""
+
+    @property
+    def valid(self) -> Tensor:
+        """The steps to learn from: all but those that diverged, or in which an agent was idle."""
+        lost = self.info["diverged"]
+        return ~(lost | self.info[IDLE] if IDLE in self.info else lost)
 
 
 @dataclass(eq=False)

@@ -1,6 +1,7 @@
 """A user's own code, which settings name as `module:name` or `path/to/file.py:name`."""
 
 import contextlib
+import contextvars
 import importlib
 import os
 import sys
@@ -13,11 +14,14 @@ from typing import Any, TypeGuard
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.files import as_path
 
+CODE_KEYS = ("algorithm", "task", "task_code", "networks", "transform")
+"""The settings that may name code."""
 _SAFE_PATH, _OURS = "PYTHONSAFEPATH", "surefoot"
 _file_modules: set[str] = set()
 """The modules that were named by their files."""
 _added_folders: set[str] = set()
 """The folders that were put on `sys.path` for them and for other modules."""
+_wanted = contextvars.ContextVar[str | None]("wanted", default=None)
 
 
 class Trusted(str):
@@ -58,8 +62,8 @@ def names_code(name: str) -> bool:
 
 
 def has_place(settings: Mapping[str, object]) -> bool:
-    """Whether the algorithm or the task is looked for from the folder in which the run started."""
-    names = [str(settings.get(key)) for key in ("algorithm", "task")]
+    """Whether any code or file is looked for from the folder in which the run started."""
+    names = [str(settings.get(key)) for key in CODE_KEYS]
     return any(":" in name or names_robot(name) for name in names)
 
 
@@ -76,6 +80,40 @@ def folder_of(where: str, started_in: object = None) -> Path | None:
         if not where.endswith(".py") and PathFinder.find_spec(where.split(".")[0], [str(start)]):
             return start.resolve()
     return None
+
+
+def where(value: object) -> str | None:
+    """The name that `load` would find a class or a function by, if there is one."""
+    module, name = (getattr(value, key, "") for key in ("__module__", "__qualname__"))
+    is_there = isinstance(name, str) and getattr(sys.modules.get(module), name, None) is value
+    return f"{home}:{name}" if is_there and (home := home_of(module)) else None
+
+
+def home_of(name: str) -> str | None:
+    """A script or a user's lone module goes by its file. Code in a notebook has no home."""
+    module = sys.modules.get(name)
+    file, spec = getattr(module, "__file__", None) or "", getattr(module, "__spec__", None)
+    if spec and (spec.parent or "-packages" in file):
+        return spec.name
+    return Path(file).resolve().as_posix() if file.endswith(".py") and Path(file).exists() else None
+
+
+@contextlib.contextmanager
+def definitions_only(name: str) -> Iterator[None]:
+    """Within this a script is imported for what it defines, and `require_main` stops its work."""
+    outer = _wanted.set(name)
+    try:
+        yield
+    finally:
+        _wanted.reset(outer)
+
+
+def require_main() -> None:
+    if name := _wanted.get():
+        raise ConfigError(
+            f"Importing {name} would start its training again. In that file, put the lines that "
+            "train under `if __name__ == '__main__':`."
+        )
 
 
 def load(name: str) -> object:

@@ -24,7 +24,7 @@ _MODULES = (".py", ".pyw", ".pyc", ".pyd", ".so")
 def given(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Settings whose code may be imported. They are the user's own words, and never a run's."""
     marked = dict(settings)
-    for key in ("algorithm", "task"):
+    for key in references.CODE_KEYS:
         if type(name := settings.get(key)) is str and references.names_code(name):
             marked[key] = Trusted(name)
             marked[key].folder = references.folder_of(

@@ -9,6 +9,7 @@ import torch
 from gymnasium import Space
 from torch import nn
 
+from surefoot.agents.acting import seen_space
 from surefoot.agents.agent import AnyAgent
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
@@ -17,7 +18,6 @@ from surefoot.core.files import as_path, replacing
 from surefoot.core.tree import Tree
 from surefoot.nn import RecurrentPolicy
 from surefoot.nn.actions import in_own_types
-from surefoot.nn.encoder import subspace
 
 
 def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
@@ -40,7 +40,7 @@ def export(agent: AnyAgent, path: str | os.PathLike[str]) -> Path:
         raise ConfigError(f"{path} names no format. End it in .onnx, or in .pt2 for torch.export.")
     policy = copy.deepcopy(agent.policy).to(host.CPU).eval().requires_grad_(False)
     policy.register_forward_hook(_in_own_types)
-    space = subspace(agent.observation_space, agent.config.actor_keys)
+    space = seen_space(agent)
     obs = host.move(spaces.zeros(space, 2), host.CPU)
     states = [policy.initial_state(2)] if isinstance(policy, RecurrentPolicy) else []
     batch = torch.export.Dim("batch")

@@ -28,7 +28,7 @@ _MOST_FPS = {".mp4": 1000, ".gif": 50}
 @torch.no_grad()
 def record_video(
     agent_or_policy: AnyAgent | PolicyFn | None,
-    env: Env,
+    env: object,
     path: str | os.PathLike[str],
     *,
     episodes: int = 1,
@@ -43,7 +43,7 @@ def record_video(
     Args:
         agent_or_policy: What acts, deterministically. With None, actions are random.
         env: A Gymnasium env that can draw itself, or any with a MuJoCo model. If an agent trains in
-            it, a copy is filmed.
+            it, a copy is filmed. In place of an `Env`, anything that `make` takes will do.
         path: Ends in `.mp4` or `.gif`.
         episodes: How many to film.
         max_steps: Stop after this many steps at the latest.
@@ -62,10 +62,8 @@ def record_video(
     )
     fps = min(whole_number("fps", fps, 1), _MOST_FPS[kind])
     width = read_setting("width", width, int | None, at_least=2, at_most=_WIDEST)
-    rate = 1 / env.dt if env.dt else fps
-    stride = max(math.ceil(rate / fps - 1e-6), 1)
 
-    def frames(env: Env) -> Iterator[np.ndarray]:
+    def frames(env: Env, stride: int) -> Iterator[np.ndarray]:
         policy = None if agent_or_policy is None else as_policy(agent_or_policy, env, True)[0]
         env.reset(seed=seed)
         left = episodes
@@ -77,8 +75,10 @@ def record_video(
             if count % stride == 0:
                 yield env.render(slot)
 
-    with staged(agent_or_policy, env) as env:
-        _encode(frames(env), rate / stride, width, path)
+    with staged(agent_or_policy, env) as stage:
+        rate = 1 / stage.dt if stage.dt else fps
+        stride = max(math.ceil(rate / fps - 1e-6), 1)
+        _encode(frames(stage, stride), rate / stride, width, path)
     return path
 
 

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from surefoot.core.records import IDLE
 from surefoot.tasks.task import Array
 
-RESERVED = ("step_count", "episode_return", "diverged")
+RESERVED = ("step_count", "episode_return", "diverged", IDLE)
 
 
 def flatten(info: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -27,7 +27,6 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
-import gymnasium as gym
 import numpy as np
 import psutil
 from gymnasium import Space
@@ -36,7 +35,7 @@ from surefoot.core import machine, spaces, tree
 from surefoot.core.errors import ConfigError, SimulatorError, SurefootError, brief
 from surefoot.core.records import Step
 from surefoot.core.tree import Tree
-from surefoot.engines import infos
+from surefoot.engines import infos, registered
 from surefoot.engines.runner import LocalRunner, OnRunner, Result
 from surefoot.engines.serial import Factory, GymSlots, check_alike
 
@@ -230,7 +229,7 @@ class WorkerPool:
         self._finalizer = weakref.finalize(self, _stop, self._workers, os.getpid(), timeout)
         shares = [range(i * size // count, (i + 1) * size // count) for i in range(count)]
         spin = _SPIN_SECONDS if count <= machine.cores_for_rank() else 0.0
-        receive = partial(Server.receive, specs=_users_specs())
+        receive = partial(Server.receive, specs=registered.to_send())
         deliveries = [_pickled(partial(receive, given=factories[x.start : x.stop])) for x in shares]
         try:
             self._workers.extend(Worker(share, spin) for share in shares)
@@ -377,19 +376,6 @@ def _pickled(value: object) -> bytes:
         ) from error
 
 
-def _users_specs() -> list[bytes]:
-    """The ids whose entry point is in the main script, which a worker does not run."""
-    found = []
-    for spec in gym.registry.values():
-        module, _, name = str(spec.entry_point).partition(":")
-        with contextlib.suppress(Exception):  # what cannot be sent may not be needed
-            if module == "__main__":
-                found.append(cloudpickle.dumps((spec, {name: vars(sys.modules[module])[name]})))
-            elif callable(spec.entry_point) and spec.entry_point.__module__ == "__main__":
-                found.append(cloudpickle.dumps((spec, {})))
-    return found
-
-
 def _joined(*parts: np.ndarray) -> np.ndarray:
     return np.concatenate(parts)
 
@@ -405,9 +391,7 @@ class Server:
 
     def receive(self, given: Sequence[Factory], specs: list[bytes]) -> None:
         """Apart from `build`, so that slow imports do not count against the timeout."""
-        for spec, script in map(pickle.loads, specs):
-            gym.registry[spec.id] = spec
-            vars(sys.modules["__main__"]).update(script)
+        registered.take_in(specs)
         self._factories = given
 
     def build(self, first: int, limit: int | None, repeat: int) -> tuple[Space, Space, object, str]:

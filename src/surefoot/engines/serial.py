@@ -208,7 +208,8 @@ class GymSlots(Slots):
                     env = factory()
                 if not isinstance(env, gym.Env):
                     raise ConfigError(
-                        f"A factory must return a gymnasium.Env, not {type(env).__name__}."
+                        f"A factory must return a gymnasium.Env, not {type(env).__name__}. To wrap "
+                        "an env in Surefoot's transforms, give surefoot.build transform=."
                     )
                 self._slots.append(GymSlot(env, first_slot + index))
                 self._check_newest()

@@ -8,13 +8,18 @@ from typing import Any
 import numpy as np
 
 from surefoot.core.tree import Tree
+from surefoot.envs.given import is_built_env, name_of_built
 from surefoot.tasks import draws
 
 
 def name_of(source: object) -> str:
     while isinstance(source, partial) or (isinstance(source, (list, tuple)) and source):
         source = source.func if isinstance(source, partial) else source[0]
-    return source if isinstance(source, str) else getattr(source, "__name__", type(source).__name__)
+    if isinstance(source, str):
+        return source
+    if is_built_env(source):
+        return name_of_built(source)
+    return getattr(source, "__name__", type(source).__name__)
 
 
 def as_plain_data(arguments: dict[str, Any]) -> tuple[dict[str, Any], bool]:

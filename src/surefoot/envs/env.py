@@ -15,7 +15,7 @@ from gymnasium import Space
 from gymnasium.vector.utils import batch_space
 
 from surefoot.bridge import host
-from surefoot.core import machine, seeding, spaces, tree
+from surefoot.core import machine, masks, seeding, spaces, tree
 from surefoot.core.errors import ActionError, CheckpointError, ConfigError, SimulatorError, warn
 from surefoot.core.machine import require_memory
 from surefoot.core.records import Act, Rollout, Step
@@ -60,9 +60,13 @@ class EnvSpec:
     """What `make` was given, as plain data."""
     rebuildable: bool = False
     """Whether those arguments alone build this env again."""
+    is_exact: bool = False
+    """Whether they would, if the source were at hand."""
     clone: Callable[..., Env] | None = None
     """Makes an env like this one that shares no state with it, from a number of slots and any
     changes to the arguments of `make`. Its `env_kwargs` are added to the old ones."""
+    code: str | None = None
+    """The `file.py:name` or `module:name` that its source can be imported by, if there is one."""
     world: Callable[[Env], World] = field(default=lambda env: {})
     """Gives the world of the env beneath any transforms, as it was made."""
     recipe: str | None = None
@@ -103,6 +107,8 @@ class Env(ABC):
     observation_space: Space
     action_space: Space
     requires_grad: bool = False
+    group_size: int = 1
+    """So many consecutive slots are the agents of one game, and restart together."""
     dt: float | None = None
     """The simulated seconds that a step takes, where the simulator says."""
 
@@ -163,7 +169,8 @@ class Env(ABC):
         """Free the simulator. Closing twice is safe."""
 
     def rollout(self, steps: int, policy: PolicyFn | None = None) -> Rollout:
-        """Take `steps` steps from where the env stands. Without a policy, actions are random.
+        """Take `steps` steps from where the env stands. Without a policy, actions are random
+        ones that are legal.
 
         A policy that has `reset(mask)` is told of the slots that restart: after each step, and at
         first of those that have since the last such rollout.
@@ -180,7 +187,7 @@ class Env(ABC):
         if forget := restarts.reset_of(policy):
             restarts.tell(forget, self._root._take_restarts(self.device))
         for _ in range(steps):
-            act = self._random_action() if policy is None else policy(obs)
+            act = self._random_action(obs) if policy is None else policy(obs)
             action, extras = (act.action, act.extras) if isinstance(act, Act) else (act, {})
             action = actions.batched(action, self._action_spaces, self.num_envs)
             result, obs = self._advance(action)
@@ -212,6 +219,15 @@ class Env(ABC):
     @functools.cached_property
     def _sampler(self) -> Space:
         return batch_space(self.action_space, self.num_envs)
+
+    @functools.cached_property
+    def _masked_choices(self) -> list[int]:
+        return masks.masked_choices(self.observation_space, self.action_space)
+
+    def _require_choice(self, obs: Tree) -> Tree:
+        if self._masked_choices:
+            masks.require_choice(host.to_host(obs[masks.MASK]), self._masked_choices)
+        return obs
 
     @property
     def _root(self) -> RootEnv:
@@ -248,7 +264,10 @@ class Env(ABC):
         kept = host.to_tensor(value, self.device)
         return kept.clone() if kept is value else kept
 
-    def _random_action(self) -> Tree:
+    def _random_action(self, obs: Tree) -> Tree:
+        if self._masked_choices:
+            mask = host.to_host(obs[masks.MASK])
+            return masks.random_legal(mask, self.action_space, self._root._random)
         # Seeded anew from the root's stream, so that its state is saved along with the env's.
         self._sampler.seed(int(self._root._random.integers(2**63)))
         return self._sampler.sample()
@@ -341,7 +360,7 @@ class RootEnv(Env):
         self._seeded = self._running = True
         self._moves += 1
         self._were_reset |= chosen
-        return self._observe()
+        return self._require_choice(self._observe())
 
     def step(self, action: Tree) -> Step:
         return self._take_step(actions.batched(action, self._action_spaces, self.num_envs))
@@ -439,6 +458,7 @@ class RootEnv(Env):
         self._ended = self._ended | step.done
         if self._moves % CHECK_EVERY == 0:
             self.check()
+        self._require_choice(step.obs)
         return step
 
     def _restart(self, mask: torch.Tensor, obs: Tree) -> Tree:

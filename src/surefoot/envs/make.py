@@ -1,29 +1,26 @@
 """`make`: from a name, a factory or an object to an `Env` on the right engine."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
-import gymnasium as gym
-import numpy as np
-
 from surefoot.bridge.host import Device, resolve_device
-from surefoot.core import objects, spaces
+from surefoot.core import masks, objects, references, spaces
 from surefoot.core.errors import ConfigError, suggest, warn
 from surefoot.core.machine import require_memory
 from surefoot.core.references import named, names_robot
 from surefoot.core.settings import coerce, whole_number
 from surefoot.engines import vector
-from surefoot.engines.serial import Factory
 from surefoot.engines.simulator import Simulator
-from surefoot.envs import catalog, options, table, trials, upstream
+from surefoot.envs import catalog, factories, given, options, table, trials, upstream
 from surefoot.envs.arguments import as_plain_data, name_of
 from surefoot.envs.env import Env
 from surefoot.envs.table import Engine, Kind, Randomize, Request
-from surefoot.envs.world import Content, World
+from surefoot.envs.world import Content
 from surefoot.tasks import gymnasium_v5
 from surefoot.tasks.task import Task
 
@@ -43,6 +40,7 @@ def make(
     seed: int | None = None,
     max_episode_steps: int | None = None,
     action_repeat: int = 1,
+    action_mask: bool = False,
     randomize: Randomize = None,
     requires_grad: bool = False,
     workers: int | None = None,
@@ -52,17 +50,21 @@ def make(
     """Build a batch of environments.
 
     Args:
-        source: A Gymnasium id; a function that returns a `gymnasium.Env`, or a list of them, one
-            a slot; `"brax/..."`, `"playground/..."` or such an env object; `"surefoot/..."`, a
+        source: A Gymnasium id; a `gymnasium.Env` or a PettingZoo parallel env; the class of one, a
+            function that returns one, or a list of those, one a slot;
+            `"brax/..."`, `"playground/..."` or such an env object; `"surefoot/..."`, a
             robot's URDF or MJCF file, or a `Task`; a `Simulator`, or its class, which is given
             `num_envs`; a Gymnasium `VectorEnv`, an EnvPool pool or a Stable-Baselines3 `VecEnv`.
         num_envs: The number of slots. A list of factories, or a batch that is built, has its own.
+            With many agents, each is a slot, and this is rounded up to whole groups.
         engine: `"serial"`, `"parallel"`, `"simd"`, `"native"`, `"jax"`, `"warp"`, `"batched"`,
             or `"auto"` to choose by rule. `"fastest"` takes `"simd"` for the v5 tasks too.
         device: Where the tensors arrive, wherever the simulator runs.
         seed: Seeds the first `reset`. Every slot gets its own stream.
         max_episode_steps: Replaces the source's limit, in simulator steps. -1 removes it.
         action_repeat: The simulator steps that one `step` takes, with their rewards summed.
+        action_mask: Put the legal actions in the observation's entry `action_mask`, from the
+            env's `info` or its `action_masks()`, and refuse any other.
         randomize: Model fields to redraw at every reset, or `True` for a task's own.
         requires_grad: Let observations and rewards carry gradients to earlier actions.
         workers: The processes of `parallel`, or the threads of `simd` and `native`. By default
@@ -99,13 +101,24 @@ def make(
         seed=None if seed is None else whole_number("seed", seed, 0),
         max_episode_steps=max_episode_steps,
         action_repeat=whole_number("action_repeat", action_repeat, 1),
+        action_mask=coerce("action_mask", action_mask, bool),
         randomize=randomize or None,
         requires_grad=coerce("requires_grad", requires_grad, bool),
         workers=None if workers is None else whole_number("workers", workers, 1),
         env_kwargs=options.read(source, env_kwargs or {}),
         timeout=timeout,
     )
-    env = _from_any(source, request)
+    if given.is_built_env(source) and not request.env_kwargs:
+        env = factories.from_object(source, copies := given.copies_of(source), request)
+        source = copies or source
+    else:
+        env = _from_any(source, request)
+    if request.action_mask and not masks.masked_choices(env.observation_space, env.action_space):
+        env.close()
+        raise ConfigError(
+            f"action_mask=True reads the masks of Gymnasium and PettingZoo envs. {env.name} needs "
+            "discrete actions and an observation with the entry action_mask."
+        )
     if not spaces.space_nbytes(env.action_space):
         warn(
             f"The actions of {env.name} have size 0, so no policy can affect it. If it is a MuJoCo "
@@ -115,6 +128,19 @@ def make(
     return env
 
 
+@contextlib.contextmanager
+def borrowed(source: object, **arguments: Any) -> Iterator[Env]:
+    """An env for a while. A source that its user has built stays theirs to close."""
+    env = make(source, **arguments)
+    try:
+        yield env
+    finally:
+        if factories.env_that_steps(source) is env:
+            factories.release(source)
+        elif not is_built_batch(source):
+            env.close()
+
+
 def is_built_batch(source: object) -> bool:
     """Whether the source is a batch already, which has its own size and cannot be made twice."""
     return isinstance(source, Simulator) or vector.kind_of(source) is not None
@@ -122,15 +148,17 @@ def is_built_batch(source: object) -> bool:
 
 def _record(env: Env, source: object, request: Request) -> None:
     """Note in the env's spec how it was made."""
-    given = {**vars(request), "engine": env.engine, "num_envs": env.num_envs}
-    del given["name"], given["named"], given["device"]
-    arguments, exact = as_plain_data({**given, "source": name_of(source)})
-    clone = functools.partial(_clone, source, given | {"device": request.device})
+    asked = {**vars(request), "engine": env.engine, "num_envs": env.num_envs}
+    del asked["name"], asked["named"], asked["device"]
+    arguments, exact = as_plain_data({**asked, "source": name_of(source)})
+    clone = functools.partial(_clone, source, asked | {"device": request.device})
     env._spec = dataclasses.replace(
         env._spec,
         arguments=arguments,
         rebuildable=exact and request.named,
-        clone=None if is_built_batch(source) else clone,
+        is_exact=exact,
+        clone=None if is_built_batch(source) or given.is_built_env(source) else clone,
+        code=references.where(source) or upstream.where_registered(source),
         family=table.family(env.engine),
     )
 
@@ -142,26 +170,12 @@ def _with_world(env: Env, layers: list[Any], attributes: bool, **others: object)
     return env
 
 
-def _with_trial(env: Env, factory: Factory, is_list: bool = False) -> Env:
-    """For Gymnasium envs, which are read and copied in whichever process runs the first."""
-    first = np.arange(env.num_envs) == 0
-    built = env._visit(trials.content_of, first | is_list)
-    trial = functools.partial(trials.of_gymnasium, factory=factory, built=built[0])
-
-    def world(env: Env) -> World:
-        (found,) = env._visit(trial, first)
-        return found | trials.of_other_slots([whole for whole, _ in built], found)
-
-    env._spec = dataclasses.replace(env._spec, world=world)
-    return env
-
-
-def _clone(source: object, given: dict[str, Any], num_envs: int, /, **changes: Any) -> Env:
+def _clone(source: object, asked: dict[str, Any], num_envs: int, /, **changes: Any) -> Env:
     num_envs = len(source) if isinstance(source, (list, tuple)) else num_envs
-    workers = given["workers"] and min(given["workers"], num_envs)
-    changes["env_kwargs"] = {**given["env_kwargs"], **changes.get("env_kwargs", {})}
+    workers = asked["workers"] and min(asked["workers"], num_envs)
+    changes["env_kwargs"] = {**asked["env_kwargs"], **changes.get("env_kwargs", {})}
     usual: dict[str, Any] = {"num_envs": num_envs, "workers": workers, "requires_grad": False}
-    return make(source, **given | usual | changes)
+    return make(source, **asked | usual | changes)
 
 
 def _from_any(source: object, request: Request) -> Env:
@@ -174,6 +188,8 @@ def _from_any(source: object, request: Request) -> Env:
         if not source.startswith("surefoot/"):
             return _from_gymnasium_id(source, request)
         source = catalog.shipped_task(source)
+    if isinstance(source, given.Copies) and not request.env_kwargs:
+        return factories.from_copies(source, request)
     source = _with_env_kwargs(source, request)
     if wrap := vector.kind_of(source):
         env = table.build(Kind.VECTOR, request, wrap(source))  # type: ignore[arg-type]
@@ -184,12 +200,7 @@ def _from_any(source: object, request: Request) -> Env:
         return _from_task(source, request, table.choose(Kind.TASK, request))
     if _is_jax_env(source):
         return _from_jax_env(source, request, request.randomize)
-    if isinstance(source, (list, tuple)):
-        factories = [_as_factory(each, request) for each in source]
-    else:
-        factories = [_as_factory(source, request)] * request.num_envs
-    env = table.build(Kind.GYMNASIUM, request, factories, None)
-    return _with_trial(env, factories[0], is_list=isinstance(source, (list, tuple)))
+    return factories.from_callables(source, request)
 
 
 def _with_env_kwargs(source: object, request: Request) -> object:
@@ -199,11 +210,11 @@ def _with_env_kwargs(source: object, request: Request) -> object:
         return _construct(source, request, num_envs=request.num_envs)
     if isinstance(source, type) and issubclass(source, Task) and hasattr(source, "with_options"):
         # The options that its constructor does not take go to `with_options`.
-        taken, given = inspect.getfullargspec(source), request.env_kwargs
-        first = {x: given[x] for x in given if taken.varkw or x in taken.args + taken.kwonlyargs}
+        taken, asked = inspect.getfullargspec(source), request.env_kwargs
+        first = {x: asked[x] for x in asked if taken.varkw or x in taken.args + taken.kwonlyargs}
         source = _construct(source, dataclasses.replace(request, env_kwargs=first))
         request = dataclasses.replace(
-            request, env_kwargs={x: given[x] for x in given if x not in first}
+            request, env_kwargs={x: asked[x] for x in asked if x not in first}
         )
     if isinstance(source, type) and (issubclass(source, Task) or _is_jax_env(source)):
         return _construct(source, request)
@@ -240,10 +251,8 @@ def _from_gymnasium_id(name: str, request: Request) -> Env:
         task.max_episode_steps = spec.max_episode_steps
         if not (obstacle := engine.obstacle(task.model)):
             return _from_task(task, request, engine)
-    build = table.choose(Kind.GYMNASIUM, request, obstacle).builders[Kind.GYMNASIUM]
-    return _with_trial(
-        build(request, [factory] * request.num_envs, spec.max_episode_steps), factory
-    )
+    alike, limit = [factory] * request.num_envs, spec.max_episode_steps
+    return factories.from_factories(alike, request, limit=limit, obstacle=obstacle)
 
 
 def _from_task(task: Task, request: Request, engine: Engine) -> Env:
@@ -321,26 +330,6 @@ def _randomizer(prepared: "PreparedTask", request: Request, engine: Engine) -> "
 
 def _is_jax_env(source: object) -> bool:
     return all(hasattr(source, name) for name in ("reset", "step", "action_size"))
-
-
-def _as_factory(source: object, request: Request) -> Factory:
-    """A function of no arguments, from one that takes the `env_kwargs`."""
-    if not callable(source):
-        built = isinstance(source, gym.Env)
-        raise ConfigError(
-            f"An env cannot be made from a {type(source).__name__}. Pass "
-            + ("" if built else "a task's name, a Task, a Simulator, a Brax or Playground env, or ")
-            + "a function that builds a new gymnasium.Env, such as `lambda: gym.make(...)`."
-        )
-    try:
-        inspect.signature(source).bind(**request.env_kwargs)
-    except TypeError as error:
-        raise ConfigError(
-            f"{request.name} cannot be called with the env_kwargs {request.env_kwargs}: {error}."
-        ) from error
-    except ValueError:  # it has no signature to check
-        pass
-    return functools.partial(upstream.build_mended, functools.partial(source, **request.env_kwargs))
 
 
 def _construct(cls: Callable[..., object], request: Request, **ours: int) -> object:

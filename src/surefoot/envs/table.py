@@ -59,6 +59,7 @@ class Request:
     seed: int | None
     max_episode_steps: int | None
     action_repeat: int
+    action_mask: bool
     randomize: Randomize
     requires_grad: bool
     workers: int | None

@@ -18,10 +18,12 @@ from surefoot.core.snapshot import restore, snapshot
 from surefoot.core.users_code import globals_of, is_users, uses_chance
 from surefoot.engines.attributes import Attributes
 from surefoot.engines.serial import Factory, GymSlot
+from surefoot.envs.masking import random_action
 from surefoot.envs.world import Content, World, summarize
 
 _HARMLESS = {*sys.stdlib_module_names, "numpy", "scipy", "torch", "mujoco", "gymnasium", "surefoot"}
 _HARMLESS |= {"Box2D", "PIL", "cv2", "matplotlib", "pandas", "pygame", "yaml"}
+_HARMLESS |= {"minigrid", "mpe2", "pettingzoo"}
 _HARMLESS -= {"_io", "_thread", "ctypes", "multiprocessing", "socket", "subprocess", "threading"}
 _EFFECTS = {"write", "write_text", "save", "kill", "_exit", "getpid", "sleep", "next"}
 """With these, or another package, an env may reach hardware, files or its twin."""
@@ -52,7 +54,7 @@ def of_gymnasium(slot: GymSlot, factory: Factory, built: tuple[World, World]) ->
     The env itself is never stepped, and no copy is made of one that may reach outside.
     """
     own = Content(layers_of(slot.env), {"": factory})
-    if slot.env.render_mode or own.packages - _HARMLESS or own.names & _EFFECTS:
+    if may_reach_out(slot.env, own):
         return built[1]
     with _apart(list(own.seen.values())):
         first, second = (_try_copy(factory, slot.env) for _ in range(2))
@@ -62,6 +64,12 @@ def of_gymnasium(slot: GymSlot, factory: Factory, built: tuple[World, World]) ->
             if first.get(x) == part == second.get(x)
         }
     return built[1]
+
+
+def may_reach_out(env: object, own: Content) -> bool:
+    return bool(
+        getattr(env, "render_mode", None) or own.packages - _HARMLESS or own.names & _EFFECTS
+    )
 
 
 def of_other_slots(built: Sequence[World], first: World) -> World:
@@ -76,16 +84,17 @@ def of_other_slots(built: Sequence[World], first: World) -> World:
 
 @separate_generators(0)
 def _try_copy(factory: Factory, original: gym.Env) -> World:
-    if (env := factory()).unwrapped is original.unwrapped:
+    if layers_of(env := factory())[0] is layers_of(original)[0]:
         raise ValueError("the factory has only one env")
     found = Content(layers_of(env)).world()
     with contextlib.closing(env), contextlib.suppress(Exception):  # such as an illegal action
         space, seen = copy.deepcopy(env.action_space), []
         space.seed(0)
         for seed, length in enumerate(_LENGTHS):
-            env.reset(seed=seed)
+            obs, _ = env.reset(seed=seed)
             for _ in range(length):
-                obs, reward, terminated, truncated, _ = env.step(space.sample())
+                action = random_action(space, env.observation_space, obs)
+                obs, reward, terminated, truncated, _ = env.step(action)
                 seen.append(tree.map(np.array, (obs, reward, terminated or truncated)))
                 if terminated or truncated:
                     break

@@ -10,16 +10,22 @@ import importlib
 import importlib.util
 import inspect
 import io
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from packaging.version import Version
 
+from surefoot.core import references
 from surefoot.core.errors import ConfigError, DependencyError, brief, how_to_install, suggest
+from surefoot.core.users_code import is_users
+from surefoot.envs.games import Game, is_game
+from surefoot.envs.masking import MaskEntry
 
 
 def gymnasium_spec(name: str) -> EnvSpec:
@@ -37,6 +43,19 @@ def gymnasium_spec(name: str) -> EnvSpec:
         extra = "" if robotics else f" Gymnasium-Robotics tasks need: {how_to_install('robotics')}"
         raise ConfigError(f"There is no task {name!r}. {hint}{extra}")
     return gym.registry[name]
+
+
+def where_registered(name: object) -> str | None:
+    """`file.py:id`, for an id that the user's script registers, or the module of its class does."""
+    if not isinstance(name, str) or name not in gym.registry:
+        return None
+    home, entry = references.home_of("__main__"), gym.registry[name].entry_point
+    script = Path(sys.modules["__main__"].__file__ or "").read_bytes() if home else b""
+    if not re.search(rb"register\(\s*(id\s*=\s*)?.%b['\"]" % re.escape(name).encode(), script):
+        module = entry.partition(":")[0] if isinstance(entry, str) else entry.__module__
+        is_own = is_users(types.SimpleNamespace(__module__=module))
+        home = references.home_of(module) if is_own else None
+    return home and f"{home}:{name}"
 
 
 def register_robotics() -> bool:
@@ -94,7 +113,14 @@ def _silent_mujoco() -> Iterator[None]:
         usual.set()
 
 
-def build_mended(factory: Callable[[], gym.Env]) -> gym.Env:
+def build_from(factory: Callable[[], Any], action_mask: bool) -> gym.Env:
+    """One slot's env, or one group's."""
+    if is_game(env := _build_mended(factory)):
+        return Game(env, action_mask)
+    return MaskEntry(env) if action_mask and isinstance(env, gym.Env) else env
+
+
+def _build_mended(factory: Callable[[], gym.Env]) -> gym.Env:
     """A user's factory may itself be the first to import Gymnasium-Robotics."""
     mended = _mend_robotics.cache_info().currsize
     try:

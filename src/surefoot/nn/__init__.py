@@ -19,6 +19,7 @@ from surefoot.nn.distributions import (
 )
 from surefoot.nn.encoder import Encoder
 from surefoot.nn.layers import Activation, EnsembleLinear, init_orthogonal, mlp, soft_update
+from surefoot.nn.masks import has_mask, legal_actions
 from surefoot.nn.normalizer import Normalizer, RewardNormalizer
 from surefoot.nn.optimizer import Adam, Soap
 from surefoot.nn.recurrent import Recurrence, Recurrent
@@ -48,8 +49,10 @@ __all__ = [
     "SquashedGaussian",
     "Symmetry",
     "encoder_for",
+    "has_mask",
     "init_actor_critic",
     "init_orthogonal",
+    "legal_actions",
     "linear_scan",
     "mean_over_ranks",
     "mlp",

@@ -12,6 +12,7 @@ from typing_extensions import TypeVar
 
 from surefoot.core import spaces, tree
 from surefoot.core.errors import ConfigError
+from surefoot.core.masks import MASK
 from surefoot.core.tree import Tree
 from surefoot.nn.across_ranks import processes
 from surefoot.nn.actions import ActionMap
@@ -26,6 +27,7 @@ from surefoot.nn.distributions import (
 )
 from surefoot.nn.encoder import Encoder
 from surefoot.nn.layers import Activation, linear, mlp
+from surefoot.nn.masks import legal_actions
 from surefoot.nn.normalizer import Normalizer
 from surefoot.nn.recurrent import Recurrent
 from surefoot.nn.symmetry import Symmetry, halves
@@ -47,6 +49,7 @@ class Actor(nn.Module):
         sde_expln: Let gSDE's sigma grow only logarithmically above 1.
         members: Be this many independent actors, whose distributions are `[members, B, A]`.
         symmetry: Answer an observation's mirror image with the mirror image of the action.
+        masked: Choose only among the actions that the observation's `action_mask` allows.
     """
 
     noise: Tensor
@@ -65,10 +68,11 @@ class Actor(nn.Module):
         sde_expln: bool = False,
         members: int | None = None,
         symmetry: Symmetry | None = None,
+        masked: bool = False,
     ) -> None:
         super().__init__()
         actions = ActionMap(action_space)
-        self._symmetry, self.encoder = symmetry, encoder
+        self._symmetry, self.encoder, self.masked = symmetry, encoder, masked
         self.squash, self.log_std_min = squash, log_std_min
         self.sde, self._sde_expln = sde_slots is not None, sde_expln
         self.continuous = actions.continuous
@@ -102,7 +106,8 @@ class Actor(nn.Module):
             return self._gaussian(output, features)
         reals, choices, bits = self._reals, self._choices, self._bits
         if not (reals or (choices and bits)):
-            return Categorical(output, choices) if choices else Bernoulli(output)
+            legal = legal_actions(obs, sum(choices)) if self.masked else None
+            return Categorical(output, choices, legal) if choices else Bernoulli(output)
         mean, choice_logits, bit_logits = output.split([reals, sum(choices), bits], -1)
         parts = [(self._gaussian(mean, features), reals)] if reals else []
         parts += [(Categorical(choice_logits, choices), len(choices))] if choices else []
@@ -200,7 +205,8 @@ class Policy(nn.Module, Generic[ActorT]):
     `actor` takes normalised observations, and returns a `Distribution` or flat actions in ±1.
     If it is an ensemble, the policy's action is the mean of its members'. Observations may
     have any leading axes, such as a rollout's `[T, N]`: the actor is given them as one batch.
-    Give it the actor's `symmetry`, if that has one, for the normaliser.
+    Give it the actor's `symmetry`, if that has one, for the normaliser. If the actor is `masked`,
+    it gets the entry `action_mask` as it is.
     """
 
     def __init__(
@@ -213,7 +219,10 @@ class Policy(nn.Module, Generic[ActorT]):
         symmetry: Symmetry | None = None,
     ) -> None:
         super().__init__()
-        self.normalizer = Normalizer(observation_space, normalize_observations, symmetry=symmetry)
+        self.masked = bool(getattr(actor, "masked", False))
+        self.normalizer = Normalizer(
+            observation_space, normalize_observations, symmetry=symmetry, raw=[MASK] * self.masked
+        )
         self.actor = actor
         self.to_env = ActionMap(action_space)
         self.observation_space = observation_space

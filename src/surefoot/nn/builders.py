@@ -11,6 +11,7 @@ from torch import nn
 from surefoot.nn.actor_critic import Actor, Critics, Policy, RecurrentPolicy
 from surefoot.nn.encoder import Encoder, ImageChannels
 from surefoot.nn.layers import Activation, init_orthogonal, mlp
+from surefoot.nn.masks import has_mask
 from surefoot.nn.recurrent import Cell, Recurrent
 from surefoot.nn.symmetry import Invariant, Symmetry
 
@@ -27,6 +28,7 @@ class NetworkSettings(Protocol):
     critic_keys: tuple[str, ...] | None
     image_channels: ImageChannels
     symmetry: bool
+    mask_actions: bool
 
 
 def encoder_for(
@@ -68,6 +70,7 @@ def policy_for(
         config.net_arch,
         activation=config.activation,
         symmetry=symmetry,
+        masked=config.mask_actions and has_mask(observation_space, action_space),
         **actor_options,
     )
     return (RecurrentPolicy if memory else Policy)(

@@ -86,9 +86,14 @@ class SquashedGaussian(Distribution):
 
 
 class Categorical(Distribution):
-    """One choice from each of `len(sizes)` groups, whose logits lie side by side."""
+    """One choice from each of `len(sizes)` groups, whose logits lie side by side.
 
-    def __init__(self, logits: Tensor, sizes: Sequence[int]) -> None:
+    An option that is not `legal`, which is shaped like the logits, has no chance at all.
+    """
+
+    def __init__(self, logits: Tensor, sizes: Sequence[int], legal: Tensor | None = None) -> None:
+        if legal is not None:  # a finite number, so that no gradient is NaN
+            logits = logits.masked_fill(~legal, -1e30)
         self.groups = [group.log_softmax(-1) for group in logits.split(list(sizes), -1)]
 
     def mode(self) -> Tensor:
@@ -96,7 +101,7 @@ class Categorical(Distribution):
 
     def sample(self) -> Tensor:
         # The Gumbel-max trick, since torch.multinomial synchronises.
-        races = [group - torch.rand_like(group).log().neg().log() for group in self.groups]
+        races = [x - torch.rand_like(x).clamp(min=1e-30).log().neg().log() for x in self.groups]
         return torch.stack([race.argmax(-1) for race in races], -1)
 
     def log_prob(self, action: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Running statistics of observations and returns, kept in buffers so that they move and save."""
 
+from collections.abc import Collection
+
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
@@ -52,20 +54,26 @@ class Moments(nn.Module):
 
 
 class Normalizer(nn.Module):
-    """Standardises the Box leaves of an observation. Images and discrete leaves pass unchanged.
+    """Standardises the Box leaves of an observation. Images and discrete leaves pass unchanged,
+    and so do those whose paths are in `raw`.
 
     Calling it never changes its statistics: only `update` does. With a `symmetry` they also count
     each observation's mirror image, so that mirroring and normalising commute.
     """
 
     def __init__(
-        self, space: Space, enabled: bool = True, *, symmetry: Symmetry | None = None
+        self,
+        space: Space,
+        enabled: bool = True,
+        *,
+        symmetry: Symmetry | None = None,
+        raw: Collection[str] = (),
     ) -> None:
         super().__init__()
         self._symmetry = symmetry
         leaves = spaces.by_path(space) if enabled else {}
         chosen = [path for path in sorted(leaves) if is_normalized(leaves[path])]
-        self.index = {path: index for index, path in enumerate(chosen)}
+        self.index = {path: index for index, path in enumerate(chosen) if path not in raw}
         self.moments = nn.ModuleList(Moments(leaves[path].shape or ()) for path in chosen)
 
     def forward(self, obs: Tree) -> Tree:
@@ -93,7 +101,8 @@ class Normalizer(nn.Module):
             obs = tree.map(lambda *both: torch.stack(both), obs, self._symmetry.observation(obs))
             valid = None if valid is None else torch.stack([valid, valid])
         leaves = tree.paths(obs)
-        for path, moments in zip(self.index, self.moments, strict=True):
+        for path in (path for path in self.index if path in leaves):
+            moments = self.moments[self.index[path]]
             assert isinstance(moments, Moments)
             moments.update(leaves[path], valid)
 
@@ -120,4 +129,4 @@ class RewardNormalizer(nn.Module):
         reward[0] += decay[0] * self.running_return
         returns = linear_scan(reward.flip(0), decay.flip(0)).flip(0)
         self.running_return.copy_(torch.where(rollout.done[-1], 0, returns[-1]))
-        self.moments.update(returns, ~rollout.info["diverged"])
+        self.moments.update(returns, rollout.valid)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from surefoot.core.errors import ConfigError
 from surefoot.core.machine import require_memory
+from surefoot.core.masks import MASK
 from surefoot.core.settings import coerce, whole_number
 from surefoot.core.tree import Tree
 from surefoot.nn.encoder import Encoder
@@ -61,6 +62,7 @@ class Recurrent(nn.Module):
         first. The state is cleared after each step that is `done`.
         """
         sides, count = self._sides, state.shape[0]
+        mask = obs.get(MASK) if isinstance(obs, dict) else None
         if self._symmetry is not None:
             obs = self._symmetry.doubled(obs, self.keys)
         seen = self.encoder(obs)
@@ -73,7 +75,8 @@ class Recurrent(nn.Module):
             if done is not None:
                 state = state.masked_fill(done[step, :, None], 0)
         features = torch.cat([seen, torch.stack(outputs, 1).flatten(0, 2)], 1)
-        return Recalled(*features.unflatten(0, (sides, -1))), state.transpose(0, 1).flatten(1)
+        recalled = Recalled(*features.unflatten(0, (sides, -1)), mask=mask)  # type: ignore[misc]
+        return recalled, state.transpose(0, 1).flatten(1)
 
     def forward(self, recalled: Recalled) -> Tensor:
         if not isinstance(recalled, Recalled):

@@ -45,6 +45,7 @@ def gae(
             f"gae needs tensors of one shape [T, N], not {sorted(map(tuple, shapes))}."
         )
     delta = reward + gamma * torch.where(terminated, 0, final_value) - value
+    done = done | terminated  # an agent may leave before its group restarts
     if valid is not None:
         delta, done = torch.where(valid, delta, 0), done | ~valid
     advantage = linear_scan(delta, (~done).to(delta.dtype) * (gamma * gae_lambda))

@@ -21,6 +21,8 @@ class Recalled(NamedTuple):
     own: Tensor
     image: Tensor | None = None
     """The same for their mirror images, if it has a symmetry."""
+    mask: Tensor | None = None
+    """Their entry `action_mask`, if they have one."""
 
 
 class _Reflector(nn.Module):

@@ -6,7 +6,6 @@ settings that would make that agent again.
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,14 +22,11 @@ from surefoot.core import machine, references, trust
 from surefoot.core.errors import ConfigError, suggest
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.settings import check_names, coerce, field_types
-from surefoot.engines.simulator import Simulator
 from surefoot.envs import options, table
-from surefoot.envs.arguments import name_of
 from surefoot.envs.env import Env
-from surefoot.envs.make import is_built_batch, make
-from surefoot.runs import config, folder
+from surefoot.envs.make import make
+from surefoot.runs import config, folder, given
 from surefoot.runs.config import RunConfig, Settings
-from surefoot.tasks.task import Task
 
 _ALWAYS_RESOLVED = ("steps", "device", "seed", "env_seed", "max_episode_steps", "workers")
 """Resolved settings have these keys even if nobody gave them. A study's default folder is named
@@ -42,18 +38,22 @@ def build(algorithm: str | type[Agent[Any, Any]], task: object, **settings: Any)
 
     Args:
         algorithm: A name such as `"ppo"` or `"file.py:Class"`, or a subclass of `Agent`.
-        task: Anything that `make` takes, or `"file.py:name"`.
+        task: Anything that `make` takes, or `"file.py:name"`, or an `Env`.
         **settings: Those of a config file, which override the task's recipe: the algorithm's,
             the env's such as `num_envs`, and `seed`, `device` and `init`. `train` goes by `steps`,
-            `eval_every`, `eval_episodes` and `wandb`, unless it is given others.
+            `eval_every`, `eval_episodes` and `wandb`, unless it is given others. `networks` is a
+            dict of your own modules or a function that returns one, `transform` is a function that
+            wraps an `Env`, and a `teacher` or `demonstrations` may be objects.
     """
-    names = {"algorithm": _named(algorithm), "task": _named(task)}
-    return build_agent(trust.given(names | settings))
+    return build_agent(given.as_words({"algorithm": algorithm, "task": task} | settings))
 
 
 def build_agent(words: Mapping[str, Any], out: PathLike | None = None) -> AnyAgent:
     """`build`, for a run that `out` may hold already, with the recipe and weights it began with."""
     run, beneath = RunConfig.of(words), _recipe_for(words)
+    is_made = isinstance(getattr(run.task, "value", None), Env)
+    if is_made and (late := words.keys() & RunConfig.env_names()):
+        raise ConfigError(f"This env is already made. Give {min(late)} to make, and not to build.")
     if out is not None and "env_seed" not in words:
         distributed.join(resolve_device(run.device))
         if machine.rank() == 0:  # the others need not even see the folder
@@ -63,12 +63,15 @@ def build_agent(words: Mapping[str, Any], out: PathLike | None = None) -> AnyAge
     algorithm, agent_config = algorithm_of(settings), build_config(settings)
     with contextlib.ExitStack() as on_error:
         env = on_error.enter_context(build_env(settings))
-        agent = algorithm(env, agent_config, seed=run.seed)
+        objects = given.arguments_of(words)
+        objects |= {"networks": given.networks_of(run)} if run.networks else {}
+        agent = algorithm(env, agent_config, seed=run.seed, **objects)
         if run.init is not None and not (out and (as_path(out) / LATEST).exists()):
             agent.warm_start(run.init)
         on_error.pop_all()
     state = agent._training_state
     state.plan = settings | {"started_in": Path(run.started_in or ".").resolve()}
+    state.transform = given.value_of(run.transform)
     state.recipe = None if "env_seed" in words else beneath
     return agent
 
@@ -88,6 +91,7 @@ def resolve(*layers: Mapping[str, Any], recipe: Mapping[str, Any] | None = None)
 
 def build_config(settings: Mapping[str, Any]) -> AgentConfig:
     values = {k: v for k, v in settings.items() if k not in RunConfig.names()}
+    values |= dict.fromkeys(given.arguments_of(values))
     return registry.stored_config(
         algorithm_of(settings).Config, values, settings.get("config_class")
     )
@@ -98,12 +102,14 @@ def build_env(settings: Mapping[str, Any], **changes: Any) -> Env:
     run = RunConfig.of(settings)
     arguments = {name: getattr(run, name) for name in RunConfig.env_names()}
     arguments |= {"seed": run.seed if run.env_seed is None else run.env_seed, "device": run.device}
-    return make(_source_of(run), **arguments | changes)
+    if not isinstance(env := given.task_of(run), Env):
+        env = make(env, **arguments | changes)
+    return env if run.transform is None else given.transformed(env, given.value_of(run.transform))
 
 
 def read_options(settings: Mapping[str, Any], words: Sequence[str] | None) -> dict[str, Any]:
     """The words of `--env-kwargs`, as options of the settings' task."""
-    return options.read_words(_source_of(RunConfig.of(settings)), words) if words else {}
+    return options.read_words(given.task_of(RunConfig.of(settings)), words) if words else {}
 
 
 def with_options(settings: Mapping[str, Any], words: Sequence[str] | None) -> Settings:
@@ -111,20 +117,6 @@ def with_options(settings: Mapping[str, Any], words: Sequence[str] | None) -> Se
 
 
 # Algorithms and tasks.
-
-
-class _Object(str):
-    """The name of an algorithm or a task that Python gave as an object."""
-
-    value: object
-
-
-def _named(value: object) -> str:
-    if isinstance(value, str | os.PathLike):
-        return os.fspath(value)
-    name = _Object(name_of(value))
-    name.value = value
-    return name
 
 
 def algorithm_of(settings: Mapping[str, Any]) -> type[AnyAgent]:
@@ -155,21 +147,6 @@ def algorithm_of(settings: Mapping[str, Any]) -> type[AnyAgent]:
     return found
 
 
-def _source_of(run: RunConfig) -> Any:
-    """The run's task, as `make` takes it."""
-    if run.made_in_python:
-        raise ConfigError(
-            f"This run's env ({run.task}) or networks were built in Python, so settings cannot "
-            "rebuild them. Use the script that made the run: surefoot.train resumes it."
-        )
-    if references.names_robot(run.task):
-        if not (file := Path(run.started_in or ".").absolute() / as_path(run.task)).is_file():
-            cure = "Put it back, or edit the run's task." if run.started_in else "Check the path."
-            raise ConfigError(f"There is no robot's file at {file}. {cure}")
-        return str(file)
-    return references.load(run.task) if ":" in run.task else getattr(run.task, "value", run.task)
-
-
 def _name_of(algorithm: type[AnyAgent]) -> str:
     return algorithm.__name__.lower()
 
@@ -187,21 +164,9 @@ def _recipe_for(words: Mapping[str, Any]) -> Settings:
     run, algorithm = RunConfig.of(words), algorithm_of(words)
     if "env_seed" in words or not recipe.tasks_of(algorithm):  # a run's own settings are whole
         return {}
-    source, size = _source_of(run), run.num_envs if "num_envs" in words else None
-    varies = references.names_robot(source) or (run.task.startswith("surefoot/") and run.env_kwargs)
-    if isinstance(source, str) and not varies:
-        return recipe.for_task(algorithm, source, size)
-    if is_built_batch(source):  # which keeps its own size
-        return recipe.for_task(algorithm, "", None) | {"num_envs": 1}
-    if Simulator in getattr(source, "__mro__", ()) or hasattr(source, "action_size"):
-        return recipe.for_task(algorithm, "", None)  # these have none, and are dear to build
-    if isinstance(source, list | tuple) and source:
-        source, size = source[0], len(source)
-    # Only an env can tell which task a factory makes, or which robot's recipe suits it.
-    is_task = isinstance(source, str | Task) or Task in getattr(source, "__mro__", ())
-    engine = "native" if is_task and run.engine in (*table.CHOOSERS, "simd") else run.engine
-    with make(source, engine=engine, env_kwargs=run.env_kwargs) as sample:
-        return recipe.for_sample(algorithm, sample, size) | ({"num_envs": size} if size else {})
+    size = run.num_envs if "num_envs" in words else None
+    how = {"engine": run.engine, "env_kwargs": run.env_kwargs}
+    return recipe.for_source(algorithm, given.task_of(run), size, **how)
 
 
 # From an agent to its settings.
@@ -225,23 +190,24 @@ def describe(agent: AnyAgent, steps: int, path: Path = Path()) -> Settings:
     exact = config.writable(arguments)
     if not exact:  # their text is still enough to tell one run from another
         arguments["env_kwargs"] = {str(k): repr(v) for k, v in arguments["env_kwargs"].items()}
-    is_named = (
-        bool(state.plan) and not isinstance(run.task, _Object) and not callable(run.randomize)
-    )
-    is_named &= config.writable({"env_kwargs": run.env_kwargs})
+    is_named = bool(state.plan) and not isinstance(run.task, given.Object)
+    is_named &= not callable(run.randomize) and config.writable({"env_kwargs": run.env_kwargs})
     source = env._spec.arguments["source"] if env._spec.rebuildable else env.name
     settings = {
         "algorithm": run.algorithm if ":" in run.algorithm else _name_of(type(agent)),
         "algorithm_owner": registry.owner_of(type(agent)),
-        "task": run.task if is_named else source,
+        "task": run.task if is_named else env._root.name if state.transform else source,
         "steps": steps,
         "seed": agent.seed,
         "env_seed": env._root._seed,
         "device": _device_name(agent.device),
         **arguments,
     }
-    if state.network_names or not (exact and (is_named or env._spec.rebuildable)):
-        settings["made_in_python"] = True
+    code = given.code_of(run if state.plan else dataclasses.replace(run, task_code=env._spec.code))
+    has_task = is_named or env._spec.rebuildable or (code.get("task_code") and env._spec.is_exact)
+    has_networks = not state.network_names or "networks" in code
+    is_whole = exact and has_task and has_networks and all(code.values())
+    settings |= code if is_whole else {"made_in_python": True}
     if references.has_place(settings):
         trust.remember(settings)
         settings["started_in"] = config.seen_from(path, Path(run.started_in or "."))

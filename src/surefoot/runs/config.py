@@ -64,6 +64,8 @@ class RunConfig:
     """The name of the config's class, where that is a subclass of the algorithm's own."""
     made_in_python: bool = False
     """The env or the networks were objects, which these settings cannot rebuild."""
+    task_code: str | None = _field(None, role="incidental")
+    """What to import for a task that a script gave as a class or a function, or had registered."""
     started_in: str | None = _field(None, role="incidental")
     """The folder in which to look for a user's code."""
 
@@ -75,6 +77,8 @@ class RunConfig:
     """By default `seed`. Only a run's own `config.toml` has this key."""
     device: str = _field("cpu", "cpu, cuda, mps or auto", "D", "incidental")
     init: str | None = _field(None, "start from this run's or file's networks", "RUN")
+    networks: str | None = _field(None, "a function that gives your own networks", "MODULE:NAME")
+    transform: str | None = _field(None, "a function that wraps the env", "MODULE:NAME")
 
     num_envs: int = _field(1, "how many envs step together", "N", env=True)
     engine: str = _field(
@@ -82,6 +86,9 @@ class RunConfig:
     )
     max_episode_steps: int | None = _field(None, "the step limit; -1 for none", "N", env=True)
     action_repeat: int = _field(1, "simulator steps an action", "N", env=True)
+    action_mask: bool = _field(
+        False, "take only legal actions; by default if the env says which", "BOOL", env=True
+    )
     randomize: bool | None = _field(None, env=True)
     """It may also be a table of draws."""
     requires_grad: bool = _field(False, env=True)
@@ -140,6 +147,8 @@ def merge(*layers: Mapping[str, Any]) -> Settings:
             merged["env_seed"] = None  # a new seed is a new seed for the env too
         if "algorithm" in layer:
             merged.pop("algorithm_owner", None)
+        if "task" in layer:
+            merged.pop("task_code", None)
         if has_place(layer):
             merged.pop("started_in", None)
         merged |= {**layer, "env_kwargs": {**merged["env_kwargs"], **options}}

@@ -25,12 +25,15 @@ _FILMED_STEPS = 500
 class Evaluator:
     """Plays the same episodes at every evaluation, so that scores differ by the policy alone."""
 
-    def __init__(self, agent: AnyAgent, episodes: int, env: Env | None) -> None:
-        if not isinstance(env, Env | None):
-            raise ConfigError(f"eval_env must be an env from surefoot.make(...), not {env!r}.")
+    def __init__(self, agent: AnyAgent, episodes: int, env: object) -> None:
         self._agent, self._episodes, self._owns_env = agent, episodes, env is None
+        self._borrowed = contextlib.ExitStack()
         with seeding.separate_generators(0):
-            self.env = env or scoring.scoring_env(agent.env, min(episodes, MOST_SLOTS))
+            if env is None:
+                env = scoring.scoring_env(agent.env, min(episodes, MOST_SLOTS))
+            elif not isinstance(env, Env):
+                env = self._borrowed.enter_context(staging.made_for(agent, env))
+        self.env: Env = env
         if staging.shares_simulators(self.env, agent.env):
             raise ConfigError(
                 "Evaluation would step the very env that the agent trains in. Pass an eval_env "
@@ -60,6 +63,7 @@ class Evaluator:
         return row
 
     def close(self) -> None:
+        self._borrowed.close()
         if self._owns_env:
             self.env.close()
 

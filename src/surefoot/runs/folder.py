@@ -67,7 +67,8 @@ def own_recipe(path: Path, given: Mapping[str, Any], shipped: Settings) -> Setti
     elif listed := _contrast(stored, shipped, ignored=given):
         notify(f"{path} keeps its own settings where the recipe differs: {listed}.")
         shipped = migrations.recipe_of(stored, shipped)
-    return shipped | migrations.settings_meant(path / LATEST) | {"engine": stored["engine"]}
+    kept = {"engine": stored["engine"], "action_mask": stored.get("action_mask", False)}
+    return shipped | migrations.settings_meant(path / LATEST) | kept
 
 
 def fresh_path(algorithm: str, task: str) -> Path:

@@ -16,7 +16,7 @@ from surefoot.core.files import PathLike, as_path
 from surefoot.core.references import names_robot
 from surefoot.envs import description, table
 from surefoot.envs.env import Env
-from surefoot.runs import build, config, folder
+from surefoot.runs import build, config, folder, given
 
 SCORE = "eval_return"
 MOST_SLOTS = 64
@@ -102,7 +102,8 @@ class StoredRun(NamedTuple):
             file = path / LATEST
         if best:  # it too was last judged in the world as the run left it
             content = checkpoint.read(path / LATEST)
-        return cls(load(file, device=device), settings, content["env"])
+        agent = load(file, device=device, networks=given.networks_of(config.RunConfig.of(settings)))
+        return cls(agent, settings, content["env"])
 
     def env(self, num_envs: int, current_world: bool = False, **changes: Any) -> Env:
         """Its `scoring_env`. Unless `current_world`, a world that has changed since is refused."""

@@ -31,7 +31,6 @@ from surefoot.core.errors import (
 from surefoot.core.files import PathLike, as_path, quoted
 from surefoot.core.settings import coerce, whole_number
 from surefoot.envs import description
-from surefoot.envs.env import Env
 from surefoot.runs import build, config, folder, plots
 from surefoot.runs.config import RunConfig, Settings
 from surefoot.runs.evaluation import BestPolicy, Evaluator, film
@@ -53,7 +52,7 @@ def train(
     progress: bool = True,
     eval_every: int | None = None,
     eval_episodes: int | None = None,
-    eval_env: Env | None = None,
+    eval_env: object = None,
     loggers: Iterable[Logger] = (),
 ) -> Path:
     """Train until `agent.steps` reaches `steps`, and return the run folder.
@@ -75,8 +74,8 @@ def train(
         eval_every: Score the deterministic policy each time that `agent.steps` passes a multiple
             of this, and at the end. `best.safetensors` then follows that score.
         eval_episodes: The episodes of an evaluation, by default 10.
-        eval_env: Where to evaluate. By default the agent's own world, on C MuJoCo and in full
-            physics for a robot.
+        eval_env: Where to evaluate: an `Env`, or anything that `make` takes. By default the
+            agent's own world, on C MuJoCo and in full physics for a robot.
         loggers: Where else the settings, the rows and a video go.
     """
     if not isinstance(agent, Agent):
@@ -134,7 +133,7 @@ class _Training:
     callback: Callback | None
     save_every: float
     log_every: int
-    eval_env: Env | None
+    eval_env: object
 
     def __post_init__(self) -> None:
         self._eval_every: int | None = self.record.get("eval_every")

@@ -14,14 +14,18 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Self
 
-from surefoot.core import machine, references, signals, trust
+import cloudpickle
+
+from surefoot.core import machine, references, signals
 from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, brief, notify
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.settings import coerce, whole_number
 from surefoot.core.tree import Tree
+from surefoot.engines import registered
 from surefoot.envs.env import Env
 from surefoot.runs import build, folder
 from surefoot.runs.config import RunConfig, Settings, merge
+from surefoot.runs.given import as_words
 from surefoot.runs.loggers import Logger
 from surefoot.runs.progress import Bar, Display, printable
 from surefoot.runs.scoring import MOST_SLOTS, SCORE, scoring_env
@@ -50,7 +54,7 @@ def train_seeds(
 
     Args:
         config: What a `--config` file would hold: `algorithm`, `task`, `steps` and any settings.
-            Your own algorithm or task is named as `file.py:name`, which the workers import.
+            As for `build`, they may be classes, functions or objects. Each run gets its own copy.
         seeds: The seeds.
         out: By default a folder under `runs/` whose name follows from the settings.
         jobs: How many to train at a time. They share the cores.
@@ -62,7 +66,7 @@ def train_seeds(
     if not isinstance(seeds, Iterable):
         raise ConfigError(f"seeds must be a list, such as range(5), not {seeds!r}.")
     numbers = read_seeds([seeds] if isinstance(seeds, str) else [str(seed) for seed in seeds])
-    runs = {seed: merge(trust.given(config), {"seed": seed}) for seed in numbers}
+    runs = {seed: merge(as_words(config), {"seed": seed}) for seed in numbers}
     with Pool(min(whole_number("jobs", jobs, 1), len(runs)), save_every, progress) as pool:
         first = build.resolve(runs[numbers[0]])
         build.build_config(first)  # so that a mistake is reported once, and at once
@@ -148,6 +152,7 @@ class Pool:
     """Up to `size` workers, which start when they are needed and end with the `with` block."""
 
     def __init__(self, size: int, save_every: float, visible: bool) -> None:
+        references.require_main()
         if machine.world_size() > 1:
             raise ConfigError("Seeds and trials start processes of their own. Leave out torchrun.")
         if _IN_WORKER in os.environ or _in_pool.get():
@@ -204,10 +209,19 @@ class Pool:
             raise ending_for(received[0])
 
     def _start(self, job: Job) -> None:
+        specs = registered.to_send(job.settings["task"])
+        call = functools.partial(_train, specs, job.settings, job.out, job.world, self._save_every)
+        try:
+            cloudpickle.dumps(call)
+        except Exception as error:
+            raise ConfigError(
+                f"These settings cannot be sent to another process ({brief(error)}). Give a class "
+                "or a function that builds the env there."
+            ) from error
         worker = self._idle.pop() if self._idle else self._new_worker()
         self._busy[worker] = job
         self._bars[job] = self._display.add(job.name, 0, job.settings["steps"])
-        worker.send(functools.partial(_train, job.settings, job.out, job.world, self._save_every))
+        worker.send(call)
 
     def _new_worker(self) -> Worker:
         # The engines take their share of the cores from this variable, as they do under torchrun.
@@ -264,9 +278,15 @@ class _Reporter(Logger):
 
 
 def _train(
-    settings: Settings, out: Path, world: Settings | None, save_every: float, pool: Parent
+    specs: list[bytes],
+    settings: Settings,
+    out: Path,
+    world: Settings | None,
+    save_every: float,
+    pool: Parent,
 ) -> None:
     """Train one run, within a worker, and tell the pool how it ended."""
+    registered.take_in(specs)
     reporter, is_new = _Reporter(pool), not (out / folder.CONFIG).exists()
     try:
         with env_to_score(settings, world) if world else contextlib.nullcontext() as eval_env:

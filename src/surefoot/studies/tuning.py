@@ -23,6 +23,7 @@ from filelock import BaseFileLock, FileLock
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
+from surefoot.agents.agent import Agent
 from surefoot.agents.metrics import REWARD
 from surefoot.core import files, seeding, settings, trust
 from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, brief, notify, suggest
@@ -30,7 +31,7 @@ from surefoot.core.files import PathLike, as_path, quoted
 from surefoot.core.references import has_place
 from surefoot.core.tree import Tree
 from surefoot.envs import description
-from surefoot.runs import build, folder
+from surefoot.runs import build, folder, given
 from surefoot.runs import config as run_config
 from surefoot.runs.config import RunConfig, Settings
 from surefoot.runs.metrics import Run
@@ -68,12 +69,52 @@ class _Finalist:
         ]
 
 
+@dataclass(frozen=True)
+class Tuning:
+    """What a search has found. Printed, it gives the table of its finalists."""
+
+    best: dict[str, Any]
+    """The winner's values of what was searched. It is empty while other processes search on."""
+    folder: Path
+    report: str
+
+    def __str__(self) -> str:
+        return self.report
+
+
 def tune(
-    config: Mapping[str, Tree],
-    space: PathLike,
-    out: PathLike | None = None,
+    algorithm: str | type[Agent[Any, Any]],
+    task: object,
+    space: Mapping[str, Tree] | PathLike,
     *,
-    flags: Container[str] = (),
+    trials: int | None = None,
+    out: PathLike | None = None,
+    **options: Any,
+) -> Tuning:
+    """Search for good settings, in worker processes, as `surefoot tune` does.
+
+    Args:
+        algorithm: As for `build`.
+        task: As for `build`.
+        space: A dict or a TOML file. Each entry is a list of choices, or a range such as
+            `{"low": 1e-4, "high": 1e-2, "log": True}`.
+        trials: How many the study is to have in all. Calling this again goes on with it.
+        out: The study's folder. By default one under `runs/`.
+        **options: The settings that all trials share, as for `build`, and the command's other
+            options: `budget`, `metric`, `minimize`, `prune`, `finalists`, `fresh_seeds`,
+            `storage`, `jobs`, `save_every` and `progress`.
+    """
+    own = {name: options.pop(name) for name in search_for.__kwdefaults__ or () if name in options}
+    config = {"algorithm": algorithm, "task": task} | options
+    return search_for(config, space, out, options, trials=trials, **own)
+
+
+def search_for(
+    config: Mapping[str, Tree],
+    space: Mapping[str, Tree] | PathLike,
+    out: PathLike | None,
+    flags: Container[str],
+    *,
     trials: int | None = None,
     budget: str | None = None,
     metric: str = SCORE,
@@ -85,26 +126,29 @@ def tune(
     jobs: int = 1,
     save_every: float = 60.0,
     progress: bool = True,
-) -> str:
-    """Search the TOML file `space` over the settings in `config`, and return a report.
+) -> Tuning:
+    """Search the `space` over the settings in `config`.
 
-    The options are those of `surefoot tune`. `flags` names the settings that were given by name
-    and not from a file, which the space may search only where they describe the world.
+    `flags` names the settings that were given by name and not from a file, which the space may
+    search only where they describe the world.
     """
     if trials is None and budget is None:
         raise ConfigError("Say when to stop, with --trials N or --budget 2h, or both.")
     trials = None if trials is None else settings.whole_number("trials", trials, 1)
-    seconds = math.inf if budget is None else _read_duration(budget)
+    seconds = math.inf if budget is None else _read_duration(str(budget))
     finalists = settings.whole_number("finalists", finalists, 1)
     fresh_seeds = settings.whole_number("fresh_seeds", fresh_seeds, 0)
     pool, objective = Pool(jobs, save_every, progress), Objective(metric, minimize)
 
-    config = trust.given(config)
+    config = given.as_words(config)
     run = build.resolve(config)
     build.build_config(run)  # so that a mistake outside the space is not blamed on an entry
     every = run.get("eval_every") or max(1, run["steps"] // _EVALUATIONS)
     base = {**config, "steps": run["steps"], "eval_every": every, "seed": None}
-    searched = Space(run_config.read(as_path(space)), str(space), base)
+    if isinstance(space, Mapping):  # as a file would give it, with lists for tuples and arrays
+        searched = Space(json.loads(json.dumps(space, default=_as_list)), "The space", base)
+    else:
+        searched = Space(run_config.read(as_path(space)), str(space), base)
     _check_space(searched, flags, metric)
     path = study_folder(out, run, "tune", searched.table, objective)
 
@@ -117,7 +161,8 @@ def tune(
             pool.run(search.jobs(trials, seconds), "Trials", trials, len(search.trials(*_ENDED)))
             unfinished = [_name_of(trial) for trial in search.trials(TrialState.RUNNING)]
             if not all(map(search.take, [*unfinished, "finalists"])):
-                return f"Others are still searching here. The last to finish writes {_BEST}."
+                note = f"Others are still searching here. The last to finish writes {_BEST}."
+                return Tuning({}, path, note)
             if unfinished:
                 notify(f"{len(unfinished)} trials have not finished, and are left out.")
             tally = ", ".join(f"{len(search.trials(x))} {word}" for x, word in _ENDED.items())
@@ -130,12 +175,19 @@ def tune(
     if ranking[0].failures:
         notify("every finalist failed on a fresh seed, so these settings are not stable.")
     every_as_given = {"eval_every": run.get("eval_every")}
-    _write_best(path, search.settings_of(ranking[0].trial, None) | every_as_given)
+    can_train = _write_best(path, search.settings_of(ranking[0].trial, None) | every_as_given)
     heads = ["Finalist", "Settings", metric, f"IQM on {fresh_seeds} fresh seeds"]
-    return (
-        f"Trials: {tally}\n{table([heads, *(finalist.row() for finalist in ranking)], 2)}\n"
-        f"To train with the first: surefoot train --config {quoted(path / _BEST)}"
-    )
+    report = f"Trials: {tally}\n{table([heads, *(finalist.row() for finalist in ranking)], 2)}"
+    if can_train:
+        report += f"\nTo train with the first: surefoot train --config {quoted(path / _BEST)}"
+    values = searched.settings_of(ranking[0].trial.params)
+    return Tuning({k: x for k, x in values.items() if k != "env_kwargs" or x}, path, report)
+
+
+def _as_list(choices: Any) -> Any:
+    if not (hasattr(choices, "tolist") or isinstance(choices, range)):
+        raise ConfigError(f"A space holds numbers, text, lists and dicts, not {choices!r}.")
+    return np.asarray(choices).tolist()
 
 
 def _read_duration(text: str) -> float:
@@ -185,17 +237,22 @@ def _rank_on_fresh_seeds(
     )
 
 
-def _write_best(path: Path, winner: Settings) -> None:
-    """With the recipe's settings, and no seed."""
+def _write_best(path: Path, winner: Settings) -> bool:
+    """With the recipe's settings, and no seed. Returns whether the file alone can make a run."""
     run = build.resolve(winner)
     typed = vars(build.build_config(run))
     best = {"algorithm": run["algorithm"], "task": run["task"]}
     for key, value in run.items():
         if key not in RunConfig.names("seed") and (key in typed or value is not None):
             best[key] = typed.get(key, value)
-    if has_place(run):
+    code = given.code_of(RunConfig.of(run))
+    is_whole = all(code.values()) and not given.arguments_of(run)
+    best |= code if is_whole else {"made_in_python": True}
+    if has_place(best):
+        trust.remember(best)
         best["started_in"] = run_config.seen_from(path, Path(run.get("started_in", ".")))
     run_config.write(path / _BEST, best)
+    return is_whole
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import contextlib
 import io
 import multiprocessing
 import os
+import pickle
 import queue
 import signal
 import sys
@@ -18,6 +19,7 @@ import warnings
 from multiprocessing.connection import Connection
 from typing import Any
 
+import cloudpickle
 from loky.backend import get_context
 from loky.backend.utils import kill_process_tree
 
@@ -39,7 +41,7 @@ class Worker:
 
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # `receive` reports a death
-            self.connection.send(message)
+            self.connection.send_bytes(cloudpickle.dumps(message))
 
     def receive(self) -> tuple[str, Any]:
         """What the function told its `Parent`, or `"printed"` and a line, or `"died"` and why."""
@@ -80,13 +82,13 @@ class Parent:
             self._connection.send((kind, value))
 
     def receive(self) -> Any:
-        return self._inbox.get()
+        return pickle.loads(self._inbox.get())
 
     def _listen(self) -> None:
         """Exit as soon as the parent is gone, so that after a kill no folder is still in use."""
         try:
             while True:
-                if (message := self._connection.recv()) == _TERMINATE:
+                if (message := self._connection.recv_bytes()) == cloudpickle.dumps(_TERMINATE):
                     signal.raise_signal(signal.SIGTERM)
                 else:
                     self._inbox.put(message)

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 from surefoot.bridge import host
 from surefoot.core import spaces, tree
 from surefoot.core.errors import ActionError, ConfigError
-from surefoot.core.records import Step
+from surefoot.core.records import IDLE, Step
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
 from surefoot.engines.episodes import select
@@ -55,7 +55,10 @@ def check_env(env: object, steps: int = 100) -> None:
         with make(env, 1 if own_size else 3, max_episode_steps=20) as made:
             return check_env(made, steps)
     env.reset(seed=0)
-    actions = [host.move(env._random_action(), env.device) for _ in range(steps)]
+    if env._masked_choices:  # then which actions there are depends on those before
+        actions = list(env.rollout(steps).action)
+    else:
+        actions = [host.move(env._random_action(None), env.device) for _ in range(steps)]
     played = _play(env, actions, tamper=False)
     if env._spec.takes_seeds:
         again = _play(env, actions, tamper=False)
@@ -97,7 +100,7 @@ def _check_step(env: Env, step: Step, count: torch.Tensor) -> None:
     _Rule.STEPS.require(isinstance(step, Step), "step() must return a Step")
     _check_observation(env, step.obs, "obs")
     _check_observation(env, step.final_obs, "final_obs")
-    missing = set(infos.RESERVED) - step.info.keys()
+    missing = set(infos.RESERVED) - {IDLE, *step.info}
     _Rule.STEPS.require(not missing, f"info lacks {sorted(missing)}")
     for name in ("reward", "terminated", "truncated", "done"):
         value, kind = getattr(step, name), torch.float32 if name == "reward" else torch.bool
@@ -105,7 +108,8 @@ def _check_step(env: Env, step: Step, count: torch.Tensor) -> None:
         _Rule.STEPS.require(value.dtype == kind, f"{name} is {value.dtype}, not {kind}")
     for name, value in step.info.items():
         _check_tensor(env, value, f"info[{name!r}]", np.shape(value)[1:])
-    ended = step.terminated | step.truncated
+    ended = (step.terminated | step.truncated).view(-1, env.group_size).all(1)
+    ended = ended.repeat_interleave(env.group_size)
     _Rule.STEPS.require(_equal(step.done, ended), "done is not terminated | truncated")
 
     going_on = _equal(select(torch, step.done, step.obs, step.final_obs), step.obs)
@@ -147,7 +151,7 @@ def _check_tensor(env: Env, value: torch.Tensor, name: str, row: tuple[int, ...]
 
 def _check_masked_reset(env: Env, action: Tree) -> None:
     env.reset(seed=0)
-    step, mask = env.step(action), torch.arange(env.num_envs, device=env.device) == 0
+    step, mask = env.step(action), torch.arange(env.num_envs, device=env.device) < env.group_size
     try:
         obs = env.reset(mask=mask)
     except ConfigError as error:

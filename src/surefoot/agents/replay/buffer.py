@@ -9,12 +9,15 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from surefoot.agents.demonstrations import Demonstrations
+from surefoot.agents.replay.shown import as_columns
 from surefoot.bridge import host
 from surefoot.core import machine, spaces, tree
 from surefoot.core.errors import ConfigError
 from surefoot.core.records import Rollout
 from surefoot.core.settings import coerce, whole_number
 from surefoot.core.tree import Tree
+from surefoot.engines.episodes import select
 from surefoot.envs.env import Env
 
 
@@ -99,6 +102,9 @@ class ReplayBuffer(nn.Module):
         self._size, self._cursor, self._empty = 0, 0, True
         self._last: dict[str, Tree] | None = None
         """The `open_ends` of the newest step, where samples need to know what follows a row."""
+        self._shown: dict[str, Tree] | None = None
+        self._share = 0.0
+        """The columns of any demonstrations, and the share of a sample that comes from them."""
 
     def __len__(self) -> int:
         return self._size
@@ -131,7 +137,7 @@ class ReplayBuffer(nn.Module):
         tree.map(self._write, self._names, values)
         self._write("reward", rollout.reward)
         self._write("terminated", rollout.terminated)
-        self._write("valid", ~rollout.info["diverged"])
+        self._write("valid", rollout.valid)
         if self.n_steps > 1:
             self._link(tree.map(lambda x: x[0], rollout))
         self._cursor = (self._cursor + steps * slots) % self.capacity
@@ -139,7 +145,13 @@ class ReplayBuffer(nn.Module):
 
     def sample(self, batch_size: int) -> Transitions:
         """Transitions drawn uniformly, with replacement. Observations come raw: normalise them."""
-        return self.gather(self._draw_rows(batch_size))
+        return self._with_shown(self.gather(self._draw_rows(batch_size)))
+
+    def keep(self, demonstrations: Demonstrations, share: float) -> None:
+        """Keep these for good, and draw that share of each sample from them. Their extras are 1."""
+        device, encode = self.filled.device, self._encode or (lambda action: action)
+        columns = as_columns(demonstrations, lambda action: encode(host.move(action, device)))
+        self._shown, self._share = host.move(columns, device), share
 
     def relabelled(self, env: Env, batch_size: int) -> Transitions | None:
         """None, unless this is a `HindsightBuffer`. So one algorithm can work with either."""
@@ -151,14 +163,8 @@ class ReplayBuffer(nn.Module):
 
     def gather(self, rows: Tensor) -> Transitions:
         """The transitions that start at `rows`."""
-        valid, reward, last = self.valid[rows], self.reward[rows], rows
-        discount = torch.full_like(reward, self.gamma)
-        for _ in range(self.n_steps - 1):
-            following = self.successor[last].long()
-            going = following >= 0
-            last = torch.where(going, following, last)
-            reward = reward + torch.where(going, discount * self.reward[last], 0)
-            discount = torch.where(going, discount * self.gamma, discount)
+        valid, successor = self.valid[rows], self.successor if self.n_steps > 1 else rows
+        reward, discount, last = self._summed(rows, self.reward, successor)
 
         def read(name: str, at: Tensor) -> Tensor:
             value = self.get_buffer(name)[at]  # what a diverged slot saw may be huge, so blank it
@@ -177,15 +183,49 @@ class ReplayBuffer(nn.Module):
     def get_extra_state(self) -> dict[str, Any]:
         """Only the rows that are filled."""
         columns = {name: self.get_buffer(name)[: self._size] for name in self._columns}
-        return {"columns": columns, "cursor": self._cursor, "last": self._last}
+        shown = {"shown": self._shown, "share": self._share} if self._shown else {}
+        return {"columns": columns, "cursor": self._cursor, "last": self._last} | shown
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self._cursor, self._last = state["cursor"], host.move(state["last"], self.filled.device)
+        self._shown = host.move(state.get("shown"), self.filled.device)
+        self._share = state.get("share", 0.0)
         self._set_size(len(state["columns"]["reward"]))
         if self._size:
             self._allocate()
         for name in self._columns:
             self.get_buffer(name)[: self._size].copy_(state["columns"][name])
+
+    def _summed(self, rows: Tensor, rewards: Tensor, successor: Tensor) -> tuple[Tensor, ...]:
+        """The rewards of up to `n_steps` from these rows, the discount after them, and the last."""
+        reward, last = rewards[rows], rows
+        discount = torch.full_like(reward, self.gamma)
+        for _ in range(self.n_steps - 1):
+            following = successor[last].long()
+            going = following >= 0
+            last = torch.where(going, following, last)
+            reward = reward + torch.where(going, discount * rewards[last], 0)
+            discount = torch.where(going, discount * self.gamma, discount)
+        return reward, discount, last
+
+    def _with_shown(self, batch: Transitions) -> Transitions:
+        """With some of its rows given over to demonstrations, spread evenly through it."""
+        if (shown := self._shown) is None:
+            return batch
+        size, starts = len(batch.reward), shown["starts"]
+        rows = starts[torch.randint(len(starts), (size,), device=starts.device)]
+        reward, discount, last = self._summed(rows, shown["reward"], shown["successor"])
+        theirs = Transitions(
+            obs=tree.map(lambda x: x[rows], shown["obs"]),
+            action=tree.map(lambda x: x[rows], shown["action"]),
+            reward=reward,
+            next_obs=tree.map(lambda x: x[last], shown["next_obs"]),
+            discount=torch.where(shown["terminated"][last], 0, discount),
+            valid=torch.ones_like(batch.valid),
+            extras=tree.map(torch.ones_like, batch.extras),
+        )
+        is_own = torch.arange(size, device=rows.device) * self._share % 1 >= self._share
+        return select(torch, is_own, batch, theirs)
 
     def _add_column(self, name: str, dtype: torch.dtype, shape: tuple[int, ...] = ()) -> None:
         self._columns.append(name)
@@ -272,7 +312,7 @@ def continues(last: dict[str, Tree], step: Rollout) -> Tensor:
     diverged step, or a reset or step that the buffer did not see."""
     if (slots := len(last["rows"])) != len(step.reward):
         return torch.zeros_like(last["rows"], dtype=torch.bool)
-    joined = (step.info["step_count"] == last["count"] + 1) & ~step.info["diverged"]
+    joined = (step.info["step_count"] == last["count"] + 1) & step.valid
     for same in tree.leaves(tree.map(torch.eq, last["obs"], step.obs)):
         joined &= same.reshape(slots, -1).all(1)
     return joined

@@ -129,7 +129,7 @@ class HindsightBuffer(ReplayBuffer):
         batch.reward = torch.where(chosen, reward, batch.reward)
         discount = self.gamma * ~(ends | ended)
         batch.discount = torch.where(chosen, discount, batch.discount)
-        return batch
+        return self._with_shown(batch)
 
     def _close_episodes(self, newest: Tensor, lengths: Tensor, stride: int) -> None:
         """Fill in `ahead` for episodes that get no more rows. Their oldest may be written over."""

@@ -7,12 +7,12 @@ from surefoot.agents.agent import AnyAgent
 from surefoot.agents.staging import staged
 from surefoot.core.errors import require
 from surefoot.core.settings import read_setting
-from surefoot.envs.env import Env, PolicyFn
+from surefoot.envs.env import PolicyFn
 
 
 def play(
     agent_or_policy: AnyAgent | PolicyFn,
-    env: Env,
+    env: object,
     *,
     host: str = "127.0.0.1",
     port: int = 8080,
@@ -38,9 +38,9 @@ def play(
     from surefoot.deploy.viewer.player import Player
 
     port = read_setting("port", port, int, at_least=0, at_most=65535)
-    with staged(agent_or_policy, env) as env, contextlib.suppress(KeyboardInterrupt):
-        title = str(env.name if title is None else title).encode(errors="replace").decode()
-        player = Player(agent_or_policy, env, seed)
+    with staged(agent_or_policy, env) as stage, contextlib.suppress(KeyboardInterrupt):
+        title = str(stage.name if title is None else title).encode(errors="replace").decode()
+        player = Player(agent_or_policy, stage, seed)
         command = player.command
         try:
             serve(player, host, port, title, newer)

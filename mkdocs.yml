@@ -52,6 +52,12 @@ plugins:
 nav:
   - Surefoot: index.md
   - Tutorial: tutorial.md
+  - Your own env:
+      - own-env.md
+      - masks.md
+      - many-agents.md
+      - demonstrations.md
+      - migrating.md
   - Robots:
       - walking.md
       - terrain.md
@@ -64,6 +70,7 @@ nav:
   - Learning:
       - agents.md
       - memory.md
+      - extending.md
       - own-algorithm.md
       - compiling.md
   - Envs:
@@ -88,7 +95,6 @@ nav:
       - reference/tree.md
   - More:
       - results.md
-      - migrating.md
       - troubleshooting.md
       - changelog.md
       - checkpoints.md

@@ -102,6 +102,7 @@ def _for_sample(algorithm: type, env: Env, num_envs: int | None) -> Recipe:
     entries = set(env.observation_space) if isinstance(env.observation_space, Dict) else set()
     possible = {x: entries.issuperset(recipe.get(x, ())) for x in ("actor_keys", "critic_keys")}
     possible |= {"her": "desired_goal" in entries, "symmetry": type(env._spec.mirror) is not str}
+    possible["n_steps"] = not (possible["her"] and "gradient_steps" in recipe)  # as hindsight needs
     return {name: value for name, value in recipe.items() if possible.get(name, True)}
 
 

@@ -51,9 +51,7 @@ class BC(sf.LearnsFromDemonstrations[BCConfig, sf.nn.Policy[sf.nn.Actor]]):
             log_std_min=least,
         )
         sf.nn.init_orthogonal(self.policy.actor.head, 0.01)
-        self.optimizer = (sf.nn.Soap if config.optimizer == "soap" else sf.nn.Adam)(
-            self.policy.parameters(), config.learning_rate, max_grad_norm=config.max_grad_norm
-        )
+        self.optimizer = sf.nn.optimizer_for(config, self.policy.parameters())
         self.examples: Any = None
         """The recorded observations and their flat actions."""
         self._update = self.compiled(self._minimize)
@@ -78,8 +76,7 @@ class BC(sf.LearnsFromDemonstrations[BCConfig, sf.nn.Policy[sf.nn.Actor]]):
         config = self.config
         self.optimizer.lr.fill_(self.scheduled_rate())
         results = [self._update(self.examples) for _ in range(config.gradient_steps)]
-        if isinstance(self.optimizer, sf.nn.Soap):
-            self.optimizer.realign()
+        self.optimizer.realign()
         self.steps += config.gradient_steps * config.batch_size
         return sf.tree.map(lambda *values: torch.stack(values), *results)
 

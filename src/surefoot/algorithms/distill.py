@@ -214,9 +214,7 @@ class Distill(sf.Agent[DistillConfig, sf.nn.Policy[sf.nn.Actor]]):
         sf.nn.init_orthogonal(actor.head, 0.01)
         self.recurrence = sf.nn.Recurrence({"actor": actor}, self.num_envs, config.n_steps, length)
         self.teacher = Teacher(self.num_envs, self.device)
-        self.optimizer = (sf.nn.Soap if config.optimizer == "soap" else sf.nn.Adam)(
-            actor.parameters(), config.learning_rate, max_grad_norm=config.max_grad_norm
-        )
+        self.optimizer = sf.nn.optimizer_for(config, actor.parameters())
         self._act, self._update = self.compiled(self._explore), self.compiled(self._minimize)
 
     def iterate(self) -> dict[str, Tensor]:
@@ -231,8 +229,7 @@ class Distill(sf.Agent[DistillConfig, sf.nn.Policy[sf.nn.Actor]]):
         for _ in range(config.n_epochs):
             parts = self.recurrence.minibatches(rollout.done, config.batch_size)
             results += [self._update(data, rows) for rows in parts]
-        if isinstance(self.optimizer, sf.nn.Soap):
-            self.optimizer.realign()
+        self.optimizer.realign()
         if not first:
             self.policy.normalizer.update(rollout.obs, valid)
         return sf.tree.map(lambda *values: torch.stack(values), *results)

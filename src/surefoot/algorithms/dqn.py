@@ -22,6 +22,7 @@ class DQNConfig(sf.OffPolicyConfig):
     activation: sf.nn.Activation = setting("relu", "The hidden layers' activation.")
     buffer_size: int = setting(100_000, "The transitions that the replay buffer keeps.", above=0)
     batch_size: int = setting(64, "Transitions in an update.", above=0)
+    optimizer: Literal["adam", "soap"] = setting("adam", "SOAP learns more from each update.")
     train_freq: int = setting(4, "Steps that each slot takes in an iteration.", above=0)
     target_update_interval: int = setting(1000, "Env steps between the target's moves.", above=0)
     tau: float = setting(1.0, "How far the target moves then.", above=0, at_most=1)
@@ -117,9 +118,7 @@ class DQN(sf.OffPolicyAgent[DQNConfig, sf.nn.Policy[QNetwork]]):
             space, self.action_space, q, normalize_observations=config.normalize_observations
         )
         self.target = copy.deepcopy(q).requires_grad_(False)
-        self.optimizer = sf.nn.Adam(
-            q.parameters(), config.learning_rate, max_grad_norm=config.max_grad_norm
-        )
+        self.optimizer = sf.nn.optimizer_for(config, q.parameters())
         frames = None if config.her else config.stacked_frames
         self.replay = sf.replay_for(
             config, self.policy, self.num_envs, self.device, stacked_frames=frames
@@ -145,6 +144,7 @@ class DQN(sf.OffPolicyAgent[DQNConfig, sf.nn.Policy[QNetwork]]):
         metrics: dict[str, Tensor] = {}
         for _ in range(config.updates_after(rollout.reward.numel())):
             metrics = self._update(replay.relabelled(self.env, config.batch_size))
+        self.optimizer.realign()
         return {**metrics, "epsilon": epsilon}
 
     def _explore(self, obs: Tree) -> sf.Act:

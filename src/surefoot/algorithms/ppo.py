@@ -170,12 +170,8 @@ class PPO(sf.Agent[PPOConfig, sf.nn.Policy[sf.nn.Actor]]):
         length = config.sequence_length if memory else None
         self._recurrence = sf.nn.Recurrence(both, self.num_envs, config.n_steps, length)
         self.reward_normalizer = sf.nn.RewardNormalizer(self.num_envs, config.gamma)
-        self.optimizer = (sf.nn.Soap if config.optimizer == "soap" else sf.nn.Adam)(
-            [*actor.parameters(), *self.critic.parameters()],
-            config.learning_rate,
-            eps=1e-5,
-            max_grad_norm=config.max_grad_norm,
-        )
+        weights = [*actor.parameters(), *self.critic.parameters()]
+        self.optimizer = sf.nn.optimizer_for(config, weights, eps=1e-5)
         self._within_kl = torch.ones((), dtype=torch.bool)  # false once target_kl is passed
         self.actor_waits_until = 0
         self._act, self._update = self.compiled(self._explore), self.compiled(self._minimize)
@@ -250,8 +246,7 @@ class PPO(sf.Agent[PPOConfig, sf.nn.Policy[sf.nn.Actor]]):
             # A last minibatch of one step has no spread of advantages, so it is left out.
             parts = [rows for rows in parts if rows.numel() > 1]
             results += [self._update(data, rows, clip) for rows in parts]
-        if isinstance(self.optimizer, sf.nn.Soap):
-            self.optimizer.realign()
+        self.optimizer.realign()
         metrics = sf.tree.map(lambda *values: torch.stack(values), *results)
         metrics["learning_rate"] = self.optimizer.lr.clone()
         if config.lr_schedule == "adaptive":

@@ -21,7 +21,7 @@ from surefoot.nn.encoder import Encoder
 from surefoot.nn.layers import Activation, EnsembleLinear, init_orthogonal, mlp, soft_update
 from surefoot.nn.masks import has_mask, legal_actions
 from surefoot.nn.normalizer import Normalizer, RewardNormalizer
-from surefoot.nn.optimizer import Adam, Soap
+from surefoot.nn.optimizer import Adam, Soap, optimizer_for
 from surefoot.nn.recurrent import Recurrence, Recurrent
 from surefoot.nn.returns import linear_scan
 from surefoot.nn.symmetry import Invariant, Symmetry
@@ -56,6 +56,7 @@ __all__ = [
     "linear_scan",
     "mean_over_ranks",
     "mlp",
+    "optimizer_for",
     "policy_for",
     "q_critics_for",
     "soft_update",

@@ -1,6 +1,7 @@
 """Adam and SOAP as pure tensor arithmetic, so that a whole update compiles as one graph."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -73,6 +74,9 @@ class Adam(nn.Module):
                 for p, grad in zip(self.params, grads, strict=True)
             ]
             return self._step(mean_over_ranks(torch.cat(flat)), when)
+
+    def realign(self) -> None:
+        """Adam has no axes to turn. So a loop that calls this serves either optimiser."""
 
     def _step(self, grad: Tensor, when: Tensor | None) -> Tensor:
         norm = torch.linalg.vector_norm(grad)
@@ -153,6 +157,12 @@ class Soap(Adam):
 
     def _axes_by_index(self) -> dict[int, "_Axes"]:
         return {int(index): axes for index, axes in self.axes.items()}  # type: ignore[misc]
+
+
+def optimizer_for(config: Any, parameters: Iterable[Tensor], eps: float = 1e-8) -> Adam:
+    """The config's `optimizer`, "adam" or "soap", with its `learning_rate` and `max_grad_norm`."""
+    kind = Soap if config.optimizer == "soap" else Adam
+    return kind(parameters, config.learning_rate, eps=eps, max_grad_norm=config.max_grad_norm)
 
 
 class _Axes(nn.Module):

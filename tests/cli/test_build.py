@@ -98,7 +98,7 @@ def test_a_batch_that_is_built_keeps_its_size():
         ("PPO", "CartPole-v1", 1, {"n_steps": 256}),
         ("PPO", "CartPole-v1", 9, {"n_steps": 32}),
         ("PPO", "CartPole-v1", 64, {"n_steps": 16}),
-        ("PPO", "Acrobot-v1", 1, {"n_steps": 128}),
+        ("PPO", "MountainCarContinuous-v0", 1, {"n_steps": 512}),
         ("DQN", "Acrobot-v1", 1, {"train_freq": 16, "gradient_steps": 4}),
         ("DQN", "CartPole-v1", 16, {"train_freq": 64, "gradient_steps": 256}),
         ("SAC", "Pendulum-v1", 8, {"train_freq": 1, "gradient_steps": 8}),

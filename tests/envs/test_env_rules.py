@@ -301,7 +301,7 @@ SHARED = Counter()
         ("CartPole-v1", {"requires_grad": True}, sf.ConfigError, "'jax' engine"),
         ("CartPole-v1", {"randomize": True}, sf.ConfigError, "randomize needs"),
         ("Hopper-v5", {"env_kwargs": {"ctrl_cost": 1}}, sf.ConfigError, "'ctrl_cost_weight'"),
-        (SHARED, {}, sf.ConfigError, "function that builds"),
+        (3, {}, sf.ConfigError, "function that builds"),
         (lambda: SHARED, {"num_envs": 2}, sf.ConfigError, "same env twice"),
         (lambda: None, {}, sf.ConfigError, "must return a gymnasium.Env"),
         ([Counter, Match], {}, sf.ConfigError, "same spaces"),

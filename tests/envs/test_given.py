@@ -78,6 +78,19 @@ def test_an_agent_takes_an_object_and_is_scored_filmed_and_loaded_with_it():
     assert sf.record_video(agent, env, "pole.gif", max_steps=2).stat().st_size
 
 
+def test_a_run_resumes_with_an_object_whatever_episode_it_was_in_but_not_once_it_is_edited():
+    def train(seed, steps, length=0.5):
+        env = gym.make("CartPole-v1")
+        env.reset(seed=seed)
+        env.unwrapped.length = length
+        sf.train(sf.PPO(env, seed=0), steps, "run")
+
+    train(1, 256)
+    train(2, 512)
+    with pytest.raises(sf.CheckpointError, match="not the world"):
+        train(2, 768, length=2)
+
+
 def test_scoring_leaves_an_object_open_and_a_training_in_it_undisturbed():
     dice = Dice()
     sf.evaluate(lambda obs: [0], dice, 3)

@@ -101,7 +101,7 @@ def test_an_env_that_cannot_serve_is_refused_before_training():
         (plain, {"eval_env": plain.env}, "the very env"),
         (plain, {"eval_env": sf.transforms.TimeLimit(plain.env, 3)}, "the very env"),
         (small("PPO", sf.make(lambda: one)), {"eval_episodes": 1}, "the very env"),
-        (plain, {"eval_env": "CartPole-v1"}, "must be an env"),
+        (plain, {"eval_env": 3}, "cannot be made from"),
         (plain, {"eval_env": sf.make("Pendulum-v1")}, "takes actions in"),
         (wrapped, {"eval_env": sf.make("CartPole-v1")}, "does not fit the agent"),
         (wrapped, {}, "pass it as eval_env"),

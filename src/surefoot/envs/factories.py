@@ -86,10 +86,10 @@ def from_factories(
 ) -> Env:
     """Unless they are the user's list, they are alike, and a game needs only some of them.
 
-    `spare` makes the copies that are tried for the env's world, if the first factory should not.
+    For a user's object, `spare` makes the copies that are tried for the env's world.
     """
     build = table.choose(Kind.GYMNASIUM, request, obstacle).builders[Kind.GYMNASIUM]
-    *ready, spare = [
+    *ready, tried = [
         functools.partial(upstream.build_from, x, request.action_mask)
         for x in (*factories, spare or factories[0])
     ]
@@ -103,14 +103,14 @@ def from_factories(
             env.close()
             env = build(request, ready[:games], limit)
         env = groups.GroupEnv(cast(HostEnv, env), *members)
-    return _with_trial(env, spare, is_list)
+    return _with_trial(env, tried, is_list, is_used=spare is not None)
 
 
-def _with_trial(env: Env, factory: Factory, is_list: bool) -> Env:
+def _with_trial(env: Env, factory: Factory, is_list: bool, is_used: bool) -> Env:
     """The envs are read and copied in whichever process runs the first."""
     first = np.arange(env.num_envs) == 0
     built = env._visit(trials.content_of, first | is_list)
-    trial = functools.partial(trials.of_gymnasium, factory=factory, built=built[0])
+    trial = functools.partial(trials.of_gymnasium, factory=factory, built=built[0], is_used=is_used)
 
     def world(env: Env) -> World:
         (found,) = env._visit(trial, first)

@@ -48,19 +48,22 @@ def content_of(slot: GymSlot) -> tuple[World, World]:
     return Content(layers).world(), Content(layers, attributes=False).world()
 
 
-def of_gymnasium(slot: GymSlot, factory: Factory, built: tuple[World, World]) -> World:
+def of_gymnasium(
+    slot: GymSlot, factory: Factory, built: tuple[World, World], is_used: bool
+) -> World:
     """What copies repeat of an env, which leaves out whatever is a matter of chance or the clock.
 
-    The env itself is never stepped, and no copy is made of one that may reach outside.
+    The env itself is never stepped, and no copy is made of one that may reach outside. An object
+    that `is_used` may hold what is left of an episode, so its copies are read after a reset.
     """
     own = Content(layers_of(slot.env), {"": factory})
     if may_reach_out(slot.env, own):
         return built[1]
     with _apart(list(own.seen.values())):
-        first, second = (_try_copy(factory, slot.env) for _ in range(2))
+        first, second = (_try_copy(factory, slot.env, is_used) for _ in range(2))
         return {
             x: part
-            for x, part in (first | built[0]).items()
+            for x, part in (first if is_used else first | built[0]).items()
             if first.get(x) == part == second.get(x)
         }
     return built[1]
@@ -83,10 +86,12 @@ def of_other_slots(built: Sequence[World], first: World) -> World:
 
 
 @separate_generators(0)
-def _try_copy(factory: Factory, original: gym.Env) -> World:
+def _try_copy(factory: Factory, original: gym.Env, is_used: bool) -> World:
     if layers_of(env := factory())[0] is layers_of(original)[0]:
         raise ValueError("the factory has only one env")
-    found = Content(layers_of(env)).world()
+    if is_used:
+        env.reset(seed=0)
+    found = Content(layers_of(env), attributes=not is_used).world()
     with contextlib.closing(env), contextlib.suppress(Exception):  # such as an illegal action
         space, seen = copy.deepcopy(env.action_space), []
         space.seed(0)

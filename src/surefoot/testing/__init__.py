@@ -9,7 +9,7 @@ import torch
 from gymnasium.spaces import Box
 
 from surefoot.bridge import host
-from surefoot.core import spaces, tree
+from surefoot.core import masks, spaces, tree
 from surefoot.core.errors import ActionError, ConfigError
 from surefoot.core.records import IDLE, Step
 from surefoot.core.tree import Tree
@@ -158,7 +158,7 @@ def _check_masked_reset(env: Env, action: Tree) -> None:
         _Rule.MASKS.require(False, str(error).removesuffix("."))
     others_stayed = _equal(obs, select(torch, mask, obs, step.obs))
     _Rule.MASKS.require(others_stayed, "a slot outside the mask changed")
-    counted, expected = env.step(action).info["step_count"], torch.where(mask | step.done, 1, 2)
+    counted, expected = _step(env, action).info["step_count"], torch.where(mask | step.done, 1, 2)
     _Rule.MASKS.require((counted == expected).all(), "the wrong slots restarted")
 
 
@@ -185,10 +185,18 @@ def _check_state(env: Env, actions: list[Tree]) -> None:
     env.reset(seed=0)
     env.step(actions[0])
     state = env.state_dict()
-    expected = [env.step(action) for action in actions]
+    expected = [_step(env, action) for action in actions]
     env.load_state_dict(state)
-    found = [env.step(action) for action in actions]
+    found = [_step(env, action) for action in actions]
     _Rule.STATE.require(_equal(found, expected), "a loaded state goes on differently")
+
+
+def _step(env: Env, action: Tree) -> Step:
+    """Where there is a mask, a legal action that follows from it takes the place of this one."""
+    if env._masked_choices:
+        mask = host.to_host(env.observe()[masks.MASK])
+        action = masks.random_legal(mask, env.action_space, np.random.default_rng(0))
+    return env.step(action)
 
 
 _copy = functools.partial(tree.map, lambda x: x.cpu().clone())

@@ -112,6 +112,8 @@ def test_a_run_chooses_masks_by_itself_and_resumes_with_them():
     resumed, whole = sf.load("run").learn(128), sf.build("ppo", "Taxi-v4", **settings).learn(256)
     assert "action_mask" in resumed.observation_space.spaces
     assert all(map(torch.equal, resumed.policy.parameters(), whole.policy.parameters()))
+    with pytest.raises(sf.ConfigError, match="action_mask=True"):
+        sf.evaluate(whole, sf.make("Taxi-v4"))
     assert sf.build("ppo", "Taxi-v4", action_mask=False).observation_space.n == 500
 
 

@@ -61,10 +61,13 @@ class OffPolicyAgent(LearnsFromDemonstrations[ConfigT, PolicyT]):
             HindsightBuffer.accept(env)
 
     def take_in(self, demonstrations: Demonstrations | None) -> None:
+        share = vars(self.config)["demonstration_share"]
+        if demonstrations is None and share != OffPolicyConfig.demonstration_share:
+            raise ConfigError("demonstration_share has no effect without demonstrations.")
         if demonstrations is not None:
             steps = demonstrations.fitted(self.observation_space, self.action_space)
             self._training_state.settings.in_build.add("demonstration_share")
-            self.replay.keep(steps, vars(self.config)["demonstration_share"])
+            self.replay.keep(steps, share)
             self.policy.normalizer.update(host.move(steps.obs, self.device))  # type: ignore[union-attr, operator]
 
 

@@ -3,10 +3,12 @@
 import functools
 import math
 import tomllib
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from gymnasium.spaces import Dict
+from gymnasium import Space
+from gymnasium.spaces import Dict, Discrete, MultiDiscrete
 
 from surefoot.agents import registry
 from surefoot.agents.config import AgentConfig
@@ -25,8 +27,8 @@ from surefoot.tasks.task import Task
 
 Recipe = dict[str, Any]
 
-_OTHER, _IMAGES = "any other", "any with images"
-"""The recipes of the tasks that have none of their own."""
+_IMAGES, _CHOICES, _OTHER = "any with images", "any with choices", "any other"
+"""A task with no recipe of its own gets the first of these that fits it and exists."""
 _OF_THE_POLICY = ["net_arch", "activation", "normalize_observations", "actor_keys", "symmetry"]
 _OF_THE_POLICY += ["action_repeat", "max_episode_steps"]
 
@@ -70,9 +72,10 @@ def for_source(algorithm: type, source: Any, size: int | None, **arguments: Any)
     if not (tasks := tasks_of(algorithm)):
         return {}
     if is_built_batch(source):  # which keeps its own size
-        return for_task(algorithm, "", getattr(source, "num_envs", None)) | {"num_envs": 1}
+        own_size = getattr(source, "num_envs", None)
+        return for_task(algorithm, _kind_of(source, tasks), own_size) | {"num_envs": 1}
     if Simulator in getattr(source, "__mro__", ()) or hasattr(source, "action_size"):
-        return for_task(algorithm, "", size)  # these have none, and are dear to build
+        return for_task(algorithm, _kind_of(source, tasks), size)  # these are dear to build
     is_task = isinstance(source, Task) or Task in getattr(source, "__mro__", ())
     if isinstance(source, str):
         is_task = names_robot(source) or source.startswith("surefoot/")
@@ -96,14 +99,26 @@ def for_source(algorithm: type, source: Any, size: int | None, **arguments: Any)
 def _for_sample(algorithm: type, env: Env, num_envs: int | None) -> Recipe:
     """The recipe for envs like this one, less what needs something that a wrapped env may lack."""
     task, tasks = (env._spec.recipe or env._root.name).rpartition(":")[2], tasks_of(algorithm)
-    if task not in tasks and any(map(is_image, spaces.by_path(env.observation_space).values())):
-        task = _IMAGES
-    recipe = for_task(algorithm, task, num_envs)
+    recipe = for_task(algorithm, task if task in tasks else _kind_of(env, tasks), num_envs)
     entries = set(env.observation_space) if isinstance(env.observation_space, Dict) else set()
     possible = {x: entries.issuperset(recipe.get(x, ())) for x in ("actor_keys", "critic_keys")}
     possible |= {"her": "desired_goal" in entries, "symmetry": type(env._spec.mirror) is not str}
     possible["n_steps"] = not (possible["her"] and "gradient_steps" in recipe)  # as hindsight needs
     return {name: value for name, value in recipe.items() if possible.get(name, True)}
+
+
+def _kind_of(env: object, tasks: Container[str]) -> str:
+    """Which general recipe suits anything that has a slot's spaces, or lacks them."""
+    seen, actions = (
+        getattr(env, f"single_{name}", getattr(env, name, None))
+        for name in ("observation_space", "action_space")
+    )
+    leaves = spaces.by_path(seen).values() if isinstance(seen, Space) else ()
+    fits = {
+        _IMAGES: any(map(is_image, leaves)),
+        _CHOICES: isinstance(actions, Discrete | MultiDiscrete),
+    }
+    return next((kind for kind in fits if fits[kind] and kind in tasks), _OTHER)
 
 
 def for_task(algorithm: Any, task: str, num_envs: int | None) -> Recipe:

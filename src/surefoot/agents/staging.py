@@ -8,7 +8,7 @@ from gymnasium.spaces import Box
 
 from surefoot.agents.acting import seen_space
 from surefoot.agents.agent import Agent, AnyAgent
-from surefoot.core import seeding, snapshot, spaces
+from surefoot.core import masks, seeding, snapshot, spaces
 from surefoot.core.errors import ConfigError
 from surefoot.engines.serial import GymSlot
 from surefoot.envs import description
@@ -36,7 +36,8 @@ def made_for(agent_or_policy: AnyAgent | PolicyFn | None, source: object) -> Ite
     """An env of one slot, which an agent drives and sees as it did in training."""
     state = agent_or_policy._training_state if isinstance(agent_or_policy, Agent) else None
     trained = state.describe_env()["arguments"] if state else {}
-    alike = {name: trained[name] for name in ("action_mask", "action_repeat") if name in trained}
+    names = ("action_mask", "action_repeat", "max_episode_steps")
+    alike = {name: trained[name] for name in names if name in trained}
     with borrowed(source, **alike) as env:
         yield state.transform(env) if state and state.transform else env
 
@@ -114,6 +115,8 @@ def misfits(agent: AnyAgent, env: Env) -> list[str]:
     if not spaces.same(own := agent.action_space, env.action_space):
         found.append(f"it acts in {own}, and the env takes actions in {env.action_space}")
     trained = agent._training_state.describe_env()
+    if found and trained["arguments"].get("action_mask") and masks.MASK not in given:
+        found = ["it was trained with action_mask=True, and the env has no mask"]
     then, now = (x.get("action_repeat") for x in (trained["arguments"], env._spec.arguments))
     if then != now:
         found.append(f"it was trained with action_repeat={then}, and the env has {now}")

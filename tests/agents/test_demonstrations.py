@@ -148,6 +148,13 @@ def test_off_policy_agents_learn_from_them_and_keep_them(algorithm):
         )
 
 
+@pytest.mark.slow
+def test_an_update_with_a_mask_and_demonstrations_compiles(capsys):
+    steps = sf.Demonstrations(sf.make(Menu, action_mask=True).rollout(9))
+    agent = sf.build("dqn", Menu, demonstrations=steps, compile=True, learning_starts=16).learn(96)
+    assert agent._training_state.compiler.active and "eagerly" not in capsys.readouterr().err
+
+
 def test_a_function_teaches_and_a_run_is_not_resumed_with_another():
     def student(teacher):
         return sf.Distill(sf.make("CartPole-v1", 16, seed=0), teacher=teacher, seed=0)

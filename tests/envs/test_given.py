@@ -91,6 +91,17 @@ def test_a_run_resumes_with_an_object_whatever_episode_it_was_in_but_not_once_it
         train(2, 768, length=2)
 
 
+def test_a_policy_is_scored_only_with_the_statistics_that_its_wrapper_learnt():
+    def build():
+        return gym.wrappers.NormalizeObservation(gym.make("CartPole-v1"))
+
+    agent = sf.PPO(env := build()).learn(1)
+    assert agent.num_envs == 1 and env.obs_rms.count > 256
+    assert sf.evaluate(agent, env, 1).mean > 0
+    with pytest.raises(sf.ConfigError, match="lack the statistics"):
+        sf.evaluate(agent, build)
+
+
 def test_scoring_leaves_an_object_open_and_a_training_in_it_undisturbed():
     dice = Dice()
     sf.evaluate(lambda obs: [0], dice, 3)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from mpe2 import simple_spread_v4
 from own_envs import Relay
+from pettingzoo.classic import rps_v2
 
 import surefoot as sf
 
@@ -92,6 +93,11 @@ def test_what_one_policy_cannot_serve_is_refused_with_the_reason():
         sf.make(Relay, action_repeat=2)
     with pytest.raises(sf.ConfigError, match="group"):
         sf.adapters.to_gymnasium(sf.make(Relay))
+
+
+def test_an_env_with_no_state_gives_its_agents_views_as_they_are():
+    env = sf.make(rps_v2.parallel_env)
+    assert env.rollout(3).obs.shape == (3, 2) and env.observation_space.n == 4
 
 
 def test_an_object_and_its_attributes():

@@ -39,6 +39,8 @@ def made_for(agent_or_policy: AnyAgent | PolicyFn | None, source: object) -> Ite
     names = ("action_mask", "action_repeat", "max_episode_steps")
     alike = {name: trained[name] for name in names if name in trained}
     with borrowed(source, **alike) as env:
+        if state and env_that_steps(source) is not env:
+            require_no_statistics(env)
         yield state.transform(env) if state and state.transform else env
 
 
@@ -79,6 +81,14 @@ def _wrapped_like(env: Env, root: Env) -> Env:
     if not isinstance(env, Transform):
         return root
     return copy.deepcopy(env, {id(env.env): _wrapped_like(env.env, root), id(env._spec): env._spec})
+
+
+def require_no_statistics(env: Env) -> None:
+    if any(env._root._visit(lambda slot: slot.env.has_wrapper_attr("obs_rms"))):
+        raise ConfigError(
+            f"A second {env.name} would lack the statistics of its NormalizeObservation. Use "
+            "sf.evaluate in the training env, or train with normalize_observations=True instead."
+        )
 
 
 def shares_simulators(one: Env, other: Env) -> bool:

@@ -50,7 +50,8 @@ class Game(gym.Env):
         self._masks = Masks(actions) if action_mask or has_entry else None
         more: dict[str, gym.Space] = {MASK: self._masks.space} if self._masks else {}
         with contextlib.suppress(NotImplementedError):
-            more["privileged"] = spaces.of_batch(tree.map(lambda x: np.array([x]), env.state()))
+            if callable(env.unwrapped.state):  # some envs keep a variable of that name
+                more["privileged"] = spaces.of_batch(tree.map(lambda x: np.array([x]), env.state()))
         if more:
             observations = Dict(list((as_entries(observations) | more).items()))
         self.own_spaces, self._more = (observations, actions), list(more)

@@ -60,8 +60,12 @@ def copies_of(env: Any) -> Copies | None:
 
 
 def can_multiply(env: Any) -> bool:
-    """Whether to use copies of it unasked. One that may drive hardware or a window stays alone."""
-    return not trials.may_reach_out(env, Content(layers_of(env))) and copies_of(env) is not None
+    """Whether to use copies of it unasked. One that may drive hardware or a window stays alone, and
+    so does one whose NormalizeObservation must learn the statistics that the policy relies on."""
+    layers = layers_of(env)
+    if trials.may_reach_out(env, Content(layers)) or any(hasattr(x, "obs_rms") for x in layers):
+        return False
+    return copies_of(env) is not None
 
 
 def _copy(env: Any, is_rebuilt: bool) -> tuple[Any, list[Any]]:

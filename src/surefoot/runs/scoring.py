@@ -9,6 +9,7 @@ from surefoot.agents.agent import Agent, AnyAgent
 from surefoot.agents.evaluation import evaluate
 from surefoot.agents.loading import load
 from surefoot.agents.metrics import Metrics
+from surefoot.agents.staging import require_no_statistics
 from surefoot.checkpoints import file as checkpoint
 from surefoot.checkpoints.file import LATEST, Checkpoint
 from surefoot.core.errors import ConfigError, notify
@@ -46,11 +47,7 @@ def scoring_env(env: Env, num_envs: int, truest: bool = True, **changes: Any) ->
             f"A second {env.name} cannot be made, since it is wrapped in a transform or was "
             "given already built. Make one yourself, and pass it as eval_env."
         )
-    if any(env._root._visit(lambda slot: slot.env.has_wrapper_attr("obs_rms"))):
-        raise ConfigError(
-            f"A second {env.name} would lack the statistics of its NormalizeObservation. Use "
-            "sf.evaluate in the training env, or train with normalize_observations=True instead."
-        )
+    require_no_statistics(env)
     asked = changes.get("env_kwargs", {})
     if (options := env._spec.scoring) is not None:
         changes["env_kwargs"] = {**(options if truest else {}), **asked}

@@ -215,17 +215,14 @@ class ReplayBuffer(nn.Module):
         size, starts = len(batch.reward), shown["starts"]
         rows = starts[torch.randint(len(starts), (size,), device=starts.device)]
         reward, discount, last = self._summed(rows, shown["reward"], shown["successor"])
-        theirs = Transitions(
-            obs=tree.map(lambda x: x[rows], shown["obs"]),
-            action=tree.map(lambda x: x[rows], shown["action"]),
-            reward=reward,
-            next_obs=tree.map(lambda x: x[last], shown["next_obs"]),
-            discount=torch.where(shown["terminated"][last], 0, discount),
-            valid=torch.ones_like(batch.valid),
-            extras=tree.map(torch.ones_like, batch.extras),
-        )
+        obs, action = tree.map(lambda x: x[rows], (shown["obs"], shown["action"]))
+        next_obs = tree.map(lambda x: x[last], shown["next_obs"])
+        discount = torch.where(shown["terminated"][last], 0, discount)
+        ones = tree.map(torch.ones_like, (batch.valid, batch.extras))
+        own = batch.obs, batch.action, batch.reward, batch.next_obs, batch.discount
         is_own = torch.arange(size, device=rows.device) * self._share % 1 >= self._share
-        return select(torch, is_own, batch, theirs)
+        theirs = (obs, action, reward, next_obs, discount, *ones)
+        return Transitions(*select(torch, is_own, (*own, batch.valid, batch.extras), theirs))
 
     def _add_column(self, name: str, dtype: torch.dtype, shape: tuple[int, ...] = ()) -> None:
         self._columns.append(name)

@@ -14,12 +14,14 @@ import pytest
 import torch
 from doubles import Match
 from helpers import assert_same, weights
+from own_envs import Menu
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from small_agents import ON_ANY_ENGINE, small
 
 import surefoot as sf
 from surefoot.checkpoints import file as checkpoint
+from surefoot.checkpoints import migrations
 
 PATH = Path("agent é.safetensors")
 
@@ -246,3 +248,12 @@ def test_a_policy_alone_loads_where_its_replay_buffer_would_not_fit():
     agent.save(PATH, training_state=False)
     rewrite(lambda content: content["config"].update(buffer_size=10**12))
     assert_same(sf.load(PATH).predict(obs), agent.predict(obs))
+
+
+def test_a_policy_of_version_2_goes_on_ignoring_an_entry_called_action_mask():
+    agent = sf.PPO(sf.make(lambda: Menu("entry")), sf.PPOConfig(mask_actions=False))
+    agent.save("agent")
+    content = checkpoint.read("agent")
+    del content["config"]["mask_actions"]
+    assert migrations.settings_meant(content) == {"mask_actions": False}
+    assert sf.load("agent").predict({"observation": [0, 0], "action_mask": [0] * 6}) in range(2, 8)

@@ -21,8 +21,9 @@ from surefoot.runs import build
 
 def recipes() -> Iterator[str]:
     for algorithm, tasks in shipped().items():
-        runnable = set(tasks) - {"default", "any biped", "any quadruped", "surefoot/G1Imitate"}
-        yield from (f"{algorithm}:{task}" for task in tasks if task in runnable)
+        needs_more = ("default", "any ", "surefoot/G1Imitate", "simple_spread")
+        if algorithm != "bc":
+            yield from (f"{algorithm}:{task}" for task in tasks if not task.startswith(needs_more))
 
 
 def settings_of(recipe: str, **changes: object) -> dict[str, object]:

@@ -104,13 +104,14 @@ def test_the_command_line_clones_resumes_and_goes_on_into_ppo():
 
 
 def test_a_clone_stays_as_it_is_until_ppos_critic_has_learnt():
-    sf.build("bc", "CartPole-v1", demonstrations=recorded(steps=9)).save("clone")
-    agent = sf.build("ppo", "CartPole-v1", init="clone", gamma=0.9)
-    first = [x.clone() for x in agent.policy.parameters()]
-    assert all(map(torch.equal, agent.learn(1024).policy.parameters(), first))
-    assert not any(map(torch.equal, agent.learn(256).policy.parameters(), first))
+    steps = recorded("Swimmer-v5", None, 9)
+    sf.build("bc", "Swimmer-v5", demonstrations=steps).learn(1).save("clone")
+    agent = sf.build("ppo", "Swimmer-v5", init="clone", gamma=0.9)
+    first = agent.predict(steps.obs)
+    assert torch.allclose(agent.learn(2048).predict(steps.obs), first, atol=1e-6)
+    assert not torch.allclose(agent.learn(512).predict(steps.obs), first, atol=1e-3)
     agent.save("whole")
-    assert not sf.build("ppo", "CartPole-v1", init="whole").actor_waits_until
+    assert not sf.build("ppo", "Swimmer-v5", init="whole").actor_waits_until
 
 
 def test_a_share_of_each_batch_is_shown_with_sums_that_stop_at_an_episodes_end():

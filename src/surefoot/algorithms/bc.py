@@ -22,7 +22,7 @@ class BCConfig(sf.AgentConfig):
     gradient_steps: int = setting(32, "Updates in an iteration.", above=0)
     optimizer: Literal["adam", "soap"] = setting("soap", "SOAP learns more from each update.")
     max_grad_norm: float | None = setting(1.0, "Gradients are scaled down to this norm.", above=0)
-    log_std_min: float = setting(-1.5, "The least log std, which PPO would go on to explore with.")
+    log_std_min: float = setting(-2.3, "The least log std, which PPO would go on to explore with.")
 
     def unused(self) -> dict[str, str]:
         names = ("gamma", "reward_scale", "critic_net_arch", "critic_keys", "stagger_steps")
@@ -71,6 +71,7 @@ class BC(sf.LearnsFromDemonstrations[BCConfig, sf.nn.Policy[sf.nn.Actor]]):
         obs, action = sf.tree.map(lambda x: x.to(self.device), (fitted.obs, fitted.action))
         self.examples = obs, self.policy.to_env.inverse(action)
         self.policy.normalizer.update(obs)
+        self.policy.normalizer.settle()  # a clone can fall over at the least shift in its inputs
 
     def iterate(self) -> dict[str, Tensor]:
         config = self.config

@@ -106,6 +106,13 @@ class Normalizer(nn.Module):
             assert isinstance(moments, Moments)
             moments.update(leaves[path], valid)
 
+    def settle(self) -> None:
+        """Make the statistics so far outweigh all that come later, in any agent that takes them on.
+        An entry that has none yet is left to learn."""
+        for moments in self.moments:
+            assert isinstance(moments, Moments)
+            moments.count.copy_((moments.count > 0) * 2**50)
+
 
 class RewardNormalizer(nn.Module):
     """Divides rewards by the running standard deviation of the discounted return."""

@@ -50,7 +50,7 @@ from .runs.plots import plot
 from .runs.training import train
 from .studies.comparison import Comparison, compare
 from .studies.seeds import train_seeds
-from .studies.tuning import Tuning, tune
+from .studies.tune import Tuning, tune
 from .tasks.draws import Offset, Scale, Uniform
 from .tasks.task import Array, Control, Memory, Mirror, Outcome, Sim, Start, Task
 

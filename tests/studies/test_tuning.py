@@ -292,7 +292,8 @@ def test_a_policy_that_diverges_never_wins(flags, sound):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("default::surefoot.SurefootWarning")
 def test_a_trial_whose_weights_have_blown_up_fails():
-    assert scores_of_each_choice("learning_rate = [1e30, 1e-3]", *TUNE, "--steps=96") == [None, 1]
+    flags = *TUNE, "--steps=96", "--no-center-values"  # which alone solves this env
+    assert scores_of_each_choice("learning_rate = [1e30, 1e-3]", *flags) == [None, 1]
 
 
 @pytest.mark.slow

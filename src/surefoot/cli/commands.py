@@ -61,7 +61,8 @@ def do_tune(args: Namespace) -> None:
 
     options = _options(args, "trials", "budget", "metric", "minimize", "prune", "storage")
     options |= _options(args, "finalists", "fresh_seeds", "jobs", "save_every", "progress")
-    print(tuning.search_for(_settings(args), args.space, args.out, args.given, **options))
+    *_, report = tuning.search_for(_settings(args), args.space, args.out, args.given, **options)
+    print(report)
 
 
 def _settings(args: Namespace) -> Settings:

@@ -253,5 +253,7 @@ def _defined(name: str | None) -> type | None:
 
 def _can_be_made(kind: type) -> bool:
     """Whether `restore` may make one: the user's own classes, and records such as `Rollout`."""
-    is_record = kind is types.SimpleNamespace or kind.__module__ == "surefoot.core.records"
+    is_record = (
+        kind is types.SimpleNamespace or getattr(kind, "__module__", "") == "surefoot.core.records"
+    )
     return is_record or is_users(kind)

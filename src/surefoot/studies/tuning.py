@@ -1,4 +1,4 @@
-"""`tune`: search a space, score the best few on fresh seeds, and write the winner's settings.
+"""Search a space, score the best few on fresh seeds, and write the winner's settings.
 
 The search is an Optuna study whose trials are run folders. It outlives a kill, and may be shared.
 """
@@ -23,7 +23,6 @@ from filelock import BaseFileLock, FileLock
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from surefoot.agents.agent import Agent
 from surefoot.agents.metrics import REWARD
 from surefoot.core import files, seeding, settings, trust
 from surefoot.core.errors import CheckpointError, ConfigError, SurefootError, brief, notify, suggest
@@ -69,46 +68,6 @@ class _Finalist:
         ]
 
 
-@dataclass(frozen=True)
-class Tuning:
-    """What a search has found. Printed, it gives the table of its finalists."""
-
-    best: dict[str, Any]
-    """The winner's values of what was searched. It is empty while other processes search on."""
-    folder: Path
-    report: str
-
-    def __str__(self) -> str:
-        return self.report
-
-
-def tune(
-    algorithm: str | type[Agent[Any, Any]],
-    task: object,
-    space: Mapping[str, Tree] | PathLike,
-    *,
-    trials: int | None = None,
-    out: PathLike | None = None,
-    **options: Any,
-) -> Tuning:
-    """Search for good settings, in worker processes, as `surefoot tune` does.
-
-    Args:
-        algorithm: As for `build`.
-        task: As for `build`.
-        space: A dict or a TOML file. Each entry is a list of choices, or a range such as
-            `{"low": 1e-4, "high": 1e-2, "log": True}`.
-        trials: How many the study is to have in all. Calling this again goes on with it.
-        out: The study's folder. By default one under `runs/`.
-        **options: The settings that all trials share, as for `build`, and the command's other
-            options: `budget`, `metric`, `minimize`, `prune`, `finalists`, `fresh_seeds`,
-            `storage`, `jobs`, `save_every` and `progress`.
-    """
-    own = {name: options.pop(name) for name in search_for.__kwdefaults__ or () if name in options}
-    config = {"algorithm": algorithm, "task": task} | options
-    return search_for(config, space, out, options, trials=trials, **own)
-
-
 def search_for(
     config: Mapping[str, Tree],
     space: Mapping[str, Tree] | PathLike,
@@ -126,8 +85,8 @@ def search_for(
     jobs: int = 1,
     save_every: float = 60.0,
     progress: bool = True,
-) -> Tuning:
-    """Search the `space` over the settings in `config`.
+) -> tuple[dict[str, Any], Path, str]:
+    """Search the `space` over the settings in `config`. Returns the fields of a `Tuning`.
 
     `flags` names the settings that were given by name and not from a file, which the space may
     search only where they describe the world.
@@ -162,7 +121,7 @@ def search_for(
             unfinished = [_name_of(trial) for trial in search.trials(TrialState.RUNNING)]
             if not all(map(search.take, [*unfinished, "finalists"])):
                 note = f"Others are still searching here. The last to finish writes {_BEST}."
-                return Tuning({}, path, note)
+                return {}, path, note
             if unfinished:
                 notify(f"{len(unfinished)} trials have not finished, and are left out.")
             tally = ", ".join(f"{len(search.trials(x))} {word}" for x, word in _ENDED.items())
@@ -181,7 +140,7 @@ def search_for(
     if can_train:
         report += f"\nTo train with the first: surefoot train --config {quoted(path / _BEST)}"
     values = searched.settings_of(ranking[0].trial.params)
-    return Tuning({k: x for k, x in values.items() if k != "env_kwargs" or x}, path, report)
+    return {k: x for k, x in values.items() if k != "env_kwargs" or x}, path, report
 
 
 def _as_list(choices: Any) -> Any:

@@ -19,7 +19,7 @@ from surefoot.core.settings import field_types
 from surefoot.engines.simulator import Simulator
 from surefoot.envs import table
 from surefoot.envs.env import Env
-from surefoot.envs.factories import offers_mask
+from surefoot.envs.games import offers_mask
 from surefoot.envs.given import can_multiply, copies_of, is_built_env
 from surefoot.envs.make import borrowed, is_built_batch
 from surefoot.nn.encoder import is_image

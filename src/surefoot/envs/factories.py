@@ -11,15 +11,12 @@ from typing import Any, cast
 import gymnasium as gym
 import numpy as np
 
-from surefoot.core import masks
 from surefoot.core.errors import ConfigError, notify
-from surefoot.core.masks import MASK
-from surefoot.engines.serial import Factory, GymSlot
+from surefoot.engines.serial import Factory
 from surefoot.envs import given, groups, table, trials, upstream
 from surefoot.envs.env import Env
-from surefoot.envs.games import Game
+from surefoot.envs.games import members_of
 from surefoot.envs.host import HostEnv
-from surefoot.envs.masking import as_entries
 from surefoot.envs.table import Kind, Request
 from surefoot.envs.world import World
 
@@ -36,17 +33,6 @@ def env_that_steps(source: object) -> Env | None:
 def release(source: object) -> None:
     """Give an object back to its user, without closing it."""
     _IN_USE.pop(id(source), None)
-
-
-def offers_mask(slot: GymSlot) -> bool:
-    """Whether an env says which of its actions are legal. It may take a reset to tell."""
-    if isinstance(env := slot.env, Game):
-        return env.offers_mask
-    if not masks.choices_of(env.action_space):
-        return False
-    if MASK in as_entries(env.observation_space) or env.has_wrapper_attr("action_masks"):
-        return True
-    return MASK in (env.reset(seed=0)[1] or {})
 
 
 def from_object(source: Any, copies: given.Copies | None, request: Request) -> Env:
@@ -94,7 +80,7 @@ def from_factories(
         for x in (*factories, spare or factories[0])
     ]
     env = build(request, ready, limit)
-    (members,) = env._visit(lambda slot: groups.members_of(slot.env), np.arange(len(ready)) == 0)
+    (members,) = env._visit(members_of, np.arange(len(ready)) == 0)
     if members:
         if request.action_repeat > 1:
             env.close()

@@ -19,6 +19,7 @@ from surefoot.core.errors import ConfigError
 from surefoot.core.masks import MASK
 from surefoot.core.tree import Tree
 from surefoot.engines import infos
+from surefoot.engines.serial import GymSlot
 from surefoot.envs.masking import Masks, as_entries
 
 AGENTS = "agents"
@@ -142,6 +143,23 @@ class Game(gym.Env):
                 if isinstance(value, int | float | np.number | np.bool_):
                     found.setdefault(key, np.full(len(self.agents), np.nan))[row] = value
         return found
+
+
+def members_of(slot: GymSlot) -> tuple[int, str, tuple[Any, Any]] | None:
+    """How many agents a game has, its name, and one agent's spaces. None for any other env."""
+    env = slot.env
+    return (len(env.agents), env.name, env.own_spaces) if isinstance(env, Game) else None
+
+
+def offers_mask(slot: GymSlot) -> bool:
+    """Whether an env says which of its actions are legal. It may take a reset to tell."""
+    if isinstance(env := slot.env, Game):
+        return env.offers_mask
+    if not masks.choices_of(env.action_space):
+        return False
+    if MASK in as_entries(env.observation_space) or env.has_wrapper_attr("action_masks"):
+        return True
+    return MASK in (env.reset(seed=0)[1] or {})
 
 
 def _least_value(leaf: spaces.Leaf) -> np.ndarray:

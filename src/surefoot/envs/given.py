@@ -18,7 +18,9 @@ from surefoot.envs.world import Content
 
 
 def is_built_env(source: object) -> bool:
-    return isinstance(source, gym.Env) or is_game(source)
+    """EnvPool's pools are batches, though they subclass `gymnasium.Env`."""
+    is_pool = any(base.__name__ == "EnvPoolMixin" for base in type(source).__mro__)
+    return (isinstance(source, gym.Env) and not is_pool) or is_game(source)
 
 
 def name_of_built(env: Any) -> str:

@@ -10,13 +10,8 @@ from surefoot.core.errors import ConfigError
 from surefoot.core.records import IDLE, Step
 from surefoot.core.tree import Tree
 from surefoot.engines.runner import OnRunner, Result, Slots
-from surefoot.envs.games import AGENTS, Game
+from surefoot.envs.games import AGENTS
 from surefoot.envs.host import HostEnv, Runner
-
-
-def members_of(env: Any) -> tuple[int, str, tuple[Any, Any]] | None:
-    """How many agents a game has, its name, and one agent's spaces. None for any other env."""
-    return (len(env.agents), env.name, env.own_spaces) if isinstance(env, Game) else None
 
 
 class GroupEnv(HostEnv):

@@ -123,7 +123,7 @@ def test_auto_compiles_once_many_short_calls_of_learn_have_grown_long(monkeypatc
 
 def test_auto_leaves_a_minute_of_ppo_eager_and_compiles_an_hour_of_it(built_ahead):
     for steps, builds in ((100_000, False), (10_000_000, True)):
-        agent = sf.PPO(sf.make("MountainCar-v0", 16, seed=0), seed=0)
+        agent = sf.PPO(sf.make("MountainCar-v0", 16, seed=0), sf.PPOConfig(), seed=0)
         agent.learn(steps, lambda metrics: metrics["steps"] < 8192)
         assert bool(built_ahead) == builds
 

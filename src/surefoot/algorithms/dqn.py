@@ -78,13 +78,12 @@ class QNetwork(nn.Module):
         advantages, value = output.split(self.actions, 1)
         return value + advantages - advantages.mean(1, keepdim=True)
 
-    def legal_values(self, obs: Tree) -> Tensor:
+    def among_legal(self, q: Tensor, obs: Tree) -> Tensor:
         """The values to choose by, in which an illegal action's is minus infinity."""
-        q = self.values(obs)
         return q.where(sf.nn.legal_actions(obs, self.actions), -math.inf) if self.masked else q
 
     def forward(self, obs: Tree) -> sf.nn.Categorical:
-        q = self.legal_values(obs)
+        q = self.among_legal(self.values(obs), obs)
         legal = q != -math.inf
         greedy = q.argmax(1, keepdim=True) == torch.arange(self.actions, device=q.device)
         epsilon = self.epsilon.clamp(1e-30, 0.9999)  # so that the mode is always the greedy action
@@ -150,8 +149,8 @@ class DQN(sf.OffPolicyAgent[DQNConfig, sf.nn.Policy[QNetwork]]):
     def _explore(self, obs: Tree) -> sf.Act:
         """With the chance epsilon, a slot draws a legal action, and holds it for k steps with a
         chance that falls as 1 / k² (arXiv 2006.01782). Otherwise it is greedy."""
-        actor = self.policy.actor
-        q = actor.legal_values(self.policy.normalizer(obs))
+        actor, obs = self.policy.actor, self.policy.normalizer(obs)
+        q = actor.among_legal(actor.values(obs), obs)
         legal = q != -math.inf
         whether, which, how_long = torch.rand(3, self.num_envs, 1, device=self.device)
         odds = torch.arange(1.0, self.config.noise_repeat + 1, device=self.device).pow(-2).cumsum(0)
@@ -171,8 +170,9 @@ class DQN(sf.OffPolicyAgent[DQNConfig, sf.nn.Policy[QNetwork]]):
         batch = replace(batch, reward=batch.reward * config.reward_scale)
         obs, next_obs = self.policy.normalizer(batch.obs), self.policy.normalizer(batch.next_obs)
         with torch.no_grad():
-            chooser_q = (online if config.double else self.target).legal_values(next_obs)
-            target = td_target(batch, self.target.values(next_obs), chooser_q)
+            next_q = self.target.values(next_obs)
+            chooser_q = online.values(next_obs) if config.double else next_q
+            target = td_target(batch, next_q, online.among_legal(chooser_q, next_obs))
         # A comparison in place of a gather: its gradient is no scatter, so it fuses.
         taken = batch.action == torch.arange(online.actions, device=self.device)
         q = (online.values(obs) * taken).sum(1)
